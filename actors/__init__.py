@@ -1,0 +1,1 @@
+"""Everything that touches an environment: spaces, networks, policies, capture, rollouts and replay."""

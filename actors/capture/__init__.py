@@ -1,0 +1,1 @@
+"""Compiling and CUDA-graphing tensor functions, and proving that this changed nothing."""

@@ -1,0 +1,151 @@
+"""Running a tensor function eagerly, compiled, or as a CUDA graph."""
+
+import contextlib
+import itertools
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from actors.errors import BadInput
+from actors.tensors import Tensors
+
+F = TypeVar("F", bound=Callable[..., Any])
+Replay = Callable[[], Tensors]
+Recorder = Callable[[Replay], Replay]
+
+
+def record_cuda_graph(function: Replay) -> Replay:
+    """Records the kernels of `function`. The result launches them again, into the same output tensors."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):  # compiles, picks cuDNN algorithms and allocates workspaces
+            function()
+        # A host read during capture ruins the process's CUDA state, so look for one beforehand.
+        with _forbid_host_reads():
+            function()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        outputs = function()
+
+    def replay() -> Tensors:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """Which of compile and capture a role uses. `section` is where the user switches them."""
+
+    section: str
+    compiled: bool = False
+    recorder: Recorder | None = None
+
+    @classmethod
+    def on(cls, device: torch.device, section: str, compile: bool, capture: bool) -> "Speedups":
+        gpu = device.type == "cuda"
+        return cls(section, gpu and compile, record_cuda_graph if gpu and capture else None)
+
+    def compile(self, function: F) -> F:
+        if not self.compiled:
+            return function
+        # With eager's random numbers, the audit can compare a compiled function draw for draw.
+        return cast(F, torch.compile(function, dynamic=False, options={"fallback_random": True}))
+
+
+class Captured:
+    """`function`, recorded once if `speedups` say so. Building it leaves `state` as it was.
+
+    The function may read its inputs, and read or change `state` in place. To a recording, everything else
+    is a constant: Python numbers, branches, and tensors that are replaced instead of overwritten.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[Tensors], Tensors],
+        example: Tensors,
+        state: nn.Module,
+        speedups: Speedups,
+    ) -> None:
+        self.name, self.function, self.state, self.speedups = name, function, state, speedups
+        self.inputs = {key: value.clone() for key, value in example.items()}
+        self.replay: Replay = lambda: function(self.inputs)
+        if speedups.compiled:
+            with preserved(state), self._explained("compile"):
+                self.replay()
+        if speedups.recorder:
+            with preserved(state), self._explained("capture"):
+                self.replay = speedups.recorder(self.replay)
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
+        """Inputs may be on any device. The outputs are the caller's to keep."""
+        for key, buffer in self.inputs.items():
+            buffer.copy_(inputs[key])  # blocking, so the caller may refill its buffer at once
+        return {key: value.clone() for key, value in self.replay().items()}
+
+    @contextlib.contextmanager
+    def _explained(self, speedup: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            place = [f for f in frames if not Path(f.filename).is_relative_to(Path(torch.__file__).parent)][-1]
+            reason = str(error).strip().partition("\n")[0]
+            if "synchronizing" in reason:
+                reason = "it makes the host wait for the GPU, as .item(), .cpu() or `if tensor:` do"
+            raise BadInput(
+                f"Cannot {speedup} the {self.name}: {reason} ({place.filename}:{place.lineno}: {place.line}). "
+                f"Change that, or set {self.speedups.section}.{speedup}=false."
+            ) from error
+
+
+class Snapshot:
+    """A copy of every parameter and buffer of a module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self.tensors = {name: tensor.detach().clone() for name, tensor in _tensors(module)}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for name, tensor in _tensors(self._module):
+            tensor.copy_(self.tensors[name])
+
+
+@contextlib.contextmanager
+def preserved(state: nn.Module) -> Iterator[None]:
+    """Undoes all changes to `state` and to torch's random generators, so that rehearsals leave no trace."""
+    snapshot = Snapshot(state)
+    gpus = {tensor.device for tensor in snapshot.tensors.values() if tensor.is_cuda}
+    with torch.random.fork_rng(devices=list(gpus)):
+        try:
+            yield
+        finally:
+            snapshot.restore()
+
+
+def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return itertools.chain(module.named_parameters(), module.named_buffers())
+
+
+@contextlib.contextmanager
+def _forbid_host_reads() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,66 @@
+"""Chunks: the runs of consecutive steps that actors send and learners receive.
+
+A row is one call of one environment:
+
+    observation...   what the policy saw; of stacked frames only the newest
+    action_mask      if the environment has one
+    step             steps taken in the episode before this row
+    memory           the recurrent state before this row, if the policy has one
+    action, ...      what the policy stored
+    reward, terminated, truncated
+    final            the row only carries an ended episode's last observation; its action was ignored
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from actors.envs.made_up import random_observations
+from actors.envs.spec import Spec
+from actors.policies.base import Policy
+from actors.tensors import Arrays, to_device, to_host
+
+Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
+"""The shape and type of each entry of a row."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    actor: int
+    version: int  # of the weights that chose every action
+    steps: int  # rows that are not final
+    rows: Arrays  # [time, environment, ...]
+
+
+def newest_frames(spec: Spec, seen: Arrays) -> Arrays:
+    """`seen` as it is stored."""
+    return seen | {part.key: seen[part.key][:, -1] for part in spec.parts if spec.frames > 1}
+
+
+def made_up_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator) -> Arrays:
+    """Rows with random observations and rewards and the policy's own actions, in one long episode."""
+    device = policy.clock.progress.device
+    seen = random_observations(policy.spec, length * envs, rng)
+    seen["step"] = np.arange(length, dtype=np.int32).repeat(envs)
+    memory = policy.blank_memory(length * envs)
+    training = policy.training
+    with torch.no_grad():
+        stored = (
+            policy.eval().explore(to_device(seen, device), memory, torch.zeros(length * envs, device=device)).stored
+        )
+    policy.train(training)
+
+    rows = newest_frames(policy.spec, seen) | to_host(stored | ({} if memory is None else {"memory": memory}))
+    rows["reward"] = rng.standard_normal(length * envs, np.float32)
+    rows |= {flag: np.zeros(length * envs, bool) for flag in ("terminated", "truncated", "final")}
+    return {key: array.reshape(length, envs, *array.shape[1:]) for key, array in rows.items()}
+
+
+def layout_of(policy: Policy) -> Layout:
+    rows = made_up_rows(policy, 1, 2, np.random.default_rng(0))
+    return {key: (array.shape[2:], array.dtype) for key, array in rows.items()}
+
+
+def row_bytes(layout: Layout) -> int:
+    return sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in layout.values())

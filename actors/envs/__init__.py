@@ -1,0 +1,1 @@
+"""Turning a user's Gymnasium environment into checked batches of arrays."""

@@ -1,0 +1,27 @@
+"""Observations that fit a `Spec` but come from no environment, to size networks and to audit them."""
+
+import numpy as np
+from gymnasium import spaces
+
+from actors.envs.spec import MASK, Part, Spec, categories
+from actors.tensors import Array, Arrays
+
+
+def random_observations(spec: Spec, count: int, rng: np.random.Generator | None = None) -> Arrays:
+    """Laid out like `Envs.seen` for `count` environments."""
+    rng = rng or np.random.default_rng(0)
+    seen = {part.key: _random(part, (count, *spec.seen_shape(part)), rng) for part in spec.parts}
+    if spec.masked:
+        masks = [rng.random((count, size)) for size in spec.choices]
+        seen[MASK] = np.concatenate([mask >= mask.max(axis=1, keepdims=True) / 2 for mask in masks], axis=1)
+    return seen | {"step": rng.integers(0, 8, count, np.int32)}
+
+
+def _random(part: Part, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    space = part.space
+    if not isinstance(space, spaces.Box):
+        start, size = (array.reshape(part.shape) for array in categories(space))
+        return rng.integers(start, start + size, shape).astype(part.dtype)
+    if part.dtype == np.float32:
+        return rng.standard_normal(shape).clip(space.low, space.high).astype(np.float32)
+    return rng.integers(space.low, space.high, shape, part.dtype, endpoint=True)

@@ -1,0 +1,126 @@
+"""What a policy sees and does, as flat named arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from actors.errors import BadInput
+from actors.tensors import Array
+
+OBSERVATION = "observation"
+MASK = "action_mask"
+
+Space = spaces.Space[Any]
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array of a possibly nested observation."""
+
+    path: tuple[str | int, ...]
+    space: Space
+
+    @cached_property
+    def key(self) -> str:
+        """`observation`, or `observation.arm.0` for `observation["arm"][0]`."""
+        return ".".join(map(str, (OBSERVATION, *self.path)))
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(int, self.space.shape or ()))
+
+    @cached_property
+    def categorical(self) -> bool:
+        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """As stored: bytes stay bytes, categories are int64, and all else is float32."""
+        if self.categorical:
+            return np.dtype(np.int64)
+        dtype = np.dtype(self.space.dtype)
+        return dtype if dtype.itemsize == 1 else np.dtype(np.float32)
+
+    def pick(self, observation: Any) -> Any:
+        for name in self.path:
+            observation = observation[name]
+        return observation
+
+
+class Spec:
+    """An environment's spaces, whether it masks actions, and how many frames the policy sees at once."""
+
+    def __init__(self, observations: Space, actions: Space, masked: bool = False, frames: int = 1) -> None:
+        self.observations = observations
+        self.actions = actions
+        self.frames = frames
+        self.mask_in_observation = isinstance(observations, spaces.Dict) and MASK in observations.spaces
+        self.masked = masked or self.mask_in_observation
+        self.parts = tuple(_parts(observations, ()))
+
+        if not self.parts:
+            raise BadInput(f"The observation space {observations} holds nothing to observe.")
+        if len({part.key for part in self.parts}) < len(self.parts):
+            raise BadInput(f"Two entries of {observations} have the same dotted name. Rename one.")
+        if not isinstance(actions, _LEAVES):
+            raise BadInput(
+                f"The action space is a {type(actions).__name__}, {actions}. "
+                "Stampede takes Discrete, MultiDiscrete, MultiBinary and Box actions."
+            )
+        if self.masked and not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+            raise BadInput(f"An {MASK} needs Discrete or MultiDiscrete actions, not {actions}.")
+        self.choices = () if isinstance(actions, spaces.Box) else tuple(categories(actions)[1].tolist())
+
+    def seen_shape(self, part: Part) -> tuple[int, ...]:
+        """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
+        return (self.frames, *part.shape) if self.frames > 1 else part.shape
+
+    def __eq__(self, other: object) -> bool:
+        fields = ("observations", "actions", "masked", "frames")
+        return isinstance(other, Spec) and all(getattr(self, f) == getattr(other, f) for f in fields)
+
+    def __str__(self) -> str:
+        seen = ", ".join(f"{part.key} {part.dtype}{list(self.seen_shape(part))}" for part in self.parts)
+        return f"{seen} -> {'masked ' if self.masked else ''}{self.actions}"
+
+
+def categories(space: Space) -> tuple[Array, Array]:
+    """The first value and the number of values of each element of a discrete space, both flat."""
+    if isinstance(space, spaces.Discrete):
+        return np.array([space.start], np.int64), np.array([space.n], np.int64)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start.ravel().astype(np.int64), space.nvec.ravel().astype(np.int64)
+    count = int(np.prod(space.shape or ()))
+    return np.zeros(count, np.int64), np.full(count, 2, np.int64)
+
+
+def is_observation(key: str) -> bool:
+    return key.partition(".")[0] == OBSERVATION
+
+
+def is_seen(key: str) -> bool:
+    """Whether `key` is among what a policy is shown."""
+    return key in (MASK, "step") or is_observation(key)
+
+
+def _parts(space: Space, path: tuple[str | int, ...]) -> Iterator[Part]:
+    if isinstance(space, spaces.Dict):
+        # Sorted, so that a policy does not depend on the order in which the keys were written.
+        for name in sorted(space.spaces, key=str):
+            if (*path, name) != (MASK,):
+                yield from _parts(space[name], (*path, name))
+    elif isinstance(space, spaces.Tuple):
+        for index, inner in enumerate(space.spaces):
+            yield from _parts(inner, (*path, index))
+    elif isinstance(space, _LEAVES):
+        yield Part(path, space)
+    else:
+        raise BadInput(
+            f"{Part(path, space).key} is a {type(space).__name__} space. Stampede takes Box, Discrete, "
+            "MultiDiscrete and MultiBinary observations, and Dict or Tuple of these."
+        )

@@ -1,0 +1,136 @@
+"""Two ways to step many environments at once and get flat arrays back.
+
+Both reset as Gymnasium's next-step mode does: the step that ends an episode returns its final observation,
+and the following step ignores its action and returns the first observation of a new episode.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from actors.envs.source import Env, NativeEnvs
+from actors.envs.spec import MASK, Spec
+from actors.seeds import derive_seed
+from actors.tensors import Array, Arrays
+
+
+class Stepped(NamedTuple):
+    """New arrays, one row an environment, that share no memory with the environments."""
+
+    observed: Arrays
+    reward: Array
+    terminated: Array
+    truncated: Array
+
+
+class Misfit(Exception):
+    """Environment `env` returned something that must not be trained on."""
+
+    def __init__(self, env: int, problem: str) -> None:
+        super().__init__(env, problem)
+        self.env, self.problem = env, problem
+
+
+class Stepper(Protocol):
+    def reset(self, seed: int) -> Arrays: ...
+    def step(self, commands: Array) -> Stepped: ...
+    def close(self) -> None: ...
+
+
+class NativeStepper:
+    """Steps an environment's own vector class."""
+
+    def __init__(self, envs: NativeEnvs, spec: Spec) -> None:
+        self._envs, self._spec = envs, spec
+
+    def reset(self, seed: int) -> Arrays:
+        return self._flatten(*self._envs.reset(seed=seed))
+
+    def step(self, commands: Array) -> Stepped:
+        observation, reward, terminated, truncated, info = self._envs.step(commands)
+        shape = (self._envs.num_envs,)
+        return Stepped(
+            self._flatten(observation, info),
+            np.array(_shaped(reward, shape, "reward", 0), np.float64),
+            np.array(terminated, bool),
+            np.array(truncated, bool),
+        )
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _flatten(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
+        observed = blank(self._spec, self._envs.num_envs)
+        for key, value in entries(self._spec, observation, info, 0):
+            observed[key][:] = _shaped(value, observed[key].shape, key, 0)
+        return observed
+
+
+class LoopStepper:
+    """Steps single environments in turn. Unlike `SyncVectorEnv` it skips infos and knows who is at fault."""
+
+    def __init__(self, envs: list[Env], spec: Spec) -> None:
+        self._envs, self._spec = envs, spec
+        self._ended = np.zeros(len(envs), bool)
+
+    def reset(self, seed: int) -> Arrays:
+        observed = blank(self._spec, len(self._envs))
+        for index, env in enumerate(self._envs):
+            self._write(observed, index, *env.reset(seed=derive_seed(seed, "env", index)))
+        self._ended[:] = False
+        return observed
+
+    def step(self, commands: Array) -> Stepped:
+        count = len(self._envs)
+        out = Stepped(blank(self._spec, count), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool))
+        for index, env in enumerate(self._envs):
+            if self._ended[index]:
+                observation, info = env.reset()
+            else:
+                observation, reward, out.terminated[index], out.truncated[index], info = env.step(commands[index])
+                out.reward[index] = _shaped(np.squeeze(np.asarray(reward)), (), "reward", index)
+            self._write(out.observed, index, observation, info)
+        self._ended = out.terminated | out.truncated
+        return out
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _write(self, observed: Arrays, index: int, observation: Any, info: Mapping[str, Any]) -> None:
+        for key, value in entries(self._spec, observation, info, index):
+            observed[key][index] = _shaped(value, observed[key].shape[1:], key, index)
+
+
+def blank(spec: Spec, count: int) -> Arrays:
+    """Room for one frame from each of `count` environments. A mask that is not given allows nothing."""
+    observed = {part.key: np.empty((count, *part.shape), part.dtype) for part in spec.parts}
+    if spec.masked:
+        observed[MASK] = np.zeros((count, sum(spec.choices)), bool)
+    return observed
+
+
+def entries(spec: Spec, observation: Any, info: Mapping[str, Any], env: int) -> Iterator[tuple[str, Any]]:
+    """The arrays of a nested observation by key, and its action mask if there is one."""
+    for part in spec.parts:
+        try:
+            value = part.pick(observation)
+        except (KeyError, IndexError, TypeError):
+            raise Misfit(env, f"{part.key} is missing") from None
+        yield part.key, value
+    mask = (observation if spec.mask_in_observation else info).get(MASK)
+    if mask is None:
+        return
+    if not spec.masked:
+        raise Misfit(env, f"info has an {MASK}, which reset() did not give")
+    # Gymnasium masks a MultiDiscrete space with one array for each element.
+    nested = isinstance(mask, tuple | list) and np.ndim(mask[0]) > 0
+    yield MASK, np.concatenate(mask, axis=-1) if nested else mask
+
+
+def _shaped(value: Any, shape: tuple[int, ...], name: str, env: int) -> Any:
+    """Assignment alone would broadcast a wrong shape silently."""
+    if np.shape(value) != shape:
+        raise Misfit(env, f"{name} has shape {np.shape(value)} instead of {shape}")
+    return value

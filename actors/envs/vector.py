@@ -1,0 +1,110 @@
+"""A vector of environments whose output is checked, stacked and counted."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from actors.envs.source import EnvSource
+from actors.envs.spec import MASK, Spec, categories
+from actors.envs.steppers import LoopStepper, Misfit, NativeStepper, Stepper
+from actors.errors import RunFailure
+from actors.tensors import Array, Arrays
+
+
+class Episode(NamedTuple):
+    env: int
+    score: float
+    length: int
+
+
+class Envs:
+    """`count` environments. Read `seen`, choose commands, call `step`.
+
+    `seen` holds each observation part, the action mask if there is one, and `step`, the number of steps
+    taken in the episode so far. Where `final` is set it shows an ended episode's last observation: the
+    next command is ignored there, and the row is only good to bootstrap from.
+    """
+
+    def __init__(self, source: EnvSource, spec: Spec, count: int, seed: int, owner: str) -> None:
+        self.count = count
+        self._spec = spec
+        self._name = f"{source.name} in {owner}"
+        self._clip_reward = source.config.clip_reward
+        native = source.make_native(count)
+        self._stepper: Stepper = (
+            NativeStepper(native, spec) if native else LoopStepper([source.make() for _ in range(count)], spec)
+        )
+        self.reset(seed)
+
+    def reset(self, seed: int) -> None:
+        self.final = np.zeros(self.count, bool)
+        self.scores = np.zeros(self.count)
+        self._episodes: list[Episode] = []
+        step = np.zeros(self.count, np.int32)
+        try:
+            observed = self._stepper.reset(seed)
+            self._check(observed)
+        except Misfit as misfit:
+            raise self._failure(misfit, step) from None
+        self.seen: Arrays = self._stack(observed, step, previous={})
+
+    def step(self, commands: Array) -> Arrays:
+        """What came of the commands: `reward`, `terminated`, `truncated`, and which rows were `final`."""
+        was_final = self.final
+        step = np.where(was_final, 0, self.seen["step"] + 1)
+        try:
+            observed, score, terminated, truncated = self._stepper.step(commands.astype(self._spec.actions.dtype))
+            self.final = terminated | truncated
+            reward = score.astype(np.float32)
+            self._check(observed | {"reward": reward})
+        except Misfit as misfit:
+            raise self._failure(misfit, step) from None
+        self.seen = self._stack(observed, step, self.seen)
+
+        self.scores = np.where(was_final, 0, self.scores + score)
+        for env in np.flatnonzero(self.final):
+            self._episodes.append(Episode(int(env), float(self.scores[env]), int(step[env])))
+        if self._clip_reward:
+            reward = reward.clip(-1, 1)
+        return {"reward": reward, "terminated": terminated, "truncated": truncated, "final": was_final}
+
+    def take_episodes(self) -> list[Episode]:
+        """The episodes that have ended since the last call, with unclipped scores."""
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def close(self) -> None:
+        self._stepper.close()
+
+    def _check(self, arrays: Arrays) -> None:
+        for key, array in arrays.items():
+            if array.dtype.kind == "f":
+                _require(np.isfinite(array), f"{key} is NaN or infinite")
+        for part in self._spec.parts:
+            if part.categorical:
+                start, size = categories(part.space)
+                index = arrays[part.key].reshape(self.count, -1) - start
+                _require((index >= 0) & (index < size), f"{part.key} is outside {part.space}")
+        if self._spec.masked:
+            for mask in np.split(arrays[MASK], np.cumsum(self._spec.choices)[:-1], axis=1):
+                mask[self.final & ~mask.any(axis=1)] = True  # an ended episode need not offer a move
+                _require(mask.any(axis=1), f"{MASK} is missing or allows no action")
+
+    def _stack(self, observed: Arrays, step: Array, previous: Arrays) -> Arrays:
+        """An episode's first frame stands in for those before it, as in `Table.gather`."""
+        frames = self._spec.frames
+        for part in self._spec.parts if frames > 1 else ():
+            newest = observed[part.key][:, None]
+            older = previous[part.key][:, 1:] if previous else newest.repeat(frames - 1, axis=1)
+            observed[part.key] = np.concatenate([older, newest], axis=1)
+            observed[part.key][step == 0] = newest[step == 0]
+        return observed | {"step": step}
+
+    def _failure(self, misfit: Misfit, step: Array) -> RunFailure:
+        when = f"step {step[misfit.env]} of an episode" if step[misfit.env] else "reset"
+        return RunFailure(f"Environment {misfit.env} of {self._name}, at {when}: {misfit.problem}.")
+
+
+def _require(fine: Array, problem: str) -> None:
+    if not fine.all():
+        raise Misfit(int(np.argwhere(~fine)[0, 0]), problem)

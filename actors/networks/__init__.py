@@ -1,0 +1,1 @@
+"""The layers that policies are made of."""

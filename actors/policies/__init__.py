@@ -1,0 +1,1 @@
+"""Policies: what actors run, learners train and runs save."""

@@ -1,0 +1,1 @@
+"""What stands between the actors and the learner: a prioritized slice table, or a queue."""

@@ -1,0 +1,47 @@
+"""Holding samples per insert at a set ratio, so that learning does not depend on the hardware."""
+
+from dataclasses import dataclass
+
+from actors.errors import BadInput
+
+
+@dataclass
+class RateLimiter:
+    """Each step after the first `warmup` earns the learner `samples_per_insert` samples.
+
+    The learner never takes more than it has earned, and actors wait while it is owed `slack` steps' worth.
+    """
+
+    samples_per_insert: float
+    batch_size: int
+    warmup: int
+    slack: int
+    inserted: int = 0
+    updates: int = 0
+
+    def __post_init__(self) -> None:
+        if self.slack * self.samples_per_insert < self.batch_size:
+            raise BadInput(
+                f"These settings would deadlock: actors wait when they are replay.slack={self.slack} steps "
+                f"ahead, but at replay.samples_per_insert={self.samples_per_insert:g} the learner needs "
+                f"{self.batch_size / self.samples_per_insert:g} steps for one learner.batch_size="
+                f"{self.batch_size}. Raise replay.slack."
+            )
+
+    @property
+    def may_insert(self) -> bool:
+        return self._samples_owed < self.slack * self.samples_per_insert
+
+    @property
+    def updates_owed(self) -> int:
+        return max(0, int(self._samples_owed // self.batch_size))
+
+    def grant(self, most: int) -> int:
+        """Books up to `most` updates as done."""
+        granted = min(most, self.updates_owed)
+        self.updates += granted
+        return granted
+
+    @property
+    def _samples_owed(self) -> float:
+        return (self.inserted - self.warmup) * self.samples_per_insert - self.updates * self.batch_size

@@ -1,0 +1,57 @@
+"""What an algorithm is. A module that defines a `Config` like this one can be named as `algorithm.name`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from actors.capture.graph import Speedups
+from actors.envs.spec import Spec
+from actors.networks.torso import ModelConfig
+from actors.policies.base import Policy
+from actors.replay.sampler import Slices
+from actors.settings import setting
+from actors.tensors import Tensors
+from learner.optimizer import OptimizerConfig
+
+
+class Update(NamedTuple):
+    metrics: Tensors  # scalars
+    finite: Tensor  # if not, the update must have changed nothing
+    errors: Tensor | None = None  # [B], from which the slices' priorities are made
+
+
+class Algorithm(Protocol):
+    """An `nn.Module` that holds all its state, the policy included, in parameters and buffers."""
+
+    def update(self, batch: Tensors) -> Update:
+        """One step of learning. It is captured: static shapes, no host reads, state changed in place."""
+
+
+@dataclass(frozen=True)
+class Tools:
+    """What the learner lends an algorithm."""
+
+    optimizer: OptimizerConfig
+    speedups: Speedups
+    bf16: bool
+
+
+@dataclass
+class AlgorithmConfig(ABC):
+    """An algorithm's settings, and the three things that follow from them."""
+
+    name: str = setting("dqn", "A built-in algorithm, or the name of your own module.")
+
+    @abstractmethod
+    def policy(self, spec: Spec, model: ModelConfig) -> Policy:
+        """A new policy. Raises `BadInput` for spaces that the algorithm cannot take."""
+
+    @abstractmethod
+    def experience(self, model: ModelConfig) -> Slices:
+        """What a batch is made of."""
+
+    @abstractmethod
+    def build(self, policy: Policy, tools: Tools) -> Algorithm:
+        """The algorithm that trains `policy`, which is already on the learner's device."""

@@ -1,0 +1,39 @@
+"""What every feed offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor, nn
+
+from actors.policies.base import Policy
+from actors.replay.store import Delivery, Store
+from actors.tensors import Arrays, Tensors
+
+
+class Feed(nn.Module, ABC):
+    """For each block the learner calls `load`, and then replays `draw`, the update and `score` as one graph."""
+
+    description: str
+    make_store: Callable[[], Store]  # this feed's other half, in the replay actor
+
+    @abstractmethod
+    def rehearse(self, policy: Policy, rng: np.random.Generator) -> None:
+        """Loads made-up steps, so that the update can be captured and audited before any actor has played."""
+
+    def forget(self) -> None:
+        """Drops what is left of the rehearsal."""
+
+    @abstractmethod
+    def load(self, delivery: Delivery) -> int:
+        """Brings a block to the device, and says how many updates it is good for."""
+
+    @abstractmethod
+    def draw(self) -> Tensors: ...
+
+    def score(self, batch: Tensors, errors: Tensor) -> None:
+        """Takes the errors of the batch just drawn."""
+
+    def feedback(self) -> Arrays:
+        """What the store should hear now."""
+        return {}

@@ -1,0 +1,128 @@
+"""The two ways to feed a learner from the replay table."""
+
+import functools
+import time
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from actors.chunks import made_up_rows
+from actors.errors import BadInput
+from actors.policies.base import Clock, Policy
+from actors.replay.buffer import ReplayBuffer, TablePlan
+from actors.replay.priorities import importance_weights
+from actors.replay.sampler import SliceSampler
+from actors.replay.store import Delivery
+from actors.tensors import Arrays, Tensors, to_device, to_host
+from learner.feeds.base import Feed
+
+_LARGEST_CPU_MIRROR = 10**9
+_FEEDBACK_SECONDS = 2.0
+
+
+class MirrorFeed(Feed):
+    """Keeps a copy of the table on the learner's device: each step travels once and draws stay in the graph."""
+
+    description = "a mirror of the table"
+
+    def __init__(self, plan: TablePlan, clock: Clock, device: torch.device) -> None:
+        super().__init__()
+        self.plan, self.clock, self.device = plan, clock, device
+        self.make_store = functools.partial(ReplayBuffer, plan, mirrored=True)
+        self.sampler = plan.sampler(device)
+        self._sent = self.sampler.tree.leaves.clone()
+        self._sent_at = time.monotonic()
+
+    def rehearse(self, policy: Policy, rng: np.random.Generator) -> None:
+        _fill(self.sampler, self.plan, policy, rng)
+
+    def forget(self) -> None:
+        self.sampler.clear()
+
+    def load(self, delivery: Delivery) -> int:
+        for chunk in delivery.chunks:
+            self.sampler.insert(chunk.actor * self.plan.envs, to_device(chunk.rows, self.device))
+        return delivery.updates
+
+    def draw(self) -> Tensors:
+        return _weighted(self.sampler.draw(self.plan.batch_size), self.plan, self.clock)
+
+    def score(self, batch: Tensors, errors: Tensor) -> None:
+        self.sampler.update(batch["id"], errors)
+
+    def feedback(self) -> Arrays:
+        """Now and then, the priorities that have changed. The replay actor only keeps them for the record."""
+        if time.monotonic() < self._sent_at + _FEEDBACK_SECONDS:
+            return {}
+        leaves = self.sampler.tree.leaves
+        slots = ((leaves != self._sent) & (leaves > 0)).nonzero().flatten()
+        self._sent, self._sent_at = leaves.clone(), time.monotonic()
+        return to_host({"id": self.sampler.table.resident(slots), "priority": leaves[slots]}) if len(slots) else {}
+
+
+class ServedFeed(Feed):
+    """Takes blocks of batches that the replay actor drew, for tables too large to mirror."""
+
+    description = "batches that the replay actor serves"
+
+    def __init__(self, plan: TablePlan, clock: Clock, device: torch.device) -> None:
+        super().__init__()
+        self.plan, self.clock, self.device = plan, clock, device
+        self.make_store = functools.partial(ReplayBuffer, plan, mirrored=False)
+        self.cursor = nn.Buffer(torch.zeros(1, dtype=torch.int64, device=device))
+        self.errors = nn.Buffer(torch.zeros(plan.served_block, plan.batch_size, device=device))
+        self.block: Tensors = {}  # [served_block, batch, ...]
+        self._loaded = 0
+
+    def rehearse(self, policy: Policy, rng: np.random.Generator) -> None:
+        sampler = self.plan.smallest().sampler(self.device)
+        _fill(sampler, self.plan, policy, rng)
+        drawn = sampler.draw(self.errors.numel())
+        self.block = {key: value.unflatten(0, self.errors.shape).contiguous() for key, value in drawn.items()}
+
+    def load(self, delivery: Delivery) -> int:
+        for key, value in to_device(delivery.batches, self.device).items():
+            self.block[key][: delivery.updates] = value
+        self.cursor.zero_()
+        self.errors.fill_(torch.nan)  # a batch that is not learnt from gives no priorities
+        self._loaded = delivery.updates
+        return delivery.updates
+
+    def draw(self) -> Tensors:
+        batch = {key: value.index_select(0, self.cursor)[0] for key, value in self.block.items()}
+        return _weighted(batch, self.plan, self.clock)
+
+    def score(self, batch: Tensors, errors: Tensor) -> None:
+        self.errors.index_copy_(0, self.cursor, errors[None])
+        self.cursor.copy_((self.cursor + 1) % len(self.errors))
+
+    def feedback(self) -> Arrays:
+        loaded, self._loaded = self._loaded, 0
+        scored = {"id": self.block["id"], "error": self.errors}
+        return to_host({key: value[:loaded].flatten() for key, value in scored.items()}) if loaded else {}
+
+
+def slice_feed(plan: TablePlan, clock: Clock, device: torch.device) -> Feed:
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    mirror = plan.config.mirror
+    if mirror is None:
+        mirror = plan.bytes <= (_LARGEST_CPU_MIRROR if room is None else room / 2)
+    elif mirror and room is not None and plan.bytes > room:
+        raise BadInput(
+            f"replay.mirror=true needs {plan.bytes / 1e9:.1f} GB on the GPU, which has {room / 1e9:.1f} GB "
+            "free. Lower replay.capacity, or set replay.mirror=false."
+        )
+    return MirrorFeed(plan, clock, device) if mirror else ServedFeed(plan, clock, device)
+
+
+def _weighted(batch: Tensors, plan: TablePlan, clock: Clock) -> Tensors:
+    beta = clock.anneal(plan.config.beta, plan.config.beta_end)
+    return batch | {"weight": importance_weights(batch["priority"], beta)}
+
+
+def _fill(sampler: SliceSampler, plan: TablePlan, policy: Policy, rng: np.random.Generator) -> None:
+    """One made-up row at a time, since a lane may have room for little more than one slice."""
+    rows = to_device(made_up_rows(policy, sampler.ahead + 8, min(plan.envs, 8), rng), sampler.table.device)
+    for row in range(len(rows["step"])):
+        sampler.insert(0, {key: value[row : row + 1] for key, value in rows.items()})

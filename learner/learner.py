@@ -1,0 +1,156 @@
+"""The learner: captures an algorithm's update together with its feed, audits it, and runs it in blocks."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from actors.capture.audit import Audit
+from actors.capture.graph import Captured, Speedups, preserved
+from actors.errors import RunFailure
+from actors.policies.base import Policy
+from actors.policies.weights import Weights
+from actors.replay.buffer import TablePlan
+from actors.replay.store import Delivery
+from actors.seeds import derive_seed
+from actors.settings import DEVICES, setting
+from actors.tensors import Tensors
+from learner.algorithm import AlgorithmConfig, Tools
+from learner.budget import Budget
+from learner.feeds.slices import slice_feed
+from learner.optimizer import OptimizerConfig
+from learner.tally import Tally
+
+
+@dataclass
+class LearnerConfig:
+    """The process that learns."""
+
+    device: str = setting("auto", "Where updates run; `auto` takes a GPU if there is one.", choices=DEVICES)
+    batch_size: int = setting(128, "Slices in each update; for PPO, steps.", low=1, high=1 << 20)
+    compile: bool = setting(True, "Compile the update on a GPU.")
+    capture: bool = setting(True, "Replay the update as a CUDA graph on a GPU.")
+    bf16: bool = setting(False, "Run the encoder and the dense layers in bfloat16 on a GPU.")
+    publish_every: int = setting(32, "Updates between new weights for the actors. PPO: each iteration.", low=1)
+    max_skipped: int = setting(20, "This many non-finite updates in a row stop the run.", low=1)
+
+
+@dataclass(frozen=True)
+class LearnerPlan:
+    config: LearnerConfig
+    optimizer: OptimizerConfig
+    algorithm: AlgorithmConfig
+    make_policy: Callable[[], Policy]
+    experience: TablePlan
+    budget: Budget
+    seed: int
+
+
+class Learner:
+    def __init__(self, plan: LearnerPlan, speedups: Speedups | None = None) -> None:
+        config = self._config = plan.config
+        self._budget = plan.budget
+        device = torch.device(config.device)
+        speedups = speedups or Speedups.on(device, "learner", config.compile, config.capture)
+        tools = Tools(plan.optimizer, speedups, config.bf16 and device.type == "cuda")
+        torch.backends.cudnn.benchmark = True
+        torch.manual_seed(derive_seed(plan.seed, "learner"))
+
+        self.policy = plan.make_policy().to(device)
+        self.algorithm = plan.algorithm.build(self.policy, tools)
+        self.feed = slice_feed(plan.experience, self.policy.clock, device)
+        self._tally = Tally().to(device)
+        assert isinstance(self.algorithm, nn.Module)
+        self.state = nn.ModuleDict({"algorithm": self.algorithm, "feed": self.feed, "tally": self._tally})
+        self._draw, self._score, self._add = map(speedups.compile, (self.feed.draw, self.feed.score, self._tally.add))
+        self._capture(tools)
+
+        self.env_steps = self.updates = self.skipped = 0
+        self.version = self._published_updates = self._published_steps = -1
+        self.finished = False
+        self._sums: Counter[str] = Counter()
+        self._summed = 0
+        self._started: float | None = None
+
+    def learn(self, delivery: Delivery) -> None:
+        """Runs one block, with one host read."""
+        budget = self._budget
+        self._started = self._started or time.monotonic()
+        self.env_steps = delivery.env_steps
+        seconds = time.monotonic() - self._started
+        self.policy.clock.set(self.env_steps, budget.progress(self.env_steps, self.updates, seconds))
+
+        updates = self.feed.load(delivery)
+        if budget.updates is not None:
+            updates = min(updates, budget.updates - self.updates)
+        for _ in range(updates):
+            self._update.replay()
+        if updates:
+            self.updates += updates
+            self._read_tally()
+
+        drained = not (updates or delivery.chunks)
+        out_of_steps = budget.steps is not None and self.env_steps >= budget.steps and drained
+        self.finished = out_of_steps or self.updates == budget.updates
+
+    @property
+    def has_news(self) -> bool:
+        """Whether actors should get weights. Before the first update, these only carry the clock."""
+        if self.updates == 0:
+            return self.env_steps > self._published_steps
+        return self.updates - self._published_updates >= self._config.publish_every
+
+    def publish(self) -> Weights:
+        self.version += 1
+        self._published_updates, self._published_steps = self.updates, self.env_steps
+        return Weights.of(self.policy, self.version)
+
+    def take_metrics(self) -> dict[str, float]:
+        """Means over the updates since the last call."""
+        means = {name: total / self._summed for name, total in self._sums.items() if self._summed}
+        self._sums, self._summed = Counter(), 0
+        return means
+
+    def _step(self, _: Tensors) -> Tensors:
+        batch = self._draw()
+        metrics, finite, errors = self.algorithm.update(batch)
+        if errors is not None:
+            self._score(batch, errors)
+        self._add(metrics, finite)
+        return metrics
+
+    def _capture(self, tools: Tools) -> None:
+        """Records and audits the update on made-up steps, and leaves no trace of either."""
+        with preserved(self.state):
+            self.feed.rehearse(self.policy, np.random.default_rng(0))
+            self._update = Captured("update", self._step, {}, self.state, tools.speedups)
+            # Adam's first steps are all sign and no size, which would magnify rounding in the audit.
+            for _ in range(5):
+                self._update.replay()
+            changes = {"new weights": self._shake_weights, "new schedule values": self._move_clock}
+            Audit(self._update, changes=changes, bf16=tools.bf16).run()
+        self.feed.forget()
+
+    @torch.no_grad()
+    def _shake_weights(self) -> None:
+        for parameter in self.state.parameters():
+            parameter *= torch.empty_like(parameter).uniform_(0.8, 1.2)
+
+    def _move_clock(self) -> None:
+        self.policy.clock.set(10**12, 0.7)
+
+    def _read_tally(self) -> None:
+        block = self._tally.take()
+        self._sums.update(block.sums)
+        self._summed += block.finite
+        self.skipped += block.skipped
+        if block.longest_streak >= self._config.max_skipped:
+            raise RunFailure(
+                f"{block.longest_streak} updates in a row were skipped, up to update {self.updates}, because "
+                f"these were NaN or infinite: {', '.join(block.not_finite)}. None of them reached the weights. "
+                "Lower optimizer.lr, scale down rewards or observations, or check your encoder."
+            )

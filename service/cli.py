@@ -1,0 +1,80 @@
+"""The `stampede` command. Torch and Ray are imported by the commands that need them, to keep `--help` quick."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from actors.errors import BadInput, RunFailure
+
+app = typer.Typer(
+    help="Reinforcement learning on Ray, with CUDA-graphed policies and updates.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def train(
+    source: Annotated[str, typer.Argument(metavar="PRESET|FILE.yaml")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")] = None,
+) -> None:
+    """Train, on the Ray cluster in RAY_ADDRESS or on an embedded one."""
+    from service.config.load import load_config
+
+    config = load_config(source, overrides or [])
+    from service.training import run_training
+
+    summary = run_training(config)
+    scored = "" if summary.best_eval_return is None else f" Best evaluation: {summary.best_eval_return:,.1f}."
+    print(
+        f"{summary.status.capitalize()} ({summary.reason}) after {summary.env_steps:,} steps, "
+        f"{summary.updates:,} updates and {summary.seconds:,.0f} s.{scored}\nFolder: {summary.run_dir}"
+    )
+
+
+@app.command("eval")
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    episodes: Annotated[int, typer.Option(min=1)] = 100,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    policy: Annotated[str, typer.Option(metavar="best|latest")] = "best",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a run's policy on fresh episodes."""
+    from service import trained
+
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not the result
+        score = trained.evaluate(run, episodes, seed, policy)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(score)))
+    else:
+        cut = f", {score.cut_episodes} of them cut at eval.max_steps" if score.cut_episodes else ""
+        print(f"Return {score.return_mean:,.1f} +- {score.return_std:,.1f} over {score.episodes} episodes{cut}.")
+
+
+@app.command()
+def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
+    """List the presets, or print one in full."""
+    from service.config import load
+
+    if name:
+        print(load.to_yaml(load.load_config(name)), end="")
+    else:
+        for preset, path in load.presets().items():
+            print(f"{preset:14}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('#')}")
+
+
+def main() -> None:
+    sys.path.append(str(Path.cwd()))  # for the user's modules; last, so that they shadow nothing
+    try:
+        app(prog_name="stampede")
+    except (BadInput, RunFailure) as error:
+        print(f"stampede: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -1,0 +1,109 @@
+"""Joining the Ray cluster in RAY_ADDRESS, or embedding a private one."""
+
+import contextlib
+import logging
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import ray
+import torch
+from ray._common.utils import get_system_memory
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._private.utils import get_num_cpus
+
+from actors.errors import BadInput
+from service.placement import Resources
+
+_OWN_PACKAGES = ("actors", "learner", "service")
+
+
+def address() -> str | None:
+    found = os.environ.get("RAY_ADDRESS")
+    return None if found in ("", "local") else found
+
+
+def machine() -> Resources:
+    """What an embedded cluster will have. Ray's counts respect a container's limits."""
+    cpus = min(get_num_cpus(override_docker_cpu_warning=True), _usable_cpus())
+    return Resources(cpus, torch.cuda.device_count(), get_system_memory())
+
+
+@contextlib.contextmanager
+def embedded(resources: Resources) -> Iterator[None]:
+    """A cluster that listens only on loopback, connects to nothing, and leaves no process behind."""
+    environment = {
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # makes the node's address 127.0.0.1
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+    }
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # the same, for this process
+        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # Even with the dashboard and usage statistics off, Ray starts an API server whose only remaining
+        # work is to ask cloud metadata addresses where it runs. No option prevents that.
+        mock.patch.object(Node, "start_api_server"),
+    ):
+        others = set(psutil.Process().children(recursive=True))
+        try:
+            ray.init(
+                "local",
+                num_cpus=int(resources.cpus),
+                num_gpus=resources.gpus,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
+            yield
+        finally:
+            started = set(psutil.Process().children(recursive=True)) - others
+            ray.shutdown()
+            _end(started)
+
+
+@contextlib.contextmanager
+def joined(where: str) -> Iterator[Resources]:
+    """Connects, sends along the user's modules from the current folder, and yields what is free."""
+    modules = _local_modules()
+    try:
+        ray.init(where, runtime_env={"py_modules": modules} if modules else None, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise BadInput(f"Cannot join the Ray cluster at RAY_ADDRESS={where}: {error}") from None
+    try:
+        free = ray.available_resources()
+        memory = max(node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"])
+        yield Resources(free.get("CPU", 0), int(free.get("GPU", 0)), memory)
+    finally:
+        ray.shutdown()
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _local_modules() -> list[str]:
+    """The files and packages of the current folder that this process has imported."""
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        return []  # a job's working folder is on every node already
+    names = {name.partition(".")[0] for name in sys.modules} - {*_OWN_PACKAGES}
+    paths = (Path.cwd() / candidate for name in sorted(names) for candidate in (name, f"{name}.py"))
+    return [str(path) for path in paths if path.exists() and _is_imported_from(path)]
+
+
+def _is_imported_from(path: Path) -> bool:
+    module = sys.modules.get(path.stem)
+    places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
+    return any(place and Path(place).resolve() == path.resolve() for place in places)
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=1)

@@ -1,0 +1,155 @@
+"""From a preset or a file, and overrides, to a checked `Config`."""
+
+import dataclasses
+import decimal
+import math
+import re
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from actors.errors import BadInput, nearest
+from service.config.schema import Config, Key, defaults, keys
+from service.config.text import Entry, free_value, read_file, read_words
+
+PRESETS = Path(__file__).parent.parent / "presets"
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """`source` is a preset's name or a YAML file; `overrides` are `key=value` words."""
+    name, layers = _layers(str(source))
+    entries = _merge([*layers, read_words(overrides)])
+    chosen = [str(entry.node.value) for entry in entries if entry.key == "algorithm.name"]
+    config = dataclasses.replace(defaults(chosen[-1] if chosen else "dqn"), name=_escaped(name))
+
+    known = {key.name: key for key in keys(config)}
+    typed = OmegaConf.structured(config)
+    for entry in entries:
+        _assign(typed, entry, known)
+    try:
+        return cast(Config, OmegaConf.to_object(typed))
+    except OmegaConfBaseException as error:
+        raise BadInput(f"{error.full_key} has no value.") from None
+
+
+def to_yaml(config: Config) -> str:
+    """Text that `load_config` reads back to an equal config."""
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def _layers(source: str) -> tuple[str, list[list[Entry]]]:
+    """The run's default name, and the entries of the preset and of the file."""
+    if source.lower() in presets():
+        return source.lower(), [read_file(presets()[source.lower()])]
+    path = Path(source).expanduser()
+    if not (path.suffix.lower() in (".yaml", ".yml") or path.is_file()):
+        raise _no_preset(source, "")
+    entries = read_file(path)
+    layers = [[entry for entry in entries if entry.key != "base"]]
+    for entry in entries:
+        if entry.key == "base":
+            base = str(entry.node.value)
+            if base.lower() not in presets():
+                raise _no_preset(base, entry.origin)
+            layers.insert(0, read_file(presets()[base.lower()]))
+    return path.stem, layers
+
+
+def _no_preset(name: str, origin: str) -> BadInput:
+    return BadInput(f"{origin}There is no preset {name}.{nearest(name, presets())} See `stampede presets`.")
+
+
+def _merge(layers: list[list[Entry]]) -> list[Entry]:
+    """Later layers win. One that names another environment drops what was said of the earlier one."""
+    merged: list[Entry] = []
+    for layer in layers:
+        if _environment(layer) not in (None, _environment(merged)):
+            tied = ("env.id", "env.factory", "env.kwargs", "run.target_return")
+            merged = [entry for entry in merged if not entry.key.startswith(tied)]
+        merged += layer
+    return merged
+
+
+def _environment(entries: list[Entry]) -> Any:
+    named = [entry for entry in entries if entry.key in ("env.id", "env.factory") and not entry.is_null]
+    return named[-1].node.value if named else None
+
+
+def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
+    section, _, argument = entry.key.partition(".kwargs.")
+    if section == "env" and argument:
+        OmegaConf.update(typed, entry.key, _escaped(free_value(entry)), merge=False)
+        return
+    if entry.key not in known:
+        inside = [name for name in known if name.startswith(f"{entry.key}.")]
+        if inside and (entry.is_null or entry.node.value == []):
+            return  # a section whose lines are all commented out
+        if inside:
+            raise BadInput(f"{entry.origin}{entry.key} is a section. Set a key in it, such as {inside[0]}.")
+        same_ending = [name for name in known if name.endswith("." + entry.key.rpartition(".")[2])]
+        hint = nearest(entry.key, same_ending) or nearest(entry.key, known)
+        hint = hint or (f" Did you mean {same_ending[0]}?" if same_ending else "")
+        raise BadInput(f"{entry.origin}There is no setting {entry.key}.{hint}")
+
+    key = known[entry.key]
+    try:
+        OmegaConf.update(typed, key.name, _escaped(_convert(entry, key)), merge=False)
+    except (OmegaConfBaseException, ValueError, ArithmeticError):
+        kind = _KINDS.get(key.type) or ("a mapping" if isinstance(key.default, dict) else "a list")
+        allowed = key.setting.allowed
+        wanted = allowed if key.setting.choices else ", ".join(filter(None, [kind, allowed]))
+        written = entry.node.value if isinstance(entry.node, yaml.ScalarNode) else free_value(entry)
+        raise BadInput(f"{entry.origin}{key.name} must be {wanted}, not {written!r}.") from None
+
+
+def _convert(entry: Entry, key: Key) -> Any:
+    """The value for omegaconf, which checks its type. Raises ValueError if it is out of range."""
+    container = typing.get_origin(key.type)
+    if entry.is_null:
+        if key.setting.choices and "none" in key.setting.choices:
+            return "none"
+        return container() if container else None
+    if container is None:
+        if not isinstance(entry.node, yaml.ScalarNode):
+            raise ValueError
+        return _scalar(entry.node.value, key.type, key)
+    value = free_value(entry)
+    if not isinstance(value, container):
+        raise ValueError
+    element = typing.get_args(key.type)[-1]
+    return value if element is Any else [_scalar(str(item), element, key) for item in value]
+
+
+def _scalar(text: str, kind: type, key: Key) -> Any:
+    value: Any = text
+    if key.optional and kind is not str and text.lower() in ("none", "null", "auto"):
+        return None
+    if kind in (int, float):
+        number = decimal.Decimal(text)  # takes 1e6 and 1_000_000, and keeps large integers exact
+        if not math.isfinite(number) or (kind is int and (number != int(number) or abs(number) >= 2**63)):
+            raise ValueError
+        value = kind(number)
+    elif key.setting.choices:
+        value = text.lower()
+    if not key.setting.allows(value):
+        raise ValueError
+    return value
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps omegaconf from resolving `${...}`, which could copy a secret from the environment into logs."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    return [_escaped(item) for item in value] if isinstance(value, list) else value

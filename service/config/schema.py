@@ -1,0 +1,108 @@
+"""The whole configuration: each part's own dataclass, and the service's."""
+
+import dataclasses
+import importlib.util
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from actors.collector import ActorsConfig
+from actors.envs.source import EnvConfig
+from actors.errors import BadInput, nearest
+from actors.evaluation import EvalConfig
+from actors.networks.torso import ModelConfig
+from actors.replay.buffer import ReplayConfig
+from actors.settings import Setting, import_module, setting
+from learner.algorithm import AlgorithmConfig
+from learner.learner import LearnerConfig
+from learner.optimizer import OptimizerConfig
+
+ALGORITHMS = ("dqn",)
+
+
+@dataclass
+class RunConfig:
+    """The run stops at whichever limit comes first; `null` lifts one."""
+
+    dir: str | None = setting(None, "The run's folder; `null` is `runs/<name>-<time>`.")
+    steps: int | None = setting(1_000_000, "Environment steps: agent decisions, not emulator frames.", low=1)
+    updates: int | None = setting(None, "Updates of the learner.", low=1)
+    seconds: float | None = setting(None, "Time, from the end of start-up.", above=0)
+    target_return: float | None = setting(None, "Mean return of an evaluation.")
+    log_seconds: float = setting(2.0, "Time between rows of metrics.", above=0)
+    patience: float = setting(600.0, "A role that is silent for this many seconds fails the run.", above=0)
+
+
+@dataclass
+class CheckpointConfig:
+    """Saving."""
+
+    every_seconds: float = setting(60.0, "Time between saves of the latest policy.", above=0)
+
+
+@dataclass
+class WandbConfig:
+    """Weights & Biases."""
+
+    mode: str = setting(
+        "auto",
+        "`auto` follows `WANDB_MODE`, and otherwise is online if there is a key and offline if not.",
+        choices=("auto", "offline", "disabled"),
+    )
+    project: str = setting("stampede", "The project that the run appears in.")
+    entity: str | None = setting(None, "The team or user; `null` is your default.")
+    group: str | None = setting(None, "A name shared by related runs, such as seeds.")
+
+
+@dataclass(kw_only=True)
+class Config:
+    """The run as a whole."""
+
+    name: str = setting("run", "Names the run's folder and its wandb run; by default the preset or file.")
+    seed: int = setting(0, "Seeds the networks, the exploration and the environments.", low=0)
+    run: RunConfig = field(default_factory=RunConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    algorithm: AlgorithmConfig
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    actors: ActorsConfig = field(default_factory=ActorsConfig)
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
+    learner: LearnerConfig = field(default_factory=LearnerConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+class Key(NamedTuple):
+    name: str  # dotted
+    type: Any  # without its `| None`
+    optional: bool
+    default: Any
+    setting: Setting
+    section: type
+
+
+def defaults(algorithm: str) -> Config:
+    """The configuration before any preset, for the algorithm of that name."""
+    module = f"learner.{algorithm.lower()}" if algorithm.lower() in ALGORITHMS else algorithm
+    if module.isidentifier() and not importlib.util.find_spec(module):
+        raise BadInput(f"algorithm.name: there is no algorithm {algorithm}.{nearest(algorithm, ALGORITHMS)}")
+    found = getattr(import_module(module, "algorithm.name"), "Config", None)
+    if not (isinstance(found, type) and issubclass(found, AlgorithmConfig)):
+        raise BadInput(f"algorithm.name: {module} has no class Config that extends AlgorithmConfig.")
+    return Config(algorithm=found(name=algorithm))
+
+
+def keys(section: Any, prefix: str = "") -> Iterator[Key]:
+    """Every setting in the dataclass instance `section`, in order."""
+    types = typing.get_type_hints(type(section))
+    for entry in dataclasses.fields(section):
+        value, kind = getattr(section, entry.name), types[entry.name]
+        if dataclasses.is_dataclass(value):
+            yield from keys(value, f"{prefix}{entry.name}.")
+        else:
+            optional = type(None) in typing.get_args(kind)
+            kind = typing.get_args(kind)[0] if optional else kind
+            described = entry.metadata.get("setting", Setting(""))
+            yield Key(prefix + entry.name, kind, optional, value, described, type(section))

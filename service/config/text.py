@@ -1,0 +1,111 @@
+"""YAML files and command-line words, as dotted keys with values that are still text.
+
+What `off`, `010` or `1e6` means depends on the key's type, so YAML is not allowed to guess first.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from actors.errors import BadInput
+
+LARGEST_FILE = 1_000_000
+DEEPEST_NESTING = 20
+_NULL = "tag:yaml.org,2002:null"
+_FREE_FORM = "env.kwargs."  # below this, names belong to the user and are not split any further
+
+
+class Entry(NamedTuple):
+    key: str
+    node: yaml.Node
+    origin: str  # where it was written, to begin a message with
+
+    @property
+    def is_null(self) -> bool:
+        return self.node.tag == _NULL
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-3` as a number, as YAML 1.2 does, and dates as text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_]*(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+
+
+def read_file(path: Path) -> list[Entry]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > LARGEST_FILE:
+        raise BadInput(f"{path} is larger than the {LARGEST_FILE:,} bytes that a config file may have.")
+    root = parse(data, str(path))
+    if not isinstance(root, yaml.MappingNode):
+        raise BadInput(f"{path} must hold `key: value` lines, such as `base: dqn-cartpole`.")
+    entries = list(_flatten(root, "", lambda node: f"{path}, line {node.start_mark.line + 1}: "))
+    seen: set[str] = set()
+    for entry in entries:
+        if entry.key in seen:
+            raise BadInput(f"{entry.origin}{entry.key} is set twice.")
+        seen.add(entry.key)
+    return entries
+
+
+def read_words(words: Sequence[str]) -> list[Entry]:
+    """Each word is `key=value` or `--key=value`."""
+    entries = []
+    for word in words:
+        key, equals, text = word.removeprefix("--").partition("=")
+        if not (key and equals and text):
+            raise BadInput(f"{word!r} is not key=value. Write it without spaces, as in run.steps=1e6.")
+        # Marked as not yet parsed, because a text setting must keep its `#`, `:` and brackets.
+        entries.append(Entry(key, yaml.ScalarNode(_NULL if text == "null" else "word", text), ""))
+    return entries
+
+
+def parse(text: str | bytes, where: str) -> yaml.Node | None:
+    try:
+        depth = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > DEEPEST_NESTING:
+                raise BadInput(f"{where} nests deeper than {DEEPEST_NESTING} levels.")
+            if isinstance(event, yaml.AliasEvent):
+                raise BadInput(f"{where} uses the YAML alias *{event.anchor}. Write the value out.")
+        return yaml.compose(text, _Loader)
+    except yaml.YAMLError as error:
+        raise _broken(where, error) from None
+
+
+def free_value(entry: Entry) -> Any:
+    """The value as YAML reads it, for keys without a type of their own."""
+    node = parse(entry.node.value, entry.key) if entry.node.tag == "word" else entry.node
+    try:
+        return None if node is None else _Loader("").construct_document(node)
+    except (yaml.YAMLError, ValueError) as error:
+        raise _broken(entry.origin + entry.key, error) from None
+
+
+def _flatten(mapping: yaml.MappingNode, prefix: str, origin: Any) -> Iterator[Entry]:
+    for name, value in mapping.value:
+        key = f"{prefix}{name.value}"
+        if isinstance(value, yaml.MappingNode) and value.value and not key.startswith(_FREE_FORM):
+            yield from _flatten(value, f"{key}.", origin)
+        else:
+            yield Entry(key, value, origin(name))
+
+
+def _broken(where: str, error: Exception) -> BadInput:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        return BadInput(f"{where}, line {error.problem_mark.line + 1}: broken YAML: {error.problem}.{hint}")
+    if isinstance(error, yaml.reader.ReaderError):
+        return BadInput(f"{where} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.")
+    return BadInput(f"{where}: broken YAML: {error}")

@@ -1,0 +1,57 @@
+"""What the terminal shows: a live bar, or a plain line now and then if the output is a log."""
+
+import math
+import time
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+_SECONDS_BETWEEN_LINES = 10
+_SHOWN = {
+    "env_steps": "{:,.0f} steps",
+    "updates": "{:,.0f} updates",
+    "steps_per_second": "{:,.0f} steps/s",
+    "train/return": "return {:,.1f}",
+    "eval/return": "eval {:,.1f}",
+}
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(12), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._live)
+        self._task = self._bar.add_task("starting", total=None)
+        self._latest: dict[str, float] = {}
+        self._printed_at = -math.inf
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def status(self, text: str) -> None:
+        self._bar.update(self._task, description=text)
+        if not self._live:
+            self.say(text)
+
+    def show(self, row: Mapping[str, float], progress: float) -> None:
+        self._latest |= row
+        line = "  ".join(form.format(self._latest[key]) for key, form in _SHOWN.items() if key in self._latest)
+        self._bar.update(self._task, description=line, total=1, completed=progress)
+        if not self._live and time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            self.say(f"{row['seconds']:6.0f} s  {line}")
+
+    @property
+    def _live(self) -> bool:
+        return self._console.is_terminal

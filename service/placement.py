@@ -1,0 +1,67 @@
+"""Fitting a run's roles to the CPUs, GPUs and memory that there are. Ray would wait for ever instead."""
+
+import math
+from dataclasses import dataclass
+
+from actors.errors import BadInput
+
+_CPU_SHARES = (1.0, 0.5, 0.25)
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: float
+    gpus: int
+    memory: float  # bytes, on the node with the most
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one process reserves."""
+
+    cpus: float = 0
+    gpus: float = 0
+
+
+def actor_count(wanted: int | None, resources: Resources) -> int:
+    """Unless told, leaves one CPU to the learner and one to replay, evaluation and the driver."""
+    return wanted or max(1, int(resources.cpus) - 2)
+
+
+def device(wanted: str, key: str, resources: Resources) -> str:
+    if wanted == "cuda" and not resources.gpus:
+        raise BadInput(f"{key}=cuda needs a GPU, but there is none that torch can use. Set {key}=cpu.")
+    return wanted if wanted != "auto" else "cuda" if resources.gpus else "cpu"
+
+
+def cpu_share(actors: int, resources: Resources) -> float:
+    """A CPU for each actor and the learner, or as little as a quarter on a small machine."""
+    for share in _CPU_SHARES:
+        if (actors + 1) * share <= resources.cpus:
+            return share
+    most = max(0, int(resources.cpus / _CPU_SHARES[-1]) - 1)
+    raise BadInput(
+        f"actors.count={actors} needs at least {(actors + 1) * _CPU_SHARES[-1]:g} CPUs, but "
+        f"{resources.cpus:g} are free, enough for {most} actors. For more steps, raise actors.envs."
+    )
+
+
+def gpu_shares(actors: int, learner: bool, resources: Resources) -> tuple[float, float]:
+    """For each of `actors` GPU actors and for the learner. With several GPUs the learner has its own."""
+    if resources.gpus > 1 or not learner:
+        each = _fraction(math.ceil(actors / (resources.gpus - learner))) if actors else 0
+        return each, float(learner)
+    each = _fraction(actors + 1)
+    return (each if actors else 0), each
+
+
+def check_memory(needed: int, resources: Resources) -> None:
+    if needed > resources.memory:
+        raise BadInput(
+            f"The replay table needs {needed / 1e9:,.1f} GB of memory, but the largest node has "
+            f"{resources.memory / 1e9:,.1f} GB. Lower replay.capacity."
+        )
+
+
+def _fraction(processes: int) -> float:
+    return math.floor(10_000 / processes) / 10_000  # Ray counts in ten-thousandths

@@ -1,0 +1,33 @@
+# DQN on ALE/Pong-v5 from pixels; needs the atari extra and wants a GPU
+env:
+  id: ALE/Pong-v5
+  frame_stack: 4
+  clip_reward: true
+run:
+  steps: 10_000_000
+model:
+  hidden: [512]
+algorithm:
+  name: dqn
+  n_step: 3
+  target_every: 250
+  epsilon: {end: 0.01, steps: 400_000}
+optimizer:
+  lr: 3e-4
+  eps: 2e-5
+actors:
+  envs: 64
+  chunk: 8
+replay:
+  capacity: 1_000_000
+  warmup: 50_000
+  samples_per_insert: 8
+  slack: 16_384
+  alpha: 0.5
+learner:
+  batch_size: 512
+  bf16: true
+eval:
+  every_seconds: 15
+  episodes: 8
+  envs: 8

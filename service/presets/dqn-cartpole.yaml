@@ -1,0 +1,31 @@
+# DQN on CartPole-v1; a start for small discrete tasks
+env:
+  id: CartPole-v1
+run:
+  steps: 400_000
+  target_return: 500
+model:
+  hidden: [120, 84]
+algorithm:
+  name: dqn
+  n_step: 5
+  target_every: 100
+  epsilon: {end: 0.05, steps: 20_000}
+optimizer:
+  lr: 1e-3
+  lr_end: 1e-4
+actors:
+  count: 1
+  envs: 16
+  chunk: 16
+  device: cpu # so small a network is done before a GPU has received its input
+replay:
+  capacity: 100_000
+  warmup: 1000
+  samples_per_insert: 12.8
+learner:
+  batch_size: 128
+eval:
+  every_seconds: 1
+  episodes: 50
+  envs: 50

@@ -1,0 +1,68 @@
+"""One training run, from a checked config to its summary."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from service import cluster
+from service.config.schema import Config
+from service.display import Display
+from service.journal import Journal, Summary
+from service.plan import Plan, inspect_task, plan_run
+from service.run_folder import RunFolder
+from service.supervisor import Supervisor
+
+
+def run_training(config: Config) -> Summary:
+    began = time.monotonic()
+    if config.run.dir:
+        RunFolder(config.run.dir).check_free()
+    task, address = inspect_task(config), cluster.address()
+    with contextlib.ExitStack() as stack:
+        # An embedded cluster starts only once nothing is left to refuse.
+        resources = stack.enter_context(cluster.joined(address)) if address else cluster.machine()
+        plan = plan_run(config, task, resources)
+        folder = RunFolder.claim(config)
+        display = stack.enter_context(Display())
+        display.say(_introduction(plan, folder))
+        journal = Journal(plan, folder, display, began)
+        supervisor = Supervisor(plan, journal, display)
+        try:
+            if not address:
+                stack.enter_context(cluster.embedded(resources))
+            with _signals_go_to(supervisor.interrupt):  # after Ray has set its own handler
+                status, reason = supervisor.run()
+        except KeyboardInterrupt:
+            status, reason = "stopped", "SIGINT"
+        except Exception as error:
+            journal.close("failed", str(error))
+            raise
+        return journal.close(status, reason)
+
+
+def _introduction(plan: Plan, folder: RunFolder) -> str:
+    actors = plan.config.actors
+    return (
+        f"Training {plan.config.algorithm.name} on {plan.source.name}: {plan.spec}\n"
+        f"Actors ({actors.device}): {actors.count}, with {actors.envs} environments each. Folder: {folder.path}"
+    )
+
+
+@contextlib.contextmanager
+def _signals_go_to(interrupt: Callable[[str], None]) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM asks for a clean stop. A second one does not wait for it."""
+
+    def first(number: int, _: object) -> None:
+        interrupt(signal.Signals(number).name)
+        signal.signal(number, signal.default_int_handler)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    before = {number: signal.signal(number, first) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
