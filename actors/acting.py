@@ -55,9 +55,11 @@ class Acting(nn.Module):
         return to_device(random_observations(self.policy.spec, len(self.rank), self._rng), self.rank.device)
 
     def _load_other_weights(self) -> None:
+        """Noise of a trained layer's size, since a layer that starts near zero hides all before it."""
         weights = Weights.of(self.policy, self.version)
-        for name, _ in self.policy.named_parameters():
-            weights.arrays[name] *= self._rng.uniform(0.5, 1.5, weights.arrays[name].shape)
+        for name, parameter in self.policy.named_parameters():
+            scale = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1
+            weights.arrays[name] += self._rng.normal(0, scale, parameter.shape)
         self.load(weights)
 
     def _load_later_clock(self) -> None:

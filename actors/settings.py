@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import importlib
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from actors.errors import BadInput, nearest
 
@@ -43,7 +43,7 @@ class Setting:
 def setting(default: T, doc: str, **allowed: Any) -> T:
     """A dataclass field described by `Setting(doc, **allowed)`."""
     metadata = {"setting": Setting(doc, **allowed)}
-    return cast(T, dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata))
+    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
 def import_module(name: str, key: str) -> Any:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from actors.replay.sampler import Slices
 from actors.settings import setting
 from actors.tensors import Tensors
 from learner.optimizer import OptimizerConfig
+from learner.rollout import Rollout, Rollouts
 
 
 class Update(NamedTuple):
@@ -29,6 +30,21 @@ class Algorithm(Protocol):
         """One step of learning. It is captured: static shapes, no host reads, state changed in place."""
 
 
+@runtime_checkable
+class OnPolicyAlgorithm(Algorithm, Protocol):
+    """One whose experience is `Rollouts`. `prepare` and `conclude` frame an iteration, and are captured too."""
+
+    columns: tuple[str, ...]
+
+    def prepare(self, rollout: Rollout) -> tuple[Tensors, Tensors]:
+        """The `columns`, [time, lane] each, that its batches will also have; and scalar notes."""
+
+    def conclude(self, rollout: Rollout) -> None: ...
+
+    def review(self, notes: dict[str, float]) -> None:
+        """Sees the notes on the host, before the iteration's weights are published. May raise `RunFailure`."""
+
+
 @dataclass(frozen=True)
 class Tools:
     """What the learner lends an algorithm."""
@@ -36,6 +52,7 @@ class Tools:
     optimizer: OptimizerConfig
     speedups: Speedups
     bf16: bool
+    lanes: int  # environments in the whole run
 
 
 @dataclass
@@ -49,7 +66,7 @@ class AlgorithmConfig(ABC):
         """A new policy. Raises `BadInput` for spaces that the algorithm cannot take."""
 
     @abstractmethod
-    def experience(self, model: ModelConfig) -> Slices:
+    def experience(self, model: ModelConfig) -> Slices | Rollouts:
         """What a batch is made of."""
 
     @abstractmethod

@@ -19,10 +19,13 @@ from actors.replay.store import Delivery
 from actors.seeds import derive_seed
 from actors.settings import DEVICES, setting
 from actors.tensors import Tensors
-from learner.algorithm import AlgorithmConfig, Tools
+from learner.algorithm import AlgorithmConfig, OnPolicyAlgorithm, Tools
 from learner.budget import Budget
+from learner.feeds.base import Feed
+from learner.feeds.epochs import EpochFeed
 from learner.feeds.slices import slice_feed
 from learner.optimizer import OptimizerConfig
+from learner.rollout import RolloutPlan
 from learner.tally import Tally
 
 
@@ -45,7 +48,7 @@ class LearnerPlan:
     optimizer: OptimizerConfig
     algorithm: AlgorithmConfig
     make_policy: Callable[[], Policy]
-    experience: TablePlan
+    experience: TablePlan | RolloutPlan
     budget: Budget
     seed: int
 
@@ -56,24 +59,33 @@ class Learner:
         self._budget = plan.budget
         device = torch.device(config.device)
         speedups = speedups or Speedups.on(device, "learner", config.compile, config.capture)
-        tools = Tools(plan.optimizer, speedups, config.bf16 and device.type == "cuda")
+        lanes = plan.experience.actors * plan.experience.envs
+        self._tools = Tools(plan.optimizer, speedups, config.bf16 and device.type == "cuda", lanes)
         torch.backends.cudnn.benchmark = True
         torch.manual_seed(derive_seed(plan.seed, "learner"))
 
         self.policy = plan.make_policy().to(device)
-        self.algorithm = plan.algorithm.build(self.policy, tools)
-        self.feed = slice_feed(plan.experience, self.policy.clock, device)
+        self.algorithm = plan.algorithm.build(self.policy, self._tools)
+        self.feed: Feed
+        if isinstance(plan.experience, RolloutPlan):
+            assert isinstance(self.algorithm, OnPolicyAlgorithm)
+            self.feed = EpochFeed(plan.experience, self.algorithm, device)
+        else:
+            self.feed = slice_feed(plan.experience, self.policy.clock, device)
         self._tally = Tally().to(device)
         assert isinstance(self.algorithm, nn.Module)
         self.state = nn.ModuleDict({"algorithm": self.algorithm, "feed": self.feed, "tally": self._tally})
-        self._draw, self._score, self._add = map(speedups.compile, (self.feed.draw, self.feed.score, self._tally.add))
-        self._capture(tools)
+        self._draw = speedups.compile(self.feed.draw)
+        self._score = speedups.compile(self.feed.score)
+        self._add = speedups.compile(self._tally.add)
+        self._rehearse()
 
         self.env_steps = self.updates = self.skipped = 0
         self.version = self._published_updates = self._published_steps = -1
         self.finished = False
         self._sums: Counter[str] = Counter()
         self._summed = 0
+        self._notes: dict[str, float] = {}
         self._started: float | None = None
 
     def learn(self, delivery: Delivery) -> None:
@@ -100,6 +112,8 @@ class Learner:
     @property
     def has_news(self) -> bool:
         """Whether actors should get weights. Before the first update, these only carry the clock."""
+        if self.feed.on_policy:
+            return self.updates > self._published_updates
         if self.updates == 0:
             return self.env_steps > self._published_steps
         return self.updates - self._published_updates >= self._config.publish_every
@@ -113,41 +127,48 @@ class Learner:
         """Means over the updates since the last call."""
         means = {name: total / self._summed for name, total in self._sums.items() if self._summed}
         self._sums, self._summed = Counter(), 0
-        return means
+        return means | self._notes
 
     def _step(self, _: Tensors) -> Tensors:
         batch = self._draw()
         metrics, finite, errors = self.algorithm.update(batch)
         if errors is not None:
             self._score(batch, errors)
+            metrics |= {"importance": batch["weight"].mean()}
         self._add(metrics, finite)
         return metrics
 
-    def _capture(self, tools: Tools) -> None:
-        """Records and audits the update on made-up steps, and leaves no trace of either."""
+    def _rehearse(self) -> None:
+        """Records and audits everything on made-up steps, and leaves no trace of them."""
         with preserved(self.state):
-            self.feed.rehearse(self.policy, np.random.default_rng(0))
-            self._update = Captured("update", self._step, {}, self.state, tools.speedups)
+            self.feed.rehearse(self.policy, np.random.default_rng(0), self._capture)
+            self._update = self._capture("update", self._step)
+        self.feed.forget()
+
+    def _capture(self, name: str, function: Callable[[Tensors], Tensors]) -> Captured:
+        captured = Captured(name, function, {}, self.state, self._tools.speedups)
+        with preserved(self.state):
             # Adam's first steps are all sign and no size, which would magnify rounding in the audit.
             for _ in range(5):
-                self._update.replay()
+                captured.replay()
             changes = {"new weights": self._shake_weights, "new schedule values": self._move_clock}
-            Audit(self._update, changes=changes, bf16=tools.bf16).run()
-        self.feed.forget()
+            Audit(captured, changes=changes, bf16=self._tools.bf16).run()
+        return captured
 
     @torch.no_grad()
     def _shake_weights(self) -> None:
         for parameter in self.state.parameters():
-            parameter *= torch.empty_like(parameter).uniform_(0.8, 1.2)
+            parameter.mul_(torch.empty_like(parameter).uniform_(0.8, 1.2))
 
     def _move_clock(self) -> None:
         self.policy.clock.set(10**12, 0.7)
 
     def _read_tally(self) -> None:
-        block = self._tally.take()
+        block = self._tally.take(self.feed.conclude())
         self._sums.update(block.sums)
         self._summed += block.finite
         self.skipped += block.skipped
+        self._notes = self.feed.review(block.notes)
         if block.longest_streak >= self._config.max_skipped:
             raise RunFailure(
                 f"{block.longest_streak} updates in a row were skipped, up to update {self.updates}, because "

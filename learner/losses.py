@@ -55,3 +55,44 @@ def unsquash(value: Tensor) -> Tensor:
     shifted = value.abs() + 1 + _RESCALING_SLOPE
     root = 2 * shifted / ((1 + 4 * _RESCALING_SLOPE * shifted).sqrt() + 1)
     return value.sign() * (root.square() - 1)
+
+
+def discounted_sums(values: Tensor, carry: Tensor) -> Tensor:
+    """x[t] = values[t] + carry[t] * x[t + 1], with nothing after the end. [T, ...] each -> [T, ...].
+
+    The reach of the sums doubles in each pass, so a graph holds log2(T) passes instead of T steps.
+    """
+    for reach in (2**power for power in range((len(values) - 1).bit_length())):
+        nothing = torch.zeros_like(values[:reach])
+        values = values + carry * torch.cat([values[reach:], nothing])
+        carry = carry * torch.cat([carry[reach:], nothing])
+    return values
+
+
+def advantages(
+    reward: Tensor, value: Tensor, terminated: Tensor, truncated: Tensor, trust: Tensor, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    """Generalised advantages (Schulman et al. 2016) and value targets. value [T + 1, B], all else [T, B].
+
+    Both kinds of ending cut the trace, but a truncated episode still bootstraps, from the next row: its
+    true final observation. `trust` is min(1, pi / mu) for steps that an older policy mu played, which makes
+    this V-trace (Espeholt et al. 2018); at 1 it is plain GAE.
+    """
+    surprise = reward + gamma * torch.where(terminated, 0, value[1:]) - value[:-1]
+    carry = torch.where(terminated | truncated, 0, gamma * lam * trust.roll(-1, 0))
+    advantage = discounted_sums(surprise, carry)
+    return advantage, value[:-1] + trust * advantage
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
+    """PPO's loss for each step (Schulman et al. 2017)."""
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
+    """Half the squared error of each step; with `clip`, moving further than that from `old_value` gains nothing."""
+    loss = (value - target).square()
+    if clip is not None:
+        loss = torch.maximum(loss, (old_value + (value - old_value).clamp(-clip, clip) - target).square())
+    return loss / 2

@@ -61,12 +61,12 @@ class Adam(nn.Module):
             gradient = gradient * (config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
         gradient = torch.where(taken, gradient, 0)
 
-        self.steps += taken
+        self.steps.add_(taken)
         self.mean.lerp_(gradient, taken * (1 - _BETAS[0]))
         self.square.lerp_(gradient.square(), taken * (1 - _BETAS[1]))
         mean_bias, square_bias = (1 - beta ** self.steps.clamp(min=1) for beta in _BETAS)
-        lr = self.clock.anneal(config.lr, config.lr if config.lr_end is None else config.lr_end)
-        self.weights -= (taken * lr / mean_bias) * self.mean / ((self.square / square_bias).sqrt() + config.eps)
+        lr = self.clock.anneal(config.lr, config.lr_end)
+        self.weights.addcdiv_(self.mean * (-lr * taken / mean_bias), (self.square / square_bias).sqrt() + config.eps)
         return Descent(finite, norm, lr)
 
 

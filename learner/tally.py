@@ -17,6 +17,7 @@ class Block(NamedTuple):
     skipped: int
     longest_streak: int  # of skipped updates, one that began in an earlier block included
     not_finite: list[str]  # the metrics that were NaN or infinite in a skipped update
+    notes: dict[str, float]
 
 
 class Tally(nn.Module):
@@ -33,16 +34,16 @@ class Tally(nn.Module):
         self.names = tuple(metrics)
         values = torch.stack([value.float() for value in metrics.values()])
         values = nn.functional.pad(values, (0, _MOST_METRICS - len(values)))
-        self.sums += torch.where(finite, values, 0)
-        self.skipped_sums += torch.where(finite, 0, values)
-        self.counts += torch.stack([finite, ~finite])
+        self.sums.add_(torch.where(finite, values, 0))
+        self.skipped_sums.add_(torch.where(finite, 0, values))
+        self.counts.add_(torch.stack([finite, ~finite]))
         self.streak.copy_(torch.where(finite, 0, self.streak + 1))
         self.longest_streak.copy_(torch.maximum(self.longest_streak, self.streak))
 
-    def take(self) -> Block:
-        """Everything since the last call, in one host read."""
-        parts = [self.counts, self.longest_streak, self.sums, self.skipped_sums]
-        finite, skipped, longest_streak, *sums = torch.cat(parts).tolist()
+    def take(self, notes: Tensors) -> Block:
+        """Everything since the last call, and the scalars `notes`, in one host read."""
+        parts: list[Tensor] = [self.counts, self.longest_streak, self.sums, self.skipped_sums]
+        finite, skipped, longest_streak, *sums = torch.cat(parts + [note[None] for note in notes.values()]).tolist()
         for part in parts:
             part.zero_()
         skipped_sums = zip(self.names, sums[_MOST_METRICS:], strict=False)
@@ -52,4 +53,5 @@ class Tally(nn.Module):
             int(skipped),
             int(longest_streak),
             [name for name, total in skipped_sums if not math.isfinite(total)],
+            dict(zip(notes, sums[2 * _MOST_METRICS :], strict=True)),
         )

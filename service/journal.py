@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from actors.evaluation import Score
 from actors.policies.weights import Weights
@@ -13,25 +13,8 @@ from learner.remote import Progress
 from service.display import Display
 from service.plan import Plan
 from service.policy_file import encode_policy
-from service.run_folder import RunFolder
+from service.run_folder import RunFolder, Summary
 from service.tracking import Tracker
-
-
-@dataclass(frozen=True)
-class Summary:
-    """How a run ended, as written to summary.json."""
-
-    status: str  # finished, stopped or failed
-    reason: str  # the limit that was reached, the signal, or the error
-    run_dir: str
-    env_steps: int
-    updates: int
-    seconds: float
-    startup_seconds: float | None
-    steps_per_second: float  # from the first update on, as is the next
-    updates_per_second: float
-    eval_return: float | None  # of the last evaluation
-    best_eval_return: float | None
 
 
 class Journal:
@@ -105,7 +88,7 @@ class Journal:
             self._returns[-1] if self._returns else None,
             max(self._returns, default=None),
         )
-        self._folder.write_summary(asdict(summary))
+        self._folder.write_summary(summary)
         self._tracker.finish(asdict(summary))
         return summary
 

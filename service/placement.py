@@ -55,11 +55,11 @@ def gpu_shares(actors: int, learner: bool, resources: Resources) -> tuple[float,
     return (each if actors else 0), each
 
 
-def check_memory(needed: int, resources: Resources) -> None:
+def check_memory(what: str, needed: int, resources: Resources, remedy: str) -> None:
     if needed > resources.memory:
         raise BadInput(
-            f"The replay table needs {needed / 1e9:,.1f} GB of memory, but the largest node has "
-            f"{resources.memory / 1e9:,.1f} GB. Lower replay.capacity."
+            f"{what} would need {needed / 1e9:,.1f} GB of memory, but the largest node has "
+            f"{resources.memory / 1e9:,.1f} GB. Lower {remedy}."
         )
 
 

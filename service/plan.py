@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from actors.chunks import layout_of
+from actors.chunks import layout_of, row_bytes
 from actors.collector import ActorsConfig, Collector
 from actors.envs.source import EnvSource
 from actors.envs.spec import Spec
@@ -16,6 +16,7 @@ from actors.policies.base import Policy
 from actors.replay.buffer import TablePlan
 from learner.budget import Budget
 from learner.learner import LearnerPlan
+from learner.rollout import RolloutPlan, Rollouts
 from service import placement
 from service.config.schema import Config
 from service.placement import Resources, Share
@@ -31,8 +32,10 @@ class Plan:
     learner_share: Share
 
     def make_collector(self, index: int) -> Callable[[], Collector]:
-        config = self.config
-        return functools.partial(_collector, config.actors, index, self.source, self.learner.make_policy, config.seed)
+        config, whole = self.config, isinstance(self.learner.experience, RolloutPlan)
+        return functools.partial(
+            _collector, config.actors, index, self.source, self.learner.make_policy, config.seed, whole
+        )
 
     def make_evaluation(self) -> Callable[[], Evaluation]:
         return functools.partial(_evaluation, self.config.eval, self.source, self.learner.make_policy)
@@ -64,7 +67,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     actor_gpus, learner_gpus = placement.gpu_shares(gpu_actors, learner.device == "cuda", resources)
 
     source, make_policy, policy = task
-    experience = _table(config, policy, actors.count, resources)
+    experience = _experience(config, policy, actors.count, resources)
     budget = Budget(config.run.steps, config.run.updates, config.run.seconds)
     return Plan(
         config,
@@ -76,21 +79,34 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     )
 
 
-def _table(config: Config, policy: Policy, actors: int, resources: Resources) -> TablePlan:
-    slices = config.algorithm.experience(config.model)
-    table = TablePlan(
-        config.replay,
+def _experience(config: Config, policy: Policy, actors: int, resources: Resources) -> TablePlan | RolloutPlan:
+    wanted = config.algorithm.experience(config.model)
+    sizes = (
         layout_of(policy),
-        slices,
         policy.spec.frames,
         actors,
         config.actors.envs,
         config.actors.chunk,
         config.learner.batch_size,
     )
+    if isinstance(wanted, Rollouts):
+        return _check_rollouts(RolloutPlan(wanted, *sizes), resources)
+    return _check_table(TablePlan(config.replay, wanted, *sizes), config, resources)
+
+
+def _check_rollouts(plan: RolloutPlan, resources: Resources) -> RolloutPlan:
+    if plan.chunk % plan.rollouts.sequence:
+        raise BadInput(f"algorithm.sequence={plan.rollouts.sequence} must divide actors.chunk={plan.chunk}.")
+    steps = plan.actors * plan.envs * plan.chunk
+    needed = (plan.rollouts.max_lag + 2) * steps * row_bytes(plan.layout)
+    placement.check_memory("The rollouts", needed, resources, "actors.envs or actors.chunk")
+    return plan
+
+
+def _check_table(table: TablePlan, config: Config, resources: Resources) -> TablePlan:
     table.check()
     copies = 2 if config.replay.mirror and config.learner.device == "cpu" else 1
-    placement.check_memory(copies * table.bytes, resources)
+    placement.check_memory("The replay table", copies * table.bytes, resources, "replay.capacity")
     if config.run.steps is not None and config.run.steps <= config.replay.warmup:
         raise BadInput(
             f"run.steps={config.run.steps} would end the run before its first update, which waits for "
@@ -100,9 +116,9 @@ def _table(config: Config, policy: Policy, actors: int, resources: Resources) ->
 
 
 def _collector(
-    config: ActorsConfig, index: int, source: EnvSource, make_policy: Callable[[], Policy], seed: int
+    config: ActorsConfig, index: int, source: EnvSource, make_policy: Callable[[], Policy], seed: int, whole: bool
 ) -> Collector:
-    return Collector(config, index, source, make_policy(), seed)
+    return Collector(config, index, source, make_policy(), seed, whole)
 
 
 def _evaluation(config: EvalConfig, source: EnvSource, make_policy: Callable[[], Policy]) -> Evaluation:

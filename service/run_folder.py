@@ -7,12 +7,29 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from actors.errors import BadInput
 from service.config.load import to_yaml
 from service.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a run ended, as written to summary.json."""
+
+    status: str  # finished, stopped or failed
+    reason: str  # the limit that was reached, the signal, or the error
+    run_dir: str
+    env_steps: int
+    updates: int
+    seconds: float
+    startup_seconds: float | None
+    steps_per_second: float  # from the first update on, as is the next
+    updates_per_second: float
+    eval_return: float | None  # of the last evaluation
+    best_eval_return: float | None
 
 
 class RunFolder:
@@ -52,8 +69,8 @@ class RunFolder:
         with self.metrics.open("a", encoding="utf-8") as file:
             print(json.dumps({key: value for key, value in row.items() if math.isfinite(value)}), file=file)
 
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
-        _replace(self.summary, json.dumps(summary, indent=2).encode() + b"\n")
+    def write_summary(self, summary: Summary) -> None:
+        _replace(self.summary, json.dumps(asdict(summary), indent=2).encode() + b"\n")
 
 
 def _new_folder(name: str) -> Path:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from service import cluster
 from service.config.schema import Config
 from service.display import Display
-from service.journal import Journal, Summary
+from service.journal import Journal
 from service.plan import Plan, inspect_task, plan_run
-from service.run_folder import RunFolder
+from service.run_folder import RunFolder, Summary
 from service.supervisor import Supervisor
 
 

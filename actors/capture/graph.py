@@ -122,7 +122,8 @@ class Snapshot:
     @torch.no_grad()
     def restore(self) -> None:
         for name, tensor in _tensors(self._module):
-            tensor.copy_(self.tensors[name])
+            if name in self.tensors:
+                tensor.copy_(self.tensors[name])
 
 
 @contextlib.contextmanager

@@ -137,7 +137,8 @@ def _native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> Callable[..., 
 
 def _atari(registered: EnvSpec, **kwargs: Any) -> NativeEnvs:
     """ALE's vector class with whole rewards, so that they sum to the score, and single 84x84 frames."""
-    envs = gym.make_vec(registered, **{"reward_clipping": False, "stack_num": 1, "num_threads": 1} | kwargs)
+    kwargs = {"reward_clipping": False, "stack_num": 1, "num_threads": 1} | kwargs
+    envs = gym.make_vec(registered, **kwargs)
     stack, *frame = envs.single_observation_space.shape or ()
     if stack > 1:
         return envs

@@ -62,7 +62,7 @@ class NativeStepper:
 
     def _flatten(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
         observed = blank(self._spec, self._envs.num_envs)
-        for key, value in entries(self._spec, observation, info, 0):
+        for key, value in _entries(self._spec, observation, info, 0):
             observed[key][:] = _shaped(value, observed[key].shape, key, 0)
         return observed
 
@@ -77,7 +77,7 @@ class LoopStepper:
     def reset(self, seed: int) -> Arrays:
         observed = blank(self._spec, len(self._envs))
         for index, env in enumerate(self._envs):
-            self._write(observed, index, *env.reset(seed=derive_seed(seed, "env", index)))
+            write_observation(self._spec, observed, index, *env.reset(seed=derive_seed(seed, "env", index)))
         self._ended[:] = False
         return observed
 
@@ -90,17 +90,13 @@ class LoopStepper:
             else:
                 observation, reward, out.terminated[index], out.truncated[index], info = env.step(commands[index])
                 out.reward[index] = _shaped(np.squeeze(np.asarray(reward)), (), "reward", index)
-            self._write(out.observed, index, observation, info)
+            write_observation(self._spec, out.observed, index, observation, info)
         self._ended = out.terminated | out.truncated
         return out
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
-
-    def _write(self, observed: Arrays, index: int, observation: Any, info: Mapping[str, Any]) -> None:
-        for key, value in entries(self._spec, observation, info, index):
-            observed[key][index] = _shaped(value, observed[key].shape[1:], key, index)
 
 
 def blank(spec: Spec, count: int) -> Arrays:
@@ -111,7 +107,12 @@ def blank(spec: Spec, count: int) -> Arrays:
     return observed
 
 
-def entries(spec: Spec, observation: Any, info: Mapping[str, Any], env: int) -> Iterator[tuple[str, Any]]:
+def write_observation(spec: Spec, observed: Arrays, env: int, observation: Any, info: Mapping[str, Any]) -> None:
+    for key, value in _entries(spec, observation, info, env):
+        observed[key][env] = _shaped(value, observed[key].shape[1:], key, env)
+
+
+def _entries(spec: Spec, observation: Any, info: Mapping[str, Any], env: int) -> Iterator[tuple[str, Any]]:
     """The arrays of a nested observation by key, and its action mask if there is one."""
     for part in spec.parts:
         try:

@@ -43,10 +43,10 @@ class Envs:
         step = np.zeros(self.count, np.int32)
         try:
             observed = self._stepper.reset(seed)
-            self._check(observed)
+            check_observed(self._spec, observed, self.final)
         except Misfit as misfit:
             raise self._failure(misfit, step) from None
-        self.seen: Arrays = self._stack(observed, step, previous={})
+        self.seen: Arrays = stack_frames(self._spec, observed, step, previous={})
 
     def step(self, commands: Array) -> Arrays:
         """What came of the commands: `reward`, `terminated`, `truncated`, and which rows were `final`."""
@@ -56,10 +56,10 @@ class Envs:
             observed, score, terminated, truncated = self._stepper.step(commands.astype(self._spec.actions.dtype))
             self.final = terminated | truncated
             reward = score.astype(np.float32)
-            self._check(observed | {"reward": reward})
+            check_observed(self._spec, observed | {"reward": reward}, self.final)
         except Misfit as misfit:
             raise self._failure(misfit, step) from None
-        self.seen = self._stack(observed, step, self.seen)
+        self.seen = stack_frames(self._spec, observed, step, self.seen)
 
         self.scores = np.where(was_final, 0, self.scores + score)
         for env in np.flatnonzero(self.final):
@@ -76,33 +76,35 @@ class Envs:
     def close(self) -> None:
         self._stepper.close()
 
-    def _check(self, arrays: Arrays) -> None:
-        for key, array in arrays.items():
-            if array.dtype.kind == "f":
-                _require(np.isfinite(array), f"{key} is NaN or infinite")
-        for part in self._spec.parts:
-            if part.categorical:
-                start, size = categories(part.space)
-                index = arrays[part.key].reshape(self.count, -1) - start
-                _require((index >= 0) & (index < size), f"{part.key} is outside {part.space}")
-        if self._spec.masked:
-            for mask in np.split(arrays[MASK], np.cumsum(self._spec.choices)[:-1], axis=1):
-                mask[self.final & ~mask.any(axis=1)] = True  # an ended episode need not offer a move
-                _require(mask.any(axis=1), f"{MASK} is missing or allows no action")
-
-    def _stack(self, observed: Arrays, step: Array, previous: Arrays) -> Arrays:
-        """An episode's first frame stands in for those before it, as in `Table.gather`."""
-        frames = self._spec.frames
-        for part in self._spec.parts if frames > 1 else ():
-            newest = observed[part.key][:, None]
-            older = previous[part.key][:, 1:] if previous else newest.repeat(frames - 1, axis=1)
-            observed[part.key] = np.concatenate([older, newest], axis=1)
-            observed[part.key][step == 0] = newest[step == 0]
-        return observed | {"step": step}
-
     def _failure(self, misfit: Misfit, step: Array) -> RunFailure:
         when = f"step {step[misfit.env]} of an episode" if step[misfit.env] else "reset"
         return RunFailure(f"Environment {misfit.env} of {self._name}, at {when}: {misfit.problem}.")
+
+
+def check_observed(spec: Spec, arrays: Arrays, final: Array) -> None:
+    for key, array in arrays.items():
+        if array.dtype.kind == "f":
+            _require(np.isfinite(array), f"{key} is NaN or infinite")
+    for part in spec.parts:
+        if part.categorical:
+            start, size = categories(part.space)
+            index = arrays[part.key].reshape(len(final), -1) - start
+            _require((index >= 0) & (index < size), f"{part.key} is outside {part.space}")
+    if spec.masked:
+        for mask in np.split(arrays[MASK], np.cumsum(spec.choices)[:-1], axis=1):
+            mask[final & ~mask.any(axis=1)] = True  # an ended episode need not offer a move
+            _require(np.asarray(mask.any(axis=1)), f"{MASK} is missing or allows no action")
+
+
+def stack_frames(spec: Spec, observed: Arrays, step: Array, previous: Arrays) -> Arrays:
+    """An episode's first frame stands in for those before it, as in `Table.gather`."""
+    frames = spec.frames
+    for part in spec.parts if frames > 1 else ():
+        newest = observed[part.key][:, None]
+        older = previous[part.key][:, 1:] if previous else newest.repeat(frames - 1, axis=1)
+        observed[part.key] = np.concatenate([older, newest], axis=1)
+        observed[part.key][step == 0] = newest[step == 0]
+    return observed | {"step": step}
 
 
 def _require(fine: Array, problem: str) -> None:

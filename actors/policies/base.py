@@ -22,9 +22,9 @@ class Clock(nn.Module):
         self.env_steps.fill_(env_steps)
         self.progress.fill_(progress)
 
-    def anneal(self, start: float, end: float) -> Tensor:
-        """`start` when the run begins and `end` when its budget is spent."""
-        return start + (end - start) * self.progress
+    def anneal(self, start: float, end: float | None) -> Tensor:
+        """`start` when the run begins and `end`, if there is one, when its budget is spent."""
+        return start + (0 if end is None else end - start) * self.progress
 
 
 class Decision(NamedTuple):

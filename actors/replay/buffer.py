@@ -42,8 +42,8 @@ class TablePlan:
     """A table's dimensions, from which the replay actor and the learner build identical ones."""
 
     config: ReplayConfig
-    layout: Layout
     slices: Slices
+    layout: Layout
     frames: int
     actors: int
     envs: int
@@ -101,8 +101,12 @@ class ReplayBuffer:
         self.limiter = plan.limiter()
         self._unsent: list[Chunk] = []  # bounded by the limiter: nothing is granted before these are sent
 
-    def admits(self, actor: int, version: int) -> bool:
-        return self.limiter.may_insert or not self.sampler.has_slices()
+    @property
+    def env_steps(self) -> int:
+        return self.limiter.inserted
+
+    def admits(self, actor: int, version: int, spent: bool) -> bool:
+        return not spent and (self.limiter.may_insert or not self.sampler.has_slices())
 
     def insert(self, chunk: Chunk) -> None:
         rows = to_device(chunk.rows, "cpu")
@@ -117,7 +121,7 @@ class ReplayBuffer:
         if not (updates or self._unsent):
             return None
         chunks, self._unsent = self._unsent, []
-        return Delivery(self.limiter.inserted, updates, chunks, {} if self._mirrored else self._draw(updates))
+        return Delivery(self.env_steps, updates, chunks, {} if self._mirrored else self._draw(updates))
 
     def give_back(self, feedback: Arrays) -> None:
         """`id` with either `priority` from a mirror or `error` from served batches."""

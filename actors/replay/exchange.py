@@ -59,7 +59,7 @@ class Exchange:
 
         def admit() -> Turn | None:
             weights = self._weights
-            if weights is None or self._budget_is_booked() or not self._store.admits(actor, weights.version):
+            if weights is None or not self._store.admits(actor, weights.version, self._budget_is_booked()):
                 return None
             self._collecting.add(actor)
             return Turn(weights if weights.version > version else None)
@@ -71,7 +71,7 @@ class Exchange:
         delivery = await self._wait_for(self._store.take)
         if delivery is not None:
             self._notify()
-        return delivery or Delivery(self._env_steps)
+        return delivery or Delivery(self._store.env_steps)
 
     async def publish(self, weights: Published | None, feedback: Arrays) -> None:
         if feedback:

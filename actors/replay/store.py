@@ -11,15 +11,22 @@ from actors.tensors import Arrays
 class Delivery:
     """One block of work for the learner."""
 
-    env_steps: int  # inserted so far
+    env_steps: int
     updates: int = 0  # granted; a queue leaves the number to the learner
     chunks: list[Chunk] = field(default_factory=list)  # new steps, for a learner that keeps its own copy
     batches: Arrays = field(default_factory=dict)  # [updates, batch, ...], for one that does not
 
 
 class Store(Protocol):
-    def admits(self, actor: int, version: int) -> bool:
-        """Whether `actor` may collect another chunk now, with weights of `version`."""
+    @property
+    def env_steps(self) -> int:
+        """Steps that have reached the learner, or could."""
+
+    def admits(self, actor: int, version: int, spent: bool) -> bool:
+        """Whether `actor` may collect a chunk now, with weights of `version`.
+
+        `spent` says that the chunks inserted and under way will use up the run's steps.
+        """
 
     def insert(self, chunk: Chunk) -> None: ...
 

@@ -22,7 +22,7 @@ class Table:
     def __init__(self, layout: Layout, lanes: int, depth: int, frames: int, device: torch.device) -> None:
         self.lanes, self.depth, self.frames, self.device = lanes, depth, frames, device
         self.capacity = lanes * depth
-        self.columns = {key: _zeros((self.capacity, *shape), dtype, device) for key, (shape, dtype) in layout.items()}
+        self.columns = {key: zeros((self.capacity, *shape), dtype, device) for key, (shape, dtype) in layout.items()}
         self.head = torch.arange(lanes, device=device)  # the id that each lane writes next
 
     def append(self, first_lane: int, rows: Tensors) -> Tensor:
@@ -68,7 +68,7 @@ def frame_ages(step: Tensor, frames: int) -> Tensor:
     return torch.minimum(torch.arange(frames - 1, -1, -1, device=step.device), step[..., None])
 
 
-def _zeros(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:
+def zeros(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.from_numpy(np.zeros(shape, dtype))  # takes memory only as it fills
     return torch.zeros(shape, dtype=torch.from_numpy(np.zeros(0, dtype)).dtype, device=device)

@@ -6,19 +6,24 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor, nn
 
+from actors.capture.graph import Captured
 from actors.policies.base import Policy
 from actors.replay.store import Delivery, Store
 from actors.tensors import Arrays, Tensors
+
+Capture = Callable[[str, Callable[[Tensors], Tensors]], Captured]
+"""Captures and audits a named function of the learner's state."""
 
 
 class Feed(nn.Module, ABC):
     """For each block the learner calls `load`, and then replays `draw`, the update and `score` as one graph."""
 
     description: str
+    on_policy = False  # whether actors need the weights of every block
     make_store: Callable[[], Store]  # this feed's other half, in the replay actor
 
     @abstractmethod
-    def rehearse(self, policy: Policy, rng: np.random.Generator) -> None:
+    def rehearse(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
         """Loads made-up steps, so that the update can be captured and audited before any actor has played."""
 
     def forget(self) -> None:
@@ -33,6 +38,14 @@ class Feed(nn.Module, ABC):
 
     def score(self, batch: Tensors, errors: Tensor) -> None:
         """Takes the errors of the batch just drawn."""
+
+    def conclude(self) -> Tensors:
+        """Ends a block of updates. Returns scalars to be read along with the block's metrics."""
+        return {}
+
+    def review(self, notes: dict[str, float]) -> dict[str, float]:
+        """Gets those scalars on the host, and returns the metrics to log."""
+        return notes
 
     def feedback(self) -> Arrays:
         """What the store should hear now."""

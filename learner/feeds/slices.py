@@ -15,7 +15,7 @@ from actors.replay.priorities import importance_weights
 from actors.replay.sampler import SliceSampler
 from actors.replay.store import Delivery
 from actors.tensors import Arrays, Tensors, to_device, to_host
-from learner.feeds.base import Feed
+from learner.feeds.base import Capture, Feed
 
 _LARGEST_CPU_MIRROR = 10**9
 _FEEDBACK_SECONDS = 2.0
@@ -34,7 +34,7 @@ class MirrorFeed(Feed):
         self._sent = self.sampler.tree.leaves.clone()
         self._sent_at = time.monotonic()
 
-    def rehearse(self, policy: Policy, rng: np.random.Generator) -> None:
+    def rehearse(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
         _fill(self.sampler, self.plan, policy, rng)
 
     def forget(self) -> None:
@@ -75,7 +75,7 @@ class ServedFeed(Feed):
         self.block: Tensors = {}  # [served_block, batch, ...]
         self._loaded = 0
 
-    def rehearse(self, policy: Policy, rng: np.random.Generator) -> None:
+    def rehearse(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
         sampler = self.plan.smallest().sampler(self.device)
         _fill(sampler, self.plan, policy, rng)
         drawn = sampler.draw(self.errors.numel())

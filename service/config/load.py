@@ -5,7 +5,7 @@ import decimal
 import math
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from actors.errors import BadInput, nearest
 from service.config.schema import Config, Key, defaults, keys
-from service.config.text import Entry, free_value, read_file, read_words
+from service.config.text import Entry, free_value, read_file, read_mapping, read_words, write
 
 PRESETS = Path(__file__).parent.parent / "presets"
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -25,10 +25,10 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a preset's name or a YAML file; `overrides` are `key=value` words."""
+def load_config(source: str | Path, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Config:
+    """`source` is a preset's name or a YAML file; `overrides` are `key=value` words or a mapping."""
     name, layers = _layers(str(source))
-    entries = _merge([*layers, read_words(overrides)])
+    entries = _merge([*layers, read_mapping(overrides) if isinstance(overrides, Mapping) else read_words(overrides)])
     chosen = [str(entry.node.value) for entry in entries if entry.key == "algorithm.name"]
     config = dataclasses.replace(defaults(chosen[-1] if chosen else "dqn"), name=_escaped(name))
 
@@ -44,7 +44,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 def to_yaml(config: Config) -> str:
     """Text that `load_config` reads back to an equal config."""
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+    return write(dataclasses.asdict(config))
 
 
 def _layers(source: str) -> tuple[str, list[list[Entry]]]:

@@ -18,7 +18,7 @@ from learner.algorithm import AlgorithmConfig
 from learner.learner import LearnerConfig
 from learner.optimizer import OptimizerConfig
 
-ALGORITHMS = ("dqn",)
+ALGORITHMS = ("dqn", "ppo")
 
 
 @dataclass

@@ -4,10 +4,11 @@ What `off`, `010` or `1e6` means depends on the key's type, so YAML is not allow
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 
 from actors.errors import BadInput
@@ -35,7 +36,23 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_]*(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes what `_Loader` reads back unchanged; paths and numpy's numbers as the plain values they are."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+_Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(str(path)))
+_Dumper.add_multi_representer(np.number, lambda dumper, number: dumper.represent_data(number.item()))
+
+
+def write(values: Mapping[str, Any]) -> str:
+    return yaml.dump(dict(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def read_file(path: Path) -> list[Entry]:
@@ -68,6 +85,17 @@ def read_words(words: Sequence[str]) -> list[Entry]:
         # Marked as not yet parsed, because a text setting must keep its `#`, `:` and brackets.
         entries.append(Entry(key, yaml.ScalarNode(_NULL if text == "null" else "word", text), ""))
     return entries
+
+
+def read_mapping(values: Mapping[str, Any]) -> list[Entry]:
+    """Python values by dotted key, or nested."""
+    try:
+        text = write(values)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BadInput(f"Settings must be numbers, text, paths, lists or dictionaries: {error}") from None
+    root = parse(text, "The settings")
+    assert isinstance(root, yaml.MappingNode)
+    return list(_flatten(root, "", lambda _: ""))
 
 
 def parse(text: str | bytes, where: str) -> yaml.Node | None:

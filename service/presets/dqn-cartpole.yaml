@@ -2,14 +2,16 @@
 env:
   id: CartPole-v1
 run:
-  steps: 400_000
+  steps: 600_000
   target_return: 500
 model:
   hidden: [120, 84]
 algorithm:
   name: dqn
-  n_step: 5
-  target_every: 100
+  gamma: 0.997
+  n_step: 10
+  huber: null
+  target_every: 25
   epsilon: {end: 0.05, steps: 20_000}
 optimizer:
   lr: 1e-3
@@ -22,9 +24,9 @@ actors:
 replay:
   capacity: 100_000
   warmup: 1000
-  samples_per_insert: 12.8
+  samples_per_insert: 8
 learner:
-  batch_size: 128
+  batch_size: 256
 eval:
   every_seconds: 1
   episodes: 50

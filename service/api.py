@@ -1,0 +1,27 @@
+"""Stampede from Python. Mistakes raise `BadInput` and failed runs `RunFailure`; only `train` imports Ray."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from actors.errors import BadInput, RunFailure
+from actors.evaluation import Score
+from actors.player import Player
+from service.config.load import load_config
+from service.run_folder import Summary
+from service.trained import evaluate, open_policy
+
+__all__ = ["BadInput", "Player", "RunFailure", "Score", "Summary", "evaluate", "load_policy", "train"]
+
+
+def train(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Summary:
+    """What `stampede train` does. `source` is a preset or a YAML file; `overrides` maps dotted keys to values."""
+    config = load_config(source, overrides or {})
+    from service.training import run_training
+
+    return run_training(config)
+
+
+def load_policy(run: str | Path, which: str = "best") -> Player:
+    """The `best` or `latest` policy in a run's folder, on the CPU. It needs neither Ray nor the environment."""
+    return Player(open_policy(run, which)[1])

@@ -1,0 +1,28 @@
+# PPO on Pendulum-v1; a start for small continuous tasks
+env:
+  id: Pendulum-v1
+run:
+  steps: 400_000
+model:
+  hidden: [64, 64]
+  activation: tanh
+algorithm:
+  name: ppo
+  gamma: 0.95
+  epochs: 10
+optimizer:
+  lr: 3e-3
+  lr_end: 0
+  eps: 1e-5
+  max_grad_norm: 0.5
+actors:
+  count: 1
+  envs: 32
+  chunk: 128
+  device: cpu # so small a network is done before a GPU has received its input
+learner:
+  batch_size: 512
+eval:
+  every_seconds: 10
+  episodes: 100
+  envs: 50

@@ -1,0 +1,139 @@
+"""What actors store, with the policy captured."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from actors.policies.weights import Weights
+from actors.tensors import to_device
+from tests.bench import collector_for, plan_for
+
+
+def weights_for(plan, version=1, env_steps=0, favourite=None):
+    policy = plan.learner.make_policy()
+    policy.clock.set(env_steps, 0)
+    if favourite is not None:
+        policy.network.head.bias.data[1 + favourite] = 1e6
+    return Weights.of(policy, version)
+
+
+def test_every_row_holds_the_action_that_the_environment_got(device, capturing):
+    rows = collector_for(plan_for(env="Echo", kwargs={"start": -1}, device=device), capturing).collect().rows
+    played = ~rows["final"][:-1]
+    assert (rows["observation"][1:, :, 3] == rows["action"][:-1] - 1)[played].all()
+    assert (rows["observation"][..., 2] == rows["step"]).all()
+    assert set(rows["action"].flat) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated", "both"])
+def test_a_final_observation_is_kept_as_a_row_but_not_counted(ending):
+    collector = collector_for(plan_for(env="Echo", kwargs={"length": 3, "ending": ending}, actors__chunk=8))
+    chunk = collector.collect()
+    lane = {key: array[:, 0].tolist() for key, array in chunk.rows.items()}
+    assert lane["step"] == [0, 1, 2, 3] * 2
+    assert lane["final"] == [False, False, False, True] * 2
+    assert lane["terminated"] == [False, False, ending != "truncated", False] * 2
+    assert lane["truncated"] == [False, False, ending != "terminated", False] * 2
+    assert chunk.steps == 6 * 4
+    assert [(episode.score, episode.length) for episode in collector.take_episodes()] == [(3, 3)] * 8
+
+
+def test_random_actions_follow_the_schedule_that_comes_with_the_weights(device, capturing):
+    schedule = {"start": 1, "end": 0, "steps": 1000}
+    plan = plan_for(env="Constant", device=device, actors__envs=64, actors__chunk=50, algorithm__epsilon=schedule)
+    collector = collector_for(plan, capturing)
+    for version, (env_steps, epsilon) in enumerate([(0, 1), (600, 0.4), (5000, 0)]):
+        collector.acting.load(weights_for(plan, version, env_steps, favourite=0))
+        chunk = collector.collect()
+        assert chunk.rows["action"].mean() == pytest.approx(epsilon / 2, abs=0.03)
+        assert collector.metrics()["epsilon"] == pytest.approx(epsilon)
+        assert collector.metrics()["weight_version"] == chunk.version == version
+        assert epsilon == 0 or len(np.unique(chunk.rows["action"], axis=0)) == 50  # no draw repeats
+
+
+def test_the_ladder_gives_each_environment_of_the_run_its_own_epsilon():
+    ladder = {"kind": "ladder", "steps": 0, "base": 0.5, "spread": 3}
+    plan = plan_for(env="Constant", actors__count=2, actors__envs=2, actors__chunk=3000, algorithm__epsilon=ladder)
+    shares = []
+    for index in range(2):
+        collector = collector_for(plan, index=index)
+        collector.acting.load(weights_for(plan, favourite=0))
+        shares += (2 * collector.collect().rows["action"].mean(0)).tolist()
+    assert sorted(shares) == pytest.approx([1 / 16, 1 / 8, 1 / 4, 1 / 2], abs=0.035)
+
+
+def test_pushed_weights_decide_what_is_played_also_in_a_restarted_actor(device, capturing):
+    plan = plan_for(env="Echo", device=device, algorithm__epsilon={"end": 0, "steps": 0})
+    for _ in range(2):
+        collector = collector_for(plan, capturing)
+        for action in (2, 0, 1):
+            collector.acting.load(weights_for(plan, favourite=action))
+            assert set(collector.collect().rows["action"].flat) == {action}
+
+
+def test_stamped_inputs_arrive_intact_while_the_device_is_busy(device, capturing):
+    acting = collector_for(plan_for(env="Echo", device=device, actors__envs=512), capturing).acting
+    buffer = {"observation": np.zeros((512, 4), np.float32), "step": np.ones(512, np.int32)}
+    stop, load = threading.Event(), torch.randn(2048 if device.type == "cuda" else 64, 2048, device=device)
+
+    def keep_busy():
+        while not stop.is_set():
+            (load @ load.T).sum().item()
+
+    thread = threading.Thread(target=keep_busy)
+    thread.start()
+    try:
+        outputs = []
+        for stamp in range(40):
+            buffer["observation"][:] = stamp
+            outputs.append(acting.act(buffer)["reported/q"])
+    finally:
+        stop.set()
+        thread.join()
+    for stamp, q in enumerate(outputs):
+        buffer["observation"][:] = stamp
+        expected = acting.policy.network(to_device(buffer, device), None)[0].amax(-1)
+        np.testing.assert_allclose(q, expected.cpu(), rtol=1e-4, atol=1e-5)
+
+
+def test_actors_and_neighbouring_seeds_share_no_episodes():
+    firsts = [
+        collector_for(plan_for(seed=seed, actors__count=2, env__id=env), index=index).collect().rows["observation"][0]
+        for env in ("CartPole-v1", "Acrobot-v1")
+        for seed in (0, 1)
+        for index in (0, 1)
+    ]
+    assert len({row.tobytes() for first in firsts for row in first}) == 8 * 4
+
+
+@pytest.mark.parametrize("memory", ["lstm", "gru"])
+@pytest.mark.parametrize("preset", ["r2d2-memory", "ppo-cartpole"])
+def test_stored_memory_is_the_state_before_each_step(memory, preset, device, capturing):
+    plan = plan_for(preset, env="Echo", device=device, model__memory=memory, model__memory_size=8)
+    collector = collector_for(plan, capturing)
+    collector.collect()
+    rows, policy = to_device(collector.collect().rows, device), collector.acting.policy
+    for t in range(15):
+        _, after = policy.exploit({key: rows[key][t] for key in ("observation", "step")}, rows["memory"][t])
+        torch.testing.assert_close(after, rows["memory"][t + 1])
+    assert rows["memory"].abs().mean() > 0.01
+
+
+@pytest.mark.parametrize("distribution", ["normal", "tanh_normal", "beta"])
+def test_captured_draws_are_fresh_follow_the_distribution_and_carry_their_log_prob(distribution, device, capturing):
+    plan = plan_for("ppo-pendulum", device=device, model__distribution=distribution, actors__envs=256)
+    acting = collector_for(plan, capturing).acting
+    seen = {"observation": np.ones((256, 3), np.float32), "step": np.ones(256, np.int32)}
+    calls = [acting.act(seen) for _ in range(20)]
+    action, log_prob = (
+        torch.tensor(np.concatenate([call[key] for call in calls]), device=device) for key in ("action", "log_prob")
+    )
+    outputs = acting.policy(to_device(seen, device), None)[0].repeat(20, 1)
+    eager = acting.policy.distribution.sample(outputs, None)
+
+    assert len(action.unique()) > 5000
+    quantiles = torch.tensor([0.1, 0.3, 0.5, 0.7, 0.9], device=device)
+    torch.testing.assert_close(action.quantile(quantiles), eager.quantile(quantiles), atol=0.1 * eager.std(), rtol=0)
+    torch.testing.assert_close(log_prob, acting.policy.distribution.log_prob(outputs, None, action), atol=1e-4, rtol=0)

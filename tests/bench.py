@@ -1,0 +1,89 @@
+"""A run's parts in one process, called in turn, so that a test can look inside them."""
+
+import dataclasses
+from unittest import mock
+
+import torch
+
+from actors.capture.graph import Speedups
+from learner.learner import Learner
+from service.config.load import load_config
+from service.placement import Resources
+from service.plan import inspect_task, plan_run
+
+SMALL = {
+    "model.hidden": [16],
+    "actors.count": 1,
+    "actors.envs": 4,
+    "actors.chunk": 16,
+    "replay.capacity": 20_000,
+    "replay.warmup": 50,
+    "replay.samples_per_insert": 4,
+    "replay.slack": 1024,
+    "learner.batch_size": 16,
+    "learner.publish_every": 1,
+}
+
+
+def plan_for(preset="dqn-cartpole", env=None, kwargs=None, device="cpu", **overrides):
+    """`env` names a class in tests.envs; overrides have `__` for each dot."""
+    settings = SMALL | {"actors.device": str(device), "learner.device": str(device)}
+    if preset == "dqn-cartpole":
+        settings |= {"algorithm.gamma": 0.99, "algorithm.n_step": 5, "algorithm.huber": 1}
+    if env:
+        settings |= {"env.factory": f"tests.envs:{env}", "env.kwargs": kwargs or {}}
+    config = load_config(preset, settings | {key.replace("__", "."): value for key, value in overrides.items()})
+    return plan_run(config, inspect_task(config), Resources(cpus=64, gpus=1, memory=1e12))
+
+
+def with_speedups(speedups):
+    """Has every role that is built inside use `speedups`, whatever its device."""
+    if speedups is None:
+        return mock.patch.object(Speedups, "on", Speedups.on)
+    return mock.patch.object(Speedups, "on", lambda _, section, *__: dataclasses.replace(speedups, section=section))
+
+
+def learner_for(plan, speedups=None):
+    with with_speedups(speedups):
+        return Learner(plan.learner)
+
+
+def collector_for(plan, speedups=None, index=0):
+    with with_speedups(speedups):
+        return plan.make_collector(index)()
+
+
+class Bench:
+    def __init__(self, plan, speedups=None):
+        self.plan = plan
+        self.learner = learner_for(plan, speedups)
+        self.collectors = [collector_for(plan, speedups, index) for index in range(plan.config.actors.count)]
+        self.store = self.learner.feed.make_store()
+        self.weights = self.learner.publish()
+
+    def collect(self):
+        for collector in self.collectors:
+            collector.acting.load(self.weights)
+            self.store.insert(collector.collect())
+
+    def learn(self):
+        while delivery := self.store.take():
+            self.learner.learn(delivery)
+            if feedback := self.learner.feed.feedback():
+                self.store.give_back(feedback)
+            if self.learner.has_news:
+                self.weights = self.learner.publish()
+
+    def run(self, rounds):
+        for _ in range(rounds):
+            self.collect()
+            self.learn()
+        return self
+
+
+def state_of(module):
+    return {name: tensor.detach().clone() for name, tensor in module.state_dict().items()}
+
+
+def assert_same_state(actual, expected, **tolerance):
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance or {"rtol": 0, "atol": 0})

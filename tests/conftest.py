@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from actors.capture.graph import Speedups, record_cuda_graph
+from tests.tape import record_tape
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE_STATS_ENABLED="0")
+os.environ.pop("RAY_ADDRESS", None)
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def capturing(device):
+    """Capture without compile: a CUDA graph on a GPU, and the tape that stands in for one on a CPU."""
+    return Speedups("actors", recorder=record_cuda_graph if device.type == "cuda" else record_tape)

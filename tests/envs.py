@@ -1,0 +1,208 @@
+"""Small environments and encoders whose right answers are known."""
+
+import os
+import random
+import time
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+
+class Echo(gym.Env):
+    """Observes (its own number, episode, step, last action), always in the same array, as float64."""
+
+    made = 0
+
+    def __init__(self, length=5, actions=3, start=0, ending="terminated", reward=1.0):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (4,), np.float64)
+        self.action_space = spaces.Discrete(actions, start=start)
+        self.length, self.ending, self.reward = length, ending, reward
+        self.state = np.array([Echo.made % 1000, -1, 0, 0], np.float64)
+        Echo.made += 1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state[1:] = self.state[1] + 1, 0, 0
+        return self.state, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.state[2:] = self.state[2] + 1, action
+        over = self.state[2] >= self.length
+        return self.state, self.reward, over and self.ending != "truncated", over and self.ending != "terminated", {}
+
+
+class Constant(gym.Env):
+    """One observation and reward 1, until a time limit."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=4, terminates=False):
+        self.length, self.terminates = length, terminates
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        over = self.time == self.length
+        return np.ones(1, np.float32), 1.0, over and self.terminates, over and not self.terminates, {}
+
+
+NESTED = spaces.Dict(
+    [
+        ("z", spaces.Discrete(3, start=-1)),
+        ("arm", spaces.Tuple([spaces.Box(-1, 1, (2,), np.float64), spaces.MultiBinary(3)])),
+        ("eye", spaces.Box(0, 255, (9, 9, 3), np.uint8)),
+        ("dials", spaces.MultiDiscrete([2, 4], start=[5, 0])),
+    ]
+)
+SPACES = {
+    "vector": spaces.Box(-1, 1, (3,)),
+    "scalar": spaces.Box(-1, 1, ()),
+    "int16": spaces.Box(-5, 5, (3,), np.int16),
+    "uint32": spaces.Box(0, 9, (3,), np.uint32),
+    "bool": spaces.Box(0, 1, (3,), np.bool_),
+    "float16": spaces.Box(-1, 1, (2, 3), np.float16),
+    "gray": spaces.Box(0, 255, (40, 40), np.uint8),
+    "chw": spaces.Box(0, 255, (3, 36, 40), np.uint8),
+    "hwc": spaces.Box(0, 1, (12, 10, 3)),
+    "volume": spaces.Box(0, 1, (6, 6, 6)),
+    "volume_with_channels": spaces.Box(0, 1, (5, 6, 7, 2)),
+    "discrete": spaces.Discrete(3, start=-1),
+    "multi_discrete": spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[1, 0], [0, -2]]),
+    "multi_binary": spaces.MultiBinary([2, 2]),
+    "nested": NESTED,
+    "text": spaces.Text(5),
+    "pair": spaces.Tuple([spaces.Discrete(2), spaces.Discrete(2)]),
+    "lopsided": spaces.Box(np.array([0.1, -7]), np.array([0.3, 100]), dtype=np.float64),
+    "unbounded": spaces.Box(np.float32([-np.inf, 3, -2]), np.float32([np.inf, np.inf, 2])),
+    "matrix": spaces.Box(-2, 2, (2, 2)),
+}
+
+
+class Sampled(gym.Env):
+    """Random observations from a space in `SPACES`. Refuses an action outside its action space."""
+
+    def __init__(self, observations="vector", actions="discrete"):
+        self.observation_space, self.action_space = SPACES[observations], SPACES[actions]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1 << 30)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.observation_space.sample(), 0.5, self.np_random.random() < 0.2, False, {}
+
+
+class Masked(gym.Env):
+    """Refuses masked actions. The final observation allows none, or has no mask at all."""
+
+    def __init__(self, where="observation", multi=False):
+        self.where, self.sizes = where, [4, 3] if multi else [4]
+        self.action_space = spaces.MultiDiscrete(self.sizes) if multi else spaces.Discrete(4, start=2)
+        self.observation_space = spaces.Box(0, 1, (2,))
+        if where == "observation":
+            mask = spaces.MultiBinary(sum(self.sizes))
+            self.observation_space = spaces.Dict(x=self.observation_space, action_mask=mask)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe()
+
+    def step(self, action):
+        chosen = np.atleast_1d(action - self.action_space.start)
+        assert all(mask[index] for mask, index in zip(self.masks, chosen, strict=True)), "a masked action"
+        self.time += 1
+        observation, info = self.observe()
+        return observation, 1.0, self.time == 6, False, info
+
+    def observe(self):
+        over = self.time == 6
+        self.masks = tuple(np.int8(self.np_random.permutation(size) < (0 if over else 2)) for size in self.sizes)
+        x = self.np_random.random(2, np.float32)
+        if self.where == "observation":
+            return {"x": x, "action_mask": np.concatenate(self.masks)}, {}
+        return x, {} if over else {"action_mask": self.masks if len(self.sizes) > 1 else self.masks[0]}
+
+
+class Faulty(Echo):
+    """Goes wrong at step 3; with `only`, just in the copy of that number."""
+
+    def __init__(self, fault, only=None):
+        super().__init__(length=10)
+        self.fault = fault if only in (None, self.state[0]) else None
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        match self.fault if self.state[2] == 3 else None:
+            case "nan":
+                observation = observation * np.nan
+            case "overflow":
+                observation = observation + 1e300
+            case "reward":
+                reward = np.inf
+            case "shape":
+                observation = observation[:1]
+            case "raise":
+                raise ZeroDivisionError("the simulator broke")
+            case "exit":
+                os._exit(1)
+            case "hang":
+                time.sleep(1000)
+        return observation, reward, *rest
+
+
+class HostReadingEncoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, observation):
+        return observation / max(observation.abs().max().item(), 1)
+
+
+class PythonNoiseEncoder(HostReadingEncoder):
+    def forward(self, observation):
+        return observation + random.random()
+
+
+class CountingEncoder(HostReadingEncoder):
+    calls = 0
+
+    def forward(self, observation):
+        self.calls += 1
+        return observation * self.calls
+
+
+class BatchStatisticsEncoder(HostReadingEncoder):
+    def forward(self, observation):
+        return observation * len(observation)
+
+
+class UnflattenedEncoder(HostReadingEncoder):
+    def forward(self, observation):
+        return observation[..., None]
+
+
+class RegularisedEncoder(nn.Sequential):
+    def __init__(self, space):
+        super().__init__(nn.Linear(space.shape[0], 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 8))
+        self[0].bias.requires_grad_(False)
+
+
+class NestedEncoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        assert space == NESTED
+
+    def forward(self, observation):
+        assert observation["z"].dtype == torch.int64
+        return torch.cat([observation["arm"][0], observation["eye"].mean((1, 2)), observation["z"][:, None]], 1)

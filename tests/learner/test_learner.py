@@ -1,0 +1,174 @@
+"""The update loop, captured: on a GPU for real, and on a CPU by the tape."""
+
+import dataclasses
+import warnings
+
+import pytest
+import torch
+
+from actors.capture.graph import Speedups
+from actors.errors import RunFailure
+from actors.replay.store import Delivery
+from learner.budget import Budget
+from learner.feeds import slices
+from tests.bench import Bench, assert_same_state, learner_for, plan_for, state_of
+
+PLAIN = Speedups("learner")
+KINDS = {
+    "dqn": ("dqn-cartpole", {"algorithm__target_every": 3}),
+    "dqn-served": (
+        "dqn-cartpole",
+        {"replay__mirror": False, "algorithm__target_every": 1, "algorithm__target_tau": 0.1},
+    ),
+    "dqn-dropout": ("dqn-cartpole", {"model__encoder": "tests.envs:RegularisedEncoder", "algorithm__target_every": 3}),
+    "r2d2-lstm": ("r2d2-memory", {"algorithm__sequence": 3}),
+    "r2d2-gru": ("r2d2-memory", {"algorithm__sequence": 3, "model__memory": "gru"}),
+    "ppo-categorical": ("ppo-cartpole", {"algorithm__value_clip": 0.2, "algorithm__clip_end": 0.0}),
+    "ppo-normal": ("ppo-pendulum", {"algorithm__max_kl": 0.5}),
+    "ppo-tanh": ("ppo-pendulum", {"model__distribution": "tanh_normal", "algorithm__entropy": 0.01}),
+    "ppo-beta": ("ppo-pendulum", {"model__distribution": "beta", "algorithm__entropy": 0.01}),
+    "ppo-lstm": ("ppo-cartpole", {"model__memory": "lstm", "algorithm__sequence": 4}),
+    "ppo-gru": ("ppo-cartpole", {"model__memory": "gru", "algorithm__sequence": 4}),
+}
+
+
+def plan_of(kind, device, **more):
+    preset, settings = KINDS[kind]
+    epochs = {"algorithm__epochs": 2} if preset.startswith("ppo") else {}
+    return plan_for(preset, device=device, run__steps=500, model__memory_size=8, **epochs | settings | more)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_captured_updates_equal_eager_ones_from_the_very_start(kind, device, capturing):
+    plan = plan_of(kind, device)
+    eager, captured = Bench(plan, PLAIN), learner_for(plan, capturing)
+    assert_same_state(state_of(captured.state), state_of(eager.learner.state))  # no warm-up call was an update
+    assert captured.algorithm.optimizer.steps == 0
+    for seed in range(3):
+        eager.collect()
+        delivery = eager.store.take() or Delivery(0)
+        for learner in (eager.learner, captured):
+            torch.manual_seed(seed)
+            learner.learn(delivery)
+        eager.weights = eager.learner.publish()
+    assert captured.updates >= 20
+    assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_compiled_and_captured_roles_pass_their_audits_and_train(kind):
+    torch.compiler.reset()
+    learner = Bench(plan_of(kind, "cuda")).run(4).learner
+    assert learner.algorithm.optimizer.steps >= 20
+    assert learner.skipped == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", ["dqn-atari", "ppo-atari"])
+def test_pixels_in_bf16_pass_their_audits_and_train(preset):
+    torch.compiler.reset()
+    learner = Bench(plan_for(preset, device="cuda")).run(4).learner
+    assert learner.algorithm.optimizer.steps == learner.updates > 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["dqn", "ppo-normal"])
+def test_a_block_of_updates_reads_the_device_once(kind, monkeypatch):
+    bench = Bench(plan_of(kind, "cuda", learner__compile=False, actors__compile=False)).run(2)
+    bench.collect()
+    updates = bench.learner.feed.load(bench.store.take())
+    monkeypatch.setattr(bench.learner.feed, "load", lambda _: updates)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        bench.learner.learn(Delivery(100))
+        torch.cuda.set_sync_debug_mode("default")
+    assert updates > 1
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+def one_update(learner, env_steps=0):
+    learner.learn(Delivery(env_steps, updates=1))
+    return learner.take_metrics()
+
+
+def test_schedules_move_after_capture(device, capturing):
+    plan = plan_for(device=device, run__steps=1000, optimizer__lr=1e-3, optimizer__lr_end=0, replay__beta=0)
+    learner = Bench(plan, capturing).run(2).learner
+    learner.take_metrics()
+    assert one_update(learner, 250)["lr"] == pytest.approx(7.5e-4)
+    assert one_update(learner, 0)["importance"] == 1
+    before = state_of(learner.policy.network)
+    assert one_update(learner, 1000)["importance"] < 0.99
+    assert_same_state(state_of(learner.policy.network), before)
+
+
+def test_the_hard_target_is_copied_every_so_many_updates_after_capture(device, capturing):
+    encoder = "tests.envs:RegularisedEncoder"
+    learner = (
+        Bench(plan_for(device=device, algorithm__target_every=3, model__encoder=encoder), capturing).run(2).learner
+    )
+    for _ in range(7):
+        before = state_of(learner.algorithm.target.network)
+        one_update(learner)
+        expected = before if learner.updates % 3 else state_of(learner.policy.network)
+        assert_same_state(state_of(learner.algorithm.target.network), expected)
+
+
+def test_the_soft_target_moves_its_share_with_each_update(device, capturing):
+    learner = Bench(plan_of("dqn-served", device, replay__mirror=True), capturing).run(2).learner
+    before = state_of(learner.algorithm.target.network)
+    one_update(learner)
+    expected = {name: 0.9 * before[name] + 0.1 * value for name, value in state_of(learner.policy.network).items()}
+    assert_same_state(state_of(learner.algorithm.target.network), expected, rtol=1e-5, atol=1e-7)
+
+
+def test_non_finite_updates_are_skipped_and_counted_and_a_streak_stops_the_run(device, capturing):
+    learner = Bench(plan_of("dqn", device, learner__max_skipped=5), capturing).run(2).learner
+    rewards = learner.feed.sampler.table.columns["reward"]
+    for _ in range(2):  # a sound update ends a streak
+        one_update(learner)
+        before = state_of(learner.algorithm), state_of(learner.feed)
+        rewards.fill_(torch.nan)
+        learner.learn(Delivery(0, updates=4))
+        assert_same_state((state_of(learner.algorithm), state_of(learner.feed)), before)
+        rewards.fill_(1)
+    assert learner.skipped == 8
+    rewards.fill_(torch.nan)
+    with pytest.raises(RunFailure, match=r"5 updates in a row were skipped.*NaN or infinite: loss, td_error"):
+        one_update(learner)
+
+
+def test_the_mirror_equals_the_record_once_priorities_are_returned(device, monkeypatch):
+    monkeypatch.setattr(slices, "_FEEDBACK_SECONDS", 0)
+    bench = Bench(plan_for(device=device, actors__count=2, replay__capacity=400), PLAIN).run(8)
+    mirror, record = bench.learner.feed.sampler, bench.store.sampler
+    assert len(record.tree.leaves.unique()) > 100
+    torch.testing.assert_close(mirror.table.columns, record.table.columns, check_device=False, rtol=0, atol=0)
+    torch.testing.assert_close(mirror.tree.leaves, record.tree.leaves, check_device=False)
+
+
+def test_served_batches_each_get_an_update_and_return_their_own_errors(device, capturing):
+    bench = Bench(plan_for(device=device, replay__mirror=False, optimizer__lr=1e-12, optimizer__lr_end=0), capturing)
+    bench.collect()
+    bench.collect()
+    delivery = bench.store.take()
+    bench.learner.learn(delivery)
+    feedback = bench.learner.feed.feedback()
+    batch = {key: torch.tensor(value, device=device).flatten(0, 1) for key, value in delivery.batches.items()}
+    errors = bench.learner.algorithm.loss(batch | {"weight": batch["priority"]})[1]
+    assert delivery.updates > 5
+    assert feedback["id"].tolist() == batch["id"].tolist()
+    assert feedback["error"].tolist() == pytest.approx(errors.tolist(), abs=1e-4)
+
+
+def test_the_update_budget_is_exact():
+    learner = Bench(plan_for(run__updates=23)).run(4).learner
+    assert (learner.updates, int(learner.algorithm.optimizer.steps), learner.finished) == (23, 23, True)
+
+
+def test_progress_follows_the_nearest_limit_and_time_only_if_it_is_the_only_one():
+    budget = Budget(steps=100, updates=10, seconds=1)
+    assert budget.progress(steps=20, updates=5, seconds=9) == 0.5
+    assert dataclasses.replace(budget, steps=None, updates=None).progress(20, 5, 0.25) == 0.25
+    assert Budget().progress(20, 5, 9) == 0
