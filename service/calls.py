@@ -56,6 +56,6 @@ def _fetch(role: str, reference: Any) -> Any:
             cause = cause.cause
         if isinstance(cause, BadInput | RunFailure):
             raise type(cause)(str(cause)) from None
-        raise RunFailure(f"The {role} failed:\n\n{error.traceback_str.strip()}") from None
+        raise RunFailure(f"The {role} failed:\n\n{error}") from None
     except RayError as error:
         raise RunFailure(f"The {role} died, or a role that it needs did: {error}") from None

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import queue
 import re
+import shlex
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -36,19 +37,25 @@ class Tracker:
             self._say(f"wandb did not finish within {_SECONDS_TO_FINISH} s. All metrics are in metrics.jsonl.")
 
     def _run(self) -> None:
-        try:
-            self._track()
-        except Exception as error:
-            self._say(f"wandb failed, and training goes on without it: {error}")
-
-    def _track(self) -> None:
-        config = self._config.wandb
-        mode: Any = os.environ.get("WANDB_MODE", "online") if config.mode == "auto" else config.mode
+        mode = self._config.wandb.mode
+        mode = os.environ.get("WANDB_MODE", "online") if mode == "auto" else mode
         if mode == "disabled":
             return
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb  # takes a second, which this thread can spare
+        shared = "WANDB_SERVICE" in os.environ  # then wandb's process is the caller's, and must live on
+        try:
+            import wandb  # takes a second, which this thread can spare
 
+            try:
+                self._track(wandb, mode)
+            finally:
+                if not shared:
+                    wandb.teardown()
+        except Exception as error:
+            self._say(f"wandb failed, and training goes on without it: {error}")
+
+    def _track(self, wandb: Any, mode: str) -> None:
+        config = self._config.wandb
         keyless = mode == "online" and not _has_key(wandb.Settings().base_url)
         run = wandb.init(
             mode="offline" if keyless else mode,
@@ -58,21 +65,20 @@ class Tracker:
             name=self._folder.resolve().name,
             dir=self._folder,
             config=dataclasses.asdict(self._config),
+            reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
         )
-        try:
-            if run.offline:
-                reason = " (no API key)" if keyless else ""
-                self._say(f"wandb is offline{reason}. To upload later: wandb sync {Path(run.dir).parent}")
-            else:
-                self._say(f"wandb: {run.url}")
-            # wandb's own step must never go back, so charts use our counter instead.
-            run.define_metric("*", step_metric="env_steps")
-            for row in iter(self._rows.get, None):
-                run.log(dict(row or {}))
-            run.summary.update(dict(self._summary))
-        finally:
-            wandb.teardown(exit_code=int(self._summary.get("status") == "failed"))
+        if run.offline:
+            reason = " (no API key)" if keyless else ""
+            self._say(f"wandb is offline{reason}. To upload later: wandb sync {shlex.quote(str(Path(run.dir).parent))}")
+        else:
+            self._say(f"wandb: {run.url}")
+        # wandb's own step must never go back, so charts use our counter instead.
+        run.define_metric("*", step_metric="env_steps")
+        for row in iter(self._rows.get, None):
+            run.log(dict(row or {}))
+        run.summary.update(dict(self._summary))
+        run.finish(exit_code=int(self._summary["status"] == "failed"))
 
 
 def _has_key(base_url: str) -> bool:

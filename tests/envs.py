@@ -2,7 +2,6 @@
 
 import os
 import random
-import time
 
 import gymnasium as gym
 import numpy as np
@@ -156,8 +155,6 @@ class Faulty(Echo):
                 raise ZeroDivisionError("the simulator broke")
             case "exit":
                 os._exit(1)
-            case "hang":
-                time.sleep(1000)
         return observation, reward, *rest
 
 

@@ -19,6 +19,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 Replay = Callable[[], Tensors]
 Recorder = Callable[[Replay], Replay]
 
+_COMPILER_OPTIONS: dict[str, str | int | bool] = {
+    # Eager's random numbers in eager's order, so that the audit can compare the two draw for draw.
+    "fallback_random": True,
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    "online_softmax": False,  # pays only for thousands of classes, and warns when it does not
+}
+
 
 def record_cuda_graph(function: Replay) -> Replay:
     """Records the kernels of `function`. The result launches them again, into the same output tensors."""
@@ -59,8 +67,8 @@ class Speedups:
     def compile(self, function: F) -> F:
         if not self.compiled:
             return function
-        # With eager's random numbers, the audit can compare a compiled function draw for draw.
-        return cast(F, torch.compile(function, dynamic=False, options={"fallback_random": True}))
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is meant; `bf16` is the fast way
+        return cast(F, torch.compile(function, dynamic=False, options=_COMPILER_OPTIONS))
 
 
 class Captured:

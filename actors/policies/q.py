@@ -62,9 +62,10 @@ class QPolicy(Policy):
     def explore(self, seen: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         q, memory = self.network(seen, memory)
         best, greedy = only_legal(q, seen.get(MASK)).max(-1)
-        random = only_legal(torch.rand_like(q), seen.get(MASK)).argmax(-1)
+        chance = torch.rand(len(q), 1 + q.shape[-1], device=q.device)  # whether to explore, and what
+        random = only_legal(chance[:, 1:], seen.get(MASK)).argmax(-1)
         epsilon = self.epsilon(rank)
-        action = torch.where(torch.rand_like(rank) < epsilon, random, greedy)
+        action = torch.where(chance[:, 0] < epsilon, random, greedy)
         return Decision({"action": action}, {"epsilon": epsilon, "q": best}, memory)
 
     def exploit(self, seen: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:

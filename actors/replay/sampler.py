@@ -51,7 +51,7 @@ class SliceSampler(nn.Module):
         self.table, self.slices, self.alpha = table, slices, alpha
         self.behind, self.ahead = slices.reach(table.frames)
         self.tree = SumTree(table.capacity + 1)  # dropped updates go to the spare slot at the end
-        self.highest = nn.Buffer(torch.ones((), dtype=torch.float64))  # with alpha applied, as in the tree
+        self.highest = nn.Buffer(torch.ones(1, dtype=torch.float64))  # with alpha applied, as in the tree
         self.to(table.device)
 
     def insert(self, first_lane: int, rows: Tensors) -> None:

@@ -46,7 +46,7 @@ class Maze(gym.Env):
 
     def observe(self):
         around = tuple(slice(cell - REACH, cell + REACH + 1) for cell in self.position.astype(int))
-        return {"voxels": self.solid[around], "offset": (self.position % 1).astype(np.float32)}
+        return {"voxels": self.solid[around].copy(), "offset": (self.position % 1).astype(np.float32)}
 
 
 gym.register("Maze-v0", Maze, max_episode_steps=40)

@@ -36,10 +36,7 @@ def load_config(source: str | Path, overrides: Sequence[str] | Mapping[str, Any]
     typed = OmegaConf.structured(config)
     for entry in entries:
         _assign(typed, entry, known)
-    try:
-        return cast(Config, OmegaConf.to_object(typed))
-    except OmegaConfBaseException as error:
-        raise BadInput(f"{error.full_key} has no value.") from None
+    return cast(Config, OmegaConf.to_object(typed))
 
 
 def to_yaml(config: Config) -> str:
@@ -147,8 +144,11 @@ def _scalar(text: str, kind: type, key: Key) -> Any:
 
 
 def _escaped(value: Any) -> Any:
-    """Keeps omegaconf from resolving `${...}`, which could copy a secret from the environment into logs."""
+    """Keeps omegaconf from resolving `${...}`, which could copy a secret from the environment into logs,
+    and from taking `???` for a missing value.
+    """
     if isinstance(value, str):
+        value = re.sub(r"\A\\*\?\?\?\Z", r"\\\g<0>", value)
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     if isinstance(value, dict):
         return {name: _escaped(item) for name, item in value.items()}

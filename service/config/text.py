@@ -47,7 +47,8 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
-_Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(str(path)))
+for _text_like in (str, PurePath):
+    _Dumper.add_multi_representer(_text_like, lambda dumper, text: dumper.represent_str(str(text)))
 _Dumper.add_multi_representer(np.number, lambda dumper, number: dumper.represent_data(number.item()))
 
 

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Set TORCH to choose a build, as in: make demo TORCH=torch==2.13.0
+TORCH ?= torch
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint docs
+
+demo: $(VENV)/.installed
+	$(BIN)/stampede train dqn-cartpole
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m service.config.reference > docs/configuration.md
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install $(TORCH) -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install -e '.[dev]'
+	touch $@

@@ -1,0 +1,64 @@
+"""Running Stampede as a user does: in another process, on real Ray and real offline wandb."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+STAMPEDE = [sys.executable, "-m", "service"]
+
+
+class Commands:
+    def __init__(self, folder):
+        self.folder, self.run_dir, self.mark = folder, folder / "run é", uuid.uuid4().hex
+        search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        # Ray's workers overwrite their environment with their title unless SPT_NOENV is set.
+        self.environment = os.environ | {"PYTHONPATH": search, "TEST_MARK": self.mark, "SPT_NOENV": "1"}
+
+    def start(self, command, **variables):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment | variables, text=True, **pipes)
+
+    def run(self, command, status=0, **variables):
+        return self.finish(self.start(command, **variables), status)
+
+    def finish(self, process, status=0):
+        output, error = process.communicate(timeout=240)
+        assert process.returncode == status, output + error
+        return output + error if status else output
+
+    def train_command(self, words):
+        return [*STAMPEDE, "train", *words.split(), f"run.dir={self.run_dir}"]
+
+    def train(self, words, status=0, **variables):
+        return self.run(self.train_command(words), status, **variables)
+
+    def evaluate(self, *words):
+        return json.loads(self.run([*STAMPEDE, "eval", str(self.run_dir), "--json", *words]))
+
+    @property
+    def summary(self):
+        return json.loads((self.run_dir / "summary.json").read_text())
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in (self.run_dir / "metrics.jsonl").read_text().splitlines()]
+
+    def column(self, key):
+        return [row[key] for row in self.rows if key in row]
+
+
+def marked_processes(mark):
+    """The living processes that descend from the commands with this mark."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == mark:
+                found.append(process)
+    return found

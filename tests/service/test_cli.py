@@ -1,0 +1,82 @@
+"""Bad input exits 2 with one message, before Ray starts and before anything is written."""
+
+import sys
+from unittest import mock
+
+import pytest
+import ray
+
+from service import cli, cluster
+from service.placement import Resources
+
+
+@pytest.fixture
+def stampede(capsys, monkeypatch, tmp_path):
+    def stampede(*words):
+        monkeypatch.setattr(sys, "argv", ["stampede", *words])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(ray, "init", mock.Mock(side_effect=AssertionError("Ray was started")))
+    monkeypatch.setattr(cluster, "machine", lambda: Resources(cpus=2, gpus=0, memory=8e9))
+    return stampede
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("dqn-cartpol", "Did you mean dqn-cartpole?"),
+        ("missing.yaml", "Cannot read missing.yaml"),
+        ("dqn-cartpole --actors.cuont=2", "Did you mean actors.count?"),
+        ("dqn-cartpole env.id=Cartpole-v1", "Did you mean CartPole-v1?"),
+        ("dqn-cartpole env.id=nowhere:Maze-v0", "no module nowhere"),
+        ("dqn-cartpole env.factory=maze.py:make", "no module maze.py"),
+        ("dqn-cartpole env.factory=tests.envs:Eccho", "Did you mean Echo?"),
+        ("dqn-cartpole env.factory=tests.tape:_Tape", "not a gymnasium.Env"),
+        ("dqn-cartpole env.id=CartPole-v1 env.factory=tests.envs:Echo", "exactly one of env.id and env.factory"),
+        ("dqn-cartpole env.kwargs.gravity=3", "unexpected keyword argument 'gravity'"),
+        ("dqn-cartpole env.wrappers=[3]", "neither module:Wrapper nor"),
+        ("dqn-cartpole env.id=Pendulum-v1", "DQN needs Discrete actions"),
+        ("ppo-cartpole env.factory=tests.envs:Sampled env.kwargs.observations=text", "observation is a Text space"),
+        ("dqn-cartpole actors.count=64", "needs at least 16.25 CPUs, but 2 are free"),
+        ("dqn-cartpole actors.device=cuda", "actors.device=cuda needs a GPU"),
+        ("dqn-cartpole replay.capacity=1e10", "GB of memory"),
+        ("dqn-cartpole replay.capacity=100", "too small"),
+        ("dqn-cartpole replay.warmup=200000", "more than replay.capacity"),
+        ("dqn-cartpole replay.slack=2", "would deadlock"),
+        ("dqn-cartpole run.steps=500", "before its first update"),
+        ("ppo-cartpole model.memory=lstm algorithm.sequence=7", "must divide actors.chunk"),
+        ("dqn-cartpole run.dir=/dev/null/run", "Cannot create the run's folder"),
+    ],
+)
+def test_bad_input_to_train(stampede, tmp_path, words, message):
+    code, _, error = stampede("train", *words.split())
+    assert (code, len(error.splitlines())) == (2, 1)
+    assert message in error
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_in_use_is_refused_and_left_alone(stampede, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("precious")
+    code, _, error = stampede("train", "dqn-cartpole", f"run.dir={tmp_path}")
+    assert (code, "is in use" in error) == (2, True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
+
+
+def test_a_missing_extra_is_named(stampede, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    code, _, error = stampede("train", "dqn-atari", "env.id=ALE/Absent-v5")
+    assert (code, "stampede-rl[atari]" in error) == (2, True)
+
+
+def test_eval_of_a_folder_that_is_no_run(stampede):
+    code, _, error = stampede("eval", ".")
+    assert (code, "not a run's folder" in error) == (2, True)
+
+
+def test_presets_are_listed_and_printed_in_full(stampede):
+    assert "dqn-atari      DQN on ALE/Pong-v5" in stampede("presets")[1]
+    assert "samples_per_insert:" in stampede("presets", "dqn-atari")[1]

@@ -1,0 +1,140 @@
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from actors.errors import BadInput
+from service.config.load import load_config, presets, to_yaml
+from service.config.reference import reference
+from service.config.schema import ALGORITHMS, defaults, keys
+
+CLEAN = "base: dqn-cartpole\nrun:\n  steps: 1000000\n  dir: données\nlearner:\n  compile: false\n  device: cpu\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides):
+        path = tmp_path / "my run.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(path, overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("word", ["run.steps=1e6", "run.steps=1_000_000", "--run.steps=1000000", "run.steps=1.0E+6"])
+def test_a_million_can_be_written_as_people_write_it(word):
+    steps = load_config("dqn-cartpole", [word]).run.steps
+    assert (steps, type(steps)) == (1_000_000, int)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("1000000", '"1e6"'),
+        CLEAN.replace("false", "off"),
+        CLEAN.replace("false", "FALSE").replace("cpu", "CPU").replace("dqn", "DQN"),
+        f"---\n# a comment\n\n{CLEAN}model:\n#  memory: lstm\neval: {{}}\n",
+        CLEAN.replace("run:\n  steps", "run.steps").replace("  dir", "run.dir"),
+    ],
+)
+def test_a_file_as_people_save_it_equals_a_clean_one(load, content):
+    assert load(content) == load(CLEAN)
+
+
+def test_overrides_beat_the_file_which_beats_its_base(load):
+    config = load(CLEAN, "run.steps=null", "model.hidden=[8,4]", "env.kwargs.a.b=1e-3")
+    assert (config.name, config.run.steps, config.run.dir) == ("my run", None, "données")
+    assert (config.model.hidden, config.env.id, config.env.kwargs) == ([8, 4], "CartPole-v1", {"a": {"b": 0.001}})
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("run.stpes=5", r"no setting run\.stpes\. Did you mean run\.steps\?"),
+        ("lr=0.1", r"Did you mean optimizer\.lr\?"),
+        ("algorithm.epochs=3", r"no setting algorithm\.epochs"),
+        ("algorithm.name=dnq", r"no algorithm dnq\. Did you mean dqn\?"),
+        ("algorithm.name=json", "no class Config"),
+        ("algorithm.gamma=1.5", r"algorithm\.gamma must be a number, at least 0 and at most 1, not '1\.5'"),
+        ("optimizer.lr=nan", r"optimizer\.lr must be a number, above 0"),
+        ("run.target_return=inf", "must be a number"),
+        ("run.steps=1.5", "must be a whole number"),
+        ("run.steps=1,000", "must be a whole number"),
+        ("run.steps=1e999999999", "must be a whole number"),
+        ("actors.envs=null", "must be a whole number"),
+        ("learner.bf16=maybe", "must be true or false"),
+        ("wandb.mode=off", "must be one of auto, offline, disabled, not 'off'"),
+        ("model.hidden=[64,0]", "must be a list, at least 1"),
+        ("model.hidden=64", "must be a list"),
+        ("model.hidden=[64", "broken YAML"),
+        ("run.steps", "not key=value"),
+        ("run=5", "run is a section"),
+    ],
+)
+def test_a_bad_override_is_named(word, message):
+    with pytest.raises(BadInput, match=message):
+        load_config("dqn-cartpole", [word])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("run:\n\tsteps: 5\n", "line 2: broken YAML.*not tabs"),
+        ("run: [1\nseed: 2\n", "line 2: broken YAML"),
+        ("seed: 1\nrun:\n  stesp: 5\n", r"line 3: There is no setting run\.stesp"),
+        ("seed: 1\nseed: 2\n", "line 2: seed is set twice"),
+        ("base: dqn-cartpol\n", r"no preset dqn-cartpol\. Did you mean dqn-cartpole\?"),
+        ("", "must hold `key: value` lines"),
+        ("name: caf\xe9".encode("latin-1"), "not UTF-8"),
+        ("env: {kwargs: {a: !!python/object/apply:os.getcwd []}}", "broken YAML"),
+        ("a: &a [1]\nb: *a\n", "alias"),
+        pytest.param("a: " + "[" * 100_000, "deeper than 20", id="deep"),
+        pytest.param("#" * 1_000_001, "larger than", id="large"),
+    ],
+)
+def test_a_bad_file_is_named(load, content, message):
+    with pytest.raises(BadInput, match=message):
+        load(content)
+
+
+@given(st.text("${}\\:#a1e.[]'\" \né?-", min_size=1) | st.sampled_from(["${oc.env:HOME}", "off", "010", "1e3", "???"]))
+def test_text_stays_text_through_overrides_and_the_saved_config(tmp_path_factory, text):
+    config = load_config("dqn-cartpole", [f"wandb.group={text}"])
+    assert config.wandb.group == text
+    config.env.kwargs = {"note": text, "notes": [text]}
+    path = tmp_path_factory.getbasetemp() / "config.yaml"
+    path.write_text(to_yaml(config), encoding="utf-8")
+    assert load_config(path) == config
+
+
+def test_python_values_work_as_overrides():
+    config = load_config("ppo-cartpole", {"run.dir": Path("a b"), "seed": np.int64(3), "model": {"hidden": (8,)}})
+    assert (config.run.dir, config.seed, config.model.hidden) == ("a b", 3, [8])
+
+
+def test_another_environment_drops_the_presets_target_and_factory():
+    assert load_config("dqn-cartpole", ["env.id=Acrobot-v1"]).run.target_return is None
+    assert load_config("dqn-cartpole", ["env.id=CartPole-v1"]).run.target_return == 500
+    assert load_config("dqn-cartpole", ["run.target_return=-90", "env.id=Acrobot-v1"]).run.target_return == -90
+    assert load_config("r2d2-memory", ["env.id=Acrobot-v1"]).env.factory is None
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_printed_preset_loads_to_the_same_config(name, load):
+    assert dataclasses.asdict(load(to_yaml(load_config(name)))) == dataclasses.asdict(load_config(name))
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_setting_is_documented(algorithm):
+    assert [key.name for key in keys(defaults(algorithm)) if not key.setting.doc] == []
+
+
+def test_the_reference_page_is_up_to_date():
+    page = Path(__file__).parents[2] / "docs" / "configuration.md"
+    assert page.read_text(encoding="utf-8") == reference(), "run `make docs`"

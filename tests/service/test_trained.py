@@ -1,0 +1,87 @@
+"""Saved policies, opened again."""
+
+import contextlib
+import pickle
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+from actors.errors import BadInput
+from actors.evaluation import EvalConfig, Evaluation
+from actors.seeds import derive_seed
+from service.api import evaluate, load_policy
+from service.policy_file import encode_policy
+from service.run_folder import RunFolder
+from tests.bench import Bench, plan_for
+
+
+def saved_run(path, *args, **overrides):
+    bench = Bench(plan_for(*args, run__dir=str(path), **overrides)).run(2)
+    folder = RunFolder.claim(bench.plan.config)
+    folder.save_policy("latest", encode_policy(bench.weights, bench.plan.spec))
+    return bench, folder
+
+
+def test_a_player_in_a_plain_loop_plays_as_the_trained_policy_does(tmp_path):
+    bench, _ = saved_run(tmp_path, "ppo-pendulum", model__memory="gru", env__frame_stack=2, optimizer__lr=0.02)
+    expected = Evaluation(EvalConfig(episodes=1), bench.plan.source, bench.learner.policy).score(5)
+    assert evaluate(tmp_path, episodes=1, seed=5) == expected
+
+    player, env = load_policy(tmp_path), bench.plan.source.make()
+    for _ in range(2):
+        player.reset()
+        observation, _ = env.reset(seed=derive_seed(derive_seed(5, "evaluation", 0), "env", 0))
+        total = 0
+        for _ in range(200):
+            observation, reward, *_ = env.step(player.act(observation))
+            total += reward
+        assert total == pytest.approx(expected.return_mean)
+
+
+def test_a_player_obeys_the_mask_and_refuses_a_misfit(tmp_path):
+    saved_run(tmp_path, "dqn-cartpole", "Masked", {"where": "info"})
+    player = load_policy(tmp_path)
+    assert [player.act([0, 0], {"action_mask": [i == k for i in range(4)]}) for k in range(4)] == [2, 3, 4, 5]
+    with pytest.raises(BadInput, match="action_mask is missing"):
+        player.act([0, 0])
+    with pytest.raises(BadInput, match=r"has shape \(3,\) instead of \(2,\)"):
+        player.act([0, 0, 0])
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("damage", ["cut off", "pickle", "foreign", "newer"])
+def test_a_damaged_policy_file_is_named_and_never_unpickled(tmp_path, damage):
+    bench, folder = saved_run(tmp_path)
+    contents = {
+        "cut off": folder.policy("latest").read_bytes()[:-10],
+        "pickle": pickle.dumps(Trap(tmp_path / "sprung")),
+        "foreign": safetensors.numpy.save(bench.weights.arrays),
+        "newer": safetensors.numpy.save(bench.weights.arrays, {"format": "999"}),
+    }
+    folder.policy("best").write_bytes(contents[damage])
+    with pytest.raises(BadInput, match=r"policy-best.* (is damaged|has format 999)"):
+        load_policy(tmp_path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_an_environment_that_changed_since_training_is_refused(tmp_path):
+    _, folder = saved_run(tmp_path, "dqn-cartpole", "Echo", {"actions": 3})
+    folder.config.write_text(folder.config.read_text().replace("actions: 3", "actions: 4"))
+    with pytest.raises(BadInput, match="has changed"):
+        evaluate(tmp_path)
+
+
+def test_unnamed_runs_get_folders_of_their_own_inside_runs(tmp_path):
+    config = plan_for(name="../up and away").config
+    with contextlib.chdir(tmp_path):
+        paths = {RunFolder.claim(config).path for _ in range(3)}
+    assert len(paths) == 3
+    assert {path.parent for path in paths} == {Path("runs")}
