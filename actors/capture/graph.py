@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Replay = Callable[[], Tensors]
 Recorder = Callable[[Replay], Replay]
 
-_COMPILER_OPTIONS: dict[str, str | int | bool] = {
+_COMPILER_OPTIONS: dict[str, Any] = {
     # Eager's random numbers in eager's order, so that the audit can compare the two draw for draw.
     "fallback_random": True,
     "reorder_for_locality": False,

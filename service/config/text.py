@@ -49,7 +49,8 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
 for _text_like in (str, PurePath):
     _Dumper.add_multi_representer(_text_like, lambda dumper, text: dumper.represent_str(str(text)))
-_Dumper.add_multi_representer(np.number, lambda dumper, number: dumper.represent_data(number.item()))
+for _number_like in (np.integer, np.floating):
+    _Dumper.add_multi_representer(_number_like, lambda dumper, number: dumper.represent_data(number.item()))
 
 
 def write(values: Mapping[str, Any]) -> str:

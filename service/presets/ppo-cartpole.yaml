@@ -2,7 +2,7 @@
 env:
   id: CartPole-v1
 run:
-  steps: 600_000
+  steps: 400_000
   target_return: 500
 model:
   hidden: [64, 64]

@@ -2,7 +2,7 @@
 env:
   id: Pendulum-v1
 run:
-  steps: 400_000
+  steps: 300_000
 model:
   hidden: [64, 64]
   activation: tanh
