@@ -39,10 +39,15 @@ def newest_frames(spec: Spec, seen: Arrays) -> Arrays:
 
 
 def made_up_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator) -> Arrays:
-    """Rows with random observations and rewards and the policy's own actions, in one long episode."""
+    """Rows with random observations and rewards and the policy's own actions.
+
+    Environment 0 plays one long episode, and the others short ones that end in both ways.
+    """
     device = policy.clock.progress.device
     seen = random_observations(policy.spec, length * envs, rng)
-    seen["step"] = np.arange(length, dtype=np.int32).repeat(envs)
+    time, env = np.divmod(np.arange(length * envs, dtype=np.int32), envs)
+    steps = np.where(env == 0, length + 1, 2 + env % 3)
+    seen["step"] = (time % (steps + 1)).astype(np.int32)
     memory = policy.blank_memory(length * envs)
     training = policy.training
     with torch.no_grad():
@@ -53,7 +58,8 @@ def made_up_rows(policy: Policy, length: int, envs: int, rng: np.random.Generato
 
     rows = newest_frames(policy.spec, seen) | to_host(stored | ({} if memory is None else {"memory": memory}))
     rows["reward"] = rng.standard_normal(length * envs, np.float32)
-    rows |= {flag: np.zeros(length * envs, bool) for flag in ("terminated", "truncated", "final")}
+    ends = seen["step"] == steps - 1
+    rows |= {"terminated": ends & (env % 2 == 0), "truncated": ends & (env % 2 == 1), "final": seen["step"] == steps}
     return {key: array.reshape(length, envs, *array.shape[1:]) for key, array in rows.items()}
 
 

@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import importlib
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from actors.errors import BadInput, nearest
@@ -50,6 +52,8 @@ def import_module(name: str, key: str) -> Any:
     """The module that setting `key` names. An error inside the module keeps its own traceback."""
     if not all(part.isidentifier() for part in name.split(".")):
         raise BadInput(f"{key}: {name!r} is not a module name. For the file envs/maze.py, write envs.maze.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # last, so that the user's files shadow nothing
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -41,8 +41,8 @@ class OnPolicyAlgorithm(Algorithm, Protocol):
 
     def conclude(self, rollout: Rollout) -> None: ...
 
-    def review(self, notes: dict[str, float]) -> None:
-        """Sees the notes on the host, before the iteration's weights are published. May raise `RunFailure`."""
+    def review(self, notes: dict[str, float]) -> dict[str, float]:
+        """Turns the notes into metrics, before the iteration's weights are published. May raise `RunFailure`."""
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,11 @@ class Learner:
         """Runs one block, with one host read."""
         budget = self._budget
         self._started = self._started or time.monotonic()
+        # An iteration can be much of the budget, and the last one must not learn at a rate of 0.
+        spent = self.env_steps if self.feed.on_policy else delivery.env_steps
         self.env_steps = delivery.env_steps
         seconds = time.monotonic() - self._started
-        self.policy.clock.set(self.env_steps, budget.progress(self.env_steps, self.updates, seconds))
+        self.policy.clock.set(self.env_steps, budget.progress(spent, self.updates, seconds))
 
         updates = self.feed.load(delivery)
         if budget.updates is not None:
@@ -124,10 +126,10 @@ class Learner:
         return Weights.of(self.policy, self.version)
 
     def take_metrics(self) -> dict[str, float]:
-        """Means over the updates since the last call."""
+        """Means over the updates since the last call, and the feed's latest notes."""
         means = {name: total / self._summed for name, total in self._sums.items() if self._summed}
-        self._sums, self._summed = Counter(), 0
-        return means | self._notes
+        notes, self._notes, self._sums, self._summed = self._notes, {}, Counter(), 0
+        return means | notes
 
     def _step(self, _: Tensors) -> Tensors:
         batch = self._draw()
@@ -168,7 +170,7 @@ class Learner:
         self._sums.update(block.sums)
         self._summed += block.finite
         self.skipped += block.skipped
-        self._notes = self.feed.review(block.notes)
+        self._notes |= self.feed.review(block.notes)
         if block.longest_streak >= self._config.max_skipped:
             raise RunFailure(
                 f"{block.longest_streak} updates in a row were skipped, up to update {self.updates}, because "

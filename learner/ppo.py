@@ -99,6 +99,7 @@ class PPO(nn.Module):
         }
         return columns, {
             "explained_variance": 1 - _variance(advantage, real) / (_variance(target, real) + 1e-8),
+            "checked": checked.any().float(),
             "log_prob_error": masked_mean(drift.abs(), checked),
             "log_prob_mismatches": masked_mean((drift.abs() > _LOG_PROB_TOLERANCE).float(), checked),
         }
@@ -134,7 +135,9 @@ class PPO(nn.Module):
         """Statistics move only now, so that the whole iteration saw observations as the actors did."""
         self.policy.observations.add(rollout.frames_played(), ~rollout.rows["final"])
 
-    def review(self, notes: dict[str, float]) -> None:
+    def review(self, notes: dict[str, float]) -> dict[str, float]:
+        if not notes.pop("checked"):
+            return {"explained_variance": notes["explained_variance"]}
         if (share := notes["log_prob_mismatches"]) > _TOLERATED_SHARE:
             raise RunFailure(
                 f"With the same weights, learner and actors disagree on the log-prob of {share:.0%} of the steps, "
@@ -142,6 +145,7 @@ class PPO(nn.Module):
                 "must give the same features for the same observation: no noise, nothing taken from the rest "
                 "of the batch, and no state outside its parameters and buffers."
             )
+        return notes
 
     def _assess(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """Log-probs [T, lanes] and values [T + 1, lanes], in float32; an actor at a time, to bound memory."""

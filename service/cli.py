@@ -72,7 +72,6 @@ def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
 
 
 def main() -> None:
-    sys.path.append(str(Path.cwd()))  # for the user's modules; last, so that they shadow nothing
     try:
         app(prog_name="stampede")
     except (BadInput, RunFailure) as error:

@@ -23,6 +23,16 @@ from service.placement import Resources
 _OWN_PACKAGES = ("actors", "learner", "service")
 
 
+def check_usable() -> None:
+    if ray.is_initialized():
+        raise BadInput("This process is already connected to Ray. Call ray.shutdown(), and set RAY_ADDRESS to rejoin.")
+    in_checkout = Path("actors/capture/audit.py").exists()
+    for name in _OWN_PACKAGES:  # Ray's workers search the current folder first
+        for path in (Path(f"{name}.py"), Path(name, "__init__.py")):
+            if path.exists() and not in_checkout:
+                raise BadInput(f"./{path} would hide Stampede's own package {name} from Ray's workers. Rename it.")
+
+
 def address() -> str | None:
     found = os.environ.get("RAY_ADDRESS")
     return None if found in ("", "local") else found

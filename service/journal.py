@@ -26,6 +26,7 @@ class Journal:
         self._logged_at = began
         self._startup: float | None = None
         self._returns: list[float] = []
+        self._saved: dict[str, int] = {}
 
     def training_began(self) -> None:
         self._logged_at = time.monotonic()
@@ -60,7 +61,9 @@ class Journal:
         )
 
     def save(self, which: str, weights: Weights) -> None:
-        self._folder.save_policy(which, encode_policy(weights, self._plan.spec))
+        if weights.version > self._saved.get(which, -1):  # a periodic save may arrive after the final one
+            self._saved[which] = weights.version
+            self._folder.save_policy(which, encode_policy(weights, self._plan.spec))
 
     def log(self) -> None:
         """Writes the means of all that was added since the last row."""

@@ -47,7 +47,11 @@ class RunFolder:
             folder = cls(config.run.dir or _new_folder(config.name))
             folder.check_free()
             folder.path.mkdir(parents=True, exist_ok=True)
-            folder.checkpoints.mkdir()  # of two runs that race for the folder, this fails for one
+            # Of two runs that race for the folder, one fails here.
+            if folder._never_began():
+                folder.summary.unlink()
+            else:
+                folder.checkpoints.mkdir()
             folder.config.write_text(to_yaml(config), encoding="utf-8")
         except OSError as error:
             raise BadInput(f"Cannot create the run's folder: {error.strerror}: {error.filename}") from None
@@ -55,8 +59,13 @@ class RunFolder:
 
     def check_free(self) -> None:
         for path in (self.config, self.metrics, self.summary, self.checkpoints):
-            if path.exists():
+            if path.exists() and not self._never_began():
                 raise BadInput(f"The folder {self.path} is in use: it has a {path.name}. Set another run.dir.")
+
+    def _never_began(self) -> bool:
+        """Whether a run ended here during start-up, so that a second try can lose nothing."""
+        empty = self.checkpoints.is_dir() and not any(self.checkpoints.iterdir())
+        return empty and self.summary.exists() and not self.metrics.exists()
 
     def policy(self, which: str) -> Path:
         """`which` is `best` or `latest`."""

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from actors.networks.user_encoder import check_user_encoder
 from service import cluster
 from service.config.schema import Config
 from service.display import Display
@@ -17,9 +18,12 @@ from service.supervisor import Supervisor
 
 def run_training(config: Config) -> Summary:
     began = time.monotonic()
+    cluster.check_usable()
     if config.run.dir:
         RunFolder(config.run.dir).check_free()
     task, address = inspect_task(config), cluster.address()
+    if config.model.encoder:
+        check_user_encoder(task.policy.spec, config.model.encoder)
     with contextlib.ExitStack() as stack:
         # An embedded cluster starts only once nothing is left to refuse.
         resources = stack.enter_context(cluster.joined(address)) if address else cluster.machine()

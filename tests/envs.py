@@ -53,6 +53,11 @@ class Constant(gym.Env):
         return np.ones(1, np.float32), 1.0, over and self.terminates, over and not self.terminates, {}
 
 
+class OldGym(Constant):
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32)
+
+
 NESTED = spaces.Dict(
     [
         ("z", spaces.Discrete(3, start=-1)),
@@ -65,6 +70,7 @@ SPACES = {
     "vector": spaces.Box(-1, 1, (3,)),
     "scalar": spaces.Box(-1, 1, ()),
     "int16": spaces.Box(-5, 5, (3,), np.int16),
+    "sensors": spaces.Box(0, 255, (3,)),
     "uint32": spaces.Box(0, 9, (3,), np.uint32),
     "bool": spaces.Box(0, 1, (3,), np.bool_),
     "float16": spaces.Box(-1, 1, (2, 3), np.float16),
@@ -182,6 +188,15 @@ class CountingEncoder(HostReadingEncoder):
 class BatchStatisticsEncoder(HostReadingEncoder):
     def forward(self, observation):
         return observation * len(observation)
+
+
+class UnsavedProjectionEncoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.projection = torch.randn(space.shape[0], 8)
+
+    def forward(self, observation):
+        return observation @ self.projection
 
 
 class UnflattenedEncoder(HostReadingEncoder):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,7 +93,10 @@ class EnvSource:
             else:
                 spaces = env.observation_space, env.action_space
             Spec(*spaces)  # refuses a space before the environment is asked to sample from it
-            return Spec(*spaces, masked=MASK in env.reset(seed=0)[1], frames=self.config.frame_stack)
+            match env.reset(seed=0):
+                case (_, Mapping() as info):
+                    return Spec(*spaces, masked=MASK in info, frames=self.config.frame_stack)
+        raise BadInput(f"{self.name}: reset() must return (observation, info), as Gymnasium's does.")
 
 
 def _look_up(env_id: str) -> EnvSpec:

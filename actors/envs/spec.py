@@ -1,6 +1,6 @@
 """What a policy sees and does, as flat named arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -79,6 +79,19 @@ class Spec:
     def seen_shape(self, part: Part) -> tuple[int, ...]:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
         return (self.frames, *part.shape) if self.frames > 1 else part.shape
+
+    def nest(self, parts: Mapping[str, Any]) -> Any:
+        """The parts, given by key, put together like an observation. The mask is included if it is given."""
+
+        def build(space: Space, key: str) -> Any:
+            if isinstance(space, spaces.Dict):
+                inner = {name: build(entry, f"{key}.{name}") for name, entry in space.spaces.items()}
+                return {name: value for name, value in inner.items() if value is not None}
+            if isinstance(space, spaces.Tuple):
+                return tuple(build(entry, f"{key}.{index}") for index, entry in enumerate(space.spaces))
+            return parts.get(MASK if key == f"{OBSERVATION}.{MASK}" else key)
+
+        return build(self.observations, OBSERVATION)
 
     def __eq__(self, other: object) -> bool:
         fields = ("observations", "actions", "masked", "frames")

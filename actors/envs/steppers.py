@@ -63,7 +63,7 @@ class NativeStepper:
     def _flatten(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
         observed = blank(self._spec, self._envs.num_envs)
         for key, value in _entries(self._spec, observation, info, 0):
-            observed[key][:] = _shaped(value, observed[key].shape, key, 0)
+            _store(observed[key], value, key, 0)
         return observed
 
 
@@ -88,7 +88,10 @@ class LoopStepper:
             if self._ended[index]:
                 observation, info = env.reset()
             else:
-                observation, reward, out.terminated[index], out.truncated[index], info = env.step(commands[index])
+                result = env.step(commands[index])
+                if len(result) != 5:
+                    raise Misfit(index, "step() must return (observation, reward, terminated, truncated, info)")
+                observation, reward, out.terminated[index], out.truncated[index], info = result
                 out.reward[index] = _shaped(np.squeeze(np.asarray(reward)), (), "reward", index)
             write_observation(self._spec, out.observed, index, observation, info)
         self._ended = out.terminated | out.truncated
@@ -109,7 +112,7 @@ def blank(spec: Spec, count: int) -> Arrays:
 
 def write_observation(spec: Spec, observed: Arrays, env: int, observation: Any, info: Mapping[str, Any]) -> None:
     for key, value in _entries(spec, observation, info, env):
-        observed[key][env] = _shaped(value, observed[key].shape[1:], key, env)
+        _store(observed[key][env, ...], value, key, env)
 
 
 def _entries(spec: Spec, observation: Any, info: Mapping[str, Any], env: int) -> Iterator[tuple[str, Any]]:
@@ -128,6 +131,15 @@ def _entries(spec: Spec, observation: Any, info: Mapping[str, Any], env: int) ->
     # Gymnasium masks a MultiDiscrete space with one array for each element.
     nested = isinstance(mask, tuple | list) and np.ndim(mask[0]) > 0
     yield MASK, np.concatenate(mask, axis=-1) if nested else mask
+
+
+def _store(room: Array, value: Any, key: str, env: int) -> None:
+    value = np.asarray(_shaped(value, room.shape, key, env))
+    if room.dtype.kind != "f" and value.dtype != room.dtype and key != MASK:
+        with np.errstate(invalid="ignore"):
+            if (value.astype(room.dtype) != value).any():
+                raise Misfit(env, f"{key} has values that its space's type, {room.dtype}, cannot hold")
+    room[...] = value
 
 
 def _shaped(value: Any, shape: tuple[int, ...], name: str, env: int) -> Any:

@@ -1,16 +1,13 @@
 """From the parts of an observation to one feature vector."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
-from actors.envs.spec import MASK, Part, Space, Spec, categories
-from actors.settings import import_callable
+from actors.envs.spec import Part, Spec, categories
 from actors.tensors import Tensors
 
 _SMALLEST_GRID = 5  # an array with a shorter side is flattened
@@ -28,23 +25,6 @@ class Encoder(nn.Module):
     def forward(self, seen: Tensors) -> Tensor:
         features = [encode(seen[key]) for key, encode in zip(self.keys, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, dim=-1)
-
-
-class UserEncoder(nn.Module):
-    """A user's module, built from the observation space and called with observations nested like it."""
-
-    def __init__(self, spec: Spec, path: str) -> None:
-        super().__init__()
-        space = spec.observations
-        if isinstance(space, spaces.Dict):
-            space = spaces.Dict([entry for entry in space.spaces.items() if entry[0] != MASK])
-        self.module = import_callable(path, "model.encoder")(
-            batch_space(space, spec.frames) if spec.frames > 1 else space
-        )
-        self.layout = _layout(space, {part.path: part.key for part in spec.parts}, ())
-
-    def forward(self, seen: Tensors) -> Tensor:
-        return self.module(_nest(self.layout, seen))
 
 
 class OneHot(nn.Module):
@@ -66,7 +46,7 @@ class OneHot(nn.Module):
 class Flat(nn.Module):
     def __init__(self, part: Part) -> None:
         super().__init__()
-        self.scale = _scale(part)
+        self.scale = _scale(part) if part.dtype == np.uint8 else 1.0  # floats are the normaliser's
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.reshape(x.shape[0], -1).float()
@@ -136,20 +116,3 @@ def _scale(part: Part) -> float:
         return 1.0
     pixels = (space.low == 0).all() and (space.high == 255).all()
     return 1 / max(float(space.high.max()), 1.0) if pixels or part.dtype == np.uint8 else 1.0
-
-
-def _layout(space: Space, keys: dict[Any, str], path: tuple[str | int, ...]) -> Any:
-    """`space`'s nesting, with the key of a part in place of each leaf."""
-    if isinstance(space, spaces.Dict):
-        return {name: _layout(inner, keys, (*path, name)) for name, inner in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_layout(inner, keys, (*path, index)) for index, inner in enumerate(space.spaces))
-    return keys[path]
-
-
-def _nest(layout: Any, seen: Tensors) -> Any:
-    if isinstance(layout, dict):
-        return {name: _nest(inner, seen) for name, inner in layout.items()}
-    if isinstance(layout, tuple):
-        return tuple(_nest(inner, seen) for inner in layout)
-    return seen[layout] if seen[layout].dtype == torch.int64 else seen[layout].float()

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from actors.envs.made_up import random_observations
 from actors.envs.spec import Spec
 from actors.errors import BadInput
-from actors.networks.encoders import Encoder, UserEncoder
+from actors.networks.encoders import Encoder
 from actors.networks.memory import Memory
+from actors.networks.user_encoder import UserEncoder
 from actors.settings import setting
 from actors.tensors import Tensors, to_device
 

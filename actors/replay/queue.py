@@ -13,6 +13,9 @@ class RolloutQueue:
     The learner publishes once for each delivery, so it learns from the n-th with weights of version n.
     An actor may collect that chunk once there are weights of version `n - max_lag`. With 0, collecting and
     learning take turns; and no actor ever has more than `max_lag + 1` chunks waiting.
+
+    Iterations 1, 2, 4, 8, ... allow no lag. Otherwise the learner would never again hold the weights that
+    a chunk was played with, and could not check the actors' log-probs.
     """
 
     def __init__(self, actors: int, max_lag: int) -> None:
@@ -22,8 +25,9 @@ class RolloutQueue:
 
     def admits(self, actor: int, version: int, spent: bool) -> bool:
         iteration = self._delivered + len(self._waiting[actor])
+        lag = self._max_lag if iteration.bit_count() > 1 else 0
         # An iteration that any actor has begun is completed, even past the budget.
-        if iteration > version + self._max_lag or (spent and iteration >= self._begun):
+        if iteration > version + lag or (spent and iteration >= self._begun):
             return False
         self._begun = max(self._begun, iteration + 1)
         return True

@@ -12,7 +12,7 @@ class Warehouse(gym.Env):
     def __init__(self, bins=3, room=6):
         self.bins, self.room = bins, room
         self.observation_space = gym.spaces.Dict(
-            free=gym.spaces.Box(0, room, (bins,)),
+            free=gym.spaces.MultiDiscrete([room + 1] * bins),
             parcel=gym.spaces.Discrete(3, start=1),
             action_mask=gym.spaces.MultiBinary(bins),
         )
@@ -20,7 +20,7 @@ class Warehouse(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.free = np.full(self.bins, self.room, np.float32)
+        self.free = np.full(self.bins, self.room)
         return self.next_parcel(), {}
 
     def step(self, action):
@@ -43,8 +43,8 @@ class LeftoverEncoder(nn.Module):
 
     def __init__(self, observation_space):
         super().__init__()
-        self.embedding = nn.Embedding(int(observation_space["free"].high.max()) + 1, 8)
+        self.embedding = nn.Embedding(int(observation_space["free"].nvec.max()), 8)
 
     def forward(self, observation):
-        leftover = observation["free"].long() - observation["parcel"][:, None]
+        leftover = observation["free"] - observation["parcel"][:, None]
         return self.embedding(torch.clamp(leftover + 1, min=0)).flatten(1)

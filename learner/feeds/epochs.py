@@ -71,8 +71,7 @@ class EpochFeed(Feed):
         return self._notes
 
     def review(self, notes: dict[str, float]) -> dict[str, float]:
-        self.algorithm.review(notes)
-        return notes | {"policy_lag": self._lag}
+        return self.algorithm.review(notes) | {"policy_lag": self._lag}
 
     def _prepare(self, _: Tensors) -> Tensors:
         columns, notes = self.algorithm.prepare(self.rollout)

@@ -93,6 +93,11 @@ def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
             return  # a section whose lines are all commented out
         if inside:
             raise BadInput(f"{entry.origin}{entry.key} is a section. Set a key in it, such as {inside[0]}.")
+        if outer := [name for name in known if entry.key.startswith(f"{name}.")]:
+            raise BadInput(f"{entry.origin}{outer[0]} has no keys inside it. A list's entries begin with a dash.")
+        if entry.origin.startswith(str(PRESETS)):
+            name = typed.algorithm.name
+            raise BadInput(f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}.")
         same_ending = [name for name in known if name.endswith("." + entry.key.rpartition(".")[2])]
         hint = nearest(entry.key, same_ending) or nearest(entry.key, known)
         hint = hint or (f" Did you mean {same_ending[0]}?" if same_ending else "")

@@ -1,7 +1,6 @@
 """The whole configuration: each part's own dataclass, and the service's."""
 
 import dataclasses
-import importlib.util
 import typing
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -43,12 +42,12 @@ class CheckpointConfig:
 
 @dataclass
 class WandbConfig:
-    """Weights & Biases."""
+    """Weights & Biases. The run is named after its folder."""
 
     mode: str = setting(
         "auto",
-        "`auto` follows `WANDB_MODE`, and otherwise is online if there is a key and offline if not.",
-        choices=("auto", "offline", "disabled"),
+        "`auto` follows `WANDB_MODE`, or else is `online`, which goes offline if there is no key.",
+        choices=("auto", "online", "offline", "disabled"),
     )
     project: str = setting("stampede", "The project that the run appears in.")
     entity: str | None = setting(None, "The team or user; `null` is your default.")
@@ -59,7 +58,7 @@ class WandbConfig:
 class Config:
     """The run as a whole."""
 
-    name: str = setting("run", "Names the run's folder and its wandb run; by default the preset or file.")
+    name: str = setting("run", "Begins the default folder's name; by default the preset or file.")
     seed: int = setting(0, "Seeds the networks, the exploration and the environments.", low=0)
     run: RunConfig = field(default_factory=RunConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
@@ -86,9 +85,10 @@ class Key(NamedTuple):
 def defaults(algorithm: str) -> Config:
     """The configuration before any preset, for the algorithm of that name."""
     module = f"learner.{algorithm.lower()}" if algorithm.lower() in ALGORITHMS else algorithm
-    if module.isidentifier() and not importlib.util.find_spec(module):
-        raise BadInput(f"algorithm.name: there is no algorithm {algorithm}.{nearest(algorithm, ALGORITHMS)}")
-    found = getattr(import_module(module, "algorithm.name"), "Config", None)
+    try:
+        found = getattr(import_module(module, "algorithm.name"), "Config", None)
+    except BadInput:
+        raise BadInput(f"algorithm.name: there is no algorithm {algorithm}.{nearest(algorithm, ALGORITHMS)}") from None
     if not (isinstance(found, type) and issubclass(found, AlgorithmConfig)):
         raise BadInput(f"algorithm.name: {module} has no class Config that extends AlgorithmConfig.")
     return Config(algorithm=found(name=algorithm))

@@ -133,6 +133,17 @@ def test_an_encoder_that_depends_on_its_batch_stops_the_run():
         bench_for(model__encoder="tests.envs:BatchStatisticsEncoder", optimizer__lr=0.01).run(3)
 
 
+def test_a_budget_of_one_iteration_still_learns():
+    bench = bench_for(run__steps=10, optimizer__lr=0.01, optimizer__lr_end=0).run(1)
+    assert bench.learner.take_metrics()["lr"] == pytest.approx(0.01)
+
+
+def test_a_standardised_vector_is_not_scaled_a_second_time():
+    bench = bench_for(env="Sampled", kwargs={"observations": "sensors"}).run(2)
+    policy, seen = bench.learner.policy, bench.learner.feed.rollout.single_steps(0)
+    assert policy.torso.encoder(policy.observations(seen)).std() == pytest.approx(1, abs=0.2)
+
+
 def test_weights_carry_the_whole_policy():
     bench = bench_for("ppo-pendulum").run(2)
     twin = bench.plan.learner.make_policy()

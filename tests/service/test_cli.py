@@ -41,6 +41,8 @@ def stampede(capsys, monkeypatch, tmp_path):
         ("dqn-cartpole env.wrappers=[3]", "neither module:Wrapper nor"),
         ("dqn-cartpole env.id=Pendulum-v1", "DQN needs Discrete actions"),
         ("ppo-cartpole env.factory=tests.envs:Sampled env.kwargs.observations=text", "observation is a Text space"),
+        ("dqn-cartpole model.encoder=tests.envs:UnsavedProjectionEncoder", "give different features"),
+        ("dqn-cartpole env.factory=tests.envs:OldGym", "reset() must return (observation, info)"),
         ("dqn-cartpole actors.count=64", "needs at least 16.25 CPUs, but 2 are free"),
         ("dqn-cartpole actors.device=cuda", "actors.device=cuda needs a GPU"),
         ("dqn-cartpole replay.capacity=1e10", "GB of memory"),
@@ -64,6 +66,18 @@ def test_a_folder_in_use_is_refused_and_left_alone(stampede, tmp_path):
     code, _, error = stampede("train", "dqn-cartpole", f"run.dir={tmp_path}")
     assert (code, "is in use" in error) == (2, True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
+
+
+def test_a_file_that_would_hide_our_packages_is_named(stampede, tmp_path):
+    (tmp_path / "learner.py").touch()
+    code, _, error = stampede("train", "dqn-cartpole")
+    assert (code, "./learner.py would hide" in error) == (2, True)
+
+
+def test_the_folder_of_a_run_that_failed_to_start_can_be_used_again(stampede):
+    for _ in range(2):
+        with pytest.raises(AssertionError, match="Ray was started"):
+            stampede("train", "dqn-cartpole", "run.dir=again", "wandb.mode=disabled")
 
 
 def test_a_missing_extra_is_named(stampede, monkeypatch):

@@ -13,7 +13,7 @@ from actors.envs.spec import Spec
 from actors.envs.spec_json import spec_from_json, spec_to_json
 from actors.envs.vector import Envs
 from actors.errors import BadInput, RunFailure
-from tests.envs import SPACES, Echo, Masked
+from tests.envs import SPACES, Echo, Masked, Sampled
 
 
 def envs_of(count=2, **config):
@@ -62,6 +62,16 @@ def test_a_category_outside_its_space_is_reported():
     source._wrappers = [shifted]
     with pytest.raises(RunFailure, match=r"at reset: observation is outside Discrete\(16\)"):
         Envs(source, source.probe(), 1, 0, "a test")
+
+
+def rescaled_behind_the_spaces_back():
+    env = Sampled("gray")
+    return gym.wrappers.TransformObservation(env, lambda observation: observation / 255, env.observation_space)
+
+
+def test_values_that_the_spaces_type_cannot_hold_are_reported():
+    with pytest.raises(RunFailure, match="values that its space's type, uint8, cannot hold"):
+        envs_of(factory=f"{__name__}:rescaled_behind_the_spaces_back")
 
 
 class NoMoveLeft(Masked):

@@ -99,9 +99,12 @@ def test_the_queue_bounds_policy_lag_in_any_order_of_events(max_lag, events):
 def test_with_lag_actors_collect_while_the_learner_learns():
     for max_lag in (0, 1):
         queue = RolloutQueue(1, max_lag)
-        queue.insert(Chunk(0, 0, 1, {}))
-        queue.take()
-        assert queue.admits(0, version=0, spent=False) == bool(max_lag)
+        overlapped = []
+        for version in range(9):
+            queue.insert(Chunk(0, version, 1, {}))
+            queue.take()
+            overlapped += [version + 1] * queue.admits(0, version, spent=False)
+        assert overlapped == [3, 5, 6, 7, 9] * max_lag  # the others are for the log-prob check
 
 
 def test_the_exchange_holds_actors_until_there_are_weights_and_ends_on_a_whole_iteration():
