@@ -21,6 +21,9 @@ from actors.envs.spec import Spec
 from actors.policies.base import Policy
 from actors.tensors import Arrays, to_device, to_host
 
+DATASET = -1
+"""In place of an actor's index, for chunks of logged data."""
+
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 """The shape and type of each entry of a row."""
 

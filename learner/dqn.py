@@ -14,7 +14,7 @@ from actors.replay.sampler import Slices
 from actors.settings import setting
 from actors.tensors import Tensors, masked_mean
 from learner import losses
-from learner.algorithm import AlgorithmConfig, Tools, Update
+from learner.algorithm import Algorithm, AlgorithmConfig, Tools, Update
 from learner.optimizer import Adam
 from learner.target import Target
 
@@ -36,7 +36,7 @@ class Config(AlgorithmConfig):
     priority_eta: float = setting(0.9, "With memory: share of the largest error in a priority.", low=0, high=1)
     epsilon: EpsilonConfig = field(default_factory=EpsilonConfig)
 
-    def policy(self, spec: Spec, model: ModelConfig) -> QPolicy:
+    def policy(self, spec: Spec, model: ModelConfig) -> Policy:
         return QPolicy(spec, model, self.dueling, self.epsilon)
 
     def experience(self, model: ModelConfig) -> Slices:
@@ -46,14 +46,17 @@ class Config(AlgorithmConfig):
         ahead = self.sequence + self.n_step - 1
         return Slices(self.burn_in + ahead, left=self.burn_in, right=ahead - 1)
 
-    def build(self, policy: Policy, tools: Tools) -> "DQN":
+    def build(self, policy: Policy, tools: Tools) -> Algorithm:
         assert isinstance(policy, QPolicy)
         return DQN(self, policy, tools)
 
 
 class DQN(nn.Module):
-    def __init__(self, config: Config, policy: QPolicy, tools: Tools) -> None:
+    """With a `penalty` it is discrete CQL."""
+
+    def __init__(self, config: Config, policy: QPolicy, tools: Tools, penalty: float | None = None) -> None:
         super().__init__()
+        self.penalty = penalty
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(policy.network, self.optimizer, config.target_every, config.target_tau, tools.speedups)
@@ -73,20 +76,22 @@ class DQN(nn.Module):
         returns, discount, steps = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
         action, mask = action[:, : steps.shape[1]], mask[:, : steps.shape[1]]  # [B, K]
 
-        q, value_after = self._unroll(batch, steps) if recurrent else self._look_at_ends(batch)
+        values, value_after = self._unroll(batch, steps) if recurrent else self._look_at_ends(batch)
         if config.rescale_values:
             target = losses.squash(returns + discount * losses.unsquash(value_after))
         else:
             target = returns + discount * value_after
-        q = losses.pick(q, action)
+        q = losses.pick(values, action)
         loss = losses.td_loss(q - target, mask, batch["weight"], config.huber)
 
         errors = slice_error((q - target).detach(), mask, config.priority_eta)
-        return (
-            loss,
-            errors,
-            {"loss": loss.detach(), "q": masked_mean(q.detach(), mask), "td_error": errors.mean()},
-        )
+        metrics = {"q": masked_mean(q, mask), "td_error": errors.mean()}
+        if self.penalty is not None:
+            legal = only_legal(values, batch[MASK][:, :1] if MASK in batch else None)
+            gap = self.penalty * losses.conservative_gap(legal, q)[:, 0]
+            loss = loss + (batch["weight"] * gap).mean()
+            metrics["gap"] = gap.mean()
+        return loss, errors, {name: value.detach() for name, value in ({"loss": loss} | metrics).items()}
 
     def _look_at_ends(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         """Action values at the slice's first observation, [B, 1, A], and the value of its last, [B, 1]."""

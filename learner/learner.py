@@ -14,7 +14,7 @@ from actors.capture.graph import Captured, Speedups, preserved
 from actors.errors import RunFailure
 from actors.policies.base import Policy
 from actors.policies.weights import Weights
-from actors.replay.buffer import TablePlan
+from actors.replay.plan import TablePlan
 from actors.replay.store import Delivery
 from actors.seeds import derive_seed
 from actors.settings import DEVICES, setting
@@ -48,6 +48,7 @@ class LearnerPlan:
     optimizer: OptimizerConfig
     algorithm: AlgorithmConfig
     make_policy: Callable[[], Policy]
+    initial: Weights
     experience: TablePlan | RolloutPlan
     budget: Budget
     seed: int
@@ -65,6 +66,7 @@ class Learner:
         torch.manual_seed(derive_seed(plan.seed, "learner"))
 
         self.policy = plan.make_policy().to(device)
+        plan.initial.copy_into(self.policy)
         self.algorithm = plan.algorithm.build(self.policy, self._tools)
         self.feed: Feed
         if isinstance(plan.experience, RolloutPlan):
@@ -135,8 +137,7 @@ class Learner:
         batch = self._draw()
         metrics, finite, errors = self.algorithm.update(batch)
         if errors is not None:
-            self._score(batch, errors)
-            metrics |= {"importance": batch["weight"].mean()}
+            metrics |= self._score(batch, errors)
         self._add(metrics, finite)
         return metrics
 

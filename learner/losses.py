@@ -96,3 +96,11 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | N
     if clip is not None:
         loss = torch.maximum(loss, (old_value + (value - old_value).clamp(-clip, clip) - target).square())
     return loss / 2
+
+
+def conservative_gap(values: Tensor, data_value: Tensor, temperature: float = 1.0) -> Tensor:
+    """How far a soft maximum over actions exceeds the data's action (Kumar et al. 2020). [..., A], [...] -> [...].
+
+    For drawn actions, `values` are their values less their log-densities.
+    """
+    return temperature * (values / temperature).logsumexp(-1) - data_value

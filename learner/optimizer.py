@@ -1,7 +1,7 @@
 """Adam for captured updates: one flat buffer, a schedule and a skip that are both decided on the device."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,6 +68,25 @@ class Adam(nn.Module):
         lr = self.clock.anneal(config.lr, config.lr_end)
         self.weights.addcdiv_(self.mean * (-lr * taken / mean_bias), (self.square / square_bias).sqrt() + config.eps)
         return Descent(finite, norm, lr)
+
+
+def step_together(optimizers: Sequence[Adam], speedups: Speedups) -> Callable[[Tensor], Descent]:
+    """One step of several optimizers down one loss: a single backward pass, and either all move or none.
+
+    The result describes the first optimizer's step.
+    """
+
+    @speedups.compile
+    def descend(loss: Tensor, gradients: Sequence[Tensor]) -> Descent:
+        guard = loss + torch.linalg.vector_norm(torch.cat([part.flatten() for part in gradients]))
+        descents = []
+        for optimizer in optimizers:
+            own, gradients = gradients[: len(optimizer.trained)], gradients[len(optimizer.trained) :]
+            descents.append(optimizer.descend(guard, own, None))
+        return descents[0]
+
+    trained = [parameter for optimizer in optimizers for parameter in optimizer.trained]
+    return lambda loss: descend(loss.detach(), torch.autograd.grad(loss, trained, materialize_grads=True))
 
 
 def flat_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:

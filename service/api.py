@@ -8,10 +8,11 @@ from actors.errors import BadInput, RunFailure
 from actors.evaluation import Score
 from actors.player import Player
 from service.config.load import load_config
+from service.record import record
 from service.run_folder import Summary
 from service.trained import evaluate, open_policy
 
-__all__ = ["BadInput", "Player", "RunFailure", "Score", "Summary", "evaluate", "load_policy", "train"]
+__all__ = ["BadInput", "Player", "RunFailure", "Score", "Summary", "evaluate", "load_policy", "record", "train"]
 
 
 def train(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Summary:

@@ -60,6 +60,27 @@ def evaluate(
 
 
 @app.command()
+def record(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    steps: Annotated[float, typer.Option(min=1, max=1e12, metavar="N")],
+    output: Annotated[str, typer.Option(help="A new folder, or a Minari id such as cartpole/mine-v0.")],
+    epsilon: Annotated[
+        list[float] | None, typer.Option(help="Share of random actions. If repeated, episodes take turns.")
+    ] = None,
+    noise: Annotated[float, typer.Option(help="Gaussian noise on Box actions whose bounds are -1 and 1.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    policy: Annotated[str, typer.Option(metavar="best|latest")] = "best",
+) -> None:
+    """Write a run's play as a Minari dataset."""
+    from service import record as recording
+
+    if not steps.is_integer():
+        raise BadInput(f"--steps must be a whole number, not {steps}.")
+    folder = recording.record(run, int(steps), output, epsilon or [0.0], noise, seed, policy)
+    print(f"Recorded {steps:,.0f} steps in {folder}")
+
+
+@app.command()
 def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
     """List the presets, or print one in full."""
     from service.config import load

@@ -16,6 +16,7 @@ _SHOWN = {
     "steps_per_second": "{:,.0f} steps/s",
     "train/return": "return {:,.1f}",
     "eval/return": "eval {:,.1f}",
+    "dataset/return": "data {:,.1f}",
 }
 
 
@@ -44,13 +45,21 @@ class Display:
         if not self._live:
             self.say(text)
 
+    def count(self, what: str, done: int, total: int) -> None:
+        line = f"{what}: {done:,} of {total:,}"
+        self._bar.update(self._task, description=line, total=total, completed=done)
+        self._print_now_and_then(line)
+
     def show(self, row: Mapping[str, float], progress: float) -> None:
         self._latest |= row
         line = "  ".join(form.format(self._latest[key]) for key, form in _SHOWN.items() if key in self._latest)
         self._bar.update(self._task, description=line, total=1, completed=progress)
+        self._print_now_and_then(f"{row['seconds']:6.0f} s  {line}")
+
+    def _print_now_and_then(self, line: str) -> None:
         if not self._live and time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
-            self.say(f"{row['seconds']:6.0f} s  {line}")
+            self.say(line)
 
     @property
     def _live(self) -> bool:

@@ -50,8 +50,10 @@ class Journal:
         if score.return_mean >= max(self._returns, default=score.return_mean):
             self.save("best", weights)
         self._returns.append(score.return_mean)
+        dataset = self._plan.dataset
         self._write(
-            {
+            ({"dataset/return": dataset.mean_return} if dataset else {})
+            | {
                 "eval/return": score.return_mean,
                 "eval/return_std": score.return_std,
                 "eval/length": score.length_mean,
@@ -90,6 +92,7 @@ class Journal:
             *progress.rates,
             self._returns[-1] if self._returns else None,
             max(self._returns, default=None),
+            self._plan.dataset.mean_return if self._plan.dataset else None,
         )
         self._folder.write_summary(summary)
         self._tracker.finish(asdict(summary))

@@ -4,7 +4,6 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from actors.chunks import layout_of, row_bytes
 from actors.collector import ActorsConfig, Collector
@@ -13,85 +12,92 @@ from actors.envs.spec import Spec
 from actors.errors import BadInput
 from actors.evaluation import EvalConfig, Evaluation
 from actors.policies.base import Policy
-from actors.replay.buffer import TablePlan
+from actors.policies.weights import Weights
+from actors.replay.blend import Logged
+from actors.replay.plan import ReplayConfig, TablePlan
 from learner.budget import Budget
+from learner.datasets.dataset import Dataset
 from learner.learner import LearnerPlan
 from learner.rollout import RolloutPlan, Rollouts
 from service import placement
 from service.config.schema import Config
 from service.placement import Resources, Share
+from service.task import Task
 
 
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with counts and devices filled in
-    source: EnvSource
+    source: EnvSource | None
     spec: Spec
+    dataset: Dataset | None
     learner: LearnerPlan
     actor_share: Share
     learner_share: Share
 
     def make_collector(self, index: int) -> Callable[[], Collector]:
+        assert self.source
         config, whole = self.config, isinstance(self.learner.experience, RolloutPlan)
         return functools.partial(
             _collector, config.actors, index, self.source, self.learner.make_policy, config.seed, whole
         )
 
     def make_evaluation(self) -> Callable[[], Evaluation]:
+        assert self.source
         return functools.partial(_evaluation, self.config.eval, self.source, self.learner.make_policy)
-
-
-class Task(NamedTuple):
-    """What the config asks to be learnt, whatever the cluster."""
-
-    source: EnvSource
-    make_policy: Callable[[], Policy]
-    policy: Policy
-
-
-def inspect_task(config: Config) -> Task:
-    """Imports the user's code, and tries the environment and the network once."""
-    source = EnvSource(config.env)
-    make_policy = functools.partial(config.algorithm.policy, source.probe(), config.model)
-    return Task(source, make_policy, make_policy())
 
 
 def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     config = copy.deepcopy(config)
     actors, learner = config.actors, config.learner
-    actors.count = placement.actor_count(actors.count, resources)
-    actors.device = placement.device(actors.device, "actors.device", resources)
+    offline = task.dataset is not None and config.dataset.offline_updates is None
+    actors.count = 0 if offline else placement.actor_count(actors.count, resources)
+    actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources)
     learner.device = placement.device(learner.device, "learner.device", resources)
     cpus = placement.cpu_share(actors.count, resources)
     gpu_actors = actors.count if actors.device == "cuda" else 0
     actor_gpus, learner_gpus = placement.gpu_shares(gpu_actors, learner.device == "cuda", resources)
 
-    source, make_policy, policy = task
-    experience = _experience(config, policy, actors.count, resources)
-    budget = Budget(config.run.steps, config.run.updates, config.run.seconds)
+    learning = LearnerPlan(
+        learner,
+        config.optimizer,
+        config.algorithm,
+        task.make_policy,
+        Weights.of(task.policy, 0),
+        _experience(config, task, actors.count, resources),
+        Budget(config.run.steps, config.run.updates, config.run.seconds),
+        config.seed,
+    )
     return Plan(
         config,
-        source,
-        policy.spec,
-        LearnerPlan(learner, config.optimizer, config.algorithm, make_policy, experience, budget, config.seed),
+        task.source,
+        task.policy.spec,
+        task.dataset,
+        learning,
         Share(cpus, actor_gpus),
         Share(cpus, learner_gpus),
     )
 
 
-def _experience(config: Config, policy: Policy, actors: int, resources: Resources) -> TablePlan | RolloutPlan:
-    wanted = config.algorithm.experience(config.model)
-    sizes = (
-        layout_of(policy),
-        policy.spec.frames,
-        actors,
-        config.actors.envs,
-        config.actors.chunk,
-        config.learner.batch_size,
-    )
+def _experience(config: Config, task: Task, actors: int, resources: Resources) -> TablePlan | RolloutPlan:
+    wanted, batch_size = config.algorithm.experience(config.model), config.learner.batch_size
+    rows = layout_of(task.policy), task.policy.spec.frames
+    sizes = actors, config.actors.envs, config.actors.chunk, batch_size
     if isinstance(wanted, Rollouts):
-        return _check_rollouts(RolloutPlan(wanted, *sizes), resources)
-    return _check_table(TablePlan(config.replay, wanted, *sizes), config, resources)
+        return _check_rollouts(RolloutPlan(wanted, *rows, *sizes), resources)
+
+    per_batch = round(config.dataset.share * batch_size)
+    logged = Logged(task.dataset.rows, config.dataset.offline_updates, per_batch) if task.dataset else None
+    if actors:
+        table = TablePlan(config.replay, wanted, *rows, *sizes, logged)
+        _check_playable(table, config)
+    else:  # nothing is played, so the table for it is a token
+        unlimited = ReplayConfig(slack=batch_size, mirror=config.replay.mirror)
+        table = TablePlan(unlimited, wanted, *rows, 1, 1, 1, batch_size, logged).smallest()
+    copies = 2 if config.replay.mirror and config.learner.device == "cpu" else 1
+    remedy = "replay.capacity, or use less data" if logged else "replay.capacity"
+    placement.check_memory("The replay table", copies * table.bytes, resources, remedy)
+    return table
 
 
 def _check_rollouts(plan: RolloutPlan, resources: Resources) -> RolloutPlan:
@@ -103,16 +109,13 @@ def _check_rollouts(plan: RolloutPlan, resources: Resources) -> RolloutPlan:
     return plan
 
 
-def _check_table(table: TablePlan, config: Config, resources: Resources) -> TablePlan:
+def _check_playable(table: TablePlan, config: Config) -> None:
     table.check()
-    copies = 2 if config.replay.mirror and config.learner.device == "cpu" else 1
-    placement.check_memory("The replay table", copies * table.bytes, resources, "replay.capacity")
     if config.run.steps is not None and config.run.steps <= config.replay.warmup:
         raise BadInput(
-            f"run.steps={config.run.steps} would end the run before its first update, which waits for "
+            f"run.steps={config.run.steps} would end the run before its first update on played steps, which waits for "
             f"replay.warmup={config.replay.warmup} steps."
         )
-    return table
 
 
 def _collector(

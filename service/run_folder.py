@@ -30,6 +30,7 @@ class Summary:
     updates_per_second: float
     eval_return: float | None  # of the last evaluation
     best_eval_return: float | None
+    dataset_return: float | None
 
 
 class RunFolder:

@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from actors.chunks import DATASET, Chunk
 from actors.evaluation import Score
 from actors.policies.weights import Weights
 from actors.remote import Actor, Evaluator
@@ -35,6 +36,7 @@ class Supervisor:
     def run(self) -> tuple[str, str]:
         """Returns the run's status and the reason for it."""
         self._start()
+        self._pour_dataset()
         if not self._signal:
             self._train()
             self._finish()
@@ -44,8 +46,8 @@ class Supervisor:
         plan, actors = self._plan, self._config.actors
         self._exchange = _launch(Exchange, Share(), actors.envs * actors.chunk, self._config.run.steps)
         self._learner = _launch(LearnerShell, plan.learner_share)
-        self._actors = {f"actor {index}": _launch(Actor, plan.actor_share) for index in range(actors.count or 1)}
-        self._evaluator = _launch(Evaluator, Share())
+        self._actors = {f"actor {index}": _launch(Actor, plan.actor_share) for index in range(actors.count or 0)}
+        self._evaluator: Any = _launch(Evaluator, Share()) if plan.source else None
 
         def announce(feed: str) -> None:
             self._display.say(f"The learner ({self._config.learner.device}) draws from {feed}.")
@@ -53,9 +55,19 @@ class Supervisor:
         self._calls.add("learner", self._learner.start.remote(plan.learner, self._exchange), announce)
         for index, (role, actor) in enumerate(self._actors.items()):
             self._calls.add(role, actor.start.remote(plan.make_collector(index), self._exchange))
-        self._calls.add("evaluator", self._evaluator.start.remote(plan.make_evaluation()))
+        if self._evaluator:
+            self._calls.add("evaluator", self._evaluator.start.remote(plan.make_evaluation()))
         while self._calls and not self._signal:
             self._calls.poll()
+
+    def _pour_dataset(self) -> None:
+        """Each piece is dropped here once the replay actor has it."""
+        dataset, poured = self._plan.dataset, 0
+        while dataset and dataset.pieces and not self._signal:
+            rows = dataset.pieces.popleft()
+            self._calls.add("replay actor", self._exchange.pour.remote(Chunk(DATASET, 0, 0, rows)))
+            self._drain()
+            self._display.count("loading rows", poured := poured + len(rows["step"]), dataset.rows)
 
     def _train(self) -> None:
         config, began = self._config, time.monotonic()
@@ -66,7 +78,7 @@ class Supervisor:
                 self._keep_working(role, actor, self._journal.add_actor)
 
         next_log, next_save = began + config.run.log_seconds, began + config.checkpoint.every_seconds
-        self._next_evaluation = began + config.eval.every_seconds
+        self._next_evaluation = began + config.eval.every_seconds if self._evaluator else math.inf
         while not self._stopping:
             self._calls.poll()
             now = time.monotonic()
@@ -93,12 +105,13 @@ class Supervisor:
         self._calls.add("learner", self._learner.final_weights.remote(), keep)
         self._drain()
         self._calls.add("replay actor", self._exchange.metrics.remote(), self._log)
-        if self._limit != "run.target_return" and not self._signal:
+        if self._evaluator and self._limit != "run.target_return" and not self._signal:
             self._display.status("evaluating the final policy")
             self._evaluate(final[0], wanted=lambda: not self._signal)
         self._drain()
         for role, handle in {**self._actors, "evaluator": self._evaluator}.items():
-            self._calls.add(role, handle.close.remote())
+            if handle:
+                self._calls.add(role, handle.close.remote())
         self._drain()
 
     @property

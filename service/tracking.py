@@ -74,7 +74,7 @@ class Tracker:
         else:
             self._say(f"wandb: {run.url}")
         # wandb's own step must never go back, so charts use our counter instead.
-        run.define_metric("*", step_metric="env_steps")
+        run.define_metric("*", step_metric="updates" if self._config.dataset.path else "env_steps")
         for row in iter(self._rows.get, None):
             run.log(dict(row or {}))
         run.summary.update(dict(self._summary))

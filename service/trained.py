@@ -35,11 +35,18 @@ def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
     return config, policy
 
 
+def environment_of(config: Config, policy: Policy) -> EnvSource:
+    if not (config.env.id or config.env.factory):
+        raise BadInput("This run learnt from data alone. To play it, set env.id in its config.yaml.")
+    source = EnvSource(config.env)
+    if not (spec := source.probe()).fits(policy.spec):
+        raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
+    return source
+
+
 def evaluate(run: str | Path, episodes: int = 100, seed: int = 0, which: str = "best") -> Score:
     """Plays episodes that neither training nor its evaluations have seen."""
     config, policy = open_policy(run, which)
-    source = EnvSource(config.env)
-    if (spec := source.probe()) != policy.spec:
-        raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
+    source = environment_of(config, policy)
     with contextlib.closing(Evaluation(dataclasses.replace(config.eval, episodes=episodes), source, policy)) as play:
         return play.score(seed)

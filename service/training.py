@@ -11,9 +11,10 @@ from service import cluster
 from service.config.schema import Config
 from service.display import Display
 from service.journal import Journal
-from service.plan import Plan, inspect_task, plan_run
+from service.plan import Plan, plan_run
 from service.run_folder import RunFolder, Summary
 from service.supervisor import Supervisor
+from service.task import inspect_task
 
 
 def run_training(config: Config) -> Summary:
@@ -21,15 +22,15 @@ def run_training(config: Config) -> Summary:
     cluster.check_usable()
     if config.run.dir:
         RunFolder(config.run.dir).check_free()
-    task, address = inspect_task(config), cluster.address()
-    if config.model.encoder:
-        check_user_encoder(task.policy.spec, config.model.encoder)
     with contextlib.ExitStack() as stack:
+        display = stack.enter_context(Display())
+        task, address = inspect_task(config, display.count), cluster.address()
+        if config.model.encoder:
+            check_user_encoder(task.policy.spec, config.model.encoder)
         # An embedded cluster starts only once nothing is left to refuse.
         resources = stack.enter_context(cluster.joined(address)) if address else cluster.machine()
         plan = plan_run(config, task, resources)
         folder = RunFolder.claim(config)
-        display = stack.enter_context(Display())
         display.say(_introduction(plan, folder))
         journal = Journal(plan, folder, display, began)
         supervisor = Supervisor(plan, journal, display)
@@ -47,11 +48,19 @@ def run_training(config: Config) -> Summary:
 
 
 def _introduction(plan: Plan, folder: RunFolder) -> str:
-    actors = plan.config.actors
-    return (
-        f"Training {plan.config.algorithm.name} on {plan.source.name}: {plan.spec}\n"
-        f"Actors ({actors.device}): {actors.count}, with {actors.envs} environments each. Folder: {folder.path}"
-    )
+    config, dataset = plan.config, plan.dataset
+    lines = [f"Training {config.algorithm.name} on {plan.source.name if plan.source else 'data alone'}: {plan.spec}"]
+    if dataset:
+        offline = config.dataset.offline_updates
+        lines.append(
+            f"Dataset: {dataset.steps:,} steps, {dataset.episodes:,} finished episodes, mean return "
+            f"{dataset.mean_return:,.1f}. Offline {'throughout' if offline is None else f'for {offline:,} updates'}."
+        )
+    if config.actors.count:
+        lines.append(
+            f"Actors ({config.actors.device}): {config.actors.count}, with {config.actors.envs} environments each."
+        )
+    return "\n".join([*lines, f"Folder: {folder.path}"])
 
 
 @contextlib.contextmanager

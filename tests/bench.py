@@ -6,10 +6,14 @@ from unittest import mock
 import torch
 
 from actors.capture.graph import Speedups
+from actors.chunks import DATASET, Chunk
 from learner.learner import Learner
 from service.config.load import load_config
 from service.placement import Resources
-from service.plan import inspect_task, plan_run
+from service.plan import plan_run
+from service.policy_file import encode_policy
+from service.run_folder import RunFolder
+from service.task import inspect_task
 
 SMALL = {
     "model.hidden": [16],
@@ -60,6 +64,8 @@ class Bench:
         self.collectors = [collector_for(plan, speedups, index) for index in range(plan.config.actors.count)]
         self.store = self.learner.feed.make_store()
         self.weights = self.learner.publish()
+        for rows in plan.dataset.pieces if plan.dataset else ():
+            self.store.insert(Chunk(DATASET, 0, 0, rows))
 
     def collect(self):
         for collector in self.collectors:
@@ -67,7 +73,7 @@ class Bench:
             self.store.insert(collector.collect())
 
     def learn(self):
-        while delivery := self.store.take():
+        while not self.learner.finished and (delivery := self.store.take()):
             self.learner.learn(delivery)
             if feedback := self.learner.feed.feedback():
                 self.store.give_back(feedback)
@@ -87,3 +93,10 @@ def state_of(module):
 
 def assert_same_state(actual, expected, **tolerance):
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance or {"rtol": 0, "atol": 0})
+
+
+def saved_run(path, *args, **overrides):
+    bench = Bench(plan_for(*args, run__dir=str(path), **overrides)).run(2)
+    folder = RunFolder.claim(bench.plan.config)
+    folder.save_policy("latest", encode_policy(bench.weights, bench.plan.spec))
+    return bench, folder

@@ -218,3 +218,14 @@ class NestedEncoder(nn.Module):
     def forward(self, observation):
         assert observation["z"].dtype == torch.int64
         return torch.cat([observation["arm"][0], observation["eye"].mean((1, 2)), observation["z"][:, None]], 1)
+
+
+class Lookup(nn.Module):
+    """Action values from a table, by the observation's first number."""
+
+    def __init__(self, table):
+        super().__init__()
+        self.table = torch.tensor(table)
+
+    def forward(self, seen, memory, bf16):
+        return self.table[seen["observation"][..., 0].long()], None

@@ -93,6 +93,10 @@ class Spec:
 
         return build(self.observations, OBSERVATION)
 
+    def fits(self, other: "Spec") -> bool:
+        """Whether a policy for one can play the other. The bounds of observations do not matter."""
+        return self.actions == other.actions and str(self) == str(other)
+
     def __eq__(self, other: object) -> bool:
         fields = ("observations", "actions", "masked", "frames")
         return isinstance(other, Spec) and all(getattr(self, f) == getattr(other, f) for f in fields)

@@ -89,16 +89,14 @@ class Categorical(Distribution):
         return torch.where(self.exists, outputs[..., self.index], _IMPOSSIBLE)
 
 
-class _Continuous(Distribution):
+class Bounds(nn.Module):
     """Maps [-1, 1] onto each element of a Box that has both bounds; the others keep their own scale."""
 
-    def __init__(self, space: spaces.Box, needs_bounds: bool) -> None:
+    def __init__(self, space: spaces.Box) -> None:
         super().__init__()
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
-        if needs_bounds and not bounded.all():
-            raise BadInput(f"tanh_normal and beta need finite action bounds, not {space}. Use normal.")
-        self.shape, self.size = space.shape, len(low)
+        self.shape, self.size, self.finite = space.shape, len(low), bool(bounded.all())
         self.whole = not np.issubdtype(space.dtype or float, np.floating)
         # An element with one bound starts out around that bound, or around 0 if 0 is allowed.
         ends = np.where(bounded, [low, high], np.clip(0, low, high) + np.array([[-1], [1]]))
@@ -110,6 +108,19 @@ class _Continuous(Distribution):
         self.low, self.high = constant(low), constant(high)
         self.centre, self.radius = constant(ends.mean(0)), constant((ends[1] - ends[0]) / 2)
 
+    def forward(self, unit: Tensor) -> Tensor:
+        command = (self.centre + self.radius * unit).clamp(self.low, self.high)
+        return (command.round() if self.whole else command).reshape(-1, *self.shape)
+
+
+class _Continuous(Distribution):
+    def __init__(self, space: spaces.Box, needs_bounds: bool) -> None:
+        super().__init__()
+        self.bounds = Bounds(space)
+        self.size = self.bounds.size
+        if needs_bounds and not self.bounds.finite:
+            raise BadInput(f"tanh_normal and beta need finite action bounds, not {space}. Use normal.")
+
     def unit(self, action: Tensor) -> Tensor:
         return action
 
@@ -117,8 +128,7 @@ class _Continuous(Distribution):
         return (self.unit(action) - self.unit(best)).abs().mean(-1)
 
     def command(self, action: Tensor) -> Tensor:
-        command = (self.centre + self.radius * self.unit(action)).clamp(self.low, self.high)
-        return (command.round() if self.whole else command).reshape(-1, *self.shape)
+        return self.bounds(self.unit(action))
 
 
 class Normal(_Continuous):
@@ -136,8 +146,7 @@ class Normal(_Continuous):
         return outputs
 
     def log_prob(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> Tensor:
-        distance = (action - outputs) / self.log_std.exp()
-        return -(distance.square() / 2 + self.log_std + _HALF_LOG_2_PI).sum(-1)
+        return gaussian_log_prob((action - outputs) / self.log_std.exp(), self.log_std)
 
     def entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return (self.log_std + 0.5 + _HALF_LOG_2_PI).sum().expand(outputs.shape[:-1])
@@ -198,6 +207,11 @@ def distribution_for(space: Space, kind: str, std: float) -> Distribution:
     if kind == "beta":
         return Beta(space)
     return TanhNormal(space, std) if kind == "tanh_normal" else Normal(space, std)
+
+
+def gaussian_log_prob(distance: Tensor, log_std: Tensor) -> Tensor:
+    """Of a point `distance` standard deviations from the mean, summed over the last axis."""
+    return -(distance.square() / 2 + log_std + _HALF_LOG_2_PI).sum(-1)
 
 
 def log_tanh_slope(x: Tensor) -> Tensor:

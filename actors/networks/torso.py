@@ -15,7 +15,7 @@ from actors.networks.user_encoder import UserEncoder
 from actors.settings import setting
 from actors.tensors import Tensors, to_device
 
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
 
 
 @dataclass
@@ -23,7 +23,7 @@ class ModelConfig:
     """The network."""
 
     hidden: list[int] = setting([256, 256], "Widths of the layers after the encoder.", low=1, high=16_384)
-    activation: str = setting("relu", "After each of those layers.", choices=tuple(_ACTIVATIONS))
+    activation: str = setting("relu", "After each of those layers.", choices=tuple(ACTIVATIONS))
     encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
     memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))
     memory_size: int = setting(128, "Width of that core.", low=1, high=4096)
@@ -38,7 +38,7 @@ class Torso(nn.Module):
         self.width = _output_width(self.encoder, spec)
         self.layers = nn.Sequential()
         for width in config.hidden:
-            self.layers.extend([nn.Linear(self.width, width), _ACTIVATIONS[config.activation]()])
+            self.layers.extend([nn.Linear(self.width, width), ACTIVATIONS[config.activation]()])
             self.width = width
         self.memory = None
         self.memory_size = 0
@@ -54,7 +54,7 @@ class Torso(nn.Module):
         """
         step = seen["step"]
         rows = {key: seen[key].reshape(-1, *shape) for key, shape in self.shapes.items()}
-        with _precision(step.device, bf16):
+        with precision(step.device, bf16):
             features = self.layers(self.encoder(rows)).float()
         if self.memory is not None:
             first = step.reshape(step.shape[0], -1) == 0
@@ -62,7 +62,7 @@ class Torso(nn.Module):
         return features.reshape(*step.shape, -1), state
 
 
-def _precision(device: torch.device, bf16: bool) -> contextlib.AbstractContextManager[object]:
+def precision(device: torch.device, bf16: bool) -> contextlib.AbstractContextManager[object]:
     # Autocast's cache would keep the cast weights of the moment of capture.
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if bf16 else contextlib.nullcontext()
 

@@ -58,5 +58,8 @@ class Policy(nn.Module, ABC):
     def command(self, action: Tensor) -> Tensor:
         """`action` in the environment's own shape and units."""
 
+    def calibrate(self, rows: Tensors) -> None:
+        """Sees each piece of a dataset before training, to take statistics from it."""
+
     def blank_memory(self, count: int) -> Tensor | None:
         return self.clock.progress.new_zeros(count, self.memory_size) if self.memory_size else None

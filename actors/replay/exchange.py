@@ -47,6 +47,10 @@ class Exchange:
         """Called by the learner before all else: the store depends on what fits on its device."""
         self._store = make_store()
 
+    async def pour(self, chunk: Chunk) -> None:
+        """Takes a piece of a dataset. All pieces come before any work."""
+        self._store.insert(chunk)
+
     async def next_turn(self, actor: int, version: int, chunk: Chunk | None) -> Turn | None:
         """Takes the chunk of `actor`'s last turn, and waits a while for its next."""
         if chunk is not None:

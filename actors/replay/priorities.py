@@ -57,8 +57,11 @@ class SumTree(nn.Module):
 
 
 def importance_weights(priority: Tensor, beta: Tensor) -> Tensor:
-    """(N * P(i)) ** -beta, scaled so that the largest weight in the batch is 1. [B] -> [B]."""
-    return (priority.min() / priority) ** beta
+    """(N * P(i)) ** -beta, scaled so that the largest weight in the batch is 1. [B] -> [B].
+
+    An infinite priority marks a slice that was drawn uniformly, and so has the weight 1.
+    """
+    return torch.where(priority.isinf(), 1, (priority.min() / priority) ** beta)
 
 
 def slice_error(errors: Tensor, mask: Tensor, eta: float) -> Tensor:

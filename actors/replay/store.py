@@ -15,6 +15,7 @@ class Delivery:
     updates: int = 0  # granted; a queue leaves the number to the learner
     chunks: list[Chunk] = field(default_factory=list)  # new steps, for a learner that keeps its own copy
     batches: Arrays = field(default_factory=dict)  # [updates, batch, ...], for one that does not
+    offline: bool = False  # the updates are to draw from the dataset alone
 
 
 class Store(Protocol):

@@ -36,8 +36,9 @@ class Feed(nn.Module, ABC):
     @abstractmethod
     def draw(self) -> Tensors: ...
 
-    def score(self, batch: Tensors, errors: Tensor) -> None:
-        """Takes the errors of the batch just drawn."""
+    def score(self, batch: Tensors, errors: Tensor) -> Tensors:
+        """Takes the errors of the batch just drawn, and returns metrics of the draw."""
+        return {}
 
     def conclude(self) -> Tensors:
         """Ends a block of updates. Returns scalars to be read along with the block's metrics."""

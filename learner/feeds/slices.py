@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from actors.chunks import made_up_rows
 from actors.errors import BadInput
 from actors.policies.base import Clock, Policy
-from actors.replay.buffer import ReplayBuffer, TablePlan
+from actors.replay.buffer import ReplayBuffer
+from actors.replay.plan import TablePlan
 from actors.replay.priorities import importance_weights
 from actors.replay.sampler import SliceSampler
 from actors.replay.store import Delivery
@@ -30,26 +31,31 @@ class MirrorFeed(Feed):
         super().__init__()
         self.plan, self.clock, self.device = plan, clock, device
         self.make_store = functools.partial(ReplayBuffer, plan, mirrored=True)
-        self.sampler = plan.sampler(device)
+        self.blend = plan.blend(device)
+        self.sampler = self.blend.played
         self._sent = self.sampler.tree.leaves.clone()
         self._sent_at = time.monotonic()
 
     def rehearse(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
-        _fill(self.sampler, self.plan, policy, rng)
+        for sampler in filter(None, (self.sampler, self.blend.dataset)):
+            _fill(sampler, policy, rng)
 
     def forget(self) -> None:
-        self.sampler.clear()
+        for sampler in filter(None, (self.sampler, self.blend.dataset)):
+            sampler.clear()
 
     def load(self, delivery: Delivery) -> int:
         for chunk in delivery.chunks:
-            self.sampler.insert(chunk.actor * self.plan.envs, to_device(chunk.rows, self.device))
+            self.blend.insert(chunk)
+        self.blend.offline.fill_(delivery.offline)
         return delivery.updates
 
     def draw(self) -> Tensors:
-        return _weighted(self.sampler.draw(self.plan.batch_size), self.plan, self.clock)
+        return _weighted(self.blend.draw(), self.plan, self.clock)
 
-    def score(self, batch: Tensors, errors: Tensor) -> None:
+    def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.sampler.update(batch["id"], errors)
+        return _describe(batch, self.plan)
 
     def feedback(self) -> Arrays:
         """Now and then, the priorities that have changed. The replay actor only keeps them for the record."""
@@ -77,7 +83,7 @@ class ServedFeed(Feed):
 
     def rehearse(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
         sampler = self.plan.smallest().sampler(self.device)
-        _fill(sampler, self.plan, policy, rng)
+        _fill(sampler, policy, rng)
         drawn = sampler.draw(self.errors.numel())
         self.block = {key: value.unflatten(0, self.errors.shape).contiguous() for key, value in drawn.items()}
 
@@ -93,9 +99,10 @@ class ServedFeed(Feed):
         batch = {key: value.index_select(0, self.cursor)[0] for key, value in self.block.items()}
         return _weighted(batch, self.plan, self.clock)
 
-    def score(self, batch: Tensors, errors: Tensor) -> None:
+    def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.errors.index_copy_(0, self.cursor, errors[None])
         self.cursor.copy_((self.cursor + 1) % len(self.errors))
+        return _describe(batch, self.plan)
 
     def feedback(self) -> Arrays:
         loaded, self._loaded = self._loaded, 0
@@ -121,8 +128,13 @@ def _weighted(batch: Tensors, plan: TablePlan, clock: Clock) -> Tensors:
     return batch | {"weight": importance_weights(batch["priority"], beta)}
 
 
-def _fill(sampler: SliceSampler, plan: TablePlan, policy: Policy, rng: np.random.Generator) -> None:
+def _describe(batch: Tensors, plan: TablePlan) -> Tensors:
+    share = {"dataset_share": (batch["id"] < 0).float().mean()} if plan.logged else {}
+    return share | {"importance": batch["weight"].mean()}
+
+
+def _fill(sampler: SliceSampler, policy: Policy, rng: np.random.Generator) -> None:
     """One made-up row at a time, since a lane may have room for little more than one slice."""
-    rows = to_device(made_up_rows(policy, sampler.ahead + 8, min(plan.envs, 8), rng), sampler.table.device)
+    rows = to_device(made_up_rows(policy, sampler.ahead + 8, min(sampler.table.lanes, 8), rng), sampler.table.device)
     for row in range(len(rows["step"])):
         sampler.insert(0, {key: value[row : row + 1] for key, value in rows.items()})

@@ -96,7 +96,7 @@ def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
         if outer := [name for name in known if entry.key.startswith(f"{name}.")]:
             raise BadInput(f"{entry.origin}{outer[0]} has no keys inside it. A list's entries begin with a dash.")
         if entry.origin.startswith(str(PRESETS)):
-            name = typed.algorithm.name
+            name = known["algorithm.name"].default
             raise BadInput(f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}.")
         same_ending = [name for name in known if name.endswith("." + entry.key.rpartition(".")[2])]
         hint = nearest(entry.key, same_ending) or nearest(entry.key, known)
@@ -126,9 +126,11 @@ def _convert(entry: Entry, key: Key) -> Any:
             raise ValueError
         return _scalar(entry.node.value, key.type, key)
     value = free_value(entry)
+    element = typing.get_args(key.type)[-1]
+    if element is not Any and not isinstance(value, list):
+        value = [value]  # a list of one, written without brackets
     if not isinstance(value, container):
         raise ValueError
-    element = typing.get_args(key.type)[-1]
     return value if element is Any else [_scalar(str(item), element, key) for item in value]
 
 

@@ -11,13 +11,14 @@ from actors.envs.source import EnvConfig
 from actors.errors import BadInput, nearest
 from actors.evaluation import EvalConfig
 from actors.networks.torso import ModelConfig
-from actors.replay.buffer import ReplayConfig
+from actors.replay.plan import ReplayConfig
 from actors.settings import Setting, import_module, setting
 from learner.algorithm import AlgorithmConfig
+from learner.datasets.config import DatasetConfig
 from learner.learner import LearnerConfig
 from learner.optimizer import OptimizerConfig
 
-ALGORITHMS = ("dqn", "ppo")
+ALGORITHMS = ("dqn", "ppo", "cql")
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Config:
     seed: int = setting(0, "Seeds the networks, the exploration and the environments.", low=0)
     run: RunConfig = field(default_factory=RunConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     algorithm: AlgorithmConfig
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)

@@ -5,17 +5,7 @@ from torch import nn
 from actors.tensors import to_device
 from learner import losses
 from tests.bench import Bench, learner_for, plan_for
-
-
-class Lookup(nn.Module):
-    """Action values from a table, by the observation's first number."""
-
-    def __init__(self, table):
-        super().__init__()
-        self.table = torch.tensor(table)
-
-    def forward(self, seen, memory, bf16):
-        return self.table[seen["observation"][..., 0].long()], None
+from tests.envs import Lookup
 
 
 def dqn_with_tables(**config):

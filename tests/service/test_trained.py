@@ -11,16 +11,8 @@ from actors.errors import BadInput
 from actors.evaluation import EvalConfig, Evaluation
 from actors.seeds import derive_seed
 from service.api import evaluate, load_policy
-from service.policy_file import encode_policy
 from service.run_folder import RunFolder
-from tests.bench import Bench, plan_for
-
-
-def saved_run(path, *args, **overrides):
-    bench = Bench(plan_for(*args, run__dir=str(path), **overrides)).run(2)
-    folder = RunFolder.claim(bench.plan.config)
-    folder.save_policy("latest", encode_policy(bench.weights, bench.plan.spec))
-    return bench, folder
+from tests.bench import plan_for, saved_run
 
 
 def test_a_player_in_a_plain_loop_plays_as_the_trained_policy_does(tmp_path):

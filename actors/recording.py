@@ -1,0 +1,82 @@
+"""Whole episodes of a trained policy, with noise if wanted."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from actors.chunks import newest_frames
+from actors.envs.spec import MASK, Spec, categories
+from actors.envs.vector import Envs
+from actors.policies.base import Policy
+from actors.seeds import derive_seed
+from actors.tensors import Array, Arrays, to_device
+
+
+class Recorded(NamedTuple):
+    seen: Arrays  # one row more than the others
+    action: Array  # as the environment got it
+    reward: Array
+    terminated: Array
+    truncated: Array
+
+    def cut(self, steps: int) -> "Recorded":
+        """At most `steps` long, and truncated unless it terminated."""
+        seen = {key: values[: steps + 1] for key, values in self.seen.items()}
+        action, reward, terminated, truncated = (values[:steps].copy() for values in self[1:])
+        truncated[-1] |= not terminated[-1]
+        return Recorded(seen, action, reward, terminated, truncated)
+
+
+def record_episodes(
+    envs: Envs, policy: Policy, epsilons: Sequence[float], noise: float, max_steps: int, seed: int
+) -> Iterator[Recorded]:
+    """Endless. Episodes take turns through `epsilons`, their share of uniformly random actions.
+
+    They come in rounds of one from each environment, so that stopping early favours no length.
+    """
+    rng, spec = np.random.default_rng(derive_seed(seed, "recording noise")), policy.spec
+    for played in itertools.count(step=envs.count):
+        envs.reset(derive_seed(seed, "recording", played))
+        epsilon = np.take(epsilons, range(played, played + envs.count), mode="wrap")
+        memory, lengths = policy.blank_memory(envs.count), np.zeros(envs.count, int)
+        playing = np.ones(envs.count, bool)
+        seen = [newest_frames(spec, envs.seen)]
+        steps: list[Arrays] = []
+        while playing.any() and len(steps) < max_steps:
+            with torch.no_grad():
+                action, memory = policy.exploit(to_device(envs.seen, "cpu"), memory)
+                commands = policy.command(action).numpy()
+            commands = _disturbed(spec, commands, envs.seen.get(MASK), epsilon, noise, rng)
+            steps.append(envs.step(commands) | {"action": commands})
+            seen.append(newest_frames(spec, envs.seen))
+            lengths += playing
+            playing &= ~envs.final
+        all_seen = {key: np.stack([row[key] for row in seen], 1) for key in seen[0] if key != "step"}
+        columns = [np.stack([step[key] for step in steps], 1) for key in Recorded._fields[1:]]
+        for env, length in enumerate(lengths):
+            own = {key: values[env] for key, values in all_seen.items()}
+            yield Recorded(own, *(column[env] for column in columns)).cut(length)
+
+
+def _disturbed(
+    spec: Spec, commands: Array, mask: Array | None, epsilon: Array, noise: float, rng: np.random.Generator
+) -> Array:
+    space: Any = spec.actions
+    random: Any
+    if not (noise or epsilon.any()):
+        return commands.astype(space.dtype)
+    if isinstance(space, spaces.Box):
+        commands = (commands + noise * (space.high - space.low) / 2 * rng.standard_normal(commands.shape)).clip(
+            space.low, space.high
+        )
+        random = rng.uniform(space.low, space.high, commands.shape)
+    else:
+        chances = (1 + rng.random((len(commands), sum(spec.choices)))) * (1 if mask is None else mask)
+        choices = [part.argmax(1) for part in np.split(chances, np.cumsum(spec.choices)[:-1], axis=1)]
+        random = (np.stack(choices, 1) + categories(space)[0]).reshape(commands.shape)
+    explores = (rng.random(len(commands)) < epsilon).reshape(-1, *[1] * (commands.ndim - 1))
+    return np.where(explores, random, commands).astype(space.dtype)

@@ -1,0 +1,102 @@
+"""The replay table's settings, and the dimensions that follow from them."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from actors.chunks import Layout, row_bytes
+from actors.errors import BadInput
+from actors.replay.blend import Blend, Logged
+from actors.replay.limiter import RateLimiter
+from actors.replay.sampler import Slices, SliceSampler
+from actors.replay.table import Table
+from actors.settings import setting
+
+LARGEST_REPLY = 64 << 20  # bytes
+LARGEST_BLOCK = 32  # updates
+_PRIORITY_BYTES = 9  # a float64 leaf, and its share of the sums above it
+
+
+@dataclass
+class ReplayConfig:
+    """The prioritized replay table. PPO does not use it."""
+
+    capacity: int = setting(100_000, "Rows, shared evenly among all environments.", low=1)
+    warmup: int = setting(1000, "Steps collected before the first update.", low=1)
+    samples_per_insert: float = setting(8.0, "Slices trained on for each step collected.", above=0)
+    slack: int = setting(1024, "Steps that actors may be ahead of that ratio before they wait.", low=1)
+    alpha: float = setting(0.6, "Priority exponent; 0 draws uniformly.", low=0, high=1)
+    beta: float = setting(0.4, "Exponent of the importance weights at the start.", low=0, high=1)
+    beta_end: float = setting(1.0, "The same when the run's budget is spent.", low=0, high=1)
+    mirror: bool | None = setting(
+        None,
+        "Whether the learner draws from its own copy of the table. If not, the replay actor serves batches. "
+        "`null` mirrors up to half of the GPU's memory, or 1 GB on a CPU.",
+    )
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """A table's dimensions, from which the replay actor and the learner build identical ones."""
+
+    config: ReplayConfig
+    slices: Slices
+    layout: Layout
+    frames: int
+    actors: int
+    envs: int
+    chunk: int
+    batch_size: int
+    logged: Logged | None = None
+
+    @property
+    def depth(self) -> int:
+        return self.config.capacity // (self.actors * self.envs)
+
+    @property
+    def bytes(self) -> int:
+        return (self.config.capacity + (self.logged.rows if self.logged else 0)) * (
+            row_bytes(self.layout) + _PRIORITY_BYTES
+        )
+
+    @property
+    def served_block(self) -> int:
+        """How many batches go into one reply."""
+        rows = self.batch_size * self.frames * (2 if self.slices.ends_only else self.slices.length + 1)
+        return max(1, min(LARGEST_BLOCK, LARGEST_REPLY // (rows * row_bytes(self.layout))))
+
+    def smallest(self) -> "TablePlan":
+        """The same with the least capacity that works for played steps."""
+        capacity = self.actors * self.envs * (self.chunk + sum(self.slices.reach(self.frames)))
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, capacity=capacity))
+
+    def check(self) -> None:
+        config, needed = self.config, self.smallest().config.capacity
+        if config.capacity < needed:
+            raise BadInput(
+                f"replay.capacity={config.capacity} is too small: {self.actors * self.envs} environments "
+                f"need room for a chunk and a slice each, {needed} rows in all."
+            )
+        if config.warmup > config.capacity:
+            raise BadInput(
+                f"replay.warmup={config.warmup} is more than replay.capacity={config.capacity}: "
+                "the table can never hold that many steps."
+            )
+        self.limiter()
+
+    def sampler(self, device: torch.device) -> SliceSampler:
+        """For played steps."""
+        return self._sampler(self.actors * self.envs, self.depth, device)
+
+    def blend(self, device: torch.device) -> Blend:
+        spare = sum(self.slices.reach(self.frames))
+        dataset = self._sampler(1, self.logged.rows + spare, device) if self.logged else None
+        return Blend(self.sampler(device), dataset, self.logged, self.envs, self.batch_size)
+
+    def limiter(self) -> RateLimiter:
+        config = self.config
+        return RateLimiter(config.samples_per_insert, self.batch_size, config.warmup, config.slack)
+
+    def _sampler(self, lanes: int, depth: int, device: torch.device) -> SliceSampler:
+        return SliceSampler(Table(self.layout, lanes, depth, self.frames, device), self.slices, self.config.alpha)

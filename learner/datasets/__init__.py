@@ -1,0 +1,1 @@
+"""Logged data, read in pieces, checked, and laid out as replay rows."""

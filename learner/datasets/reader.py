@@ -1,0 +1,41 @@
+"""What the readers of all formats offer."""
+
+import importlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from actors.envs.spec import Spec
+from actors.errors import BadInput
+from actors.tensors import Array, Arrays
+
+PIECE_BYTES = 8 << 20
+"""About how much is read, converted and sent at a time."""
+
+
+class Steps(NamedTuple):
+    """Consecutive checked steps. Episodes may run on from one `Steps` into the next."""
+
+    observed: Arrays
+    following: Arrays  # the observation after each step; only read where an episode ends
+    action: Array
+    reward: Array
+    terminated: Array
+    ended: Array  # in any way
+    blind: Array  # ended, and the data does not say which observation followed
+    unfinished: bool  # the last step ends only because the data does
+
+
+class Reader(Protocol):
+    total_steps: int
+
+    def spec(self, frames: int) -> Spec:
+        """The spaces, for a run without an environment."""
+
+    def steps(self, spec: Spec) -> Iterator[Steps]: ...
+
+
+def import_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise BadInput("HDF5 and Minari datasets need the data extra: pip install 'stampede-rl[data]'") from None

@@ -1,0 +1,28 @@
+# Continuous CQL on HalfCheetah-v5 with the authors' settings; needs the mujoco extra and a dataset.path
+env:
+  id: HalfCheetah-v5
+run:
+  updates: 500_000
+model:
+  hidden: [256, 256, 256]
+algorithm:
+  name: cql
+  penalty: 5
+  cloning_updates: 40_000
+  policy_lr: 1e-4
+optimizer:
+  lr: 3e-4
+  max_grad_norm: null
+actors:
+  count: 1
+  envs: 8
+  chunk: 16
+  device: cpu # so small a network is done before a shared GPU has found time for it
+replay:
+  capacity: 1_000_000
+  warmup: 5000
+  alpha: 0
+  samples_per_insert: 256
+learner:
+  batch_size: 256
+  publish_every: 512

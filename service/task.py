@@ -1,0 +1,71 @@
+"""What a config asks to be learnt, whatever the cluster: the user's code and data, each tried once."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from actors.envs.source import EnvSource
+from actors.envs.spec import Spec
+from actors.errors import BadInput
+from actors.policies.base import Policy
+from actors.replay.sampler import Slices
+from actors.seeds import derive_seed
+from actors.tensors import to_device
+from learner.datasets.dataset import Dataset, open_dataset
+from service.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Task:
+    source: EnvSource | None
+    make_policy: Callable[[], Policy]
+    policy: Policy  # as the run starts out
+    dataset: Dataset | None
+
+
+def inspect_task(config: Config, report: Callable[[str, int, int], None] = lambda *_: None) -> Task:
+    """`report` hears what is being counted, how many are done, and how many there are."""
+    has_env = bool(config.env.id or config.env.factory)
+    if config.dataset.path is None:
+        source = EnvSource(config.env)
+        return Task(source, *_policy(config, source.probe()), None)
+
+    _check_mode(config, has_env)
+    optional_source = EnvSource(config.env) if has_env else None
+    with open_dataset(config.dataset) as reader:
+        spec = optional_source.probe() if optional_source else reader.spec(config.env.frame_stack)
+        make_policy, policy = _policy(config, spec)
+        dataset = Dataset(
+            reader, spec, config.env.clip_reward, lambda steps: report("reading steps", steps, reader.total_steps)
+        )
+    for piece in dataset.pieces:
+        policy.calibrate(to_device(piece, "cpu"))
+    return Task(optional_source, make_policy, policy, dataset)
+
+
+def _policy(config: Config, spec: Spec) -> tuple[Callable[[], Policy], Policy]:
+    make_policy = functools.partial(config.algorithm.policy, spec, config.model)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(config.seed, "policy"))
+        return make_policy, make_policy()
+
+
+def _check_mode(config: Config, has_env: bool) -> None:
+    run, offline_updates = config.run, config.dataset.offline_updates
+    if not isinstance(config.algorithm.experience(config.model), Slices):
+        raise BadInput(f"{config.algorithm.name} learns only from its own play, not from dataset.path. Use CQL.")
+    if config.model.memory != "none":
+        raise BadInput("A dataset holds no recurrent state, so model.memory must be none. Try env.frame_stack.")
+    if not has_env and offline_updates is not None:
+        raise BadInput("dataset.offline_updates goes online afterwards, which needs env.id or env.factory.")
+    if not has_env and run.target_return is not None:
+        raise BadInput("run.target_return needs an environment to evaluate in.")
+    if offline_updates is None and run.steps and not (run.updates or run.seconds):
+        raise BadInput("An offline run takes no steps, so run.steps cannot end it. Set run.updates or run.seconds.")
+    if offline_updates and run.updates and offline_updates >= run.updates:
+        raise BadInput(
+            f"run.updates={run.updates} would end the run before it goes online at dataset.offline_updates="
+            f"{offline_updates}. Raise it, or set it to null."
+        )

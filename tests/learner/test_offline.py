@@ -1,0 +1,108 @@
+"""A dataset in the replay actor: alone, and then beside played steps."""
+
+import pytest
+import torch
+
+from actors.capture.graph import Speedups
+from actors.errors import BadInput
+from tests.bench import Bench, assert_same_state, learner_for, plan_for, state_of
+from tests.logs import clean_log, saved
+
+
+@pytest.fixture
+def path(tmp_path):
+    return saved(tmp_path, clean_log([30, 20], ["timeouts", "terminals"]))
+
+
+def blended(path, device, **overrides):
+    settings = {"dataset__path": path, "dataset__offline_updates": 40, "dataset__share": 0.25, "replay__alpha": 0.6}
+    return plan_for("cql-pendulum", device=device, **settings | overrides)
+
+
+@pytest.mark.parametrize("mirror", [True, False])
+def test_actors_wait_for_the_offline_updates_and_then_each_batch_has_its_share(path, mirror, device, capturing):
+    bench = Bench(blended(path, device, replay__mirror=mirror), capturing)
+    assert not bench.store.admits(0, 0, spent=False)
+    bench.learn()
+    assert (bench.learner.updates, bench.learner.take_metrics()["dataset_share"]) == (40, 1)
+    assert bench.store.admits(0, 0, spent=False)
+
+    bench.run(3)
+    assert bench.learner.updates == 40 + (3 * 64 - 50) * 4 // 16
+    assert bench.learner.take_metrics()["dataset_share"] == 0.25
+    bench.collect()
+    bench.learner.feed.load(bench.store.take())
+    batch = bench.learner.feed.draw()
+    logged = batch["observation"][:, 0, 1] == 7  # the dataset's constant column, which Pendulum cannot show
+    assert logged.tolist() == [True] * 4 + [False] * 12
+    assert (batch["weight"][logged] == 1).all()
+    assert (bench.learner.skipped, batch["weight"].min() < 1) == (0, True)
+
+
+def test_played_steps_never_push_the_dataset_out(path):
+    bench = Bench(blended(path, "cpu", replay__capacity=100))
+    bench.learn()
+    before = bench.learner.feed.blend.dataset.table.columns["observation"].clone()
+    bench.run(4)
+    assert torch.equal(bench.learner.feed.blend.dataset.table.columns["observation"], before)
+    assert bench.learner.feed.blend.dataset.tree.leaves.sum() == 50  # all of it, and still uniformly
+
+
+def test_captured_offline_updates_equal_eager_ones(path, device, capturing):
+    plan = plan_for(
+        "cql-pendulum", device=device, dataset__path=path, algorithm__gap_threshold=1, algorithm__cloning_updates=9
+    )
+    eager, captured = Bench(plan, Speedups("learner")), learner_for(plan, capturing)
+    for _ in range(2):  # the dataset, then a block
+        delivery = eager.store.take()
+        for learner in (eager.learner, captured):
+            torch.manual_seed(1)
+            learner.learn(delivery)
+    assert captured.algorithm.optimizer.steps == 32
+    assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_compiled_offline_and_online_updates_pass_the_audit_and_train(path):
+    torch.compiler.reset()
+    bench = Bench(blended(path, "cuda"))
+    bench.learn()
+    assert bench.run(2).learner.algorithm.optimizer.steps > 40
+
+
+def test_the_penalty_keeps_the_policy_on_the_datas_action(tmp_path):
+    """Action 0 was never logged. It looks better than action 1's true value of -1 until it is penalised."""
+    log = clean_log([1] * 40, ["terminals"] * 40, discrete=True)
+    log |= {
+        "actions": 0 * log["actions"] + 1,
+        "rewards": 0 * log["rewards"] - 1,
+        "observations": 0 * log["observations"],
+    }
+    played = []
+    for penalty in (0, 1):
+        settings = {"run__updates": 200, "optimizer__lr": 0.01, "algorithm__dueling": False}
+        bench = Bench(
+            plan_for("cql-cartpole", dataset__path=saved(tmp_path, log), algorithm__penalty=penalty, **settings)
+        )
+        bench.learn()
+        played += bench.learner.policy.exploit({"observation": torch.zeros(1, 4), "step": torch.ones(1)}, None)[
+            0
+        ].tolist()
+    assert played == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides", "message"),
+    [
+        ("ppo-pendulum", {}, "only from its own play"),
+        ("r2d2-memory", {}, "no recurrent state"),
+        ("cql-pendulum", {"run__updates": None}, r"Set run\.updates or run\.seconds"),
+        ("cql-pendulum", {"env__id": None, "dataset__offline_updates": 5}, r"needs env\.id"),
+        ("cql-pendulum", {"env__id": None, "run__target_return": 5}, "needs an environment"),
+        ("cql-pendulum", {"dataset__offline_updates": 1e6}, "before it goes online"),
+        ("cql-cartpole", {"algorithm__gap_threshold": 5}, "is for Box actions"),
+    ],
+)
+def test_settings_that_cannot_work_with_a_dataset_are_refused(path, preset, overrides, message):
+    with pytest.raises(BadInput, match=message):
+        plan_for(preset, dataset__path=path, **overrides)
