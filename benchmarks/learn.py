@@ -26,8 +26,18 @@ def measure(words: list[str], seed: int, episodes: int, folder: Path) -> dict[st
     seconds = time.monotonic() - began
     summary = json.loads((folder / "summary.json").read_text())
     score = json.loads(stampede("eval", folder, "--episodes", episodes, "--json"))
-    kept = ("env_steps", "updates", "startup_seconds", "steps_per_second", "updates_per_second")
-    return {"seed": seed, "return_mean": score["return_mean"], "seconds": seconds} | {key: summary[key] for key in kept}
+    kept = (
+        "eval_return",
+        "dataset_return",
+        "env_steps",
+        "updates",
+        "startup_seconds",
+        "steps_per_second",
+        "updates_per_second",
+    )
+    return {"seed": seed, "return_mean": score["return_mean"], "seconds": seconds} | {
+        key: summary[key] for key in kept if summary[key] is not None
+    }
 
 
 def main() -> int:

@@ -10,9 +10,8 @@ model:
   activation: relu
 algorithm:
   epochs: 4
+  entropy: 0
   shared_torso: true
-optimizer:
-  lr: 2e-3
 actors:
   envs: 64
   chunk: 32

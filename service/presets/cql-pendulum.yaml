@@ -2,12 +2,12 @@
 env:
   id: Pendulum-v1
 run:
-  updates: 10_000
+  updates: 8000
 model:
   hidden: [64, 64]
 algorithm:
   name: cql
-  penalty: 1
+  penalty: 10
   cloning_updates: 2000
   policy_lr: 1e-3
   target_tau: 0.02

@@ -10,8 +10,9 @@ algorithm:
   name: ppo
   gamma: 0.95
   epochs: 10
+  entropy: 0.01
 optimizer:
-  lr: 3e-3
+  lr: 2e-3
   lr_end: 0
   eps: 1e-5
   max_grad_norm: 0.5

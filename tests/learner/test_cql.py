@@ -47,8 +47,8 @@ def groups_of(cql):
 
 def q_of(critics, twin, observation, action):
     x = torch.cat([observation, action], -1)
-    for layer, (weight, bias) in enumerate(zip(critics.weights, critics.biases, strict=True)):
-        x = (x.relu() if layer else x) @ weight[twin] + bias[twin, 0]
+    for depth, layer in enumerate(critics.twins[twin]):
+        x = layer(x.relu() if depth else x)
     return x[..., 0]
 
 
@@ -171,10 +171,10 @@ def test_losses_and_gradients_match_torchrl(config, monkeypatch):
     class Critic(nn.Module):
         def __init__(self):
             super().__init__()
-            self.w0, self.w1, self.b0, self.b1 = (nn.Parameter(p[0].detach().clone()) for p in cql.critics.parameters())
+            self.layers = copy.deepcopy(cql.critics.twins[0])
 
         def forward(self, observation, action):
-            return (torch.cat([observation, action], -1) @ self.w0 + self.b0).relu() @ self.w1 + self.b1
+            return self.layers[1](self.layers[0](torch.cat([observation, action], -1)).relu())
 
     gaussian = TensorDictModule(Gaussian(), ["observation"], ["loc", "scale"])
     loss = theirs.CQLLoss(
@@ -192,10 +192,13 @@ def test_losses_and_gradients_match_torchrl(config, monkeypatch):
         scalar_output_mode="exclude",
     )
     SoftUpdate(loss, eps=0.5)
-    names = [("module", name) for name in ("w0", "w1", "b0", "b1")]
-    for name, online, target in zip(names, cql.critics.parameters(), cql.target.network.parameters(), strict=True):
-        loss.qvalue_network_params[name].data.copy_(online)
-        loss.target_qvalue_network_params[name].data.copy_(target)
+    names = [("module", "layers", *name.split(".")) for name, _ in cql.critics.twins[0].named_parameters()]
+    for stacked, ours in (
+        (loss.qvalue_network_params, cql.critics),
+        (loss.target_qvalue_network_params, cql.target.network),
+    ):
+        for name, *twins in zip(names, *(twin.parameters() for twin in ours.twins), strict=True):
+            stacked[name].data.copy_(torch.stack(twins))
     if settings.gap_threshold:
         loss.log_alpha_prime.data.fill_(0.3)
 
@@ -216,6 +219,9 @@ def test_losses_and_gradients_match_torchrl(config, monkeypatch):
     )
 
     critics = [loss.qvalue_network_params[name] for name in names]
+    in_their_order = [
+        each for both in zip(*(twin.parameters() for twin in cql.critics.twins), strict=True) for each in both
+    ]
     pairs = {
         "critic": ("loss_qvalue", critics),
         "conservative": ("loss_cql", critics),
@@ -225,7 +231,7 @@ def test_losses_and_gradients_match_torchrl(config, monkeypatch):
     }
     for name, term in cql.losses(batch, noise)[0].items():
         key, parameters = pairs[name]
-        own = groups_of(cql)["critic" if name == "conservative" else name]
+        own = in_their_order if parameters is critics else groups_of(cql)[name]
         torch.testing.assert_close(term, expected[key], rtol=1e-3, atol=1e-3)
         gradients = (
             torch.autograd.grad(x.mean(), p, retain_graph=True) for x, p in ((term, own), (expected[key], parameters))
