@@ -119,10 +119,14 @@ def _creator(entry_point: Any) -> Any:
         return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
     except gym.error.DependencyNotInstalled as error:
         raise _missing_dependency(entry_point, error) from None
+    except ModuleNotFoundError as error:
+        if not entry_point.startswith("gymnasium."):
+            raise
+        raise _missing_dependency(entry_point, error) from None
 
 
 def _missing_dependency(name: str, error: Exception) -> BadInput:
-    if "mujoco" in str(error).lower():
+    if "mujoco" in f"{name} {error}".lower():
         return BadInput(f"{name} needs the mujoco extra: pip install 'stampede-rl[mujoco]'")
     return BadInput(f"{name} lacks a dependency: {error}")
 
