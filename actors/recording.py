@@ -70,10 +70,12 @@ def _disturbed(
     if not (noise or epsilon.any()):
         return commands.astype(space.dtype)
     if isinstance(space, spaces.Box):
-        commands = (commands + noise * (space.high - space.low) / 2 * rng.standard_normal(commands.shape)).clip(
-            space.low, space.high
-        )
-        random = rng.uniform(space.low, space.high, commands.shape)
+        low, high = space.low.astype(float), space.high.astype(float)
+        commands = (commands + noise * (high - low) / 2 * rng.standard_normal(commands.shape)).clip(low, high)
+        if np.issubdtype(space.dtype, np.floating):
+            random = rng.uniform(low, high, commands.shape)
+        else:
+            commands, random = commands.round(), rng.integers(low, high, commands.shape, endpoint=True)
     else:
         chances = (1 + rng.random((len(commands), sum(spec.choices)))) * (1 if mask is None else mask)
         choices = [part.argmax(1) for part in np.split(chances, np.cumsum(spec.choices)[:-1], axis=1)]

@@ -50,10 +50,8 @@ class Journal:
         if score.return_mean >= max(self._returns, default=score.return_mean):
             self.save("best", weights)
         self._returns.append(score.return_mean)
-        dataset = self._plan.dataset
         self._write(
-            ({"dataset/return": dataset.mean_return} if dataset else {})
-            | {
+            {
                 "eval/return": score.return_mean,
                 "eval/return_std": score.return_std,
                 "eval/length": score.length_mean,
@@ -105,6 +103,8 @@ class Journal:
             time.monotonic() - self._began,
         )
         row = {"env_steps": steps, "updates": updates, "seconds": seconds, **values}
+        if self._plan.dataset:
+            row["dataset/return"] = self._plan.dataset.mean_return
         self._folder.append_metrics(row)
         self._tracker.log(row)
         self._display.show(row, self._plan.learner.budget.progress(steps, updates, seconds - (self._startup or 0)))

@@ -65,7 +65,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         task.make_policy,
         Weights.of(task.policy, 0),
         _experience(config, task, actors.count, resources),
-        Budget(config.run.steps, config.run.updates, config.run.seconds),
+        Budget(None if offline else config.run.steps, config.run.updates, config.run.seconds),
         config.seed,
     )
     return Plan(

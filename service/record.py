@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,12 +10,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
+from actors.envs.source import EnvSource
 from actors.envs.spec import MASK, Spec
 from actors.envs.vector import Envs
 from actors.errors import BadInput
 from actors.recording import Recorded, record_episodes
-from learner.datasets.minari import minari_folder
+from learner.datasets.minari import STUB, minari_folder
 from learner.datasets.reader import import_extra
 from service.display import Display
 from service.trained import environment_of, open_policy
@@ -38,26 +39,49 @@ def record(
     Episodes take turns through the shares of random actions in `epsilon`. `noise` is the standard deviation
     added to Box actions, where their bounds are -1 and 1.
     """
-    minari, folder = import_extra("minari"), minari_folder(str(output))
+    minari, path = import_extra("minari"), Path(output).expanduser()
+    folder = path if len(path.parts) > 1 and path.parent.is_dir() else minari_folder(str(output))
     config, policy = open_policy(run, which)
-    _check(folder, policy.spec, steps, epsilon, noise)
+    spec = policy.spec
+    _check(folder, spec, steps, epsilon, noise)
     config.env = dataclasses.replace(config.env, clip_reward=False)
-    envs = Envs(environment_of(config, policy), policy.spec, config.eval.envs, 0, "recording")
+    source = environment_of(config, policy)
+    envs = Envs(source, spec, config.eval.envs, 0, "recording")
 
     with contextlib.closing(envs), _staged(folder) as data, Display() as display:
-        spec = policy.spec
         storage = minari.dataset.minari_storage.MinariStorage.new(
-            data, spec.observations, spec.actions, jpeg_encoding=False
+            data, spec.observations, spec.actions, _recoverable(source), jpeg_encoding=False
         )
-        name = str(output) if folder != Path(output).expanduser() else _as_id(folder.name)
         storage.update_metadata(
-            {"dataset_id": name, "minari_version": minari.__version__, "algorithm_name": config.algorithm.name}
+            {
+                "dataset_id": _as_id(folder.name) if folder == path else str(output),
+                "minari_version": minari.__version__,
+                "algorithm_name": config.algorithm.name,
+                "description": f"{source.name}, recorded by Stampede with epsilon {list(epsilon)} and noise {noise}.",
+            }
         )
-        episodes = _up_to(steps, record_episodes(envs, policy, epsilon, noise, min(steps, config.eval.max_steps), seed))
-        while some := list(itertools.islice(episodes, _EPISODES_A_WRITE)):
-            storage.update_episodes([minari.data_collector.EpisodeBuffer(**_fields(spec, each)) for each in some])
-            display.count("recording steps", int(storage.total_steps), steps)
+        waiting, left = [], steps
+        for episode in record_episodes(envs, policy, epsilon, noise, config.eval.max_steps, seed):
+            stub = len(episode.reward) > left
+            waiting.append(minari.data_collector.EpisodeBuffer(**_fields(spec, episode.cut(left))))
+            left = max(0, left - len(episode.reward))
+            if len(waiting) == _EPISODES_A_WRITE or not left:
+                storage.update_episodes(waiting)
+                waiting = []
+                display.count("recording steps", steps - left, steps)
+            if not left:
+                storage.update_episode_metadata([{STUB: stub}], [int(storage.total_episodes) - 1])
+                break
     return folder
+
+
+def _recoverable(source: EnvSource) -> EnvSpec | None:
+    """The registered environment, if Minari could make from it the one that was played."""
+    if source.name.startswith("ALE/"):
+        return None  # its frames were preprocessed by ALE's vector class
+    with contextlib.closing(source.make()) as env:
+        by_name = env.spec and isinstance(env.spec.entry_point, str)
+        return env.spec if by_name else None
 
 
 def _check(folder: Path, spec: Spec, steps: int, epsilon: Sequence[float], noise: float) -> None:
@@ -87,13 +111,6 @@ def _staged(folder: Path) -> Iterator[Path]:
         yield data
         folder.mkdir(exist_ok=True)
         data.rename(folder / "data")
-
-
-def _up_to(steps: int, episodes: Iterator[Recorded]) -> Iterator[Recorded]:
-    while steps:
-        episode = next(episodes).cut(steps)
-        steps -= len(episode.reward)
-        yield episode
 
 
 def _fields(spec: Spec, episode: Recorded) -> dict[str, Any]:

@@ -58,6 +58,9 @@ def _check_mode(config: Config, has_env: bool) -> None:
         raise BadInput(f"{config.algorithm.name} learns only from its own play, not from dataset.path. Use CQL.")
     if config.model.memory != "none":
         raise BadInput("A dataset holds no recurrent state, so model.memory must be none. Try env.frame_stack.")
+    data = config.dataset
+    if has_env and (data.action_count or data.action_low or data.action_high or data.observation_count):
+        raise BadInput("The environment gives the spaces. To use those in dataset.*, set env.id=null.")
     if not has_env and offline_updates is not None:
         raise BadInput("dataset.offline_updates goes online afterwards, which needs env.id or env.factory.")
     if not has_env and run.target_return is not None:

@@ -56,6 +56,7 @@ def _introduction(plan: Plan, folder: RunFolder) -> str:
             f"Dataset: {dataset.steps:,} steps, {dataset.episodes:,} finished episodes, mean return "
             f"{dataset.mean_return:,.1f}. Offline {'throughout' if offline is None else f'for {offline:,} updates'}."
         )
+        lines += dataset.notices
     if config.actors.count:
         lines.append(
             f"Actors ({config.actors.device}): {config.actors.count}, with {config.actors.envs} environments each."

@@ -33,7 +33,9 @@ class Moments(nn.Module):
         self.variance.add_(spread - shift.square()).clamp_(min=0)
 
     def scale(self, x: Tensor) -> Tensor:
-        return (x * (self.variance + 1e-8).rsqrt()).clamp(-_CLIP, _CLIP).float()
+        """What has never varied is left at its size: the least change in it would otherwise look enormous."""
+        varied = self.variance > 1e-12 * (self.mean.square() + 1e-4)
+        return (x * torch.where(varied, self.variance + 1e-8, 1).rsqrt()).clamp(-_CLIP, _CLIP).float()
 
     def standardise(self, x: Tensor) -> Tensor:
         return self.scale(x - self.mean)

@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import math
+import re
 import tokenize
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -15,13 +17,13 @@ from gymnasium import spaces
 
 from actors.envs.spec import OBSERVATION, Space, Spec
 from actors.errors import BadInput, nearest
-from actors.tensors import Array
+from actors.tensors import Array, Arrays
 from learner.datasets.checks import Column
 from learner.datasets.config import DatasetConfig
 from learner.datasets.reader import PIECE_BYTES, Steps, import_extra
 
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
-_OPTIONAL = ("timeouts", "next_observations")
+_OPTIONAL = {"timeouts": "trunc|time_?out", "next_observations": "next_?(obs|state)"}  # with other spellings
 
 
 class _Stored(NamedTuple):
@@ -39,10 +41,10 @@ class D4RLReader:
             if key not in found:
                 others = set(found) - {*_REQUIRED, *_OPTIONAL}
                 raise BadInput(f"{path} has no key {key}.{nearest(key, others)} It needs {', '.join(_REQUIRED)}.")
-        if not set(_OPTIONAL) & set(found) and (
-            misnamed := sorted({"truncations", "truncated", "timeout"} & set(found))
-        ):
-            raise BadInput(f"{path} has {misnamed[0]} but no timeouts. Rename it, or episodes would run together.")
+        for key, spelling in _OPTIONAL.items():
+            if key not in found and (alike := [name for name in found if re.match(spelling, name, re.IGNORECASE)]):
+                raise BadInput(f"{path} has {alike[0]} but no {key}. Rename it, or it would be ignored.")
+        self.notices: list[str] = []
         self._stored: dict[str, _Stored] = {}
         for key in (key for key in (*_REQUIRED, *_OPTIONAL) if key in found):
             with self._readable(key):
@@ -68,31 +70,49 @@ class D4RLReader:
     def steps(self, spec: Spec) -> Iterator[Steps]:
         if spec.masked or [part.key for part in spec.parts] != [OBSERVATION]:
             raise BadInput(f"{self._origin} has one array of observations, which cannot hold {spec}. Use Minari.")
+        counts: Counter[str] = Counter()
         for block, after in itertools.pairwise(itertools.chain(self._blocks(spec), [{}])):
-            observed, terminated = block["observations"], block["terminals"]
-            flagged = terminated | block.get("timeouts", False)
-            ended = flagged.copy()
-            following = block.get("next_observations", observed)
-            if "next_observations" in block:
-                # Where the next row does not go on from this one, an episode was cut, flagged or not.
-                onward = np.concatenate([observed[1:], after.get("observations", following[-1:])[:1]])
-                ended |= (following != onward).reshape(len(observed), -1).any(1)
+            observed, terminals = block["observations"], block["terminals"]
+            timeouts = block.get("timeouts", np.zeros_like(terminals))
+            terminated = terminals & ~timeouts if self._config.timeouts_win else terminals
+            flagged = terminals | timeouts
+            cut = self._jumps(block, after) & ~flagged
+            finished = flagged if "timeouts" in block else flagged | cut
+            ended = flagged | cut
             ended[-1] |= not after
             # After a termination the observation is never bootstrapped from, so any will do.
             blind = ended & ~terminated & ("next_observations" not in block)
-            unfinished = not (after or flagged[-1])
-            yield Steps(
-                {OBSERVATION: observed},
-                {OBSERVATION: following},
-                block["actions"],
-                block["rewards"],
-                terminated,
-                ended,
-                blind,
-                unfinished,
-            )
+            counts.update(cut=cut.sum(), timeouts=timeouts.sum(), both=(timeouts & terminated).sum())
+            seen = {OBSERVATION: observed}, {OBSERVATION: block.get("next_observations", observed)}
+            abandoned = not (after or finished[-1])
+            yield Steps(*seen, block["actions"], block["rewards"], terminated, ended, finished, blind, abandoned)
+        self._take_notice(counts, spec)
 
-    def _blocks(self, spec: Spec) -> Iterator[dict[str, Array]]:
+    def _jumps(self, block: Arrays, after: Arrays) -> Array:
+        """Where the next row does not go on from this one's `next_observations`, at the precision of the file."""
+        if "next_observations" not in block:
+            return np.zeros_like(block["terminals"])
+        following = block["next_observations"]
+        onward = np.concatenate([block["observations"][1:], after.get("observations", following[-1:])[:1]])
+        if any(self._stored[key].dtype == np.float16 for key in ("observations", "next_observations")):
+            following, onward = following.astype(np.float16), onward.astype(np.float16)
+        return np.asarray((following != onward).reshape(len(onward), -1).any(1))
+
+    def _take_notice(self, counts: Counter[str], spec: Spec) -> None:
+        if 2 * counts["cut"] > self.total_steps:
+            scattered = "Most rows do not go on from the row before"
+            if spec.frames > 1:
+                raise BadInput(f"{self._origin}: {scattered.lower()}, so env.frame_stack has no frames to stack.")
+            self.notices.append(f"{scattered}, so each is learnt from as a single step.")
+        if 0 < counts["timeouts"] == counts["both"]:
+            self.notices.append(
+                "Every timeout is also marked terminal, and is taken as terminal. If `terminals` marks every "
+                "ending, set dataset.timeouts_win=true."
+            )
+        if not set(_OPTIONAL) & set(self._stored):
+            self.notices.append("There are no timeouts or next_observations, so only `terminals` ends an episode.")
+
+    def _blocks(self, spec: Spec) -> Iterator[Arrays]:
         (part,) = spec.parts
         checks: dict[str, Callable[[Column], Array]] = {
             "observations": lambda column: column.observations(part),
@@ -129,7 +149,16 @@ class D4RLReader:
     def _readable(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+        except (
+            OSError,
+            EOFError,
+            ValueError,
+            KeyError,
+            RuntimeError,
+            zipfile.BadZipFile,
+            zlib.error,
+            tokenize.TokenError,
+        ) as error:
             raise BadInput(f"{self._origin} is cut off or damaged, at {what}: {error}") from None
 
     def _open_npz(self, path: Path, files: contextlib.ExitStack) -> dict[str, Callable[[], _Stored]]:

@@ -53,6 +53,11 @@ class Dataset:
             waiting.append(self._rows_of(steps))
             waiting_bytes += sum(array.nbytes for array in waiting[-1].values())
             report(read := read + len(steps.reward))
+        if read != reader.total_steps:
+            raise BadInput(
+                f"dataset.path: the data lists {reader.total_steps:,} steps, but its episodes hold {read:,}."
+            )
+        self.notices = reader.notices
         if not self.steps:
             raise BadInput("dataset.path: the data holds no step whose next observation is known.")
         # One row that continues no episode tells the sampler that the last one is over.
@@ -88,14 +93,15 @@ class Dataset:
         }
 
     def _count_returns(self, steps: Steps) -> None:
+        """By sums alone, which are right even if the rows are shuffled."""
         totals = self._running_return + steps.reward.cumsum(dtype=np.float64)
-        returns = np.diff(totals[steps.ended], prepend=0)
-        self._running_return = float(totals[-1] - returns.sum())
-        if steps.unfinished:
-            self._unfinished_returns.append(returns[-1])
-            returns = returns[:-1]
-        self.episodes += len(returns)
-        self._total_return += float(returns.sum())
+        finished = float(totals[steps.finished][-1]) if steps.finished.any() else 0.0
+        self.episodes += int(steps.finished.sum())
+        self._total_return += finished
+        self._running_return = float(totals[-1]) - finished
+        if steps.abandoned:
+            self._unfinished_returns.append(self._running_return)
+            self._running_return = 0.0
 
     def _add_piece(self, parts: list[Arrays]) -> None:
         self.pieces.append({key: np.concatenate([part[key] for part in parts])[:, None] for key in parts[0]})

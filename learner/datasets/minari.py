@@ -16,6 +16,9 @@ from learner.datasets.checks import Column
 from learner.datasets.config import DatasetConfig
 from learner.datasets.reader import Steps, import_extra
 
+STUB = "cut_by_step_limit"
+"""Metadata of a recording's last episode, if it was truncated to fit. Its return is not counted."""
+
 _ID = re.compile(r"(?:[\w-]+/)*[\w-]+-v\d+")
 
 
@@ -37,12 +40,19 @@ class MinariReader:
         with self._readable("its metadata"):
             self._dataset = minari.MinariDataset(data)
             self.total_steps = int(self._dataset.total_steps)
+            last = [int(index) for index in self._dataset.episode_indices[-1:]]
+            self._stubs = {each["id"] for each in self._dataset.storage.get_episode_metadata(last) if each.get(STUB)}
+        self.notices: list[str] = []
 
     def spec(self, frames: int) -> Spec:
         masked = any(MASK in (episode.infos or {}) for episode in itertools.islice(self._episodes(), 1))
         return Spec(self._dataset.observation_space, self._dataset.action_space, masked, frames)
 
     def steps(self, spec: Spec) -> Iterator[Steps]:
+        if self._dataset.action_space != spec.actions:
+            raise BadInput(
+                f"{self._origin} has the actions {self._dataset.action_space}, but the environment {spec.actions}."
+            )
         for episode in self._episodes():
             if len(episode.rewards):
                 yield self._steps_of(episode, spec)
@@ -62,21 +72,26 @@ class MinariReader:
                 seen[part.key] = column(key, part.pick(episode.observations), length + 1).observations(part)
             except (KeyError, IndexError, TypeError):
                 raise BadInput(f"{origin} has no {key}, which the environment observes.") from None
+        actions = column("actions", episode.actions)
+        action = actions.actions(spec.actions, self._config.clip_actions)
         if spec.masked:
             masks = (episode.observations if spec.mask_in_observation else episode.infos or {}).get(MASK, [])
             seen[MASK] = _masks(column(MASK, masks, length + 1), spec)
+            actions.require(seen[MASK][np.arange(length), action], f"is forbidden by that row's {MASK}")
 
         terminated = column("terminations", episode.terminations).flags()
         flagged = terminated | column("truncations", episode.truncations).flags()
+        finished = flagged & (episode.id not in self._stubs)
         return Steps(
             {key: values[:-1] for key, values in seen.items()},
             {key: values[1:] for key, values in seen.items()},
-            column("actions", episode.actions).actions(spec.actions, self._config.clip_actions),
+            action,
             column("rewards", episode.rewards).numbers(),
             terminated,
             ended=flagged | (np.arange(length) == length - 1),
+            finished=finished,
             blind=np.zeros(length, bool),
-            unfinished=not flagged[-1],
+            abandoned=not finished[-1],
         )
 
     def _episodes(self) -> Iterator[Any]:
@@ -93,7 +108,7 @@ class MinariReader:
             yield
         except ImportError as error:
             raise BadInput(f"{self._origin} needs the data extra, pip install 'stampede-rl[data]': {error}") from None
-        except (OSError, ValueError, KeyError, AssertionError, StopIteration) as error:
+        except (OSError, ValueError, KeyError, RuntimeError, AssertionError, StopIteration) as error:
             raise BadInput(f"Minari cannot read {self._origin}, at {what}. It may be cut off: {error!r}") from None
 
 

@@ -21,12 +21,14 @@ class Steps(NamedTuple):
     reward: Array
     terminated: Array
     ended: Array  # in any way
+    finished: Array  # ended in a way that completes an episode, and so a return
     blind: Array  # ended, and the data does not say which observation followed
-    unfinished: bool  # the last step ends only because the data does
+    abandoned: bool  # the data leaves the episode of the last step unfinished
 
 
 class Reader(Protocol):
     total_steps: int
+    notices: list[str]  # what the user should know about how the data was understood
 
     def spec(self, frames: int) -> Spec:
         """The spaces, for a run without an environment."""

@@ -1,4 +1,4 @@
-# Continuous CQL on HalfCheetah-v5 with the authors' settings; needs the mujoco extra and a dataset.path
+# Continuous CQL on HalfCheetah-v5 with the authors' settings; needs the mujoco extra and wants a dataset.path
 env:
   id: HalfCheetah-v5
 run:

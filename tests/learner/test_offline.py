@@ -62,6 +62,11 @@ def test_captured_offline_updates_equal_eager_ones(path, device, capturing):
     assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
 
 
+def test_schedules_follow_the_time_in_an_offline_run_that_only_time_ends(path):
+    budget = plan_for("cql-pendulum", dataset__path=path, run__updates=None, run__seconds=10).learner.budget
+    assert budget.progress(steps=0, updates=99, seconds=5) == 0.5
+
+
 @pytest.mark.gpu
 def test_compiled_offline_and_online_updates_pass_the_audit_and_train(path):
     torch.compiler.reset()
@@ -95,6 +100,7 @@ def test_the_penalty_keeps_the_policy_on_the_datas_action(tmp_path):
     ("preset", "overrides", "message"),
     [
         ("ppo-pendulum", {}, "only from its own play"),
+        ("cql-pendulum", {"dataset__action_low": -1}, "environment gives the spaces"),
         ("r2d2-memory", {}, "no recurrent state"),
         ("cql-pendulum", {"run__updates": None}, r"Set run\.updates or run\.seconds"),
         ("cql-pendulum", {"env__id": None, "dataset__offline_updates": 5}, r"needs env\.id"),

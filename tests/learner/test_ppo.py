@@ -78,7 +78,7 @@ def test_the_kl_stop_ends_one_iteration_only(device, capturing):
 
 
 def test_the_entropy_bonus_widens_the_policy():
-    bench = bench_for("ppo-pendulum", algorithm__entropy=10).run(3)
+    bench = bench_for("ppo-pendulum", algorithm__entropy=10, optimizer__lr=0.003).run(3)
     assert bench.learner.policy.distribution.log_std > 0.05
 
 

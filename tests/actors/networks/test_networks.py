@@ -83,3 +83,9 @@ def test_moments_are_those_of_all_counted_samples():
         moments.add(part, mask)
     torch.testing.assert_close(moments.mean, samples[counted].double().mean(0))
     torch.testing.assert_close(moments.variance, samples[counted].double().var(0, correction=0))
+
+
+def test_a_column_that_never_varied_is_not_magnified():
+    moments = Moments((2,))
+    moments.add(torch.tensor([[7.1, 0.0], [7.1, 0.002]]), torch.ones(2, dtype=torch.bool))
+    assert moments.standardise(torch.tensor([7.11, 0.002])).tolist() == pytest.approx([0.01, 1], rel=0.01)

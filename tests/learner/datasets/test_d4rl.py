@@ -96,6 +96,38 @@ def test_actions_on_their_bounds_and_constant_columns_train_and_the_statistics_a
     )
 
 
+def test_shuffled_rows_are_single_steps_with_the_same_mean_return(tmp_path):
+    log = clean_log([9, 8], ["terminals", "timeouts"])
+    order = np.r_[np.random.default_rng(0).permutation(16), 16]
+    clean, path = plan_with(saved(tmp_path, log)), saved(tmp_path, {key: log[key][order] for key in log}, "b.npz")
+    shuffled = plan_with(path)
+    assert transitions(shuffled) == transitions(clean)
+    assert shuffled.dataset.mean_return == clean.dataset.mean_return
+    assert ("single step" in shuffled.dataset.notices[0], clean.dataset.notices) == (True, [])
+    with pytest.raises(BadInput, match="no frames to stack"):
+        plan_with(path, env__frame_stack=2)
+
+
+def test_next_observations_in_half_precision_cut_no_episodes(tmp_path):
+    log = clean_log()
+    plan = plan_with(saved(tmp_path, log | {"next_observations": log["next_observations"].astype(np.float16)}))
+    assert contents(plan)["step"] == contents(plan_with(saved(tmp_path, log)))["step"]
+
+
+def test_terminals_that_mark_every_ending_are_pointed_out_and_can_be_overruled(tmp_path):
+    log = clean_log()
+    path = saved(tmp_path, log | {"terminals": log["terminals"] | log["timeouts"]}, "done.npz")
+    assert "dataset.timeouts_win=true" in plan_with(path).dataset.notices[0]
+    assert contents(plan_with(path, dataset__timeouts_win=True)) == contents(plan_with(saved(tmp_path, log)))
+
+
+def test_an_hdf5_file_whose_end_was_never_written_is_refused(tmp_path):
+    path = Path(saved(tmp_path, clean_log(), "log.hdf5"))
+    path.write_bytes(path.read_bytes()[:700].ljust(path.stat().st_size, b"\0"))
+    with pytest.raises(BadInput, match="is cut off or damaged"):
+        plan_with(str(path))
+
+
 def changed(log, key, row, value):
     values = log[key].astype(np.float64)
     values[row] = value
@@ -116,6 +148,7 @@ def changed(log, key, row, value):
             lambda log: log | {"observations": np.zeros((12, 5))},
             r"observations, row 0: the shape is \(5,\).*needs \(3,\)",
         ),
+        (lambda log: without(log, "next_observations") | {"next_obs": log["observations"]}, "has next_obs but no"),
         (lambda log: log | {"rewards": np.array([b"a"] * 12)}, "rewards holds .* instead of numbers"),
         (lambda log: {key: values[:0] for key, values in log.items()}, "holds no step"),
         (lambda log: without(log, "timeouts", "next_observations") | {"truncations": log["timeouts"]}, "Rename it"),

@@ -64,7 +64,7 @@ def test_a_nan_is_refused_with_episode_and_row():
 
 def test_data_from_another_environment_is_refused():
     create()
-    with pytest.raises(BadInput, match="episode 0: observations"):
+    with pytest.raises(BadInput, match=r"has the actions Discrete\(4, start=-1\), but the environment Discrete\(2\)"):
         plan_with("test/logged-v0", env__id="CartPole-v1")
 
 
@@ -75,6 +75,16 @@ def test_a_cut_off_dataset_is_refused(root, data_format):
     largest.write_bytes(largest.read_bytes()[:500])
     with pytest.raises(BadInput, match="may be cut off"):
         plan_with("test/logged-v0")
+
+
+def test_an_action_that_its_mask_forbids_is_refused(tmp_path):
+    saved_run(tmp_path / "run", "dqn-cartpole", "Masked", {"where": "info"})
+    folder = record(tmp_path / "run", 12, tmp_path / "data")
+    with pytest.importorskip("h5py").File(folder / "data" / "main_data.hdf5", "a") as file:
+        masks = file["episode_1/infos/action_mask"]
+        masks[2] = 1 - masks[2]
+    with pytest.raises(BadInput, match=r"episode 1: actions, row 2: \d is forbidden"):
+        plan_with(folder)
 
 
 def test_an_unknown_id_is_not_downloaded():
@@ -99,6 +109,7 @@ def test_minari_opens_a_recording_of_exactly_the_steps_that_were_played(tmp_path
         assert episode.observations[1:, 3].tolist() == episode.actions.tolist()
         assert set(episode.rewards) == {7}
     assert set(np.concatenate([episode.actions for episode in episodes])) == {-1, 0, 1}
+    assert plan_with("echo/mine-v0").dataset.mean_return == 35  # without the stub
 
 
 def test_episodes_take_turns_through_the_epsilons_and_noise_has_its_size(tmp_path):
@@ -106,6 +117,7 @@ def test_episodes_take_turns_through_the_epsilons_and_noise_has_its_size(tmp_pat
     mixed = minari.MinariDataset(record(tmp_path / "run", 800, tmp_path / "mixed é", epsilon=[0, 1]) / "data")
     assert [episode.actions.std() for episode in mixed] == pytest.approx([0, 4 / 12**0.5] * 2, abs=0.2)
     noisy = minari.MinariDataset(record(tmp_path / "run", 200, tmp_path / "noisy", noise=0.3) / "data")
+    assert noisy.recover_environment().spec.id == "Pendulum-v1"
     assert noisy[0].actions.std() == pytest.approx(0.6, abs=0.1)
 
 
