@@ -1,5 +1,6 @@
 """The record of a run: reports come in, and rows of metrics, saved policies and the summary go out."""
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -26,6 +27,7 @@ class Journal:
         self._logged_at = began
         self._startup: float | None = None
         self._returns: list[float] = []
+        self._believable_q = _believable_q(plan)
         self._saved: dict[str, int] = {}
 
     def training_began(self) -> None:
@@ -44,6 +46,13 @@ class Journal:
     def add_learner(self, progress: Progress) -> None:
         self._progress = progress
         self.add("learner", progress.metrics)
+        q = progress.metrics.get("q", 0)
+        if progress.env_steps == 0 and abs(q) > self._believable_q:
+            self._believable_q = math.inf  # once is enough
+            self._display.say(
+                f"Warning: Q on the data is {q:,.0f} at update {progress.updates:,}, far beyond any return that its "
+                "rewards allow. The values are diverging: expect later policies to be worse than the best one saved."
+            )
 
     def add_evaluation(self, score: Score, weights: Weights) -> None:
         """Logs it as a row of its own, and saves the weights if none did better."""
@@ -108,3 +117,9 @@ class Journal:
         self._folder.append_metrics(row)
         self._tracker.log(row)
         self._display.show(row, self._plan.learner.budget.progress(steps, updates, seconds - (self._startup or 0)))
+
+
+def _believable_q(plan: Plan) -> float:
+    """Three times the largest discounted return of a dataset, since CQL's penalty shifts values on purpose."""
+    gamma = getattr(plan.config.algorithm, "gamma", 1)
+    return 3 * max(1, plan.dataset.largest_reward) / (1 - gamma) if plan.dataset and gamma < 1 else math.inf

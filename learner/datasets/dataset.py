@@ -39,6 +39,7 @@ class Dataset:
         """Reads all of it, and `report`s the number of steps read as it goes."""
         self.pieces: deque[Arrays] = deque()
         self.rows = self.steps = self.episodes = 0
+        self.largest_reward = 0.0  # in magnitude, as trained on
         self._clip_reward = clip_reward
         self._step, self._running_return, self._total_return = 0, 0.0, 0.0
         self._unfinished_returns: list[float] = []
@@ -83,6 +84,7 @@ class Dataset:
         for key, values in rows.items():
             values[added] = steps.following[key][source[added]]
         reward = steps.reward.clip(-1, 1) if self._clip_reward else steps.reward
+        self.largest_reward = max(self.largest_reward, float(np.abs(reward).max()))
         return rows | {
             "step": (step[source] + added).astype(np.int32),
             "action": steps.action[source],
