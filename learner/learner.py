@@ -55,11 +55,11 @@ class LearnerPlan:
 
 
 class Learner:
-    def __init__(self, plan: LearnerPlan, speedups: Speedups | None = None) -> None:
+    def __init__(self, plan: LearnerPlan) -> None:
         config = self._config = plan.config
         self._budget = plan.budget
         device = torch.device(config.device)
-        speedups = speedups or Speedups.on(device, "learner", config.compile, config.capture)
+        speedups = Speedups.on(device, "learner", config.compile, config.capture)
         lanes = plan.experience.actors * plan.experience.envs
         self._tools = Tools(plan.optimizer, speedups, config.bf16 and device.type == "cuda", lanes)
         torch.backends.cudnn.benchmark = True
