@@ -5,10 +5,10 @@ python -m benchmarks.speed.ceilings environments|update WORKLOAD FOLDER
 
 import itertools
 import multiprocessing
-import os
 import sys
 import time
 from multiprocessing.sharedctypes import Synchronized
+from multiprocessing.synchronize import Barrier
 
 import torch
 from gymnasium.vector import SyncVectorEnv
@@ -27,8 +27,9 @@ from service.task import inspect_task
 def environments(plan: Plan, _: Workload, meter: Meter) -> None:
     """As many processes and environments as Stampede's actors have."""
     actors, steps = plan.config.actors, multiprocessing.Value("q")
+    made = multiprocessing.Barrier(actors.count)
     for _ in range(actors.count):
-        multiprocessing.get_context("fork").Process(target=_play, args=(plan.source, actors.envs, steps)).start()
+        multiprocessing.get_context("fork").Process(target=_play, args=(plan.source, actors.envs, made, steps)).start()
     while True:
         time.sleep(0.1)
         meter.count(steps.value, updates=steps.value > 0)  # a measurement begins at the first update
@@ -46,9 +47,10 @@ def update(plan: Plan, workload: Workload, meter: Meter) -> None:
         meter.count(workload.samples_per_step and updates * workload.batch_size / workload.samples_per_step, updates)
 
 
-def _play(source: EnvSource, count: int, steps: Synchronized) -> None:
+def _play(source: EnvSource, count: int, made: Barrier, steps: Synchronized) -> None:
     envs = source.make_native(count) or SyncVectorEnv([source.make] * count, copy=False)
-    envs.reset(seed=os.getpid())
+    envs.reset()
+    made.wait()
     for actions in itertools.cycle([envs.action_space.sample() for _ in range(101)]):
         envs.step(actions)
         with steps.get_lock():

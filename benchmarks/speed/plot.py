@@ -10,9 +10,10 @@ def plot(title: str, rate: str, results: dict[str, dict[str, Any]]) -> Figure:
     figure.suptitle(title)
     bars, curves = figure.subplots(1, 2)
     finished = {name: result for name, result in results.items() if rate in result}
+    finished = dict(sorted(finished.items(), key=lambda item: -item[1][rate]))
     for index, (name, result) in enumerate(finished.items()):
         bars.bar_label(bars.barh(name, result[rate], color=f"C{index}"), fmt="{:,.0f}", padding=3)
-        if result["curve"]:
+        if result.get("curve"):
             curves.plot(*zip(*result["curve"], strict=True), color=f"C{index}", label=name)
     bars.set(xlabel=rate.replace("_", " "), xmargin=0.2)
     bars.invert_yaxis()

@@ -5,54 +5,109 @@ import json
 import statistics
 import subprocess
 import time
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-_LONGEST_START = 180  # seconds
-_WARM_UP = 0.25  # of the time from the first update on, which steady rates leave out
+_LONGEST_START = 300  # seconds
+_WARM_UP = 0.25  # of the time that is measured, which steady rates leave out
+_FEWEST_ROWS = 5
 
 Row = dict[str, float]
+Result = dict[str, Any]
 
 
-def measure(command: list[str], folder: Path, seconds: float, score: float | None) -> dict[str, Any]:
-    """Lets `command` work for `seconds` from its first update. All times count from the command."""
-    log, began, rows = folder.with_suffix(".log"), time.monotonic(), []
-    with log.open("w") as output:
-        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
-    try:
-        while process.poll() is None and not (rows := _rows_of_learning(folder)):
-            if time.monotonic() > began + _LONGEST_START:
-                break
+class Contender:
+    """Runs `command`, which reports into `folder`. Leaving its context ends it, with all that it started."""
+
+    def __init__(self, command: list[str], folder: Path) -> None:
+        self._metrics, self._log = folder / "metrics.jsonl", folder.with_name(f"{folder.name}.log")
+        self._began, self._unmeasured = time.monotonic(), 0
+        with self._log.open("w") as output:
+            self._process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+
+    def __enter__(self) -> "Contender":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end()
+
+    @property
+    def starting(self) -> bool:
+        return self._running and not self._rows() and time.monotonic() < self._began + _LONGEST_START
+
+    def hold(self) -> None:
+        """Freezes it until it is measured."""
+        self._to_all(psutil.Process.suspend)
+        self._unmeasured = len(self._rows())
+
+    def measure(self, seconds: float, score: float | None) -> Result:
+        """Lets it work for `seconds` from its first update, or longer if it reports rarely, and ends it.
+
+        Times count from the command. One that was held has only rates.
+        """
+        self._to_all(psutil.Process.resume)
+        while self.starting:
             time.sleep(0.05)
-        first_update = time.monotonic() - began
-        with contextlib.suppress(psutil.TimeoutExpired):
-            process.wait(seconds if rows else 0)
-        rows, failed = _rows_of_learning(folder), process.poll()
-    finally:
-        _end(process)
-    if failed or len(rows) < 3:
-        return {"failed": log.read_text()[-1500:]}
+        first_update = time.monotonic()
+        while self._running and self._rows() and (passed := time.monotonic() - first_update) < 6 * seconds:
+            if passed >= seconds and len(self._rows()) >= self._unmeasured + _FEWEST_ROWS:
+                break
+            time.sleep(0.2)
+        rows, failed = self._rows()[self._unmeasured :], self._process.poll()
+        self._end()
+        if failed or len(rows) < 3:
+            return {"failed": self._log.read_text()[-1500:]}
+        return _rates(rows) | ({} if self._unmeasured else _course(rows, first_update - self._began, score))
 
-    rows = [row | {"seconds": row["seconds"] - rows[0]["seconds"] + first_update} for row in rows]
+    @property
+    def _running(self) -> bool:
+        return self._process.poll() is None
+
+    def _rows(self) -> list[Row]:
+        """From the first update on."""
+        rows = map(json.loads, self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else [])
+        return [row for row in rows if row["updates"]]
+
+    def _to_all(self, signal: Callable[[psutil.Process], None]) -> list[psutil.Process]:
+        family = [self._process, *self._process.children(recursive=True)] if self._running else []
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                signal(member)
+        return family
+
+    def _end(self) -> None:
+        psutil.wait_procs(self._to_all(psutil.Process.kill), timeout=3)
+
+
+def hold_when_ready(contenders: Collection[Contender]) -> None:
+    """Lets them start side by side, and freezes each at its first update."""
+    starting = set(contenders)
+    while starting:
+        time.sleep(0.2)
+        for contender in [contender for contender in starting if not contender.starting]:
+            contender.hold()
+            starting.remove(contender)
+
+
+def _rates(rows: list[Row]) -> Result:
     steady = rows[int(_WARM_UP * len(rows)) :]
-    curve = [(round(row["seconds"], 1), round(row["train/return"], 1)) for row in rows if "train/return" in row]
     waits = {key: _mean(steady, key) for key in sorted(set().union(*steady)) if key.startswith("waiting/")}
+    return {f"{key}_per_second": _slope(steady, key) for key in ("env_steps", "updates")} | waits
+
+
+def _course(rows: list[Row], first_update: float, score: float | None) -> Result:
+    offset = first_update - rows[0]["seconds"]
+    curve = [
+        (round(row["seconds"] + offset, 1), round(row["train/return"], 1)) for row in rows if "train/return" in row
+    ]
     return {
-        "env_steps_per_second": _slope(steady, "env_steps"),
-        "updates_per_second": _slope(steady, "updates"),
         "seconds_to_first_update": round(first_update, 1),
         "seconds_to_score": next((at for at, mean in curve if score is not None and mean >= score), None),
-        **waits,
         "curve": curve,
     }
-
-
-def _rows_of_learning(folder: Path) -> list[Row]:
-    path = folder / "metrics.jsonl"
-    rows = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
-    return [row for row in rows if row["updates"]]
 
 
 def _slope(rows: list[Row], key: str) -> int:
@@ -61,12 +116,3 @@ def _slope(rows: list[Row], key: str) -> int:
 
 def _mean(rows: list[Row], key: str) -> float:
     return round(statistics.fmean(row[key] for row in rows if key in row), 2)
-
-
-def _end(process: psutil.Popen) -> None:
-    """With all that it started, so that the next contender has the machine to itself."""
-    family = [process, *process.children(recursive=True)] if process.poll() is None else []
-    for member in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            member.kill()
-    psutil.wait_procs(family, timeout=10)
