@@ -1,5 +1,6 @@
 """An actor's work: play, and cut what happened into chunks."""
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +51,7 @@ class Collector:
         ]
         self._width = config.envs * policy.spec.agents
         self._reported: list[Arrays] = [{} for _ in names]
+        self._stepping_share = 0.0
         self._seed, self._restarts = derive_seed(seed, "restart", index), 0
 
         torch.manual_seed(derive_seed(seed, "actor", index))
@@ -63,6 +65,7 @@ class Collector:
 
     def collect(self) -> Chunk:
         """While one group of environments steps, a GPU chooses the other's actions."""
+        began, stepping = time.monotonic(), 0.0
         first_seen = [envs.seen for envs in self._groups]
         asked = [self.acting.ask(seen, group) for group, seen in enumerate(first_seen)]
         rows = []
@@ -70,7 +73,9 @@ class Collector:
             for group, envs in enumerate(self._groups):
                 seen, decided = envs.seen, asked[group]()
                 self._reported[group] = {key: decided.pop(key) for key in list(decided) if key.startswith(REPORTED)}
+                before = time.monotonic()
                 outcome = envs.step(decided.pop("command"))
+                stepping += time.monotonic() - before
                 rows.append(newest_frames(self._spec, seen) | decided | outcome)
                 if steps_left:  # the next chunk may have other weights
                     asked[group] = self.acting.ask(envs.seen, group)
@@ -79,6 +84,7 @@ class Collector:
         if self._whole:
             self._add_ends(columns, first_seen)
         stacked = {key: _by_time(column, self._width) for key, column in columns.items()}
+        self._stepping_share = stepping / (time.monotonic() - began)
         return Chunk(self.index, self.acting.version, int((~stacked["final"]).sum()), stacked)
 
     def start_over(self) -> None:
@@ -92,10 +98,10 @@ class Collector:
         return [episode for envs in self._groups for episode in envs.take_episodes()]
 
     def metrics(self) -> dict[str, float]:
-        """What the latest policy calls really used."""
+        """What the latest policy calls really used, and how much of the latest chunk's time the environments took."""
         calls = self._reported
         used = {key.removeprefix(REPORTED): float(np.mean([call[key] for call in calls])) for key in calls[0]}
-        return used | {"weight_version": self.acting.version}
+        return used | {"weight_version": self.acting.version, "stepping_share": self._stepping_share}
 
     def close(self) -> None:
         for envs in self._groups:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actors.envs.spec import Spec
-from actors.networks.torso import ACTIVATIONS, ModelConfig, Torso, precision
+from actors.networks.precision import in_bf16
+from actors.networks.torso import ACTIVATIONS, ModelConfig, Torso
 from actors.tensors import Tensors
 
 
@@ -40,7 +41,7 @@ class TwinCritics(nn.Module):
 
         def value(layers: Any, x: Tensor) -> Tensor:
             *hidden, last = layers
-            with precision(x.device, bf16):
+            with in_bf16(x.device, bf16):
                 for layer in hidden:
                     x = functional.linear(x, held(layer.weight), held(layer.bias))
                     x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)

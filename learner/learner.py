@@ -12,6 +12,7 @@ from torch import nn
 from actors.capture.audit import Audit
 from actors.capture.graph import Captured, Speedups, preserved
 from actors.errors import BadInput, RunFailure
+from actors.networks.precision import in_tf32
 from actors.policies.base import Policy
 from actors.policies.weights import Weights
 from actors.replay.plan import TablePlan
@@ -19,7 +20,7 @@ from actors.replay.store import Delivery, Standing
 from actors.seeds import derive_seed
 from actors.settings import DEVICES, setting
 from actors.tensors import Tensors
-from learner.algorithm import AlgorithmConfig, OnPolicyAlgorithm, Tools
+from learner.algorithm import AlgorithmConfig, OnPolicyAlgorithm, Tools, Update
 from learner.budget import Budget
 from learner.feeds.base import Feed
 from learner.feeds.epochs import EpochFeed
@@ -39,8 +40,15 @@ class LearnerConfig:
     compile: bool = setting(True, "Compile the update on a GPU.")
     capture: bool = setting(True, "Replay the update as a CUDA graph on a GPU.")
     bf16: bool = setting(False, "Run the encoder and the dense layers in bfloat16 on a GPU.")
-    publish_every: int = setting(32, "Updates between new weights for the actors. PPO: each iteration.", low=1)
+    tf32: bool = setting(False, "Multiply an update's float32 matrices on a GPU's tensor cores, to three digits.")
+    publish_every: int | None = setting(
+        32, "Updates between new weights for the actors; `null` is 256 on a GPU, else 32. PPO: each iteration.", low=1
+    )
     max_skipped: int = setting(20, "This many non-finite updates in a row stop the run.", low=1)
+
+    @property
+    def updates_per_version(self) -> int:
+        return self.publish_every or (256 if self.device == "cuda" else 32)
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,11 @@ class Learner:
         out_of_steps = budget.steps is not None and self.env_steps >= budget.steps and delivery.empty
         self.finished = out_of_steps or (budget.updates is not None and self.updates >= budget.updates)
 
+    def update(self, batch: Tensors) -> Update:
+        """The algorithm's. TF32 ends with it, since PPO compares its other log-probs with the actors'."""
+        with in_tf32(self._config.tf32 and self._config.device == "cuda"):
+            return self.algorithm.update(batch)
+
     @property
     def counters(self) -> Counters:
         return Counters(self.env_steps, self.updates, self.skipped, self.seconds)
@@ -133,7 +146,7 @@ class Learner:
             return self._awaited
         if self.updates == 0:
             return self.env_steps > self._published_steps
-        return self.updates - self._published_updates >= self._config.publish_every
+        return self.updates - self._published_updates >= self._config.updates_per_version
 
     def publish(self, version: int | None = None) -> Weights:
         self.version, self._awaited = self.version + 1 if version is None else version, False
@@ -163,7 +176,7 @@ class Learner:
 
     def _step(self, _: Tensors) -> Tensors:
         batch = self._draw()
-        metrics, finite, errors = self.algorithm.update(batch)
+        metrics, finite, errors = self.update(batch)
         if errors is not None:
             metrics |= self._score(batch, errors)
         self._add(metrics, finite)

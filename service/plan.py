@@ -117,7 +117,8 @@ def _experience(config: Config, task: Task, actors: int, resources: Resources) -
     per_batch = round(config.dataset.share * batch_size)
     logged = Logged(task.dataset.rows, config.dataset.offline_updates, per_batch) if task.dataset else None
     # A block should outlast a Ray call many times over, and still end within a shift.
-    block = min(max(BLOCK, config.learner.publish_every), _LARGEST_BLOCK) if config.learner.device == "cuda" else BLOCK
+    on_gpu = config.learner.device == "cuda"
+    block = min(max(BLOCK, config.learner.updates_per_version), _LARGEST_BLOCK) if on_gpu else BLOCK
     if actors:
         table = TablePlan(config.replay, wanted, *rows, *sizes, logged, block)
         _check_playable(table, config)

@@ -67,7 +67,7 @@ class Speedups:
     def compile(self, function: F) -> F:
         if not self.compiled:
             return function
-        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 is meant; `bf16` is the fast way
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # that is the user's choice: `tf32`
         # A policy has few kernels, and a pool of compilers for every actor would cost more than it saves.
         options = _COMPILER_OPTIONS | ({"compile_threads": 1} if self.section == "actors" else {})
         return cast(F, torch.compile(function, dynamic=False, options=options))

@@ -63,9 +63,9 @@ class Convolutions(nn.Module):
         self.channels_last, self.grid = grid_of(part.shape)
         self.scale = _scale(part)
         channels = math.prod(self.shape) // math.prod(self.grid)
-        convolution = nn.Conv2d if len(self.grid) == 2 else nn.Conv3d
         self.layers = nn.Sequential()
         for width, kernel, stride, padding in _layer_sizes(self.grid):
+            convolution = nn.Conv3d if len(self.grid) == 3 else FoldedConv2d if stride == 4 else nn.Conv2d
             self.layers.extend([convolution(channels, width, kernel, stride, padding), nn.ReLU()])
             channels = width
 
@@ -77,6 +77,20 @@ class Convolutions(nn.Module):
         if len(self.grid) == 2:
             x = x.contiguous(memory_format=torch.channels_last)
         return self.layers(x.float() * self.scale).flatten(1)
+
+
+class FoldedConv2d(nn.Conv2d):
+    """A picture has too few channels for a GPU's bfloat16 kernels, and the others are ten times slower."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.folded(x) if x.is_cuda else super().forward(x)
+
+    def folded(self, x: Tensor) -> Tensor:
+        """The same unpadded convolution, with each stride's square of pixels moved into the channels."""
+        side = self.stride[0]
+        whole = x[..., : x.shape[-2] // side * side, : x.shape[-1] // side * side]
+        folded = nn.functional.pixel_unshuffle(whole, side).contiguous(memory_format=torch.channels_last)
+        return nn.functional.conv2d(folded, nn.functional.pixel_unshuffle(self.weight, side), self.bias)
 
 
 def grid_of(shape: tuple[int, ...]) -> tuple[bool, tuple[int, ...]]:

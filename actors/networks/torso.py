@@ -1,6 +1,5 @@
 """The body of every network: encoder, dense layers, and memory if there is any."""
 
-import contextlib
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +11,7 @@ from actors.errors import BadInput
 from actors.networks.encoders import Encoder
 from actors.networks.memory import Memory
 from actors.networks.per_agent import is_agent, own
+from actors.networks.precision import in_bf16
 from actors.networks.user_encoder import UserEncoder
 from actors.settings import setting
 from actors.tensors import Tensors, to_device
@@ -69,7 +69,7 @@ class Torso(nn.Module):
         """
         step = seen["step"]
         rows = {key: seen[key].reshape(-1, *shape) for key, shape in self.shapes.items()}
-        with precision(step.device, bf16):
+        with in_bf16(step.device, bf16):
             parts = [encode(rows) for encode in (self.encoder, self.state_encoder) if encode]
             if self.indices:
                 parts.append(is_agent(seen[AGENT].flatten(), self.indices).to(parts[0].dtype))
@@ -99,11 +99,6 @@ class Torsos(nn.Module):
 def torso_for(spec: Spec, config: ModelConfig, central: bool = False) -> Torso | Torsos:
     torsos = [Torso(spec, config, central) for _ in range(config.copies(spec))]
     return Torsos(torsos) if len(torsos) > 1 else torsos[0]
-
-
-def precision(device: torch.device, bf16: bool) -> contextlib.AbstractContextManager[object]:
-    # Autocast's cache would keep the cast weights of the moment of capture.
-    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if bf16 else contextlib.nullcontext()
 
 
 def _output_width(encoder: nn.Module, spec: Spec) -> int:

@@ -36,13 +36,16 @@ def race(options: argparse.Namespace) -> Iterator[tuple[str, str, Result]]:
         hold_when_ready(held.values())
         for work, name in sorted(entries, key=lambda entry: entry not in held):
             seconds = _CEILING_SECONDS if name.startswith(CEILINGS) else options.seconds
-            yield work, name, (held.get((work, name)) or start(work, name)).measure(seconds, WORKLOADS[work].score)
+            patience = options.until_score if name.startswith("stampede") else 0
+            contender = held.get((work, name)) or start(work, name)
+            yield work, name, contender.measure(seconds, WORKLOADS[work].score, patience)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--seconds", type=float, default=30, help="for each contender, from its first update")
+    parser.add_argument("--until-score", type=float, default=0, metavar="SECONDS", help="Stampede's longest try")
     parser.add_argument("--only", nargs="+", help=f"peers, or with any settings {', '.join([*CEILINGS, *VARIANTS])}")
     parser.add_argument(
         "--start-together",
@@ -59,7 +62,7 @@ def main() -> int:
     results: dict[str, dict[str, Result]] = {work: {} for work in options.workloads}
     for work, name, result in race(options):
         results[work][name] = result
-        print(work, name, json.dumps({key: value for key, value in result.items() if key != "curve"}), flush=True)
+        print(work, name, json.dumps({key: value for key, value in result.items() if key != "curves"}), flush=True)
         report = {"command": sys.argv[1:], "machine": machine, "results": results[work]}
         (options.output / f"{work}.json").write_text(json.dumps(report))
     for work, own in results.items():

@@ -10,6 +10,7 @@ import time
 from multiprocessing.sharedctypes import Synchronized
 from multiprocessing.synchronize import Barrier
 
+import numpy as np
 import torch
 from gymnasium.vector import SyncVectorEnv
 
@@ -38,8 +39,10 @@ def environments(plan: Plan, _: Workload, meter: Meter) -> None:
 def update(plan: Plan, workload: Workload, meter: Meter) -> None:
     """Counts the steps that its updates would be enough for."""
     learner, device = Learner(plan.learner), torch.device(plan.config.learner.device)
-    batch, speedups = learner.feed.draw(), Speedups.on(device, "learner", compile=True, capture=True)
-    captured = Captured("update", lambda _: learner.algorithm.update(batch).metrics, {}, learner.state, speedups)
+    plain, speedups = Speedups("learner"), Speedups.on(device, "learner", compile=True, capture=True)
+    learner.feed.rehearse(learner.policy, np.random.default_rng(0), lambda *f: Captured(*f, {}, learner.state, plain))
+    batch = learner.feed.draw()
+    captured = Captured("update", lambda _: learner.update(batch).metrics, {}, learner.state, speedups)
     for updates in itertools.count(200, 200):
         for _ in range(200):
             metrics = captured.replay()

@@ -1,4 +1,4 @@
-"""One workload's results as a picture: throughput, and training returns over time."""
+"""One workload's results as a picture: throughput, and returns over time."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ from matplotlib.figure import Figure
 
 
 def plot(title: str, rate: str, results: dict[str, dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(11, 4), layout="constrained")
+    figure = Figure(figsize=(11, 3.5), layout="constrained")
     figure.suptitle(title)
     bars, curves = figure.subplots(1, 2)
-    finished = {name: result for name, result in results.items() if rate in result}
-    finished = dict(sorted(finished.items(), key=lambda item: -item[1][rate]))
-    for index, (name, result) in enumerate(finished.items()):
-        bars.bar_label(bars.barh(name, result[rate], color=f"C{index}"), fmt="{:,.0f}", padding=3)
-        if result.get("curve"):
-            curves.plot(*zip(*result["curve"], strict=True), color=f"C{index}", label=name)
+    finished = sorted((name for name in results if rate in results[name]), key=lambda name: results[name][rate])
+    for index, name in enumerate(finished):
+        bars.bar_label(bars.barh(name, results[name][rate], color=f"C{index}"), fmt="{:,.0f}", padding=3)
+        for key, points in results[name].get("curves", {}).items():
+            if points:
+                style = "o" if key == "eval/return" else "-"
+                curves.plot(*zip(*points, strict=True), style, color=f"C{index}", label=f"{name}, {key}")
     bars.set(xlabel=rate.replace("_", " "), xmargin=0.2)
-    bars.invert_yaxis()
-    curves.set(xlabel="seconds from the command", ylabel="training return", xlim=(0, None), visible=bool(curves.lines))
+    curves.set(xlabel="seconds from the command", ylabel="return", xlim=(0, None), visible=bool(curves.lines))
     if curves.lines:
         curves.legend()
     return figure

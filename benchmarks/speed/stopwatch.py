@@ -14,6 +14,7 @@ import psutil
 _LONGEST_START = 300  # seconds
 _WARM_UP = 0.25  # of the time that is measured, which steady rates leave out
 _FEWEST_ROWS = 5
+_SHARES = ("waiting/", "actors/stepping_share")
 
 Row = dict[str, float]
 Result = dict[str, Any]
@@ -43,8 +44,9 @@ class Contender:
         self._to_all(psutil.Process.suspend)
         self._unmeasured = len(self._rows())
 
-    def measure(self, seconds: float, score: float | None) -> Result:
-        """Lets it work for `seconds` from its first update, or longer if it reports rarely, and ends it.
+    def measure(self, seconds: float, score: float | None, patience: float = 0) -> Result:
+        """Lets it work for `seconds` from its first update, and ends it. It gets longer if it reports rarely, and
+        up to `patience` while no evaluation has reached `score`.
 
         Times count from the command. One that was held has only rates.
         """
@@ -52,10 +54,11 @@ class Contender:
         while self.starting:
             time.sleep(0.05)
         first_update = time.monotonic()
-        while self._running and self._rows() and (passed := time.monotonic() - first_update) < 6 * seconds:
-            if passed >= seconds and len(self._rows()) >= self._unmeasured + _FEWEST_ROWS:
+        while self._running and (rows := self._rows()):
+            due = 6 * seconds if len(rows) < self._unmeasured + _FEWEST_ROWS else seconds
+            if time.monotonic() > first_update + max(due, 0 if _reached(rows, "eval/return", score) else patience):
                 break
-            time.sleep(0.2)
+            time.sleep(0.5)
         rows, failed = self._rows()[self._unmeasured :], self._process.poll()
         self._end()
         if failed or len(rows) < 3:
@@ -94,20 +97,25 @@ def hold_when_ready(contenders: Collection[Contender]) -> None:
 
 def _rates(rows: list[Row]) -> Result:
     steady = rows[int(_WARM_UP * len(rows)) :]
-    waits = {key: _mean(steady, key) for key in sorted(set().union(*steady)) if key.startswith("waiting/")}
-    return {f"{key}_per_second": _slope(steady, key) for key in ("env_steps", "updates")} | waits
+    shares = {key: _mean(steady, key) for key in sorted(set().union(*steady)) if key.startswith(_SHARES)}
+    return {f"{key}_per_second": _slope(steady, key) for key in ("env_steps", "updates")} | shares
 
 
 def _course(rows: list[Row], first_update: float, score: float | None) -> Result:
-    offset = first_update - rows[0]["seconds"]
-    curve = [
-        (round(row["seconds"] + offset, 1), round(row["train/return"], 1)) for row in rows if "train/return" in row
-    ]
+    rows = [row | {"seconds": round(row["seconds"] - rows[0]["seconds"] + first_update, 1)} for row in rows]
     return {
-        "seconds_to_first_update": round(first_update, 1),
-        "seconds_to_score": next((at for at, mean in curve if score is not None and mean >= score), None),
-        "curve": curve,
+        "seconds_to_first_update": rows[0]["seconds"],
+        "seconds_to_score_in_training": _reached(rows, "train/return", score),
+        "seconds_to_score_in_evaluation": _reached(rows, "eval/return", score),
+        "curves": {
+            key: [(row["seconds"], round(row[key], 1)) for row in rows if key in row]
+            for key in ("train/return", "eval/return")
+        },
     }
+
+
+def _reached(rows: list[Row], key: str, score: float | None) -> float | None:
+    return next((row["seconds"] for row in rows if score is not None and key in row and row[key] >= score), None)
 
 
 def _slope(rows: list[Row], key: str) -> int:

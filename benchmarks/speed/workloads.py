@@ -13,7 +13,6 @@ class Workload:
     score: float | None  # mean training return to which time is taken
     peers: list[str]
     env_kwargs: dict[str, float] = field(default_factory=dict)
-    settings: str = ""  # Stampede's others
 
     @property
     def algorithm(self) -> str:
@@ -36,17 +35,14 @@ class Workload:
             f"learner.batch_size={self.batch_size}",
             *([f"{ratio}={self.samples_per_step:g}"] if ratio else []),
             *(f"env.kwargs.{name}={value}" for name, value in self.env_kwargs.items()),
-            *self.settings.split(),
         ]
 
 
 _ALL = ["sb3", "torchrl", "rllib"]
-# The preset is for two cores. Replay is uniform, as SB3's and TorchRL's is.
-_WIDE = "actors.envs=128 replay.slack=4096 learner.publish_every=256 replay.alpha=0"
 _NOT_STICKY = {"repeat_action_probability": 0.0}
 
 WORKLOADS = {
-    "dqn-cartpole": Workload("dqn-cartpole", "CartPole-v1", [120, 84], 128, 12.8, 475, _ALL, settings=_WIDE),
+    "dqn-cartpole": Workload("dqn-cartpole", "CartPole-v1", [120, 84], 128, 12.8, 475, _ALL),
     "dqn-pong": Workload("dqn-atari", "ALE/Pong-v5", [512], 512, 8, 18, _ALL, _NOT_STICKY),
     "ppo-pong": Workload("ppo-atari", "ALE/Pong-v5", [512], 512, 4, 18, _ALL, _NOT_STICKY),
     "ppo-cheetah": Workload("ppo-mujoco", "HalfCheetah-v5", [64, 64], 256, 10, 4000, _ALL),

@@ -25,4 +25,5 @@ replay:
   samples_per_insert: 256
 learner:
   batch_size: 256
+  tf32: true
   publish_every: 512

@@ -16,18 +16,19 @@ optimizer:
   lr: 3e-4
   eps: 2e-5
 actors:
-  envs: 64
-  chunk: 8
+  envs: 32 # each takes a third of a second to make
+  chunk: 32
 replay:
   capacity: 1_000_000
   warmup: 50_000
-  samples_per_insert: 8
+  samples_per_insert: 16
   slack: 16_384
   alpha: 0.5
 learner:
   batch_size: 512
   bf16: true
+  publish_every: null
 eval:
-  every_seconds: 15
+  every_seconds: 5
   episodes: 8
   envs: 8

@@ -18,15 +18,18 @@ optimizer:
   lr_end: 1e-4
 actors:
   count: 1
-  envs: 16
+  envs: 64
   chunk: 16
   device: cpu # so small a network is done before a GPU has received its input
 replay:
   capacity: 100_000
   warmup: 1000
   samples_per_insert: 8
+  slack: 3072
 learner:
   batch_size: 256
+  tf32: true
+  publish_every: null
 eval:
   every_seconds: 1
   episodes: 50

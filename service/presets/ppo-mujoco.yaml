@@ -17,8 +17,8 @@ optimizer:
   eps: 1e-5
   max_grad_norm: 0.5
 actors:
-  envs: 16
-  chunk: 64
+  envs: 32
+  chunk: 32
   device: cpu # so small a network is done before a shared GPU has found time for it
 learner:
   batch_size: 1024

@@ -1,0 +1,102 @@
+"""CartPole to 475 on a CPU: Stampede's whole command against a bare start of Ray plus Stable-Baselines3.
+
+    python benchmarks/laptop.py [dqn] [ppo]
+
+Stable-Baselines3 has the tuned settings of RL Baselines3 Zoo. Its evaluations are like Stampede's, but off the clock.
+"""
+
+import json
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from unittest import mock
+
+SCORE, EPISODES, SEEDS = 475, 50, range(3)
+
+
+def bare_start() -> None:
+    """Four of Ray's processes that import torch, and do nothing."""
+    import ray
+    from ray._private.node import Node
+
+    @ray.remote(num_cpus=0)
+    class Idle:
+        def ready(self) -> None:
+            import torch  # noqa: F401
+
+    with mock.patch.object(Node, "start_api_server"):  # it would ask cloud metadata addresses where it runs
+        ray.init("local", include_dashboard=False)
+    ray.get([role.ready.remote() for role in [Idle.remote() for _ in range(4)]])
+
+
+def sb3(algorithm: str, seed: str) -> None:
+    """Prints the seconds that its evaluations took, and whether one reached the score."""
+    import torch
+    from stable_baselines3 import DQN, PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    def falling(start: float) -> Callable[[float], float]:
+        return lambda left: start * left
+
+    torch.set_num_threads(1)
+    if algorithm == "ppo":
+        steps, envs, kind = 100_000, 8, PPO
+        tuned = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
+        tuned |= {"learning_rate": falling(1e-3), "clip_range": falling(0.2)}
+    else:
+        steps, envs, kind = 50_000, 1, DQN
+        tuned = {"learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000}
+        tuned |= {"target_update_interval": 10, "train_freq": 256, "gradient_steps": 128}
+        tuned |= {"exploration_fraction": 0.16, "exploration_final_eps": 0.04}
+        tuned |= {"policy_kwargs": {"net_arch": [256, 256]}}
+    model = kind("MlpPolicy", make_vec_env("CartPole-v1", envs), seed=int(seed), device="cpu", **tuned)
+    judge, unpaid, best = make_vec_env("CartPole-v1", EPISODES), 0.0, 0.0
+
+    def go_on(*_: object) -> bool:
+        nonlocal unpaid, best
+        if model.num_timesteps % 2048 == 0:
+            began = time.monotonic()
+            best = max(best, evaluate_policy(model, judge, EPISODES)[0])
+            unpaid += time.monotonic() - began
+        return best < SCORE
+
+    model.learn(steps, go_on)
+    print(json.dumps([unpaid, bool(best >= SCORE)]))
+
+
+def timed(*words: object) -> tuple[float, str]:
+    began = time.monotonic()
+    done = subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True, text=True)
+    return time.monotonic() - began, done.stdout
+
+
+def compare(algorithm: str, seed: int) -> dict[str, float]:
+    """Whoever spends its budget without the score takes for ever."""
+    bare, _ = timed(__file__, "bare_start")
+    theirs, printed = timed(__file__, "sb3", algorithm, seed)
+    unpaid, reached = json.loads(printed)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = f"seed={seed}", f"run.target_return={SCORE}", f"run.dir={folder}"
+        ours, printed = timed("-m", "service", "train", f"{algorithm}-cartpole", *settings)
+    return {
+        "bare_start": bare,
+        "sb3": theirs - unpaid if reached else math.inf,
+        "stampede": ours if "(run.target_return)" in printed else math.inf,
+    }
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["bare_start"]:
+            bare_start()
+        case ["sb3", algorithm, seed]:
+            sb3(algorithm, seed)
+        case algorithms:
+            for algorithm in algorithms or ["dqn", "ppo"]:
+                for seed in SEEDS:
+                    seconds = {name: round(value, 1) for name, value in compare(algorithm, seed).items()}
+                    print(json.dumps({"algorithm": algorithm, "seed": seed} | seconds), flush=True)
