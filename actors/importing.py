@@ -19,6 +19,8 @@ def import_module(name: str, key: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
+        if error.name == "mpe2":  # which a preset names
+            raise BadInput(f"{key}: {name} needs the teams extra: pip install 'stampede-rl[teams]'") from None
         raise BadInput(f"{key}: no module {name} is installed or in the current folder.") from None
 
 

@@ -74,6 +74,9 @@ class Run:
     def output(self) -> str:
         return self._log.read_text()
 
+    def checkpoints(self) -> set[Path]:
+        return set(self.folder.glob("checkpoints/learner-*.safetensors"))
+
     def is_saving(self) -> bool:
         """Whether a checkpoint is half written."""
         unfinished = (not (path / "index.safetensors").exists() for path in self.folder.glob("checkpoints/replay-*"))
@@ -114,7 +117,9 @@ def sigkills(scratch: Path, total: int = int(os.environ.get("KILLS", 20))):
     run.wait(lambda: any(run.folder.glob("checkpoints/replay-*/index.safetensors")))
     before = 0
     for trial in range(total):
-        time.sleep(random.uniform(0.5, 1.5))
+        known = run.checkpoints()  # the next may have been begun before this start's first update
+        run.wait(lambda known=known: len(run.checkpoints() - known) > 1)
+        time.sleep(random.uniform(0, 1))
         if trial % 2:
             run.wait(run.is_saving, every=0)
         run.kill_all()
@@ -123,8 +128,7 @@ def sigkills(scratch: Path, total: int = int(os.environ.get("KILLS", 20))):
         run.wait(lambda: run.read("roles.json"))
         trains, said = run.wait_for_updates(), run.output()
         resumed = int(re.search(r"and ([\d,]+) updates\.", said)[1].replace(",", ""))
-        # A kill before a start's first checkpoint is whole leaves the one that it resumed from.
-        met = trains and resumed >= before and "table is back" in said and "damaged" not in said
+        met = trains and resumed > before and "table is back" in said and "damaged" not in said
         yield {"mid_checkpoint": mid_checkpoint, "killed_at": reached, "resumed_at": (before := resumed), "met": met}
     run.stop()
     run.start("run.target_return=500 run.seconds=600")

@@ -26,6 +26,7 @@ SMALL = {
     "replay.slack": 1024,
     "learner.batch_size": 16,
     "learner.publish_every": 1,
+    "learner.tf32": False,
 }
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from actors.capture.graph import Captured, Snapshot, preserved
+from actors.capture.graph import Backup, Captured, preserved
 from actors.errors import RunFailure
 from actors.tensors import Tensors
 
@@ -90,7 +90,7 @@ class Audit:
         Changes, not values: one update moves a weight by too little to show beside the weight itself.
         """
         state = self.captured.state
-        before = Snapshot(state)
+        before = Backup(state)
         if seed is not None:
             torch.manual_seed(seed)
         effects = {key: value.detach().clone() for key, value in call(inputs).items()}

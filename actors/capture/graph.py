@@ -122,7 +122,7 @@ class Captured:
             ) from error
 
 
-class Snapshot:
+class Backup:
     """A copy of every parameter and buffer of a module."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -139,13 +139,13 @@ class Snapshot:
 @contextlib.contextmanager
 def preserved(state: nn.Module) -> Iterator[None]:
     """Undoes all changes to `state` and to torch's random generators, so that rehearsals leave no trace."""
-    snapshot = Snapshot(state)
-    gpus = {tensor.device for tensor in snapshot.tensors.values() if tensor.is_cuda}
+    backup = Backup(state)
+    gpus = {tensor.device for tensor in backup.tensors.values() if tensor.is_cuda}
     with torch.random.fork_rng(devices=list(gpus)):
         try:
             yield
         finally:
-            snapshot.restore()
+            backup.restore()
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

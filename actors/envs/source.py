@@ -83,6 +83,8 @@ class EnvSource:
                 "with `possible_agents`."
             )
         for wrap in self._wrappers:
+            if is_team(env) and isinstance(wrap.func, type) and issubclass(wrap.func, gym.Wrapper):
+                raise BadInput(f"env.wrappers: {wrap.func.__name__} is for one agent, but {self.name} is a team.")
             env = wrap(env)
         return env
 
@@ -170,7 +172,7 @@ def _atari(registered: EnvSpec, **kwargs: Any) -> NativeEnvs:
     return TransformObservation(envs, lambda stacked: stacked[:, 0], single_observation_space=space)
 
 
-def _wrapper(entry: Any) -> Callable[[Env], Env]:
+def _wrapper(entry: Any) -> functools.partial[Env]:
     match list(entry.items()) if isinstance(entry, dict) else [(entry, None)]:
         case [(str(path), dict() | None as kwargs)]:
             wrap = import_callable(path, "env.wrappers")

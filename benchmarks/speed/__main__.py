@@ -36,7 +36,7 @@ def race(options: argparse.Namespace) -> Iterator[tuple[str, str, Result]]:
         hold_when_ready(held.values())
         for work, name in sorted(entries, key=lambda entry: entry not in held):
             seconds = _CEILING_SECONDS if name.startswith(CEILINGS) else options.seconds
-            patience = options.until_score if name.startswith("stampede") else 0
+            patience = options.until_score if name.startswith("stampede") and WORKLOADS[work].score else 0
             contender = held.get((work, name)) or start(work, name)
             yield work, name, contender.measure(seconds, WORKLOADS[work].score, patience)
 

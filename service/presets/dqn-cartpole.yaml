@@ -9,12 +9,12 @@ model:
 algorithm:
   name: dqn
   gamma: 0.997
-  n_step: 10
+  n_step: 16
   huber: null
   target_every: 25
   epsilon: {end: 0.05, steps: 20_000}
 optimizer:
-  lr: 1e-3
+  lr: 2e-3
   lr_end: 1e-4
 actors:
   count: 1
@@ -25,7 +25,7 @@ replay:
   capacity: 100_000
   warmup: 1000
   samples_per_insert: 8
-  slack: 3072
+  slack: 2048
 learner:
   batch_size: 256
   tf32: true

@@ -1,11 +1,14 @@
 """What actors store, with the policy captured."""
 
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from actors.acting import Acting
+from actors.envs.vector import Envs
 from actors.policies.weights import Weights
 from actors.tensors import to_device
 from tests.bench import Bench, collector_for, plan_for
@@ -161,3 +164,22 @@ def test_the_agents_of_one_environment_share_its_place_on_the_ladder():
     collector.acting.load(weights_for(plan, favourite=0))
     strays = (collector.collect().rows["action"] != 0).mean(0)
     assert strays.tolist() == pytest.approx([0.6] * 3 + [0] * 3, abs=0.1)
+
+
+def test_the_stepping_share_is_the_environments_part_of_a_chunk_s_time():
+    collector, now = collector_for(plan_for()), [0.0]
+
+    def lasting(seconds, function):
+        def timed(*args):
+            now[0] += seconds
+            return function(*args)
+
+        return timed
+
+    with (
+        mock.patch("time.monotonic", lambda: now[0]),
+        mock.patch.object(Envs, "step", lasting(3, Envs.step)),
+        mock.patch.object(Acting, "ask", lasting(1, Acting.ask)),
+    ):
+        collector.collect()
+    assert collector.metrics()["stepping_share"] == 0.75

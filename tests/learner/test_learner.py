@@ -21,6 +21,7 @@ KINDS = {
         {"replay__mirror": False, "algorithm__target_every": 1, "algorithm__target_tau": 0.1},
     ),
     "dqn-dropout": ("dqn-cartpole", {"model__encoder": "tests.envs:RegularisedEncoder", "algorithm__target_every": 3}),
+    "dqn-tf32": ("dqn-cartpole", {"learner__tf32": True}),
     "r2d2-lstm": ("r2d2-memory", {"algorithm__sequence": 3}),
     "r2d2-gru": ("r2d2-memory", {"algorithm__sequence": 3, "model__memory": "gru"}),
     "cql-discrete": ("cql-cartpole", {}),
@@ -76,6 +77,20 @@ def test_pixels_in_bf16_pass_their_audits_and_train(preset):
     torch.compiler.reset()
     learner = Bench(plan_for(preset, device="cuda")).run(4).learner
     assert learner.algorithm.optimizer.steps == learner.updates > 20
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_holds_in_an_update_on_a_gpu_and_nowhere_else(tf32, device, monkeypatch):
+    learner = Bench(plan_for(device=device, learner__tf32=tf32), PLAIN).learner
+    monkeypatch.setattr(learner.algorithm, "update", lambda _: torch.get_float32_matmul_precision())
+    assert learner.update({}) == ("high" if tf32 and device.type == "cuda" else "highest")
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize(("where", "given", "used"), [("cpu", None, 32), ("cuda", None, 256), ("cuda", 64, 64)])
+def test_blocks_and_publications_suit_the_device_unless_set(where, given, used):
+    plan = plan_for(device=where, learner__publish_every=given).learner
+    assert plan.config.updates_per_version == plan.experience.block == used
 
 
 @pytest.mark.gpu

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -64,6 +66,18 @@ def test_every_lane_holds_what_a_centralised_critic_sees():
 def test_a_team_that_does_not_fit_is_refused_by_name(fault, message):
     with pytest.raises(BadInput, match=message):
         relay("state", fault=fault)
+
+
+def test_a_gymnasium_wrapper_is_refused_for_a_team():
+    config = EnvConfig(factory="tests.envs:Relay", wrappers=["gymnasium.wrappers:RecordEpisodeStatistics"])
+    with pytest.raises(BadInput, match=r"RecordEpisodeStatistics is for one agent, but tests\.envs:Relay is a team"):
+        EnvSource(config).probe()
+
+
+def test_without_mpe2_the_extra_is_named(monkeypatch):
+    monkeypatch.setattr("importlib.import_module", mock.Mock(side_effect=ModuleNotFoundError(name="mpe2")))
+    with pytest.raises(BadInput, match=r"stampede-rl\[teams\]"):
+        EnvSource(EnvConfig(factory="mpe2.simple_spread_v4:parallel_env"))
 
 
 def test_a_turn_based_environment_is_refused():

@@ -6,7 +6,7 @@ from torch import nn
 from actors.envs.made_up import random_observations
 from actors.envs.spec import Spec
 from actors.errors import BadInput
-from actors.networks.encoders import Encoder
+from actors.networks.encoders import Encoder, FoldedConv2d
 from actors.networks.memory import Memory
 from actors.networks.normalizer import Moments
 from actors.networks.torso import ModelConfig, Torso
@@ -23,9 +23,9 @@ def spec_of(space, frames=1):
     [
         ((7,), None),
         ((3, 20), None),
-        ((84, 84), (nn.Conv2d, 1)),
-        ((3, 64, 64), (nn.Conv2d, 3)),
-        ((64, 48, 3), (nn.Conv2d, 3)),
+        ((84, 84), (FoldedConv2d, 1)),
+        ((3, 64, 64), (FoldedConv2d, 3)),
+        ((64, 48, 3), (FoldedConv2d, 3)),
         ((10, 10, 7), (nn.Conv2d, 7)),
         ((5, 5, 5), (nn.Conv3d, 1)),
         ((20, 32, 32), (nn.Conv3d, 1)),
@@ -89,3 +89,12 @@ def test_a_column_that_never_varied_is_not_magnified():
     moments = Moments((2,))
     moments.add(torch.tensor([[7.1, 0.0], [7.1, 0.002]]), torch.ones(2, dtype=torch.bool))
     assert moments.standardise(torch.tensor([7.11, 0.002])).tolist() == pytest.approx([0.01, 1], rel=0.01)
+
+
+@pytest.mark.parametrize("shape", [(4, 84, 84), (3, 37, 50)])
+def test_a_folded_convolution_gives_the_plain_one_s_outputs_and_gradients(shape, device):
+    layer = FoldedConv2d(shape[0], 32, 8, 4).to(device, torch.float64)
+    pictures = torch.rand(2, *shape, dtype=torch.float64, device=device)
+    outputs = layer.folded(pictures), nn.functional.conv2d(pictures, layer.weight, layer.bias, stride=4)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), [*layer.parameters()]) for each in outputs))
