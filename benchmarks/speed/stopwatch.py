@@ -118,8 +118,8 @@ def _reached(rows: list[Row], key: str, score: float | None) -> float | None:
     return next((row["seconds"] for row in rows if score is not None and key in row and row[key] >= score), None)
 
 
-def _slope(rows: list[Row], key: str) -> int:
-    return round(statistics.linear_regression([row["seconds"] for row in rows], [row[key] for row in rows]).slope)
+def _slope(rows: list[Row], key: str) -> float:
+    return round(statistics.linear_regression([row["seconds"] for row in rows], [row[key] for row in rows]).slope, 1)
 
 
 def _mean(rows: list[Row], key: str) -> float:

@@ -3,20 +3,17 @@
 On Pong it runs APPO, its fastest kind of PPO, which overlaps playing and learning.
 """
 
-from unittest import mock
-
 import gymnasium as gym
-import ray
 import torch
-from ray._private.node import Node
 from ray.rllib.algorithms import AlgorithmConfig, APPOConfig, DQNConfig, PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 from ray.tune import register_env
 
-from benchmarks.speed.meter import assignment
+from benchmarks.speed.meter import Meter, assignment
 from benchmarks.speed.peers.envs import WORKERS
 from benchmarks.speed.workloads import Workload
+from service import cluster
 
 
 def make_env(workload: Workload) -> gym.Env:
@@ -59,10 +56,7 @@ def config_for(workload: Workload) -> AlgorithmConfig:
     )
 
 
-if __name__ == "__main__":
-    workload, meter, options = assignment()
-    with mock.patch.object(Node, "start_api_server"):  # it would ask cloud metadata addresses where it runs
-        ray.init("local", include_dashboard=False)
+def train(workload: Workload, meter: Meter, seed: int) -> None:
     register_env("workload", lambda _: make_env(workload))
     algorithm = (
         config_for(workload)
@@ -70,7 +64,7 @@ if __name__ == "__main__":
         .rl_module(model_config=model_for(workload))
         .learners(num_learners=0, num_gpus_per_learner=int(torch.cuda.is_available()))
         .reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
-        .debugging(seed=options.seed)
+        .debugging(seed=seed)
         .build_algo()
     )
     while True:
@@ -79,3 +73,9 @@ if __name__ == "__main__":
         meter.note(filter(None, [played.get("episode_return_mean")]))
         samples = learnt.get("num_module_steps_trained_lifetime", 0)
         meter.count(played.get("num_env_steps_sampled_lifetime", 0), samples / workload.batch_size)
+
+
+if __name__ == "__main__":
+    workload, meter, options = assignment()
+    with cluster.embedded(cluster.machine()):  # Stampede's way to start Ray, which is quick and stays on loopback
+        train(workload, meter, options.seed)
