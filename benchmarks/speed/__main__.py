@@ -21,24 +21,27 @@ from benchmarks.speed.plot import plot
 from benchmarks.speed.stopwatch import Contender, Result, hold_when_ready
 from benchmarks.speed.workloads import WORKLOADS
 
-_CEILING_SECONDS = 4  # they do not vary
+# For a crowded start. Ray's workers would otherwise give way to every other process, and never get going.
+_IN_A_CROWD = {"RAY_worker_niceness": "0", "RAY_raylet_start_wait_time_s": "180"}
 
 
 def race(options: argparse.Namespace) -> Iterator[tuple[str, str, Result]]:
     entries = [(work, name) for work in options.workloads for name in options.only or everyone(WORKLOADS[work])]
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
 
-        def start(work: str, name: str) -> Contender:
+        def start(work: str, name: str, **variables: str) -> Contender:
             folder = Path(tempfile.mkdtemp(dir=scratch), "run")
-            return running.enter_context(Contender(command(work, name, options.seed, folder), folder))
+            return running.enter_context(
+                Contender(command(work, name, options.seed, folder), folder, os.environ | variables)
+            )
 
-        held = {entry: start(*entry) for entry in entries if options.start_together and entry[1] != "stampede"}
+        crowd = [entry for entry in entries if options.start_together and entry[1] != "stampede"]
+        held = {entry: start(*entry, **_IN_A_CROWD) for entry in crowd}
         hold_when_ready(held.values())
         for work, name in sorted(entries, key=lambda entry: entry not in held):
-            seconds = _CEILING_SECONDS if name.startswith(CEILINGS) else options.seconds
             patience = options.until_score if name.startswith("stampede") and WORKLOADS[work].score else 0
             contender = held.get((work, name)) or start(work, name)
-            yield work, name, contender.measure(seconds, WORKLOADS[work].score, patience)
+            yield work, name, contender.measure(options.seconds, WORKLOADS[work].score, patience)
 
 
 def main() -> int:

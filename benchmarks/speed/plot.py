@@ -19,5 +19,5 @@ def plot(title: str, rate: str, results: dict[str, dict[str, Any]]) -> Figure:
     bars.set(xlabel=rate.replace("_", " "), xmargin=0.2)
     curves.set(xlabel="seconds from the command", ylabel="return", xlim=(0, None), visible=bool(curves.lines))
     if curves.lines:
-        curves.legend()
+        curves.legend(loc="upper left", fontsize="x-small")
     return figure

@@ -1,6 +1,7 @@
 """Timing any contender in the same way: from outside, by the rows of its metrics.jsonl."""
 
 import contextlib
+import itertools
 import json
 import statistics
 import subprocess
@@ -23,11 +24,11 @@ Result = dict[str, Any]
 class Contender:
     """Runs `command`, which reports into `folder`. Leaving its context ends it, with all that it started."""
 
-    def __init__(self, command: list[str], folder: Path) -> None:
+    def __init__(self, command: list[str], folder: Path, environment: dict[str, str] | None = None) -> None:
         self._metrics, self._log = folder / "metrics.jsonl", folder.with_name(f"{folder.name}.log")
-        self._began, self._unmeasured = time.monotonic(), 0
+        self._began, self._held = time.monotonic(), False
         with self._log.open("w") as output:
-            self._process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+            self._process = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
 
     def __enter__(self) -> "Contender":
         return self
@@ -42,7 +43,7 @@ class Contender:
     def hold(self) -> None:
         """Freezes it until it is measured."""
         self._to_all(psutil.Process.suspend)
-        self._unmeasured = len(self._rows())
+        self._held = True
 
     def measure(self, seconds: float, score: float | None, patience: float = 0) -> Result:
         """Lets it work for `seconds` from its first update, and ends it. It gets longer if it reports rarely, and
@@ -50,20 +51,23 @@ class Contender:
 
         Times count from the command. One that was held has only rates.
         """
-        self._to_all(psutil.Process.resume)
+        unmeasured = len(self._rows()) if self._held else 0
+        if self._held:
+            self._began = time.monotonic()  # one that the others crowded out gets time to start alone
+            self._to_all(psutil.Process.resume)
         while self.starting:
             time.sleep(0.05)
         first_update = time.monotonic()
         while self._running and (rows := self._rows()):
-            due = 6 * seconds if len(rows) < self._unmeasured + _FEWEST_ROWS else seconds
+            due = 6 * seconds if len(_moves(rows[unmeasured:])) < _FEWEST_ROWS else seconds
             if time.monotonic() > first_update + max(due, 0 if _reached(rows, "eval/return", score) else patience):
                 break
             time.sleep(0.5)
-        rows, failed = self._rows()[self._unmeasured :], self._process.poll()
+        rows, failed = self._rows()[unmeasured:], self._process.poll()
         self._end()
-        if failed or len(rows) < 3:
+        if failed or len(_moves(rows)) < 3:
             return {"failed": self._log.read_text()[-1500:]}
-        return _rates(rows) | ({} if self._unmeasured else _course(rows, first_update - self._began, score))
+        return _rates(rows) | ({} if self._held else _course(rows, first_update - self._began, score))
 
     @property
     def _running(self) -> bool:
@@ -95,8 +99,14 @@ def hold_when_ready(contenders: Collection[Contender]) -> None:
             starting.remove(contender)
 
 
+def _moves(rows: list[Row]) -> list[Row]:
+    """The first row of each count. A slow learner's block of updates can outlast many."""
+    return [next(same) for _, same in itertools.groupby(rows, lambda row: (row["env_steps"], row["updates"]))]
+
+
 def _rates(rows: list[Row]) -> Result:
-    steady = rows[int(_WARM_UP * len(rows)) :]
+    moves = _moves(rows)
+    steady = moves[int(_WARM_UP * len(moves)) :]
     shares = {key: _mean(steady, key) for key in sorted(set().union(*steady)) if key.startswith(_SHARES)}
     return {f"{key}_per_second": _slope(steady, key) for key in ("env_steps", "updates")} | shares
 
