@@ -22,9 +22,10 @@ from tests.logs import clean_log, saved
 
 def journal_for(tmp_path, *args, **overrides):
     plan, folder = plan_for(*args, wandb__mode="disabled", **overrides), RunFolder(tmp_path)
-    journal = Journal(plan, "id", Keeper(folder, plan.config.checkpoint, plan.spec, print), Display(), began=0)
+    keeper = Keeper(folder, plan.config.checkpoint, plan.spec, print)
+    journal = Journal(plan, "id", keeper, Display(), began=0)
     journal.training_began()
-    return journal, folder
+    return journal, keeper
 
 
 def progress(updates, seconds=1, waited=0, **metrics):
@@ -40,13 +41,14 @@ def test_values_that_no_return_could_reach_are_warned_of_once(tmp_path, capsys):
 
 
 def test_waiting_is_weighed_by_time_and_the_sentence_comes_when_the_limit_moves(tmp_path, capsys):
-    journal, folder = journal_for(tmp_path)
+    journal, keeper = journal_for(tmp_path)
     for updates, (learner, actors) in enumerate([(0, 27), (0, 24), (27, 0)], 1):
         journal.add_learner(progress(updates, 30, learner))
         journal.add_actor(Report(Effort(29, actors, 0), {}))
         journal.add_actor(Report(Effort(1, 0, 0), {}))
         journal.log(0)
-    assert [row["waiting/actors"] for row in folder.earlier_metrics()] == [0.9, 0.8, 0]
+    keeper.close(patience=60)  # it writes in the background
+    assert [row["waiting/actors"] for row in keeper.folder.earlier_metrics()] == [0.9, 0.8, 0]
     said = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines() if "limit" in line]
     assert said == ["The learner limits this run", "The actors limit this run"]
 
