@@ -21,7 +21,7 @@ from benchmarks.speed.plot import plot
 from benchmarks.speed.stopwatch import Contender, Result, hold_when_ready
 from benchmarks.speed.workloads import WORKLOADS
 
-# For a crowded start. Ray's workers would otherwise give way to every other process, and never get going.
+# For a crowded start. Ray's workers would otherwise give way to every other process.
 _IN_A_CROWD = {"RAY_worker_niceness": "0", "RAY_raylet_start_wait_time_s": "180"}
 
 

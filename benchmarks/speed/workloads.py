@@ -10,7 +10,7 @@ class Workload:
     hidden: list[int]  # for Pong, after the Nature CNN
     batch_size: int
     samples_per_step: float  # for PPO, epochs; 0 for offline CQL, which is measured in updates
-    score: float | None  # mean training return to which time is taken
+    score: float | None  # mean return to which time is taken
     peers: list[str]
     env_kwargs: dict[str, float] = field(default_factory=dict)
 
