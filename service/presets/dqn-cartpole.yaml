@@ -18,14 +18,14 @@ optimizer:
   lr_end: 1e-4
 actors:
   count: 1
-  envs: 64
+  envs: 128
   chunk: 16
   device: cpu # so small a network is done before a GPU has received its input
 replay:
   capacity: 100_000
   warmup: 1000
   samples_per_insert: 8
-  slack: 2048
+  slack: 4096
 learner:
   batch_size: 256
   tf32: true
