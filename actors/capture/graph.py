@@ -108,9 +108,9 @@ class Captured:
     def _explained(self, speedup: str) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if "out of memory" in str(error):  # CUDA and its driver do not raise torch's own class for that
+                raise
             frames = traceback.extract_tb(error.__traceback__)
             place = [f for f in frames if not Path(f.filename).is_relative_to(Path(torch.__file__).parent)][-1]
             reason = str(error).strip().partition("\n")[0]

@@ -115,6 +115,15 @@ def test_a_miscompiled_function_is_named():
         audit_of(Sound(), "cpu", Miscompiling("actors", compiled=True)).run()
 
 
+@pytest.mark.parametrize("message", ["CUDA out of memory. Tried to allocate 2 MiB", "CUDA driver error: out of memory"])
+def test_a_full_gpu_is_not_blamed_on_the_network(message):
+    def recorder(_):
+        raise RuntimeError(message)
+
+    with pytest.raises(RuntimeError, match=message):
+        Captured("policy", dict, {}, nn.Identity(), Speedups("actors", recorder=recorder))
+
+
 @pytest.mark.parametrize("preset", ["dqn-cartpole", "ppo-cartpole"])
 @pytest.mark.parametrize("build", [collector_for, learner_for])
 class TestUsersEncoder:
