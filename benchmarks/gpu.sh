@@ -27,9 +27,10 @@ cheetah() {
   learn cheetah --episodes 20 --at-least 3000 -- ppo-mujoco run.target_return=3500 eval.every_seconds=3
 }
 
-cql() { # after cheetah, whose first run is the medium policy
-  python -m service record "$runs/cheetah/seed-0" --steps 300000 --noise 0.15 --output "$runs/medium"
-  learn cql --seeds 0 --episodes 20 --policy latest -- cql-mujoco dataset.path="$runs/medium" run.updates=120000
+cql() {
+  python -m service train ppo-mujoco run.target_return=2800 eval.every_seconds=1 run.dir="$runs/teacher"
+  python -m service record "$runs/teacher" --steps 100000 --noise 0.15 --output "$runs/medium"
+  learn cql --seeds 0 --episodes 20 --policy latest -- cql-mujoco dataset.path="$runs/medium" run.updates=80000
 }
 
 for suite in ${@:-cartpole pong maze cheetah cql}; do "$suite"; done

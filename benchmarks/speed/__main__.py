@@ -41,7 +41,10 @@ def race(options: argparse.Namespace) -> Iterator[tuple[str, str, Result]]:
         for work, name in sorted(entries, key=lambda entry: entry not in held):
             patience = options.until_score if name.startswith("stampede") and WORKLOADS[work].score else 0
             contender = held.get((work, name)) or start(work, name)
-            yield work, name, contender.measure(options.seconds, WORKLOADS[work].score, patience)
+            result = contender.measure(options.seconds, WORKLOADS[work].score, patience)
+            if steps := result.get("env_steps_per_second"):  # too few, if a contender plays more than it learns from
+                result["samples_per_step"] = round(result["updates_per_second"] * WORKLOADS[work].batch_size / steps, 1)
+            yield work, name, result
 
 
 def main() -> int:
