@@ -25,12 +25,15 @@ class Task:
     dataset: Dataset | None
 
 
-def inspect_task(config: Config, report: Callable[[str, int, int], None] = lambda *_: None) -> Task:
-    """`report` hears what is being counted, how many are done, and how many there are."""
+def inspect_task(
+    config: Config, report: Callable[[str, int, int], None] = lambda *_: None, earlier: Spec | None = None
+) -> Task:
+    """`report` hears what is being counted, how many are done, and of how many. `earlier` is a resumed run's."""
     has_env = bool(config.env.id or config.env.factory)
     if config.dataset.path is None:
         source = EnvSource(config.env)
-        return Task(source, *_policy(config, source.probe()), None)
+        spec = source.probe()
+        return Task(source, *_policy(config, spec.ordered_like(earlier or spec)), None)
 
     _check_mode(config, has_env)
     optional_source = EnvSource(config.env) if has_env else None

@@ -37,7 +37,7 @@ def environment_of(config: Config, policy: Policy) -> EnvSource:
     if not (config.env.id or config.env.factory):
         raise BadInput("This run learnt from data alone. To play it, set env.id in its config.yaml.")
     source = EnvSource(config.env)
-    if not (spec := source.probe()).fits(policy.spec):
+    if not (spec := source.probe()).fits(policy.spec.with_critic("own")):
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
     return source
 

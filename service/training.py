@@ -74,7 +74,7 @@ def run_training(config: Config, resume: bool = False) -> Summary:
 
 
 def _inspect(config: Config, identity: Identity | None, display: Display) -> Task:
-    task = inspect_task(config, display.count)
+    task = inspect_task(config, display.count, identity.trained_on if identity else None)
     if identity:
         identity.check_task(task)
     if config.model.encoder:

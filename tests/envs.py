@@ -271,7 +271,8 @@ class Relay(ParallelEnv):
     state_space = spaces.Box(0, 50, (2,))
 
     def __init__(self, fault=None, continuous=False, render_mode=None):
-        self.possible_agents, self.fault, self.continuous = list(self.SPANS), fault, continuous
+        self.possible_agents = os.environ.get("RELAY_ORDER", "early steady late").split()
+        self.fault, self.continuous = fault, continuous
 
     def observation_space(self, agent):
         return spaces.Box(0, 5, (2 if (self.fault, agent) == ("observations", "late") else 1,))
@@ -286,7 +287,7 @@ class Relay(ParallelEnv):
         return {agent: np.zeros(1, np.float32) for agent in self.agents}, {}
 
     def step(self, actions):
-        assert sorted(actions) == sorted(self.agents)
+        assert set(actions) == {agent for agent, (first, end) in self.SPANS.items() if first <= self.time < end}
         self.time += 1
         rewards = {agent: float(round(float(actions[agent])) == list(self.SPANS).index(agent)) for agent in actions}
         self.agents = [agent for agent, (first, end) in self.SPANS.items() if first <= self.time < end]
@@ -295,6 +296,9 @@ class Relay(ParallelEnv):
         truncated = {agent: agent not in self.agents and agent == "steady" for agent in actions}
         if self.fault == "vanishes":
             terminated["early"] = False
+        if self.fault in ("lingers", "stays dead") and 2 <= self.time < 5:
+            self.agents.append("early")
+            observations["early"], terminated["early"] = np.zeros(1), self.time == 2 or self.fault == "stays dead"
         if self.fault == "unpaid":
             del rewards["steady"]
         if self.fault == "paid late" and self.time == 3:
@@ -312,3 +316,19 @@ class Relay(ParallelEnv):
 
     def render(self):
         return np.full((16, 16, 3), 50 * self.time, np.uint8)
+
+
+class MaskedRelay(Relay):
+    """Refuses the action after the one that pays."""
+
+    MASKS: ClassVar = {agent: np.arange(3) != (place + 1) % 3 for place, agent in enumerate(Relay.SPANS)}
+
+    def reset(self, seed=None, options=None):
+        return super().reset()[0], self.infos()
+
+    def step(self, actions):
+        assert all(self.MASKS[agent][action] for agent, action in actions.items()), "a masked action"
+        return *super().step(actions)[:4], self.infos()
+
+    def infos(self):
+        return {agent: {"action_mask": self.MASKS[agent]} for agent in self.agents}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -61,6 +61,7 @@ class Team:
     agents: tuple[str, ...]
     state: Space | None  # of the environment's `state()`, if it has one
     critic: str = "own"  # whether rows also hold that `state`, or all agents' `observations`
+    why_no_state: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return ", ".join(self.agents) + (f" in a state{list(self.state.shape or ())}" if self.state else "")
@@ -99,8 +100,11 @@ class Spec:
         self.choices = () if isinstance(actions, spaces.Box) else tuple(categories(actions)[1].tolist())
 
     def with_critic(self, critic: str) -> "Spec":
-        team = self.team and dataclasses.replace(self.team, critic=critic)
-        return Spec(self.observations, self.actions, self.masked, self.frames, team)
+        return self._with_team(critic=critic)
+
+    def ordered_like(self, other: "Spec") -> "Spec":
+        """With its agents in `other`'s order, if it has the same ones: weights belong to an agent's place."""
+        return self._with_team(agents=other.team.agents) if other.team and self._names == other._names else self
 
     def seen_shape(self, part: Part) -> tuple[int, ...]:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
@@ -120,8 +124,12 @@ class Spec:
         return build(self.observations, OBSERVATION)
 
     def fits(self, other: "Spec") -> bool:
-        """Whether a policy for one can play the other. The bounds of observations do not matter."""
-        return self.actions == other.actions and str(self) == str(other)
+        """Whether one policy takes both. Neither the bounds of observations nor the order of agents matter."""
+        own, others = (
+            (spec.actions, spec.masked, spec._names, [(p.key, p.dtype, spec.seen_shape(p)) for p in spec.all_parts])
+            for spec in (self, other)
+        )
+        return own == others
 
     def __eq__(self, other: object) -> bool:
         fields = ("observations", "actions", "masked", "frames", "team")
@@ -132,6 +140,14 @@ class Spec:
         who = f"{self.team}, each " if self.team else ""
         return f"{who}{seen} -> {'masked ' if self.masked else ''}{self.actions}"
 
+    @property
+    def _names(self) -> set[str]:
+        return set(self.team.agents) if self.team else set()
+
+    def _with_team(self, **changes: Any) -> "Spec":
+        team = self.team and dataclasses.replace(self.team, **changes)
+        return Spec(self.observations, self.actions, self.masked, self.frames, team)
+
     def _state_parts(self) -> tuple[Part, ...]:
         if self.team is None or self.team.critic == "own":
             return ()
@@ -140,9 +156,13 @@ class Spec:
         if self.team.state is None:
             raise BadInput(
                 "algorithm.critic=state needs the environment's state(), and a state_space unless that gives one "
-                "array. Or set algorithm.critic=observations."
+                f"array. Or set algorithm.critic=observations. Asking for the state ended in {self.team.why_no_state}"
             )
-        return tuple(_parts(self.team.state, (), STATE))
+        return state_parts(self.team.state)
+
+
+def state_parts(space: Space) -> tuple[Part, ...]:
+    return tuple(_parts(space, (), STATE))
 
 
 def categories(space: Space) -> tuple[Array, Array]:

@@ -1,13 +1,13 @@
 """The adapter for PettingZoo's parallel environments. Each agent is a lane of its own, as if it played alone."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from actors.envs.observed import Misfit, blank, scalar, store, write_observation
-from actors.envs.spec import MASK, Space, Spec, Team
+from actors.envs.spec import MASK, Spec, Team, state_parts
 from actors.envs.steppers import Stepped
 from actors.errors import BadInput
 from actors.seeds import derive_seed
@@ -17,7 +17,7 @@ ParallelEnv = Any  # PettingZoo is not imported: only its users have it
 
 
 def is_team(env: object) -> bool:
-    return hasattr(env, "possible_agents")
+    return hasattr(env, "possible_agents") and callable(getattr(env, "observation_space", None))
 
 
 def probe_team(env: ParallelEnv, name: str, frames: int) -> Spec:
@@ -35,8 +35,7 @@ def probe_team(env: ParallelEnv, name: str, frames: int) -> Spec:
     match env.reset(seed=0):
         case (Mapping(), Mapping() as infos):
             masked = any(MASK in infos.get(agent, {}) for agent in env.agents)
-            team = Team(tuple(map(str, env.possible_agents)), _state_space(env))
-            return Spec(env.observation_space(first), env.action_space(first), masked, frames, team)
+            return Spec(env.observation_space(first), env.action_space(first), masked, frames, _team_of(env))
     raise BadInput(f"{name}: reset() must return (observations, infos), as PettingZoo's does.")
 
 
@@ -68,15 +67,19 @@ class TeamStepper:
             if not playing:
                 self._observe(index, out.observed, *env.reset())
                 continue
+            lingering = set(env.agents) - playing.keys()  # they have ended, but are still listed
             result = env.step({agent: commands[lane] for agent, lane in playing.items()})
             if len(result) != 5:
                 raise Misfit(min(playing.values()), "step() must return five dictionaries, as PettingZoo's does")
             observations, rewards, terminated, truncated, infos = result
-            for agent in lanes.keys() - playing.keys():
-                if rewards.get(agent):
-                    raise Misfit(lanes[agent], "it is paid without having acted. Keep it in `agents` until it is paid")
             ended = {agent for agent in lanes if terminated.get(agent) or truncated.get(agent)}
             self._observe(index, out.observed, observations, infos, ended)
+            for agent in lanes.keys() - playing.keys():
+                lane = lanes[agent]
+                if rewards.get(agent):
+                    raise Misfit(lane, "it is paid without having acted. Let it play, and not end, until it is paid")
+                if agent in lingering and not self.absent[lane]:
+                    raise Misfit(lane, "it has ended, but seems to play on. Take it out of `agents` when it ends")
             for agent, lane in playing.items():
                 if agent not in rewards:
                     raise Misfit(lane, "its reward is missing")
@@ -116,7 +119,7 @@ class TeamStepper:
         spec = self._spec
         match spec.team and spec.team.critic:
             case "state":
-                state = env.state()
+                state = _state(env)
                 for part in spec.state_parts:
                     store(observed[part.key][own.start, ...], part.pick(state), part.key, own.start)
                     observed[part.key][own] = observed[part.key][own.start]
@@ -135,13 +138,23 @@ def _in_order(agents: list[Any], spec: Spec) -> list[Any]:
     return sorted(agents, key=lambda agent: names.index(str(agent)))
 
 
-def _state_space(env: ParallelEnv) -> Space | None:
+def _team_of(env: ParallelEnv) -> Team:
+    agents = tuple(map(str, env.possible_agents))
     try:
-        state = env.state() if callable(getattr(env, "state", None)) else None
-    except (NotImplementedError, AttributeError):
-        return None
-    if state is not None and isinstance(getattr(env, "state_space", None), spaces.Space):
-        return cast(Space, env.state_space)
-    if (array := np.asarray(state)).dtype == np.uint8:
-        return spaces.Box(0, 255, array.shape, np.uint8)
-    return spaces.Box(-np.inf, np.inf, array.shape) if array.dtype.kind in "biuf" else None
+        state = _state(env)
+        space = env.state_space if _has_state_space(env) else spaces.Box(-np.inf, np.inf, state.shape)
+        state_parts(space)
+    except Exception as error:  # which only matters to a critic that asks for the state
+        return Team(agents, None, why_no_state=f"{type(error).__name__}: {error}")
+    return Team(agents, space)
+
+
+def _state(env: ParallelEnv) -> Any:
+    """Without a space, nothing says that it is a picture or holds categories, so it is a vector of numbers."""
+    if (state := env.state()) is None:
+        raise TypeError("state() returned None")
+    return state if _has_state_space(env) else np.asarray(state, np.float32).ravel()
+
+
+def _has_state_space(env: ParallelEnv) -> bool:
+    return isinstance(getattr(env, "state_space", None), spaces.Space)

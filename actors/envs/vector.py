@@ -47,14 +47,13 @@ class Envs:
         self.over = np.zeros(self.count, bool)  # for all of an environment's agents
         self._scores, self._lengths = np.zeros((self.count, self._spec.agents)), np.zeros(self.count, int)
         self._episodes: list[Episode] = []
-        step = np.zeros(self.lanes, np.int32)
         try:
             observed = self._stepper.reset(seed)
             self.final = self._stepper.absent.copy()
             check_observed(self._spec, observed, self.final)
         except Misfit as misfit:
-            raise self._failure(misfit, step) from None
-        self.seen: Arrays = stack_frames(self._spec, observed, step, previous={})
+            raise self._failure(misfit, resetting=True) from None
+        self.seen: Arrays = stack_frames(self._spec, observed, np.zeros(self.lanes, np.int32), previous={})
 
     def step(self, commands: Array) -> Arrays:
         """What came of the commands: `reward`, `terminated`, `truncated`, and which rows were `final`."""
@@ -66,7 +65,7 @@ class Envs:
             reward = score.astype(np.float32)
             check_observed(self._spec, observed | {"reward": reward}, self.final)
         except Misfit as misfit:
-            raise self._failure(misfit, step) from None
+            raise self._failure(misfit) from None
         self.seen = stack_frames(self._spec, observed, step, self.seen)
         self._keep_score(score)
         if self._clip_reward:
@@ -95,8 +94,8 @@ class Envs:
         self.over = np.asarray(self.final.reshape(self.count, -1).all(axis=1))
         self._episodes += map(self.episode, np.flatnonzero(self.over).tolist())
 
-    def _failure(self, misfit: Misfit, step: Array) -> RunFailure:
+    def _failure(self, misfit: Misfit, resetting: bool = False) -> RunFailure:
         env, place = divmod(misfit.lane, self._spec.agents)
         who = f", for {self._spec.team.agents[place]}" if self._spec.team else ""
-        when = f"step {step[misfit.lane]} of an episode" if step[misfit.lane] else "reset"
+        when = "reset" if resetting or self.over[env] else f"step {self._lengths[env] + 1} of an episode"
         return RunFailure(f"Environment {env} of {self._name}{who}, at {when}: {misfit.problem}.")

@@ -80,11 +80,10 @@ class ReplayBuffer(Store):
         return Delivery(self.env_steps, updates, chunks, batches, offline)
 
     def metrics(self) -> dict[str, float]:
-        limiter, sampler = self.limiter, self.sampler
-        rows, sampled = sampler.table.size(), limiter.updates * limiter.batch_size
+        sampler, rows = self.sampler, self.sampler.table.size()
         return {
             "rows": rows,
-            "samples_per_insert": sampled / max(1, limiter.inserted - limiter.warmup),
+            "samples_per_insert": self.limiter.actual_ratio,
             "mean_priority": float(sampler.tree.levels[0].sum()) / max(1, rows),
             "highest_priority": float(sampler.highest),
         }

@@ -19,6 +19,7 @@ class RateLimiter:
     inserted: int = 0
     updates: int = 0
     written_off: float = 0  # samples
+    _resumed_at: tuple[int, int] = (0, 0)  # inserted, updates
 
     def __post_init__(self) -> None:
         if self.slack * self.samples_per_insert < self.batch_size:
@@ -37,6 +38,12 @@ class RateLimiter:
     def updates_owed(self) -> int:
         return max(0, int(self._samples_owed // self.batch_size))
 
+    @property
+    def actual_ratio(self) -> float:
+        """Since the warm-up or the last `resume`, before which batches may have had another size."""
+        inserted, updates = self._resumed_at
+        return max(0, self.updates - updates) * self.batch_size / max(1, self.inserted - max(inserted, self.warmup))
+
     def grant(self, most: int) -> int:
         """Books up to `most` updates as done."""
         granted = min(most, self.updates_owed)
@@ -48,7 +55,7 @@ class RateLimiter:
 
         A table that was lost warms up again. A debt that these settings could not have run up is written off.
         """
-        self.inserted, self.written_off = inserted, 0
+        self.inserted, self.written_off, self._resumed_at = inserted, 0, (inserted, self.updates)
         owed, held = self._samples_owed, min(held, inserted)
         if held < self.warmup:
             self.written_off = owed - (held - self.warmup) * self.samples_per_insert

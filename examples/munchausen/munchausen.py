@@ -20,6 +20,8 @@ from learner.target import Target
 
 @dataclass
 class Config(AlgorithmConfig):
+    """The keys under `algorithm`."""
+
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     temperature: float = setting(0.03, "Of the softmax over action values.", above=0)
     bonus: float = setting(0.9, "Weight of an action's log-probability in its reward.", low=0, high=1)

@@ -1,4 +1,4 @@
-# From this folder: stampede train munchausen.yaml
+# Munchausen DQN on CartPole. From this folder: stampede train munchausen.yaml
 env:
   id: CartPole-v1
 run:

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from actors.errors import BadInput, nearest
 from service.config.schema import Config, Key, defaults, keys
-from service.config.text import Entry, free_value, read_file, read_mapping, read_words, write
+from service.config.text import DEEPEST_NESTING, Entry, free_value, parse, read_file, read_mapping, read_words, write
 
 PRESETS = Path(__file__).parent.parent / "presets"
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -37,7 +37,9 @@ def load_config(source: str | Path, overrides: Sequence[str] | Mapping[str, Any]
     for entry in entries:
         if entry.key != "algorithm.name":
             _assign(typed, entry, known)
-    return cast(Config, OmegaConf.to_object(typed))
+    config = cast(Config, OmegaConf.to_object(typed))
+    parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # must open again
+    return config
 
 
 def read_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> list[Entry]:
@@ -90,6 +92,8 @@ def _environment(entries: list[Entry]) -> Any:
 def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
     section, _, argument = entry.key.partition(".kwargs.")
     if section == "env" and argument:
+        if argument.count(".") + argument.count("[") > DEEPEST_NESTING:
+            raise BadInput(f"{entry.origin}{entry.key:.60} nests deeper than {DEEPEST_NESTING} levels.")
         try:
             OmegaConf.update(typed, entry.key, _escaped(free_value(entry)), merge=False)
         except (OmegaConfBaseException, ValueError, TypeError) as error:

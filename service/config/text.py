@@ -76,8 +76,6 @@ def read_file(path: Path) -> list[Entry]:
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > LARGEST_FILE:
-        raise BadInput(f"{path} is larger than the {LARGEST_FILE:,} bytes that a config file may have.")
     root = parse(data, str(path))
     if not isinstance(root, yaml.MappingNode):
         raise BadInput(f"{path} must hold `key: value` lines, such as `base: dqn-cartpole`.")
@@ -114,6 +112,8 @@ def read_mapping(values: Mapping[str, Any]) -> list[Entry]:
 
 
 def parse(text: str | bytes, where: str) -> yaml.Node | None:
+    if len(text) > LARGEST_FILE:
+        raise BadInput(f"{where} is larger than the {LARGEST_FILE:,} bytes that a config file may have.")
     try:
         depth = 0
         for count, event in enumerate(yaml.parse(text, _Loader)):

@@ -19,6 +19,7 @@ _SHOWN = {
     "eval/return": "eval {:,.1f}",
     "dataset/return": "data {:,.1f}",
 }
+_OF_PLAY = ("env_steps", "steps_per_second")  # not shown while a run learns from data alone
 
 
 class Display:
@@ -54,7 +55,8 @@ class Display:
 
     def show(self, row: Mapping[str, float], progress: float) -> None:
         self._latest |= row
-        line = "  ".join(form.format(self._latest[key]) for key, form in _SHOWN.items() if key in self._latest)
+        shown = self._latest.keys() - (() if row["env_steps"] or not row["updates"] else _OF_PLAY)
+        line = "  ".join(form.format(self._latest[key]) for key, form in _SHOWN.items() if key in shown)
         self._bar.update(self._task, description=line, total=1, completed=progress)
         self._print_now_and_then(f"{row['seconds']:6.0f} s  {line}")
 

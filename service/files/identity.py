@@ -7,6 +7,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from actors.envs.spec import Spec
 from actors.envs.spec_json import spec_from_json, spec_to_json
 from actors.errors import BadInput
 from service.config.schema import Config, keys
@@ -42,6 +43,10 @@ class Identity:
         except (KeyError, TypeError, AttributeError) as error:
             raise BadInput(f"{folder.describe(_FILE)} is damaged: {error!r}") from None
 
+    @property
+    def trained_on(self) -> Spec:
+        return spec_from_json(self.spec)
+
     def write(self, folder: RunFolder) -> None:
         folder.write_json(_FILE, {"format": FORMAT} | dataclasses.asdict(self))
 
@@ -51,7 +56,7 @@ class Identity:
                 raise refusal(key, self.fixed[key], value)
 
     def check_task(self, task: Task) -> None:
-        before, now = spec_from_json(self.spec), task.policy.spec
+        before, now = self.trained_on, task.policy.spec
         if not now.fits(before):
             raise BadInput(f"The environment has changed. The run was trained on {before}, but it is now {now}.")
         if _checksum(task) != self.dataset_crc32:

@@ -2,7 +2,7 @@
 env:
   factory: mpe2.simple_spread_v4:parallel_env
 run:
-  steps: 400_000
+  steps: 200_000
 model:
   hidden: [64, 64]
   activation: tanh

@@ -41,8 +41,8 @@ class Commands:
     def train(self, words, status=0, **variables):
         return self.run(self.train_command(words), status, **variables)
 
-    def resume(self, words="", status=0):
-        return self.run([*STAMPEDE, "resume", self.run_dir, *words.split()], status)
+    def resume(self, words="", status=0, **variables):
+        return self.run([*STAMPEDE, "resume", self.run_dir, *words.split()], status, **variables)
 
     def wait_until(self, process, condition, seconds=120):
         """While `process` lives. Files that are not there yet count as not yet."""

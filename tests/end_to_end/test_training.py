@@ -46,13 +46,20 @@ def test_dqn_with_two_actors_learns_and_leaves_a_whole_record(commands):
     assert score["return_mean"] > 60  # random play gets 22
 
 
-def test_ppo_with_lag_reaches_its_target(commands):
-    commands.train(
-        "ppo-cartpole actors.count=2 actors.envs=16 algorithm.max_lag=1 run.target_return=200 run.log_seconds=0.5"
-    )
-    assert commands.summary["reason"] == "run.target_return"
-    assert commands.summary["best_eval_return"] >= 200
+def test_a_team_learns_with_lag_and_resumes_to_its_target_with_its_agents_in_another_order(commands):
+    words = "env.factory=tests.envs:Relay model.agents=separate actors.envs=4 learner.batch_size=128"
+    commands.train(f"mappo-spread {words} run.steps=8000 run.log_seconds=0.2 eval.every_seconds=2")
     assert 0 < max(commands.column("learner/policy_lag")) <= 1
+
+    earlier, frozen = len(commands.rows), "optimizer.lr=1e-9 actors.count=1"
+    commands.resume(f"run.steps=null run.seconds=60 run.target_return=10 {frozen}", RELAY_ORDER="late early steady")
+    assert commands.summary["reason"] == "run.target_return"
+    resumed = {key: value for row in commands.rows[earlier:] for key, value in row.items()}
+    played, evaluated = (
+        [resumed[f"{kind}/agent_return/{agent}"] for agent in ("early", "steady", "late")] for kind in ("train", "eval")
+    )
+    assert (evaluated, resumed["eval/return"]) == ([2, 4, 4], 10)
+    assert played[0] <= 2 < played[1] and sum(played) == pytest.approx(resumed["train/return"])
     assert "already reached run.target_return" in commands.resume()
 
 

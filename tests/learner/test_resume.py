@@ -101,6 +101,12 @@ def test_a_checkpoint_goes_on_with_other_actors_on_a_cpu(kind, device, capturing
     assert second.run(2).learner.algorithm.optimizer.steps > first.learner.updates
 
 
+def test_the_logged_replay_ratio_is_right_after_a_resume_with_another_batch_size(tmp_path):
+    learner, pieces = through_files(Bench(plan_for()).run(5), tmp_path)
+    resumed = Bench(plan_for(learner__batch_size=64), None, learner, pieces).run(10)
+    assert resumed.store.metrics()["samples_per_insert"] == pytest.approx(4, abs=0.1)
+
+
 def test_a_table_whose_pieces_stop_short_is_not_used(tmp_path):
     plan = plan_of("dqn", "cpu", tmp_path)
     learner, pieces = through_files(Bench(plan).run(3), tmp_path)

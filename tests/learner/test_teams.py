@@ -31,6 +31,19 @@ def test_each_agent_learns_its_own_action(preset, settings, agents):
     assert (score.return_mean, score.agent_returns) == (10, {"early": 2, "steady": 4, "late": 4})
 
 
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("mappo-spread", {"algorithm__critic": "observations", "env__frame_stack": 2}),
+        ("mappo-spread", {"model__memory": "gru", "algorithm__sequence": 4}),
+        ("r2d2-memory", {"algorithm__sequence": 3}),
+    ],
+)
+def test_a_team_learns_with_masks_memory_and_a_critic_of_all_observations(preset, settings):
+    plan = plan_for(preset, "MaskedRelay", model__agents="indexed", model__memory_size=8, **QUICK | settings)
+    assert score_of(Bench(plan).run(10)).return_mean == 10
+
+
 def test_shared_weights_cannot_tell_agents_apart():
     assert score_of(Bench(plan_for("mappo-spread", "Relay", **QUICK)).run(10)).return_mean <= 5
 
@@ -68,9 +81,9 @@ def test_the_team_s_state_reaches_the_critic_but_not_the_actor():
     assert (value != other_value).all()
 
 
-@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
-def test_exporting_a_shared_policy_changes_nothing_and_a_later_checkpoint_loads_strictly(suffix, tmp_path):
-    plan = plan_for("mappo-spread", "Relay", model__agents="indexed", algorithm__max_lag=0)
+@pytest.mark.parametrize(("suffix", "agents"), [(".pt2", "shared"), (".onnx", "shared"), (".pt2", "indexed")])
+def test_exporting_a_shared_policy_changes_nothing_and_a_later_checkpoint_loads_strictly(suffix, agents, tmp_path):
+    plan = plan_for("mappo-spread", "Relay", model__agents=agents, algorithm__max_lag=0)
     bench = Bench(plan).run(2)
     policy, seen = bench.learner.policy, to_device(random_observations(plan.spec, 8), "cpu")
     state, outputs = state_of(policy), policy(seen, None)
@@ -99,6 +112,19 @@ def test_a_saved_team_is_evaluated_filmed_and_played_by_hand(tmp_path):
         team.act({"referee": [0]})
     with pytest.raises(BadInput, match="team"):
         record(tmp_path, 10, tmp_path / "data")
+
+
+def test_a_saved_team_plays_with_its_agents_in_another_order_and_no_state_but_not_with_other_agents(
+    tmp_path, monkeypatch
+):
+    saved_run(tmp_path, "mappo-spread", "Relay", model__agents="separate", **QUICK)
+    before = evaluate(tmp_path, episodes=1)
+    monkeypatch.setenv("RELAY_ORDER", "late steady early")
+    monkeypatch.delattr(Relay, "state")
+    assert evaluate(tmp_path, episodes=1) == before
+    monkeypatch.setenv("RELAY_ORDER", "early steady late referee")
+    with pytest.raises(BadInput, match=r"has changed.* it is now early, steady, late, referee"):
+        evaluate(tmp_path)
 
 
 def test_what_does_not_go_with_a_team_is_refused(tmp_path):

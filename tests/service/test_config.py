@@ -97,6 +97,9 @@ def test_a_bad_override_is_named(word, message):
         ("env: {kwargs: {a: !!python/object/apply:os.getcwd []}}", "broken YAML"),
         ("a: &a [1]\nb: *a\n", "alias"),
         pytest.param("a: " + "[" * 100_000, "deeper than 20", id="deep"),
+        pytest.param(f"? env.kwargs{'.a' * 5000}\n: 1", "deeper than 20", id="dotted"),
+        pytest.param(f"env.kwargs{'.a' * 10}: {'[' * 10}{']' * 10}", "deeper than 20", id="dotted and deep"),
+        pytest.param(f"env.kwargs.a: [{'1,' * 9900}]", "would save it, has more than 10,000", id="long once saved"),
         pytest.param("#" * 1_000_001, "larger than", id="large"),
     ],
 )

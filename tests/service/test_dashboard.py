@@ -111,3 +111,9 @@ def test_a_full_disk_under_the_output_ends_nothing(monkeypatch):
     monkeypatch.setattr("sys.stdout", Full())
     Display().say("a warning")
     assert attempts == ["a warning\n"]
+
+
+@pytest.mark.parametrize(("steps", "line"), [(0, "5 updates"), (8, "8 steps  5 updates  0 steps/s")])
+def test_a_run_that_learns_from_data_alone_shows_no_steps(capsys, steps, line):
+    Display().show({"seconds": 1, "env_steps": steps, "updates": 5, "steps_per_second": 0}, 0)
+    assert capsys.readouterr().out == f"     1 s  {line}\n"

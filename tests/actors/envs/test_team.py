@@ -2,11 +2,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from actors.envs.source import EnvConfig, EnvSource
+from actors.envs.spec_json import spec_from_json, spec_to_json
 from actors.envs.vector import Envs
 from actors.errors import BadInput, RunFailure
-from tests.envs import Relay
+from tests.envs import Constant, Relay
 
 
 def relay(critic="own", count=1, frame_stack=1, **kwargs):
@@ -91,8 +93,9 @@ def test_a_turn_based_environment_is_refused():
         ("vanishes", "for early, at step 2 .* without being terminated or truncated"),
         ("unpaid", "for steady, at step 1 .* reward is missing"),
         ("unseen", "for steady, at step 4 .* last observation"),
-        ("paid late", "for early, .* paid without having acted"),
-        ("nan", "for late, at step 2 .* reward is NaN"),
+        ("paid late", "for early, at step 3 .* paid without having acted"),
+        ("lingers", "for early, at step 3 .* Take it out of `agents`"),
+        ("nan", "for late, at step 3 .* reward is NaN"),
     ],
 )
 def test_a_step_that_must_not_be_learnt_from_names_its_agent(fault, message):
@@ -111,17 +114,36 @@ def test_lanes_keep_their_agents_when_another_copy_lists_them_in_another_order(m
         Envs(source, spec, 1, 0, "a test")
 
 
+def test_an_agent_that_stays_listed_and_stays_terminated_is_absent():
+    np.testing.assert_equal(*(play(relay(fault=fault), 7)["final"] for fault in ("stays dead", None)))
+
+
+@pytest.mark.parametrize("state", [np.arange(90, dtype=np.uint8).reshape(5, 18), list(range(90))])
+def test_a_state_without_a_space_is_a_vector_of_numbers(monkeypatch, state):
+    monkeypatch.setattr(Relay, "state", lambda self: state)
+    monkeypatch.delattr(Relay, "state_space")
+    np.testing.assert_array_equal(relay("state").seen["state"][0], np.arange(90, dtype=np.float32), strict=True)
+
+
 @pytest.mark.parametrize(
-    ("state", "dtype"),
+    ("state", "space", "cause"),
     [
-        (lambda self: np.zeros((8, 8, 3), np.uint8), np.uint8),
-        (lambda self: [1, 2], np.float32),
-        (lambda self: {"a": 1}, None),
-        (np.zeros(3), None),
+        (lambda self: self.bord, None, "AttributeError: .* 'bord'"),
+        (lambda self: 1 / 0, Relay.state_space, "ZeroDivisionError"),
+        (lambda self: None, None, "returned None"),
+        (lambda self: {"a": 1}, None, "TypeError: .*dict"),
+        (lambda self: "a", spaces.Text(3), "state is a Text space"),
     ],
 )
-def test_a_state_without_a_space_is_taken_if_it_is_one_array(monkeypatch, state, dtype):
+def test_a_state_that_cannot_be_had_only_stops_a_critic_that_asks_for_it(monkeypatch, state, space, cause):
     monkeypatch.setattr(Relay, "state", state)
-    monkeypatch.setattr(Relay, "state_space", lambda self: None)
-    space = EnvSource(EnvConfig(factory="tests.envs:Relay")).probe().team.state
-    assert (space and space.dtype) == dtype
+    monkeypatch.setattr(Relay, "state_space", space)
+    spec = EnvSource(EnvConfig(factory="tests.envs:Relay")).probe().with_critic("observations")
+    assert spec_from_json(spec_to_json(spec)) == spec
+    with pytest.raises(BadInput, match=cause):
+        spec.with_critic("state")
+
+
+def test_a_gymnasium_environment_that_lists_agents_is_no_team(monkeypatch):
+    monkeypatch.setattr(Constant, "possible_agents", ["me"], raising=False)
+    assert EnvSource(EnvConfig(factory="tests.envs:Constant")).probe().team is None
