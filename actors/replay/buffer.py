@@ -14,7 +14,7 @@ from actors.replay.sampler import SliceSampler
 from actors.replay.snapshot import Snapshot, is_index, restore
 from actors.replay.store import Delivery, Standing, Store
 from actors.seeds import derive_seed
-from actors.tensors import Arrays, to_device, to_host
+from actors.tensors import Arrays, to_device
 
 _CPU = torch.device("cpu")
 
@@ -122,4 +122,4 @@ class ReplayBuffer(Store):
         with torch.random.fork_rng(devices=[]):  # seeded by the count, so that there is no state to save
             torch.default_generator.manual_seed(derive_seed(self._seed, "replay", self._updates))
             drawn = self._blend.draw(updates)
-        return to_host({key: value.unflatten(0, (updates, -1)) for key, value in drawn.items()})
+        return {key: value.unflatten(0, (updates, -1)).contiguous().numpy() for key, value in drawn.items()}

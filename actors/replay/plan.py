@@ -13,7 +13,7 @@ from actors.replay.sampler import Slices, SliceSampler
 from actors.replay.table import Table
 from actors.settings import setting
 
-LARGEST_REPLY = 64 << 20  # bytes
+LARGEST_REPLY = 32 << 20  # bytes; glibc maps larger arrays afresh each time, which takes six times as long as a draw
 BLOCK = 32  # updates
 _PRIORITY_BYTES = 9  # a float64 leaf, and its share of the sums above it
 
