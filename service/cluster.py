@@ -24,6 +24,7 @@ from actors.errors import BadInput
 from service.placement import Resources
 
 _OWN_PACKAGES = ("actors", "learner", "service")
+_PLAIN = {"RAY_COLOR_PREFIX": "0"}  # Ray colours the lines that it passes on, even in a log
 
 
 def check_usable() -> None:
@@ -50,7 +51,7 @@ def machine() -> Resources:
 @contextlib.contextmanager
 def embedded(resources: Resources) -> Iterator[None]:
     """A cluster that listens only on loopback, connects to nothing, and leaves no process behind."""
-    environment = {
+    environment = _PLAIN | {
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # makes the node's address 127.0.0.1
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -97,30 +98,42 @@ def joined(where: str) -> Iterator[Resources]:
         raise BadInput(f"Cannot join the Ray cluster at RAY_ADDRESS={where}: {error}") from None
     try:
         free = ray.available_resources()
-        memory = max(node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"])
-        yield Resources(free.get("CPU", 0), int(free.get("GPU", 0)), memory)
+        memory = max(_by_node("memory").values())
+        with mock.patch.dict(os.environ, _PLAIN):
+            yield Resources(free.get("CPU", 0), int(free.get("GPU", 0)), memory)
     finally:
         ray.shutdown()
 
 
 def node_with_room(memory: int) -> NodeAffinitySchedulingStrategy:
     """The driver's node, whose loss ends the run anyway, if it has the `memory`. Or else the largest."""
-    sizes = {node["NodeID"]: node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"]}
     own = ray.get_runtime_context().get_node_id()
-    chosen = own if sizes[own] >= memory else max(sizes, key=sizes.__getitem__)
-    return NodeAffinitySchedulingStrategy(chosen, soft=False)  # a soft wish is ignored if the actor reserves nothing
+    return _on(own) if _by_node("memory")[own] >= memory else node_with_most("memory")
+
+
+def node_with_most(resource: str) -> NodeAffinitySchedulingStrategy:
+    amounts = _by_node(resource)
+    return _on(max(amounts, key=amounts.__getitem__))
 
 
 def cpus_per_gpu() -> float:
     """On the node that has the fewest."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return min((node.get("CPU", 0) / node["GPU"] for node in nodes if node.get("GPU")), default=0)
+    cpus = _by_node("CPU")
+    return min((cpus.get(node, 0) / gpus for node, gpus in _by_node("GPU").items() if gpus), default=0)
 
 
 def object_store_bytes() -> float:
     """In use, in the whole cluster."""
     key = "object_store_memory"
     return max(0, ray.cluster_resources().get(key, 0) - ray.available_resources().get(key, 0))
+
+
+def _by_node(resource: str) -> dict[str, float]:
+    return {node["NodeID"]: node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]}
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)  # a soft wish is ignored if the actor reserves nothing
 
 
 def _usable_cpus() -> int:

@@ -38,13 +38,19 @@ class Crew:
 
         table = plan.learner.experience
         room = table.bytes if isinstance(table, TablePlan) else 0
-        self.replay = self._role("replay actor", Replay, Share(), self._prepare_replay, room)
+        self.replay = self._role(
+            "replay actor", Replay, Share(), self._prepare_replay, lambda: cluster.node_with_room(room)
+        )
         self.learner = self._role("learner", LearnerShell, plan.learner_share, self._prepare_learner)
         self.actors = [
             self._role(f"actor {index}", Actor, plan.actor_share, functools.partial(self._prepare_actor, index))
             for index in range(self._config.actors.count or 0)
         ]
-        self.evaluator = self._role("evaluator", Evaluator, Share(), self._prepare_evaluator) if plan.source else None
+        self.evaluator: Role | None = None
+        if plan.source:  # left to Ray, it could land on a head that offers no CPU, or on a trainer that has just ended
+            self.evaluator = self._role(
+                "evaluator", Evaluator, Share(), self._prepare_evaluator, lambda: cluster.node_with_most("CPU")
+            )
         self.roles = [self.replay, self.learner, *self.actors, *filter(None, [self.evaluator])]
 
     def poll(self) -> None:
@@ -71,14 +77,18 @@ class Crew:
         self._list_roles()
 
     def _role(
-        self, name: str, shell: type, share: Share, prepare: Callable[[Role], Preparation], memory: int | None = None
+        self,
+        name: str,
+        shell: type,
+        share: Share,
+        prepare: Callable[[Role], Preparation],
+        place: Callable[[], Any] = lambda: None,
     ) -> Role:
         remote: Any = ray.remote(shell)
         share = beside_gpu(share, cluster.cpus_per_gpu())
 
         def launch() -> Any:
-            place = None if memory is None else cluster.node_with_room(memory)
-            return remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place).remote()
+            return remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place()).remote()
 
         return Role(name, launch, prepare, lambda: self.now)
 

@@ -90,6 +90,7 @@ def a_lost_workers_actor_returns_with_it(project, trainer, run):
     workers, learner = {worker.address: worker for worker in project.of("worker")}, run.roles["learner"]
     assert {learner["node"], run.roles["actor 0"]["node"]} == set(workers)
     assert run.roles["replay actor"]["node"] == trainer.address
+    assert run.roles["evaluator"]["node"] in workers
 
     lost = workers[run.roles["actor 0"]["node"]]
     lost.kill()
@@ -111,6 +112,7 @@ def a_stopped_trainer_resumes_and_finishes(project, trainer, run):
     trainer.finish()
     assert f"Resuming at {stopped['env_steps']:,} steps and {stopped['updates']:,} updates" in trainer.output
     assert (run.summary["status"], run.summary["reason"]) == ("finished", "run.updates")
+    assert run.summary["restarts"] == stopped["restarts"]  # no role went to the node of the stopped trainer
     assert (project.volume("token") / "token").read_text() == token
 
 

@@ -66,7 +66,8 @@ def test_a_team_learns_with_lag_and_resumes_to_its_target_with_its_agents_in_ano
 def test_served_batches_on_a_cluster_that_was_already_running(commands, ray_head):
     shutil.copytree(ROOT / "examples" / "warehouse", commands.folder, dirs_exist_ok=True)
     large = "model.hidden=[600,600] run.log_seconds=0.2"  # so that weights travel by reference
-    output = commands.train(f"warehouse.yaml replay.mirror=false run.steps=null run.updates=70 {large}", **ray_head)
+    brief = "run.steps=null run.updates=70 actors.envs=16 replay.slack=512"  # actors must come back for more
+    output = commands.train(f"warehouse.yaml replay.mirror=false {brief} {large}", **ray_head)
     assert commands.column("actors/weight_version")[-1] > 0
     assert "batches that the replay actor serves" in output
     assert (commands.summary["reason"], commands.summary["updates"]) == ("run.updates", 70)
