@@ -4,7 +4,9 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import secrets
+import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +26,7 @@ from actors.errors import BadInput
 from service.placement import Resources
 
 _OWN_PACKAGES = ("actors", "learner", "service")
+_SECONDS_TO_CONNECT = 10
 _PLAIN = {"RAY_COLOR_PREFIX": "0"}  # Ray colours the lines that it passes on, even in a log
 
 
@@ -93,8 +96,10 @@ def joined(where: str) -> Iterator[Resources]:
     """Connects, sends along the user's modules from the current folder, and yields what is free."""
     modules = _local_modules()
     try:
+        if head := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", where):  # if nobody is there, Ray tries for many minutes
+            socket.create_connection((head[1], int(head[2])), _SECONDS_TO_CONNECT).close()
         ray.init(where, runtime_env={"py_modules": modules} if modules else None, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+    except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise BadInput(f"Cannot join the Ray cluster at RAY_ADDRESS={where}: {error}") from None
     try:
         free = ray.available_resources()

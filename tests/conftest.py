@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    random.seed(1)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.containers import Project, can_contain
-from tests.end_to_end.commands import ROOT, Commands
+from tests.end_to_end.commands import ROOT, Commands, needs_ray_start
 
 # Without periodic checkpoints, the only one is that of the stop.
 ENDLESS = "run.steps=null run.target_return=null run.log_seconds=0.5 checkpoint.every_seconds=1e6"
@@ -71,6 +71,7 @@ def project(tmp_path):
     project.close()
 
 
+@needs_ray_start
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not can_contain(), reason="needs ip, wget and namespaces")
 def test_the_compose_cluster_trains_outlives_a_node_resumes_and_takes_jobs(project):

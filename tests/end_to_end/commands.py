@@ -10,9 +10,11 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[2]
 STAMPEDE = [sys.executable, "-m", "service"]
+needs_ray_start = pytest.mark.skipif(" " in sys.executable, reason="`ray start` fails if Python's path has a space")
 
 
 class Commands:

@@ -1,10 +1,11 @@
 import shutil
+import socket
 import sys
 
 import pytest
 
 from service.dashboard.workspace import SECTIONS
-from tests.end_to_end.commands import ROOT
+from tests.end_to_end.commands import ROOT, needs_ray_start
 from tests.wandb_files import wandb_history, wandb_summary
 
 
@@ -63,6 +64,7 @@ def test_a_team_learns_with_lag_and_resumes_to_its_target_with_its_agents_in_ano
     assert "already reached run.target_return" in commands.resume()
 
 
+@needs_ray_start
 def test_served_batches_on_a_cluster_that_was_already_running(commands, ray_head):
     shutil.copytree(ROOT / "examples" / "warehouse", commands.folder, dirs_exist_ok=True)
     large = "model.hidden=[600,600] run.log_seconds=0.2"  # so that weights travel by reference
@@ -74,9 +76,17 @@ def test_served_batches_on_a_cluster_that_was_already_running(commands, ray_head
     assert commands.column("replay/highest_priority")[-1] > 1
 
 
+@needs_ray_start
 def test_more_than_the_cluster_has_is_refused(commands, ray_head):
     assert "enough for" in commands.train("dqn-cartpole actors.count=30", status=2, **ray_head)
     assert not commands.run_dir.exists()
+
+
+def test_an_address_without_a_cluster_is_refused(commands):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        joining = {"RAY_ADDRESS": f"127.0.0.1:{deaf.getsockname()[1]}", "RAY_AUTH_TOKEN": "0" * 32}
+        assert "Connection refused" in commands.train("dqn-cartpole", status=2, **joining)
 
 
 def test_the_python_example_trains_and_its_policy_opens_without_ray(commands):
