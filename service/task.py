@@ -32,8 +32,7 @@ def inspect_task(
     has_env = bool(config.env.id or config.env.factory)
     if config.dataset.path is None:
         source = EnvSource(config.env)
-        spec = source.probe()
-        return Task(source, *_policy(config, spec.ordered_like(earlier or spec)), None)
+        return Task(source, *_policy(config, _as_before(source.probe(), earlier)), None)
 
     _check_mode(config, has_env)
     optional_source = EnvSource(config.env) if has_env else None
@@ -41,7 +40,7 @@ def inspect_task(
         spec = optional_source.probe() if optional_source else reader.spec(config.env.frame_stack)
         if spec.team:
             raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
-        make_policy, policy = _policy(config, spec)
+        make_policy, policy = _policy(config, _as_before(spec, earlier))
         dataset = Dataset(
             reader, spec, config.env.clip_reward, lambda steps: report("reading steps", steps, reader.total_steps)
         )
@@ -61,6 +60,13 @@ def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[
         dataset = again
     while dataset.pieces:
         yield dataset.pieces.popleft()
+
+
+def _as_before(spec: Spec, earlier: Spec | None) -> Spec:
+    """A resumed run keeps the spaces that it began with: its weights depend on their bounds and on agents' places."""
+    if earlier and not spec.fits(earlier):
+        raise BadInput(f"The environment has changed. The run was trained on {earlier}, but it is now {spec}.")
+    return earlier or spec
 
 
 def _policy(config: Config, spec: Spec) -> tuple[Callable[[], Policy], Policy]:

@@ -76,7 +76,7 @@ def run_training(config: Config, resume: bool = False) -> Summary:
 def _inspect(config: Config, identity: Identity | None, display: Display) -> Task:
     task = inspect_task(config, display.count, identity.trained_on if identity else None)
     if identity:
-        identity.check_task(task)
+        identity.check_data(task)
     if config.model.encoder:
         check_user_encoder(task.policy.spec, config.model.encoder)
     if task.source and config.eval.video_seconds is not None:

@@ -80,7 +80,7 @@ class EnvSource:
         if not (isinstance(env, gym.Env) or is_team(env)):
             raise BadInput(
                 f"{self.name} returned a {type(env).__name__}, not a gymnasium.Env or a PettingZoo environment "
-                "with `possible_agents`."
+                "with `possible_agents` and `observation_space(agent)`."
             )
         for wrap in self._wrappers:
             if is_team(env) and isinstance(wrap.func, type) and issubclass(wrap.func, gym.Wrapper):

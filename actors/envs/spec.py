@@ -100,11 +100,8 @@ class Spec:
         self.choices = () if isinstance(actions, spaces.Box) else tuple(categories(actions)[1].tolist())
 
     def with_critic(self, critic: str) -> "Spec":
-        return self._with_team(critic=critic)
-
-    def ordered_like(self, other: "Spec") -> "Spec":
-        """With its agents in `other`'s order, if it has the same ones: weights belong to an agent's place."""
-        return self._with_team(agents=other.team.agents) if other.team and self._names == other._names else self
+        team = self.team and dataclasses.replace(self.team, critic=critic)
+        return Spec(self.observations, self.actions, self.masked, self.frames, team)
 
     def seen_shape(self, part: Part) -> tuple[int, ...]:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
@@ -123,30 +120,25 @@ class Spec:
 
         return build(self.observations, OBSERVATION)
 
-    def fits(self, other: "Spec") -> bool:
-        """Whether one policy takes both. Neither the bounds of observations nor the order of agents matter."""
-        own, others = (
-            (spec.actions, spec.masked, spec._names, [(p.key, p.dtype, spec.seen_shape(p)) for p in spec.all_parts])
-            for spec in (self, other)
-        )
-        return own == others
+    def fits(self, trained: "Spec") -> bool:
+        """Whether `trained` can stand in for it. They may differ in a Box's bounds and in the order of agents."""
+        return self.with_critic(trained.team.critic if trained.team else "own")._outline() == trained._outline()
 
     def __eq__(self, other: object) -> bool:
         fields = ("observations", "actions", "masked", "frames", "team")
         return isinstance(other, Spec) and all(getattr(self, f) == getattr(other, f) for f in fields)
 
     def __str__(self) -> str:
-        seen = ", ".join(f"{part.key} {part.dtype}{list(self.seen_shape(part))}" for part in self.parts)
+        seen = ", ".join(map(self._describe, self.parts))
         who = f"{self.team}, each " if self.team else ""
         return f"{who}{seen} -> {'masked ' if self.masked else ''}{self.actions}"
 
-    @property
-    def _names(self) -> set[str]:
-        return set(self.team.agents) if self.team else set()
+    def _describe(self, part: Part) -> str:
+        return f"{part.key} {part.space if part.categorical else f'{part.dtype}{list(self.seen_shape(part))}'}"
 
-    def _with_team(self, **changes: Any) -> "Spec":
-        team = self.team and dataclasses.replace(self.team, **changes)
-        return Spec(self.observations, self.actions, self.masked, self.frames, team)
+    def _outline(self) -> tuple[Any, ...]:
+        parts = [(p.key, p.dtype, self.seen_shape(p), p.categorical and p.space) for p in self.all_parts]
+        return parts, self.actions, self.masked, self.team and set(self.team.agents)
 
     def _state_parts(self) -> tuple[Part, ...]:
         if self.team is None or self.team.critic == "own":
@@ -188,6 +180,8 @@ def _parts(space: Space, path: tuple[str | int, ...], root: str) -> Iterator[Par
     if isinstance(space, spaces.Dict):
         # Sorted, so that a policy does not depend on the order in which the keys were written.
         for name in sorted(space.spaces, key=str):
+            if not isinstance(name, str | int):  # or a saved policy could not name it
+                raise BadInput(f"{Part(path, space, root).key} has the key {name!r}. A key must be a str or an int.")
             if (*path, name) != (MASK,):
                 yield from _parts(space[name], (*path, name), root)
     elif isinstance(space, spaces.Tuple):

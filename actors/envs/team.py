@@ -23,6 +23,8 @@ def is_team(env: object) -> bool:
 def probe_team(env: ParallelEnv, name: str, frames: int) -> Spec:
     if hasattr(env, "agent_iter") or not getattr(env, "metadata", {}).get("is_parallelizable", True):
         raise BadInput(f"{name} is turn-based (AEC). Stampede takes parallel environments, as from `parallel_env`.")
+    if not len(env.possible_agents):
+        raise BadInput(f"{name} has no agents in `possible_agents`.")
     first, *others = env.possible_agents
     for kind, space_of in (("observation", env.observation_space), ("action", env.action_space)):
         for agent in others:
@@ -151,8 +153,8 @@ def _team_of(env: ParallelEnv) -> Team:
 
 def _state(env: ParallelEnv) -> Any:
     """Without a space, nothing says that it is a picture or holds categories, so it is a vector of numbers."""
-    if (state := env.state()) is None:
-        raise TypeError("state() returned None")
+    if (state := env.state()) is None or not (_has_state_space(env) or np.size(state)):
+        raise ValueError(f"state() returned {state}")
     return state if _has_state_space(env) else np.asarray(state, np.float32).ravel()
 
 

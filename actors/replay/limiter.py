@@ -19,7 +19,7 @@ class RateLimiter:
     inserted: int = 0
     updates: int = 0
     written_off: float = 0  # samples
-    _resumed_at: tuple[int, int] = (0, 0)  # inserted, updates
+    _even_at: tuple[float, int] = (0, 0)  # steps and updates at which, as of the last `resume`, nothing is owed
 
     def __post_init__(self) -> None:
         if self.slack * self.samples_per_insert < self.batch_size:
@@ -40,9 +40,9 @@ class RateLimiter:
 
     @property
     def actual_ratio(self) -> float:
-        """Since the warm-up or the last `resume`, before which batches may have had another size."""
-        inserted, updates = self._resumed_at
-        return max(0, self.updates - updates) * self.batch_size / max(1, self.inserted - max(inserted, self.warmup))
+        """Since the last `resume`, before which batches may have had another size."""
+        inserted, updates = self._even_at
+        return max(0, self.updates - updates) * self.batch_size / max(1, self.inserted - inserted)
 
     def grant(self, most: int) -> int:
         """Books up to `most` updates as done."""
@@ -55,12 +55,13 @@ class RateLimiter:
 
         A table that was lost warms up again. A debt that these settings could not have run up is written off.
         """
-        self.inserted, self.written_off, self._resumed_at = inserted, 0, (inserted, self.updates)
+        self.inserted, self.written_off = inserted, 0
         owed, held = self._samples_owed, min(held, inserted)
         if held < self.warmup:
             self.written_off = owed - (held - self.warmup) * self.samples_per_insert
         else:
             self.written_off = owed - min(max(0, owed), (self.slack + under_way) * self.samples_per_insert)
+        self._even_at = inserted - self._samples_owed / self.samples_per_insert, self.updates
 
     def owe_no_more_than(self, held: int) -> None:
         """Writes off what a table of `held` rows could not have earned."""

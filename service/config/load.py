@@ -29,7 +29,7 @@ def load_config(source: str | Path, overrides: Sequence[str] | Mapping[str, Any]
     """`source` is a preset's name or a YAML file; `overrides` are `key=value` words or a mapping."""
     name, layers = _layers(str(source))
     entries = _merge([*layers, read_overrides(overrides)])
-    chosen = [str(entry.node.value) for entry in entries if entry.key == "algorithm.name"]
+    chosen = [str(free_value(entry)) for entry in entries if entry.key == "algorithm.name"]
     config = dataclasses.replace(defaults(chosen[-1] if chosen else "dqn"), name=_escaped(name))
 
     known = {key.name: key for key in keys(config)}
@@ -70,7 +70,7 @@ def _layers(source: str) -> tuple[str, list[list[Entry]]]:
 
 
 def _no_preset(name: str, origin: str) -> BadInput:
-    return BadInput(f"{origin}There is no preset {name}.{nearest(name, presets())} See `stampede presets`.")
+    return BadInput(f"{origin}There is no preset {name:.200}.{nearest(name, presets())} See `stampede presets`.")
 
 
 def _merge(layers: list[list[Entry]]) -> list[Entry]:
@@ -91,7 +91,7 @@ def _environment(entries: list[Entry]) -> Any:
 
 def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
     section, _, argument = entry.key.partition(".kwargs.")
-    if section == "env" and argument:
+    if section == "env" and all(argument.split(".")):
         if argument.count(".") + argument.count("[") > DEEPEST_NESTING:
             raise BadInput(f"{entry.origin}{entry.key:.60} nests deeper than {DEEPEST_NESTING} levels.")
         try:
@@ -113,7 +113,7 @@ def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
         same_ending = [name for name in known if name.endswith("." + entry.key.rpartition(".")[2])]
         hint = nearest(entry.key, same_ending) or nearest(entry.key.lower(), [*known, "base"])
         hint = hint or (f" Did you mean {same_ending[0]}?" if same_ending else "")
-        raise BadInput(f"{entry.origin}There is no setting {ascii(entry.key)[1:-1]}.{hint}")
+        raise BadInput(f"{entry.origin}There is no setting {ascii(entry.key)[1:-1]:.200}.{hint}")
 
     key = known[entry.key]
     try:

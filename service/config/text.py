@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number and `064` as 64, as YAML 1.2 does, and dates as text. Refuses a repeated key."""
+    """Reads `1e-3` as a number, `064` as 64, and dates and `12:30` as text, as YAML 1.2 does. Refuses repeated keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
@@ -41,14 +41,19 @@ class _Loader(yaml.SafeLoader):
             raise ValueError("a key in it is set twice")
         return mapping
 
-    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
         return int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)
 
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_]*(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
@@ -134,7 +139,7 @@ def free_value(entry: Entry) -> Any:
     node = parse(entry.node.value, entry.key) if entry.node.tag == "word" else entry.node
     try:
         return None if node is None else _Loader("").construct_document(node)
-    except (yaml.YAMLError, ValueError, KeyError) as error:
+    except (yaml.YAMLError, ValueError, LookupError) as error:
         raise _broken(entry.origin + entry.key, error) from None
 
 

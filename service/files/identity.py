@@ -55,10 +55,7 @@ class Identity:
             if self.fixed.get(key, value) != value:
                 raise refusal(key, self.fixed[key], value)
 
-    def check_task(self, task: Task) -> None:
-        before, now = self.trained_on, task.policy.spec
-        if not now.fits(before):
-            raise BadInput(f"The environment has changed. The run was trained on {before}, but it is now {now}.")
+    def check_data(self, task: Task) -> None:
         if _checksum(task) != self.dataset_crc32:
             raise BadInput("dataset.path does not hold the data that the run began with. Start a new run.")
 

@@ -2,14 +2,18 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from actors.errors import BadInput
 from actors.replay.snapshot import is_index
 from service.files.checkpoints import Checkpoints
 from service.files.storage import Storage
+from service.task import inspect_task
 from tests.bench import Bench, assert_same_state, plan_for, state_of
+from tests.envs import SPACES, Relay
 from tests.logs import clean_log, saved
 
 KINDS = {
@@ -101,9 +105,13 @@ def test_a_checkpoint_goes_on_with_other_actors_on_a_cpu(kind, device, capturing
     assert second.run(2).learner.algorithm.optimizer.steps > first.learner.updates
 
 
-def test_the_logged_replay_ratio_is_right_after_a_resume_with_another_batch_size(tmp_path):
-    learner, pieces = through_files(Bench(plan_for()).run(5), tmp_path)
-    resumed = Bench(plan_for(learner__batch_size=64), None, learner, pieces).run(10)
+@pytest.mark.parametrize(("batch_size", "table_is_kept"), [(16, True), (8, True), (16, False)])
+def test_the_logged_replay_ratio_is_right_after_a_resume(batch_size, table_is_kept, tmp_path):
+    bench = Bench(plan_for()).run(5)
+    bench.collect()
+    bench.learner.env_steps = bench.store.env_steps  # for which it is still owed updates
+    learner, pieces = through_files(bench, tmp_path)
+    resumed = Bench(plan_for(learner__batch_size=batch_size), None, learner, pieces * table_is_kept).run(5)
     assert resumed.store.metrics()["samples_per_insert"] == pytest.approx(4, abs=0.1)
 
 
@@ -128,6 +136,42 @@ def test_a_learner_that_comes_back_to_a_refilling_table_waits_for_its_warm_up(tm
     bench.learn()
     assert bench.learner.updates == early.counters.updates
     assert bench.run(5).learner.updates > early.counters.updates
+
+
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        (spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (2,))),
+        (spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,), np.uint8)),
+        (spaces.Discrete(5), spaces.Discrete(7)),
+        (spaces.Discrete(5), spaces.Discrete(5, start=1)),
+        (spaces.Dict(x=spaces.Discrete(5)), spaces.Dict(x=spaces.Discrete(5), action_mask=spaces.MultiBinary(3))),
+    ],
+)
+def test_changed_observations_are_refused(before, now, monkeypatch):
+    monkeypatch.setitem(SPACES, "vector", before)
+    plan = plan_for(env="Sampled")
+    monkeypatch.setitem(SPACES, "vector", now)
+    with pytest.raises(BadInput, match=r"has changed\. The run was trained on (.*), but it is now (?!\1\.$)"):
+        inspect_task(plan.config, earlier=plan.spec)
+
+
+def test_a_changed_state_is_refused_if_the_critic_sees_it(monkeypatch):
+    seeing, blind = (plan_for("mappo-spread", "Relay", algorithm__critic=critic) for critic in ("state", "own"))
+    monkeypatch.setattr(Relay, "state_space", spaces.Box(0, 1, (3,)))
+    inspect_task(blind.config, earlier=blind.spec)
+    with pytest.raises(BadInput, match=r"state\[2\].*now.*state\[3\]"):
+        inspect_task(seeing.config, earlier=seeing.spec)
+
+
+def test_other_bounds_do_not_change_what_the_weights_mean(monkeypatch):
+    monkeypatch.setitem(SPACES, "vector", spaces.Box(0, 9, (1,), np.uint8))
+    plan = plan_for(env="Sampled")
+    before = inspect_task(plan.config).policy
+    monkeypatch.setitem(SPACES, "vector", spaces.Box(0, 255, (1,), np.uint8))
+    resumed = inspect_task(plan.config, earlier=plan.spec).policy
+    seen = {"observation": torch.full((1, 1), 9, dtype=torch.uint8), "step": torch.zeros(1)}
+    assert torch.equal(resumed.network(seen, None)[0], before.network(seen, None)[0])
 
 
 def test_a_changed_network_is_refused():

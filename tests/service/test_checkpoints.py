@@ -163,9 +163,10 @@ def test_a_stored_run_opens_whole_and_trains_on(name, tmp_path):
     """These folders are never rewritten. A new format adds its own beside them."""
     run = shutil.copytree(FIXTURES / name, tmp_path / "run")
     folder, config = RunFolder(run), resumed_config(run, ["run.steps=1e6"])
-    task, identity = inspect_task(config), Identity.next_start(folder)
+    identity = Identity.next_start(folder)
+    task = inspect_task(config, earlier=identity.trained_on)
     identity.check_config(config)
-    identity.check_task(task)
+    identity.check_data(task)
     checkpoints, summary = Checkpoints(folder, 2, pytest.fail), folder.read_json("summary.json")
     plan = plan_run(config, task, Resources(8, 0, 1e12))
     bench = Bench(plan, None, checkpoints.read_learner(), list(checkpoints.read_replay()))

@@ -77,6 +77,7 @@ def test_overrides_beat_the_file_which_beats_its_base(load):
         ("algorithm.name=ppo", "which ppo does not have. Start from a preset for ppo"),
         ("env.wrappers.TimeLimit=3", "begin with a dash"),
         ("run=5", "run is a section"),
+        ("env.kwargs..=1", "no setting|no keys inside"),
     ],
 )
 def test_a_bad_override_is_named(word, message):
@@ -145,6 +146,10 @@ def test_the_reference_page_is_up_to_date():
     assert page.read_text(encoding="utf-8") == reference(), "run `make docs`"
 
 
+def test_a_time_of_day_is_text(load):
+    assert load("env: {kwargs: {opens: 12:30, lap: 1:02.5}}").env.kwargs == {"opens": "12:30", "lap": "1:02.5"}
+
+
 def test_leading_zeros_and_upper_case_names_change_nothing():
     typed = load_config("ppo-cartpole", ["algorithm.name=PPO", "model.hidden=[064, 64]"])
     assert typed == load_config("ppo-cartpole")
@@ -158,6 +163,8 @@ def test_leading_zeros_and_upper_case_names_change_nothing():
         ("env: {kwargs: {a: {b: 1, b: 2}}}", "set twice"),
         ("env: {kwargs: {a: {null: 1}}}", "env.kwargs.a cannot be set"),
         ("env: {kwargs: {a: !!bool x}}", "env.kwargs.a: broken YAML"),
+        ("env: {kwargs: {a: !!int ''}}", "env.kwargs.a: broken YAML"),
+        ("algorithm: {name: [a]}", r"no algorithm \['a'\]"),
         ("\xa0seed: 1", r"no setting \\xa0seed"),
         pytest.param(f"model: {{hidden: [{'1,' * 400_000}]}}", "more than 10,000 keys and values", id="long"),
     ],

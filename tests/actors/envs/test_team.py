@@ -131,6 +131,8 @@ def test_a_state_without_a_space_is_a_vector_of_numbers(monkeypatch, state):
         (lambda self: self.bord, None, "AttributeError: .* 'bord'"),
         (lambda self: 1 / 0, Relay.state_space, "ZeroDivisionError"),
         (lambda self: None, None, "returned None"),
+        (lambda self: [], None, r"returned \[\]"),
+        (lambda self: {("red", 0): 1}, spaces.Dict({("red", 0): spaces.Discrete(2)}), "must be a str or an int"),
         (lambda self: {"a": 1}, None, "TypeError: .*dict"),
         (lambda self: "a", spaces.Text(3), "state is a Text space"),
     ],
@@ -142,6 +144,19 @@ def test_a_state_that_cannot_be_had_only_stops_a_critic_that_asks_for_it(monkeyp
     assert spec_from_json(spec_to_json(spec)) == spec
     with pytest.raises(BadInput, match=cause):
         spec.with_critic("state")
+
+
+def test_a_team_of_nobody_is_refused(monkeypatch):
+    monkeypatch.setenv("RELAY_ORDER", "")
+    with pytest.raises(BadInput, match="has no agents"):
+        relay()
+
+
+def test_a_fault_in_the_reset_after_an_episode_is_called_that(monkeypatch):
+    envs = relay()
+    monkeypatch.setattr(Relay, "reset", lambda self: ({}, {}))
+    with pytest.raises(RunFailure, match="at reset: no agent plays"):
+        play(envs, 6)
 
 
 def test_a_gymnasium_environment_that_lists_agents_is_no_team(monkeypatch):
