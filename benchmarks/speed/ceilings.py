@@ -43,8 +43,9 @@ def update(plan: Plan, workload: Workload, meter: Meter) -> None:
     learner.feed.rehearse(learner.policy, np.random.default_rng(0), lambda *f: Captured(*f, {}, learner.state, plain))
     batch = learner.feed.draw()
     captured = Captured("update", lambda _: learner.update(batch).metrics, {}, learner.state, speedups)
-    for updates in itertools.count(200, 200):
-        for _ in range(200):
+    block = 200 if device.type == "cuda" else 10  # between reads
+    for updates in itertools.count(block, block):
+        for _ in range(block):
             metrics = captured.replay()
         metrics["loss"].item()
         meter.count(workload.samples_per_step and updates * workload.batch_size / workload.samples_per_step, updates)
