@@ -35,6 +35,7 @@ class Crew:
         self.leaving = False  # then no role is replaced
         self._short_lives: Counter[str] = Counter()
         self._listed: dict[str, Any] = {}
+        self._cpus_per_gpu = cluster.cpus_per_gpu()
 
         table = plan.learner.experience
         room = table.bytes if isinstance(table, TablePlan) else 0
@@ -85,7 +86,7 @@ class Crew:
         place: Callable[[], Any] = lambda: None,
     ) -> Role:
         remote: Any = ray.remote(shell)
-        share = beside_gpu(share, cluster.cpus_per_gpu())
+        share = beside_gpu(share, self._cpus_per_gpu)
 
         def launch() -> Any:
             return remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place()).remote()

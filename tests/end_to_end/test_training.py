@@ -47,6 +47,16 @@ def test_dqn_with_two_actors_learns_and_leaves_a_whole_record(commands):
     assert score["return_mean"] > 60  # random play gets 22
 
 
+def test_ppo_with_lag_reaches_its_target(commands):
+    commands.train(
+        "ppo-cartpole actors.count=2 actors.envs=16 algorithm.max_lag=1 run.target_return=200 run.log_seconds=0.5"
+    )
+    assert commands.summary["reason"] == "run.target_return"
+    assert commands.summary["best_eval_return"] >= 200
+    assert 0 < max(commands.column("learner/policy_lag")) <= 1
+    assert "already reached run.target_return" in commands.resume()
+
+
 def test_a_team_learns_with_lag_and_resumes_to_its_target_with_its_agents_in_another_order(commands):
     words = "env.factory=tests.envs:Relay model.agents=separate actors.envs=4 learner.batch_size=128"
     commands.train(f"mappo-spread {words} run.steps=8000 run.log_seconds=0.2 eval.every_seconds=2")

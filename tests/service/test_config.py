@@ -77,7 +77,7 @@ def test_overrides_beat_the_file_which_beats_its_base(load):
         ("algorithm.name=ppo", "which ppo does not have. Start from a preset for ppo"),
         ("env.wrappers.TimeLimit=3", "begin with a dash"),
         ("run=5", "run is a section"),
-        ("env.kwargs..=1", "no setting|no keys inside"),
+        ("env.kwargs..=1", r"env\.kwargs has no keys inside it"),
     ],
 )
 def test_a_bad_override_is_named(word, message):

@@ -121,7 +121,7 @@ def test_an_agent_that_stays_listed_and_stays_terminated_is_absent():
 @pytest.mark.parametrize("state", [np.arange(90, dtype=np.uint8).reshape(5, 18), list(range(90))])
 def test_a_state_without_a_space_is_a_vector_of_numbers(monkeypatch, state):
     monkeypatch.setattr(Relay, "state", lambda self: state)
-    monkeypatch.delattr(Relay, "state_space")
+    monkeypatch.setattr(Relay, "state_space", lambda self: None)
     np.testing.assert_array_equal(relay("state").seen["state"][0], np.arange(90, dtype=np.float32), strict=True)
 
 
@@ -131,6 +131,7 @@ def test_a_state_without_a_space_is_a_vector_of_numbers(monkeypatch, state):
         (lambda self: self.bord, None, "AttributeError: .* 'bord'"),
         (lambda self: 1 / 0, Relay.state_space, "ZeroDivisionError"),
         (lambda self: None, None, "returned None"),
+        (np.zeros(3), None, "not callable"),
         (lambda self: [], None, r"returned \[\]"),
         (lambda self: {("red", 0): 1}, spaces.Dict({("red", 0): spaces.Discrete(2)}), "must be a str or an int"),
         (lambda self: {"a": 1}, None, "TypeError: .*dict"),
