@@ -21,7 +21,9 @@ from actors.tensors import Array, Arrays
 class ActorsConfig:
     """The processes that play."""
 
-    count: int | None = setting(None, "Actors; `null` is one for each CPU but two.", low=1, high=4096)
+    count: int | None = setting(
+        None, "Actors; `null` is one for each CPU but two, or half as many for Atari on a GPU.", low=1, high=4096
+    )
     envs: int = setting(16, "Environments in each actor.", low=1, high=65_536)
     chunk: int = setting(32, "Steps of each environment between exchanges with replay.", low=1, high=65_536)
     device: str = setting("auto", "Where the policy runs; `auto` takes a GPU if there is one.", choices=DEVICES)

@@ -64,8 +64,9 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         _make_repeatable(config)
     actors, learner = config.actors, config.learner
     offline = task.dataset is not None and config.dataset.offline_updates is None
-    actors.count = 0 if offline else placement.actor_count(actors.count, resources)
     actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources)
+    source, cpus_each = _spread(task.source, actors, resources)
+    actors.count = 0 if offline else placement.actor_count(actors.count, resources, cpus_each)
     actors.overlap = _overlaps(actors)
     learner.device = placement.device(learner.device, "learner.device", resources)
     cpus = placement.cpu_share(actors.count, resources)
@@ -85,13 +86,22 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     )
     return Plan(
         config,
-        task.source,
+        source,
         task.policy.spec,
         task.dataset,
         learning,
-        Share(cpus, actor_gpus),
+        Share(cpus * cpus_each, actor_gpus),
         Share(cpus, learner_gpus),
     )
+
+
+def _spread(source: EnvSource | None, actors: ActorsConfig, resources: Resources) -> tuple[EnvSource | None, int]:
+    """The environment as it is played, and each actor's CPUs. A policy on the CPU would leave a second one idle."""
+    if source and source.takes_threads and actors.device == "cuda":
+        cpus = placement.cpus_for_threads(actors.count, resources)
+        if cpus > 1:  # threads rest while their actor calls the policy, and another actor's then take over
+            return source.with_threads(2 * cpus), cpus
+    return source, 1
 
 
 def _overlaps(actors: ActorsConfig) -> bool:

@@ -50,7 +50,7 @@ class EnvSource:
         self.config = config
         self.name = config.id or str(config.factory)
         self._wrappers = [_wrapper(entry) for entry in config.wrappers]
-        self._native: Callable[..., NativeEnvs] | None = None
+        self._native: functools.partial[NativeEnvs] | None = None
         self._single: Callable[..., Env]
         if config.id is None:
             self._single = import_callable(self.name, "env.factory")
@@ -74,6 +74,17 @@ class EnvSource:
         source.config = dataclasses.replace(self.config, kwargs=self.config.kwargs | {"render_mode": "rgb_array"})
         source._native = self._native and functools.partial(self._native, render_mode="rgb_array")
         return source if self._renders else None
+
+    @property
+    def takes_threads(self) -> bool:
+        """Whether it is ALE's vector class, and the user has left the number of its threads open."""
+        return self._native is not None and self._native.func is _atari and "num_threads" not in self.config.kwargs
+
+    def with_threads(self, count: int) -> "EnvSource":
+        assert self._native and self.takes_threads
+        source = copy.copy(self)
+        source._native = functools.partial(self._native, num_threads=count)
+        return source
 
     def make(self) -> Env:
         env = self._single(**self.config.kwargs)
@@ -150,7 +161,7 @@ def _missing_dependency(name: str, error: Exception) -> BadInput:
     return BadInput(f"{name} lacks a dependency: {error}")
 
 
-def _native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> Callable[..., NativeEnvs] | None:
+def _native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> functools.partial[NativeEnvs] | None:
     """Makes the registered vector class, unless there is none or it does not take `kwargs`."""
     if registered.vector_entry_point is None or registered.additional_wrappers:
         return None

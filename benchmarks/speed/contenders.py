@@ -20,7 +20,8 @@ CEILINGS = ("environments", "update")
 
 
 def everyone(workload: Workload) -> list[str]:
-    return ["stampede", *workload.peers, *(CEILINGS if workload.samples_per_step else ["update"])]
+    served = ["served"] if workload.pixels and workload.algorithm == "dqn" else []
+    return ["stampede", *served, *workload.peers, *(CEILINGS if workload.samples_per_step else ["update"])]
 
 
 def command(workload: str, contender: str, seed: int, folder: Path) -> list[str]:

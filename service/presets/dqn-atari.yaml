@@ -29,6 +29,5 @@ learner:
   bf16: true
   publish_every: null
 eval:
-  every_seconds: 5
   episodes: 8
   envs: 8

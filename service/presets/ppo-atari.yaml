@@ -21,11 +21,10 @@ optimizer:
   max_grad_norm: 0.5
 actors:
   envs: 32
-  chunk: 16
+  chunk: 32
 learner:
   batch_size: 512
   bf16: true
 eval:
-  every_seconds: 15
   episodes: 8
   envs: 8

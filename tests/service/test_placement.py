@@ -1,10 +1,32 @@
 import pytest
 
+from service.config.load import load_config
 from service.placement import Resources, Share, actor_count, beside_gpu, cpu_share, gpu_shares
+from service.plan import plan_run
+from service.task import inspect_task
 
 
 def test_actors_fill_the_machine_but_for_two_cpus():
     assert [actor_count(None, Resources(cpus, 0, 0)) for cpus in (1, 2, 16)] == [1, 1, 14]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cpus", "actors", "share", "threads"),
+    [
+        ([], 16, 7, 2, 4),
+        ([], 3, 1, 1, 1),
+        (["actors.count=7"], 16, 7, 2, 4),
+        (["actors.count=8"], 16, 8, 1, 1),
+        (["actors.device=cpu"], 16, 14, 1, 1),
+        (["env.kwargs.num_threads=2"], 16, 14, 1, 2),
+        (["env.id=CartPole-v1"], 16, 14, 1, None),
+    ],
+)
+def test_an_atari_actor_on_a_gpu_takes_two_cpus_if_there_is_room(settings, cpus, actors, share, threads):
+    config = load_config("ppo-atari", [*settings, "model.hidden=[8]"])
+    plan = plan_run(config, inspect_task(config), Resources(cpus, gpus=1, memory=1e12))
+    assert (plan.config.actors.count, plan.actor_share.cpus, plan.learner_share.cpus) == (actors, share, 1)
+    assert plan.source.make_native(1).unwrapped.spec.kwargs.get("num_threads") == threads
 
 
 def test_a_small_machine_shares_its_cpus():

@@ -122,6 +122,14 @@ def test_atari_has_sticky_actions_whole_scores_and_clipped_training_rewards():
     assert envs.episode(0).score >= 5 * sum(rewards)
 
 
+def test_atari_plays_the_same_in_any_number_of_threads():
+    source = EnvSource(EnvConfig(id="ALE/Pong-v5", kwargs={"max_num_frames_per_episode": 300}))
+    alone, spread = (Envs(each, source.probe(), 3, 0, "a test") for each in (source, source.with_threads(3)))
+    for actions in np.random.default_rng(0).integers(6, size=(100, 3)):
+        np.testing.assert_equal((spread.step(actions), spread.seen), (alone.step(actions), alone.seen))
+    assert len(spread.take_episodes()) == 3
+
+
 def test_the_order_of_dict_keys_does_not_matter():
     entries = [("b", spaces.Discrete(2)), ("a", spaces.Discrete(3))]
     one, other = (Spec(spaces.Dict(order), spaces.Discrete(2)) for order in (entries, entries[::-1]))
