@@ -3,6 +3,7 @@
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 
 def plot(title: str, rate: str, results: dict[str, dict[str, Any]]) -> Figure:
@@ -17,6 +18,7 @@ def plot(title: str, rate: str, results: dict[str, dict[str, Any]]) -> Figure:
                 style = "o" if key == "eval/return" else "-"
                 curves.plot(*zip(*points, strict=True), style, color=f"C{index}", label=f"{name}, {key}")
     bars.set(xlabel=rate.replace("_", " "), xmargin=0.2)
+    bars.xaxis.set_major_formatter(EngFormatter(sep=""))
     curves.set(xlabel="seconds from the command", ylabel="return", xlim=(0, None), visible=bool(curves.lines))
     if curves.lines:
         curves.legend(loc="upper left", fontsize="x-small")
