@@ -13,7 +13,7 @@ from actors.envs.vector import Envs, Episode
 from actors.policies.base import Policy
 from actors.seeds import derive_seed
 from actors.settings import setting
-from actors.tensors import to_device
+from actors.tensors import Array, to_device
 from actors.video import MOST_FRAMES, Camera
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ class EvalConfig:
     episodes: int = setting(10, "Episodes in each evaluation.", low=1, high=1_000_000)
     envs: int = setting(10, "Episodes played side by side.", low=1, high=4096)
     max_steps: int = setting(27_000, "An episode that has not ended by then is cut, and scored as it is.", low=1)
+    max_idle_steps: int | None = setting(None, "So is one that has had no reward for this long; `null` never.", low=1)
     video_seconds: float | None = setting(None, "Least time between videos; `null` makes none.", low=0)
 
 
@@ -52,23 +53,14 @@ class Evaluation:
         return to_the_end(self.play(seed))
 
     def play(self, seed: int) -> Stepwise[Score]:
-        """Only the first episode of each environment counts. Taking the first to end would favour short ones."""
-        envs, wanted = self._envs, self._config.episodes
+        wanted = self._config.episodes
         played: list[Episode] = []
         cut = 0
         while len(played) < wanted:
-            envs.reset(derive_seed(seed, "evaluation", len(played)))
-            playing = set(range(min(envs.count, wanted - len(played))))
-            for _ in self._steps(envs, self._config.max_steps):
-                for episode in envs.take_episodes():
-                    if episode.env in playing:
-                        playing.remove(episode.env)
-                        played.append(episode)
-                if not playing:
-                    break
-                yield None
-            played += map(envs.episode, playing)
-            cut += len(playing)
+            self._envs.reset(derive_seed(seed, "evaluation", len(played)))
+            ended, unfinished = yield from self._first_episodes(min(self._envs.count, wanted - len(played)))
+            played += ended + unfinished
+            cut += len(unfinished)
         scores, team = np.array([episode.scores for episode in played]), self.policy.spec.team
         returns, length = scores.sum(1), float(np.mean([episode.length for episode in played]))
         by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
@@ -91,13 +83,33 @@ class Evaluation:
     def close(self) -> None:
         self._envs.close()
 
-    def _steps(self, envs: Envs, most: int) -> Iterator[None]:
+    def _first_episodes(self, count: int) -> Stepwise[tuple[list[Episode], list[Episode]]]:
+        """One from each of `count` environments, ended or cut. Taking the first to end would favour short ones."""
+        envs, config = self._envs, self._config
+        playing, idle = np.arange(envs.count) < count, np.zeros(envs.count, int)
+        ended: list[Episode] = []
+        cut: list[Episode] = []
+        for reward in self._steps(envs, config.max_steps):
+            ended += [episode for episode in envs.take_episodes() if playing[episode.env]]
+            playing &= ~envs.over
+            idle = np.where(reward.reshape(envs.count, -1).any(axis=1), 0, idle + 1)
+            stuck = playing & (idle == config.max_idle_steps)
+            cut += map(envs.episode, np.flatnonzero(stuck).tolist())
+            playing &= ~stuck
+            if not playing.any():
+                break
+            yield None
+        cut += map(envs.episode, np.flatnonzero(playing).tolist())
+        return ended, cut
+
+    def _steps(self, envs: Envs, most: int) -> Iterator[Array]:
+        """Yields each step's rewards."""
         memory = self.policy.blank_memory(envs.lanes)
         for _ in range(most):
             with torch.no_grad():
                 action, memory = self.policy.exploit(to_device(envs.seen, "cpu"), memory)
-                envs.step(self.policy.command(action).numpy())
-            yield None
+                outcome = envs.step(self.policy.command(action).numpy())
+            yield outcome["reward"]
 
 
 def to_the_end(steps: Stepwise[T]) -> T:

@@ -61,7 +61,9 @@ def evaluate(
     if as_json:
         print(json.dumps(dataclasses.asdict(score)))
     else:
-        cut = f", {score.cut_episodes} of them cut at eval.max_steps" if score.cut_episodes else ""
+        cut = (
+            f", {score.cut_episodes} of them cut at eval.max_steps or eval.max_idle_steps" if score.cut_episodes else ""
+        )
         print(f"Return {score.return_mean:,.1f} +- {score.return_std:,.1f} over {score.episodes} episodes{cut}.")
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from actors.errors import BadInput
 
 _CPU_SHARES = (1.0, 0.5, 0.25)
-_SPARE_CPUS = 2
 
 
 @dataclass(frozen=True)
@@ -26,14 +25,7 @@ class Share:
 
 def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1) -> int:
     """Unless told, leaves one CPU to the learner and one to replay, evaluation and the driver."""
-    return wanted or max(1, (int(resources.cpus) - _SPARE_CPUS) // cpus_each)
-
-
-def cpus_for_threads(wanted: int | None, resources: Resources) -> int:
-    """For each of `wanted` actors whose environments can use several. Two, if there is room: half as many
-    processes start in about half the time, and take half as much of the GPU's memory.
-    """
-    return 2 if 2 * (wanted or 1) + _SPARE_CPUS <= resources.cpus else 1
+    return wanted or max(1, (int(resources.cpus) - 2) // cpus_each)
 
 
 def device(wanted: str, key: str, resources: Resources) -> str:

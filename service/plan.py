@@ -65,7 +65,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     actors, learner = config.actors, config.learner
     offline = task.dataset is not None and config.dataset.offline_updates is None
     actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources)
-    source, cpus_each = _spread(task.source, actors, resources)
+    source, cpus_each = _threaded(task.source, actors)
     actors.count = 0 if offline else placement.actor_count(actors.count, resources, cpus_each)
     actors.overlap = _overlaps(actors)
     learner.device = placement.device(learner.device, "learner.device", resources)
@@ -90,17 +90,19 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         task.policy.spec,
         task.dataset,
         learning,
-        Share(cpus * cpus_each, actor_gpus),
+        Share(cpus, actor_gpus),
         Share(cpus, learner_gpus),
     )
 
 
-def _spread(source: EnvSource | None, actors: ActorsConfig, resources: Resources) -> tuple[EnvSource | None, int]:
-    """The environment as it is played, and each actor's CPUs. A policy on the CPU would leave a second one idle."""
+def _threaded(source: EnvSource | None, actors: ActorsConfig) -> tuple[EnvSource | None, int]:
+    """The environment as it is played, and the CPUs that an actor then keeps busy.
+
+    Half as many actors start much sooner and take half as much of the GPU's memory. Their threads outnumber the
+    CPUs, since they rest while their actor calls the policy. A policy on the CPU would make that rest too long.
+    """
     if source and source.takes_threads and actors.device == "cuda":
-        cpus = placement.cpus_for_threads(actors.count, resources)
-        if cpus > 1:  # threads rest while their actor calls the policy, and another actor's then take over
-            return source.with_threads(2 * cpus), cpus
+        return source.with_threads(4), 2
     return source, 1
 
 

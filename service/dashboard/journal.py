@@ -42,6 +42,7 @@ class Journal:
         self._bottleneck: str | None = None
         self._training_began: float | None = None
         self._believable_q = _believable_q(plan)
+        self._told_of_cuts = False
 
     @property
     def seconds_trained(self) -> float:
@@ -79,6 +80,12 @@ class Journal:
         """Logs it as a row of its own, and saves the weights if none did better."""
         score, weights, video = evaluated.score, evaluated.weights, evaluated.video
         self._keeper.save_if_best(weights, score.return_mean)
+        if score.cut_episodes and not self._told_of_cuts:
+            self._told_of_cuts = True
+            self.display.say(
+                f"{score.cut_episodes} of an evaluation's {score.episodes} episodes did not end by eval.max_steps or "
+                "eval.max_idle_steps. Such episodes count with their return so far; see eval/cut_episodes."
+            )
         row = self._write(
             {
                 "eval/return": score.return_mean,

@@ -28,3 +28,4 @@ learner:
 eval:
   episodes: 8
   envs: 8
+  max_idle_steps: 1000 # the best action can keep a rally going for ever; lift it for games with rare rewards

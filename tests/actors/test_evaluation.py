@@ -1,4 +1,5 @@
 import gymnasium as gym
+import numpy as np
 import pytest
 
 from actors.evaluation import EvalConfig, Evaluation
@@ -28,6 +29,34 @@ def test_an_environment_without_a_time_limit_is_cut():
     score = evaluation_of(plan_for(env__id="CliffWalking-v1"), episodes=2, max_steps=30).score(0)
     assert (score.cut_episodes, score.length_mean) == (2, 30)
     assert score.return_mean <= -30
+
+
+class Rally(gym.Env):
+    """Pays at every third step. Every other copy ends at step 30, and the rest stop paying after step 6."""
+
+    observation_space, action_space, made = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2), 0
+
+    def __init__(self):
+        Rally.made += 1
+        self.endless = Rally.made % 2
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        pays = self.steps % 3 == 0 and not (self.endless and self.steps > 6)
+        return np.zeros(1, np.float32), -float(pays), self.steps == 30 and not self.endless, False, {}
+
+
+@pytest.mark.parametrize(("idle", "cut_at"), [(3, 9), (40, 46), (None, 100)])
+def test_an_episode_without_rewards_is_cut_and_holds_up_no_evaluation(idle, cut_at):
+    plan = plan_for(env__factory=f"{__name__}:Rally")
+    evaluation = evaluation_of(plan, episodes=4, envs=4, max_steps=100, max_idle_steps=idle)
+    score = evaluation.score(0)
+    assert (score.cut_episodes, score.return_mean, score.length_mean) == (2, (-10 - 2) / 2, (30 + cut_at) / 2)
+    assert len(list(evaluation.play(0))) <= max(30, cut_at)
 
 
 def test_scores_are_whole_even_if_training_rewards_are_clipped():

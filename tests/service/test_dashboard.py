@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from actors.errors import BadInput
+from actors.evaluation import Score
+from actors.remote import Evaluated
 from actors.report import Effort, Report
 from learner.remote import Progress
 from learner.saved import Counters
@@ -92,6 +94,15 @@ def test_a_video_has_a_moving_picture_for_each_step(tmp_path, preset, size):
     about, *frames = imageio_ffmpeg.read_frames(tmp_path / "-a film.mp4")
     assert (about["size"], len(frames)) == (size, 31)
     assert frames[0] != frames[-1]
+
+
+def test_the_first_evaluation_with_cut_episodes_is_pointed_out(tmp_path, capsys):
+    journal, keeper = journal_for(tmp_path)
+    for cut in (0, 3, 5):
+        journal.add_evaluation(Evaluated(plan_for().learner.initial, Score(1, 0, 9, 8, cut, {}), None))
+    keeper.close(10)
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "episodes" in line]
+    assert line.startswith("3 of an evaluation's 8 episodes did not end by eval.max_steps")
 
 
 def test_an_environment_without_pictures_is_named(tmp_path):

@@ -11,21 +11,19 @@ def test_actors_fill_the_machine_but_for_two_cpus():
 
 
 @pytest.mark.parametrize(
-    ("settings", "cpus", "actors", "share", "threads"),
+    ("settings", "actors", "threads"),
     [
-        ([], 16, 7, 2, 4),
-        ([], 3, 1, 1, 1),
-        (["actors.count=7"], 16, 7, 2, 4),
-        (["actors.count=8"], 16, 8, 1, 1),
-        (["actors.device=cpu"], 16, 14, 1, 1),
-        (["env.kwargs.num_threads=2"], 16, 14, 1, 2),
-        (["env.id=CartPole-v1"], 16, 14, 1, None),
+        ([], 7, 4),
+        (["actors.count=8"], 8, 4),
+        (["actors.device=cpu"], 14, 1),
+        (["env.kwargs.num_threads=2"], 14, 2),
+        (["env.id=CartPole-v1"], 14, None),
     ],
 )
-def test_an_atari_actor_on_a_gpu_takes_two_cpus_if_there_is_room(settings, cpus, actors, share, threads):
+def test_atari_on_a_gpu_has_half_as_many_actors_with_threads(settings, actors, threads):
     config = load_config("ppo-atari", [*settings, "model.hidden=[8]"])
-    plan = plan_run(config, inspect_task(config), Resources(cpus, gpus=1, memory=1e12))
-    assert (plan.config.actors.count, plan.actor_share.cpus, plan.learner_share.cpus) == (actors, share, 1)
+    plan = plan_run(config, inspect_task(config), Resources(cpus=16, gpus=1, memory=1e12))
+    assert plan.config.actors.count == actors
     assert plan.source.make_native(1).unwrapped.spec.kwargs.get("num_threads") == threads
 
 
