@@ -1,9 +1,13 @@
-"""The fastest vector of a workload's environments that Gymnasium offers, for peers that can take one."""
+"""The fastest vector that we know of a workload's environments, for peers that can take one."""
 
+import multiprocessing
 import os
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 
 import ale_py
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from benchmarks.speed.workloads import Workload
@@ -18,5 +22,36 @@ def vector(workload: Workload) -> VectorEnv:
     same_step = {"autoreset_mode": AutoresetMode.SAME_STEP}
     if workload.pixels:
         return gym.make_vec(workload.env, 16 * CORES, num_threads=CORES, **same_step, **workload.env_kwargs)
-    # For these, a message to another process costs more than a step.
-    return gym.make_vec(workload.env, 64, "sync", same_step, **workload.env_kwargs)
+    if workload.env.startswith("CartPole"):  # a message to another process costs more than its steps
+        return gym.make_vec(workload.env, 64, "sync", same_step, **workload.env_kwargs)
+    return Spread(lambda: gym.make_vec(workload.env, 32, "sync", same_step, **workload.env_kwargs), WORKERS)
+
+
+class Spread(VectorEnv):
+    """A vector in each of `count` processes, as one. Gymnasium's own has a process for each environment."""
+
+    def __init__(self, make: Callable[[], VectorEnv], count: int) -> None:
+        envs = make()
+        self.single_observation_space = envs.single_observation_space
+        self.single_action_space = envs.single_action_space
+        self.num_envs = count * envs.num_envs
+        self._pipes, theirs = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
+        for pipe in theirs:
+            multiprocessing.get_context("fork").Process(target=_serve, args=(envs, pipe), daemon=True).start()
+
+    def reset(self) -> tuple:
+        return self._ask([None] * len(self._pipes))
+
+    def step(self, actions: np.ndarray) -> tuple:
+        return self._ask(np.split(actions, len(self._pipes)))
+
+    def _ask(self, messages: list[np.ndarray | None]) -> tuple:
+        for pipe, message in zip(self._pipes, messages, strict=True):
+            pipe.send(message)
+        return *map(np.concatenate, zip(*(pipe.recv() for pipe in self._pipes), strict=True)), {}
+
+
+def _serve(envs: VectorEnv, pipe: Connection) -> None:
+    while True:
+        actions = pipe.recv()
+        pipe.send((envs.reset() if actions is None else envs.step(actions))[:-1])

@@ -1,4 +1,4 @@
-"""RLlib: an environment runner on each spare core, and a learner on the GPU.
+"""RLlib: a learner on the GPU, and an environment runner on each spare core, or four for DQN, whose learner is slower.
 
 On Pong it runs APPO, its fastest kind of PPO, which overlaps playing and learning.
 """

@@ -1,7 +1,8 @@
 """TorchRL's losses and replay, with the policy and the update compiled and in CUDA graphs as in its own examples.
 
-The environments are stepped directly, which is faster than through its wrappers and collectors. Replay is
-uniform, and so less work: its prioritized sampler is an extension that loads under one version of torch only.
+The environments are stepped directly, which is faster than through its wrappers and collectors. As in those
+examples, batches are drawn outside the graph. Replay is uniform, and so less work: its prioritized sampler is an
+extension that loads under one version of torch only.
 """
 
 import itertools
@@ -11,7 +12,13 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from tensordict import TensorDict
-from tensordict.nn import AddStateIndependentNormalScale, CudaGraphModule, NormalParamExtractor, TensorDictModule
+from tensordict.nn import (
+    AddStateIndependentNormalScale,
+    CudaGraphModule,
+    NormalParamExtractor,
+    TensorDictModule,
+    TensorDictSequential,
+)
 from torch import nn
 from torchrl import data, modules, objectives
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -108,26 +115,28 @@ def dqn(workload: Workload, meter: Meter) -> None:
 
 def ppo(workload: Workload, meter: Meter) -> None:
     envs, width = vector(workload), workload.hidden[-1]
-    torso, space = body(workload, envs, nn.Tanh), envs.single_action_space
+    space, torso = envs.single_action_space, TensorDictModule(body(workload, envs, nn.Tanh), "observation", "hidden")
     if workload.pixels:
-        network, keys, kind = (
-            nn.Sequential(torso, nn.Linear(width, space.n)),
-            ["logits"],
-            torch.distributions.Categorical,
-        )
+        head, keys, kind = nn.Linear(width, space.n), ["logits"], torch.distributions.Categorical
     else:
-        network = nn.Sequential(torso, nn.Linear(width, space.shape[0]), AddStateIndependentNormalScale(space.shape[0]))
-        keys, kind, torso = ["loc", "scale"], modules.IndependentNormal, body(workload, envs, nn.Tanh)
-    network = TensorDictModule(network, ["observation"], keys)
+        head = nn.Sequential(nn.Linear(width, space.shape[0]), AddStateIndependentNormalScale(space.shape[0]))
+        keys, kind = ["loc", "scale"], modules.IndependentNormal
+    network = TensorDictSequential(torso, TensorDictModule(head, ["hidden"], keys))
     actor = modules.ProbabilisticActor(network, keys, distribution_class=kind, return_log_prob=True).to(DEVICE)
-    critic = modules.ValueOperator(nn.Sequential(torso, nn.Linear(width, 1))).to(DEVICE)
-    estimate = objectives.value.GAE(gamma=0.99, lmbda=0.95, value_network=critic, shifted=True, vectorized=False)
+    if workload.pixels:  # in the loss, the critic reads the features that the actor has just computed
+        critic = modules.ValueOperator(nn.Linear(width, 1), ["hidden"]).to(DEVICE)
+        value = TensorDictSequential(torso, critic)
+    else:
+        critic = value = modules.ValueOperator(nn.Sequential(body(workload, envs, nn.Tanh), nn.Linear(width, 1)))
+    estimate = objectives.value.GAE(
+        gamma=0.99, lmbda=0.95, value_network=value.to(DEVICE), shifted=True, vectorized=False
+    )
     update = updater(objectives.ClipPPOLoss(actor, critic, normalize_advantage=True, functional=False))
 
     played, steps, updates = play(envs, actor, meter), 0, 0
     while True:
         with torch.no_grad():
-            rollout = estimate(torch.stack([*itertools.islice(played, 32 if workload.pixels else 64)], 1))
+            rollout = estimate(torch.stack([*itertools.islice(played, 32)], 1))
         rollout = rollout.select("observation", "action", "action_log_prob", "advantage", "value_target").flatten()
         for _ in range(int(workload.samples_per_step)):
             for rows in torch.randperm(len(rollout), device=DEVICE).view(-1, workload.batch_size):
