@@ -117,9 +117,7 @@ def _course(rows: list[Row], first_update: float, score: float | None) -> Result
         "seconds_to_first_update": rows[0]["seconds"],
         "seconds_to_score_in_training": _reached(rows, "train/return", score),
         "seconds_to_score_in_evaluation": _reached(rows, "eval/return", score),
-        "restarts": sum(
-            max(row.get(key, 0) for row in rows) for key in set().union(*rows) if key.startswith("restarts/")
-        ),
+        "restarts": max(sum(row[key] for key in row if key.startswith("restarts/")) for row in rows),
         "curves": {
             key: [(row["seconds"], round(row[key], 1)) for row in rows if key in row]
             for key in ("train/return", "eval/return")

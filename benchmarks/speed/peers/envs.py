@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import ale_py
@@ -24,14 +23,13 @@ def vector(workload: Workload) -> VectorEnv:
         return gym.make_vec(workload.env, 16 * CORES, num_threads=CORES, **same_step, **workload.env_kwargs)
     if workload.env.startswith("CartPole"):  # a message to another process costs more than its steps
         return gym.make_vec(workload.env, 64, "sync", same_step, **workload.env_kwargs)
-    return Spread(lambda: gym.make_vec(workload.env, 32, "sync", same_step, **workload.env_kwargs), WORKERS)
+    return Spread(gym.make_vec(workload.env, 32, "sync", same_step, **workload.env_kwargs), WORKERS)
 
 
 class Spread(VectorEnv):
-    """A vector in each of `count` processes, as one. Gymnasium's own has a process for each environment."""
+    """A copy of `envs` in each of `count` processes, as one. Gymnasium's own has a process for each environment."""
 
-    def __init__(self, make: Callable[[], VectorEnv], count: int) -> None:
-        envs = make()
+    def __init__(self, envs: VectorEnv, count: int) -> None:
         self.single_observation_space = envs.single_observation_space
         self.single_action_space = envs.single_action_space
         self.num_envs = count * envs.num_envs
