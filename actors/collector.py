@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from actors.acting import REPORTED, Acting
-from actors.capture.graph import Speedups
-from actors.chunks import Chunk, newest_frames
-from actors.envs.source import EnvSource
-from actors.envs.vector import Envs, Episode
-from actors.policies.base import Policy
-from actors.seeds import derive_seed
-from actors.settings import DEVICES, setting
-from actors.tensors import Array, Arrays
+from stampede.actors.inference import REPORTED, InferencePolicy
+from stampede.actors.rollout import rollout
+from stampede.capture.graph import Speedups
+from stampede.envs.source import EnvSource
+from stampede.envs.vector import Envs, Episode
+from stampede.policies.base import Policy
+from stampede.replay.chunks import Chunk, newest_frames
+from stampede.seeds import derive_seed
+from stampede.settings import DEVICES, setting
+from stampede.tensors import Array, Arrays
 
 
 @dataclass
@@ -35,7 +36,7 @@ class ActorsConfig:
 
 
 class Collector:
-    """Actor number `index` of `config.count`. `chunks.py` describes its rows, and `whole` chunks."""
+    """Actor number `index` of `config.count`. `stampede.replay.chunks` describes its rows, and `whole` chunks."""
 
     def __init__(
         self,
@@ -61,40 +62,34 @@ class Collector:
         # Interleaved, so that every actor covers the whole range of ranks.
         rank = torch.linspace(0, 1, (config.count or 1) * config.envs)[index :: config.count]
         rank = rank.repeat_interleave(policy.spec.agents)
-        speedups = Speedups.on(device, "actors", config.compile, config.capture)
-        self.acting = Acting(policy, rank.view(len(names), -1), device, speedups)
-        self.acting.audit()
+        # A policy has few kernels, and a pool of compilers for every actor would cost more than it saves.
+        speedups = Speedups.on(device, "actors", config.compile, config.capture, compile_threads=1)
+        self.inference = InferencePolicy(policy, rank.view(len(names), -1), device, speedups)
+        self.inference.audit()
 
     def collect(self) -> Chunk:
-        """While one group of environments steps, a GPU chooses the other's actions."""
-        began, stepping = time.monotonic(), 0.0
-        first_seen = [envs.seen for envs in self._groups]
-        asked = [self.acting.ask(seen, group) for group, seen in enumerate(first_seen)]
+        began, stepped = time.monotonic(), sum(envs.seconds_stepping for envs in self._groups)
+        first_obs = [envs.obs for envs in self._groups]
         rows = []
-        for steps_left in reversed(range(self._config.chunk)):
-            for group, envs in enumerate(self._groups):
-                seen, decided = envs.seen, asked[group]()
-                self._reported[group] = {key: decided.pop(key) for key in list(decided) if key.startswith(REPORTED)}
-                before = time.monotonic()
-                outcome = envs.step(decided.pop("command"))
-                stepping += time.monotonic() - before
-                rows.append(newest_frames(self._spec, seen) | decided | outcome)
-                if steps_left:  # the next chunk may have other weights
-                    asked[group] = self.acting.ask(envs.seen, group)
+        for group, obs, decided, outcome in rollout(self._groups, self.inference.act, self._config.chunk):
+            self._reported[group] = {key: decided.pop(key) for key in list(decided) if key.startswith(REPORTED)}
+            del decided["command"]
+            rows.append(newest_frames(self._spec, obs) | decided | outcome)
 
         columns = {key: [row[key] for row in rows] for key in rows[0]}
         if self._whole:
-            self._add_ends(columns, first_seen)
+            self._add_ends(columns, first_obs)
         stacked = {key: _by_time(column, self._width) for key, column in columns.items()}
+        stepping = sum(envs.seconds_stepping for envs in self._groups) - stepped
         self._stepping_share = stepping / (time.monotonic() - began)
-        return Chunk(self.index, self.acting.version, int((~stacked["final"]).sum()), stacked)
+        return Chunk(self.index, self.inference.version, int((~stacked["final"]).sum()), stacked)
 
     def start_over(self) -> None:
         """After a chunk may have been lost: no later row then seems to follow a stored one. Asks for weights, too."""
         self._restarts += 1
         for group, envs in enumerate(self._groups):
             envs.reset(derive_seed(self._seed, f"envs {group}", self._restarts))
-        self.acting.version = -1
+        self.inference.version = -1
 
     def take_episodes(self) -> list[Episode]:
         return [episode for envs in self._groups for episode in envs.take_episodes()]
@@ -103,21 +98,21 @@ class Collector:
         """What the latest policy calls really used, and how much of the latest chunk's time the environments took."""
         calls = self._reported
         used = {key.removeprefix(REPORTED): float(np.mean([call[key] for call in calls])) for key in calls[0]}
-        return used | {"weight_version": self.acting.version, "stepping_share": self._stepping_share}
+        return used | {"weight_version": self.inference.version, "stepping_share": self._stepping_share}
 
     def close(self) -> None:
         for envs in self._groups:
             envs.close()
 
-    def _add_ends(self, columns: dict[str, list[Array]], first_seen: list[Arrays]) -> None:
+    def _add_ends(self, columns: dict[str, list[Array]], first_obs: list[Arrays]) -> None:
         for envs in self._groups:
-            for key, array in newest_frames(self._spec, envs.seen).items():
+            for key, array in newest_frames(self._spec, envs.obs).items():
                 columns[key].append(array)
         if "memory" in columns:
-            columns["memory"].extend(self.acting.memory.numpy(force=True))
+            columns["memory"].extend(self.inference.memory.numpy(force=True))
         for part in self._spec.all_parts:
             older = range(self._spec.frames - 1)
-            columns[part.key][:0] = [seen[part.key][:, frame] for frame in older for seen in first_seen]
+            columns[part.key][:0] = [obs[part.key][:, frame] for frame in older for obs in first_obs]
 
 
 def _by_time(column: list[Array], lanes: int) -> Array:

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-import torch
 
-from actors.envs.source import EnvSource
-from actors.envs.vector import Envs, Episode
-from actors.policies.base import Policy
-from actors.seeds import derive_seed
-from actors.settings import setting
-from actors.tensors import Array, to_device
-from actors.video import MOST_FRAMES, Camera
+from stampede.actors.inference import InferencePolicy
+from stampede.actors.rollout import rollout
+from stampede.actors.video import MOST_FRAMES, Camera
+from stampede.envs.source import EnvSource
+from stampede.envs.vector import Envs, Episode
+from stampede.policies.base import Policy
+from stampede.seeds import derive_seed
+from stampede.settings import setting
+from stampede.tensors import Array
 
 T = TypeVar("T")
 Stepwise = Generator[None, None, T]
@@ -104,12 +105,8 @@ class Evaluation:
 
     def _steps(self, envs: Envs, most: int) -> Iterator[Array]:
         """Yields each step's rewards."""
-        memory = self.policy.blank_memory(envs.lanes)
-        for _ in range(most):
-            with torch.no_grad():
-                action, memory = self.policy.exploit(to_device(envs.seen, "cpu"), memory)
-                outcome = envs.step(self.policy.command(action).numpy())
-            yield outcome["reward"]
+        inference = InferencePolicy.greedy(self.policy, envs.lanes)
+        return (transition.outcome["reward"] for transition in rollout([envs], inference.act, most))
 
 
 def to_the_end(steps: Stepwise[T]) -> T:

@@ -1,23 +1,25 @@
 """Whole episodes of a trained policy, with noise if wanted."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
-from actors.chunks import newest_frames
-from actors.envs.spec import MASK, Spec, categories
-from actors.envs.vector import Envs
-from actors.policies.base import Policy
-from actors.seeds import derive_seed
-from actors.tensors import Array, Arrays, to_device
+from stampede.actors.inference import InferencePolicy
+from stampede.actors.rollout import rollout
+from stampede.envs.spec import MASK, Spec, categories
+from stampede.envs.vector import Envs
+from stampede.policies.base import Policy
+from stampede.replay.chunks import newest_frames
+from stampede.seeds import derive_seed
+from stampede.tensors import Array, Arrays
 
 
 class Recorded(NamedTuple):
-    seen: Arrays  # one row more than the others
+    obs: Arrays  # one row more than the others
     action: Array  # as the environment got it
     reward: Array
     terminated: Array
@@ -25,10 +27,10 @@ class Recorded(NamedTuple):
 
     def cut(self, steps: int) -> "Recorded":
         """At most `steps` long, and truncated unless it terminated."""
-        seen = {key: values[: steps + 1] for key, values in self.seen.items()}
+        obs = {key: values[: steps + 1] for key, values in self.obs.items()}
         action, reward, terminated, truncated = (values[:steps].copy() for values in self[1:])
         truncated[-1] |= not terminated[-1]
-        return Recorded(seen, action, reward, terminated, truncated)
+        return Recorded(obs, action, reward, terminated, truncated)
 
 
 def record_episodes(
@@ -42,24 +44,29 @@ def record_episodes(
     for played in itertools.count(step=envs.count):
         envs.reset(derive_seed(seed, "recording", played))
         epsilon = np.take(epsilons, range(played, played + envs.count), mode="wrap")
-        memory, lengths = policy.blank_memory(envs.count), np.zeros(envs.count, int)
-        playing = np.ones(envs.count, bool)
-        seen = [newest_frames(spec, envs.seen)]
+        act = functools.partial(_act_with_noise, InferencePolicy.greedy(policy, envs.count), epsilon, noise, rng)
+        playing, lengths = np.ones(envs.count, bool), np.zeros(envs.count, int)
+        obs = [newest_frames(spec, envs.obs)]
         steps: list[Arrays] = []
-        while playing.any() and len(steps) < max_steps:
-            with torch.no_grad():
-                action, memory = policy.exploit(to_device(envs.seen, "cpu"), memory)
-                commands = policy.command(action).numpy()
-            commands = _disturbed(spec, commands, envs.seen.get(MASK), epsilon, noise, rng)
-            steps.append(envs.step(commands) | {"action": commands})
-            seen.append(newest_frames(spec, envs.seen))
+        for _, _, decided, outcome in rollout([envs], act, max_steps):
+            steps.append(outcome | {"action": decided["command"]})
+            obs.append(newest_frames(spec, envs.obs))
             lengths += playing
             playing &= ~envs.final
-        all_seen = {key: np.stack([row[key] for row in seen], 1) for key in seen[0] if key != "step"}
+            if not playing.any():
+                break
+        all_obs = {key: np.stack([row[key] for row in obs], 1) for key in obs[0] if key != "step"}
         columns = [np.stack([step[key] for step in steps], 1) for key in Recorded._fields[1:]]
         for env, length in enumerate(lengths):
-            own = {key: values[env] for key, values in all_seen.items()}
+            own = {key: values[env] for key, values in all_obs.items()}
             yield Recorded(own, *(column[env] for column in columns)).cut(length)
+
+
+def _act_with_noise(
+    inference: InferencePolicy, epsilon: Array, noise: float, rng: np.random.Generator, obs: Arrays, group: int
+) -> Callable[[], Arrays]:
+    best = inference.act(obs, group)
+    return lambda: {"command": _disturbed(inference.policy.spec, best()["command"], obs.get(MASK), epsilon, noise, rng)}
 
 
 def _disturbed(

@@ -1,14 +1,11 @@
-"""What a role tells the service after each shift of work."""
+"""What a role tells the service after each work interval."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import psutil
 
-from actors.envs.vector import Episode
-
-SHIFT_SECONDS = 0.5
-"""Roles work in shifts, each one Ray call. Between shifts they report, and can be stopped."""
+from stampede.envs.vector import Episode
 
 
 class Effort(NamedTuple):

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from actors.envs.source import EnvSource
-from actors.envs.spec import Spec
-from actors.envs.vector import Envs
-from actors.errors import BadInput
-from actors.importing import import_extra
-from actors.tensors import Array
+from stampede.envs.source import EnvSource
+from stampede.envs.spec import Spec
+from stampede.envs.vector import Envs
+from stampede.errors import BadInput
+from stampede.importing import import_extra
+from stampede.tensors import Array
 
 MOST_FRAMES = 3000
 _FRAMES_A_SECOND = 30
@@ -33,7 +33,7 @@ class Camera:
     def picture(self) -> Array:
         """[height, width, 3] bytes."""
         part = self._part
-        picture = self.envs.seen[part.key].reshape(-1, *part.shape)[-1] if part else self.envs.render()
+        picture = self.envs.obs[part.key].reshape(-1, *part.shape)[-1] if part else self.envs.render()
         picture = np.atleast_3d(picture)
         return np.ascontiguousarray(np.broadcast_to(picture, (*picture.shape[:2], 3)), np.uint8)
 

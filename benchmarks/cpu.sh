@@ -16,7 +16,7 @@ ppo() {
 }
 
 memory() {
-  local recall="ppo-cartpole env.factory=actors.envs.recall:Recall run.steps=1e5 run.target_return=1 eval.episodes=200"
+  local recall="ppo-cartpole env.factory=stampede.envs.recall:Recall run.steps=1e5 run.target_return=1 eval.episodes=200"
   learn --episodes 1000 --at-least 0.99 -- r2d2-memory
   learn --episodes 1000 --at-least 0.99 -- $recall model.memory=lstm
   learn --episodes 1000 --at-most 0.3 -- r2d2-memory model.memory=none

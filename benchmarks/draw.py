@@ -5,8 +5,8 @@ import timeit
 import numpy as np
 import torch
 
-from actors.replay.sampler import Slices, SliceSampler
-from actors.replay.table import Table
+from stampede.replay.sampler import Slices, SliceSampler
+from stampede.replay.table import Table
 
 LANES, BATCH = 100, 128
 FLAG = ((), np.dtype(bool))

@@ -34,7 +34,7 @@ class Run:
         (self.folder / "roles.json").unlink(missing_ok=True)
         command = ["resume", self.folder] if self.folder.exists() else ["train", *self._words, f"run.dir={self.folder}"]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen([sys.executable, "-m", "service", *command, *words.split()], stdout=log)
+            self.process = subprocess.Popen([sys.executable, "-m", "stampede", *command, *words.split()], stdout=log)
 
     def wait(self, condition, every: float = 0.1):
         """The condition's first true value, or None if the run ends before."""

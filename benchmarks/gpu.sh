@@ -28,8 +28,8 @@ cheetah() {
 }
 
 cql() {
-  python -m service train ppo-mujoco run.target_return=2800 eval.every_seconds=1 run.dir="$runs/teacher"
-  python -m service record "$runs/teacher" --steps 100000 --noise 0.15 --output "$runs/medium"
+  python -m stampede train ppo-mujoco run.target_return=2800 eval.every_seconds=1 run.dir="$runs/teacher"
+  python -m stampede record "$runs/teacher" --steps 100000 --noise 0.15 --output "$runs/medium"
   learn cql --seeds 0 --episodes 20 --policy latest -- cql-mujoco dataset.path="$runs/medium" run.updates=80000
 }
 

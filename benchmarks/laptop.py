@@ -1,4 +1,4 @@
-"""CartPole to 475 on a CPU: Stampede's whole command against a bare start of Ray plus Stable-Baselines3.
+"""CartPole to 475 on a CPU: Stampede's whole command, on both backends, against Stable-Baselines3's.
 
     python benchmarks/laptop.py [dqn] [ppo]
 
@@ -7,29 +7,15 @@ Stable-Baselines3 has the tuned settings of RL Baselines3 Zoo. Its evaluations a
 
 import json
 import math
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from unittest import mock
+from pathlib import Path
 
 SCORE, EPISODES, SEEDS = 475, 50, range(3)
-
-
-def bare_start() -> None:
-    """Four of Ray's processes that import torch, and do nothing."""
-    import ray
-    from ray._private.node import Node
-
-    @ray.remote(num_cpus=0)
-    class Idle:
-        def ready(self) -> None:
-            import torch  # noqa: F401
-
-    with mock.patch.object(Node, "start_api_server"):  # it would ask cloud metadata addresses where it runs
-        ray.init("local", include_dashboard=False)
-    ray.get([role.ready.remote() for role in [Idle.remote() for _ in range(4)]])
 
 
 def sb3(algorithm: str, seed: str) -> None:
@@ -74,25 +60,36 @@ def timed(*words: object) -> tuple[float, str]:
     return time.monotonic() - began, done.stdout
 
 
+def stampede(algorithm: str, seed: int, backend: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = f"seed={seed}", f"run.target_return={SCORE}", f"run.dir={folder}", f"run.backend={backend}"
+        seconds, printed = timed("-m", "stampede", "train", f"{algorithm}-cartpole", *settings)
+    return seconds if "(run.target_return)" in printed else math.inf
+
+
+def first_update(algorithm: str) -> float:
+    """From the command until metrics.jsonl shows an update, on the local backend."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = f"-m stampede train {algorithm}-cartpole run.backend=local run.log_seconds=0.05 run.dir={folder}"
+        began, metrics = time.monotonic(), Path(folder, "metrics.jsonl")
+        with subprocess.Popen([sys.executable, *words.split()], stdout=subprocess.DEVNULL) as process:
+            while not (metrics.exists() and re.search(r'"updates": [1-9]', metrics.read_text())):
+                time.sleep(0.02)
+            seconds = time.monotonic() - began
+            process.terminate()
+    return seconds
+
+
 def compare(algorithm: str, seed: int) -> dict[str, float]:
     """Whoever spends its budget without the score takes for ever."""
-    bare, _ = timed(__file__, "bare_start")
     theirs, printed = timed(__file__, "sb3", algorithm, seed)
     unpaid, reached = json.loads(printed)
-    with tempfile.TemporaryDirectory() as folder:
-        settings = f"seed={seed}", f"run.target_return={SCORE}", f"run.dir={folder}"
-        ours, printed = timed("-m", "service", "train", f"{algorithm}-cartpole", *settings)
-    return {
-        "bare_start": bare,
-        "sb3": theirs - unpaid if reached else math.inf,
-        "stampede": ours if "(run.target_return)" in printed else math.inf,
-    }
+    ours = {backend: stampede(algorithm, seed, backend) for backend in ("local", "ray")}
+    return ours | {"sb3": theirs - unpaid if reached else math.inf, "local_first_update": first_update(algorithm)}
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["bare_start"]:
-            bare_start()
         case ["sb3", algorithm, seed]:
             sb3(algorithm, seed)
         case algorithms:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 
 def stampede(*words: object) -> str:
-    command = [sys.executable, "-m", "service", *map(str, words)]
+    command = [sys.executable, "-m", "stampede", *map(str, words)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from actors.chunks import DATASET, Chunk
-from actors.replay.buffer import ReplayBuffer
-from service.config.load import load_config
-from service.placement import Resources
-from service.plan import plan_run
-from service.task import inspect_task
+from stampede.replay.buffer import ReplayBuffer
+from stampede.replay.chunks import DATASET, Chunk
+from stampede.service.config.load import load_config
+from stampede.service.placement import Resources
+from stampede.service.plan import plan_run
+from stampede.service.task import inspect_task
 
 
 def write(path: Path, steps: int) -> None:
@@ -44,7 +44,7 @@ def load(path: Path, steps: int) -> None:
     before, began = peak_megabytes(), time.monotonic()
     plan = plan_run(config, inspect_task(config), Resources(2, 0, 1e12))
     read, grown = time.monotonic() - began, peak_megabytes() - before
-    buffer = ReplayBuffer(plan.learner.experience, seed=0)
+    buffer = ReplayBuffer(plan.learner.experience.table, seed=0)
     while plan.dataset.pieces:
         buffer.insert(Chunk(DATASET, 0, 0, plan.dataset.pieces.popleft()))
     print(

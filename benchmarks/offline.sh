@@ -11,9 +11,9 @@ public() {
 
 recorded() {
   local runs=${RUNS:-runs/benchmarks}
-  python -m service train ppo-pendulum run.dir="$runs/teacher" run.target_return=-180 eval.every_seconds=3
-  python -m service record "$runs/teacher" --steps 40000 --epsilon 0.05 --epsilon 1 --output "$runs/mixed"
-  python -m service record "$runs/teacher" --steps 4000 --output "$runs/narrow"
+  python -m stampede train ppo-pendulum run.dir="$runs/teacher" run.target_return=-180 eval.every_seconds=3
+  python -m stampede record "$runs/teacher" --steps 40000 --epsilon 0.05 --epsilon 1 --output "$runs/mixed"
+  python -m stampede record "$runs/teacher" --steps 4000 --output "$runs/narrow"
   learn --seeds 0 -- cql-pendulum dataset.path="$runs/mixed" algorithm.penalty=1
   for penalty in 10 0; do # Pendulum pays no reward above 0, so any Q above 0 is too high
     learn --seeds 0 --keep "$runs/narrow-$penalty" -- cql-pendulum dataset.path="$runs/narrow" algorithm.penalty=$penalty

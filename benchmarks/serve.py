@@ -1,46 +1,50 @@
 """How many of `dqn-atari`'s batches a replay actor serves each second, to a learner that only copies them."""
 
+import contextlib
 import time
 
 import numpy as np
-import ray
 import torch
 
-from actors.chunks import Chunk, made_up_rows
-from actors.remote import Replay
-from actors.replay.store import Standing
-from actors.tensors import to_device
-from service import cluster
-from service.config.load import load_config
-from service.plan import Plan, plan_run
-from service.task import inspect_task
+from stampede.actors.replay_server import ReplayServer
+from stampede.replay.chunks import Chunk, dummy_rows
+from stampede.replay.store import LearnerStatus
+from stampede.service.config.load import load_config
+from stampede.service.launchers.base import Launcher, Process
+from stampede.service.launchers.on_ray import RayBackend
+from stampede.service.plan import Plan, plan_run
+from stampede.service.task import inspect_task
+from stampede.tensors import to_device
 
 SETTINGS = "actors.count=1 replay.capacity=50_000 replay.warmup=1 replay.samples_per_insert=1000 learner.batch_size=512"
 
 
-def filled(plan: Plan) -> ray.actor.ActorHandle:
-    table, exchange = plan.learner.experience, ray.remote(Replay).remote()
-    rows = made_up_rows(plan.learner.make_policy(), table.chunk, table.width, np.random.default_rng(0))
-    ray.get(exchange.open.remote(plan.make_store(), 0, None))
-    ray.get(exchange.serve.remote(Standing()))
-    for _ in range(table.depth // table.chunk):
-        ray.get(exchange.pour.remote(Chunk(0, 0, table.chunk * table.width, rows)))
-    return exchange
+def filled(plan: Plan, launcher: Launcher) -> Process:
+    experience, server = plan.learner.experience, launcher.launch_server(0)
+    sizes = experience.sizes
+    rows = dummy_rows(plan.learner.make_policy(), sizes.chunk, sizes.width, np.random.default_rng(0))
+    server.call(ReplayServer.open, experience.make_store, 0, None).result(60)
+    server.call(ReplayServer.attach, LearnerStatus()).result(60)
+    for _ in range(experience.table.depth // sizes.chunk):
+        server.call(ReplayServer.load_dataset, Chunk(0, 0, sizes.rows, rows)).result(60)
+    return server
 
 
-def batches_per_second(exchange: ray.actor.ActorHandle, seconds: float = 5) -> float:
+def batches_per_second(server: Process, seconds: float = 5) -> float:
     """Asks one ahead, as the learner does."""
-    batches, began, asked = 0, time.monotonic(), exchange.next_delivery.remote()
+    batches, began, asked = 0, time.monotonic(), server.call(ReplayServer.next_message)
     while time.monotonic() < began + seconds:
-        delivery, asked = ray.get(asked), exchange.next_delivery.remote()
-        to_device(delivery.batches, "cpu")
-        batches += delivery.updates
+        message, asked = asked.result(60), server.call(ReplayServer.next_message)
+        to_device(message.batches, "cpu")
+        batches += message.updates
     return batches / (time.monotonic() - began)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    config, machine = load_config("dqn-atari", SETTINGS.split()), cluster.machine()
-    with cluster.embedded(machine):
-        exchange = filled(plan_run(config, inspect_task(config), machine))
-        print(*(f"{batches_per_second(exchange):.0f}" for _ in range(4)), "batches/s")
+    config = load_config("dqn-atari", SETTINGS.split())
+    with contextlib.ExitStack() as stack:
+        backend = RayBackend(stack)
+        plan = plan_run(config, inspect_task(config), backend.resources)
+        server = filled(plan, stack.enter_context(backend.start()))
+        print(*(f"{batches_per_second(server):.0f}" for _ in range(4)), "batches/s")

@@ -18,10 +18,10 @@ from pathlib import Path
 from learn import stampede
 from mpe2 import simple_spread_v4
 
-from actors.evaluation import Evaluation, Score
-from service.files.checkpoints import Checkpoints
-from service.files.storage import Storage
-from service.trained import environment_of, open_policy
+from stampede.actors.evaluation import Evaluation, Score
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.storage import Storage
+from stampede.service.trained import environment_of, open_policy
 
 EPISODES = 200
 

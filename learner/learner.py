@@ -1,4 +1,4 @@
-"""The learner: captures an algorithm's update together with its feed, audits it, and runs it in blocks."""
+"""The learner: captures an algorithm's update together with its batch iterator, audits it, and runs it in blocks."""
 
 import time
 from collections import Counter
@@ -9,26 +9,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from actors.capture.audit import Audit
-from actors.capture.graph import Captured, Speedups, preserved
-from actors.errors import BadInput, RunFailure
-from actors.networks.precision import in_tf32
-from actors.policies.base import Policy
-from actors.policies.weights import Weights
-from actors.replay.plan import TablePlan
-from actors.replay.store import Delivery, Standing
-from actors.seeds import derive_seed
-from actors.settings import DEVICES, setting
-from actors.tensors import Tensors
-from learner.algorithm import AlgorithmConfig, OnPolicyAlgorithm, Tools, Update
-from learner.budget import Budget
-from learner.feeds.base import Feed
-from learner.feeds.epochs import EpochFeed
-from learner.feeds.slices import slice_feed
-from learner.optimizer import OptimizerConfig
-from learner.rollout import RolloutPlan
-from learner.saved import Counters, Saved, load_state, state_of
-from learner.tally import Tally
+from stampede.algorithms.base import AlgorithmConfig, Tools, Update
+from stampede.capture.audit import Audit
+from stampede.capture.graph import Captured, Speedups, preserved
+from stampede.errors import BadInput, RunFailure
+from stampede.learner.accumulator import MetricAccumulator
+from stampede.learner.budget import Budget
+from stampede.learner.experience import Experience
+from stampede.learner.saved import Counters, Saved, load_state, state_of
+from stampede.networks.precision import in_tf32
+from stampede.optim import OptimizerConfig
+from stampede.policies.base import Policy
+from stampede.policies.weights import Weights
+from stampede.replay.messages import EndOfRound, Idle, Iteration, Message, TablePiece
+from stampede.replay.store import LearnerStatus
+from stampede.seeds import derive_seed
+from stampede.settings import DEVICES, setting
+from stampede.tensors import Tensors
 
 
 @dataclass
@@ -58,7 +55,7 @@ class LearnerPlan:
     algorithm: AlgorithmConfig
     make_policy: Callable[[], Policy]
     initial: Weights
-    experience: TablePlan | RolloutPlan
+    experience: Experience
     budget: Budget
     seed: int
     lockstep: bool
@@ -70,7 +67,7 @@ class Learner:
         self._budget, self._seed = plan.budget, plan.seed
         device = torch.device(config.device)
         speedups = Speedups.on(device, "learner", config.compile, config.capture)
-        lanes = plan.experience.actors * plan.experience.width
+        lanes = plan.experience.sizes.lanes
         self._tools = Tools(plan.optimizer, speedups, config.bf16 and device.type == "cuda", lanes)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not plan.lockstep, plan.lockstep
         torch.manual_seed(derive_seed(plan.seed, "learner"))
@@ -78,52 +75,47 @@ class Learner:
         self.policy = plan.make_policy().to(device)
         plan.initial.copy_into(self.policy)
         self.algorithm = plan.algorithm.build(self.policy, self._tools)
-        self.feed: Feed
-        if isinstance(plan.experience, RolloutPlan):
-            assert isinstance(self.algorithm, OnPolicyAlgorithm)
-            self.feed = EpochFeed(plan.experience, self.algorithm, device)
-        else:
-            self.feed = slice_feed(plan.experience, self.policy.clock, device)
-        self._tally = Tally().to(device)
+        self.iterator = plan.experience.make_iterator(self.algorithm, self.policy.clock, device)
+        self._accumulator = MetricAccumulator(device)
         assert isinstance(self.algorithm, nn.Module)
-        self.state = nn.ModuleDict({"algorithm": self.algorithm, "feed": self.feed, "tally": self._tally})
-        self._draw = speedups.compile(self.feed.draw)
-        self._score = speedups.compile(self.feed.score)
-        self._add = speedups.compile(self._tally.add)
-        self._rehearse()
+        self.state = nn.ModuleDict(
+            {"algorithm": self.algorithm, "iterator": self.iterator, "accumulator": self._accumulator}
+        )
+        self._draw = speedups.compile(self.iterator.draw)
+        self._score = speedups.compile(self.iterator.score)
+        self._add = speedups.compile(self._accumulator.add)
+        self._warmup()
 
         self.env_steps = self.updates = self.skipped = 0
         self.version = self._published_updates = self._published_steps = -1
         self.seconds = 0.0
         self.finished = False
-        self._in_rounds, self._awaited = self.feed.on_policy or plan.lockstep, False
+        self._in_rounds, self._awaited = plan.experience.in_rounds, False
         self._sums: Counter[str] = Counter()
         self._summed = 0
         self._notes: dict[str, float] = {}
         self._started: float | None = None
 
-    def learn(self, delivery: Delivery) -> None:
-        """Runs one block, with one host read."""
-        budget = self._budget
+    def learn(self, message: Message) -> None:
+        """Runs the block of updates that `message` is good for, with one host read."""
+        budget, idle = self._budget, isinstance(message, Idle)
         self._started = self._started or time.monotonic() - self.seconds
         self.seconds = time.monotonic() - self._started
-        if delivery.updates or delivery.chunks or delivery.env_steps != self.env_steps:
-            # An iteration can be much of the budget, and the last one must not learn at a rate of 0.
-            spent = self.env_steps if self.feed.on_policy else delivery.env_steps
-            self.env_steps = delivery.env_steps
-            self.policy.clock.set(self.env_steps, budget.progress(spent, self.updates, self.seconds))
-        self._awaited = delivery.next_version is not None
+        if not isinstance(message, Idle | TablePiece) or message.env_steps != self.env_steps:
+            self.env_steps = message.env_steps
+            self.policy.clock.set(self.env_steps, budget.progress(message.steps_spent, self.updates, self.seconds))
+        self._awaited = isinstance(message, Iteration | EndOfRound)
 
-        updates = self.feed.load(delivery)
+        updates = 0 if idle else self.iterator.load(message)
         if budget.updates is not None:
             updates = max(0, min(updates, budget.updates - self.updates))
         for _ in range(updates):
             self._update.replay()
         if updates:
             self.updates += updates
-            self._read_tally()
+            self._read_metrics()
 
-        out_of_steps = budget.steps is not None and self.env_steps >= budget.steps and delivery.empty
+        out_of_steps = budget.steps is not None and self.env_steps >= budget.steps and idle
         self.finished = out_of_steps or (budget.updates is not None and self.updates >= budget.updates)
 
     def update(self, batch: Tensors) -> Update:
@@ -136,8 +128,8 @@ class Learner:
         return Counters(self.env_steps, self.updates, self.skipped, self.seconds)
 
     @property
-    def standing(self) -> Standing:
-        return Standing(self.env_steps, self.updates, self.version + 1, self.feed.mirrored)
+    def status(self) -> LearnerStatus:
+        return LearnerStatus(self.env_steps, self.updates, self.version + 1, self.iterator.mirrored)
 
     @property
     def has_news(self) -> bool:
@@ -169,7 +161,7 @@ class Learner:
         load_state(self.state["algorithm"], self.policy, saved.state)
 
     def take_metrics(self) -> dict[str, float]:
-        """Means over the updates since the last call, and the feed's latest notes."""
+        """Means over the updates since the last call, and the iterator's latest notes."""
         means = {name: total / self._summed for name, total in self._sums.items() if self._summed}
         notes, self._notes, self._sums, self._summed = self._notes, {}, Counter(), 0
         return means | notes
@@ -182,10 +174,10 @@ class Learner:
         self._add(metrics, finite)
         return metrics
 
-    def _rehearse(self) -> None:
-        """Records and audits everything on made-up steps, which leave no trace in the algorithm."""
+    def _warmup(self) -> None:
+        """Records and audits everything on dummy steps, which leave no trace in the algorithm."""
         with preserved(self.state):
-            self.feed.rehearse(self.policy, np.random.default_rng(0), self._capture)
+            self.iterator.warmup(self.policy, np.random.default_rng(0), self._capture)
             self._update = self._capture("update", self._step)
 
     def _capture(self, name: str, function: Callable[[Tensors], Tensors]) -> Captured:
@@ -206,12 +198,12 @@ class Learner:
     def _move_clock(self) -> None:
         self.policy.clock.set(10**12, 0.7)
 
-    def _read_tally(self) -> None:
-        block = self._tally.take(self.feed.conclude())
+    def _read_metrics(self) -> None:
+        block = self._accumulator.take(self.iterator.conclude())
         self._sums.update(block.sums)
         self._summed += block.finite
         self.skipped += block.skipped
-        self._notes |= self.feed.review(block.notes)
+        self._notes |= self.iterator.review(block.notes)
         if block.longest_streak >= self._config.max_skipped:
             raise RunFailure(
                 f"{block.longest_streak} updates in a row were skipped, up to update {self.updates}, because "

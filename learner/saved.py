@@ -1,15 +1,18 @@
 """A learner's whole state, as plain arrays."""
 
+import itertools
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from actors.errors import BadInput
-from actors.policies.base import Policy
-from actors.policies.weights import Weights
-from actors.tensors import Arrays, Tensors, to_device, to_host
+from stampede.errors import BadInput
+from stampede.optim import Adam
+from stampede.policies.base import Policy
+from stampede.policies.weights import Weights
+from stampede.tensors import Arrays, Tensors, to_device, to_host
 
 _CPU_RANDOM, _CUDA_RANDOM = "random/cpu", "random/cuda"
 
@@ -39,6 +42,7 @@ def state_of(algorithm: nn.Module, policy: Policy) -> Arrays:
 def load_state(algorithm: nn.Module, policy: Policy, state: Arrays) -> None:
     own, saved = _beside(algorithm, policy), to_device(state, "cpu")
     cpu_random, cuda_random = saved.pop(_CPU_RANDOM), saved.pop(_CUDA_RANDOM, None)
+    _name_flat_moments(algorithm, policy, saved)
     misfits = {(name, t.shape) for name, t in own.items()} ^ {(name, t.shape) for name, t in saved.items()}
     if misfits:
         raise BadInput(f"The checkpoint does not fit the algorithm's code, which has changed in {min(misfits)[0]}.")
@@ -50,10 +54,36 @@ def load_state(algorithm: nn.Module, policy: Policy, state: Arrays) -> None:
 
 
 def _beside(algorithm: nn.Module, policy: Policy) -> Tensors:
-    """The algorithm's tensors that are not the policy's, each under the first of its names."""
-    seen, own = {id(tensor) for tensor in policy.state_dict(keep_vars=True).values()}, {}
+    """The algorithm's tensors that are not the policy's, each under the first of its names.
+
+    Adam's flat moments are cut up and named after their parameters, as in `optimizer.mean/policy.head.bias`.
+    """
+    listed, own = {id(tensor) for tensor in policy.state_dict(keep_vars=True).values()}, {}
     for name, tensor in algorithm.state_dict(keep_vars=True).items():
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
+        if id(tensor) not in listed:
+            listed.add(id(tensor))
             own[name] = tensor
+    for flat, parts in _moments(algorithm, policy).items():
+        del own[flat]
+        own |= parts
     return own
+
+
+def _moments(algorithm: nn.Module, policy: Policy) -> dict[str, Tensors]:
+    """For each flat moment, its parts in order."""
+    named = itertools.chain(algorithm.named_parameters(), policy.named_parameters("policy"))
+    names = {id(parameter): name for name, parameter in named}
+    moments: dict[str, Tensors] = defaultdict(dict)
+    for path, module in algorithm.named_modules():
+        for moment, parameter, part in module.moments() if isinstance(module, Adam) else ():
+            moments[f"{path}.{moment}"][f"{path}.{moment}/{names[id(parameter)]}"] = part
+    return moments
+
+
+def _name_flat_moments(algorithm: nn.Module, policy: Policy, saved: Tensors) -> None:
+    """Format 1 holds each moment flat, in the order that the parameters had. The stored runs in the tests pin that."""
+    for flat, parts in _moments(algorithm, policy).items():
+        sizes = [part.numel() for part in parts.values()]
+        if flat in saved and len(saved[flat]) == sum(sizes):
+            for (name, part), values in zip(parts.items(), saved.pop(flat).split(sizes), strict=True):
+                saved[name] = values.view(part.shape)

@@ -1,18 +1,19 @@
-"""Stampede from Python. Mistakes raise `BadInput` and failed runs `RunFailure`; only training imports Ray."""
+"""Stampede from Python. Mistakes raise `BadInput` and failed runs `RunFailure`; only training on Ray imports Ray."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from actors.errors import BadInput, RunFailure
-from actors.evaluation import Score
-from actors.player import Player, TeamPlayer
-from service.config.load import load_config
-from service.export import export
-from service.files.folder import Summary
-from service.record import record
-from service.resume import resumed_config
-from service.trained import evaluate, open_policy
+from stampede.actors.evaluation import Score
+from stampede.errors import BadInput, RunFailure
+from stampede.player import Player, TeamPlayer
+from stampede.service.config.load import Request
+from stampede.service.export import export
+from stampede.service.files.folder import Summary
+from stampede.service.record import record
+from stampede.service.resume import resumed_request
+from stampede.service.trained import evaluate, open_policy
+from stampede.service.training import run_request
 
 __all__ = [
     "BadInput",
@@ -32,18 +33,12 @@ __all__ = [
 
 def train(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Summary:
     """What `stampede train` does. `source` is a preset or a YAML file; `overrides` maps dotted keys to values."""
-    config = load_config(source, overrides or {})
-    from service.training import run_training
-
-    return run_training(config)
+    return run_request(Request.read(source, overrides or {}))
 
 
 def resume(run: str | Path, overrides: Mapping[str, Any] | None = None) -> Summary:
     """What `stampede resume` does."""
-    config = resumed_config(run, overrides or {})
-    from service.training import run_training
-
-    return run_training(config, resume=True)
+    return run_request(resumed_request(run, overrides or {}), resume=True)
 
 
 def load_policy(run: str | Path, which: str = "best") -> Player | TeamPlayer:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from actors.errors import BadInput, RunFailure
+from stampede.errors import BadInput, RunFailure
 
 if TYPE_CHECKING:
-    from service.config.schema import Config
+    from stampede.service.config.load import Request
 
 Run = Annotated[str, typer.Argument(help="A run's folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
@@ -30,18 +30,18 @@ app = typer.Typer(
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def train(source: Annotated[str, typer.Argument(metavar="PRESET|FILE.yaml")], overrides: Overrides = None) -> None:
-    """Train, on the Ray cluster in RAY_ADDRESS or on an embedded one."""
-    from service.config.load import load_config
+    """Train, on the Ray cluster in RAY_ADDRESS on an embedded one, or with run.backend=local in this process."""
+    from stampede.service.config.load import Request
 
-    _train(load_config(source, overrides or []), resume=False)
+    _train(Request.read(source, overrides or []), resume=False)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def resume(run: Run, overrides: Overrides = None) -> None:
     """Go on with a run from its newest checkpoint."""
-    from service.resume import resumed_config
+    from stampede.service.resume import resumed_request
 
-    _train(resumed_config(run, overrides or []), resume=True)
+    _train(resumed_request(run, overrides or []), resume=True)
 
 
 @app.command("eval")
@@ -54,7 +54,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Score a run's policy on fresh episodes."""
-    from service import trained
+    from stampede.service import trained
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not the result
         score = trained.evaluate(run, episodes, seed, policy, video)
@@ -72,7 +72,7 @@ def export(
     run: Run, output: Annotated[str, typer.Option(metavar="FILE.onnx|FILE.pt2")], policy: Which = "best"
 ) -> None:
     """Write a run's policy as a file that runs without Stampede."""
-    from service import export as exporting
+    from stampede.service import export as exporting
 
     print(f"Wrote {output}: {exporting.export(run, output, policy)}")
 
@@ -90,7 +90,7 @@ def record(
     policy: Which = "best",
 ) -> None:
     """Write a run's play as a Minari dataset."""
-    from service import record as recording
+    from stampede.service import record as recording
 
     if not steps.is_integer():
         raise BadInput(f"--steps must be a whole number, not {steps}.")
@@ -101,7 +101,7 @@ def record(
 @app.command()
 def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
     """List the presets, or print one in full."""
-    from service.config import load
+    from stampede.service.config import load
 
     if name:
         print(load.to_yaml(load.load_config(name)), end="")
@@ -117,15 +117,15 @@ def workspace(
     offline_runs: Annotated[bool, typer.Option("--over-updates", help="For runs on a dataset.")] = False,
 ) -> None:
     """Add a ready view of Stampede's metrics to a wandb project."""
-    from service.dashboard.workspace import save_workspace
+    from stampede.service.dashboard.workspace import save_workspace
 
     print(save_workspace(project, entity, "updates" if offline_runs else "env_steps"))
 
 
-def _train(config: "Config", resume: bool) -> None:
-    from service.training import run_training
+def _train(request: "Request", resume: bool) -> None:
+    from stampede.service.training import run_request
 
-    summary = run_training(config, resume)
+    summary = run_request(request, resume)
     scored = "" if summary.best_eval_return is None else f" Best evaluation: {summary.best_eval_return:,.1f}."
     print(
         f"{summary.status.capitalize()} ({summary.reason}) after {summary.env_steps:,} steps, "

@@ -17,14 +17,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from actors.envs.made_up import random_observations
-from actors.envs.spec import AGENT, MASK, OBSERVATION, Part, Spec
-from actors.errors import BadInput, RunFailure
-from actors.importing import import_extra
-from actors.policies.base import Policy
-from actors.tensors import Array, Arrays, Tensors, to_device, torch_type
-from service.files.storage import write_output
-from service.trained import open_policy
+from stampede.envs.dummy import random_observations
+from stampede.envs.spec import AGENT, MASK, OBSERVATION, Part, Spec
+from stampede.errors import BadInput, RunFailure
+from stampede.importing import import_extra
+from stampede.policies.base import Policy
+from stampede.service.files.storage import write_output
+from stampede.service.trained import open_policy
+from stampede.tensors import Array, Arrays, Tensors, to_device, torch_type
 
 _MEMORY = "memory"
 Run = Callable[[Arrays], Sequence[Array]]
@@ -56,25 +56,25 @@ class Standalone(nn.Module):
 
     def act(self, /, *observation: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         inputs = dict(zip(self.inputs, self._signature.bind(*observation, **named).args, strict=True))
-        seen = {part.key: inputs[name].to(torch_type(part.dtype)) for name, part in self.parts.items()}
+        obs = {part.key: inputs[name].to(torch_type(part.dtype)) for name, part in self.parts.items()}
         if self.by_agent:
-            seen[AGENT] = inputs[AGENT]
+            obs[AGENT] = inputs[AGENT]
         if MASK in self.inputs:
-            seen[MASK] = inputs[MASK] != 0
+            obs[MASK] = inputs[MASK] != 0
         # Never an episode's first step: there, the caller passes a memory of zeros.
-        seen["step"] = torch.ones(inputs[self.inputs[0]].shape[0], dtype=torch.int32)
-        action, memory = self.policy.exploit(seen, inputs.get(_MEMORY) if self.policy.memory_size else None)
+        obs["step"] = torch.ones(inputs[self.inputs[0]].shape[0], dtype=torch.int32)
+        action, memory = self.policy.exploit(obs, inputs.get(_MEMORY) if self.policy.memory_size else None)
         action = self.policy.command(action).to(torch_type(self.policy.spec.actions.dtype))
         return action if memory is None else (action, memory)
 
     def example(self, count: int) -> Arrays:
         spec, rng = self.policy.spec, np.random.default_rng(count)
-        seen = random_observations(spec, count, rng)
-        inputs = {name: seen[part.key].astype(part.space.dtype) for name, part in self.parts.items()}
+        obs = random_observations(spec, count, rng)
+        inputs = {name: obs[part.key].astype(part.space.dtype) for name, part in self.parts.items()}
         if spec.masked:
-            inputs[MASK] = seen[MASK].astype(_mask_type(spec))
+            inputs[MASK] = obs[MASK].astype(_mask_type(spec))
         if self.by_agent:
-            inputs[AGENT] = seen[AGENT]
+            inputs[AGENT] = obs[AGENT]
         if self.policy.memory_size:
             inputs[_MEMORY] = rng.uniform(-1, 1, (count, self.policy.memory_size)).astype(np.float32)
         return inputs

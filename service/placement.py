@@ -1,9 +1,11 @@
 """Fitting a run's roles to the CPUs, GPUs and memory that there are. Ray would wait for ever instead."""
 
 import math
+import os
+import sys
 from dataclasses import dataclass
 
-from actors.errors import BadInput
+from stampede.errors import BadInput
 
 _CPU_SHARES = (1.0, 0.5, 0.25)
 
@@ -21,6 +23,10 @@ class Share:
 
     cpus: float = 0
     gpus: float = 0
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1) -> int:
@@ -66,7 +72,7 @@ def check_memory(what: str, needed: int, resources: Resources, remedy: str) -> N
     if needed > resources.memory:
         raise BadInput(
             f"{what} would need {needed / 1e9:,.1f} GB of memory, but the largest node has "
-            f"{resources.memory / 1e9:,.1f} GB. Lower {remedy}."
+            f"{resources.memory / 1e9:,.1f} GB. {remedy}."
         )
 
 

@@ -1,34 +1,29 @@
 """Everything about a run that can be decided, and refused, before any role starts."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from actors.chunks import layout_of, row_bytes
-from actors.collector import ActorsConfig, Collector
-from actors.envs.source import EnvSource
-from actors.envs.spec import Spec
-from actors.errors import BadInput
-from actors.evaluation import EvalConfig, Evaluation
-from actors.policies.base import Policy
-from actors.policies.weights import Weights
-from actors.replay.blend import Logged
-from actors.replay.buffer import ReplayBuffer
-from actors.replay.plan import BLOCK, ReplayConfig, TablePlan
-from actors.replay.queue import RolloutQueue
-from actors.replay.rounds import Rounds
-from actors.replay.store import Store
-from actors.seeds import derive_seed
-from learner.budget import Budget
-from learner.datasets.dataset import Dataset
-from learner.learner import LearnerPlan
-from learner.rollout import RolloutPlan, Rollouts
-from service import placement
-from service.config.schema import Config
-from service.placement import Resources, Share
-from service.task import Task
+from stampede.actors.collector import ActorsConfig, Collector
+from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.datasets.dataset import Dataset
+from stampede.envs.source import EnvSource
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.learner.budget import Budget
+from stampede.learner.experience import Experience, ExperienceOptions, kind_of
+from stampede.learner.learner import LearnerPlan
+from stampede.policies.base import Policy
+from stampede.policies.weights import Weights
+from stampede.replay.chunks import Sizes, layout_of
+from stampede.replay.mixed import Logged
+from stampede.replay.plan import BLOCK
+from stampede.seeds import derive_seed
+from stampede.service import placement
+from stampede.service.config.schema import Config
+from stampede.service.placement import Resources, Share
+from stampede.service.task import Task
 
 _LARGEST_BLOCK = 512  # updates
 
@@ -43,14 +38,11 @@ class Plan:
     actor_share: Share
     learner_share: Share
 
-    def make_store(self) -> Callable[[], Store]:
-        return functools.partial(_store, self.learner.experience, self.config.seed, self.config.run.lockstep)
-
-    def make_collector(self, index: int, start: int = 0, life: int = 0) -> Callable[[], Collector]:
-        """Each `start` of the run and each `life` of the actor plays other episodes."""
+    def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[[], Collector]:
+        """Each `start` of the run and each `incarnation` of the actor plays other episodes."""
         assert self.source
-        config, whole = self.config, isinstance(self.learner.experience, RolloutPlan)
-        seed = derive_seed(config.seed, f"start {start}", life) if start or life else config.seed
+        config, whole = self.config, self.learner.experience.whole_chunks
+        seed = derive_seed(config.seed, f"start {start}", incarnation) if start or incarnation else config.seed
         return functools.partial(_collector, config.actors, index, self.source, self.learner.make_policy, seed, whole)
 
     def make_evaluation(self) -> Callable[[], Evaluation]:
@@ -66,12 +58,12 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     offline = task.dataset is not None and config.dataset.offline_updates is None
     actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources)
     source, cpus_each = _threaded(task.source, actors)
-    actors.count = 0 if offline else placement.actor_count(actors.count, resources, cpus_each)
+    actors.count = 0 if offline else _actor_count(config, resources, cpus_each)
     actors.overlap = _overlaps(actors)
     learner.device = placement.device(learner.device, "learner.device", resources)
-    cpus = placement.cpu_share(actors.count, resources)
-    gpu_actors = actors.count if actors.device == "cuda" else 0
-    actor_gpus, learner_gpus = placement.gpu_shares(gpu_actors, learner.device == "cuda", resources)
+    shares = _shares(actors, learner.device, resources) if config.run.backend == "ray" else (Share(), Share())
+    experience = _experience(config, task, actors.count)
+    placement.check_memory("The run's steps", experience.bytes, resources, experience.advice["memory"])
 
     learning = LearnerPlan(
         learner,
@@ -79,20 +71,29 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         config.algorithm,
         task.make_policy,
         Weights.of(task.policy, 0),
-        _experience(config, task, actors.count, resources),
+        experience,
         Budget(None if offline else config.run.steps, config.run.updates, config.run.seconds),
         config.seed,
         config.run.lockstep,
     )
-    return Plan(
-        config,
-        source,
-        task.policy.spec,
-        task.dataset,
-        learning,
-        Share(cpus, actor_gpus),
-        Share(cpus, learner_gpus),
+    return Plan(config, source, task.policy.spec, task.dataset, learning, *shares)
+
+
+def _actor_count(config: Config, resources: Resources, cpus_each: int) -> int:
+    """More actors are no faster in one process. In lockstep they must be Ray's, though, to give Ray's weights."""
+    if config.run.backend == "local" and not config.run.lockstep:
+        return config.actors.count or 1
+    return placement.actor_count(config.actors.count, resources, cpus_each)
+
+
+def _shares(actors: ActorsConfig, learner_device: str, resources: Resources) -> tuple[Share, Share]:
+    """What each actor reserves, and what the learner does."""
+    count = actors.count or 0
+    cpus = placement.cpu_share(count, resources)
+    actor_gpus, learner_gpus = placement.gpu_shares(
+        count * (actors.device == "cuda"), learner_device == "cuda", resources
     )
+    return Share(cpus, actor_gpus), Share(cpus, learner_gpus)
 
 
 def _threaded(source: EnvSource | None, actors: ActorsConfig) -> tuple[EnvSource | None, int]:
@@ -118,54 +119,20 @@ def _make_repeatable(config: Config) -> None:
     config.actors.compile = config.learner.compile = False  # the compiler picks kernels by timing them
 
 
-def _experience(config: Config, task: Task, actors: int, resources: Resources) -> TablePlan | RolloutPlan:
-    wanted, batch_size = config.algorithm.experience(config.model), config.learner.batch_size
-    rows = layout_of(task.policy), task.policy.spec.frames
-    sizes = actors, config.actors.envs * task.policy.spec.agents, config.actors.chunk, batch_size
-    if isinstance(wanted, Rollouts):
-        wanted = dataclasses.replace(wanted, max_lag=0) if config.run.lockstep else wanted
-        return _check_rollouts(RolloutPlan(wanted, *rows, *sizes), resources)
-
+def _experience(config: Config, task: Task, actors: int) -> Experience:
+    spec, batch_size = task.policy.spec, config.learner.batch_size
+    width = config.actors.envs * spec.agents
+    sizes = Sizes(layout_of(task.policy), spec.frames, actors, width, config.actors.chunk, batch_size)
     per_batch = round(config.dataset.share * batch_size)
     logged = Logged(task.dataset.rows, config.dataset.offline_updates, per_batch) if task.dataset else None
-    # A block should outlast a Ray call many times over, and still end within a shift.
-    on_gpu = config.learner.device == "cuda"
-    block = min(max(BLOCK, config.learner.updates_per_version), _LARGEST_BLOCK) if on_gpu else BLOCK
-    if actors:
-        table = TablePlan(config.replay, wanted, *rows, *sizes, logged, block)
-        _check_playable(table, config)
-    else:  # nothing is played, so the table for it is a token
-        unlimited = ReplayConfig(slack=batch_size, alpha=0, mirror=config.replay.mirror)
-        table = TablePlan(unlimited, wanted, *rows, 1, 1, 1, batch_size, logged, block).smallest()
-    copies = 2 if config.replay.mirror and config.learner.device == "cpu" else 1
-    remedy = "replay.capacity, or use less data" if logged else "replay.capacity"
-    placement.check_memory("The replay table", copies * table.bytes, resources, remedy)
-    return table
-
-
-def _check_rollouts(plan: RolloutPlan, resources: Resources) -> RolloutPlan:
-    if plan.chunk % plan.rollouts.sequence:
-        raise BadInput(f"algorithm.sequence={plan.rollouts.sequence} must divide actors.chunk={plan.chunk}.")
-    steps = plan.actors * plan.width * plan.chunk
-    needed = (plan.rollouts.max_lag + 2) * steps * row_bytes(plan.layout)
-    placement.check_memory("The rollouts", needed, resources, "actors.envs or actors.chunk")
-    return plan
-
-
-def _check_playable(table: TablePlan, config: Config) -> None:
-    table.check()
-    if config.run.steps is not None and config.run.steps <= config.replay.warmup:
-        raise BadInput(
-            f"run.steps={config.run.steps} would end the run before its first update on played steps, which waits for "
-            f"replay.warmup={config.replay.warmup} steps."
-        )
-
-
-def _store(experience: TablePlan | RolloutPlan, seed: int, lockstep: bool) -> Store:
-    if isinstance(experience, RolloutPlan):
-        return RolloutQueue(experience.actors, experience.rollouts.max_lag)
-    buffer = ReplayBuffer(experience, seed)
-    return Rounds(buffer, experience.actors) if lockstep else buffer
+    # A block should outlast a Ray call many times over, and still end within a work interval.
+    device = config.learner.device
+    block = min(max(BLOCK, config.learner.updates_per_version), _LARGEST_BLOCK) if device == "cuda" else BLOCK
+    options = ExperienceOptions(
+        config.replay, logged, block, config.run.steps, device, config.run.lockstep, config.seed
+    )
+    wanted = config.algorithm.experience(config.model)
+    return kind_of(wanted)(wanted, sizes, options)
 
 
 def _collector(

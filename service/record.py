@@ -12,15 +12,15 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from actors.envs.source import EnvSource
-from actors.envs.spec import MASK, Spec
-from actors.envs.vector import Envs
-from actors.errors import BadInput
-from actors.importing import import_extra
-from actors.recording import Recorded, record_episodes
-from learner.datasets.minari import STUB, minari_folder
-from service.dashboard.display import Display
-from service.trained import environment_of, open_policy
+from stampede.actors.recording import Recorded, record_episodes
+from stampede.datasets.minari import STUB, minari_folder
+from stampede.envs.source import EnvSource
+from stampede.envs.spec import MASK, Spec
+from stampede.envs.vector import Envs
+from stampede.errors import BadInput
+from stampede.importing import import_extra
+from stampede.service.dashboard.display import Display
+from stampede.service.trained import environment_of, open_policy
 
 _EPISODES_A_WRITE = 16
 
@@ -116,10 +116,10 @@ def _staged(folder: Path) -> Iterator[Path]:
 
 
 def _fields(spec: Spec, episode: Recorded) -> dict[str, Any]:
-    seen = {part.key: episode.seen[part.key].astype(part.space.dtype) for part in spec.parts}
-    masks = {MASK: episode.seen[MASK].astype(np.int8)} if spec.masked else {}
+    obs = {part.key: episode.obs[part.key].astype(part.space.dtype) for part in spec.parts}
+    masks = {MASK: episode.obs[MASK].astype(np.int8)} if spec.masked else {}
     return {
-        "observations": spec.nest(seen | masks),
+        "observations": spec.nest(obs | masks),
         "actions": episode.action,
         "rewards": episode.reward,
         "terminations": episode.terminated,

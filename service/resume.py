@@ -1,28 +1,50 @@
 """The settings with which a run goes on, and whether it has anything left to do."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from actors.errors import BadInput
-from service.config.load import load_config, read_overrides
-from service.config.schema import Config
-from service.files.folder import CONFIG, SUMMARY, RunFolder, Summary
-from service.files.identity import refusal
+from stampede.errors import BadInput
+from stampede.service.config.load import Overrides, Request, read_overrides
+from stampede.service.config.schema import Config
+from stampede.service.files.folder import CONFIG, SUMMARY, RunFolder, Summary
+from stampede.service.files.identity import refusal
+from stampede.service.files.stored import stored_request
 
 
-def resumed_config(run: str | Path, overrides: Sequence[str] | Mapping[str, Any]) -> Config:
+def resumed_request(run: str | Path, overrides: Overrides) -> Request:
+    changes = read_overrides(overrides)
+    if any(entry.key == "run.dir" for entry in changes):
+        raise BadInput("run.dir cannot change when a run resumes. Move or copy its folder, and resume that.")
     folder = RunFolder.of_run(run)
-    saved = folder.fetch(CONFIG)
-    for entry in read_overrides(overrides):
-        if entry.key == "run.dir":
-            raise BadInput("run.dir cannot change when a run resumes. Move or copy its folder, and resume that.")
-        if entry.key == "algorithm.name" and entry.node.value != (name := load_config(saved).algorithm.name):
+    stored = stored_request(folder)
+    for entry in changes:
+        if entry.key == "algorithm.name" and entry.node.value != (name := stored.config().algorithm.name):
             raise refusal(entry.key, name, entry.node.value)  # or the old algorithm's keys would be blamed
-    config = load_config(saved, overrides)
-    config.run.dir = folder.name
-    return config
+    return dataclasses.replace(stored, overrides=changes + read_overrides({"run.dir": folder.name}))
+
+
+def resumed_config(run: str | Path, overrides: Overrides) -> Config:
+    return resumed_request(run, overrides).config()
+
+
+def as_stored(request: Request) -> Request:
+    """With `run.resume`, a run that exists has its own settings in place of the preset's, which may be retuned."""
+    asked = request.config()
+    if not (asked.run.resume and asked.run.dir):
+        return request
+    folder = RunFolder(asked.run.dir)
+    if not folder.exists(CONFIG) or folder.never_began:
+        return request
+    stored = stored_request(folder)
+    before = stored.config()
+    for key, was, now in (
+        ("algorithm.name", before.algorithm.name, asked.algorithm.name),
+        ("env.id", before.env.id, asked.env.id),
+    ):
+        if was != now:
+            raise refusal(key, was, now)
+    return dataclasses.replace(request, base=stored.base)
 
 
 def already_finished(folder: RunFolder, config: Config) -> Summary | None:
@@ -31,7 +53,7 @@ def already_finished(folder: RunFolder, config: Config) -> Summary | None:
     if saved.get("status") != "finished":
         return None
     limit = saved["reason"].removeprefix("run.")
-    before, now = getattr(load_config(folder.fetch(CONFIG)).run, limit), getattr(config.run, limit)
+    before, now = getattr(stored_request(folder).config().run, limit), getattr(config.run, limit)
     reached = {"steps": "env_steps", "updates": "updates", "target_return": "best_eval_return"}.get(limit)
     if now is None or now > (saved[reached] if reached else before):
         return None

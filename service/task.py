@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from actors.envs.source import EnvSource
-from actors.envs.spec import Spec
-from actors.errors import BadInput, RunFailure
-from actors.policies.base import Policy
-from actors.replay.sampler import Slices
-from actors.seeds import derive_seed
-from actors.tensors import Arrays, to_device
-from learner.datasets.dataset import Dataset, open_dataset
-from service.config.schema import Config
+from stampede.datasets.dataset import Dataset, open_dataset
+from stampede.envs.source import EnvSource
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput, RunFailure
+from stampede.learner.experience import kind_of
+from stampede.policies.base import Policy
+from stampede.seeds import derive_seed
+from stampede.service.config.schema import Config
+from stampede.tensors import Arrays, to_device
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _policy(config: Config, spec: Spec) -> tuple[Callable[[], Policy], Policy]:
 
 def _check_mode(config: Config, has_env: bool) -> None:
     run, offline_updates = config.run, config.dataset.offline_updates
-    if not isinstance(config.algorithm.experience(config.model), Slices):
+    if not kind_of(config.algorithm.experience(config.model)).takes_datasets:
         raise BadInput(f"{config.algorithm.name} learns only from its own play, not from dataset.path. Use CQL.")
     if config.model.memory != "none":
         raise BadInput("A dataset holds no recurrent state, so model.memory must be none. Try env.frame_stack.")

@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
-from actors.envs.source import EnvSource
-from actors.errors import BadInput
-from actors.evaluation import Evaluation, Score, to_the_end
-from actors.policies.base import Policy
-from service.config.load import load_config
-from service.config.schema import Config
-from service.files.folder import CONFIG, RunFolder
-from service.files.policy_file import PolicyFile
-from service.files.storage import write_output
+from stampede.actors.evaluation import Evaluation, Score, to_the_end
+from stampede.envs.source import EnvSource
+from stampede.errors import BadInput
+from stampede.policies.base import Policy
+from stampede.service.config.schema import Config
+from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.files.policy_file import PolicyFile
+from stampede.service.files.storage import write_output
+from stampede.service.files.stored import stored_request
 
 
 def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
@@ -24,7 +24,7 @@ def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
     if not saved:
         raise BadInput(f"{run} has not saved its {which} policy yet.")
 
-    config, file = load_config(folder.fetch(CONFIG)), PolicyFile.read(folder, saved[0])
+    config, file = stored_request(folder).config(), PolicyFile.read(folder, saved[0])
     policy = config.algorithm.policy(file.spec, config.model).eval()
     try:
         file.weights.copy_into(policy)

@@ -4,28 +4,39 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
-from actors.errors import BadInput
-from actors.networks.user_encoder import check_user_encoder
-from actors.video import Camera
-from service import cluster
-from service.config.load import to_yaml
-from service.config.schema import Config
-from service.dashboard.display import Display
-from service.dashboard.journal import Journal
-from service.files.folder import CONFIG, SUMMARY, RunFolder, Summary
-from service.files.identity import Identity
-from service.files.keeper import Keeper
-from service.plan import Plan, plan_run
-from service.resume import already_finished
-from service.supervision.supervisor import Supervisor
-from service.task import Task, inspect_task
+from stampede.actors.video import Camera
+from stampede.errors import BadInput
+from stampede.learner.saved import Counters
+from stampede.networks.user_encoder import check_user_encoder
+from stampede.service.config.load import Request, to_yaml
+from stampede.service.config.schema import Config
+from stampede.service.dashboard.display import Display
+from stampede.service.dashboard.introduction import introduction
+from stampede.service.dashboard.monitor import Monitor
+from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.files.folder import CONFIG, SUMMARY, RunFolder, Summary
+from stampede.service.files.identity import Identity
+from stampede.service.launchers.base import Backend
+from stampede.service.launchers.local import LocalBackend
+from stampede.service.plan import plan_run
+from stampede.service.resume import already_finished, as_stored
+from stampede.service.supervision.group import WorkerGroup
+from stampede.service.supervision.supervisor import Supervisor
+from stampede.service.task import Task, inspect_task
+from stampede.service.unused import unused_settings
 
 
-def run_training(config: Config, resume: bool = False) -> Summary:
+def run_request(request: Request, resume: bool = False) -> Summary:
+    request = request if resume else as_stored(request)
+    config = request.config()
+    return run_training(config, resume, request.given(config))
+
+
+def run_training(config: Config, resume: bool = False, given: Collection[str] = ()) -> Summary:
+    """`given` are the keys that the user set."""
     began = time.monotonic()
-    cluster.check_usable()
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
         folder, identity = RunFolder(config.run.dir) if config.run.dir else None, None
@@ -41,25 +52,26 @@ def run_training(config: Config, resume: bool = False) -> Summary:
         elif folder:
             folder.check_free()
 
-        task, address = _inspect(config, identity, display), cluster.address()
-        # An embedded cluster starts only once nothing is left to refuse.
-        resources = stack.enter_context(cluster.joined(address)) if address else cluster.machine()
-        plan = plan_run(config, task, resources)
+        task = _inspect(config, identity, display)
+        backend = _backend(config, stack, display)
+        plan = plan_run(config, task, backend.resources)
         folder = folder or RunFolder.new(config.name)
         if identity is None:
             stack.enter_context(folder.locked())
             folder.check_free()  # another run may have been quicker
             identity = Identity.new(config, task)
-        keeper = Keeper(folder, config.checkpoint, plan.spec, display.say)
+        checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, display.say)
         _move_in(folder, config, identity)
-        display.say(_introduction(plan, identity, keeper))
+        counters = checkpoints.saved.counters if checkpoints.saved else Counters()
+        display.say("\n".join([*introduction(plan, identity.starts, checkpoints.saved), f"Folder: {folder.name}"]))
+        for warning in unused_settings(plan, given):
+            display.say(warning)
 
-        journal = Journal(plan, identity.id, keeper, display, began)
-        supervisor = Supervisor(plan, identity.starts, keeper, journal)
+        monitor = Monitor(plan, identity.id, folder, checkpoints.writer, display, counters, began)
         ending = "failed", "an unexpected exit"
         try:
-            if not address:
-                stack.enter_context(cluster.embedded(resources))
+            group = WorkerGroup(plan, stack.enter_context(backend.start()), checkpoints, display, identity.starts)
+            supervisor = Supervisor(plan.config, group, checkpoints, monitor)
             with _signals_go_to(supervisor.interrupt):  # after Ray has set its own handler
                 ending = supervisor.run()
         except KeyboardInterrupt:
@@ -68,9 +80,19 @@ def run_training(config: Config, resume: bool = False) -> Summary:
             ending = "failed", str(error)
             raise
         finally:
-            summary = journal.close(*ending)
-            keeper.close(config.run.patience)
+            summary = monitor.write_summary(*ending, checkpoints.best_return)
+            monitor.close(summary, config.run.patience)
+            checkpoints.close(config.run.patience)
         return summary
+
+
+def _backend(config: Config, stack: contextlib.ExitStack, display: Display) -> Backend:
+    if config.run.backend == "local":
+        display.make_way_for_debuggers()
+        return LocalBackend()
+    from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
+
+    return RayBackend(stack)
 
 
 def _inspect(config: Config, identity: Identity | None, display: Display) -> Task:
@@ -92,28 +114,6 @@ def _move_in(folder: RunFolder, config: Config, identity: Identity) -> None:
         folder.write(CONFIG, to_yaml(config).encode())
     except OSError as error:
         raise BadInput(f"Cannot write to {folder.name}: {error}") from None
-
-
-def _introduction(plan: Plan, identity: Identity, keeper: Keeper) -> str:
-    config, dataset = plan.config, plan.dataset
-    lines = [f"Training {config.algorithm.name} on {plan.source.name if plan.source else 'data alone'}: {plan.spec}"]
-    if keeper.saved:
-        steps, updates, *_ = keeper.saved.counters
-        lines.append(f"Resuming at {steps:,} steps and {updates:,} updates.")
-    elif identity.starts:
-        lines.append("The run has no checkpoint yet, so it starts from the beginning.")
-    if dataset:
-        offline = config.dataset.offline_updates
-        lines.append(
-            f"Dataset: {dataset.steps:,} steps, {dataset.episodes:,} finished episodes, mean return "
-            f"{dataset.mean_return:,.1f}. Offline {'throughout' if offline is None else f'for {offline:,} updates'}."
-        )
-        lines += dataset.notices
-    if config.actors.count:
-        lines.append(
-            f"Actors ({config.actors.device}): {config.actors.count}, with {config.actors.envs} environments each."
-        )
-    return "\n".join([*lines, f"Folder: {keeper.folder.name}"])
 
 
 @contextlib.contextmanager

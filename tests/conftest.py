@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from actors.capture.graph import Speedups, record_cuda_graph
+from stampede.capture.graph import Speedups, record_cuda_graph
 from tests.tape import record_tape
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE_STATS_ENABLED="0")

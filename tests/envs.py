@@ -259,8 +259,8 @@ class Lookup(nn.Module):
         super().__init__()
         self.table = torch.tensor(table)
 
-    def forward(self, seen, memory, bf16):
-        return self.table[seen["observation"][..., 0].long()], None
+    def forward(self, obs, memory, bf16):
+        return self.table[obs["observation"][..., 0].long()], None
 
 
 class Relay(ParallelEnv):

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from gymnasium.vector import SyncVectorEnv
 
-from actors.capture.graph import Captured, Speedups
-from actors.envs.source import EnvSource
 from benchmarks.speed.meter import Meter, assignment
 from benchmarks.speed.workloads import Workload
-from learner.learner import Learner
-from service.cluster import machine
-from service.config.load import load_config
-from service.plan import Plan, plan_run
-from service.task import inspect_task
+from stampede.capture.graph import Captured, Speedups
+from stampede.envs.source import EnvSource
+from stampede.learner.learner import Learner
+from stampede.service.config.load import load_config
+from stampede.service.launchers.cluster import machine
+from stampede.service.plan import Plan, plan_run
+from stampede.service.task import inspect_task
 
 
 def environments(plan: Plan, _: Workload, meter: Meter) -> None:
@@ -40,8 +40,8 @@ def update(plan: Plan, workload: Workload, meter: Meter) -> None:
     """Counts the steps that its updates would be enough for."""
     learner, device = Learner(plan.learner), torch.device(plan.config.learner.device)
     plain, speedups = Speedups("learner"), Speedups.on(device, "learner", compile=True, capture=True)
-    learner.feed.rehearse(learner.policy, np.random.default_rng(0), lambda *f: Captured(*f, {}, learner.state, plain))
-    batch = learner.feed.draw()
+    learner.iterator.warmup(learner.policy, np.random.default_rng(0), lambda *f: Captured(*f, {}, learner.state, plain))
+    batch = learner.iterator.draw()
     captured = Captured("update", lambda _: learner.update(batch).metrics, {}, learner.state, speedups)
     block = 200 if device.type == "cuda" else 10  # between reads
     for updates in itertools.count(block, block):

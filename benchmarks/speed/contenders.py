@@ -27,11 +27,11 @@ def everyone(workload: Workload) -> list[str]:
 def command(workload: str, contender: str, seed: int, folder: Path) -> list[str]:
     """`contender` is a name and then, for Stampede and the ceilings, settings: `served actors.count=4`."""
     name, *settings = contender.split()
-    dataset = None if WORKLOADS[workload].samples_per_step else _made_up_dataset(folder.with_suffix(".npz"))
+    dataset = None if WORKLOADS[workload].samples_per_step else _dummy_dataset(folder.with_suffix(".npz"))
     settings += [f"dataset.path={dataset}", "run.updates=1e9"] if dataset else []
     if name in VARIANTS:
         words = [*WORKLOADS[workload].words(), *_ENDLESS.split(), *VARIANTS[name].split(), *settings]
-        words = ["service", "train", *words, f"seed={seed}", f"run.dir={folder}"]
+        words = ["stampede", "train", *words, f"seed={seed}", f"run.dir={folder}"]
     elif name in CEILINGS:
         words = ["benchmarks.speed.ceilings", name, workload, folder, "--settings", *settings]
     else:
@@ -40,7 +40,7 @@ def command(workload: str, contender: str, seed: int, folder: Path) -> list[str]
     return [sys.executable, "-m", *map(str, words)]
 
 
-def _made_up_dataset(path: Path, steps: int = 100_000) -> Path:
+def _dummy_dataset(path: Path, steps: int = 100_000) -> Path:
     """Of HalfCheetah's sizes. An update takes as long on these numbers as on any."""
     rng = np.random.default_rng(0)
     seen = rng.standard_normal((steps + 1, 17), np.float32)

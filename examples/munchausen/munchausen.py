@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from actors.envs.spec import MASK, Spec, is_seen
-from actors.errors import BadInput
-from actors.networks.torso import ModelConfig
-from actors.policies.q import EpsilonConfig, QPolicy, only_legal
-from actors.replay.sampler import Slices
-from actors.settings import setting
-from actors.tensors import Tensors
-from learner import losses
-from learner.algorithm import AlgorithmConfig, Tools, Update
-from learner.optimizer import Adam
-from learner.target import Target
+from stampede import losses
+from stampede.algorithms.base import AlgorithmConfig, Tools, Update
+from stampede.algorithms.target import Target
+from stampede.envs.spec import MASK, Spec, is_policy_input
+from stampede.errors import BadInput
+from stampede.networks.torso import ModelConfig
+from stampede.optim import Adam
+from stampede.policies.q import EpsilonConfig, QPolicy, only_legal
+from stampede.replay.sampler import Slices
+from stampede.settings import setting
+from stampede.tensors import Tensors
 
 
 @dataclass
@@ -56,12 +56,12 @@ class Munchausen(nn.Module):
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         """The loss, and each slice's error. Observations are [B, 2, ...]: before the step, and after it."""
-        config, seen = self.config, {key: value for key, value in batch.items() if is_seen(key)}
+        config, obs = self.config, {key: value for key, value in batch.items() if is_policy_input(key)}
         action, reward, terminated = (batch[key][:, 0] for key in ("action", "reward", "terminated"))
         with torch.no_grad():
-            values = only_legal(self.target.network(seen, None)[0], seen.get(MASK))
+            values = only_legal(self.target.network(obs, None)[0], obs.get(MASK))
             soft_value = config.temperature * (values / config.temperature).logsumexp(-1)
             regret = (losses.pick(values[:, 0], action) - soft_value[:, 0]).clamp(min=-1)  # temperature * log-prob
             target = reward + config.bonus * regret + config.gamma * torch.where(terminated, 0, soft_value[:, 1])
-        error = losses.pick(self.policy.network(seen, None)[0][:, 0], action) - target
+        error = losses.pick(self.policy.network(obs, None)[0][:, 0], action) - target
         return (batch["weight"] * error.square()).mean() / 2, error.detach().abs()

@@ -4,7 +4,7 @@ import sys
 
 from warehouse import Warehouse
 
-from service.api import load_policy, train
+from stampede import load_policy, train
 
 summary = train("warehouse.yaml", {"run.steps": sys.argv[1]} if sys.argv[1:] else {})
 player = load_policy(summary.run_dir)

@@ -6,6 +6,7 @@ import math
 import re
 import typing
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,9 +14,21 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from actors.errors import BadInput, nearest
-from service.config.schema import Config, Key, defaults, keys
-from service.config.text import DEEPEST_NESTING, Entry, free_value, parse, read_file, read_mapping, read_words, write
+from stampede.errors import BadInput, nearest
+from stampede.service.config.schema import Config, Key, defaults, keys
+from stampede.service.config.text import (
+    DEEPEST_NESTING,
+    Entry,
+    free_value,
+    parse,
+    read_file,
+    read_mapping,
+    read_words,
+    write,
+)
+
+Overrides = Sequence[str] | Mapping[str, Any]
+"""`key=value` words, or values by dotted key."""
 
 PRESETS = Path(__file__).parent.parent / "presets"
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -25,24 +38,48 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
 
 
-def load_config(source: str | Path, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Config:
-    """`source` is a preset's name or a YAML file; `overrides` are `key=value` words or a mapping."""
-    name, layers = _layers(str(source))
-    entries = _merge([*layers, read_overrides(overrides)])
-    chosen = [str(free_value(entry)) for entry in entries if entry.key == "algorithm.name"]
-    config = dataclasses.replace(defaults(chosen[-1] if chosen else "dqn"), name=_escaped(name))
+@dataclass(frozen=True)
+class Request:
+    """Settings as they were written, in layers of which the later ones win."""
 
-    known = {key.name: key for key in keys(config)}
-    typed = OmegaConf.structured(config)
-    for entry in entries:
-        if entry.key != "algorithm.name":
-            _assign(typed, entry, known)
-    config = cast(Config, OmegaConf.to_object(typed))
-    parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # must open again
-    return config
+    name: str
+    base: list[Entry]  # a preset's, or a stored run's
+    file: list[Entry]
+    overrides: list[Entry]
+
+    @classmethod
+    def read(cls, source: str | Path, overrides: Overrides = ()) -> "Request":
+        """`source` is a preset's name or a YAML file."""
+        return cls(*_layers(str(source)), read_overrides(overrides))
+
+    def config(self) -> Config:
+        entries = _merge([self.base, self.file, self.overrides])
+        chosen = [str(free_value(entry)) for entry in entries if entry.key == "algorithm.name"]
+        config = dataclasses.replace(defaults(chosen[-1] if chosen else "dqn"), name=_escaped(self.name))
+
+        known = {key.name: key for key in keys(config)}
+        passed_over = ["algorithm.name", *(f"algorithm.{name}" for name in config.algorithm.retired)]
+        typed = OmegaConf.structured(config)
+        for entry in entries:
+            if entry.key not in passed_over:
+                _assign(typed, entry, known)
+        config = cast(Config, OmegaConf.to_object(typed))
+        parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # must open again
+        return config
+
+    def given(self, config: Config) -> list[str]:
+        """The keys that the user set. A file may list every key, so there a default does not count."""
+        pairs = zip(keys(config), keys(defaults(config.algorithm.name)), strict=True)
+        changed = {key.name for key, default in pairs if key.default != default.default}
+        given = [entry.key for entry in self.file if entry.key in changed] + [entry.key for entry in self.overrides]
+        return list(dict.fromkeys(given))
 
 
-def read_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> list[Entry]:
+def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
+    return Request.read(source, overrides).config()
+
+
+def read_overrides(overrides: Overrides) -> list[Entry]:
     return read_mapping(overrides) if isinstance(overrides, Mapping) else read_words(overrides)
 
 
@@ -51,22 +88,21 @@ def to_yaml(config: Config) -> str:
     return write(dataclasses.asdict(config))
 
 
-def _layers(source: str) -> tuple[str, list[list[Entry]]]:
+def _layers(source: str) -> tuple[str, list[Entry], list[Entry]]:
     """The run's default name, and the entries of the preset and of the file."""
     if source.lower() in presets():
-        return source.lower(), [read_file(presets()[source.lower()])]
+        return source.lower(), read_file(presets()[source.lower()]), []
     path = Path(source).expanduser()
     if not (path.suffix.lower() in (".yaml", ".yml") or path.is_file()):
         raise _no_preset(source, "")
-    entries = read_file(path)
-    layers = [[entry for entry in entries if entry.key != "base"]]
+    entries, preset = read_file(path), []
     for entry in entries:
         if entry.key == "base":
             base = str(free_value(entry))
             if base.lower() not in presets():
                 raise _no_preset(base, entry.origin)
-            layers.insert(0, read_file(presets()[base.lower()]))
-    return path.stem, layers
+            preset = read_file(presets()[base.lower()])
+    return path.stem, preset, [entry for entry in entries if entry.key != "base"]
 
 
 def _no_preset(name: str, origin: str) -> BadInput:

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Iterable
 
-from service.config.schema import ALGORITHMS, Key, defaults, keys
+from stampede.service.config.schema import ALGORITHMS, Key, defaults, keys
 
 _HEAD = """\
 # Configuration reference

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from actors.collector import ActorsConfig
-from actors.envs.source import EnvConfig
-from actors.errors import BadInput, nearest
-from actors.evaluation import EvalConfig
-from actors.importing import import_module
-from actors.networks.torso import ModelConfig
-from actors.replay.plan import ReplayConfig
-from actors.settings import Setting, setting
-from learner.algorithm import AlgorithmConfig
-from learner.datasets.config import DatasetConfig
-from learner.learner import LearnerConfig
-from learner.optimizer import OptimizerConfig
+from stampede.actors.collector import ActorsConfig
+from stampede.actors.evaluation import EvalConfig
+from stampede.algorithms.base import AlgorithmConfig
+from stampede.datasets.config import DatasetConfig
+from stampede.envs.source import EnvConfig
+from stampede.errors import BadInput, nearest
+from stampede.importing import import_module
+from stampede.learner.learner import LearnerConfig
+from stampede.networks.torso import ModelConfig
+from stampede.optim import OptimizerConfig
+from stampede.replay.plan import ReplayConfig
+from stampede.settings import Setting, setting
 
 ALGORITHMS = ("dqn", "ppo", "cql")
 
@@ -26,6 +26,9 @@ ALGORITHMS = ("dqn", "ppo", "cql")
 class RunConfig:
     """The run stops at whichever limit comes first; `null` lifts one."""
 
+    backend: str = setting(
+        "ray", "`ray` gives each role a process. `local` runs them in turn in this one.", choices=("ray", "local")
+    )
     dir: str | None = setting(None, "The run's folder, or an fsspec URI; `null` is `runs/<name>-<time>`.")
     resume: bool = setting(False, "If `dir` holds a run, go on with it; for jobs that are restarted as they are.")
     steps: int | None = setting(1_000_000, "Environment steps: agent decisions, not emulator frames.", low=1)
@@ -101,7 +104,7 @@ class Key(NamedTuple):
 def defaults(algorithm: str) -> Config:
     """The configuration before any preset, for the algorithm of that name."""
     algorithm = algorithm.lower() if algorithm.lower() in ALGORITHMS else algorithm
-    module = f"learner.{algorithm}" if algorithm in ALGORITHMS else algorithm
+    module = f"stampede.algorithms.{algorithm}" if algorithm in ALGORITHMS else algorithm
     try:
         found = getattr(import_module(module, "algorithm.name"), "Config", None)
     except BadInput:

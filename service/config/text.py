@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from actors.errors import BadInput
+from stampede.errors import BadInput
 
 LARGEST_FILE = 1_000_000
 DEEPEST_NESTING = 20

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from actors.replay.plan import TablePlan
-from actors.report import Effort
-from service.plan import Plan
+from stampede.actors.report import Effort
+from stampede.service.plan import Plan
 
 _MUCH = 0.3
 
@@ -29,30 +28,28 @@ class Waits:
 
 def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
     """`waiting` has the shares of the `actors`, the `learner` and the `replay` actor, each from 0 to 1."""
-    config, table = plan.config, isinstance(plan.learner.experience, TablePlan)
+    config, advice = plan.config, plan.learner.experience.advice
+    local = config.run.backend == "local"
     learner, actors = waiting["learner"], waiting.get("actors", 1)
     if waiting.get("replay", 1) < _MUCH and min(learner, actors) > _MUCH:
         remedy = "raise actors.chunk" if config.actors.count else "raise learner.batch_size"
-        mirror = " or set replay.mirror=true" if table and not config.replay.mirror else ""
-        return f"The replay actor limits this run: the learner waits {learner:.0%} of the time, so {remedy}{mirror}."
+        remedy += advice["serving"]
+        return f"The replay actor limits this run: the learner waits {learner:.0%} of the time, so {remedy}."
     if not config.actors.count:
         remedy = "set learner.bf16=true" if config.learner.device == "cuda" else "set learner.device=cuda on a GPU"
         return f"The learner limits this run: it is {1 - learner:.0%} busy, so {remedy} or shrink model.hidden."
     if min(learner, actors) > _MUCH:
-        if config.run.lockstep:
-            remedy = "set run.lockstep=false"
-        elif table:
-            remedy = "raise replay.slack and actors.chunk"
-        else:
-            remedy = "raise actors.chunk" if getattr(config.algorithm, "max_lag", 1) else "set algorithm.max_lag=1"
+        remedy = (
+            "set run.backend=ray" if local else "set run.lockstep=false" if config.run.lockstep else advice["waiting"]
+        )
         return f"Taking turns limits this run: actors wait {actors:.0%} and the learner {learner:.0%}, so {remedy}."
     if actors > learner:
-        work = "replay.samples_per_insert" if table else "algorithm.epochs"
         return (
             f"The learner limits this run: actors wait {actors:.0%} of the time, so raise learner.batch_size "
-            f"or lower {work}."
+            f"or {advice['learning']}."
         )
+    remedy = "set run.backend=ray" if local else "raise actors.count"
     return (
-        f"The actors limit this run: the learner waits {learner:.0%} of the time, so raise actors.count "
-        "if there are free CPUs, or else actors.envs."
+        f"The actors limit this run: the learner waits {learner:.0%} of the time, so {remedy} "
+        "if there are free CPUs, or else raise actors.envs."
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import time
 from collections.abc import Mapping
 from types import TracebackType
@@ -19,6 +20,7 @@ _SHOWN = {
     "eval/return": "eval {:,.1f}",
     "dataset/return": "data {:,.1f}",
 }
+_DEBUGGER_EVENTS = ("builtins.breakpoint", "pdb.Pdb")
 _OF_PLAY = ("env_steps", "steps_per_second")  # not shown while a run learns from data alone
 
 
@@ -26,7 +28,7 @@ class Display:
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = BarColumn(12), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._live)
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("starting", total=None)
         self._latest: dict[str, float] = {}
         self._printed_at = -math.inf
@@ -38,6 +40,16 @@ class Display:
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
         if self._live:
             self._bar.stop()
+
+    def make_way_for_debuggers(self) -> None:
+        """A bar that redraws itself would write over a debugger's prompt, so a debugger ends it."""
+
+        def end_bar(event: str, _: object) -> None:
+            if event in _DEBUGGER_EVENTS and self._bar.live.is_started:
+                self._bar.stop()
+
+        if self._live:
+            sys.addaudithook(end_bar)
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError, SystemExit):  # a full disk or a closed pipe must not end the run
@@ -67,4 +79,4 @@ class Display:
 
     @property
     def _live(self) -> bool:
-        return self._console.is_terminal
+        return self._bar.live.is_started

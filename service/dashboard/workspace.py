@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from actors.errors import BadInput, RunFailure
-from actors.importing import import_extra
-from service.dashboard.tracking import has_key, project_of
+from stampede.errors import BadInput, RunFailure
+from stampede.importing import import_extra
+from stampede.service.dashboard.wandb_logger import has_key, project_of
 
 SECTIONS = {
     "Learning": {

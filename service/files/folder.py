@@ -13,8 +13,8 @@ from typing import Any
 
 import filelock
 
-from actors.errors import BadInput
-from service.files.storage import Storage
+from stampede.errors import BadInput
+from stampede.service.files.storage import Storage
 
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 

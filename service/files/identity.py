@@ -7,13 +7,13 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from actors.envs.spec import Spec
-from actors.envs.spec_json import spec_from_json, spec_to_json
-from actors.errors import BadInput
-from service.config.schema import Config, keys
-from service.files.folder import RunFolder
-from service.files.tensor_file import FORMAT, check_format
-from service.task import Task
+from stampede.envs.spec import Spec
+from stampede.envs.spec_json import spec_from_json, spec_to_json
+from stampede.errors import BadInput
+from stampede.service.config.schema import Config, keys
+from stampede.service.files.folder import RunFolder
+from stampede.service.files.tensor_file import FORMAT, check_format
+from stampede.service.task import Task
 
 _FILE = "run.json"
 # The saved networks, steps and priorities mean something else under other values of these.

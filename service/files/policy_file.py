@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from actors.envs.spec import Spec
-from actors.envs.spec_json import spec_from_json, spec_to_json
-from actors.policies.weights import Weights
-from service.files.storage import Storage
-from service.files.tensor_file import read_tensors, write_tensors
+from stampede.envs.spec import Spec
+from stampede.envs.spec_json import spec_from_json, spec_to_json
+from stampede.policies.weights import Weights
+from stampede.service.files.storage import Storage
+from stampede.service.files.tensor_file import read_tensors, write_tensors
 
 
 @dataclass(frozen=True)

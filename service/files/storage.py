@@ -9,7 +9,7 @@ from pathlib import Path
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from actors.errors import BadInput
+from stampede.errors import BadInput
 
 
 class Storage:

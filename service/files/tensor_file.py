@@ -8,11 +8,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from actors.errors import BadInput
-from actors.tensors import Arrays
-from service.files.storage import Storage
+from stampede.errors import BadInput
+from stampede.service.files.storage import Storage
+from stampede.tensors import Arrays
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Damaged(BadInput):

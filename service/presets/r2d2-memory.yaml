@@ -1,6 +1,6 @@
 # R2D2 on a cue-and-recall task; a start for tasks that need memory
 env:
-  factory: actors.envs.recall:Recall
+  factory: stampede.envs.recall:Recall
 run:
   steps: 150_000
   target_return: 1

@@ -1,1 +1,1 @@
-"""Running a plan on Ray: starting its roles, keeping them at work, replacing them and stopping them."""
+"""Running a plan: starting its roles, keeping them at work, replacing them and stopping them."""

@@ -1,37 +1,37 @@
-"""The course of a run: shifts, logs, checkpoints and evaluations, up to its end. No rollout passes through here."""
+"""The course of a run: work, logs, checkpoints and evaluations, up to its end. No rollout passes through here."""
 
 import contextlib
-import functools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ray
-from ray.exceptions import RayError
-
-from actors.errors import RunFailure
-from actors.remote import Evaluated
-from actors.tensors import Arrays
-from learner.remote import Progress
-from learner.saved import Saved
-from service import cluster
-from service.dashboard.journal import Journal
-from service.files.keeper import Keeper
-from service.plan import Plan
-from service.supervision.crew import Crew
-from service.supervision.role import Role
+from stampede.actors.actor import Actor
+from stampede.actors.evaluator import Evaluated, Evaluator
+from stampede.actors.replay_server import ReplayServer
+from stampede.actors.rpc import Handle, Lost, NotReady
+from stampede.actors.worker import Worker
+from stampede.errors import RunFailure
+from stampede.learner.saved import Saved
+from stampede.learner.worker import LearnerWorker, Progress
+from stampede.service.config.schema import Config
+from stampede.service.dashboard.monitor import Monitor
+from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.supervision.group import WorkerGroup
+from stampede.service.supervision.handle import WorkerHandle
+from stampede.tensors import Arrays
 
 _SECONDS_BEFORE_NOTICE = 20  # that a role waits for room
 _SECONDS_TO_CLOSE = 5
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, start: int, keeper: Keeper, journal: Journal) -> None:
-        self._plan, self._config, self._start = plan, plan.config, start
-        self._keeper, self._journal, self._display = keeper, journal, journal.display
+    def __init__(self, config: Config, group: WorkerGroup, checkpoints: CheckpointManager, monitor: Monitor) -> None:
+        self._config, self._group = config, group
+        self._checkpoints, self._monitor, self._display = checkpoints, monitor, monitor.display
         self._signal: str | None = None
         self._limit: str | None = None  # of time or return, if one was reached
-        self._finished_life: int | None = None  # of the learner, if it has spent its steps or updates
+        self._finished: int | None = None  # the learner's incarnation, if it has spent its steps or updates
         self._final: Saved | None = None
         self._moved_at = 0.0
         self._noticed: set[tuple[str, int]] = set()
@@ -42,14 +42,13 @@ class Supervisor:
 
     def run(self) -> tuple[str, str]:
         """Returns the run's status and the reason for it."""
-        crew = self._crew = Crew(self._plan, self._start, self._keeper, self._journal)
-        while not (self._signal or all(role.ready for role in crew.roles)):
+        while not (self._signal or all(role.ready for role in self._group.roles)):
             self._poll()
         if self._signal:
             return "stopped", self._signal
         try:
             self._train()
-        except RunFailure:
+        except Exception:
             self._rescue()
             raise
         ending = ("finished", self._reached) if self._reached else ("stopped", str(self._signal))
@@ -58,170 +57,181 @@ class Supervisor:
 
     def _train(self) -> None:
         """Ends with the learner's final checkpoint, unless a signal finds it gone."""
-        config, crew, journal = self._config, self._crew, self._journal
-        began, asked = crew.now, None
-        self._due |= {
-            "log": began + config.run.log_seconds,
-            "checkpoint": began + config.checkpoint.every_seconds,
-            "evaluation": began + config.eval.every_seconds,
-        }
-        journal.training_began()
-        while not (self._final or (self._signal and not crew.learner.ready)):
-            if config.run.seconds is not None and journal.seconds_trained >= config.run.seconds:
+        config, learner, monitor = self._config, self._group.learner, self._monitor
+        self._postpone("log", config.run.log_seconds)
+        self._postpone("checkpoint", config.checkpoint.every_seconds)
+        self._postpone("evaluation", config.eval.every_seconds)
+        monitor.training_began()
+        asked = None
+        while not (self._final or (self._signal and not learner.ready)):
+            if config.run.seconds is not None and monitor.seconds_trained >= config.run.seconds:
                 self._limit = self._limit or "run.seconds"
             if not (self._reached or self._signal):
                 self._hand_out_work()
-            elif crew.learner.ready and asked != crew.learner.life:
-                asked = crew.learner.life
-                crew.learner.call(crew.learner.handle.save.remote(), self._keep_final)
-            if self._is_due("log", config.run.log_seconds):
-                journal.log(cluster.object_store_bytes())
+            elif learner.ready and asked != learner.incarnation:
+                asked = learner.incarnation
+                learner.expect(learner.process.call(LearnerWorker.save), self._keep_final)
+            if self._is_due("log"):
+                self._postpone("log", config.run.log_seconds)
+                monitor.log(self._group.launcher.object_store_bytes())
             self._poll()
 
     def _rescue(self) -> None:
         """Keeps what a sound learner has learnt when another role has failed the run."""
-        learner = self._crew.learner
-        if learner.ready and self._journal.counters.updates:
-            with contextlib.suppress(RayError):
-                self._keeper.save_learner(ray.get(learner.handle.save.remote(), timeout=self._config.faults.silence))
+        learner = self._group.learner
+        if learner.ready and self._monitor.counters.updates:
+            with contextlib.suppress(Exception):  # which must not hide the first failure
+                saved = learner.process.call(LearnerWorker.save).result(self._config.faults.silence)
+                self._checkpoints.save_learner(saved)
 
     def _hand_out_work(self) -> None:
-        crew, journal = self._crew, self._journal
-        replay, learner, evaluator = crew.replay, crew.learner, crew.evaluator
-        if learner.ready and self._is_due("checkpoint", self._config.checkpoint.every_seconds):
-            learner.call(learner.handle.save.remote(), self._keep)
+        config, group, monitor = self._config, self._group, self._monitor
+        replay, learner, evaluator = group.replay, group.learner, group.evaluator
+        if learner.ready and self._is_due("checkpoint"):
+            self._postpone("checkpoint", config.checkpoint.every_seconds)
+            learner.expect(learner.process.call(LearnerWorker.save), self._keep)
         if not replay.ready:
             return
-        if not replay.calls and self._is_due("report", min(1, self._config.run.log_seconds)):
-            replay.call(replay.handle.report.remote(), journal.add_replay)
-        self._keep_busy(learner, self._hear_learner)
-        for actor in crew.actors:
-            self._keep_busy(actor, journal.add_actor)
-        if evaluator and evaluator.ready and not evaluator.calls and crew.now >= self._due["evaluation"]:
-            filmed = self._config.eval.video_seconds is not None and crew.now >= self._due["video"]
-            evaluator.call(evaluator.handle.work.remote(replay.handle, filmed), self._hear_evaluator)
+        if not replay.calls and self._is_due("report"):
+            self._postpone("report", min(1, config.run.log_seconds))
+            replay.expect(replay.process.call(ReplayServer.report), monitor.add_replay)
+        self._keep_busy(learner, LearnerWorker.work, self._hear_learner)
+        for actor in group.actors:
+            self._keep_busy(actor, Actor.work, monitor.add_actor)
+        if evaluator and evaluator.ready and not evaluator.calls and self._is_due("evaluation"):
+            filmed = config.eval.video_seconds is not None and self._is_due("video")
+            evaluator.expect(evaluator.process.call(Evaluator.work, replay.process, filmed), self._hear_evaluator)
 
-    def _keep_busy(self, role: Role, hear: Callable[[Any], None]) -> None:
-        while role.ready and len(role.calls) < 2:  # a second shift is always queued, so that it never waits for us
-            role.call(role.handle.work.remote(self._crew.replay.handle), hear)
+    def _keep_busy(self, role: WorkerHandle, work: Callable[[Any, Handle], Any], hear: Callable[[Any], None]) -> None:
+        while role.ready and len(role.calls) < 2:  # a second interval is always queued, so that it never waits for us
+            role.expect(role.process.call(work, self._group.replay.process), hear)
 
     def _finish(self, ending: tuple[str, str]) -> None:
         """Writes the summary early too: `ray job stop` leaves three seconds, and a large table may need more."""
-        crew, journal = self._crew, self._journal
+        group, monitor = self._group, self._monitor
         if self._signal:
-            journal.write_summary(*ending)
+            monitor.write_summary(*ending, self._checkpoints.best_return)
         if not self._final:
             self._display.say("The learner was being replaced, so the newest checkpoint is the last periodic one.")
-        if self._final and crew.replay.ready:
+        if self._final and group.replay.ready:
             self._keep_replay()
-            crew.replay.call(crew.replay.handle.report.remote(), journal.add_replay)
+            group.replay.expect(group.replay.process.call(ReplayServer.report), monitor.add_replay)
         self._hear_out()
-        journal.log(cluster.object_store_bytes())
-        if self._final and crew.evaluator and self._limit != "run.target_return":
-            self._evaluate_final(crew.evaluator, self._final)
-        crew.leaving = True
-        for role in crew.roles:
-            if role.ready and role not in (crew.replay, crew.learner):
-                role.call(role.handle.close.remote())
+        monitor.log(group.launcher.object_store_bytes())
+        if self._final and group.evaluator and self._limit != "run.target_return":
+            self._evaluate_final(group.evaluator, self._final)
+        group.leaving = True
+        for role in group.roles:
+            if role.ready and role not in (group.replay, group.learner):
+                role.expect(role.process.call(Worker.close))
         self._hear_out()
-        self._keeper.finish_checkpoint(self._config.run.patience)
+        self._checkpoints.finish(self._config.run.patience)
 
     def _hear_out(self) -> None:
         """Lets the calls under way end, but not for long: all that matters is saved."""
-        crew = self._crew
-        deadline = crew.now + _SECONDS_TO_CLOSE
-        while crew.now < deadline and any(role.ready and role.calls for role in crew.roles):
-            crew.poll()
+        group = self._group
+        deadline = group.now + _SECONDS_TO_CLOSE
+        while group.now < deadline and any(role.ready and role.calls for role in group.roles):
+            group.poll()
 
-    def _evaluate_final(self, evaluator: Role, final: Saved) -> None:
+    def _evaluate_final(self, evaluator: WorkerHandle, final: Saved) -> None:
         scored: list[Evaluated] = []
         begun, filmed = None, self._config.eval.video_seconds is not None
 
         def hear(evaluated: Evaluated | None) -> None:
-            self._moved_at = self._crew.now
+            self._moved_at = self._group.now
             scored.extend(filter(None, [evaluated]))
 
         while not (scored or self._signal):
             if evaluator.ready and not evaluator.calls:
-                if begun != evaluator.life:
-                    begun = evaluator.life
+                if begun != evaluator.incarnation:
+                    begun = evaluator.incarnation
                     self._display.status("evaluating the final policy")
-                    evaluator.call(evaluator.handle.begin.remote(final.weights, filmed))
-                evaluator.call(evaluator.handle.work.remote(None, filmed), hear)
+                    evaluator.expect(evaluator.process.call(Evaluator.begin, final.weights, filmed))
+                evaluator.expect(evaluator.process.call(Evaluator.work, None, filmed), hear)
             self._poll()
         for evaluated in scored:
-            self._journal.add_evaluation(evaluated)
+            self._record(evaluated)
 
     @property
     def _reached(self) -> str | None:
         """A learner that is lost before its final checkpoint has to spend its budget again."""
-        if self._limit or self._finished_life != self._crew.learner.life:
+        if self._limit or self._finished != self._group.learner.incarnation:
             return self._limit
-        out_of_updates = self._journal.counters.updates >= (self._config.run.updates or math.inf)
+        out_of_updates = self._monitor.counters.updates >= (self._config.run.updates or math.inf)
         return "run.updates" if out_of_updates else "run.steps"
 
     def _hear_learner(self, progress: Progress) -> None:
-        if progress.counters[:2] != self._journal.counters[:2]:
-            self._moved_at = self._crew.now
-        self._journal.add_learner(progress)
+        if progress.counters[:2] != self._monitor.counters[:2]:
+            self._moved_at = self._group.now
+        self._monitor.add_learner(progress)
         if progress.finished:
-            self._finished_life = self._crew.learner.life
+            self._finished = self._group.learner.incarnation
 
     def _hear_evaluator(self, evaluated: Evaluated | None) -> None:
         if evaluated is None:
             return
-        config, now = self._config, self._crew.now
-        self._journal.add_evaluation(evaluated)
-        self._due["evaluation"] = now + config.eval.every_seconds
+        config = self._config
+        self._record(evaluated)
+        self._postpone("evaluation", config.eval.every_seconds)
         if evaluated.video:
-            self._due["video"] = now + (config.eval.video_seconds or 0)
+            self._postpone("video", config.eval.video_seconds or 0)
         target = config.run.target_return
         if target is not None and evaluated.score.return_mean >= target and not (self._reached or self._signal):
             self._limit = "run.target_return"
 
+    def _record(self, evaluated: Evaluated) -> None:
+        self._checkpoints.save_if_best(evaluated.weights, evaluated.score.return_mean)
+        self._monitor.add_evaluation(evaluated)
+
     def _keep(self, saved: Saved) -> None:
-        self._keeper.save_learner(saved)
-        self._journal.refresh_files()
-        if self._crew.replay.ready and self._keeper.replay_is_due:
+        self._checkpoints.save_learner(saved)
+        self._monitor.flush()
+        if self._group.replay.ready and self._checkpoints.replay_is_due:
             self._keep_replay()
 
     def _keep_final(self, saved: Saved) -> None:
         self._final = saved
-        self._keeper.save_learner(saved)
+        self._checkpoints.save_learner(saved)
 
     def _keep_replay(self) -> None:
-        if self._config.checkpoint.replay:
-            self._keeper.save_replay(_snapshot(self._crew.replay.handle, self._config.faults.silence))
+        self._checkpoints.save_replay(_snapshot(self._group.replay.process, self._config.faults.silence))
 
-    def _is_due(self, chore: str, seconds: float) -> bool:
-        if due := self._crew.now >= self._due[chore]:
-            self._due[chore] = self._crew.now + seconds
-        return due
+    def _is_due(self, chore: str) -> bool:
+        return time.monotonic() >= self._due[chore]
+
+    def _postpone(self, chore: str, seconds: float) -> None:
+        self._due[chore] = time.monotonic() + seconds
 
     def _poll(self) -> None:
         """Also fails a run in which nothing moves."""
-        crew, patience = self._crew, self._config.run.patience
-        crew.leaving = bool(self._signal)
-        crew.poll()
-        homeless = [role for role in crew.roles if role.calls and not role.placed]
+        group, patience = self._group, self._config.run.patience
+        group.leaving = bool(self._signal)
+        try:
+            group.poll()
+        finally:
+            places = {role.name: role.placed | {"ready": role.ready} for role in group.roles if role.placed}
+            self._monitor.add_roles(places, group.restarts)
+        homeless = [role for role in group.roles if role.calls and not role.placed]
         for role in homeless:
-            if role.seconds_silent > _SECONDS_BEFORE_NOTICE and (role.name, role.life) not in self._noticed:
-                self._noticed.add((role.name, role.life))
+            if role.seconds_silent > _SECONDS_BEFORE_NOTICE and (role.name, role.incarnation) not in self._noticed:
+                self._noticed.add((role.name, role.incarnation))
                 self._display.say(f"The {role.name} is slow to start, or waiting for room in the cluster.")
-        if any(role.placed and not role.ready for role in crew.roles):  # a role that starts has its own bound
-            self._moved_at = crew.now
-        if crew.now > self._moved_at + patience:
+        if any(role.placed and not role.ready for role in group.roles):  # a role that starts has its own bound
+            self._moved_at = group.now
+        if group.now > self._moved_at + patience:
             cause = f": the cluster has no room for the {homeless[0].name}" if homeless else ""
             raise RunFailure(f"Training has made no progress for run.patience={patience:g} seconds{cause}.")
 
 
-def _snapshot(exchange: Any, timeout: float) -> Iterator[Arrays]:
+def _snapshot(server: Handle, timeout: float) -> Iterator[Arrays]:
     """The replay table's pieces, each fetched when it is wanted."""
-    get: Callable[[Any], Any] = functools.partial(ray.get, timeout=timeout)
-    get(exchange.begin_snapshot.remote())
     try:
-        while piece := get(exchange.next_piece.remote()):
+        server.call(ReplayServer.begin_snapshot).result(timeout)
+        while piece := server.call(ReplayServer.next_piece).result(timeout):
             yield piece
+    except NotReady:
+        raise RunFailure("the replay actor does not answer") from None
     finally:
-        if ray.is_initialized():  # or the call would start Ray again
-            exchange.end_snapshot.remote()
+        with contextlib.suppress(Lost):
+            server.call(ReplayServer.end_snapshot)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from actors.acting import Acting
-from actors.envs.vector import Envs
-from actors.policies.weights import Weights
-from actors.tensors import to_device
-from tests.bench import Bench, collector_for, plan_for
+from stampede.actors.inference import InferencePolicy
+from stampede.envs.steppers import NativeStepper
+from stampede.policies.weights import Weights
+from stampede.tensors import to_device
+from tests.harness import LocalRun, collector_for, plan_for
 
 
 def weights_for(plan, version=1, env_steps=0, favourite=None):
@@ -48,7 +48,7 @@ def test_random_actions_follow_the_schedule_that_comes_with_the_weights(device, 
     plan = plan_for(env="Constant", device=device, actors__envs=64, actors__chunk=50, algorithm__epsilon=schedule)
     collector = collector_for(plan, capturing)
     for version, (env_steps, epsilon) in enumerate([(0, 1), (600, 0.4), (5000, 0)]):
-        collector.acting.load(weights_for(plan, version, env_steps, favourite=0))
+        collector.inference.load(weights_for(plan, version, env_steps, favourite=0))
         chunk = collector.collect()
         assert chunk.rows["action"].mean() == pytest.approx(epsilon / 2, abs=0.03)
         assert collector.metrics()["epsilon"] == pytest.approx(epsilon)
@@ -64,7 +64,7 @@ def test_the_ladder_gives_each_environment_of_the_run_its_own_epsilon(overlap):
     shares = []
     for index in range(2):
         collector = collector_for(plan, index=index)
-        collector.acting.load(weights_for(plan, favourite=0))
+        collector.inference.load(weights_for(plan, favourite=0))
         shares += (2 * collector.collect().rows["action"].mean(0)).tolist()
     assert sorted(shares) == pytest.approx([1 / 16, 1 / 8, 1 / 4, 1 / 2], abs=0.035)
 
@@ -74,14 +74,14 @@ def test_pushed_weights_decide_what_is_played_also_in_a_restarted_actor(device, 
     for _ in range(2):
         collector = collector_for(plan, capturing)
         for action in (2, 0, 1):
-            collector.acting.load(weights_for(plan, favourite=action))
+            collector.inference.load(weights_for(plan, favourite=action))
             assert set(collector.collect().rows["action"].flat) == {action}
 
 
 def test_stamped_inputs_arrive_intact_while_the_device_is_busy(device, capturing):
     acting = collector_for(
         plan_for(env="Echo", device=device, actors__envs=512, actors__overlap=False), capturing
-    ).acting
+    ).inference
     buffer = {"observation": np.zeros((512, 4), np.float32), "step": np.ones(512, np.int32)}
     stop, load = threading.Event(), torch.randn(2048 if device.type == "cuda" else 64, 2048, device=device)
 
@@ -95,7 +95,7 @@ def test_stamped_inputs_arrive_intact_while_the_device_is_busy(device, capturing
         outputs = []
         for stamp in range(40):
             buffer["observation"][:] = stamp
-            outputs.append(acting.ask(buffer))
+            outputs.append(acting.act(buffer))
     finally:
         stop.set()
         thread.join()
@@ -108,9 +108,9 @@ def test_stamped_inputs_arrive_intact_while_the_device_is_busy(device, capturing
 def test_overlapping_halves_give_whole_chunks_that_the_learner_agrees_with(device, capturing):
     """PPO recomputes each log-prob from the stored frames and memory, so a row in the wrong place shows."""
     settings = {"actors__overlap": True, "env__frame_stack": 3, "model__memory": "gru", "optimizer__lr": 0.01}
-    bench = Bench(plan_for("ppo-cartpole", device=device, **settings), capturing).run(4)
-    assert bench.learner.take_metrics()["log_prob_error"] < 1e-5
-    frames = bench.collectors[0].collect().rows["observation"]
+    run = LocalRun(plan_for("ppo-cartpole", device=device, **settings), capturing).run(4)
+    assert run.metrics["log_prob_error"] < 1e-5
+    frames = run.collectors[0].collect().rows["observation"]
     assert len(np.unique(frames[-1], axis=0)) == 4  # the halves have other seeds
 
 
@@ -130,7 +130,7 @@ def test_stored_memory_is_the_state_before_each_step(memory, preset, device, cap
     plan = plan_for(preset, "Echo", device=device, model__memory=memory, model__memory_size=8, actors__overlap=True)
     collector = collector_for(plan, capturing)
     collector.collect()
-    rows, policy = to_device(collector.collect().rows, device), collector.acting.policy
+    rows, policy = to_device(collector.collect().rows, device), collector.inference.policy
     for t in range(15):
         _, after = policy.exploit({key: rows[key][t] for key in ("observation", "step")}, rows["memory"][t])
         torch.testing.assert_close(after, rows["memory"][t + 1])
@@ -142,13 +142,13 @@ def test_captured_draws_are_fresh_follow_the_distribution_and_carry_their_log_pr
     plan = plan_for(
         "ppo-pendulum", device=device, model__distribution=distribution, actors__envs=256, actors__overlap=False
     )
-    acting = collector_for(plan, capturing).acting
-    seen = {"observation": np.ones((256, 3), np.float32), "step": np.ones(256, np.int32)}
-    calls = [acting.ask(seen)() for _ in range(20)]
+    acting = collector_for(plan, capturing).inference
+    obs = {"observation": np.ones((256, 3), np.float32), "step": np.ones(256, np.int32)}
+    calls = [acting.act(obs)() for _ in range(20)]
     action, log_prob = (
         torch.tensor(np.concatenate([call[key] for call in calls]), device=device) for key in ("action", "log_prob")
     )
-    outputs = acting.policy(to_device(seen, device), None)[0].repeat(20, 1)
+    outputs = acting.policy(to_device(obs, device), None)[0].repeat(20, 1)
     eager = acting.policy.distribution.sample(outputs, None)
 
     assert len(action.unique()) > 5000
@@ -161,7 +161,7 @@ def test_the_agents_of_one_environment_share_its_place_on_the_ladder():
     ladder = {"kind": "ladder", "steps": 0, "base": 0.9, "spread": 100}
     plan = plan_for(env="Relay", actors={"envs": 2, "chunk": 300}, algorithm__epsilon=ladder)
     collector = collector_for(plan)
-    collector.acting.load(weights_for(plan, favourite=0))
+    collector.inference.load(weights_for(plan, favourite=0))
     strays = (collector.collect().rows["action"] != 0).mean(0)
     assert strays.tolist() == pytest.approx([0.6] * 3 + [0] * 3, abs=0.1)
 
@@ -178,8 +178,8 @@ def test_the_stepping_share_is_the_environments_part_of_a_chunk_s_time():
 
     with (
         mock.patch("time.monotonic", lambda: now[0]),
-        mock.patch.object(Envs, "step", lasting(3, Envs.step)),
-        mock.patch.object(Acting, "ask", lasting(1, Acting.ask)),
+        mock.patch.object(NativeStepper, "step", lasting(3, NativeStepper.step)),
+        mock.patch.object(InferencePolicy, "act", lasting(1, InferencePolicy.act)),
     ):
         collector.collect()
     assert collector.metrics()["stepping_share"] == 0.75

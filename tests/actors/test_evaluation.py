@@ -2,9 +2,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from actors.evaluation import EvalConfig, Evaluation
-from tests.bench import assert_same_state, plan_for, state_of
+from stampede.actors.evaluation import EvalConfig, Evaluation
 from tests.envs import Echo
+from tests.harness import assert_same_state, plan_for, state_of
 
 
 def evaluation_of(plan, **config):

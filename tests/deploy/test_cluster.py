@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.containers import Project, can_contain
-from tests.end_to_end.commands import ROOT, Commands, needs_ray_start
+from tests.end_to_end.commands import ROOT, Commands, add_namesakes, needs_ray_start
 
 # Without periodic checkpoints, the only one is that of the stop.
 ENDLESS = "run.steps=null run.target_return=null run.log_seconds=0.5 checkpoint.every_seconds=1e6"
@@ -123,7 +123,8 @@ def a_wrong_token_is_refused(jobs):
 
 
 def a_stopped_job_resumes_and_succeeds(jobs, run):
-    submitted = jobs.submit("stopped", f"{ENDLESS} {SMALL}")
+    settings = f"{ENDLESS} {SMALL} {add_namesakes(jobs.folder)}"
+    submitted = jobs.submit("stopped", settings)
     run.wait_until(submitted, lambda: run.column("updates")[-1], seconds=240)
     assert ended(jobs.start("ray job stop stopped"))[0] == 0
     _, output = ended(submitted)
@@ -131,7 +132,7 @@ def a_stopped_job_resumes_and_succeeds(jobs, run):
     stopped = run.summary
 
     limit = f"run.resume=true run.updates={stopped['updates'] + 20}"
-    status, output = ended(jobs.submit("resumed", f"{ENDLESS} {SMALL} {limit}"))
+    status, output = ended(jobs.submit("resumed", f"{settings} {limit}"))
     assert status == 0 and "Job 'resumed' succeeded" in output, output
     assert f"Resuming at {stopped['env_steps']:,} steps and {stopped['updates']:,} updates" in output
     assert "The replay table is back" in output

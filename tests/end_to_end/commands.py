@@ -1,4 +1,4 @@
-"""Running Stampede as a user does: in another process, on real Ray and real offline wandb."""
+"""Running Stampede as a user does: in another process, with real offline wandb, and on real Ray unless it says otherwise."""
 
 import contextlib
 import json
@@ -13,8 +13,33 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
-STAMPEDE = [sys.executable, "-m", "service"]
+STAMPEDE = [sys.executable, "-m", "stampede"]
 needs_ray_start = pytest.mark.skipif(" " in sys.executable, reason="`ray start` fails if Python's path has a space")
+
+LOCAL = "run.backend=local"
+
+
+def add_namesakes(folder):
+    """Gives a project a `service` package, an `actors` folder and a `learner.py`, and an environment that needs them."""
+    files = {
+        "service/__init__.py": "",
+        "service/api.py": "PRICE = 1",
+        "actors/collector.py": "COUNT = 2",
+        "learner.py": "RATE = 3",
+        "namesakes.py": (
+            "import gymnasium, learner\n"
+            "from actors import collector\n"
+            "from service.api import PRICE\n"
+            "class Checked(gymnasium.Wrapper):\n"
+            "    def __init__(self, env):\n"
+            "        assert (PRICE, collector.COUNT, learner.RATE) == (1, 2, 3)\n"
+            "        super().__init__(env)\n"
+        ),
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    return "env.wrappers=[namesakes:Checked]"
 
 
 class Commands:

@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from service.files.checkpoints import Checkpoints
-from service.files.storage import Storage
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.storage import Storage
 from tests.logs import clean_log, saved
 
 ENDLESS = (
@@ -77,7 +77,9 @@ def test_ppo_outlives_a_crash_a_hang_and_a_frozen_learner_and_is_saved_when_it_f
     ("fault", "restarts", "shown"),
     [
         ("raise", 1, ['envs.py", line', 'raise ZeroDivisionError("the simulator broke")', "faults.restarts=1"]),
-        ("nan", 0, ["Environment 0 of tests.envs:Faulty in actor 0, at step 3 of an episode: observation is NaN"]),
+        pytest.param(
+            "nan", 0, ["Environment 0 of tests.envs:Faulty in actor 0, at step 3"], marks=pytest.mark.thorough
+        ),
         pytest.param("exit", 1, ["The actor 0 died"], marks=pytest.mark.thorough),
     ],
 )

@@ -3,16 +3,20 @@ import sys
 
 import pytest
 
-from tests.end_to_end.commands import ROOT
+from tests.end_to_end.commands import ROOT, add_namesakes
 
 
-@pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
-def test_an_installed_copy_trains_the_maze_example_for_a_time(form, commands, tmp_path):
+@pytest.mark.parametrize(
+    "form", ["wheel", *(pytest.param(form, marks=pytest.mark.thorough) for form in ("sdist", "git"))]
+)
+def test_an_installed_copy_trains_the_maze_example_beside_packages_of_the_old_names(form, commands, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info"))
-    if form == "wheel":
+    shutil.copytree(
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info")
+    )
+    if form != "git":  # the wheel is built from the sdist
         commands.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])
-        (package,) = tmp_path.glob("*.whl")
+        (package,) = tmp_path.glob("*.whl" if form == "wheel" else "*.tar.gz")
     else:
         for words in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
             commands.run(["git", "-C", source, *words.split()])
@@ -23,11 +27,15 @@ def test_an_installed_copy_trains_the_maze_example_for_a_time(form, commands, tm
 
     commands.environment["PYTHONPATH"] = str(site)
     assert str(site) in commands.run([sys.executable, "-c", "import service.cli; print(service.cli.__file__)"])
+    old = {
+        str(path.relative_to(site)) for name in ("actors", "learner", "service") for path in site.glob(f"{name}/*.py")
+    }
+    assert old == {"actors/__init__.py", "learner/__init__.py", "service/__init__.py", "service/__main__.py"}
     stampede = site / "bin" / "stampede"
-    assert "dqn-cartpole" in commands.run([stampede, "presets"])
+    assert "dqn-cartpole" in commands.run([sys.executable, "-m", "service", "presets"])
 
     shutil.copytree(ROOT / "examples" / "maze", commands.folder, dirs_exist_ok=True)
-    commands.run([stampede, "train", "maze.yaml", "run.seconds=3", "eval.episodes=10"])
+    commands.run([stampede, "train", "maze.yaml", "run.seconds=2", "eval.episodes=10", add_namesakes(commands.folder)])
     (commands.run_dir,) = tmp_path.glob("runs/maze-*")
     assert commands.summary["reason"] == "run.seconds"
     assert commands.summary["updates"] > 0

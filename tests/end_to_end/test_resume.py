@@ -6,9 +6,9 @@ import numpy as np
 import psutil
 import pytest
 
-from service.files.checkpoints import Checkpoints
-from service.files.storage import Storage
-from tests.end_to_end.commands import STAMPEDE, marked_processes
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.storage import Storage
+from tests.end_to_end.commands import LOCAL, STAMPEDE, marked_processes
 from tests.wandb_files import wandb_history, wandb_records
 
 ENDLESS = "run.steps=null run.target_return=null run.log_seconds=0.5 eval.episodes=1"
@@ -19,7 +19,7 @@ def newest(run):
     return saved.counters, saved.weights.arrays | saved.state
 
 
-def test_a_run_goes_on_after_ctrl_c_and_after_sigkill_with_a_damaged_checkpoint(commands):
+def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_with_a_damaged_checkpoint(commands):
     process = commands.start(commands.train_command(f"dqn-cartpole {ENDLESS} actors.count=2"))
     commands.wait_for_more(process)
     assert len(marked_processes(commands.mark)) > 6  # so the check for leftovers can see them
@@ -30,7 +30,9 @@ def test_a_run_goes_on_after_ctrl_c_and_after_sigkill_with_a_damaged_checkpoint(
     assert (stopped["status"], stopped["reason"]) == ("stopped", "SIGINT")
     assert newest(commands.run_dir)[0][:2] == (stopped["env_steps"], stopped["updates"])
 
-    process = commands.start([*STAMPEDE, "resume", commands.run_dir, "actors.count=1", "checkpoint.every_seconds=0.5"])
+    process = commands.start(
+        [*STAMPEDE, "resume", commands.run_dir, "actors.count=1", "checkpoint.every_seconds=0.5", LOCAL]
+    )
     commands.wait_until(process, (commands.run_dir / "checkpoints" / "learner-000004.safetensors").exists)
     everything = marked_processes(commands.mark)
     for doomed in everything:
@@ -47,7 +49,7 @@ def test_a_run_goes_on_after_ctrl_c_and_after_sigkill_with_a_damaged_checkpoint(
 
     os.truncate(max(commands.run_dir.glob("checkpoints/learner-*.safetensors")), 1000)
     goal = rows[-1]["updates"] + 50
-    output = commands.resume(f"run.updates={goal}")
+    output = commands.resume(f"run.updates={goal} run.backend=ray")
     assert "is damaged" in output and "Falling back" in output
     assert (commands.summary["status"], commands.summary["updates"]) == ("finished", goal)
     assert len({record.run.run_id for record in wandb_records(commands.run_dir) if record.HasField("run")}) == 1
@@ -56,13 +58,19 @@ def test_a_run_goes_on_after_ctrl_c_and_after_sigkill_with_a_damaged_checkpoint(
 
 @pytest.mark.parametrize(
     "words",
-    ["ppo-cartpole algorithm.max_lag=1", pytest.param("dqn-cartpole replay.mirror=false", marks=pytest.mark.thorough)],
+    [
+        "dqn-cartpole",
+        *(
+            pytest.param(words, marks=pytest.mark.thorough)
+            for words in ("ppo-cartpole algorithm.max_lag=1", "dqn-cartpole replay.mirror=false")
+        ),
+    ],
 )
-def test_two_runs_in_lockstep_end_with_identical_weights(commands, words):
+def test_in_lockstep_both_backends_end_with_identical_weights(commands, words):
     ends = []
-    for name in ("first", "second"):
-        commands.run_dir = commands.folder / name
-        commands.train(f"{words} {ENDLESS} run.lockstep=true actors.count=2 run.steps=9000")
+    for backend in ("ray", "local"):
+        commands.run_dir = commands.folder / backend
+        commands.train(f"{words} {ENDLESS} run.backend={backend} run.lockstep=true actors.count=2 run.steps=9000")
         ends.append(newest(commands.run_dir))
     assert ends[0][0][:2] == ends[1][0][:2] > (9000, 100)
     np.testing.assert_equal(ends[0][1], ends[1][1])
@@ -70,11 +78,11 @@ def test_two_runs_in_lockstep_end_with_identical_weights(commands, words):
 
 THROUGH_A_URI = """
 import fsspec
-from service.api import resume, train
+from stampede import resume, train
 
 # Updates set no schedule here, so that both budgets of updates give the same learning rates.
 settings = {"run.lockstep": True, "actors.count": 2, "run.steps": 8000, "run.target_return": None}
-settings |= {"optimizer.lr_end": None, "replay.beta_end": 0.4, "eval.episodes": 1}
+settings |= {"optimizer.lr_end": None, "replay.beta_end": 0.4, "eval.episodes": 1, "run.backend": "local"}
 train("dqn-cartpole", settings | {"run.updates": 101, "run.dir": "whole"})
 train("dqn-cartpole", settings | {"run.updates": 100, "run.dir": "memory://parts"})
 resume("memory://parts", {"run.updates": 101})

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from service.dashboard.workspace import SECTIONS
-from tests.end_to_end.commands import ROOT, needs_ray_start
+from stampede.service.dashboard.workspace import SECTIONS
+from tests.end_to_end.commands import LOCAL, ROOT, add_namesakes, needs_ray_start
 from tests.wandb_files import wandb_history, wandb_summary
 
 
@@ -59,7 +59,7 @@ def test_ppo_with_lag_reaches_its_target(commands):
 
 def test_a_team_learns_with_lag_and_resumes_to_its_target_with_its_agents_in_another_order(commands):
     words = "env.factory=tests.envs:Relay model.agents=separate actors.envs=4 learner.batch_size=128"
-    commands.train(f"mappo-spread {words} run.steps=8000 run.log_seconds=0.2 eval.every_seconds=2")
+    commands.train(f"mappo-spread {LOCAL} {words} run.steps=8000 run.log_seconds=0.2 eval.every_seconds=2")
     assert 0 < max(commands.column("learner/policy_lag")) <= 1
 
     earlier, frozen = len(commands.rows), "optimizer.lr=1e-9 actors.count=1"
@@ -79,7 +79,8 @@ def test_served_batches_on_a_cluster_that_was_already_running(commands, ray_head
     shutil.copytree(ROOT / "examples" / "warehouse", commands.folder, dirs_exist_ok=True)
     large = "model.hidden=[600,600] run.log_seconds=0.2"  # so that weights travel by reference
     brief = "run.steps=null run.updates=70 actors.envs=16 replay.slack=512"  # actors must come back for more
-    output = commands.train(f"warehouse.yaml replay.mirror=false {brief} {large}", **ray_head)
+    namesakes = add_namesakes(commands.folder)
+    output = commands.train(f"warehouse.yaml replay.mirror=false {brief} {large} {namesakes}", **ray_head)
     assert commands.column("actors/weight_version")[-1] > 0
     assert "batches that the replay actor serves" in output
     assert (commands.summary["reason"], commands.summary["updates"]) == ("run.updates", 70)
@@ -99,9 +100,12 @@ def test_an_address_without_a_cluster_is_refused(commands):
         assert "Connection refused" in commands.train("dqn-cartpole", status=2, **joining)
 
 
-def test_the_python_example_trains_and_its_policy_opens_without_ray(commands):
-    shutil.copytree(ROOT / "examples" / "warehouse", commands.folder, dirs_exist_ok=True)
+@pytest.mark.parametrize("example", ["examples/warehouse", "tests/fixtures/released-examples"])
+def test_the_python_example_trains_and_its_policy_opens_without_ray(commands, example):
+    shutil.copytree(ROOT / example, commands.folder, dirs_exist_ok=True)
+    settings = commands.folder / "warehouse.yaml"
+    settings.write_text(settings.read_text() + "  backend: local\n")
     assert "Shipped" in commands.run([sys.executable, "train_and_play.py", "3000"])
     (run,) = (commands.folder / "runs").iterdir()
-    script = "import sys; from service.api import load_policy; load_policy(sys.argv[1]); print('ray' in sys.modules)"
+    script = "import sys; from stampede import load_policy; load_policy(sys.argv[1]); print('ray' in sys.modules)"
     assert commands.run([sys.executable, "-c", script, run]) == "False\n"

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from service.config.load import load_config
-from service.dashboard.workspace import SECTIONS
+from stampede.service.config.load import load_config
+from stampede.service.dashboard.workspace import SECTIONS
 from tests.end_to_end.commands import ROOT, STAMPEDE
 from tests.wandb_server import serving
 
@@ -34,7 +34,10 @@ def test_an_agent_of_the_example_sweep_trains_with_its_values_and_reports_its_me
     commands.run([*WANDB, "sweep", "--project", "stampede", ROOT / "examples" / "sweep.yaml"])
     sweep = yaml.safe_load(server.heard["upsertSweep"]["config"])
     values = {key: choice.get("min") or choice["values"][-1] for key, choice in sweep["parameters"].items()}
-    arguments = {key: {"value": value} for key, value in (values | {"run.updates": 10, "eval.episodes": 1}).items()}
+    arguments = {
+        key: {"value": value}
+        for key, value in (values | {"run.updates": 10, "eval.episodes": 1, "run.backend": "local"}).items()
+    }
     server.agent_commands.append({"type": "run", "run_id": "trial1", "program": "", "args": arguments})
     commands.run([*WANDB, "agent", "--count", "1", "me/stampede/sweep1"])
 

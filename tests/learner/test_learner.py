@@ -6,12 +6,14 @@ import warnings
 import pytest
 import torch
 
-from actors.capture.graph import Speedups
-from actors.errors import RunFailure
-from actors.replay.store import Delivery
-from learner.budget import Budget
-from learner.feeds import slices
-from tests.bench import Bench, assert_same_state, plan_for, state_of
+from stampede.actors.replay_server import Published
+from stampede.capture.graph import Speedups
+from stampede.errors import BadInput, RunFailure
+from stampede.learner.accumulator import MOST_METRICS, MetricAccumulator
+from stampede.learner.budget import Budget
+from stampede.learner.iterators import slices
+from stampede.replay.messages import Idle, NewSteps
+from tests.harness import LocalRun, assert_same_state, plan_for, state_of
 
 PLAIN = Speedups("learner")
 KINDS = {
@@ -48,16 +50,16 @@ def plan_of(kind, device, **more):
 @pytest.mark.parametrize("kind", KINDS)
 def test_captured_updates_equal_eager_ones_from_the_very_start(kind, device, capturing):
     plan = plan_of(kind, device)
-    eager, captured = Bench(plan, PLAIN), Bench(plan, capturing).learner
+    eager, captured = LocalRun(plan, PLAIN), LocalRun(plan, capturing).learner
     assert_same_state(state_of(captured.state), state_of(eager.learner.state))  # no warm-up call was an update
     assert captured.algorithm.optimizer.steps == 0
     for seed in range(3):
         eager.collect()
-        delivery = eager.store.take() or Delivery(0)
+        message = eager.store.take() or Idle(0)
         for learner in (eager.learner, captured):
             torch.manual_seed(seed)
-            learner.learn(delivery)
-        eager.weights = eager.learner.publish()
+            learner.learn(message)
+        eager.server.publish(Published(eager.learner.version + 1, eager.learner.publish()), {})
     assert captured.updates >= 20
     assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
 
@@ -66,7 +68,7 @@ def test_captured_updates_equal_eager_ones_from_the_very_start(kind, device, cap
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiled_and_captured_roles_pass_their_audits_and_train(kind):
     torch.compiler.reset()
-    learner = Bench(plan_of(kind, "cuda")).run(4).learner
+    learner = LocalRun(plan_of(kind, "cuda")).run(4).learner
     assert learner.algorithm.optimizer.steps >= 20
     assert learner.skipped == 0
 
@@ -75,13 +77,13 @@ def test_compiled_and_captured_roles_pass_their_audits_and_train(kind):
 @pytest.mark.parametrize("preset", ["dqn-atari", "ppo-atari"])
 def test_pixels_in_bf16_pass_their_audits_and_train(preset):
     torch.compiler.reset()
-    learner = Bench(plan_for(preset, device="cuda")).run(4).learner
+    learner = LocalRun(plan_for(preset, device="cuda")).run(4).learner
     assert learner.algorithm.optimizer.steps == learner.updates > 20
 
 
 @pytest.mark.parametrize("tf32", [False, True])
 def test_tf32_holds_in_an_update_on_a_gpu_and_nowhere_else(tf32, device, monkeypatch):
-    learner = Bench(plan_for(device=device, learner__tf32=tf32), PLAIN).learner
+    learner = LocalRun(plan_for(device=device, learner__tf32=tf32), PLAIN).learner
     monkeypatch.setattr(learner.algorithm, "update", lambda _: torch.get_float32_matmul_precision())
     assert learner.update({}) == ("high" if tf32 and device.type == "cuda" else "highest")
     assert torch.get_float32_matmul_precision() == "highest"
@@ -90,34 +92,34 @@ def test_tf32_holds_in_an_update_on_a_gpu_and_nowhere_else(tf32, device, monkeyp
 @pytest.mark.parametrize(("where", "given", "used"), [("cpu", None, 32), ("cuda", None, 256), ("cuda", 64, 64)])
 def test_blocks_and_publications_suit_the_device_unless_set(where, given, used):
     plan = plan_for(device=where, learner__publish_every=given).learner
-    assert plan.config.updates_per_version == plan.experience.block == used
+    assert plan.config.updates_per_version == plan.experience.table.block == used
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["dqn", "ppo-normal"])
 def test_a_block_of_updates_reads_the_device_once(kind, monkeypatch):
-    bench = Bench(plan_of(kind, "cuda", learner__compile=False, actors__compile=False)).run(2)
-    bench.collect()
-    updates = bench.learner.feed.load(bench.store.take())
-    monkeypatch.setattr(bench.learner.feed, "load", lambda _: updates)
+    run = LocalRun(plan_of(kind, "cuda", learner__compile=False, actors__compile=False)).run(2)
+    run.collect()
+    updates = run.learner.iterator.load(run.store.take())
+    monkeypatch.setattr(run.learner.iterator, "load", lambda _: updates)
     waits, wait = [], torch.cuda.Event.synchronize
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")  # of every other way to wait
-        bench.learner.learn(Delivery(100))
+        run.learner.learn(NewSteps(100, updates))
         torch.cuda.set_sync_debug_mode("default")
     assert updates > 1
     assert len(waits) + sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
 def one_update(learner, env_steps=0):
-    learner.learn(Delivery(env_steps, updates=1))
+    learner.learn(NewSteps(env_steps, updates=1))
     return learner.take_metrics()
 
 
 def test_schedules_move_after_capture(device, capturing):
     plan = plan_for(device=device, run__steps=1000, optimizer__lr=1e-3, optimizer__lr_end=0, replay__beta=0)
-    learner = Bench(plan, capturing).run(2).learner
+    learner = LocalRun(plan, capturing).run(2).learner
     learner.take_metrics()
     assert one_update(learner, 250)["lr"] == pytest.approx(7.5e-4)
     assert one_update(learner, 0)["importance"] == 1
@@ -129,7 +131,7 @@ def test_schedules_move_after_capture(device, capturing):
 def test_the_hard_target_is_copied_every_so_many_updates_after_capture(device, capturing):
     encoder = "tests.envs:RegularisedEncoder"
     learner = (
-        Bench(plan_for(device=device, algorithm__target_every=3, model__encoder=encoder), capturing).run(2).learner
+        LocalRun(plan_for(device=device, algorithm__target_every=3, model__encoder=encoder), capturing).run(2).learner
     )
     for _ in range(7):
         before = state_of(learner.algorithm.target.network)
@@ -139,7 +141,7 @@ def test_the_hard_target_is_copied_every_so_many_updates_after_capture(device, c
 
 
 def test_the_soft_target_moves_its_share_with_each_update(device, capturing):
-    learner = Bench(plan_of("dqn-served", device, replay__mirror=True), capturing).run(2).learner
+    learner = LocalRun(plan_of("dqn-served", device, replay__mirror=True), capturing).run(2).learner
     before = state_of(learner.algorithm.target.network)
     one_update(learner)
     expected = {name: 0.9 * before[name] + 0.1 * value for name, value in state_of(learner.policy.network).items()}
@@ -147,14 +149,14 @@ def test_the_soft_target_moves_its_share_with_each_update(device, capturing):
 
 
 def test_non_finite_updates_are_skipped_and_counted_and_a_streak_stops_the_run(device, capturing):
-    learner = Bench(plan_of("dqn", device, learner__max_skipped=5), capturing).run(2).learner
-    rewards = learner.feed.sampler.table.columns["reward"]
+    learner = LocalRun(plan_of("dqn", device, learner__max_skipped=5), capturing).run(2).learner
+    rewards = learner.iterator.sampler.table.columns["reward"]
     for _ in range(2):  # a sound update ends a streak
         one_update(learner)
-        before = state_of(learner.algorithm), state_of(learner.feed)
+        before = state_of(learner.algorithm), state_of(learner.iterator)
         rewards.fill_(torch.nan)
-        learner.learn(Delivery(0, updates=4))
-        assert_same_state((state_of(learner.algorithm), state_of(learner.feed)), before)
+        learner.learn(NewSteps(0, updates=4))
+        assert_same_state((state_of(learner.algorithm), state_of(learner.iterator)), before)
         rewards.fill_(1)
     assert learner.skipped == 8
     rewards.fill_(torch.nan)
@@ -164,29 +166,29 @@ def test_non_finite_updates_are_skipped_and_counted_and_a_streak_stops_the_run(d
 
 def test_the_mirror_equals_the_record_once_priorities_are_returned(device, monkeypatch):
     monkeypatch.setattr(slices, "_FEEDBACK_SECONDS", 0)
-    bench = Bench(plan_for(device=device, actors__count=2, replay__capacity=400), PLAIN).run(8)
-    mirror, record = bench.learner.feed.sampler, bench.store.sampler
+    run = LocalRun(plan_for(device=device, actors__count=2, replay__capacity=400), PLAIN).run(8)
+    mirror, record = run.learner.iterator.sampler, run.store.sampler
     assert len(record.tree.leaves.unique()) > 100
     torch.testing.assert_close(mirror.table.columns, record.table.columns, check_device=False, rtol=0, atol=0)
     torch.testing.assert_close(mirror.tree.leaves, record.tree.leaves, check_device=False)
 
 
 def test_served_batches_each_get_an_update_and_return_their_own_errors(device, capturing):
-    bench = Bench(plan_for(device=device, replay__mirror=False, optimizer__lr=1e-12, optimizer__lr_end=0), capturing)
-    bench.collect()
-    bench.collect()
-    delivery = bench.store.take()
-    bench.learner.learn(delivery)
-    feedback = bench.learner.feed.feedback()
-    batch = {key: torch.tensor(value, device=device).flatten(0, 1) for key, value in delivery.batches.items()}
-    errors = bench.learner.algorithm.loss(batch | {"weight": batch["priority"]})[1]
-    assert delivery.updates > 5
+    run = LocalRun(plan_for(device=device, replay__mirror=False, optimizer__lr=1e-12, optimizer__lr_end=0), capturing)
+    run.collect()
+    run.collect()
+    message = run.store.take()
+    run.learner.learn(message)
+    feedback = run.learner.iterator.feedback()
+    batch = {key: torch.tensor(value, device=device).flatten(0, 1) for key, value in message.batches.items()}
+    errors = run.learner.algorithm.loss(batch | {"weight": batch["priority"]})[1]
+    assert message.updates > 5
     assert feedback["id"].tolist() == batch["id"].tolist()
     assert feedback["error"].tolist() == pytest.approx(errors.tolist(), abs=1e-4)
 
 
 def test_the_update_budget_is_exact():
-    learner = Bench(plan_for(run__updates=23)).run(4).learner
+    learner = LocalRun(plan_for(run__updates=23)).run(4).learner
     assert (learner.updates, int(learner.algorithm.optimizer.steps), learner.finished) == (23, 23, True)
 
 
@@ -195,3 +197,12 @@ def test_progress_follows_the_nearest_limit_and_time_only_if_it_is_the_only_one(
     assert budget.progress(steps=20, updates=5, seconds=9) == 0.5
     assert dataclasses.replace(budget, steps=None, updates=None).progress(20, 5, 0.25) == 0.25
     assert Budget().progress(20, 5, 9) == 0
+
+
+def test_every_metric_is_summed_and_too_many_are_refused():
+    accumulator, finite = MetricAccumulator(torch.device("cpu")), torch.tensor(True)
+    metrics = {f"metric {number}": torch.tensor(float(number)) for number in range(MOST_METRICS)}
+    accumulator.add(metrics, finite)
+    assert list(accumulator.take({}).sums.values()) == list(range(MOST_METRICS))
+    with pytest.raises(BadInput, match=f"at most {MOST_METRICS} metrics"):
+        accumulator.add(metrics | {"one more": torch.tensor(1.0)}, finite)

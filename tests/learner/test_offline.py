@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from actors.capture.graph import Speedups
-from actors.errors import BadInput
-from tests.bench import Bench, assert_same_state, plan_for, state_of
+from stampede.capture.graph import Speedups
+from stampede.errors import BadInput
+from tests.harness import LocalRun, assert_same_state, plan_for, state_of
 from tests.logs import clean_log, saved
 
 
@@ -21,43 +21,43 @@ def blended(path, device, **overrides):
 
 @pytest.mark.parametrize("mirror", [True, False])
 def test_actors_wait_for_the_offline_updates_and_then_each_batch_has_its_share(path, mirror, device, capturing):
-    bench = Bench(blended(path, device, replay__mirror=mirror), capturing)
-    assert not bench.store.admits(0, 0, spent=False)
-    bench.learn()
-    assert (bench.learner.updates, bench.learner.take_metrics()["dataset_share"]) == (40, 1)
-    assert bench.store.admits(0, 0, spent=False)
+    run = LocalRun(blended(path, device, replay__mirror=mirror), capturing)
+    assert not run.store.admits(0, 0, spent=False)
+    run.learn()
+    assert (run.learner.updates, run.metrics["dataset_share"]) == (40, 1)
+    assert run.store.admits(0, 0, spent=False)
 
-    bench.run(3)
-    assert bench.learner.updates == 40 + (3 * 64 - 50) * 4 // 16
-    assert bench.learner.take_metrics()["dataset_share"] == 0.25
-    bench.collect()
-    bench.learner.feed.load(bench.store.take())
-    batch = bench.learner.feed.draw()
+    run.run(3)
+    assert run.learner.updates == 40 + (3 * 64 - 50) * 4 // 16
+    assert run.metrics["dataset_share"] == 0.25
+    run.collect()
+    run.learner.iterator.load(run.store.take())
+    batch = run.learner.iterator.draw()
     logged = batch["observation"][:, 0, 1] == 7  # the dataset's constant column, which Pendulum cannot show
     assert logged.tolist() == [True] * 4 + [False] * 12
     assert (batch["weight"][logged] == 1).all()
-    assert (bench.learner.skipped, batch["weight"].min() < 1) == (0, True)
+    assert (run.learner.skipped, batch["weight"].min() < 1) == (0, True)
 
 
 def test_played_steps_never_push_the_dataset_out(path):
-    bench = Bench(blended(path, "cpu", replay__capacity=100))
-    bench.learn()
-    before = bench.learner.feed.blend.dataset.table.columns["observation"].clone()
-    bench.run(4)
-    assert torch.equal(bench.learner.feed.blend.dataset.table.columns["observation"], before)
-    assert bench.learner.feed.blend.dataset.tree.leaves.sum() == 50  # all of it, and still uniformly
+    run = LocalRun(blended(path, "cpu", replay__capacity=100))
+    run.learn()
+    before = run.learner.iterator.mixed.dataset.table.columns["observation"].clone()
+    run.run(4)
+    assert torch.equal(run.learner.iterator.mixed.dataset.table.columns["observation"], before)
+    assert run.learner.iterator.mixed.dataset.tree.leaves.sum() == 50  # all of it, and still uniformly
 
 
 def test_captured_offline_updates_equal_eager_ones(path, device, capturing):
     plan = plan_for(
         "cql-pendulum", device=device, dataset__path=path, algorithm__gap_threshold=1, algorithm__cloning_updates=9
     )
-    eager, captured = Bench(plan, Speedups("learner")), Bench(plan, capturing).learner
+    eager, captured = LocalRun(plan, Speedups("learner")), LocalRun(plan, capturing).learner
     for _ in range(3):  # the dataset's index and rows, then a block
-        delivery = eager.store.take()
+        message = eager.store.take()
         for learner in (eager.learner, captured):
             torch.manual_seed(1)
-            learner.learn(delivery)
+            learner.learn(message)
     assert captured.algorithm.optimizer.steps == 32
     assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
 
@@ -70,9 +70,9 @@ def test_schedules_follow_the_time_in_an_offline_run_that_only_time_ends(path):
 @pytest.mark.gpu
 def test_compiled_offline_and_online_updates_pass_the_audit_and_train(path):
     torch.compiler.reset()
-    bench = Bench(blended(path, "cuda"))
-    bench.learn()
-    assert bench.run(2).learner.algorithm.optimizer.steps > 40
+    run = LocalRun(blended(path, "cuda"))
+    run.learn()
+    assert run.run(2).learner.algorithm.optimizer.steps > 40
 
 
 def test_the_penalty_keeps_the_policy_on_the_datas_action(tmp_path):
@@ -86,11 +86,11 @@ def test_the_penalty_keeps_the_policy_on_the_datas_action(tmp_path):
     played = []
     for penalty in (0, 1):
         settings = {"run__updates": 200, "optimizer__lr": 0.01, "algorithm__dueling": False}
-        bench = Bench(
+        run = LocalRun(
             plan_for("cql-cartpole", dataset__path=saved(tmp_path, log), algorithm__penalty=penalty, **settings)
         )
-        bench.learn()
-        played += bench.learner.policy.exploit({"observation": torch.zeros(1, 4), "step": torch.ones(1)}, None)[
+        run.learn()
+        played += run.learner.policy.exploit({"observation": torch.zeros(1, 4), "step": torch.ones(1)}, None)[
             0
         ].tolist()
     assert played == [0, 1]

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch import nn
 
-from actors.errors import BadInput
-from actors.replay.snapshot import is_index
-from service.files.checkpoints import Checkpoints
-from service.files.storage import Storage
-from service.task import inspect_task
-from tests.bench import Bench, assert_same_state, plan_for, state_of
+from stampede.errors import BadInput
+from stampede.replay.snapshot import is_index
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.storage import Storage
+from stampede.service.task import inspect_task
 from tests.envs import SPACES, Relay
+from tests.harness import LocalRun, assert_same_state, plan_for, state_of
 from tests.logs import clean_log, saved
 
 KINDS = {
@@ -32,34 +33,32 @@ def plan_of(kind, device, folder, **overrides):
     return plan_for(preset, device=device, **settings | data | overrides)
 
 
-def through_files(bench, folder):
+def through_files(run, folder):
     checkpoints = Checkpoints(Storage(folder), keep=2, say=print)
-    if feedback := bench.learner.feed.feedback(everything=True):
-        bench.store.give_back(feedback)
-    checkpoints.write_learner(bench.learner.save())
-    checkpoints.write_replay(bench.store.snapshot())
+    checkpoints.write_learner(run.save())
+    checkpoints.write_replay(run.store.snapshot())
     return checkpoints.read_learner(), list(checkpoints.read_replay())
 
 
-def go_on(bench, chunk):
-    bench.store.insert(dataclasses.replace(chunk, version=bench.weights.version))
-    bench.learn()
+def go_on(run, chunk):
+    run.store.insert(dataclasses.replace(chunk, version=run.weights.version))
+    run.learn()
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_updates_after_a_resume_equal_uninterrupted_ones(kind, device, capturing, tmp_path):
     plan = plan_of(kind, device, tmp_path)
-    whole = Bench(plan, capturing)
+    whole = LocalRun(plan, capturing)
     whole.learn()
     whole.run(3)
     collector = whole.collectors[0]
     collector.start_over()  # as episodes do when a run resumes
-    collector.acting.load(whole.weights)
+    collector.inference.load(whole.weights)
     chunk, before = collector.collect(), whole.learner.updates
     learner, pieces = through_files(whole, tmp_path)
     go_on(whole, chunk)
 
-    resumed = Bench(plan, capturing, learner, pieces)
+    resumed = LocalRun(plan, capturing, learner, pieces)
     go_on(resumed, chunk)
     assert resumed.learner.counters[:3] == whole.learner.counters[:3]
     assert resumed.learner.updates > before
@@ -69,35 +68,35 @@ def test_updates_after_a_resume_equal_uninterrupted_ones(kind, device, capturing
 
 def test_a_learner_that_comes_back_finds_the_table_intact_and_makes_up_its_lost_updates(device, capturing, tmp_path):
     plan = plan_of("dqn", device, tmp_path)
-    bench = Bench(plan, capturing).run(2)
-    learner, _ = through_files(bench, tmp_path)
-    reached = bench.run(3).learner.counters
+    run = LocalRun(plan, capturing).run(2)
+    learner, _ = through_files(run, tmp_path)
+    reached = run.run(3).learner.counters
 
-    bench.learner = Bench(plan, capturing, learner).learner
-    bench.store.serve(bench.learner.standing)
-    bench.learn()
-    assert bench.learner.counters[:2] == reached[:2]
-    mirror, record = bench.learner.feed.sampler, bench.store.sampler
+    run.checkpoints.saved = learner
+    run.replace(run.group.learner)
+    run.learn()
+    assert run.learner.counters[:2] == reached[:2]
+    mirror, record = run.learner.iterator.sampler, run.store.sampler
     rows = record.table.size()
     assert_same_state(*({key: t[:rows].cpu() for key, t in s.table.columns.items()} for s in (mirror, record)))
 
 
 def test_actors_play_the_weights_of_the_checkpoint(device, capturing, tmp_path):
     plan = plan_for("dqn-cartpole", "Echo", device=device, algorithm__epsilon__steps=0, algorithm__epsilon__end=0)
-    first = Bench(plan, capturing)
+    first = LocalRun(plan, capturing)
     with torch.no_grad():
         first.learner.policy.network.head.bias[1 + 2] = 1000
-    resumed = Bench(plan, capturing, through_files(first, tmp_path)[0])
-    resumed.collectors[0].acting.load(resumed.weights)
+    resumed = LocalRun(plan, capturing, through_files(first, tmp_path)[0])
+    resumed.collect()
     assert (resumed.collectors[0].collect().rows["action"] == 2).all()
 
 
 @pytest.mark.parametrize("kind", ["dqn", "ppo", "cql"])
 def test_a_checkpoint_goes_on_with_other_actors_on_a_cpu(kind, device, capturing, tmp_path):
-    first = Bench(plan_of(kind, device, tmp_path), capturing)
+    first = LocalRun(plan_of(kind, device, tmp_path), capturing)
     first.learn()
     learner, pieces = through_files(first.run(3), tmp_path)
-    second = Bench(plan_of(kind, "cpu", tmp_path, actors__count=3), None, learner, pieces)
+    second = LocalRun(plan_of(kind, "cpu", tmp_path, actors__count=3), None, learner, pieces)
     expected = {name: tensor.cpu() for name, tensor in state_of(first.learner.algorithm).items()}
     assert_same_state(state_of(second.learner.algorithm), expected)
     if kind != "ppo":
@@ -107,35 +106,34 @@ def test_a_checkpoint_goes_on_with_other_actors_on_a_cpu(kind, device, capturing
 
 @pytest.mark.parametrize(("batch_size", "table_is_kept"), [(16, True), (8, True), (16, False)])
 def test_the_logged_replay_ratio_is_right_after_a_resume(batch_size, table_is_kept, tmp_path):
-    bench = Bench(plan_for()).run(5)
-    bench.collect()
-    bench.learner.env_steps = bench.store.env_steps  # for which it is still owed updates
-    learner, pieces = through_files(bench, tmp_path)
-    resumed = Bench(plan_for(learner__batch_size=batch_size), None, learner, pieces * table_is_kept).run(5)
+    run = LocalRun(plan_for()).run(5)
+    run.collect()
+    run.learner.env_steps = run.store.env_steps  # for which it is still owed updates
+    learner, pieces = through_files(run, tmp_path)
+    resumed = LocalRun(plan_for(learner__batch_size=batch_size), None, learner, pieces * table_is_kept).run(5)
     assert resumed.store.metrics()["samples_per_insert"] == pytest.approx(4, abs=0.1)
 
 
 def test_a_table_whose_pieces_stop_short_is_not_used(tmp_path):
     plan = plan_of("dqn", "cpu", tmp_path)
-    learner, pieces = through_files(Bench(plan).run(3), tmp_path)
+    learner, pieces = through_files(LocalRun(plan).run(3), tmp_path)
     assert is_index(pieces[0])
-    assert not Bench(plan, None, learner, pieces[:1]).store.sampler.has_slices()
+    assert not LocalRun(plan, None, learner, pieces[:1]).store.sampler.has_slices()
 
 
 def test_a_learner_that_comes_back_to_a_refilling_table_waits_for_its_warm_up(tmp_path):
     plan = plan_for(replay__warmup=200)
-    bench = Bench(plan).run(5)
-    early, _ = through_files(bench, tmp_path)
-    bench.run(20).store = plan.make_store()()
-    bench.store.serve(bench.learner.standing)
-    bench.collect()
-    assert bench.store.sampler.table.size() < 200
+    run = LocalRun(plan).run(5)
+    early, _ = through_files(run, tmp_path)
+    run.run(20).replace(run.group.replay)
+    run.collect()
+    assert run.store.sampler.table.size() < 200
 
-    bench.learner = Bench(plan, saved=early).learner
-    bench.store.serve(bench.learner.standing)
-    bench.learn()
-    assert bench.learner.updates == early.counters.updates
-    assert bench.run(5).learner.updates > early.counters.updates
+    run.checkpoints.saved = early
+    run.replace(run.group.learner)
+    run.learn()
+    assert run.learner.updates == early.counters.updates
+    assert run.run(5).learner.updates > early.counters.updates
 
 
 @pytest.mark.parametrize(
@@ -170,10 +168,37 @@ def test_other_bounds_do_not_change_what_the_weights_mean(monkeypatch):
     before = inspect_task(plan.config).policy
     monkeypatch.setitem(SPACES, "vector", spaces.Box(0, 255, (1,), np.uint8))
     resumed = inspect_task(plan.config, earlier=plan.spec).policy
-    seen = {"observation": torch.full((1, 1), 9, dtype=torch.uint8), "step": torch.zeros(1)}
-    assert torch.equal(resumed.network(seen, None)[0], before.network(seen, None)[0])
+    obs = {"observation": torch.full((1, 1), 9, dtype=torch.uint8), "step": torch.zeros(1)}
+    assert torch.equal(resumed.network(obs, None)[0], before.network(obs, None)[0])
 
 
 def test_a_changed_network_is_refused():
     with pytest.raises(BadInput, match="does not fit the network's code"):
-        Bench(plan_for(model__hidden=[5]), saved=Bench(plan_for(model__hidden=[4])).learner.save())
+        LocalRun(plan_for(model__hidden=[5]), saved=LocalRun(plan_for(model__hidden=[4])).learner.save())
+
+
+class TwoLayers(nn.Module):
+    """Both have the same shape, so nothing but their names tells their moments apart."""
+
+    order = ("first", "second")
+
+    def __init__(self, space):
+        super().__init__()
+        for name in self.order:
+            self.add_module(name, nn.Linear(4, 4))
+
+    def forward(self, observation):
+        return self.second(self.first(observation).tanh())
+
+
+def test_adam_s_moments_follow_their_parameters_when_those_are_reordered(monkeypatch):
+    def moments(run):
+        names = {parameter: name for name, parameter in run.learner.policy.named_parameters()}
+        return {(moment, names[each]): part for moment, each, part in run.learner.algorithm.optimizer.moments()}
+
+    plan = plan_for(model__encoder=f"{__name__}:TwoLayers")
+    before = LocalRun(plan).run(2)
+    monkeypatch.setattr(TwoLayers, "order", ("second", "first"))
+    after = LocalRun(plan, saved=before.save())
+    assert list(moments(after)) != list(moments(before))
+    assert_same_state(moments(after), moments(before))

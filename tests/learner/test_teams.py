@@ -3,22 +3,22 @@
 import pytest
 import torch
 
-from actors.envs.made_up import random_observations
-from actors.errors import BadInput
-from actors.tensors import to_device
-from service.api import evaluate, load_policy, record
-from service.export import export_policy
-from tests.bench import Bench, assert_same_state, plan_for, saved_run, state_of
+from stampede.envs.dummy import random_observations
+from stampede.errors import BadInput
+from stampede.service.api import evaluate, load_policy, record
+from stampede.service.export import export_policy
+from stampede.tensors import to_device
 from tests.envs import Relay
+from tests.harness import LocalRun, assert_same_state, plan_for, saved_run, state_of
 from tests.learner.test_resume import through_files
 from tests.logs import clean_log, saved
 
 QUICK = {"optimizer__lr": 0.01, "actors__envs": 8, "learner__batch_size": 64, "algorithm__gamma": 0.5}
 
 
-def score_of(bench):
-    evaluation = bench.plan.make_evaluation()()
-    bench.weights.copy_into(evaluation.policy)
+def score_of(run):
+    evaluation = run.plan.make_evaluation()()
+    run.weights.copy_into(evaluation.policy)
     return evaluation.score(0)
 
 
@@ -27,7 +27,7 @@ def score_of(bench):
     ("preset", "settings"), [("dqn-cartpole", {"algorithm__n_step": 1}), ("mappo-spread", {}), ("ppo-cartpole", {})]
 )
 def test_each_agent_learns_its_own_action(preset, settings, agents):
-    score = score_of(Bench(plan_for(preset, "Relay", model__agents=agents, **QUICK | settings)).run(10))
+    score = score_of(LocalRun(plan_for(preset, "Relay", model__agents=agents, **QUICK | settings)).run(10))
     assert (score.return_mean, score.agent_returns) == (10, {"early": 2, "steady": 4, "late": 4})
 
 
@@ -41,17 +41,17 @@ def test_each_agent_learns_its_own_action(preset, settings, agents):
 )
 def test_a_team_learns_with_masks_memory_and_a_critic_of_all_observations(preset, settings):
     plan = plan_for(preset, "MaskedRelay", model__agents="indexed", model__memory_size=8, **QUICK | settings)
-    assert score_of(Bench(plan).run(10)).return_mean == 10
+    assert score_of(LocalRun(plan).run(10)).return_mean == 10
 
 
 def test_shared_weights_cannot_tell_agents_apart():
-    assert score_of(Bench(plan_for("mappo-spread", "Relay", **QUICK)).run(10)).return_mean <= 5
+    assert score_of(LocalRun(plan_for("mappo-spread", "Relay", **QUICK)).run(10)).return_mean <= 5
 
 
 def test_only_steps_of_agents_that_play_are_counted_and_drawn():
-    bench = Bench(plan_for("dqn-cartpole", "Relay", actors__chunk=12, algorithm__n_step=2)).run(3)
-    assert bench.store.env_steps == 3 * 4 * 2 * 10  # chunks, environments, episodes, steps
-    batch = bench.store.sampler.draw(2000)
+    run = LocalRun(plan_for("dqn-cartpole", "Relay", actors__chunk=12, algorithm__n_step=2)).run(3)
+    assert run.store.env_steps == 3 * 4 * 2 * 10  # chunks, environments, episodes, steps
+    batch = run.store.sampler.draw(2000)
     drawn = set(zip(batch["agent"][:, 0].tolist(), batch["observation"][:, 0, 0].tolist(), strict=True))
     assert drawn == {(agent, time) for agent, span in enumerate(Relay.SPANS.values()) for time in range(*span)}
 
@@ -60,10 +60,10 @@ def test_only_steps_of_agents_that_play_are_counted_and_drawn():
 def test_with_separate_weights_one_agent_s_rows_move_no_weight_of_another(memory):
     settings = {"model__agents": "separate", "model__memory": memory, "algorithm__sequence": 4}
     policy = plan_for("mappo-spread", "Relay", {"continuous": True}, **settings).learner.make_policy()
-    seen = to_device(random_observations(policy.spec, 8), "cpu")
+    obs = to_device(random_observations(policy.spec, 8), "cpu")
     moved = []
     for agent in range(3):
-        outputs, value, _ = policy(seen | {"agent": torch.full((8,), agent)}, policy.blank_memory(8))
+        outputs, value, _ = policy(obs | {"agent": torch.full((8,), agent)}, policy.blank_memory(8))
         gradients = torch.autograd.grad(outputs.sum() + value.sum(), [*policy.parameters()], materialize_grads=True)
         moved.append(torch.cat([gradient.flatten() != 0 for gradient in gradients]))
     assert torch.stack(moved).sum(0).max() == 1
@@ -72,10 +72,10 @@ def test_with_separate_weights_one_agent_s_rows_move_no_weight_of_another(memory
 
 def test_the_team_s_state_reaches_the_critic_but_not_the_actor():
     policy = plan_for("mappo-spread", "Relay").learner.make_policy()
-    seen = to_device(random_observations(policy.spec, 8), "cpu")
+    obs = to_device(random_observations(policy.spec, 8), "cpu")
     (outputs, value, _), (other_outputs, other_value, _) = (
-        policy(seen, None),
-        policy(seen | {"state": -seen["state"]}, None),
+        policy(obs, None),
+        policy(obs | {"state": -obs["state"]}, None),
     )
     assert torch.equal(outputs, other_outputs)
     assert (value != other_value).all()
@@ -84,16 +84,16 @@ def test_the_team_s_state_reaches_the_critic_but_not_the_actor():
 @pytest.mark.parametrize(("suffix", "agents"), [(".pt2", "shared"), (".onnx", "shared"), (".pt2", "indexed")])
 def test_exporting_a_shared_policy_changes_nothing_and_a_later_checkpoint_loads_strictly(suffix, agents, tmp_path):
     plan = plan_for("mappo-spread", "Relay", model__agents=agents, algorithm__max_lag=0)
-    bench = Bench(plan).run(2)
-    policy, seen = bench.learner.policy, to_device(random_observations(plan.spec, 8), "cpu")
-    state, outputs = state_of(policy), policy(seen, None)
+    run = LocalRun(plan).run(2)
+    policy, obs = run.learner.policy, to_device(random_observations(plan.spec, 8), "cpu")
+    state, outputs = state_of(policy), policy(obs, None)
     assert export_policy(policy, suffix)[1] == "observation float32[batch, 1], agent int64[batch] -> action"
-    assert_same_state((state_of(policy), policy(seen, None)), (state, outputs))
+    assert_same_state((state_of(policy), policy(obs, None)), (state, outputs))
 
-    learner, _ = through_files(bench.run(1), tmp_path)
+    learner, _ = through_files(run.run(1), tmp_path)
     fresh = plan.learner.make_policy()
     fresh.load_state_dict(to_device(learner.weights.arrays, "cpu"), strict=True)
-    assert_same_state(fresh(seen, None), policy(seen, None))
+    assert_same_state(fresh(obs, None), policy(obs, None))
 
 
 def test_a_saved_team_is_evaluated_filmed_and_played_by_hand(tmp_path):

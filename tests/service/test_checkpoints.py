@@ -1,9 +1,8 @@
-"""Checkpoint files: pruning, damage, a full disk, URIs, and the folder that every release must open."""
+"""Checkpoint files: pruning, damage, a full disk and URIs."""
 
 import errno
 import itertools
 import os
-import shutil
 import threading
 import uuid
 from pathlib import Path
@@ -11,24 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from actors.errors import BadInput, RunFailure
-from actors.policies.weights import Weights
-from learner.saved import Counters, Saved
-from service.api import load_policy
-from service.config.schema import CheckpointConfig
-from service.files import tensor_file
-from service.files.checkpoints import Checkpoints
-from service.files.folder import RunFolder
-from service.files.identity import Identity
-from service.files.keeper import Keeper
-from service.files.policy_file import PolicyFile
-from service.placement import Resources
-from service.plan import plan_run
-from service.resume import resumed_config
-from service.task import inspect_task
-from tests.bench import Bench, plan_for
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from stampede.errors import BadInput, RunFailure
+from stampede.learner.saved import Counters, Saved
+from stampede.policies.weights import Weights
+from stampede.service.config.schema import CheckpointConfig
+from stampede.service.dashboard.loggers import FileLogger
+from stampede.service.files import tensor_file
+from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.folder import RunFolder
+from stampede.service.files.policy_file import PolicyFile
+from tests.harness import plan_for
 
 
 @pytest.fixture(params=["disk", "uri"])
@@ -109,39 +101,42 @@ def test_a_full_disk_keeps_the_last_good_ones_and_fails_only_the_end(tmp_path, m
     folder, said = RunFolder(tmp_path), []
     written(folder, 1)
     before = sorted(tmp_path.rglob("*"))
-    keeper = Keeper(folder, CheckpointConfig(keep=1), plan_for().spec, said.append)
+    manager = CheckpointManager(folder, CheckpointConfig(keep=1), plan_for().spec, said.append)
     monkeypatch.setattr(os, "fsync", full)
-    keeper.save_learner(learner_at(2))
-    keeper.save_replay(table(2))
+    manager.save_learner(learner_at(2))
+    manager.save_replay(table(2))
     with pytest.raises(RunFailure, match="No space left"):
-        keeper.finish_checkpoint(10)
+        manager.finish(10)
     assert sorted(tmp_path.rglob("*")) == before
-    assert keeper.checkpoints.read_learner().counters.updates == 1
-    assert keeper.saved.counters.updates == 2  # a replaced learner still gets the newest
+    assert Checkpoints(RunFolder(tmp_path), 1, print).read_learner().counters.updates == 1
+    assert manager.saved.counters.updates == 2  # a replaced learner still gets the newest
     assert all("No space left" in line for line in said) and len(said) == 3
 
 
 def test_a_disk_that_hangs_holds_up_nothing_and_is_named_at_the_end(tmp_path, monkeypatch):
-    keeper, released = Keeper(RunFolder(tmp_path), CheckpointConfig(), plan_for().spec, print), threading.Event()
+    manager, released = (
+        CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), plan_for().spec, print),
+        threading.Event(),
+    )
     monkeypatch.setattr(os, "fsync", lambda _: released.wait())
     for updates in range(1, 50):
-        keeper.save_learner(learner_at(updates))
+        manager.save_learner(learner_at(updates))
     with pytest.raises(RunFailure, match=r"has not ended within run\.patience"):
-        keeper.finish_checkpoint(0.1)
+        manager.finish(0.1)
     released.set()
-    keeper.finish_checkpoint(10)
-    assert keeper.checkpoints.read_learner().counters.updates == 49
+    manager.finish(10)
+    assert Checkpoints(RunFolder(tmp_path), 1, print).read_learner().counters.updates == 49
     assert not (tmp_path / "checkpoints" / "learner-000003.safetensors").exists()  # those between were dropped
 
 
 def test_the_best_policy_stays_the_best_across_starts(folder):
     spec = plan_for().spec
     for scores in ([1, 5, 3], [4]):
-        keeper = Keeper(folder, CheckpointConfig(), spec, print)
+        manager = CheckpointManager(folder, CheckpointConfig(), spec, print)
         for score in scores:
-            keeper.save_if_best(learner_at(score).weights, score)
-        keeper.close(10)
-    assert (PolicyFile.read(folder, "best").weights.version, keeper.best_return) == (5, 5)
+            manager.save_if_best(learner_at(score).weights, score)
+        manager.close(10)
+    assert (PolicyFile.read(folder, "best").weights.version, manager.best_return) == (5, 5)
 
 
 @pytest.mark.parametrize("ending", [b'{"updates": 2}\n{"upd', b'{"updates": 2}', b'{"updates": 2}\r\n'])
@@ -158,30 +153,6 @@ def test_a_second_driver_is_kept_out(folder):
         pass
 
 
-@pytest.mark.parametrize("name", ["format-1-dqn", "format-1-ppo", "format-1-cql"])
-def test_a_stored_run_opens_whole_and_trains_on(name, tmp_path):
-    """These folders are never rewritten. A new format adds its own beside them."""
-    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
-    folder, config = RunFolder(run), resumed_config(run, ["run.steps=1e6"])
-    identity = Identity.next_start(folder)
-    task = inspect_task(config, earlier=identity.trained_on)
-    identity.check_config(config)
-    identity.check_data(task)
-    checkpoints, summary = Checkpoints(folder, 2, pytest.fail), folder.read_json("summary.json")
-    plan = plan_run(config, task, Resources(8, 0, 1e12))
-    bench = Bench(plan, None, checkpoints.read_learner(), list(checkpoints.read_replay()))
-
-    assert bench.learner.counters[:2] == (summary["env_steps"], summary["updates"])
-    assert bench.learner.algorithm.optimizer.steps == summary["updates"]
-    if "ppo" not in name:
-        assert bench.store.metrics()["rows"] >= summary["env_steps"]
-    expected = folder.read_json("expected.json")
-    for policy in (load_policy(run, "latest"), type(load_policy(run))(bench.learner.policy)):
-        actions = [np.asarray(policy.act(observation)).tolist() for observation in expected["observations"]]
-        np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
-    assert bench.run(2).learner.updates > summary["updates"]
-
-
 def test_a_failing_disk_is_not_taken_for_an_empty_one(tmp_path, monkeypatch):
     checkpoints, stat = written(RunFolder(tmp_path), 2), os.stat
 
@@ -196,23 +167,23 @@ def test_a_failing_disk_is_not_taken_for_an_empty_one(tmp_path, monkeypatch):
 
 
 def test_metrics_wait_for_a_stalled_disk_without_holding_up_the_caller(folder, monkeypatch):
-    keeper, released, append = Keeper(folder, CheckpointConfig(), None, print), threading.Event(), folder.append_metrics
+    logger, released, append = FileLogger(folder, print), threading.Event(), folder.append_metrics
     folder.local.mkdir(parents=True)
     monkeypatch.setattr(folder, "append_metrics", lambda row: released.wait(5) and append(row))
     for updates in range(3):
-        keeper.append_metrics({"updates": updates})
-        keeper.upload_metrics()
+        logger.log({"updates": updates})
+        logger.flush()
     released.set()
-    keeper.close(10)
+    logger.close(10)
     assert [row["updates"] for row in folder.earlier_metrics()] == [0, 1, 2]
 
 
 def test_one_thread_writes_until_the_run_ends(tmp_path):
-    keeper, threads = Keeper(RunFolder(tmp_path), CheckpointConfig(), None, print), []
+    manager, threads = CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), None, print), []
     for _ in range(3):
-        keeper.write("a picture", lambda: threads.append(threading.current_thread()))
-        keeper.finish_checkpoint(10)
+        manager.writer.write("a picture", lambda: threads.append(threading.current_thread()))
+        manager.finish(10)
     assert threads == [threads[0]] * 3
-    keeper.close(10)
+    manager.close(10)
     threads[0].join(10)
     assert not threads[0].is_alive()

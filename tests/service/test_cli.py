@@ -1,5 +1,6 @@
 """Bad input exits 2 with one message, before Ray starts and before anything is written."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -8,8 +9,9 @@ from unittest import mock
 import pytest
 import ray
 
-from service import cli, cluster
-from service.placement import Resources
+from stampede.service import cli
+from stampede.service.launchers import cluster
+from stampede.service.placement import Resources
 
 
 @pytest.fixture
@@ -70,12 +72,6 @@ def test_a_folder_in_use_is_refused_and_left_alone(stampede, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
 
 
-def test_a_file_that_would_hide_our_packages_is_named(stampede, tmp_path):
-    (tmp_path / "learner.py").touch()
-    code, _, error = stampede("train", "dqn-cartpole")
-    assert (code, "./learner.py would hide" in error) == (2, True)
-
-
 def test_the_folder_of_a_run_that_failed_to_start_can_be_used_again(stampede):
     for _ in range(2):
         with pytest.raises(AssertionError, match="Ray was started"):
@@ -120,3 +116,23 @@ def test_resume_refuses_by_name_and_changes_nothing(stampede, tmp_path, words, m
     code, _, error = stampede("resume", "run", *words.split())
     assert (code, message in error) == (2, True), error
     assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "unused"),
+    [
+        ("ppo-cartpole replay.capacity=100 replay.alpha=0.6 algorithm.clip=0.1", ["replay.capacity, replay.alpha"]),
+        ("cql-pendulum algorithm.dueling=true algorithm.draws=3", ["algorithm.dueling"]),
+        ("cql-cartpole algorithm.dueling=true algorithm.draws=3", ["algorithm.draws"]),
+        ("cql-cartpole algorithm.burn_in=3", ["algorithm.burn_in"]),
+        ("dqn-cartpole algorithm.epsilon.base=0.1 learner.bf16=true", ["algorithm.epsilon.base", "learner.bf16"]),
+        ("dqn-cartpole dataset.share=1 model.memory_size=4", ["dataset.share", "model.memory_size"]),
+        ("r2d2-memory algorithm.epsilon.base=0.1 algorithm.burn_in=1 model.memory_size=4", []),
+        ("mine.yaml", ["replay.capacity"]),
+    ],
+)
+def test_a_setting_without_effect_is_accepted_with_a_warning_that_names_it(stampede, tmp_path, words, unused):
+    (tmp_path / "mine.yaml").write_text("base: ppo-cartpole\nreplay: {capacity: 5, alpha: 0.6}\n")
+    brief = "run.backend=local run.updates=1 eval.episodes=1 eval.max_steps=1 wandb.mode=disabled"
+    code, output, _ = stampede("train", *words.split(), *brief.split())
+    assert (code, re.findall(r"Warning: (.*) ha(?:s|ve) no effect", output)) == (0, unused)

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.errors import BadInput
-from service.config.load import load_config, presets, to_yaml
-from service.config.reference import reference
-from service.config.schema import ALGORITHMS, defaults, keys
+from stampede.errors import BadInput
+from stampede.service.config.load import load_config, presets, to_yaml
+from stampede.service.config.reference import reference
+from stampede.service.config.schema import ALGORITHMS, defaults, keys
 
 CLEAN = "base: dqn-cartpole\nrun:\n  steps: 1000000\n  dir: données\nlearner:\n  compile: false\n  device: cpu\n"
 

@@ -5,29 +5,28 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
-from actors.errors import BadInput
-from actors.evaluation import Score
-from actors.remote import Evaluated
-from actors.report import Effort, Report
-from learner.remote import Progress
-from learner.saved import Counters
-from service.api import evaluate
-from service.dashboard.bottleneck import name_bottleneck
-from service.dashboard.curve import Curve
-from service.dashboard.display import Display
-from service.dashboard.journal import Journal
-from service.files.folder import RunFolder
-from service.files.keeper import Keeper
-from tests.bench import plan_for, saved_run
+from stampede.actors.evaluation import Score
+from stampede.actors.evaluator import Evaluated
+from stampede.actors.report import Effort, Report
+from stampede.errors import BadInput
+from stampede.learner.saved import Counters
+from stampede.learner.worker import Progress
+from stampede.service.api import evaluate
+from stampede.service.dashboard.bottleneck import name_bottleneck
+from stampede.service.dashboard.curve import Curve
+from stampede.service.dashboard.display import Display
+from stampede.service.dashboard.monitor import Monitor
+from stampede.service.files.async_writer import AsyncWriter
+from stampede.service.files.folder import RunFolder
+from tests.harness import plan_for, saved_run
 from tests.logs import clean_log, saved
 
 
-def journal_for(tmp_path, *args, **overrides):
-    plan, folder = plan_for(*args, wandb__mode="disabled", **overrides), RunFolder(tmp_path)
-    keeper = Keeper(folder, plan.config.checkpoint, plan.spec, print)
-    journal = Journal(plan, "id", keeper, Display(), began=0)
-    journal.training_began()
-    return journal, keeper
+def monitor_for(tmp_path, *args, **overrides):
+    plan = plan_for(*args, wandb__mode="disabled", **overrides)
+    monitor = Monitor(plan, "id", RunFolder(tmp_path), AsyncWriter(print), Display(), Counters(), began=0)
+    monitor.training_began()
+    return monitor
 
 
 def progress(updates, seconds=1, waited=0, **metrics):
@@ -35,22 +34,22 @@ def progress(updates, seconds=1, waited=0, **metrics):
 
 
 def test_values_that_no_return_could_reach_are_warned_of_once(tmp_path, capsys):
-    journal, _ = journal_for(tmp_path, "cql-pendulum", dataset__path=saved(tmp_path, clean_log()))  # rewards up to 11
+    monitor = monitor_for(tmp_path, "cql-pendulum", dataset__path=saved(tmp_path, clean_log()))  # rewards up to 11
     for updates, q in enumerate([-1100, 3000, -4000, 1e9]):
-        journal.add_learner(progress(updates, q=q))
+        monitor.add_learner(progress(updates, q=q))
     (line,) = capsys.readouterr().out.splitlines()
     assert line.startswith("Warning: Q on the data is -4,000 at update 2")
 
 
 def test_waiting_is_weighed_by_time_and_the_sentence_comes_when_the_limit_moves(tmp_path, capsys):
-    journal, keeper = journal_for(tmp_path)
+    monitor = monitor_for(tmp_path)
     for updates, (learner, actors) in enumerate([(0, 27), (0, 24), (27, 0)], 1):
-        journal.add_learner(progress(updates, 30, learner))
-        journal.add_actor(Report(Effort(29, actors, 0), {}))
-        journal.add_actor(Report(Effort(1, 0, 0), {}))
-        journal.log(0)
-    keeper.close(patience=60)  # it writes in the background
-    assert [row["waiting/actors"] for row in keeper.folder.earlier_metrics()] == [0.9, 0.8, 0]
+        monitor.add_learner(progress(updates, 30, learner))
+        monitor.add_actor(Report(Effort(29, actors, 0), {}))
+        monitor.add_actor(Report(Effort(1, 0, 0), {}))
+        monitor.log(0)
+    monitor.close(monitor.write_summary("finished", "", None), patience=60)  # it writes in the background
+    assert [row["waiting/actors"] for row in RunFolder(tmp_path).earlier_metrics()] == [0.9, 0.8, 0]
     said = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines() if "limit" in line]
     assert said == ["The learner limits this run", "The actors limit this run"]
 
@@ -97,10 +96,9 @@ def test_a_video_has_a_moving_picture_for_each_step(tmp_path, preset, size):
 
 
 def test_the_first_evaluation_with_cut_episodes_is_pointed_out(tmp_path, capsys):
-    journal, keeper = journal_for(tmp_path)
+    monitor = monitor_for(tmp_path)
     for cut in (0, 3, 5):
-        journal.add_evaluation(Evaluated(plan_for().learner.initial, Score(1, 0, 9, 8, cut, {}), None))
-    keeper.close(10)
+        monitor.add_evaluation(Evaluated(plan_for().learner.initial, Score(1, 0, 9, 8, cut, {}), None))
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "episodes" in line]
     assert line.startswith("3 of an evaluation's 8 episodes did not end by eval.max_steps")
 

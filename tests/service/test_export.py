@@ -7,14 +7,14 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actors.envs.made_up import random_observations
-from actors.envs.spec import Spec
-from actors.errors import BadInput
-from actors.tensors import to_device
-from service.api import export
-from service.config.load import load_config
-from service.export import Standalone, export_policy
-from tests.bench import Bench, assert_same_state, plan_for, saved_run, state_of
+from stampede.envs.dummy import random_observations
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.service.api import export
+from stampede.service.config.load import load_config
+from stampede.service.export import Standalone, export_policy
+from stampede.tensors import to_device
+from tests.harness import LocalRun, assert_same_state, plan_for, saved_run, state_of
 
 RUNS = {
     "dqn masked in info": ("dqn-cartpole", "Masked", {"where": "info"}, {}),
@@ -52,7 +52,7 @@ for folder in Path().iterdir():
     assert session.get_outputs()[0].name == "action"
     both = [outputs if isinstance(outputs, tuple) else [outputs], session.run(None, inputs)]
     results[folder.name] = [[output.tolist() for output in outputs] for outputs in both]
-assert not {"ray", "service", "learner", "actors"} & set(sys.modules)
+assert not {"ray", "stampede", "service", "learner", "actors"} & set(sys.modules)
 print(json.dumps(results))
 """
 
@@ -60,19 +60,19 @@ print(json.dumps(results))
 def test_files_of_every_algorithm_give_the_policy_s_actions_in_a_fresh_process(tmp_path):
     expected = {}
     for name, (preset, env, kwargs, overrides) in RUNS.items():
-        bench, _ = saved_run(tmp_path / name, preset, env, kwargs, optimizer__lr=0.01, **overrides)
-        policy = bench.learner.policy.eval()
-        bench.weights.copy_into(policy)
+        run, _ = saved_run(tmp_path / name, preset, env, kwargs, optimizer__lr=0.01, **overrides)
+        policy = run.learner.policy.eval()
+        run.weights.copy_into(policy)
         for suffix in (".onnx", ".pt2"):
             export(tmp_path / name, tmp_path / name / f"policy{suffix}")
 
         model = Standalone(policy)
         inputs = model.example(7)
         np.savez(tmp_path / name / "inputs.npz", **inputs)
-        seen = random_observations(policy.spec, 7, np.random.default_rng(7)) | {"step": np.full(7, 3)}
+        obs = random_observations(policy.spec, 7, np.random.default_rng(7)) | {"step": np.full(7, 3)}
         memory = torch.tensor(inputs["memory"]) if policy.memory_size else None
         with torch.no_grad():
-            action, memory = policy.exploit(to_device(seen, "cpu"), memory)
+            action, memory = policy.exploit(to_device(obs, "cpu"), memory)
         expected[name] = [policy.command(action), *([] if memory is None else [memory])]
 
     fresh = subprocess.run([sys.executable, "-I", "-c", FRESH], cwd=tmp_path, capture_output=True, text=True)
@@ -99,12 +99,12 @@ def test_any_key_of_a_dict_can_be_an_input(suffix):
 
 
 def test_exporting_leaves_the_live_model_as_it_was():
-    bench = Bench(plan_for("r2d2-memory", model__memory_size=8)).run(2)
-    policy, before = bench.learner.policy, state_of(bench.learner.state)
+    run = LocalRun(plan_for("r2d2-memory", model__memory_size=8)).run(2)
+    policy, before = run.learner.policy, state_of(run.learner.state)
     export_policy(policy, ".pt2")
-    assert_same_state(state_of(bench.learner.state), before)
+    assert_same_state(state_of(run.learner.state), before)
     assert policy.training and all(parameter.requires_grad for parameter in policy.parameters())
-    assert bench.run(1).learner.skipped == 0
+    assert run.run(1).learner.skipped == 0
 
 
 def test_a_wrong_name_or_place_is_refused(tmp_path):

@@ -1,9 +1,9 @@
 import pytest
 
-from service.config.load import load_config
-from service.placement import Resources, Share, actor_count, beside_gpu, cpu_share, gpu_shares
-from service.plan import plan_run
-from service.task import inspect_task
+from stampede.service.config.load import load_config
+from stampede.service.placement import Resources, Share, actor_count, beside_gpu, cpu_share, gpu_shares
+from stampede.service.plan import plan_run
+from stampede.service.task import inspect_task
 
 
 def test_actors_fill_the_machine_but_for_two_cpus():

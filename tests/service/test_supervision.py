@@ -1,30 +1,180 @@
-"""The bounds on waiting, with a crew whose clock runs fast."""
+"""The supervisor's decisions, with real roles in this process and faults planted in them."""
 
+import dataclasses
+import itertools
 from types import SimpleNamespace
 
 import pytest
 
-from actors.errors import RunFailure
-from service.supervision import supervisor
-from tests.bench import plan_for
+from stampede.actors.evaluation import Evaluation
+from stampede.actors.evaluator import Evaluator
+from stampede.actors.rpc import Died
+from stampede.errors import RunFailure
+from stampede.learner.learner import Learner
+from stampede.learner.saved import Counters
+from stampede.learner.worker import LearnerWorker
+from stampede.service.dashboard.display import Display
+from stampede.service.dashboard.monitor import Monitor
+from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.files.folder import RunFolder
+from stampede.service.launchers.local import LocalFuture, LocalLauncher, LocalWorker
+from stampede.service.supervision import group, supervisor
+from tests.harness import plan_for
 
 
-class Homeless:
-    """A crew of one role, for which the cluster never finds room."""
+class Supervised:
+    """Each poll takes a second of the supervisor's time, and is followed by `meddle`."""
 
-    def __init__(self, *_):
-        self.now = 0
-        self.roles = [SimpleNamespace(name="learner", life=0, calls={"whereabouts": None}, placed=None, ready=False)]
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.polls, self.meddle = RunFolder(folder), 0, lambda: None
+        for module in (group, supervisor):
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.polls))
 
-    def poll(self):
-        self.roles[0].seconds_silent = self.now = self.now + 1
-        assert self.now < 1000
+    def run(self, *args, **overrides):
+        plan, launcher = plan_for(*args, wandb__mode="disabled", eval__episodes=2, **overrides), LocalLauncher()
+        wait, display = launcher.wait, Display()
+
+        def timed_wait(futures):
+            self.polls += 1
+            assert self.polls < 2000
+            self.meddle()
+            return wait(futures)
+
+        launcher.wait = timed_wait
+        self.checkpoints = CheckpointManager(self.folder, plan.config.checkpoint, plan.spec, print)
+        self.monitor = Monitor(plan, "id", self.folder, self.checkpoints.writer, display, Counters(), began=0)
+        self.group = group.WorkerGroup(plan, launcher, self.checkpoints, display)
+        self.supervisor = supervisor.Supervisor(plan.config, self.group, self.checkpoints, self.monitor)
+        try:
+            return self.supervisor.run()
+        finally:
+            self.monitor.close(self.monitor.write_summary("", "", None), 10)
+            self.checkpoints.close(10)
+
+    def once(self, condition, action):
+        def meddle():
+            if condition():
+                self.meddle = lambda: None
+                action()
+
+        self.meddle = meddle
+
+    def column(self, key):
+        return [row[key] for row in self.folder.earlier_metrics() if key in row]
 
 
-def test_a_wait_for_room_is_announced_once_and_ends_after_the_run_s_patience(monkeypatch):
-    monkeypatch.setattr(supervisor, "Crew", Homeless)
-    said = []
-    journal = SimpleNamespace(display=SimpleNamespace(say=said.append))
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    return Supervised(tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("steps", 300), ("updates", 30), ("seconds", 0.01)])
+def test_each_limit_ends_the_run_with_a_checkpoint_and_an_evaluation_of_it(run, limit, value):
+    assert run.run(eval__every_seconds=1e6, **{f"run__{limit}": value}) == ("finished", f"run.{limit}")
+    assert run.checkpoints.saved.counters[:2] == run.monitor.counters[:2]
+    assert run.column("eval/policy_steps") == [run.monitor.counters.env_steps]
+
+
+def test_a_reached_target_is_the_last_evaluation(run, monkeypatch):
+    scores, play = iter([1, 9, 0]), Evaluation.play
+
+    def scripted(evaluation, seed):
+        return dataclasses.replace((yield from play(evaluation, seed)), return_mean=next(scores))
+
+    monkeypatch.setattr(Evaluation, "play", scripted)
+    assert run.run(run__target_return=5, eval__every_seconds=3) == ("finished", "run.target_return")
+    assert (run.column("eval/return"), run.checkpoints.best_return) == ([1, 9], 9)
+
+
+def test_a_signal_stops_the_run_with_a_checkpoint_and_no_evaluation(run):
+    run.once(lambda: run.monitor.counters.updates, lambda: run.supervisor.interrupt("SIGTERM"))
+    assert run.run(eval__every_seconds=1e6) == ("stopped", "SIGTERM")
+    assert (run.checkpoints.saved.counters.updates > 0, run.column("eval/return")) == (True, [])
+
+
+def test_a_signal_during_the_start_saves_nothing(run):
+    run.once(lambda: True, lambda: run.supervisor.interrupt("SIGINT"))
+    assert (run.run(), run.checkpoints.saved) == (("stopped", "SIGINT"), None)
+
+
+def test_checkpoints_come_at_their_interval(run, monkeypatch):
+    times, save = [], LearnerWorker.save
+    monkeypatch.setattr(LearnerWorker, "save", lambda worker: times.append(run.polls) or save(worker))
+    monkeypatch.setattr(LearnerWorker.save, "__name__", "save")
+    run.run(run__steps=2000, checkpoint__every_seconds=7)
+    assert {later - earlier for earlier, later in itertools.pairwise(times[:-1])} == {7}
+
+
+@pytest.mark.parametrize("kind", ["learner", "replay", "evaluator", "actors"])
+@pytest.mark.parametrize("preset", ["dqn-cartpole", "ppo-cartpole"])
+def test_a_dead_role_is_replaced_and_the_run_ends_at_its_limit(run, preset, kind):
+    def kill():
+        (run.group.actors[0] if kind == "actors" else getattr(run.group, kind)).process.kill()
+
+    run.once(lambda: run.monitor.counters.updates, kill)
+    assert run.run(preset, run__steps=300, run__target_return=None, checkpoint__every_seconds=5)[1] == "run.steps"
+    assert run.group.restarts == {kind: 1}
+    assert run.column("eval/policy_steps")[-1] >= 300
+
+
+def test_a_learner_that_is_lost_before_its_last_checkpoint_spends_its_budget_again(run):
+    run.once(lambda: run.monitor.counters.updates == 20, lambda: run.group.learner.process.kill())
+    assert run.run(run__updates=20) == ("finished", "run.updates")
+    assert (run.group.restarts, run.checkpoints.saved.counters.updates) == ({"learner": 1}, 20)
+
+
+def test_a_role_that_keeps_dying_fails_the_run_and_the_learner_is_saved(run):
+    run.meddle = lambda: run.monitor.counters.updates and run.group.actors[0].process.kill()
+    with pytest.raises(RunFailure, match=r"The actor 0 died, and faults\.restarts=2 are used up"):
+        run.run(faults__restarts=2)
+    assert (run.group.restarts, run.checkpoints.saved.counters.updates > 0) == ({"actors": 2}, True)
+
+
+def test_deaths_after_a_minute_of_work_do_not_add_up(run):
+    run.meddle = lambda: run.polls in (80, 160, 240) and run.group.actors[0].process.kill()
+    settings = {"actors__envs": 1, "actors__chunk": 2, "eval__every_seconds": 1e6}
+    assert run.run(run__steps=600, faults__restarts=1, **settings)[0] == "finished"
+    assert run.group.restarts == {"actors": 3}
+
+
+def test_a_learner_that_fails_is_not_saved(run, monkeypatch):
+    run.once(lambda: run.monitor.counters.updates, lambda: monkeypatch.setattr(Learner, "learn", lambda *_: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        run.run()
+    assert run.checkpoints.saved is None
+
+
+def test_a_silent_role_is_replaced(run, capsys):
+    def freeze():
+        run.group.actors[0].process.run_next_call = lambda: None
+
+    run.once(lambda: run.monitor.counters.updates, freeze)
+    assert run.run(run__steps=500, faults__silence=9)[0] == "finished"
+    assert "The actor 0 has not answered for faults.silence=9 seconds" in capsys.readouterr().out
+
+
+def test_an_evaluator_that_dies_in_the_last_evaluation_starts_it_over(run, monkeypatch):
+    work, deaths = Evaluator.work, [Died("died")]
+
+    def dying(evaluator, server, filmed):
+        if deaths:
+            run.group.evaluator.expect(LocalFuture(deaths.pop()))
+            return None
+        return work(evaluator, server, filmed)
+
+    dying.__name__ = "work"
+    monkeypatch.setattr(Evaluator, "work", dying)
+    run.run(run__updates=5, eval__every_seconds=1e6)
+    assert (run.group.restarts, len(run.column("eval/return"))) == ({"evaluator": 1}, 1)
+
+
+def test_a_wait_for_room_is_announced_once_and_ends_after_the_run_s_patience(run, monkeypatch, capsys):
+    locate = LocalWorker.locate
+    monkeypatch.setattr(
+        LocalWorker,
+        "locate",
+        lambda own: LocalFuture(settled=False) if type(own.role) is LearnerWorker else locate(own),
+    )
     with pytest.raises(RunFailure, match=r"run\.patience=90 seconds: the cluster has no room for the learner"):
-        supervisor.Supervisor(plan_for(run__patience=90), 0, None, journal).run()
-    assert said == ["The learner is slow to start, or waiting for room in the cluster."]
+        run.run(run__patience=90)
+    assert capsys.readouterr().out == "The learner is slow to start, or waiting for room in the cluster.\n"

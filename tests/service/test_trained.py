@@ -7,20 +7,20 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from actors.errors import BadInput
-from actors.evaluation import EvalConfig, Evaluation
-from actors.seeds import derive_seed
-from service.api import evaluate, load_policy
-from service.files.folder import RunFolder
-from tests.bench import saved_run
+from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.errors import BadInput
+from stampede.seeds import derive_seed
+from stampede.service.api import evaluate, load_policy
+from stampede.service.files.folder import RunFolder
+from tests.harness import saved_run
 
 
 def test_a_player_in_a_plain_loop_plays_as_the_trained_policy_does(tmp_path):
-    bench, _ = saved_run(tmp_path, "ppo-pendulum", model__memory="gru", env__frame_stack=2, optimizer__lr=0.02)
-    expected = Evaluation(EvalConfig(episodes=1), bench.plan.source, bench.learner.policy).score(5)
+    run, _ = saved_run(tmp_path, "ppo-pendulum", model__memory="gru", env__frame_stack=2, optimizer__lr=0.02)
+    expected = Evaluation(EvalConfig(episodes=1), run.plan.source, run.learner.policy).score(5)
     assert evaluate(tmp_path, episodes=1, seed=5) == expected
 
-    player, env = load_policy(tmp_path), bench.plan.source.make()
+    player, env = load_policy(tmp_path), run.plan.source.make()
     for _ in range(2):
         player.reset()
         observation, _ = env.reset(seed=derive_seed(derive_seed(5, "evaluation", 0), "env", 0))
@@ -51,12 +51,12 @@ class Trap:
 
 @pytest.mark.parametrize("damage", ["cut off", "pickle", "foreign", "newer"])
 def test_a_damaged_policy_file_is_named_and_never_unpickled(tmp_path, damage):
-    bench, folder = saved_run(tmp_path)
+    run, folder = saved_run(tmp_path)
     contents = {
         "cut off": folder.read("checkpoints/policy-latest.safetensors")[:-10],
         "pickle": pickle.dumps(Trap(tmp_path / "sprung")),
-        "foreign": safetensors.numpy.save(bench.weights.arrays),
-        "newer": safetensors.numpy.save(bench.weights.arrays, {"format": "999"}),
+        "foreign": safetensors.numpy.save(run.weights.arrays),
+        "newer": safetensors.numpy.save(run.weights.arrays, {"format": "999"}),
     }
     folder.write("checkpoints/policy-best.safetensors", contents[damage])
     with pytest.raises(BadInput, match=r"policy-best.* (is damaged|has format 999)"):

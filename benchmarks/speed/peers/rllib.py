@@ -13,7 +13,7 @@ from ray.tune import register_env
 from benchmarks.speed.meter import Meter, assignment
 from benchmarks.speed.peers.envs import WORKERS
 from benchmarks.speed.workloads import Workload
-from service import cluster
+from stampede.service.launchers import cluster
 
 
 def make_env(workload: Workload) -> gym.Env:

@@ -1,0 +1,36 @@
+"""The actor's loop: get a permit and the newest weights, collect a chunk, hand it in."""
+
+from collections.abc import Callable
+
+from stampede.actors.collector import Collector
+from stampede.actors.replay_server import Permit, ReplayServer
+from stampede.actors.report import Report
+from stampede.actors.rpc import Future, Handle
+from stampede.actors.worker import Worker
+from stampede.replay.chunks import Chunk
+
+
+class Actor(Worker):
+    def start(self, make_collector: Callable[[], Collector], incarnation: int) -> None:
+        self.collector, self._incarnation = make_collector(), incarnation
+        self._resources.callback(self.collector.close)
+        self._permit: Future | None = None
+
+    def work(self, server: Handle) -> Report:
+        collector = self.collector
+        with self._interval(server) as interval:
+            self._permit = self._permit or self._hand_in(server, None)
+            while interval:
+                permit: Permit | None = interval.wait(self._permit)
+                if permit and permit.weights:
+                    collector.inference.load(interval.fetch(permit.weights))
+                self._permit = self._hand_in(server, collector.collect() if permit else None)
+        return Report(interval.effort(), collector.metrics(), collector.take_episodes())
+
+    def _hand_in(self, server: Handle, chunk: Chunk | None) -> Future:
+        index, version = self.collector.index, self.collector.inference.version
+        return server.call(ReplayServer.next_permit, index, self._incarnation, version, chunk)
+
+    def _detach(self) -> None:
+        self._permit = None
+        self.collector.start_over()

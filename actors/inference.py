@@ -1,0 +1,85 @@
+"""The policy as a rollout runs it: compiled, captured, audited, with its recurrent state inside."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stampede.capture.audit import Audit
+from stampede.capture.graph import Captured, Speedups
+from stampede.envs.dummy import random_observations
+from stampede.policies.base import Decision, Policy
+from stampede.policies.weights import Weights
+from stampede.tensors import Arrays, Tensors, start_to_host, to_device
+
+REPORTED = "reported/"
+
+
+class InferencePolicy(nn.Module):
+    """Acts in groups of lanes, whose places in the run are `rank` [group, lane] (see `Policy.explore`)."""
+
+    def __init__(
+        self, policy: Policy, rank: Tensor, device: torch.device, speedups: Speedups, explore: bool = True
+    ) -> None:
+        super().__init__()
+        self.policy, self.explore = policy.eval().requires_grad_(False), explore
+        self.rank = nn.Buffer(rank)
+        self.memory = nn.Buffer(torch.zeros(*rank.shape, policy.memory_size))
+        self.groups = nn.Buffer(torch.arange(len(rank))[:, None])
+        self.to(device)
+        self.version = -1
+        self._rng = np.random.default_rng(0)
+        self._step = Captured("policy", speedups.compile(self.step), self._dummy_inputs(), self, speedups)
+
+    @classmethod
+    def greedy(cls, policy: Policy, lanes: int) -> "InferencePolicy":
+        """One that plays the best action, on the CPU."""
+        return cls(policy, torch.zeros(1, lanes), torch.device("cpu"), Speedups("eval"), explore=False)
+
+    def step(self, obs: Tensors) -> Tensors:
+        group = obs["group"]  # a tensor, so that one graph serves every group
+        memory = self.memory.index_select(0, group)[0] if self.policy.memory_size else None
+        if self.explore:
+            decision = self.policy.explore(obs, memory, self.rank.index_select(0, group)[0])
+        else:
+            action, next_memory = self.policy.exploit(obs, memory)
+            decision = Decision({"action": action}, {}, next_memory)
+        outputs = decision.stored | {"command": self.policy.command(decision.stored["action"])}
+        if memory is not None and decision.memory is not None:
+            outputs["memory"] = memory  # the state before the step, to replay it from
+            self.memory.index_copy_(0, group, decision.memory[None])
+        return outputs | {REPORTED + name: value for name, value in decision.reported.items()}
+
+    def act(self, obs: Arrays, group: int = 0) -> Callable[[], Arrays]:
+        """Sets a GPU to work. The result waits for `command`, what to store with the step, and what is `REPORTED`."""
+        return start_to_host(self._step(to_device(obs, self.rank.device) | {"group": self.groups[group]}))
+
+    def load(self, weights: Weights) -> None:
+        weights.copy_into(self.policy)
+        self.version = weights.version
+
+    def audit(self) -> None:
+        version = self.version
+        changes = {"new weights": self._load_other_weights, "new schedule values": self._load_later_clock}
+        Audit(self._step, self._dummy_inputs, changes).run()
+        self.version = version
+
+    def _dummy_inputs(self) -> Tensors:
+        groups, envs = self.rank.shape
+        obs = to_device(random_observations(self.policy.spec.with_critic("own"), envs, self._rng), self.rank.device)
+        return obs | {"group": self.groups[self._rng.integers(groups)]}
+
+    def _load_other_weights(self) -> None:
+        """Noise of a trained layer's size, since a layer that starts near zero hides all before it."""
+        weights = Weights.of(self.policy, self.version)
+        for name, parameter in self.policy.named_parameters():
+            scale = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1
+            weights.arrays[name] += self._rng.normal(0, scale, parameter.shape)
+        self.load(weights)
+
+    def _load_later_clock(self) -> None:
+        weights = Weights.of(self.policy, self.version)
+        weights.arrays["clock.env_steps"] += 10**12
+        weights.arrays["clock.progress"].fill(0.9)
+        self.load(weights)

@@ -1,0 +1,133 @@
+"""On-policy or off-policy: decided here, once, by the experience that the algorithm asks for.
+
+All that differs between the two is behind `Experience`: the store, the batch iterator, the checks and the advice.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from stampede.algorithms.base import Algorithm, OnPolicyAlgorithm
+from stampede.errors import BadInput
+from stampede.learner.iterators.base import BatchIterator
+from stampede.learner.iterators.epochs import EpochIterator
+from stampede.learner.iterators.slices import slice_iterator
+from stampede.policies.base import Clock
+from stampede.replay.buffer import ReplayBuffer
+from stampede.replay.chunks import Sizes, row_bytes
+from stampede.replay.lockstep import LockstepStore
+from stampede.replay.mixed import Logged
+from stampede.replay.plan import ReplayConfig, TablePlan
+from stampede.replay.queue import RolloutQueue
+from stampede.replay.rollout import RolloutPlan, Rollouts
+from stampede.replay.sampler import Slices
+from stampede.replay.store import Store
+from stampede.settings import Unused
+
+
+@dataclass(frozen=True)
+class ExperienceOptions:
+    """What the run's settings say about its experience. Each kind takes what concerns it."""
+
+    replay: ReplayConfig
+    logged: Logged | None
+    block: int  # the most updates in one message
+    steps: int | None  # the run's budget
+    learner_device: str
+    lockstep: bool
+    seed: int
+
+
+class Experience(ABC):
+    """Building one raises `BadInput` for sizes that cannot work."""
+
+    takes_datasets: ClassVar[bool]
+    whole_chunks: ClassVar[bool]  # see `stampede.replay.chunks`
+    unused_settings: ClassVar[Unused] = {}
+
+    sizes: Sizes
+    in_rounds: bool  # whether actors wait for the weights that end each round
+    bytes: int  # of the replay server's memory
+    advice: dict[str, str]  # what to change for less `memory`, `learning`, `waiting`, and `serving`
+
+    @abstractmethod
+    def __init__(self, wanted: Any, sizes: Sizes, options: ExperienceOptions) -> None: ...
+
+    @abstractmethod
+    def make_store(self) -> Store: ...
+
+    @abstractmethod
+    def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator: ...
+
+
+class OffPolicy(Experience):
+    """Slices, drawn by priority from a replay table."""
+
+    takes_datasets, whole_chunks = True, False
+
+    def __init__(self, wanted: Slices, sizes: Sizes, options: ExperienceOptions) -> None:
+        replay, self._seed, self.in_rounds = options.replay, options.seed, options.lockstep
+        if sizes.actors:
+            self.table = TablePlan(replay, wanted, sizes, options.logged, options.block)
+            self.table.check()
+            if options.steps is not None and options.steps <= replay.warmup:
+                raise BadInput(
+                    f"run.steps={options.steps} would end the run before its first update on played steps, which "
+                    f"waits for replay.warmup={replay.warmup} steps."
+                )
+        else:  # nothing is played, so the table for it is a token
+            unlimited = ReplayConfig(slack=sizes.batch_size, alpha=0, mirror=replay.mirror)
+            sizes = dataclasses.replace(sizes, actors=1, width=1, chunk=1)
+            self.table = TablePlan(unlimited, wanted, sizes, options.logged, options.block).smallest()
+        self.sizes = sizes
+        self.bytes = self.table.bytes * (2 if replay.mirror and options.learner_device == "cpu" else 1)
+        self.advice = {
+            "memory": "Lower replay.capacity, or use less data" if options.logged else "Lower replay.capacity",
+            "learning": "lower replay.samples_per_insert",
+            "waiting": "raise replay.slack and actors.chunk",
+            "serving": "" if replay.mirror else " or set replay.mirror=true",
+        }
+
+    def make_store(self) -> Store:
+        buffer = ReplayBuffer(self.table, self._seed)
+        return LockstepStore(buffer, self.sizes.actors) if self.in_rounds else buffer
+
+    def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:
+        return slice_iterator(self.table, clock, device)
+
+
+class OnPolicy(Experience):
+    """Iterations of fresh rollouts, each gone through for some epochs and then dropped."""
+
+    takes_datasets, whole_chunks = False, True
+    unused_settings: ClassVar = dict.fromkeys(
+        ["replay.", "checkpoint.replay", "learner.publish_every"],
+        "an on-policy algorithm has no replay table, and publishes weights after each iteration",
+    )
+
+    def __init__(self, wanted: Rollouts, sizes: Sizes, options: ExperienceOptions) -> None:
+        if sizes.chunk % wanted.sequence:
+            raise BadInput(f"algorithm.sequence={wanted.sequence} must divide actors.chunk={sizes.chunk}.")
+        wanted = dataclasses.replace(wanted, max_lag=0) if options.lockstep else wanted
+        self.rollouts, self.sizes, self.in_rounds = RolloutPlan(wanted, sizes), sizes, True
+        self.bytes = (wanted.max_lag + 2) * sizes.rows * row_bytes(sizes.layout)
+        self.advice = {
+            "memory": "Lower actors.envs or actors.chunk",
+            "learning": "lower algorithm.epochs",
+            "waiting": "raise actors.chunk" if wanted.max_lag else "set algorithm.max_lag=1",
+            "serving": "",
+        }
+
+    def make_store(self) -> Store:
+        return RolloutQueue(self.sizes.actors, self.rollouts.rollouts.max_lag)
+
+    def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:
+        assert isinstance(algorithm, OnPolicyAlgorithm)
+        return EpochIterator(self.rollouts, algorithm, device)
+
+
+def kind_of(wanted: Slices | Rollouts) -> type[Experience]:
+    return OnPolicy if isinstance(wanted, Rollouts) else OffPolicy

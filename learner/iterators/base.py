@@ -1,0 +1,49 @@
+"""What every batch iterator offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor, nn
+
+from stampede.capture.graph import Captured
+from stampede.policies.base import Policy
+from stampede.replay.messages import Message
+from stampede.tensors import Arrays, Tensors
+
+Capture = Callable[[str, Callable[[Tensors], Tensors]], Captured]
+"""Captures and audits a named function of the learner's state."""
+
+
+class BatchIterator(nn.Module, ABC):
+    """For each block the learner calls `load`, and then replays `draw`, the update and `score` as one graph."""
+
+    description: str
+    mirrored = False
+
+    @abstractmethod
+    def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
+        """Loads dummy steps, so that the update can be captured and audited before any actor has played."""
+
+    @abstractmethod
+    def load(self, message: Message) -> int:
+        """Brings a message's steps to the device, and says how many updates it is good for."""
+
+    @abstractmethod
+    def draw(self) -> Tensors: ...
+
+    def score(self, batch: Tensors, errors: Tensor) -> Tensors:
+        """Takes the errors of the batch just drawn, and returns metrics of the draw."""
+        return {}
+
+    def conclude(self) -> Tensors:
+        """Ends a block of updates. Returns scalars to be read along with the block's metrics."""
+        return {}
+
+    def review(self, notes: dict[str, float]) -> dict[str, float]:
+        """Gets those scalars on the host, and returns the metrics to log."""
+        return notes
+
+    def feedback(self, everything: bool = False) -> Arrays:
+        """What the store should hear now; before a checkpoint, `everything` that it has not heard."""
+        return {}

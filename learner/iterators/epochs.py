@@ -1,0 +1,79 @@
+"""Feeding an on-policy algorithm: each iteration is gone through in shuffled minibatches."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from stampede.algorithms.base import OnPolicyAlgorithm
+from stampede.learner.iterators.base import BatchIterator, Capture
+from stampede.policies.base import Policy
+from stampede.replay.chunks import dummy_rows
+from stampede.replay.messages import Iteration, Message
+from stampede.replay.rollout import Rollout, RolloutPlan
+from stampede.tensors import Tensors
+
+
+class EpochIterator(BatchIterator):
+    description = "each iteration's own steps"
+
+    def __init__(self, plan: RolloutPlan, algorithm: OnPolicyAlgorithm, device: torch.device) -> None:
+        super().__init__()
+        self.plan, self.algorithm = plan, algorithm
+        self.rollout = Rollout(plan, device)
+        # All minibatches have one size. The few sequences that this leaves over differ from epoch to epoch.
+        self.sequences = plan.sizes.rows // plan.rollouts.sequence
+        self.minibatches = min(self.sequences, max(1, plan.sizes.rows // plan.sizes.batch_size))
+        shape = plan.rollouts.epochs * self.minibatches, self.sequences // self.minibatches
+        self.order = nn.Buffer(torch.zeros(shape, dtype=torch.int64, device=device))
+        self.cursor = nn.Buffer(torch.zeros(1, dtype=torch.int64, device=device))
+        self.columns = nn.Module()  # what the algorithm works out for each step, as [time, lane] buffers
+        self._lag = 0.0
+
+    def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
+        sizes = self.plan.sizes
+        rows = dummy_rows(policy, sizes.chunk + sizes.frames, sizes.width, rng)
+        for actor in range(sizes.actors):
+            self.rollout.write(actor, rows, fresh=True)
+        for name in self.algorithm.columns:
+            self.columns.register_buffer(name, torch.zeros_like(self.rollout.rows["reward"]))
+        self._prepared = capture("preparation of a rollout", self._prepare)
+        self._concluded = capture("conclusion of an iteration", self._conclude)
+        self._notes = self._prepared.replay()
+
+    def load(self, message: Message) -> int:
+        assert isinstance(message, Iteration)
+        for chunk in message.chunks:
+            self.rollout.write(chunk.actor, chunk.rows, fresh=chunk.version == message.version)
+        self._lag = message.version - float(np.mean([chunk.version for chunk in message.chunks]))
+        self._notes = self._prepared.replay()
+        return len(self.order)
+
+    def draw(self) -> Tensors:
+        lanes, length = self.rollout.lanes, self.plan.rollouts.sequence
+        picked = self.order.index_select(0, self.cursor).T
+        self.cursor.copy_((self.cursor + 1) % len(self.order))
+        time = picked // lanes * length + torch.arange(length, device=picked.device)
+        lane = (picked % lanes).expand_as(time)
+        return self.rollout.gather(time, lane) | {
+            name: column[time, lane] for name, column in self.columns.named_buffers()
+        }
+
+    def conclude(self) -> Tensors:
+        self._concluded.replay()
+        return self._notes
+
+    def review(self, notes: dict[str, float]) -> dict[str, float]:
+        return self.algorithm.review(notes) | {"policy_lag": self._lag}
+
+    def _prepare(self, _: Tensors) -> Tensors:
+        columns, notes = self.algorithm.prepare(self.rollout)
+        for name, column in self.columns.named_buffers():
+            column.copy_(columns[name])
+        shuffled = torch.rand(self.plan.rollouts.epochs, self.sequences, device=self.order.device).argsort(-1)
+        self.order.copy_(shuffled[:, : self.minibatches * self.order.shape[1]].reshape(self.order.shape))
+        self.cursor.zero_()
+        return notes
+
+    def _conclude(self, _: Tensors) -> Tensors:
+        self.algorithm.conclude(self.rollout)
+        return {}

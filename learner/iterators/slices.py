@@ -1,0 +1,144 @@
+"""The two ways to feed a learner from the replay table."""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stampede.errors import BadInput
+from stampede.learner.iterators.base import BatchIterator, Capture
+from stampede.policies.base import Clock, Policy
+from stampede.replay.chunks import dummy_rows
+from stampede.replay.messages import Batches, Message, NewSteps, TablePiece
+from stampede.replay.plan import TablePlan
+from stampede.replay.priorities import importance_weights
+from stampede.replay.sampler import SliceSampler
+from stampede.replay.snapshot import restore
+from stampede.tensors import Arrays, Tensors, to_device, to_host
+
+_LARGEST_CPU_MIRROR = 10**9
+_FEEDBACK_SECONDS = 2.0
+
+
+class MirrorIterator(BatchIterator):
+    """Keeps a copy of the table on the learner's device: each step travels once and draws stay in the graph.
+
+    A store begins by sending a snapshot, which replaces whatever is here: the warm-up's rows, or a lost store's rows.
+    """
+
+    description = "a mirror of the table"
+    mirrored = True
+
+    def __init__(self, plan: TablePlan, clock: Clock, device: torch.device) -> None:
+        super().__init__()
+        self.plan, self.clock, self.device = plan, clock, device
+        self.mixed = plan.mixed_replay(device)
+        self.sampler = self.mixed.played
+        self._sent: Tensor | None = None  # the priorities as the store knows them
+        self._sent_at = time.monotonic()
+
+    def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
+        for sampler in filter(None, (self.sampler, self.mixed.dataset)):
+            _fill(sampler, policy, rng)
+
+    def load(self, message: Message) -> int:
+        if isinstance(message, TablePiece):
+            restore((message.of_dataset and self.mixed.dataset) or self.sampler, message.piece)
+            self._sent = self.sampler.tree.leaves.clone()
+            return 0
+        assert isinstance(message, NewSteps)
+        for chunk in message.chunks:
+            self.mixed.insert(chunk)
+        self.mixed.offline.fill_(message.offline)
+        return message.updates
+
+    def draw(self) -> Tensors:
+        return _weighted(self.mixed.draw(), self.plan, self.clock)
+
+    def score(self, batch: Tensors, errors: Tensor) -> Tensors:
+        self.sampler.update(batch["id"], errors)
+        return _describe(batch, self.plan)
+
+    def feedback(self, everything: bool = False) -> Arrays:
+        """Now and then, the priorities that have changed. The replay actor only keeps them for the record."""
+        if self._sent is None or not (everything or time.monotonic() > self._sent_at + _FEEDBACK_SECONDS):
+            return {}
+        leaves = self.sampler.tree.leaves
+        slots = ((leaves != self._sent) & (leaves > 0)).nonzero().flatten()
+        self._sent, self._sent_at = leaves.clone(), time.monotonic()
+        changed = {"id": self.sampler.table.resident(slots), "priority": leaves[slots], "highest": self.sampler.highest}
+        return to_host(changed) if len(slots) else {}
+
+
+class ServedIterator(BatchIterator):
+    """Takes blocks of batches that the replay actor drew, for tables too large to mirror."""
+
+    description = "batches that the replay actor serves"
+
+    def __init__(self, plan: TablePlan, clock: Clock, device: torch.device) -> None:
+        super().__init__()
+        self.plan, self.clock, self.device = plan, clock, device
+        self.cursor = nn.Buffer(torch.zeros(1, dtype=torch.int64, device=device))
+        self.errors = nn.Buffer(torch.zeros(plan.served_block, plan.sizes.batch_size, device=device))
+        self.block: Tensors = {}  # [served_block, batch, ...]
+        self._loaded = 0
+
+    def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
+        sampler = self.plan.smallest().sampler(self.device)
+        _fill(sampler, policy, rng)
+        drawn = sampler.draw(self.errors.numel())
+        self.block = {key: value.unflatten(0, self.errors.shape).contiguous() for key, value in drawn.items()}
+
+    def load(self, message: Message) -> int:
+        assert isinstance(message, Batches)
+        for key, value in to_device(message.batches, self.device).items():
+            self.block[key][: message.updates] = value
+        self.cursor.zero_()
+        self.errors.fill_(torch.nan)  # a batch that is not learnt from gives no priorities
+        self._loaded = message.updates
+        return message.updates
+
+    def draw(self) -> Tensors:
+        batch = {key: value.index_select(0, self.cursor)[0] for key, value in self.block.items()}
+        return _weighted(batch, self.plan, self.clock)
+
+    def score(self, batch: Tensors, errors: Tensor) -> Tensors:
+        self.errors.index_copy_(0, self.cursor, errors[None])
+        self.cursor.copy_((self.cursor + 1) % len(self.errors))
+        return _describe(batch, self.plan)
+
+    def feedback(self, everything: bool = False) -> Arrays:
+        loaded, self._loaded = self._loaded, 0
+        scored = {"id": self.block["id"], "error": self.errors}
+        return to_host({key: value[:loaded].flatten() for key, value in scored.items()}) if loaded else {}
+
+
+def slice_iterator(plan: TablePlan, clock: Clock, device: torch.device) -> BatchIterator:
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    mirror = plan.config.mirror
+    if mirror is None:
+        mirror = plan.bytes <= (_LARGEST_CPU_MIRROR if room is None else room / 2)
+    elif mirror and room is not None and plan.bytes > room:
+        raise BadInput(
+            f"replay.mirror=true needs {plan.bytes / 1e9:.1f} GB on the GPU, which has {room / 1e9:.1f} GB "
+            "free. Lower replay.capacity, or set replay.mirror=false."
+        )
+    return MirrorIterator(plan, clock, device) if mirror else ServedIterator(plan, clock, device)
+
+
+def _weighted(batch: Tensors, plan: TablePlan, clock: Clock) -> Tensors:
+    beta = clock.anneal(plan.config.beta, plan.config.beta_end)
+    return batch | {"weight": importance_weights(batch["priority"], beta)}
+
+
+def _describe(batch: Tensors, plan: TablePlan) -> Tensors:
+    share = {"dataset_share": (batch["id"] < 0).float().mean()} if plan.logged else {}
+    return share | {"importance": batch["weight"].mean()}
+
+
+def _fill(sampler: SliceSampler, policy: Policy, rng: np.random.Generator) -> None:
+    """One dummy row at a time, since a lane may have room for little more than one slice."""
+    rows = to_device(dummy_rows(policy, sampler.ahead + 8, min(sampler.table.lanes, 8), rng), sampler.table.device)
+    for row in range(len(rows["step"])):
+        sampler.insert(0, {key: value[row : row + 1] for key, value in rows.items()})

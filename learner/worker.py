@@ -1,0 +1,96 @@
+"""The learner's loop: take a message from the replay server, learn from it, send back weights and priorities."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+
+import torch
+
+from stampede.actors.replay_server import Published, ReplayServer
+from stampede.actors.report import Report
+from stampede.actors.rpc import Died, Future, Handle, NotReady
+from stampede.actors.worker import Worker, WorkInterval
+from stampede.learner.learner import Learner, LearnerPlan
+from stampede.learner.saved import Counters, Saved
+from stampede.policies.weights import Weights
+
+_LARGEST_COPIED = 2**20  # bytes of weights; for each that is shared instead, Ray keeps some 400 bytes for good
+
+
+@dataclass(frozen=True)
+class Progress:
+    report: Report
+    counters: Counters
+    finished: bool = False
+    rates: tuple[float, float] = (0, 0)  # steps and updates a second since this process's first update
+
+
+class LearnerWorker(Worker):
+    # The calls to the replay server that are under way.
+    _attaching: Future | None = None
+    _sent: Future | None = None
+    _message: Future | None = None
+
+    def start(self, plan: LearnerPlan, saved: Saved | None) -> str:
+        self.learner, self._lockstep = Learner(plan), plan.lockstep
+        if saved:
+            self.learner.load(saved)
+        self._warm: tuple[float, int, int] | None = None
+        self._rates = (0.0, 0.0)
+        return self.learner.iterator.description
+
+    def work(self, server: Handle) -> Progress:
+        learner = self.learner
+        with self._interval(server) as interval:
+            if self._sent is None:
+                self._attaching = self._attaching or server.call(ReplayServer.attach, learner.status)
+                self._send(server, learner.publish(interval.wait(self._attaching)))
+            while interval and not learner.finished:
+                self._learn_a_block(server, interval)
+        memory = {"gpu_memory_mb": torch.cuda.memory_reserved() / 1e6} if torch.cuda.is_initialized() else {}
+        report = Report(interval.effort(), learner.take_metrics() | memory)
+        return Progress(report, learner.counters, learner.finished, self._rates)
+
+    def save(self) -> Saved:
+        """Also brings the replay server's priorities up to date, for its part of the checkpoint."""
+        if self._server and self._sent:
+            self._send(self._server, None, everything=True)
+            with contextlib.suppress(NotReady, Died):
+                self._sent.result(timeout=1)
+        return self.learner.save()
+
+    def _learn_a_block(self, server: Handle, interval: WorkInterval) -> None:
+        learner = self.learner
+        assert self._sent
+        interval.wait(self._sent)  # an unfetched call would hide its error
+        self._message = self._message or server.call(ReplayServer.next_message)
+        message = interval.wait(self._message)
+        # The next message travels while this block runs, unless it has to see this one's priorities.
+        self._message = None if self._lockstep else server.call(ReplayServer.next_message)
+        before = learner.updates
+        learner.learn(message)
+        self._send(server, learner.publish() if learner.has_news else None)
+        if learner.updates > before:
+            self._measure()
+
+    def _send(self, server: Handle, weights: Weights | None, everything: bool = False) -> None:
+        published = _published(server, weights) if weights else None
+        feedback = self.learner.iterator.feedback(everything)
+        if published or feedback:
+            self._sent = server.call(ReplayServer.publish, published, feedback)
+
+    def _detach(self) -> None:
+        self._attaching = self._sent = self._message = None
+
+    def _measure(self) -> None:
+        now, steps, updates = time.monotonic(), self.learner.env_steps, self.learner.updates
+        if self._warm is None:
+            self._warm = now, steps, updates
+        else:
+            seconds = now - self._warm[0]
+            self._rates = (steps - self._warm[1]) / seconds, (updates - self._warm[2]) / seconds
+
+
+def _published(server: Handle, weights: Weights) -> Published:
+    large = sum(array.nbytes for array in weights.arrays.values()) > _LARGEST_COPIED
+    return Published(weights.version, server.share(weights) if large else weights)

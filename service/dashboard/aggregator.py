@@ -1,0 +1,67 @@
+"""From the roles' reports to rows of metrics."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from stampede.actors.evaluator import Evaluated
+from stampede.actors.report import Report, own_memory
+from stampede.learner.saved import Counters
+from stampede.service.dashboard.bottleneck import Waits
+
+Row = dict[str, float]
+
+
+class MetricsAggregator:
+    def __init__(self, counters: Counters, agents: Sequence[str]) -> None:
+        """`agents` are a team's, or none."""
+        self._agents, self._values = agents, defaultdict[str, list[float]](list)
+        self._gauges: Row = {}
+        self._waits = Waits()
+        self.begin(counters)
+
+    def begin(self, counters: Counters) -> None:
+        """The next row's rates count from here."""
+        self._counters, self._began = counters, time.monotonic()
+
+    def add(self, role: str, report: Report) -> None:
+        self._add("memory", {f"{role}_mb": report.effort.memory / 1e6})
+        self._waits.add(role, report.effort)
+        if role == "replay":  # it reports levels, of which the latest counts
+            self._gauges |= {f"replay/{name}": value for name, value in report.metrics.items()}
+        else:
+            self._add(role, report.metrics)
+        for episode in report.episodes:
+            self._add("train", {"return": episode.score, "length": episode.length})
+            self._add("train/agent_return", dict(zip(self._agents, episode.scores, strict=False)))
+
+    def take(self, counters: Counters) -> Row:
+        """The means of all that was added since the last call."""
+        seconds, before = time.monotonic() - self._began, self._counters
+        row = {  # a learner that came back from its checkpoint counts from there again
+            "steps_per_second": max(0, counters.env_steps - before.env_steps) / seconds,
+            "updates_per_second": max(0, counters.updates - before.updates) / seconds,
+            "learner/skipped_updates": counters.skipped,
+            "memory/driver_mb": own_memory() / 1e6,
+        }
+        row |= {f"waiting/{role}": share for role, share in self._waits.take().items()}
+        row |= {key: statistics.fmean(values) for key, values in self._values.items()}
+        self._values.clear()
+        self.begin(counters)
+        return row | self._gauges
+
+    def _add(self, section: str, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._values[f"{section}/{name}"].append(value)
+
+
+def evaluation_row(evaluated: Evaluated) -> Row:
+    score = evaluated.score
+    return {
+        "eval/return": score.return_mean,
+        "eval/return_std": score.return_std,
+        "eval/length": score.length_mean,
+        "eval/cut_episodes": score.cut_episodes,
+        "eval/policy_steps": evaluated.weights.env_steps,
+    } | {f"eval/agent_return/{agent}": mean for agent, mean in score.agent_returns.items()}

@@ -1,0 +1,58 @@
+"""What a run notices about itself, and tells the user."""
+
+import math
+from collections.abc import Callable
+
+from stampede.actors.evaluation import Score
+from stampede.actors.report import Effort
+from stampede.learner.worker import Progress
+from stampede.service.dashboard.bottleneck import Waits, name_bottleneck
+from stampede.service.plan import Plan
+
+_SECONDS_TO_JUDGE = 20  # over which the bottleneck is named
+
+
+class Diagnostics:
+    def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
+        self._plan, self._say = plan, say
+        self._waits, self._believable_q = Waits(), _believable_q(plan)
+        self._told: set[str] = set()
+        self.bottleneck: str | None = None
+
+    def add_effort(self, role: str, effort: Effort) -> None:
+        self._waits.add(role, effort)
+
+    def check_bottleneck(self, ending: bool = False) -> None:
+        """The terminal hears of it only when the limit moves to another role."""
+        if self._waits.seconds["learner"] > (0 if ending and not self.bottleneck else _SECONDS_TO_JUDGE):
+            before, self.bottleneck = self.bottleneck or "", name_bottleneck(self._plan, self._waits.take())
+            if before.partition(":")[0] != self.bottleneck.partition(":")[0]:
+                self._say(self.bottleneck)
+
+    def check_learner(self, progress: Progress) -> None:
+        q, counters = progress.report.metrics.get("q", 0), progress.counters
+        if counters.env_steps == 0 and abs(q) > self._believable_q:
+            self._say_once(
+                "divergence",
+                f"Warning: Q on the data is {q:,.0f} at update {counters.updates:,}, far beyond any return that "
+                "its rewards allow. The values are diverging: expect later policies to be worse than the best one.",
+            )
+
+    def check_evaluation(self, score: Score) -> None:
+        if score.cut_episodes:
+            self._say_once(
+                "cuts",
+                f"{score.cut_episodes} of an evaluation's {score.episodes} episodes did not end by eval.max_steps or "
+                "eval.max_idle_steps. Such episodes count with their return so far; see eval/cut_episodes.",
+            )
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            self._say(text)
+
+
+def _believable_q(plan: Plan) -> float:
+    """Three times the largest discounted return of a dataset, since CQL's penalty shifts values on purpose."""
+    gamma = getattr(plan.config.algorithm, "gamma", 1)
+    return 3 * max(1, plan.dataset.largest_reward) / (1 - gamma) if plan.dataset and gamma < 1 else math.inf

@@ -1,0 +1,62 @@
+"""Where rows of metrics go. wandb's logger has a module of its own."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from stampede.service.dashboard.curve import Curve
+from stampede.service.files.async_writer import AsyncWriter
+from stampede.service.files.folder import METRICS, RunFolder
+
+
+class Logger(Protocol):
+    """Neither method may hold up training."""
+
+    def log(self, row: Mapping[str, float]) -> None: ...
+
+    def flush(self) -> None:
+        """Is called with each checkpoint, and at the end."""
+
+
+class FileLogger:
+    """metrics.jsonl, from a thread of its own, so that a checkpoint delays no row."""
+
+    def __init__(self, folder: RunFolder, say: Callable[[str], None]) -> None:
+        self._folder, self._writer = folder, AsyncWriter(say)
+        self._rows: deque[Mapping[str, float]] = deque()
+
+    def log(self, row: Mapping[str, float]) -> None:
+        self._rows.append(row)
+        self._writer.write(METRICS, self._append_rows)
+
+    def flush(self) -> None:
+        self._writer.write(f"the copy of {METRICS}", self._upload)
+
+    def close(self, patience: float) -> None:
+        self._writer.close()
+        self._writer.wait(patience)
+
+    def _append_rows(self) -> None:
+        while self._rows:
+            self._folder.append_metrics(self._rows.popleft())
+
+    def _upload(self) -> None:
+        self._append_rows()
+        self._folder.upload_metrics()
+
+
+class CurveLogger:
+    """curve.png, which is drawn again when there are new rows."""
+
+    def __init__(self, curve: Curve, folder: RunFolder, writer: AsyncWriter) -> None:
+        self._curve, self._folder, self._writer = curve, folder, writer
+        self._outdated = False
+
+    def log(self, row: Mapping[str, float]) -> None:
+        self._curve.add(row)
+        self._outdated = True
+
+    def flush(self) -> None:
+        if self._outdated:
+            self._outdated = False
+            self._writer.write("the learning curve", lambda: self._folder.write("curve.png", self._curve.png()))

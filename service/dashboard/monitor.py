@@ -1,0 +1,147 @@
+"""The record of a run: reports go to the aggregator and the diagnostics, and rows of metrics to the loggers."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from stampede.actors.evaluator import Evaluated
+from stampede.actors.report import Report
+from stampede.learner.saved import Counters
+from stampede.learner.worker import Progress
+from stampede.service.dashboard.aggregator import MetricsAggregator, Row, evaluation_row
+from stampede.service.dashboard.curve import Curve
+from stampede.service.dashboard.diagnostics import Diagnostics
+from stampede.service.dashboard.display import Display
+from stampede.service.dashboard.loggers import CurveLogger, FileLogger, Logger
+from stampede.service.dashboard.wandb_logger import WandbLogger, axis_of
+from stampede.service.files.async_writer import AsyncWriter
+from stampede.service.files.folder import SUMMARY, RunFolder, Summary
+from stampede.service.plan import Plan
+
+_ROLES = ("actors", "learner", "replay", "evaluator")
+
+
+class Monitor:
+    def __init__(
+        self,
+        plan: Plan,
+        run_id: str,
+        folder: RunFolder,
+        writer: AsyncWriter,
+        display: Display,
+        counters: Counters,
+        began: float,
+    ) -> None:
+        """The run goes on from `counters`, and its command was given at the monotonic time `began`."""
+        self._plan, self._folder, self._writer, self.display = plan, folder, writer, display
+        self._latest: Row = {}
+        curve = Curve(plan.source.name if plan.source else plan.config.name, axis_of(plan.config))
+        for row in folder.earlier_metrics():
+            curve.add(row)
+            self._latest |= row
+        self._file, self._wandb = FileLogger(folder, display.say), WandbLogger(plan.config, run_id, folder, display.say)
+        self._loggers: list[Logger] = [self._file, CurveLogger(curve, folder, writer), self._wandb]
+        self._aggregator = MetricsAggregator(counters, plan.spec.team.agents if plan.spec.team else ())
+        self._diagnostics = Diagnostics(plan, display.say)
+
+        self.counters = self._first = counters
+        self._began, self._earlier = began, dict(self._latest)
+        self._training_began: float | None = None
+        self._rates = (0.0, 0.0)
+        self._places: Mapping[str, Any] = {}
+        self.add_roles({}, {})
+
+    @property
+    def seconds_trained(self) -> float:
+        return self._first.seconds + (time.monotonic() - self._training_began if self._training_began else 0)
+
+    def training_began(self) -> None:
+        self._training_began = time.monotonic()
+        self._aggregator.begin(self.counters)
+
+    def add_roles(self, places: Mapping[str, Any], restarts: Mapping[str, int]) -> None:
+        """Where each role runs, and how often each kind has been replaced since this start."""
+        keys = {f"restarts/{role}": restarts.get(role, 0) for role in _ROLES}
+        self._restarts = {key: int(self._earlier.get(key, 0)) + count for key, count in keys.items()}
+        if places != self._places:
+            self._places = places
+            self._write_json("roles.json", places)
+
+    def add_actor(self, report: Report) -> None:
+        self._add("actors", report)
+
+    def add_replay(self, report: Report) -> None:
+        self._add("replay", report)
+
+    def add_learner(self, progress: Progress) -> None:
+        self.counters, self._rates = progress.counters, progress.rates
+        self._add("learner", progress.report)
+        self._diagnostics.check_learner(progress)
+
+    def add_evaluation(self, evaluated: Evaluated) -> None:
+        """Logs it as a row of its own."""
+        self._diagnostics.check_evaluation(evaluated.score)
+        row = self._log(evaluation_row(evaluated))
+        if video := evaluated.video:
+            name = f"videos/{row[axis_of(self._plan.config)]:012}.mp4"
+            self._writer.write("a video", lambda: self._folder.write(name, video))
+            self._wandb.log_video(video, row)
+
+    def log(self, object_store_bytes: float) -> None:
+        row = self._aggregator.take(self.counters) | {"memory/object_store_mb": object_store_bytes / 1e6}
+        self._log(row | self._restarts)
+        self._diagnostics.check_bottleneck()
+        self._wandb.note("bottleneck", self._diagnostics.bottleneck)
+
+    def flush(self) -> None:
+        for logger in self._loggers:
+            logger.flush()
+
+    def write_summary(self, status: str, reason: str, best_return: float | None) -> Summary:
+        self._diagnostics.check_bottleneck(ending=True)
+        summary = Summary(
+            status,
+            reason,
+            self._folder.name,
+            self.counters.env_steps,
+            self.counters.updates,
+            self._seconds,
+            self._training_began and self._training_began - self._began,
+            *self._rates,
+            self._latest.get("eval/return"),
+            best_return,
+            self._plan.dataset.mean_return if self._plan.dataset else None,
+            sum(self._restarts.values()),
+            self._diagnostics.bottleneck,
+        )
+        self._write_json(SUMMARY, asdict(summary))
+        return summary
+
+    def close(self, summary: Summary, patience: float) -> None:
+        self.flush()
+        self._wandb.finish(asdict(summary))
+        self._file.close(patience)
+
+    @property
+    def _seconds(self) -> float:
+        return self._earlier.get("seconds", 0) + time.monotonic() - self._began
+
+    def _add(self, role: str, report: Report) -> None:
+        self._aggregator.add(role, report)
+        if self.counters.updates > self._first.updates:  # until then the learner waits by design
+            self._diagnostics.add_effort(role, report.effort)
+
+    def _log(self, values: Row) -> Row:
+        steps, updates = self.counters[:2]
+        row = {"env_steps": steps, "updates": updates, "seconds": self._seconds, **values}
+        if self._plan.dataset:
+            row["dataset/return"] = self._plan.dataset.mean_return
+        self._latest |= row
+        for logger in self._loggers:
+            logger.log(row)
+        self.display.show(row, self._plan.learner.budget.progress(steps, updates, self.seconds_trained))
+        return row
+
+    def _write_json(self, name: str, value: Any) -> None:
+        self._writer.write(name, lambda: self._folder.write_json(name, value))

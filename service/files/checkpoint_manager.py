@@ -1,0 +1,87 @@
+"""Keeping a run's checkpoints and policies up to date, in the background."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from stampede.envs.spec import Spec
+from stampede.errors import RunFailure
+from stampede.learner.saved import Saved
+from stampede.policies.weights import Weights
+from stampede.service.config.schema import CheckpointConfig
+from stampede.service.files.async_writer import AsyncWriter
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.policy_file import PolicyFile
+from stampede.service.files.storage import Storage
+from stampede.service.files.tensor_file import Damaged
+from stampede.tensors import Arrays
+
+_LEARNER = "the learner's checkpoint"
+_SHARE_FOR_REPLAY = 0.1  # of the run's time, at most
+
+
+class CheckpointManager:
+    """`saved` is the newest checkpoint, from which a learner starts, whether or not it has reached the disk.
+
+    `writer` takes the small files. Whatever else is given to it, such as the summary, reaches the disk after them.
+    """
+
+    def __init__(self, folder: Storage, config: CheckpointConfig, spec: Spec, say: Callable[[str], None]) -> None:
+        self._folder, self._spec, self._keeps_replay = folder, spec, config.replay
+        self._checkpoints = Checkpoints(folder, config.keep, say)
+        self.saved = self._checkpoints.read_learner()
+        self.best_return: float | None = None
+        try:
+            if folder.exists(PolicyFile.name("best")):
+                self.best_return = PolicyFile.read(folder, "best").eval_return
+        except Damaged as damage:
+            say(f"Warning: {damage}. The next evaluated policy replaces it.")
+        self.writer, self._replay_writer = AsyncWriter(say), AsyncWriter(say)
+        self._next_replay, self._closed = -math.inf, False
+
+    @property
+    def replay_is_due(self) -> bool:
+        return not self._replay_writer.busy and time.monotonic() > self._next_replay
+
+    def read_replay(self) -> Iterator[Arrays | None]:
+        return self._checkpoints.read_replay() if self._keeps_replay else iter(())
+
+    def save_learner(self, saved: Saved) -> None:
+        self.saved, latest = saved, PolicyFile(saved.weights, self._spec)
+        self.writer.write(_LEARNER, lambda: self._checkpoints.write_learner(saved))
+        self.writer.write("the latest policy", lambda: latest.write(self._folder, "latest"))
+
+    def save_replay(self, pieces: Iterator[Arrays]) -> None:
+        def while_open() -> Iterator[Arrays]:
+            for piece in pieces:
+                yield piece
+                if self._closed:
+                    raise RunFailure("the run has ended")
+
+        def job() -> None:
+            began = time.monotonic()
+            self._checkpoints.write_replay(while_open())
+            self._next_replay = began + (time.monotonic() - began) / _SHARE_FOR_REPLAY
+
+        if self._keeps_replay:
+            self._replay_writer.write("the replay table", job)
+
+    def save_if_best(self, weights: Weights, eval_return: float) -> None:
+        if self.best_return is None or eval_return >= self.best_return:
+            self.best_return = eval_return
+            policy = PolicyFile(weights, self._spec, eval_return)
+            self.writer.write("the best policy", lambda: policy.write(self._folder, "best"))
+
+    def finish(self, patience: float) -> None:
+        """Waits for the last checkpoint."""
+        self._replay_writer.wait(patience)
+        self.writer.wait(patience)
+        if error := self.writer.failures.get(_LEARNER):
+            raise RunFailure(f"The last checkpoint could not be saved: {error}. Any earlier one is kept.")
+
+    def close(self, patience: float) -> None:
+        """Waits for the small files. A replay table that is still being written is given up."""
+        self._closed = True
+        self._replay_writer.close()
+        self.writer.close()
+        self.writer.wait(patience)

@@ -1,0 +1,152 @@
+"""Joining the Ray cluster in RAY_ADDRESS, or embedding a private one."""
+
+import contextlib
+import logging
+import os
+import re
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import ray
+import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from stampede.aliases import holds_stampede
+from stampede.errors import BadInput
+from stampede.service.launchers import ray_internals
+from stampede.service.placement import Resources, usable_cpus
+
+_SECONDS_TO_CONNECT = 10
+_PLAIN = {"RAY_COLOR_PREFIX": "0"}  # Ray colours the lines that it passes on, even in a log
+
+
+def check_usable() -> None:
+    if ray.is_initialized():
+        raise BadInput("This process is already connected to Ray. Call ray.shutdown(), and set RAY_ADDRESS to rejoin.")
+
+
+def address() -> str | None:
+    found = os.environ.get("RAY_ADDRESS")
+    return None if found in ("", "local") else found
+
+
+def machine() -> Resources:
+    """What an embedded cluster will have. Ray's counts respect a container's limits."""
+    return Resources(min(ray_internals.cpus(), usable_cpus()), torch.cuda.device_count(), ray_internals.memory())
+
+
+@contextlib.contextmanager
+def embedded(resources: Resources) -> Iterator[None]:
+    """A cluster that listens only on loopback, connects to nothing, and leaves no process behind."""
+    environment = _PLAIN | {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+    }
+    with _variables(environment), ray_internals.patched():
+        others = set(psutil.Process().children(recursive=True))
+        ray_internals.forget_token()
+        try:
+            ray.init(
+                "local",
+                num_cpus=int(resources.cpus),
+                num_gpus=resources.gpus,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
+            yield
+        finally:
+            started = set(psutil.Process().children(recursive=True)) - others
+            ray.shutdown()
+            ray_internals.forget_token()
+            _end(started)
+
+
+@contextlib.contextmanager
+def joined(where: str) -> Iterator[Resources]:
+    """Connects, sends along the user's modules from the current folder, and yields what is free."""
+    modules = _local_modules()
+    try:
+        if head := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", where):  # if nobody is there, Ray tries for many minutes
+            socket.create_connection((head[1], int(head[2])), _SECONDS_TO_CONNECT).close()
+        ray.init(where, runtime_env={"py_modules": modules} if modules else None, logging_level=logging.ERROR)
+    except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise BadInput(f"Cannot join the Ray cluster at RAY_ADDRESS={where}: {error}") from None
+    try:
+        free = ray.available_resources()
+        memory = max(_by_node("memory").values())
+        with _variables(_PLAIN):
+            yield Resources(free.get("CPU", 0), int(free.get("GPU", 0)), memory)
+    finally:
+        ray.shutdown()
+
+
+def node_with_room(memory: int) -> NodeAffinitySchedulingStrategy:
+    """The driver's node, whose loss ends the run anyway, if it has the `memory`. Or else the largest."""
+    own = ray.get_runtime_context().get_node_id()
+    return _on(own) if _by_node("memory")[own] >= memory else node_with_most("memory")
+
+
+def node_with_most(resource: str) -> NodeAffinitySchedulingStrategy:
+    amounts = _by_node(resource)
+    return _on(max(amounts, key=amounts.__getitem__))
+
+
+def cpus_per_gpu() -> float:
+    """On the node that has the fewest."""
+    cpus = _by_node("CPU")
+    return min((cpus.get(node, 0) / gpus for node, gpus in _by_node("GPU").items() if gpus), default=0)
+
+
+def object_store_bytes() -> float:
+    """In use, in the whole cluster."""
+    key = "object_store_memory"
+    return max(0, ray.cluster_resources().get(key, 0) - ray.available_resources().get(key, 0))
+
+
+def _by_node(resource: str) -> dict[str, float]:
+    return {node["NodeID"]: node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]}
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)  # a soft wish is ignored if the actor reserves nothing
+
+
+@contextlib.contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _local_modules() -> list[str]:
+    """The files and packages of the current folder that this process has imported."""
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        return []  # a job's working folder is on every node already
+    ours = {"stampede", "actors", "learner", "service"} if holds_stampede(Path.cwd()) else set()
+    names = {name.partition(".")[0] for name in sys.modules} - ours
+    paths = (Path.cwd() / candidate for name in sorted(names) for candidate in (name, f"{name}.py"))
+    return [str(path) for path in paths if path.exists() and _is_imported_from(path)]
+
+
+def _is_imported_from(path: Path) -> bool:
+    module = sys.modules.get(path.stem)
+    places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
+    return any(place and Path(place).resolve() == path.resolve() for place in places)
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=1)

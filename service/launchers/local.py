@@ -1,0 +1,181 @@
+"""The local backend: the roles take turns in the caller's process, where a debugger can reach them.
+
+A role's turn lasts until it has to wait for the replay server. The server gives each `Deferred` answer at the start of
+the asker's next turn, so the others always get theirs in between.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from stampede.actors.replay_server import ReplayServer
+from stampede.actors.rpc import Deferred, Died, Future, NotReady
+from stampede.actors.worker import Worker
+from stampede.service.placement import Resources, Share, usable_cpus
+
+_IDLE_SECONDS = 0.01
+
+
+class LocalBackend:
+    def __init__(self) -> None:
+        self.resources = Resources(usable_cpus(), torch.cuda.device_count(), psutil.virtual_memory().total)
+
+    @contextlib.contextmanager
+    def start(self) -> Iterator["LocalLauncher"]:
+        """Torch computes on one thread, as in a role's own process. Its settings are the caller's again afterwards."""
+        cudnn, launcher = torch.backends.cudnn, LocalLauncher()
+        threads, benchmark, deterministic = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
+        torch.set_num_threads(1)
+        try:
+            yield launcher
+        finally:
+            torch.set_num_threads(threads)
+            cudnn.benchmark, cudnn.deterministic = benchmark, deterministic
+            for worker in launcher.workers:
+                worker.kill()
+
+
+class LocalLauncher:
+    def __init__(self) -> None:
+        self.workers: list[LocalWorker] = []
+        self._running: LocalWorker | None = None
+
+    def launch_server(self, memory: int) -> "LocalServer":
+        return LocalServer(self._defer)
+
+    def launch_worker(self, role: type[Worker], share: Share) -> "LocalWorker":
+        self.workers.append(LocalWorker(role(), self.take_turns))
+        return self.workers[-1]
+
+    def wait(self, futures: Sequence[Future]) -> Collection[Future]:
+        if not futures:
+            time.sleep(_IDLE_SECONDS)
+        self.take_turns([worker for worker in self.workers if worker.calls])
+        return [future for future in futures if isinstance(future, LocalFuture) and future.settled]
+
+    def object_store_bytes(self) -> float:
+        return 0
+
+    def take_turns(self, workers: Sequence["LocalWorker"]) -> None:
+        """All get their answers before any runs, or the first actor would take every permit."""
+        for worker in workers:
+            while worker.answers:
+                worker.answers.popleft()()
+        for worker in workers:
+            self._running = worker
+            worker.run_next_call()
+
+    def _defer(self, answer: Callable[[], None]) -> None:
+        assert self._running
+        self._running.answers.append(answer)
+
+
+@dataclass(eq=False)
+class LocalFuture:
+    value: Any = None
+    settled: bool = True
+    advance: Callable[[], None] | None = None  # gives the called role a turn
+
+    def settle(self, value: Any) -> None:
+        self.value, self.settled = value, True
+
+    def result(self, timeout: float) -> Any:
+        while self.advance and not self.settled:
+            self.advance()
+        if not self.settled:
+            raise NotReady
+        if isinstance(self.value, Died):
+            raise self.value
+        return self.value
+
+
+class _LocalProcess:
+    alive = True
+
+    def locate(self) -> LocalFuture:
+        return LocalFuture({"node": "local", "pid": os.getpid()})
+
+    def share(self, value: Any) -> LocalFuture:
+        return LocalFuture(value)
+
+
+class LocalServer(_LocalProcess):
+    """Answers at once. The lock is for the thread that writes the table to disk."""
+
+    def __init__(self, defer: Callable[[Callable[[], None]], None]) -> None:
+        self._defer, self._lock, self._busy_seconds = defer, threading.Lock(), 0.0
+        self.role = ReplayServer(on_change=lambda: None, busy_seconds=lambda: self._busy_seconds)
+
+    def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> LocalFuture:
+        answer = self._run(lambda: method(self.role, *args, **kwargs))
+        if not isinstance(answer, Deferred):
+            return LocalFuture(answer)
+        future = LocalFuture(settled=False)
+        self._defer(lambda: future.settle(self._run(lambda: answer.attempt() or answer.otherwise())))
+        return future
+
+    def kill(self) -> None:
+        self.alive = False
+
+    def _run(self, job: Callable[[], Any]) -> Any:
+        with self._lock:
+            began = time.monotonic()
+            result = job() if self.alive else Died("died")
+            self._busy_seconds += time.monotonic() - began
+        return result
+
+
+class LocalWorker(_LocalProcess):
+    """Makes one call in each turn. An exception ends it, and reaches the caller as it is."""
+
+    def __init__(self, role: Worker, take_turns: Callable[[Sequence["LocalWorker"]], None]) -> None:
+        self.role, self._take_turn = role, functools.partial(take_turns, [self])
+        self.calls: deque[tuple[LocalFuture, Callable[[], Any]]] = deque()
+        self.answers: deque[Callable[[], None]] = deque()  # that the server owes it
+        self._random = _random_state()
+
+    def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> LocalFuture:
+        if not self.alive:
+            return LocalFuture(Died("died"))
+        future = LocalFuture(settled=False, advance=self._take_turn)
+        self.calls.append((future, functools.partial(getattr(self.role, method.__name__), *args, **kwargs)))
+        return future
+
+    def run_next_call(self) -> None:
+        """With random generators of its own, so that it draws what it would in a process of its own."""
+        (future, job), callers = self.calls[0], _random_state()
+        _set_random_state(self._random)
+        try:
+            future.settle(job())
+            self.calls.popleft()
+        except BaseException:
+            self.kill()
+            raise
+        finally:
+            self._random = _random_state()
+            _set_random_state(callers)
+
+    def kill(self) -> None:
+        self.alive = False
+        while self.calls:
+            self.calls.popleft()[0].settle(Died("died"))
+        with contextlib.suppress(Exception):  # an environment that broke may not close, and must not hide the cause
+            self.role.close()
+
+
+def _random_state() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def _set_random_state(state: list[torch.Tensor]) -> None:
+    for restore, values in zip((torch.set_rng_state, torch.cuda.set_rng_state), state, strict=False):
+        restore(values)

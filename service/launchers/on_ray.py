@@ -1,0 +1,138 @@
+"""The Ray backend: each role is a Ray actor, with a process of its own."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+from stampede.actors.replay_server import ReplayServer
+from stampede.actors.rpc import Deferred, Died, Future, Lost, NotReady
+from stampede.actors.worker import Worker
+from stampede.errors import BadInput, RunFailure
+from stampede.service.launchers import cluster
+from stampede.service.placement import Share, beside_gpu
+
+_POLL_SECONDS = 0.1
+_LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can report, or be stopped
+
+
+class RayBackend:
+    """The cluster in RAY_ADDRESS, which is joined at once and left with `stack`; or else an embedded one."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        cluster.check_usable()
+        self._address = cluster.address()
+        self.resources = stack.enter_context(cluster.joined(self._address)) if self._address else cluster.machine()
+
+    @contextlib.contextmanager
+    def start(self) -> Iterator["RayLauncher"]:
+        with contextlib.nullcontext() if self._address else cluster.embedded(self.resources):
+            yield RayLauncher()
+
+
+class RayLauncher:
+    def __init__(self) -> None:
+        self._cpus_per_gpu = cluster.cpus_per_gpu()
+
+    def launch_server(self, memory: int) -> "RayProcess":
+        return _launch("Replay", _ServerHost, Share(), cluster.node_with_room(memory))
+
+    def launch_worker(self, role: type[Worker], share: Share) -> "RayProcess":
+        # Left to Ray, one that reserves nothing could land on a head without CPUs, or on a trainer that has ended.
+        place = None if share.cpus else cluster.node_with_most("CPU")
+        return _launch(role.__name__, _WorkerHost, beside_gpu(share, self._cpus_per_gpu), place, role)
+
+    def wait(self, futures: Sequence[Future]) -> Collection[Future]:
+        references = [cast(RayFuture, future).reference for future in futures]
+        if not references:
+            time.sleep(_POLL_SECONDS)
+            return ()
+        ray.wait(references, timeout=_POLL_SECONDS)
+        return set(map(RayFuture, ray.wait(references, num_returns=len(references), timeout=0)[0]))
+
+    def object_store_bytes(self) -> float:
+        return cluster.object_store_bytes()
+
+
+@dataclass(frozen=True)
+class RayFuture:
+    reference: Any
+
+    def result(self, timeout: float) -> Any:
+        try:
+            return ray.get(self.reference, timeout=timeout)
+        except RayTaskError as error:
+            if isinstance(error.cause, BadInput | RunFailure):  # a new process would do no better
+                raise type(error.cause)(str(error.cause)) from None
+            raise Lost("failed", str(error)) from None
+        except GetTimeoutError:
+            raise NotReady from None
+        except RayError as error:
+            raise Died("died", str(error)) from None
+
+
+@dataclass(frozen=True)
+class RayProcess:
+    actor: Any
+
+    def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> RayFuture:
+        if not ray.is_initialized():  # or the call would start Ray again
+            raise Died("died", "The run has ended.")
+        return RayFuture(self.actor.call.remote(method.__name__, *args, **kwargs))
+
+    def share(self, value: Any) -> RayFuture:
+        return RayFuture(ray.put(value))
+
+    def locate(self) -> RayFuture:
+        return RayFuture(self.actor.locate.remote())
+
+    def kill(self) -> None:
+        ray.kill(self.actor)
+
+
+class _Host:
+    def locate(self) -> dict[str, Any]:
+        return {"node": ray.util.get_node_ip_address(), "pid": os.getpid()}
+
+
+class _WorkerHost(_Host):
+    def __init__(self, role: type[Worker]) -> None:
+        self._role = role()
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._role, method)(*args, **kwargs)
+
+
+class _ServerHost(_Host):
+    """Calls interleave on one event loop, where a deferred answer waits without holding up the others."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+        self._server = ReplayServer(self._notify, busy_seconds=time.thread_time)
+
+    async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        answer = getattr(self._server, method)(*args, **kwargs)
+        if not isinstance(answer, Deferred):
+            return answer
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_DEFERRAL):
+                while (result := answer.attempt()) is None:
+                    await self._changed.wait()
+                return result
+        return answer.attempt() or answer.otherwise()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _launch(name: str, host: type, share: Share, place: Any, *args: Any) -> RayProcess:
+    """Ray shows `name` in its dashboard, and before the lines that the process prints."""
+    remote: Any = ray.remote(type(name, (host,), {}))
+    return RayProcess(remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place).remote(*args))

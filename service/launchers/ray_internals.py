@@ -1,0 +1,70 @@
+"""All that Stampede needs of Ray's private parts. pyproject.toml pins Ray's version for this module's sake."""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+
+from stampede.errors import RunFailure
+
+# Each maps Ray's own object to what stands in for it while an embedded cluster runs.
+PATCHES: dict[str, Callable[[Any], Any]] = {
+    # Ray has read its variables for these two when it was imported.
+    "ray._private.ray_constants:ENABLE_RAY_CLUSTER": lambda _: False,
+    "ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV": lambda _: False,
+    # Even with the dashboard and usage statistics off, Ray starts an API server whose only remaining
+    # work is to ask cloud metadata addresses where it runs. No option prevents that.
+    "ray._private.node:Node.start_api_server": lambda _: lambda *_, **__: None,
+    # Seconds of every start would go to an autoscaler, and to a dashboard agent that waits for a fixed port.
+    "ray._private.node:Node.start_monitor": lambda _: lambda *_, **__: None,
+    "ray._private.utils:get_dashboard_dependency_error": lambda _: ImportError,
+    # A signal to the whole process group, as from `timeout`, must leave Ray up for the last checkpoint.
+    "ray._private.services:ConsolePopen": lambda popen: functools.partial(popen, start_new_session=True),
+}
+CALLED = {
+    "cpus": "ray._private.utils:get_num_cpus",
+    "memory": "ray._common.utils:get_system_memory",
+    "token": "ray._raylet:AuthenticationTokenLoader",
+}
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for path, replace in PATCHES.items():
+            original, (owner, name) = find(path), _owner_and_name(path)
+            setattr(owner, name, replace(original))
+            undo.callback(setattr, owner, name, original)
+        yield
+
+
+def cpus() -> int:
+    """Within a container's limits, as is `memory`."""
+    return find(CALLED["cpus"])(override_docker_cpu_warning=True)
+
+
+def memory() -> int:
+    return find(CALLED["memory"])()
+
+
+def forget_token() -> None:
+    """Ray keeps the token of this process's last cluster."""
+    find(CALLED["token"]).instance().reset_cache()
+
+
+def find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        raise RunFailure(
+            f"Ray {ray.__version__} has no {path}, which Stampede relies on. Install the Ray that Stampede asks for."
+        ) from None
+
+
+def _owner_and_name(path: str) -> tuple[Any, str]:
+    module, _, inner = path.partition(":")
+    owner, _, name = inner.rpartition(".")
+    return find(f"{module}:{owner}"), name

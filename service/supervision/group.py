@@ -1,0 +1,127 @@
+"""All of a run's roles: how each is started, and what happens when one is lost."""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from stampede.actors.actor import Actor
+from stampede.actors.evaluator import Evaluator
+from stampede.actors.replay_server import ReplayServer
+from stampede.actors.rpc import Lost
+from stampede.actors.worker import Worker
+from stampede.errors import RunFailure
+from stampede.learner.worker import LearnerWorker
+from stampede.replay.chunks import DATASET, Chunk
+from stampede.seeds import derive_seed
+from stampede.service.dashboard.display import Display
+from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.launchers.base import Launcher
+from stampede.service.placement import Share
+from stampede.service.plan import Plan
+from stampede.service.supervision.handle import Preparation, WorkerHandle
+from stampede.service.task import pieces_of_dataset
+
+_SHORT_LIFE = 60  # seconds of work
+
+
+class WorkerGroup:
+    def __init__(
+        self, plan: Plan, launcher: Launcher, checkpoints: CheckpointManager, display: Display, start: int = 0
+    ) -> None:
+        """`start` counts the times that the run has been resumed."""
+        self._plan, self._config, self._start = plan, plan.config, start
+        self.launcher, self._checkpoints, self._display = launcher, checkpoints, display
+        self.now, self._polled_at = 0.0, time.monotonic()
+        self.leaving = False  # then no role is replaced
+        self.restarts: Counter[str] = Counter()  # of `actors`, `learner`, `replay` and `evaluator`
+        self._short_lives: Counter[str] = Counter()
+
+        launch_server = functools.partial(launcher.launch_server, plan.learner.experience.bytes)
+        self.replay = WorkerHandle("replay actor", launch_server, self._prepare_replay, lambda: self.now)
+        self.learner = self._worker("learner", LearnerWorker, plan.learner_share, self._prepare_learner)
+        self.actors = [
+            self._worker(f"actor {index}", Actor, plan.actor_share, functools.partial(self._prepare_actor, index))
+            for index in range(self._config.actors.count or 0)
+        ]
+        self.evaluator = self._worker("evaluator", Evaluator, Share(), self._prepare_evaluator) if plan.source else None
+        self.roles = [self.replay, self.learner, *self.actors, *filter(None, [self.evaluator])]
+
+    def poll(self) -> None:
+        """Waits a moment for results, hands them on, and replaces the roles that are lost."""
+        settled = self.launcher.wait([next(iter(role.calls)) for role in self.roles if role.calls])
+        # Time for which the driver itself was suspended or busy counts against nobody.
+        before, self._polled_at = self._polled_at, time.monotonic()
+        self.now += min(1, self._polled_at - before)
+        for role in self.roles:
+            try:
+                role.hear(settled)
+                self._check_silence(role)
+            except Lost as loss:
+                self._replace(role, loss)
+            except RunFailure:
+                role.end()  # nothing more is asked of it, not even a checkpoint
+                raise
+
+    def _worker(
+        self, name: str, role: type[Worker], share: Share, prepare: Callable[[WorkerHandle], Preparation]
+    ) -> WorkerHandle:
+        return WorkerHandle(name, lambda: self.launcher.launch_worker(role, share), prepare, lambda: self.now)
+
+    def _prepare_replay(self, role: WorkerHandle) -> Preparation:
+        config, dataset, call = self._config, self._plan.dataset, role.process.call
+        experience = self._plan.learner.experience
+        chunk_rows = experience.sizes.width * experience.sizes.chunk
+        yield call(ReplayServer.open, experience.make_store, chunk_rows, config.run.steps)
+        if dataset:
+            loaded = 0
+            for rows in pieces_of_dataset(config, self._plan.spec, dataset):
+                yield call(ReplayServer.load_dataset, Chunk(DATASET, 0, 0, rows))
+                self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
+        restored = False
+        for piece in self._checkpoints.read_replay() if self.actors else ():
+            yield call(ReplayServer.restore, piece)
+            restored = piece is None
+        if restored:
+            size = (yield call(ReplayServer.report)).metrics["rows"]
+            self._display.say(f"The replay table is back from its checkpoint with {size:,} rows.")
+        for index, actor in enumerate(self.actors):
+            if actor.incarnation and not actor.ready:
+                yield call(ReplayServer.mark_dead, index, actor.incarnation - 1)
+
+    def _prepare_learner(self, role: WorkerHandle) -> Preparation:
+        saved = self._checkpoints.saved
+        source = yield role.process.call(LearnerWorker.start, self._plan.learner, saved)
+        origin = f" It goes on from the checkpoint at update {saved.counters.updates:,}." if saved else ""
+        self._display.say(f"The learner ({self._config.learner.device}) draws from {source}.{origin}")
+
+    def _prepare_actor(self, index: int, role: WorkerHandle) -> Preparation:
+        make_collector = self._plan.make_collector(index, self._start, role.incarnation)
+        yield role.process.call(Actor.start, make_collector, role.incarnation)
+
+    def _prepare_evaluator(self, role: WorkerHandle) -> Preparation:
+        seed = functools.partial(derive_seed, self._config.seed, "evaluator")
+        yield role.process.call(Evaluator.start, self._plan.make_evaluation(), seed)
+
+    def _check_silence(self, role: WorkerHandle) -> None:
+        config = self._config
+        key, limit = ("faults.silence", config.faults.silence) if role.ready else ("run.patience", config.run.patience)
+        if role.placed and role.seconds_silent > limit:
+            raise Lost(f"has not answered for {key}={limit:g} seconds")
+
+    def _replace(self, role: WorkerHandle, loss: Lost) -> None:
+        short = role.seconds_worked < _SHORT_LIFE
+        self._short_lives[role.name] = self._short_lives[role.name] * short + 1
+        role.end()
+        if self.leaving:
+            return
+        details, allowed = f"\n\n{loss.details}".rstrip(), self._config.faults.restarts
+        if self._short_lives[role.name] > allowed:
+            raise RunFailure(f"The {role.name} {loss.what}, and faults.restarts={allowed} are used up.{details}")
+        news = loss.what == "failed" or role.incarnation == 0  # each traceback, but Ray's account of a death only once
+        self._display.say(f"The {role.name} {loss.what}, and is being replaced.{details * news}")
+        self.restarts["actors" if role in self.actors else role.name.split()[0]] += 1
+        if role in self.actors and self.replay.placed:
+            index = self.actors.index(role)
+            self.replay.expect(self.replay.process.call(ReplayServer.mark_dead, index, role.incarnation))
+        role.begin()

@@ -1,0 +1,42 @@
+"""Settings that the user gave, and that have no effect in this run."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from stampede.service.plan import Plan
+from stampede.settings import Unused, unused_if
+
+
+def unused_settings(plan: Plan, given: Collection[str]) -> Iterator[str]:
+    """One warning for each reason."""
+    unused, by_reason = _unused(plan), defaultdict(list)
+    for key in given:
+        reasons = (why for name, why in unused.items() if key == name or (name.endswith(".") and key.startswith(name)))
+        if reason := next(reasons, None):
+            by_reason[reason].append(key)
+    for reason, keys in by_reason.items():
+        yield f"Warning: {', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect here, because {reason}."
+
+
+def _unused(plan: Plan) -> Unused:
+    config, model = plan.config, plan.config.model
+    on_gpu = ("learner.compile", "learner.capture", "learner.bf16", "learner.tf32")
+    of_play = ("capacity", "warmup", "samples_per_insert", "slack", "alpha", "beta", "beta_end")
+    return (
+        plan.learner.experience.unused_settings
+        | config.algorithm.unused_settings(plan.spec, model)
+        | {f"algorithm.{name}": f"{config.algorithm.name} does not use it" for name in config.algorithm.retired}
+        | unused_if(not plan.dataset, "there is no dataset.path", "dataset.")
+        | unused_if(not plan.source, "there is no environment to evaluate in", "eval.")
+        | unused_if(
+            not config.actors.count,
+            "the run learns from data alone",
+            *("actors.", "run.steps", "dataset.share", "checkpoint.replay", "algorithm.epsilon."),
+            *(f"replay.{name}" for name in of_play),
+        )
+        | unused_if(model.memory == "none", "model.memory is none", "model.memory_size")
+        | unused_if(not plan.spec.team, "the environment is not a team", "model.agents")
+        | unused_if(config.learner.device == "cpu", "the learner runs on a CPU", *on_gpu)
+        | unused_if(config.actors.device == "cpu", "the actors run on a CPU", "actors.compile", "actors.capture")
+        | unused_if(config.run.backend == "local", "the local backend replaces no role", "faults.")
+    )

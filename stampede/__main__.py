@@ -1,0 +1,3 @@
+from stampede.service.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Algorithms: each has its settings, the experience that it learns from, and its update."""

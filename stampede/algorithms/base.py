@@ -1,0 +1,81 @@
+"""What an algorithm is. A module that defines a `Config` like this one can be named as `algorithm.name`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from stampede.capture.graph import Speedups
+from stampede.envs.spec import Spec
+from stampede.networks.torso import ModelConfig
+from stampede.optim import OptimizerConfig
+from stampede.policies.base import Policy
+from stampede.replay.rollout import Rollout, Rollouts
+from stampede.replay.sampler import Slices
+from stampede.settings import Unused, setting
+from stampede.tensors import Tensors
+
+
+class Update(NamedTuple):
+    metrics: Tensors  # scalars
+    finite: Tensor  # if not, the update must have changed nothing
+    errors: Tensor | None = None  # [B], from which the slices' priorities are made
+
+
+class Algorithm(Protocol):
+    """An `nn.Module` that holds all its state, the policy included, in parameters and buffers."""
+
+    def update(self, batch: Tensors) -> Update:
+        """One step of learning. It is captured: static shapes, no host reads, state changed in place."""
+
+
+@runtime_checkable
+class OnPolicyAlgorithm(Algorithm, Protocol):
+    """One whose experience is `Rollouts`. `prepare` and `conclude` frame an iteration, and are captured too."""
+
+    columns: tuple[str, ...]
+
+    def prepare(self, rollout: Rollout) -> tuple[Tensors, Tensors]:
+        """The `columns`, [time, lane] each, that its batches will also have; and scalar notes."""
+
+    def conclude(self, rollout: Rollout) -> None: ...
+
+    def review(self, notes: dict[str, float]) -> dict[str, float]:
+        """Turns the notes into metrics, before the iteration's weights are published. May raise `RunFailure`."""
+
+
+@dataclass(frozen=True)
+class Tools:
+    """What the learner lends an algorithm."""
+
+    optimizer: OptimizerConfig
+    speedups: Speedups
+    bf16: bool
+    lanes: int  # in the whole run
+
+
+@dataclass
+class AlgorithmConfig(ABC):
+    """An algorithm's settings, and the three things that follow from them."""
+
+    name: str = setting("dqn", "A built-in algorithm, or the name of your own module.")
+
+    retired: ClassVar[tuple[str, ...]] = ()
+    """Keys that an earlier release had, and that never had an effect. They are still accepted."""
+
+    @abstractmethod
+    def policy(self, spec: Spec, model: ModelConfig) -> Policy:
+        """A new policy. Raises `BadInput` for spaces that the algorithm cannot take."""
+
+    @abstractmethod
+    def experience(self, model: ModelConfig) -> Slices | Rollouts:
+        """What a batch is made of."""
+
+    @abstractmethod
+    def build(self, policy: Policy, tools: Tools) -> Algorithm:
+        """The algorithm that trains `policy`, which is already on the learner's device."""
+
+    def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
+        """Those that have no effect with these spaces and this model. A user who gives one is warned."""
+        return {}

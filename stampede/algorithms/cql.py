@@ -1,0 +1,201 @@
+"""Conservative Q-learning, CQL(H) (Kumar et al. 2020).
+
+For Box actions it is soft actor-critic with a penalty on values outside the data. For Discrete actions it is
+DQN with that penalty.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import ClassVar, cast
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from stampede import losses
+from stampede.algorithms import dqn
+from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
+from stampede.algorithms.target import Target
+from stampede.envs.spec import Spec, is_policy_input
+from stampede.errors import BadInput
+from stampede.networks.critics import TwinCritics
+from stampede.networks.torso import ModelConfig
+from stampede.optim import Adam, OptimizerConfig, step_together
+from stampede.policies import squashed
+from stampede.policies.base import Policy
+from stampede.policies.q import EpsilonConfig, QPolicy
+from stampede.policies.squashed import SquashedPolicy
+from stampede.replay.sampler import Slices
+from stampede.settings import Unused, setting
+from stampede.tensors import Tensors
+
+_LARGEST_MULTIPLIER = 1e6
+_FOR_DISCRETE = ("double", "dueling", "huber", "rescale_values")
+_FOR_BOX = (
+    *("draws", "temperature", "cloning_updates", "policy_lr", "target_entropy"),
+    *("backup_entropy", "layer_norm", "normalize_observations"),
+)
+
+
+@dataclass
+class Config(AlgorithmConfig):
+    """CQL. Some settings are only for Discrete actions, and some only for Box actions."""
+
+    retired: ClassVar = ("sequence", "burn_in", "priority_eta")
+
+    gamma: float = setting(0.99, "Discount.", low=0, high=1)
+    n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
+    target_every: int = setting(1, "Updates between moves of the target network.", low=1)
+    target_tau: float = setting(0.005, "How far it moves: 1 copies.", above=0, high=1)
+    penalty: float = setting(5.0, "Weight of the conservative gap; 0 is plain SAC or DQN.", low=0)
+    double: bool = setting(True, "Discrete: choose the next action with the online network.")
+    dueling: bool = setting(True, "Discrete: separate value and advantage outputs.")
+    huber: float | None = setting(1.0, "Discrete: errors beyond this count linearly; `null` squares all.", above=0)
+    rescale_values: bool = setting(False, "Discrete: learn squashed values, for rewards of any size.")
+    epsilon: EpsilonConfig = field(default_factory=EpsilonConfig)
+    draws: int = setting(10, "Box: actions from each of the gap's three sources.", low=1, high=1000)
+    temperature: float = setting(1.0, "Box: of the gap's logsumexp.", above=0)
+    gap_threshold: float | None = setting(None, "Box: a Lagrange multiplier holds the gap here; `null` has none.")
+    cloning_updates: int = setting(0, "Box: first updates in which the policy copies the data's actions.", low=0)
+    policy_lr: float = setting(1e-4, "Box: for the policy and its entropy weight; `optimizer.lr` is the rest.", above=0)
+    target_entropy: float | None = setting(None, "Box: `null` is minus the number of action dimensions.")
+    backup_entropy: bool = setting(False, "Box: count the entropy bonus in the critics' targets.")
+    layer_norm: bool = setting(False, "Box: normalise the critics' hidden layers, against diverging values.")
+    normalize_observations: bool = setting(True, "Box: standardise vectors of floats by the dataset's statistics.")
+
+    def policy(self, spec: Spec, model: ModelConfig) -> Policy:
+        if spec.team:
+            raise BadInput("CQL does not take a team of agents. Use PPO or DQN.")
+        if model.memory != "none":
+            raise BadInput("CQL does not take model.memory. For a short history, use env.frame_stack.")
+        if isinstance(spec.actions, spaces.Box):
+            return SquashedPolicy(spec, model, self.normalize_observations)
+        if not isinstance(spec.actions, spaces.Discrete):
+            raise BadInput(f"CQL needs Discrete or Box actions, but the action space is {spec.actions}.")
+        if self.gap_threshold is not None:
+            raise BadInput("algorithm.gap_threshold is for Box actions. With Discrete ones, set algorithm.penalty.")
+        return self._as_dqn().policy(spec, model)
+
+    def experience(self, model: ModelConfig) -> Slices:
+        return Slices.n_step(self.n_step)
+
+    def build(self, policy: Policy, tools: Tools) -> Algorithm:
+        if isinstance(policy, QPolicy):
+            return dqn.DQN(self._as_dqn(), policy, tools, self.penalty)
+        assert isinstance(policy, SquashedPolicy)
+        return CQL(self, policy, tools)
+
+    def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
+        if isinstance(spec.actions, spaces.Box):
+            unused = {f"algorithm.{name}": "the actions are a Box" for name in (*_FOR_DISCRETE, "epsilon.")}
+        else:
+            unused = self.epsilon.unused_settings() | {
+                f"algorithm.{name}": "the actions are Discrete" for name in _FOR_BOX
+            }
+        return unused | {"model.distribution": "it is PPO's"}
+
+    def _as_dqn(self) -> dqn.Config:
+        shared = ("gamma", "n_step", "target_every", "target_tau", "epsilon", *_FOR_DISCRETE)
+        return dqn.Config(**{name: getattr(self, name) for name in shared})
+
+
+class CQL(nn.Module):
+    """All four losses are computed from the same weights, and each reaches only its own parameters."""
+
+    def __init__(self, config: Config, policy: SquashedPolicy, tools: Tools) -> None:
+        super().__init__()
+        self.config, self.policy, self.bf16 = config, policy, tools.bf16
+        device, self.size = policy.clock.progress.device, policy.bounds.size
+        self.critics = TwinCritics(policy.spec, policy.model, self.size, config.layer_norm).to(device)
+        self.log_alpha = nn.Parameter(torch.zeros(1, device=device))  # of the entropy's weight
+        self.log_multiplier = nn.Parameter(torch.zeros(1, device=device))
+
+        slower = config.policy_lr / tools.optimizer.lr
+        lr_end = tools.optimizer.lr_end and tools.optimizer.lr_end * slower
+        for_policy = dataclasses.replace(tools.optimizer, lr=config.policy_lr, lr_end=lr_end)
+        groups: list[tuple[Iterable[nn.Parameter], OptimizerConfig]] = [
+            (self.critics.parameters(), tools.optimizer),
+            (policy.parameters(), for_policy),
+            ([self.log_alpha], for_policy),
+            ([self.log_multiplier], tools.optimizer),
+        ]
+        if config.gap_threshold is None:
+            groups.pop()
+        optimizers = [Adam(parameters, settings, policy.clock, tools.speedups) for parameters, settings in groups]
+        self.optimizer, self.other_optimizers = optimizers[0], nn.ModuleList(optimizers[1:])
+        self.target = Target(self.critics, self.optimizer, config.target_every, config.target_tau, tools.speedups)
+        self._loss = tools.speedups.compile(self.loss)
+        self._step = step_together(optimizers, tools.speedups)
+
+    def update(self, batch: Tensors) -> Update:
+        loss, errors, metrics = self._loss(batch, self.draw_noise(len(batch["weight"])))
+        finite, grad_norm, lr = self._step(loss)
+        self.target.follow(finite)
+        return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+
+    def draw_noise(self, count: int) -> Tensors:
+        """For the policy at s and at s': one draw for the policy's loss or the target, then the gap's."""
+        draws, device = self.config.draws, self.log_alpha.device
+        now, after = torch.randn(2, count, 1 + draws, self.size, device=device)
+        return {"now": now, "after": after, "uniform": 2 * torch.rand(count, draws, self.size, device=device) - 1}
+
+    def loss(self, batch: Tensors, noise: Tensors) -> tuple[Tensor, Tensor, Tensors]:
+        """The sum of the losses under their importance weights, each slice's error, and metrics."""
+        terms, notes = self.losses(batch, noise)
+        loss = (batch["weight"] * sum(terms.values())).mean()
+        metrics = {f"{name}_loss": term for name, term in terms.items()} | notes | {"loss": loss}
+        return loss, notes["td_error"], {name: value.detach().mean() for name, value in metrics.items()}
+
+    def losses(self, batch: Tensors, noise: Tensors) -> tuple[Tensors, Tensors]:
+        """Each loss for each sample, [B], by what it trains; and detached notes."""
+        config, alpha = self.config, self.log_alpha.detach().exp()
+        now, after = ({key: value[:, end] for key, value in batch.items() if is_policy_input(key)} for end in (0, 1))
+        data_action = batch["action"][:, 0]
+
+        mean, log_std = self.policy(now, self.bf16)
+        action, log_prob = squashed.draw(mean[:, None], log_std[:, None], noise["now"])  # [B, 1 + N, ...]
+        with torch.no_grad():
+            next_mean, next_log_std = self.policy(after, self.bf16)
+            next_action, next_log_prob = squashed.draw(next_mean[:, None], next_log_std[:, None], noise["after"])
+            target = self._target(batch, after, next_action[:, :1], alpha * next_log_prob[:, 0])
+
+        # The data's action and all three sources of draws are scored at s.
+        features = self.critics.features(self.policy.observations(now), self.bf16)
+        scored = torch.cat([data_action[:, None], noise["uniform"], action[:, 1:].detach(), next_action[:, 1:]], 1)
+        q = self.critics(features, scored, bf16=self.bf16)
+        q_data, q_drawn = q[..., 0], q[..., 1:]  # [2, B], [2, B, 3N]
+        uniform_log_prob = torch.full_like(log_prob[:, 1:], -self.size * math.log(2))
+        log_density = torch.cat([uniform_log_prob, log_prob[:, 1:].detach(), next_log_prob[:, 1:]], 1)
+        gap = config.penalty * losses.conservative_gap(q_drawn - log_density, q_data, config.temperature)
+
+        q_own = self.critics(features, action[:, :1], frozen=True, bf16=self.bf16).amin(0)[:, 0]
+        cloning = self.optimizer.steps < config.cloning_updates
+        aim = torch.where(cloning, squashed.log_prob_of(data_action, mean, log_std), q_own)
+        entropy = -log_prob[:, 0]
+        wanted_entropy = -self.size if config.target_entropy is None else config.target_entropy
+
+        terms = {
+            "critic": (q_data - target).square().sum(0),
+            "conservative": gap.sum(0),
+            "policy": -alpha * entropy - aim,
+            "alpha": self.log_alpha * (entropy.detach() - wanted_entropy),
+        }
+        notes = {"q": q_data, "q_policy": q_own, "gap": gap, "entropy": entropy, "alpha": alpha}
+        if config.gap_threshold is not None:
+            multiplier = notes["multiplier"] = self.log_multiplier.exp().clamp(max=_LARGEST_MULTIPLIER)
+            terms["conservative"] = multiplier.detach() * (gap - config.gap_threshold).sum(0)
+            terms["multiplier"] = -multiplier * (gap.detach().mean(0) - config.gap_threshold)
+        notes["td_error"] = (q_data - target).abs().mean(0)
+        return terms, {name: note.detach() for name, note in notes.items()}
+
+    def _target(self, batch: Tensors, after: Tensors, action: Tensor, entropy_cost: Tensor) -> Tensor:
+        config, critics = self.config, cast(TwinCritics, self.target.network)
+        value = critics(critics.features(self.policy.observations(after), self.bf16), action, bf16=self.bf16).amin(0)
+        if config.backup_entropy:
+            value = value - entropy_cost[:, None]
+        returns, discount, _ = losses.n_step_returns(
+            batch["reward"], batch["terminated"], batch["mask"], config.gamma, config.n_step
+        )
+        return (returns + discount * value)[:, 0]

@@ -1,0 +1,129 @@
+"""Double, dueling, n-step DQN on prioritized replay. With `model.memory` it is R2D2 (Kapturowski et al. 2019)."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from stampede import losses
+from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
+from stampede.algorithms.target import Target
+from stampede.envs.spec import MASK, Spec, is_policy_input
+from stampede.networks.torso import ModelConfig
+from stampede.optim import Adam
+from stampede.policies.base import Policy
+from stampede.policies.q import EpsilonConfig, QPolicy, only_legal
+from stampede.replay.priorities import slice_error
+from stampede.replay.sampler import Slices
+from stampede.settings import Unused, setting, unused_if
+from stampede.tensors import Tensors, masked_mean
+
+
+@dataclass
+class Config(AlgorithmConfig):
+    """DQN, and R2D2 when the model has memory."""
+
+    gamma: float = setting(0.99, "Discount.", low=0, high=1)
+    n_step: int = setting(3, "Rewards summed before bootstrapping.", low=1, high=1000)
+    double: bool = setting(True, "Choose the next action with the online network.")
+    dueling: bool = setting(True, "Separate value and advantage outputs.")
+    huber: float | None = setting(1.0, "Errors beyond this count linearly; `null` squares all.", above=0)
+    rescale_values: bool = setting(False, "Learn squashed values, for rewards of any size.")
+    target_every: int = setting(500, "Updates between moves of the target network.", low=1)
+    target_tau: float = setting(1.0, "How far it moves: 1 copies; try 0.005 with every update.", above=0, high=1)
+    sequence: int = setting(16, "With memory: steps learnt from in each slice.", low=1, high=1000)
+    burn_in: int = setting(4, "With memory: steps before those that only refresh the state.", low=0, high=1000)
+    priority_eta: float = setting(0.9, "With memory: share of the largest error in a priority.", low=0, high=1)
+    epsilon: EpsilonConfig = field(default_factory=EpsilonConfig)
+
+    def policy(self, spec: Spec, model: ModelConfig) -> Policy:
+        return QPolicy(spec, model, self.dueling, self.epsilon)
+
+    def experience(self, model: ModelConfig) -> Slices:
+        if model.memory == "none":
+            return Slices.n_step(self.n_step)
+        ahead = self.sequence + self.n_step - 1
+        return Slices(self.burn_in + ahead, left=self.burn_in, right=ahead - 1)
+
+    def build(self, policy: Policy, tools: Tools) -> Algorithm:
+        assert isinstance(policy, QPolicy)
+        return DQN(self, policy, tools)
+
+    def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
+        of_memory = ("algorithm.sequence", "algorithm.burn_in", "algorithm.priority_eta")
+        return (
+            self.epsilon.unused_settings()
+            | unused_if(model.memory == "none", "model.memory is none", *of_memory)
+            | {"model.distribution": "it is PPO's"}
+        )
+
+
+class DQN(nn.Module):
+    """With a `penalty` it is discrete CQL."""
+
+    def __init__(self, config: Config, policy: QPolicy, tools: Tools, penalty: float | None = None) -> None:
+        super().__init__()
+        self.penalty = penalty
+        self.config, self.policy, self.bf16 = config, policy, tools.bf16
+        self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
+        self.target = Target(policy.network, self.optimizer, config.target_every, config.target_tau, tools.speedups)
+        self._loss = tools.speedups.compile(self.loss)
+
+    def update(self, batch: Tensors) -> Update:
+        loss, errors, metrics = self._loss(batch)
+        finite, grad_norm, lr = self.optimizer.step(loss)
+        self.target.follow(finite)
+        return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
+        """The loss, each slice's error, and metrics. K steps of each slice are learnt from: 1 without memory."""
+        config, recurrent = self.config, self.policy.memory_size > 0
+        start = config.burn_in if recurrent else 0
+        action, reward, terminated, mask = (batch[key][:, start:] for key in ("action", "reward", "terminated", "mask"))
+        returns, discount, steps = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
+        action, mask = action[:, : steps.shape[1]], mask[:, : steps.shape[1]]  # [B, K]
+
+        values, value_after = self._unroll(batch, steps) if recurrent else self._look_at_ends(batch)
+        if config.rescale_values:
+            target = losses.squash(returns + discount * losses.unsquash(value_after))
+        else:
+            target = returns + discount * value_after
+        q = losses.pick(values, action)
+        loss = losses.td_loss(q - target, mask, batch["weight"], config.huber)
+
+        errors = slice_error((q - target).detach(), mask, config.priority_eta)
+        metrics = {"q": masked_mean(q, mask), "td_error": errors.mean()}
+        if self.penalty is not None:
+            legal = only_legal(values, batch[MASK][:, :1] if MASK in batch else None)
+            gap = self.penalty * losses.conservative_gap(legal, q)[:, 0]
+            loss = loss + (batch["weight"] * gap).mean()
+            metrics["gap"] = gap.mean()
+        return loss, errors, {name: value.detach() for name, value in ({"loss": loss} | metrics).items()}
+
+    def _look_at_ends(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """Action values at the slice's first observation, [B, 1, A], and the value of its last, [B, 1]."""
+        online, target = self.policy.network, self.target.network
+        first, last = _obs(batch, 0, 1), _obs(batch, 1, 2)
+        with torch.no_grad():
+            evaluator, _ = target(last, None, self.bf16)
+            selector = online(last, None, self.bf16)[0] if self.config.double else evaluator
+        return online(first, None, self.bf16)[0], losses.double_q(only_legal(selector, last.get(MASK)), evaluator)
+
+    def _unroll(self, batch: Tensors, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """Action values at the K steps after burn-in, [B, K, A], and the values `steps` later, [B, K]."""
+        online, target, burn_in = self.policy.network, self.target.network, self.config.burn_in
+        memory, obs = batch["memory"], _obs(batch, burn_in, None)
+        with torch.no_grad():
+            # Left padding repeats the episode's first row, at which memory resets, so it needs no mask.
+            evaluator = target(_obs(batch, 0, None), memory, self.bf16)[0][:, burn_in:]
+            if burn_in:
+                _, memory = online(_obs(batch, 0, burn_in), memory, self.bf16)
+        q, _ = online(obs, memory, self.bf16)
+        selector = q.detach() if self.config.double else evaluator
+        values = losses.double_q(only_legal(selector, obs.get(MASK)), evaluator)
+        count = steps.shape[1]
+        return q[:, :count], values.gather(1, torch.arange(count, device=steps.device) + steps)
+
+
+def _obs(batch: Tensors, start: int, stop: int | None) -> Tensors:
+    return {key: value[:, start:stop] for key, value in batch.items() if is_policy_input(key)}

@@ -1,0 +1,199 @@
+"""Proximal policy optimisation (Schulman et al. 2017).
+
+With `max_lag` 0 this is the textbook algorithm. Above 0, some steps come from older weights, and are
+corrected twice: advantages by V-trace, and the loss by the decoupled objective of Hilton et al. 2022, which
+clips against the weights that the iteration began with and weighs each step by its importance ratio.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from stampede import losses
+from stampede.algorithms.base import AlgorithmConfig, Tools, Update
+from stampede.envs.spec import MASK, Spec
+from stampede.errors import BadInput, RunFailure
+from stampede.networks.torso import ModelConfig
+from stampede.optim import Adam
+from stampede.policies.actor_critic import ActorCritic
+from stampede.policies.base import Policy
+from stampede.replay.rollout import Rollout, Rollouts
+from stampede.settings import Unused, setting, unused_if
+from stampede.tensors import Tensors, masked_mean
+
+_LARGEST_IMPORTANCE = 2.0
+# Rounding between devices stays far below the first; one iteration's learning moves log-probs past it.
+_LOG_PROB_TOLERANCE = 0.02
+_TOLERATED_SHARE = 0.01
+
+
+@dataclass
+class Config(AlgorithmConfig):
+    """PPO. An iteration learns from one chunk of every actor: `actors.chunk` rows of each environment and agent."""
+
+    gamma: float = setting(0.99, "Discount.", low=0, high=1)
+    gae_lambda: float = setting(0.95, "How far advantages look ahead.", low=0, high=1)
+    epochs: int = setting(10, "Passes over each iteration's steps.", low=1, high=1000)
+    clip: float = setting(0.2, "The probability ratio stops counting this far from 1.", above=0)
+    clip_end: float | None = setting(None, "The same when the budget is spent; `null` keeps `clip`.", low=0)
+    entropy: float = setting(0.0, "Weight of the entropy bonus.", low=0)
+    entropy_end: float | None = setting(None, "The same when the budget is spent; `null` keeps `entropy`.", low=0)
+    value_weight: float = setting(0.5, "Weight of the value loss.", low=0)
+    value_clip: float | None = setting(None, "Values stop counting this far from their old ones.", above=0)
+    max_kl: float | None = setting(None, "A minibatch that has diverged more ends the iteration.", above=0)
+    max_lag: int = setting(0, "Iterations by which actors' weights may trail; 0 is textbook PPO.", low=0, high=16)
+    normalize_observations: bool = setting(True, "Standardise vectors of floats by running statistics.")
+    normalize_rewards: bool = setting(True, "Divide rewards by the running spread of discounted returns.")
+    shared_torso: bool = setting(False, "Actor and critic share encoder, layers and memory.")
+    critic: str = setting(
+        "own",
+        "In a team, what the critic sees beside an agent's own observation: nothing, `state()`, or all observations.",
+        choices=("own", "state", "observations"),
+    )
+    initial_std: float = setting(1.0, "Of `normal` and `tanh_normal`, where the bounds are -1 and 1.", above=0)
+    sequence: int = setting(16, "With memory: steps that gradients flow through. Divides `actors.chunk`.", low=1)
+
+    def policy(self, spec: Spec, model: ModelConfig) -> ActorCritic:
+        if spec.team and self.critic != "own" and self.shared_torso:
+            raise BadInput(
+                f"algorithm.critic={self.critic} needs a torso of its own. Set algorithm.shared_torso=false."
+            )
+        return ActorCritic(
+            spec.with_critic(self.critic), model, self.shared_torso, self.normalize_observations, self.initial_std
+        )
+
+    def experience(self, model: ModelConfig) -> Rollouts:
+        return Rollouts(self.epochs, self.max_lag, 1 if model.memory == "none" else self.sequence)
+
+    def build(self, policy: Policy, tools: Tools) -> "PPO":
+        assert isinstance(policy, ActorCritic)
+        return PPO(self, policy, tools)
+
+    def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
+        discrete = not isinstance(spec.actions, spaces.Box)
+        return (
+            unused_if(model.distribution == "beta", "model.distribution is beta", "algorithm.initial_std")
+            | unused_if(discrete, "the actions are not a Box", "algorithm.initial_std", "model.distribution")
+            | unused_if(model.memory == "none", "model.memory is none", "algorithm.sequence")
+            | unused_if(not spec.team, "the environment is not a team", "algorithm.critic")
+        )
+
+
+class PPO(nn.Module):
+    columns = ("advantage", "value_target", "old_value", "old_log_prob", "importance")
+
+    def __init__(self, config: Config, policy: ActorCritic, tools: Tools) -> None:
+        super().__init__()
+        # Dropout or batch statistics would make the learner's log-probs differ from the actors'.
+        self.config, self.policy, self.bf16 = config, policy.eval(), tools.bf16
+        self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
+        device = policy.clock.progress.device
+        # Not saved: episodes begin anew when a run resumes, perhaps in other lanes.
+        self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
+        self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
+        self._loss = tools.speedups.compile(self.loss)
+
+    def prepare(self, rollout: Rollout) -> tuple[Tensors, Tensors]:
+        config, rows = self.config, rollout.rows
+        real = ~rows["final"]
+        with torch.no_grad():
+            log_prob, value = self._assess(rollout)
+        drift = log_prob - rows["log_prob"]
+        checked = real & rollout.fresh
+        # Where the versions match, the actor's log-prob is the old policy's by definition.
+        log_importance = torch.where(rollout.fresh, 0, drift)
+        importance = log_importance.exp().clamp(max=_LARGEST_IMPORTANCE)
+
+        ended = rows["terminated"] | rows["truncated"] | rows["final"]
+        self.running_return.mul_(rows["step"][0] > 0)
+        reward = self._normalized(rows["reward"], ended, real) if config.normalize_rewards else rows["reward"]
+        advantage, target = losses.advantages(
+            reward, value, rows["terminated"], ended, importance.clamp(max=1), config.gamma, config.gae_lambda
+        )
+        self.diverged.zero_()
+        columns = {
+            "advantage": _centred(advantage, real) / (_variance(advantage, real).sqrt() + 1e-8),
+            "value_target": target,
+            "old_value": value[:-1],
+            "old_log_prob": rows["log_prob"] + log_importance,
+            "importance": importance,
+        }
+        return columns, {
+            "explained_variance": 1 - _variance(advantage, real) / (_variance(target, real) + 1e-8),
+            "checked": checked.any().float(),
+            "log_prob_error": masked_mean(drift.abs(), checked),
+            "log_prob_mismatches": masked_mean((drift.abs() > _LOG_PROB_TOLERANCE).float(), checked),
+        }
+
+    def update(self, batch: Tensors) -> Update:
+        loss, metrics = self._loss(batch)
+        if self.config.max_kl is not None:
+            self.diverged.logical_or_(metrics["kl"] > self.config.max_kl)
+            metrics |= {"stopped_by_kl": self.diverged.float()}
+        finite, grad_norm, lr = self.optimizer.step(loss, wanted=~self.diverged)
+        return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite)
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        config, policy, real = self.config, self.policy, ~batch["final"]
+        outputs, value, _ = policy(batch, batch.get("memory"), self.bf16)
+        log_prob = policy.distribution.log_prob(outputs, batch.get(MASK), batch["action"])
+        log_ratio = torch.where(real, log_prob - batch["old_log_prob"], 0)
+        clip = policy.clock.anneal(config.clip, config.clip_end)
+
+        terms = {
+            "policy_loss": batch["importance"] * losses.clipped_surrogate(log_ratio, batch["advantage"], clip),
+            "value_loss": losses.value_loss(value, batch["old_value"], batch["value_target"], config.value_clip),
+            "entropy": policy.distribution.entropy(outputs, batch.get(MASK)),
+            "kl": log_ratio.detach().expm1() - log_ratio.detach(),
+            "clipped": (log_ratio.expm1().abs() > clip).float(),
+        }
+        means = {name: masked_mean(term, real) for name, term in terms.items()}
+        bonus = policy.clock.anneal(config.entropy, config.entropy_end) * means["entropy"]
+        loss = means["policy_loss"] + config.value_weight * means["value_loss"] - bonus
+        return loss, {name: mean.detach() for name, mean in ({"loss": loss} | means).items()}
+
+    def conclude(self, rollout: Rollout) -> None:
+        """Statistics move only now, so that the whole iteration saw observations as the actors did."""
+        self.policy.observations.add(rollout.frames_played(), ~rollout.rows["final"])
+
+    def review(self, notes: dict[str, float]) -> dict[str, float]:
+        if not notes.pop("checked"):
+            return {"explained_variance": notes["explained_variance"]}
+        if (share := notes["log_prob_mismatches"]) > _TOLERATED_SHARE:
+            raise RunFailure(
+                f"With the same weights, learner and actors disagree on the log-prob of {share:.0%} of the steps, "
+                f"by {notes['log_prob_error']:.3f} on average, so PPO would train wrong. An encoder "
+                "must give the same features for the same observation: no noise, nothing taken from the rest "
+                "of the batch, and no state outside its parameters and buffers."
+            )
+        return notes
+
+    def _assess(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """Log-probs [T, lanes] and values [T + 1, lanes], in float32; an actor at a time, to bound memory."""
+        log_probs, values = [], []
+        for actor in range(rollout.lanes // rollout.width):
+            steps = rollout.single_steps(actor)
+            outputs, value, _ = self.policy(steps, steps.get("memory"))
+            log_prob = self.policy.distribution.log_prob(outputs, steps.get(MASK), steps["action"])
+            log_probs.append(log_prob.view(-1, rollout.width)[:-1])
+            values.append(value.view(-1, rollout.width))
+        return torch.cat(log_probs, 1), torch.cat(values, 1)
+
+    def _normalized(self, reward: Tensor, ended: Tensor, real: Tensor) -> Tensor:
+        """Rewards over the spread of the discounted sum of each episode's rewards so far."""
+        keep = self.config.gamma * ~ended
+        carried = torch.cat([reward[:1] + self.running_return, reward[1:]])
+        returns = losses.discounted_sums(carried.flip(0), keep.roll(1, 0).flip(0)).flip(0)
+        self.running_return.copy_(keep[-1] * returns[-1])
+        self.policy.returns.add(returns.flatten(), real.flatten())
+        return self.policy.returns.scale(reward)
+
+
+def _centred(x: Tensor, mask: Tensor) -> Tensor:
+    return x - masked_mean(x, mask)
+
+
+def _variance(x: Tensor, mask: Tensor) -> Tensor:
+    return masked_mean(_centred(x, mask).square(), mask)

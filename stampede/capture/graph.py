@@ -1,0 +1,164 @@
+"""Running a tensor function eagerly, compiled, or as a CUDA graph."""
+
+import contextlib
+import itertools
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from stampede.errors import BadInput
+from stampede.tensors import Tensors
+
+F = TypeVar("F", bound=Callable[..., Any])
+Replay = Callable[[], Tensors]
+Recorder = Callable[[Replay], Replay]
+
+_COMPILER_OPTIONS: dict[str, Any] = {
+    # Eager's random numbers in eager's order, so that the audit can compare the two draw for draw.
+    "fallback_random": True,
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    "online_softmax": False,  # pays only for thousands of classes, and warns when it does not
+}
+
+
+def record_cuda_graph(function: Replay) -> Replay:
+    """Records the kernels of `function`. The result launches them again, into the same output tensors."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):  # compiles, picks cuDNN algorithms and allocates workspaces
+            function()
+        # A host read during capture ruins the process's CUDA state, so look for one beforehand.
+        with _forbid_host_reads():
+            function()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        outputs = function()
+
+    def replay() -> Tensors:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """Which of compile and capture a role uses. `section` is where the user switches them."""
+
+    section: str
+    compiled: bool = False
+    recorder: Recorder | None = None
+    compile_threads: int | None = None  # None leaves it to torch, which starts a pool of processes
+
+    @classmethod
+    def on(
+        cls, device: torch.device, section: str, compile: bool, capture: bool, compile_threads: int | None = None
+    ) -> "Speedups":
+        gpu = device.type == "cuda"
+        return cls(section, gpu and compile, record_cuda_graph if gpu and capture else None, compile_threads)
+
+    def compile(self, function: F) -> F:
+        if not self.compiled:
+            return function
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # that is the user's choice: `tf32`
+        options = _COMPILER_OPTIONS | ({"compile_threads": self.compile_threads} if self.compile_threads else {})
+        return cast(F, torch.compile(function, dynamic=False, options=options))
+
+
+class Captured:
+    """`function`, recorded once if `speedups` say so. Building it leaves `state` as it was.
+
+    The function may read its inputs, and read or change `state` in place. To a recording, everything else
+    is a constant: Python numbers, branches, and tensors that are replaced instead of overwritten.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[Tensors], Tensors],
+        example: Tensors,
+        state: nn.Module,
+        speedups: Speedups,
+    ) -> None:
+        self.name, self.function, self.state, self.speedups = name, function, state, speedups
+        self.inputs = {key: value.clone() for key, value in example.items()}
+        self.replay: Replay = lambda: function(self.inputs)
+        if speedups.compiled:
+            with preserved(state), self._explained("compile"):
+                self.replay()
+        if speedups.recorder:
+            with preserved(state), self._explained("capture"):
+                self.replay = speedups.recorder(self.replay)
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
+        """The outputs are the caller's to keep."""
+        for key, buffer in self.inputs.items():
+            buffer.copy_(inputs[key])
+        return {key: value.clone() for key, value in self.replay().items()}
+
+    @contextlib.contextmanager
+    def _explained(self, speedup: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if "out of memory" in str(error):  # CUDA and its driver do not raise torch's own class for that
+                raise
+            frames = traceback.extract_tb(error.__traceback__)
+            place = [f for f in frames if not Path(f.filename).is_relative_to(Path(torch.__file__).parent)][-1]
+            reason = str(error).strip().partition("\n")[0]
+            if "synchronizing" in reason:
+                reason = "it makes the host wait for the GPU, as .item(), .cpu() or `if tensor:` do"
+            raise BadInput(
+                f"Cannot {speedup} the {self.name}: {reason} ({place.filename}:{place.lineno}: {place.line}). "
+                f"Change that, or set {self.speedups.section}.{speedup}=false."
+            ) from error
+
+
+class Backup:
+    """A copy of every parameter and buffer of a module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self.tensors = {name: tensor.detach().clone() for name, tensor in _tensors(module)}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for name, tensor in _tensors(self._module):
+            if name in self.tensors:
+                tensor.copy_(self.tensors[name])
+
+
+@contextlib.contextmanager
+def preserved(state: nn.Module) -> Iterator[None]:
+    """Undoes all changes to `state` and to torch's random generators, so that warm-up calls leave no trace."""
+    backup = Backup(state)
+    gpus = {tensor.device for tensor in backup.tensors.values() if tensor.is_cuda}
+    with torch.random.fork_rng(devices=list(gpus)):
+        try:
+            yield
+        finally:
+            backup.restore()
+
+
+def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return itertools.chain(module.named_parameters(), module.named_buffers())
+
+
+@contextlib.contextmanager
+def _forbid_host_reads() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

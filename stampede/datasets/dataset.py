@@ -1,0 +1,119 @@
+"""A whole dataset as replay rows, laid out as if one environment had played it."""
+
+import contextlib
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from stampede.datasets.config import DatasetConfig
+from stampede.datasets.d4rl import D4RLReader
+from stampede.datasets.minari import MinariReader, minari_folder
+from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.tensors import Arrays
+
+
+@contextlib.contextmanager
+def open_dataset(config: DatasetConfig) -> Iterator[Reader]:
+    name = str(config.path)
+    path = minari_folder(name)
+    with contextlib.ExitStack() as files:
+        if path.is_dir():
+            yield MinariReader(path, config)
+        elif not path.exists():
+            fetch = "" if path == Path(name).expanduser() else f" `minari download {name}` fetches a published one."
+            raise BadInput(f"dataset.path: there is no file, folder or local Minari dataset {name}.{fetch}")
+        elif path.suffix.lower() in (".npz", ".hdf5", ".h5"):
+            yield D4RLReader(path, config, files)
+        else:
+            raise BadInput(f"dataset.path: {path} must be a .npz, .hdf5 or .h5 file, or a Minari dataset.")
+
+
+class Dataset:
+    """`pieces` hold the rows, [time, 1, ...] each, in the layout of `actors.chunks`."""
+
+    def __init__(self, reader: Reader, spec: Spec, clip_reward: bool, report: Callable[[int], None]) -> None:
+        """Reads all of it, and `report`s the number of steps read as it goes."""
+        self.pieces: deque[Arrays] = deque()
+        self.rows = self.steps = self.episodes = 0
+        self._checksums: dict[str, int] = {}
+        self.largest_reward = 0.0  # in magnitude, as trained on
+        self._clip_reward = clip_reward
+        self._step, self._running_return, self._total_return = 0, 0.0, 0.0
+        self._unfinished_returns: list[float] = []
+
+        waiting: list[Arrays] = []
+        waiting_bytes = read = 0
+        for steps in reader.steps(spec):
+            if waiting_bytes >= PIECE_BYTES:
+                self._add_piece(waiting)
+                waiting, waiting_bytes = [], 0
+            self._count_returns(steps)
+            waiting.append(self._rows_of(steps))
+            waiting_bytes += sum(array.nbytes for array in waiting[-1].values())
+            report(read := read + len(steps.reward))
+        if read != reader.total_steps:
+            raise BadInput(
+                f"dataset.path: the data lists {reader.total_steps:,} steps, but its episodes hold {read:,}."
+            )
+        self.notices = reader.notices
+        if not self.steps:
+            raise BadInput("dataset.path: the data holds no step whose next observation is known.")
+        # One row that continues no episode tells the sampler that the last one is over.
+        stop = {key: np.zeros_like(array[:1]) for key, array in waiting[-1].items()} | {"final": np.ones(1, bool)}
+        self._add_piece([*waiting, stop])
+
+    @property
+    def mean_return(self) -> float:
+        """Of the finished episodes, or of the others if there are none."""
+        return self._total_return / self.episodes if self.episodes else float(np.mean(self._unfinished_returns))
+
+    @property
+    def checksum(self) -> int:
+        """Of the rows, however they are cut into pieces."""
+        return sum(self._checksums.values()) % 2**32
+
+    def _rows_of(self, steps: Steps) -> Arrays:
+        """Each episode gets a row for its final observation. If that is unknown, its last step serves as one."""
+        index = np.arange(len(steps.reward))
+        starts = np.maximum.accumulate(np.where(np.r_[False, steps.ended[:-1]], index, -self._step))
+        step = index - starts
+        self._step = 0 if steps.ended[-1] else int(step[-1]) + 1
+        self.steps += int((~steps.blind).sum())
+
+        source = index.repeat(1 + (steps.ended & ~steps.blind))
+        added = np.r_[False, source[1:] == source[:-1]]
+        rows = {key: values[source] for key, values in steps.observed.items()}
+        for key, values in rows.items():
+            values[added] = steps.following[key][source[added]]
+        reward = steps.reward.clip(-1, 1) if self._clip_reward else steps.reward
+        self.largest_reward = max(self.largest_reward, float(np.abs(reward).max()))
+        return rows | {
+            "step": (step[source] + added).astype(np.int32),
+            "action": steps.action[source],
+            "reward": reward[source] * ~added,
+            "terminated": steps.terminated[source] & ~added,
+            "truncated": (steps.ended & ~steps.terminated)[source] & ~added,
+            "final": added | steps.blind[source],
+        }
+
+    def _count_returns(self, steps: Steps) -> None:
+        """By sums alone, which are right even if the rows are shuffled."""
+        totals = self._running_return + steps.reward.cumsum(dtype=np.float64)
+        finished = float(totals[steps.finished][-1]) if steps.finished.any() else 0.0
+        self.episodes += int(steps.finished.sum())
+        self._total_return += finished
+        self._running_return = float(totals[-1]) - finished
+        if steps.abandoned:
+            self._unfinished_returns.append(self._running_return)
+            self._running_return = 0.0
+
+    def _add_piece(self, parts: list[Arrays]) -> None:
+        self.pieces.append({key: np.concatenate([part[key] for part in parts])[:, None] for key in parts[0]})
+        self.rows += len(self.pieces[-1]["step"])
+        for key, column in self.pieces[-1].items():
+            self._checksums[key] = zlib.crc32(np.ascontiguousarray(column).data, self._checksums.get(key, 0))

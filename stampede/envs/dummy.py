@@ -1,0 +1,32 @@
+"""Observations that fit a `Spec` but come from no environment, to size networks and to audit them."""
+
+import numpy as np
+from gymnasium import spaces
+
+from stampede.envs.spec import AGENT, MASK, Part, Spec, categories
+from stampede.tensors import Array, Arrays
+
+
+def random_observations(spec: Spec, count: int, rng: np.random.Generator | None = None) -> Arrays:
+    """Laid out like `Envs.obs` for `count` lanes."""
+    rng = rng or np.random.default_rng(0)
+    obs = {part.key: _random(part, (count, *spec.stacked_shape(part)), rng) for part in spec.all_parts}
+    if spec.masked:
+        masks = [rng.random((count, size)) for size in spec.choices]
+        obs[MASK] = np.concatenate([mask >= mask.max(axis=1, keepdims=True) / 2 for mask in masks], axis=1)
+    if spec.team:
+        obs[AGENT] = rng.integers(0, spec.agents, count)
+    return obs | {"step": rng.integers(0, 8, count, np.int32)}
+
+
+def _random(part: Part, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    space = part.space
+    if not isinstance(space, spaces.Box):
+        start, size = (array.reshape(part.shape) for array in categories(space))
+        return rng.integers(start, start + size, shape).astype(part.dtype)
+    if part.dtype == np.float32:
+        # Up to 2 either way from the allowed value nearest to 0, so that wide bounds give no huge numbers.
+        low, high = space.low.astype(float), space.high.astype(float)
+        middle = np.clip(0, low, high)
+        return rng.uniform(np.maximum(low, middle - 2), np.minimum(high, middle + 2), shape).astype(np.float32)
+    return rng.integers(space.low, space.high, shape, part.dtype, endpoint=True)

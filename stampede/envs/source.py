@@ -1,0 +1,206 @@
+"""Finding the user's environment, and making copies of it in any process."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import importlib.util
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.wrappers.vector import TransformObservation
+
+from stampede.envs.spec import MASK, Spec
+from stampede.envs.steppers import Env, NativeEnvs
+from stampede.envs.team import is_team, probe_team
+from stampede.errors import BadInput, nearest
+from stampede.importing import import_callable, import_module
+from stampede.settings import setting
+
+
+@dataclass
+class EnvConfig:
+    """The environment."""
+
+    id: str | None = setting(None, "Anything that `gymnasium.make` takes, `module:Id` included.")
+    factory: str | None = setting(None, "Instead of an id, `module:callable` that returns an environment or a team.")
+    kwargs: dict[str, Any] = setting({}, "Arguments for the environment or the factory.")
+    wrappers: list[Any] = setting(
+        [], "Applied in order. Each is `module:Wrapper`, or `{module:Wrapper: {argument: value}}`."
+    )
+    frame_stack: int = setting(1, "Latest observations that the policy sees together.", low=1, high=64)
+    clip_reward: bool = setting(False, "Train on rewards clipped to [-1, 1]. Reported returns stay whole.")
+
+
+class EnvSource:
+    """Makes the configured environment.
+
+    Gymnasium's registry is per process, so the id is looked up once, here, and workers get the result.
+    """
+
+    def __init__(self, config: EnvConfig) -> None:
+        if (config.id is None) == (config.factory is None):
+            raise BadInput("Set exactly one of env.id and env.factory.")
+        self.config = config
+        self.name = config.id or str(config.factory)
+        self._wrappers = [_wrapper(entry) for entry in config.wrappers]
+        self._native: functools.partial[NativeEnvs] | None = None
+        self._single: Callable[..., Env]
+        if config.id is None:
+            self._single = import_callable(self.name, "env.factory")
+            _check_arguments(self._single, self.name, **config.kwargs)
+            self._renders = _takes_render_mode(self._single)
+        else:
+            registered = _look_up(config.id)
+            self._single = functools.partial(gym.make, registered)
+            if not self._wrappers:
+                self._native = _native_maker(registered, config.kwargs)
+            if self._native is None:
+                of_make = inspect.signature(gym.make).parameters
+                own = {name: value for name, value in config.kwargs.items() if name not in of_make}
+                _check_arguments(_creator(registered.entry_point), self.name, **registered.kwargs | own)
+            entry_point = registered.vector_entry_point if self._native else registered.entry_point
+            self._renders = _takes_render_mode(_creator(entry_point))
+
+    def rendering(self) -> "EnvSource | None":
+        """The same environment with pictures from `render()`, if it can be asked for them."""
+        source = copy.copy(self)
+        source.config = dataclasses.replace(self.config, kwargs=self.config.kwargs | {"render_mode": "rgb_array"})
+        source._native = self._native and functools.partial(self._native, render_mode="rgb_array")
+        return source if self._renders else None
+
+    @property
+    def takes_threads(self) -> bool:
+        """Whether it is ALE's vector class, and the user has left the number of its threads open."""
+        return self._native is not None and self._native.func is _atari and "num_threads" not in self.config.kwargs
+
+    def with_threads(self, count: int) -> "EnvSource":
+        assert self._native and self.takes_threads
+        source = copy.copy(self)
+        source._native = functools.partial(self._native, num_threads=count)
+        return source
+
+    def make(self) -> Env:
+        env = self._single(**self.config.kwargs)
+        if not (isinstance(env, gym.Env) or is_team(env)):
+            raise BadInput(
+                f"{self.name} returned a {type(env).__name__}, not a gymnasium.Env or a PettingZoo environment "
+                "with `possible_agents` and `observation_space(agent)`."
+            )
+        for wrap in self._wrappers:
+            if is_team(env) and isinstance(wrap.func, type) and issubclass(wrap.func, gym.Wrapper):
+                raise BadInput(f"env.wrappers: {wrap.func.__name__} is for one agent, but {self.name} is a team.")
+            env = wrap(env)
+        return env
+
+    def make_native(self, count: int) -> NativeEnvs | None:
+        """The environment's own vector form, if it has one that hands over final observations as steps."""
+        if self._native is None:
+            return None
+        envs = self._native(num_envs=count)
+        if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
+            return envs
+        envs.close()
+        return None
+
+    def probe(self) -> Spec:
+        """Makes one environment to see its spaces, and resets it to see whether it masks actions."""
+        try:
+            env = self.make_native(1) or self.make()
+        except gym.error.DependencyNotInstalled as error:
+            raise _missing_dependency(self.name, error) from None
+        with contextlib.closing(env):
+            if is_team(env):
+                return probe_team(env, self.name, self.config.frame_stack)
+            if isinstance(env, VectorEnv):
+                spaces = env.single_observation_space, env.single_action_space
+            else:
+                spaces = env.observation_space, env.action_space
+            Spec(*spaces)  # refuses a space before the environment is asked to sample from it
+            match env.reset(seed=0):
+                case (_, Mapping() as info):
+                    return Spec(*spaces, masked=MASK in info, frames=self.config.frame_stack)
+        raise BadInput(f"{self.name}: reset() must return (observation, info), as Gymnasium's does.")
+
+
+def _look_up(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        import_module(module, "env.id")
+    if name not in gym.registry and importlib.util.find_spec("ale_py"):
+        import_module("ale_py", "env.id")  # registers the Atari games
+    if name in gym.registry:
+        return gym.registry[name]
+    if versions := [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]:
+        return max(versions, key=lambda spec: spec.version or 0)
+    if name.startswith("ALE/") and not importlib.util.find_spec("ale_py"):
+        raise BadInput(f"{name} needs the atari extra: pip install 'stampede-rl[atari]'")
+    raise BadInput(f"env.id: there is no environment {name}.{nearest(name, gym.registry)}")
+
+
+def _creator(entry_point: Any) -> Any:
+    try:
+        return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except gym.error.DependencyNotInstalled as error:
+        raise _missing_dependency(entry_point, error) from None
+    except ModuleNotFoundError as error:
+        if not entry_point.startswith("gymnasium."):
+            raise
+        raise _missing_dependency(entry_point, error) from None
+
+
+def _missing_dependency(name: str, error: Exception) -> BadInput:
+    if "mujoco" in f"{name} {error}".lower():
+        return BadInput(f"{name} needs the mujoco extra: pip install 'stampede-rl[mujoco]'")
+    return BadInput(f"{name} lacks a dependency: {error}")
+
+
+def _native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> functools.partial[NativeEnvs] | None:
+    """Makes the registered vector class, unless there is none or it does not take `kwargs`."""
+    if registered.vector_entry_point is None or registered.additional_wrappers:
+        return None
+    if not set(kwargs) <= set(inspect.signature(_creator(registered.vector_entry_point)).parameters):
+        return None
+    if str(registered.vector_entry_point).startswith("ale_py"):
+        return functools.partial(_atari, registered, **kwargs)
+    return functools.partial(gym.make_vec, registered, **kwargs)
+
+
+def _atari(registered: EnvSpec, **kwargs: Any) -> NativeEnvs:
+    """ALE's vector class with whole rewards, so that they sum to the score, and single 84x84 frames."""
+    kwargs = {"reward_clipping": False, "stack_num": 1, "num_threads": 1} | kwargs
+    envs = gym.make_vec(registered, **kwargs)
+    stack, *frame = envs.single_observation_space.shape or ()
+    if stack > 1:
+        return envs
+    space = gym.spaces.Box(0, 255, frame, np.uint8)
+    return TransformObservation(envs, lambda stacked: stacked[:, 0], single_observation_space=space)
+
+
+def _wrapper(entry: Any) -> functools.partial[Env]:
+    match list(entry.items()) if isinstance(entry, dict) else [(entry, None)]:
+        case [(str(path), dict() | None as kwargs)]:
+            wrap = import_callable(path, "env.wrappers")
+            _check_arguments(wrap, path, "the environment", **kwargs or {})
+            return functools.partial(wrap, **kwargs or {})
+    raise BadInput(f"env.wrappers: {entry!r} is neither module:Wrapper nor {{module:Wrapper: arguments}}.")
+
+
+def _takes_render_mode(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _check_arguments(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "none"
+        raise BadInput(f"The arguments for {name} do not fit: {error}. It takes: {takes}.") from None

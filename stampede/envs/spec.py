@@ -1,0 +1,196 @@
+"""What a policy sees and does, as flat named arrays."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from stampede.errors import BadInput
+from stampede.tensors import Array
+
+OBSERVATION = "observation"
+MASK = "action_mask"
+AGENT = "agent"  # in a team, the index of the agent that a row belongs to
+STATE = "state"  # what a centralised critic sees of the whole team
+
+Space = spaces.Space[Any]
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array of a possibly nested observation."""
+
+    path: tuple[str | int, ...]
+    space: Space
+    root: str = OBSERVATION
+
+    @cached_property
+    def key(self) -> str:
+        """`observation`, or `observation.arm.0` for `observation["arm"][0]`."""
+        return ".".join(map(str, (self.root, *self.path)))
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(int, self.space.shape or ()))
+
+    @cached_property
+    def categorical(self) -> bool:
+        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """As stored: bytes stay bytes, categories are int64, and all else is float32."""
+        if self.categorical:
+            return np.dtype(np.int64)
+        dtype = np.dtype(self.space.dtype)
+        return dtype if dtype.itemsize == 1 else np.dtype(np.float32)
+
+    def pick(self, observation: Any) -> Any:
+        for name in self.path:
+            observation = observation[name]
+        return observation
+
+
+@dataclass(frozen=True)
+class Team:
+    agents: tuple[str, ...]
+    state: Space | None  # of the environment's `state()`, if it has one
+    critic: str = "own"  # whether rows also hold that `state`, or all agents' `observations`
+    why_no_state: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return ", ".join(self.agents) + (f" in a state{list(self.state.shape or ())}" if self.state else "")
+
+
+class Spec:
+    """The spaces of an environment or of each agent in its team, its masks, and how many frames are seen at once.
+
+    A policy acts on `parts`. A row stores `all_parts`: those, and any `state_parts` for a critic.
+    """
+
+    def __init__(
+        self, observations: Space, actions: Space, masked: bool = False, frames: int = 1, team: Team | None = None
+    ) -> None:
+        self.observations = observations
+        self.actions = actions
+        self.frames = frames
+        self.mask_in_observation = isinstance(observations, spaces.Dict) and MASK in observations.spaces
+        self.masked = masked or self.mask_in_observation
+        self.team, self.agents = team, len(team.agents) if team else 1
+        self.parts = tuple(_parts(observations, (), OBSERVATION))
+        self.state_parts = self._state_parts()
+        self.all_parts = self.parts + self.state_parts
+
+        if not self.parts:
+            raise BadInput(f"The observation space {observations} holds nothing to observe.")
+        if len({part.key for part in self.parts}) < len(self.parts):
+            raise BadInput(f"Two entries of {observations} have the same dotted name. Rename one.")
+        if not isinstance(actions, _LEAVES):
+            raise BadInput(
+                f"The action space is a {type(actions).__name__}, {actions}. "
+                "Stampede takes Discrete, MultiDiscrete, MultiBinary and Box actions."
+            )
+        if self.masked and not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+            raise BadInput(f"An {MASK} needs Discrete or MultiDiscrete actions, not {actions}.")
+        self.choices = () if isinstance(actions, spaces.Box) else tuple(categories(actions)[1].tolist())
+
+    def with_critic(self, critic: str) -> "Spec":
+        team = self.team and dataclasses.replace(self.team, critic=critic)
+        return Spec(self.observations, self.actions, self.masked, self.frames, team)
+
+    def stacked_shape(self, part: Part) -> tuple[int, ...]:
+        """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
+        return (self.frames, *part.shape) if self.frames > 1 else part.shape
+
+    def nest(self, parts: Mapping[str, Any]) -> Any:
+        """The parts, given by key, put together like an observation. The mask is included if it is given."""
+
+        def build(space: Space, key: str) -> Any:
+            if isinstance(space, spaces.Dict):
+                inner = {name: build(entry, f"{key}.{name}") for name, entry in space.spaces.items()}
+                return {name: value for name, value in inner.items() if value is not None}
+            if isinstance(space, spaces.Tuple):
+                return tuple(build(entry, f"{key}.{index}") for index, entry in enumerate(space.spaces))
+            return parts.get(MASK if key == f"{OBSERVATION}.{MASK}" else key)
+
+        return build(self.observations, OBSERVATION)
+
+    def fits(self, trained: "Spec") -> bool:
+        """Whether `trained` can stand in for it. They may differ in a Box's bounds and in the order of agents."""
+        return self.with_critic(trained.team.critic if trained.team else "own")._outline() == trained._outline()
+
+    def __eq__(self, other: object) -> bool:
+        fields = ("observations", "actions", "masked", "frames", "team")
+        return isinstance(other, Spec) and all(getattr(self, f) == getattr(other, f) for f in fields)
+
+    def __str__(self) -> str:
+        obs = ", ".join(map(self._describe, self.parts))
+        who = f"{self.team}, each " if self.team else ""
+        return f"{who}{obs} -> {'masked ' if self.masked else ''}{self.actions}"
+
+    def _describe(self, part: Part) -> str:
+        return f"{part.key} {part.space if part.categorical else f'{part.dtype}{list(self.stacked_shape(part))}'}"
+
+    def _outline(self) -> tuple[Any, ...]:
+        parts = [(p.key, p.dtype, self.stacked_shape(p), p.categorical and p.space) for p in self.all_parts]
+        return parts, self.actions, self.masked, self.team and set(self.team.agents)
+
+    def _state_parts(self) -> tuple[Part, ...]:
+        if self.team is None or self.team.critic == "own":
+            return ()
+        if self.team.critic == "observations":
+            return tuple(Part((place, *p.path), p.space, STATE) for place in range(self.agents) for p in self.parts)
+        if self.team.state is None:
+            raise BadInput(
+                "algorithm.critic=state needs the environment's state(), and a state_space unless that gives one "
+                f"array. Or set algorithm.critic=observations. Asking for the state ended in {self.team.why_no_state}"
+            )
+        return state_parts(self.team.state)
+
+
+def state_parts(space: Space) -> tuple[Part, ...]:
+    return tuple(_parts(space, (), STATE))
+
+
+def categories(space: Space) -> tuple[Array, Array]:
+    """The first value and the number of values of each element of a discrete space, both flat."""
+    if isinstance(space, spaces.Discrete):
+        return np.array([space.start], np.int64), np.array([space.n], np.int64)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start.ravel().astype(np.int64), space.nvec.ravel().astype(np.int64)
+    count = int(np.prod(space.shape or ()))
+    return np.zeros(count, np.int64), np.full(count, 2, np.int64)
+
+
+def is_observation(key: str) -> bool:
+    return key.partition(".")[0] in (OBSERVATION, STATE)
+
+
+def is_policy_input(key: str) -> bool:
+    """Whether `key` is among what a policy is shown."""
+    return key in (MASK, AGENT, "step") or is_observation(key)
+
+
+def _parts(space: Space, path: tuple[str | int, ...], root: str) -> Iterator[Part]:
+    if isinstance(space, spaces.Dict):
+        # Sorted, so that a policy does not depend on the order in which the keys were written.
+        for name in sorted(space.spaces, key=str):
+            if not isinstance(name, str | int):  # or a saved policy could not name it
+                raise BadInput(f"{Part(path, space, root).key} has the key {name!r}. A key must be a str or an int.")
+            if (*path, name) != (MASK,):
+                yield from _parts(space[name], (*path, name), root)
+    elif isinstance(space, spaces.Tuple):
+        for index, inner in enumerate(space.spaces):
+            yield from _parts(inner, (*path, index), root)
+    elif isinstance(space, _LEAVES):
+        yield Part(path, space, root)
+    else:
+        raise BadInput(
+            f"{Part(path, space, root).key} is a {type(space).__name__} space. Stampede takes Box, Discrete, "
+            "MultiDiscrete and MultiBinary observations, and Dict or Tuple of these."
+        )

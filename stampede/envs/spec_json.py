@@ -1,0 +1,68 @@
+"""A `Spec` as JSON, so that a saved policy opens without its environment and without pickle."""
+
+import json
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from stampede.envs.spec import Space, Spec, Team
+from stampede.tensors import Array
+
+
+def spec_to_json(spec: Spec) -> str:
+    described = {"observations": _describe(spec.observations), "actions": _describe(spec.actions)}
+    if team := spec.team:
+        described["team"] = {
+            "agents": team.agents,
+            "state": team.state and _describe(team.state),
+            "critic": team.critic,
+        }
+    return json.dumps(described | {"masked": spec.masked, "frames": spec.frames})
+
+
+def spec_from_json(text: str) -> Spec:
+    saved = json.loads(text)
+    if team := saved.get("team"):
+        team = Team(tuple(team["agents"]), team["state"] and _build(team["state"]), team["critic"])
+    return Spec(_build(saved["observations"]), _build(saved["actions"]), saved["masked"], saved["frames"], team)
+
+
+def _describe(space: Space) -> dict[str, Any]:
+    dtype = str(space.dtype)
+    match space:
+        case spaces.Dict():
+            return {"dict": [[name, _describe(inner)] for name, inner in space.spaces.items()]}
+        case spaces.Tuple():
+            return {"tuple": [_describe(inner) for inner in space.spaces]}
+        case spaces.Box():
+            return {"box": space.shape, "low": _short(space.low), "high": _short(space.high), "dtype": dtype}
+        case spaces.Discrete():
+            return {"discrete": int(space.n), "start": int(space.start), "dtype": dtype}
+        case spaces.MultiDiscrete():
+            return {"multi_discrete": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}
+        case spaces.MultiBinary():
+            return {"multi_binary": space.n}
+    raise TypeError(f"Cannot describe {space}")
+
+
+def _build(saved: dict[str, Any]) -> Space:
+    match saved:
+        case {"dict": entries}:
+            return spaces.Dict([(name, _build(inner)) for name, inner in entries])
+        case {"tuple": entries}:
+            return spaces.Tuple([_build(inner) for inner in entries])
+        case {"box": shape, "low": low, "high": high, "dtype": dtype}:
+            return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype)
+        case {"discrete": size, "start": start, "dtype": dtype}:
+            return spaces.Discrete(size, start=start, dtype=dtype)
+        case {"multi_discrete": sizes, "start": start, "dtype": dtype}:
+            return spaces.MultiDiscrete(sizes, dtype, start=start)
+        case {"multi_binary": shape}:
+            return spaces.MultiBinary(shape)
+    raise ValueError(f"not a space: {saved}")
+
+
+def _short(bound: Array) -> Any:
+    """One number if all elements share it, as an image's do."""
+    return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()

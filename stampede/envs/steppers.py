@@ -1,0 +1,108 @@
+"""Ways to step many environments at once and get flat arrays back. `team.py` has one more.
+
+All reset as Gymnasium's next-step mode does: the step that ends an episode returns its final observation,
+and the following step ignores its action and returns the first observation of a new episode.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from stampede.envs.observed import Misfit, blank, entries, scalar, shaped, store, write_observation
+from stampede.envs.spec import Spec
+from stampede.seeds import derive_seed
+from stampede.tensors import Array, Arrays
+
+Env = gym.Env[Any, Any]
+NativeEnvs = gym.vector.VectorEnv[Any, Any, Any]
+
+
+class TimeStep(NamedTuple):
+    """New arrays, one row a lane, that share no memory with the environments."""
+
+    observed: Arrays
+    reward: Array
+    terminated: Array
+    truncated: Array
+
+
+class Stepper(Protocol):
+    absent: Array  # lanes whose next command will be ignored; need not include those that have just ended
+
+    def reset(self, seed: int) -> Arrays: ...
+    def step(self, commands: Array) -> TimeStep: ...
+    def render(self) -> Any: ...
+    def close(self) -> None: ...
+
+
+class NativeStepper:
+    """Steps an environment's own vector class."""
+
+    def __init__(self, envs: NativeEnvs, spec: Spec) -> None:
+        self._envs, self._spec = envs, spec
+        self.absent = np.zeros(envs.num_envs, bool)
+
+    def reset(self, seed: int) -> Arrays:
+        return self._flatten(*self._envs.reset(seed=seed))
+
+    def step(self, commands: Array) -> TimeStep:
+        observation, reward, terminated, truncated, info = self._envs.step(commands)
+        shape = (self._envs.num_envs,)
+        return TimeStep(
+            self._flatten(observation, info),
+            np.array(shaped(reward, shape, "reward", 0), np.float64),
+            np.array(terminated, bool),
+            np.array(truncated, bool),
+        )
+
+    def render(self) -> Any:
+        return (self._envs.render() or [None])[0]
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _flatten(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
+        observed = blank(self._spec, self._envs.num_envs)
+        for key, value in entries(self._spec, observation, info, 0):
+            store(observed[key], value, key, 0)
+        return observed
+
+
+class LoopStepper:
+    """Steps single environments in turn. Unlike `SyncVectorEnv` it skips infos and knows who is at fault."""
+
+    def __init__(self, envs: list[Env], spec: Spec) -> None:
+        self._envs, self._spec = envs, spec
+        self.absent = np.zeros(len(envs), bool)
+
+    def reset(self, seed: int) -> Arrays:
+        observed = blank(self._spec, len(self._envs))
+        for index, env in enumerate(self._envs):
+            write_observation(self._spec, observed, index, *env.reset(seed=derive_seed(seed, "env", index)))
+        self.absent[:] = False
+        return observed
+
+    def step(self, commands: Array) -> TimeStep:
+        count = len(self._envs)
+        out = TimeStep(blank(self._spec, count), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool))
+        for index, env in enumerate(self._envs):
+            if self.absent[index]:
+                observation, info = env.reset()
+            else:
+                result = env.step(commands[index])
+                if len(result) != 5:
+                    raise Misfit(index, "step() must return (observation, reward, terminated, truncated, info)")
+                observation, reward, out.terminated[index], out.truncated[index], info = result
+                out.reward[index] = scalar(reward, index)
+            write_observation(self._spec, out.observed, index, observation, info)
+        self.absent = out.terminated | out.truncated
+        return out
+
+    def render(self) -> Any:
+        return self._envs[0].render()
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

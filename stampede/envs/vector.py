@@ -1,0 +1,104 @@
+"""A vector of environments whose output is checked, stacked and counted."""
+
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stampede.envs.observed import Misfit, check_observed, stack_frames
+from stampede.envs.source import EnvSource
+from stampede.envs.spec import Spec
+from stampede.envs.steppers import LoopStepper, NativeStepper, Stepper
+from stampede.envs.team import TeamStepper
+from stampede.errors import RunFailure
+from stampede.tensors import Array, Arrays
+
+
+class Episode(NamedTuple):
+    env: int
+    scores: list[float]  # of each agent
+    length: int
+
+    @property
+    def score(self) -> float:
+        return sum(self.scores)
+
+
+class Envs:
+    """`count` environments, with a lane for each of their agents. Read `obs`, choose commands, call `step`.
+
+    `obs` holds each observation part, the action mask if there is one, and `step`, the number of steps
+    taken in the lane's episode so far. Where `final` is set it shows an ended episode's last observation, or
+    an absent agent: the next command is ignored there, and the row is only good to bootstrap from.
+    """
+
+    def __init__(self, source: EnvSource, spec: Spec, count: int, seed: int, owner: str) -> None:
+        self.count, self.lanes = count, count * spec.agents
+        self.seconds_stepping = 0.0
+        self._spec = spec
+        self._name = f"{source.name} in {owner}"
+        self._clip_reward = source.config.clip_reward
+        self._stepper: Stepper
+        if native := source.make_native(count):
+            self._stepper = NativeStepper(native, spec)
+        else:
+            self._stepper = (TeamStepper if spec.team else LoopStepper)([source.make() for _ in range(count)], spec)
+        self.reset(seed)
+
+    def reset(self, seed: int) -> None:
+        self.over = np.zeros(self.count, bool)  # for all of an environment's agents
+        self._scores, self._lengths = np.zeros((self.count, self._spec.agents)), np.zeros(self.count, int)
+        self._episodes: list[Episode] = []
+        try:
+            observed = self._stepper.reset(seed)
+            self.final = self._stepper.absent.copy()
+            check_observed(self._spec, observed, self.final)
+        except Misfit as misfit:
+            raise self._failure(misfit, resetting=True) from None
+        self.obs: Arrays = stack_frames(self._spec, observed, np.zeros(self.lanes, np.int32), previous={})
+
+    def step(self, commands: Array) -> Arrays:
+        """What came of the commands: `reward`, `terminated`, `truncated`, and which rows were `final`."""
+        began, was_final = time.monotonic(), self.final
+        step = np.where(was_final, 0, self.obs["step"] + 1)
+        try:
+            observed, score, terminated, truncated = self._stepper.step(commands.astype(self._spec.actions.dtype))
+            self.final = terminated | truncated | self._stepper.absent
+            reward = score.astype(np.float32)
+            check_observed(self._spec, observed | {"reward": reward}, self.final)
+        except Misfit as misfit:
+            raise self._failure(misfit) from None
+        self.obs = stack_frames(self._spec, observed, step, self.obs)
+        self._keep_score(score)
+        if self._clip_reward:
+            reward = reward.clip(-1, 1)
+        self.seconds_stepping += time.monotonic() - began
+        return {"reward": reward, "terminated": terminated, "truncated": truncated, "final": was_final}
+
+    def episode(self, env: int) -> Episode:
+        """As far as it has come."""
+        return Episode(env, self._scores[env].tolist(), int(self._lengths[env]))
+
+    def take_episodes(self) -> list[Episode]:
+        """The episodes that have ended since the last call, with unclipped scores."""
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def render(self) -> Any:
+        """What the first environment renders."""
+        return self._stepper.render()
+
+    def close(self) -> None:
+        self._stepper.close()
+
+    def _keep_score(self, score: Array) -> None:
+        self._scores = np.where(self.over[:, None], 0, self._scores + score.reshape(self.count, -1))
+        self._lengths = np.where(self.over, 0, self._lengths + 1)
+        self.over = np.asarray(self.final.reshape(self.count, -1).all(axis=1))
+        self._episodes += map(self.episode, np.flatnonzero(self.over).tolist())
+
+    def _failure(self, misfit: Misfit, resetting: bool = False) -> RunFailure:
+        env, place = divmod(misfit.lane, self._spec.agents)
+        who = f", for {self._spec.team.agents[place]}" if self._spec.team else ""
+        when = "reset" if resetting or self.over[env] else f"step {self._lengths[env] + 1} of an episode"
+        return RunFailure(f"Environment {env} of {self._name}{who}, at {when}: {misfit.problem}.")

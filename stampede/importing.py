@@ -1,0 +1,43 @@
+"""Importing what a setting names, and optional packages."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from stampede.errors import BadInput, nearest
+
+
+def import_module(name: str, key: str) -> Any:
+    """The module that setting `key` names. An error inside the module keeps its own traceback."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise BadInput(f"{key}: {name!r} is not a module name. For the file envs/maze.py, write envs.maze.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # last, so that the user's files shadow nothing
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        if error.name == "mpe2":  # which a preset names
+            raise BadInput(f"{key}: {name} needs the teams extra: pip install 'stampede-rl[teams]'") from None
+        raise BadInput(f"{key}: no module {name} is installed or in the current folder.") from None
+
+
+def import_callable(path: str, key: str) -> Any:
+    """The function or class that setting `key` names as `module:name`."""
+    module_name, _, name = path.partition(":")
+    if not name:
+        raise BadInput(f"{key}: {path!r} must have the form module:name.")
+    module = import_module(module_name, key)
+    found = getattr(module, name, None)
+    if not callable(found):
+        raise BadInput(f"{key}: {module_name} has no function or class {name}.{nearest(name, dir(module))}")
+    return found
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise BadInput(f"This needs {module}, from the {extra} extra: pip install 'stampede-rl[{extra}]'") from None

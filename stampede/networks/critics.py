@@ -1,0 +1,51 @@
+"""Twin critics for continuous actions."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stampede.envs.spec import Spec
+from stampede.networks.precision import in_bf16
+from stampede.networks.torso import ACTIVATIONS, ModelConfig, Torso
+from stampede.tensors import Tensors
+
+
+class TwinCritics(nn.Module):
+    """Two Q(s, a) networks over one encoder.
+
+    With `layer_norm`, values far from the data are bounded by the last layer's weights (Ball et al. 2023).
+    """
+
+    def __init__(self, spec: Spec, model: ModelConfig, action_size: int, layer_norm: bool) -> None:
+        super().__init__()
+        self.layer_norm = layer_norm
+        self.torso = Torso(spec, dataclasses.replace(model, hidden=[]))
+        self.activation = ACTIVATIONS[model.activation]()
+        widths = [self.torso.width + action_size, *model.hidden, 1]
+        self.twins = nn.ModuleList(
+            nn.ModuleList(nn.Linear(*sizes) for sizes in itertools.pairwise(widths)) for _ in range(2)
+        )
+
+    def features(self, obs: Tensors, bf16: bool = False) -> Tensor:
+        return self.torso(obs, None, bf16)[0]
+
+    def forward(self, features: Tensor, actions: Tensor, frozen: bool = False, bf16: bool = False) -> Tensor:
+        """features [B, F], actions [B, K, d] -> values [2, B, K]. If `frozen`, gradients reach only the actions."""
+
+        def held(tensor: Tensor) -> Tensor:
+            return tensor.detach() if frozen else tensor
+
+        def value(layers: Any, x: Tensor) -> Tensor:
+            *hidden, last = layers
+            with in_bf16(x.device, bf16):
+                for layer in hidden:
+                    x = functional.linear(x, held(layer.weight), held(layer.bias))
+                    x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
+            return functional.linear(x.float(), held(last.weight), held(last.bias))[..., 0]
+
+        inputs = torch.cat([held(features)[:, None].expand(-1, actions.shape[1], -1), actions], -1)
+        return torch.stack([value(layers, inputs) for layers in self.twins])

@@ -1,0 +1,111 @@
+"""The body of every network: encoder, dense layers, and memory if there is any."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from stampede.envs.dummy import random_observations
+from stampede.envs.spec import AGENT, Spec
+from stampede.errors import BadInput
+from stampede.networks.encoders import Encoder
+from stampede.networks.memory import Memory
+from stampede.networks.per_agent import is_agent, own
+from stampede.networks.precision import in_bf16
+from stampede.networks.user_encoder import UserEncoder
+from stampede.settings import setting
+from stampede.tensors import Tensors, to_device
+
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
+
+
+@dataclass
+class ModelConfig:
+    """The network."""
+
+    hidden: list[int] = setting([256, 256], "Widths of the layers after the encoder.", low=1, high=16_384)
+    activation: str = setting("relu", "After each of those layers.", choices=tuple(ACTIVATIONS))
+    encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
+    memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))
+    memory_size: int = setting(128, "Width of that core.", low=1, high=4096)
+    distribution: str = setting("normal", "How PPO draws Box actions.", choices=("normal", "tanh_normal", "beta"))
+    agents: str = setting(
+        "shared",
+        "In a team: one network, one that is told each agent's index, or one for each agent.",
+        choices=("shared", "indexed", "separate"),
+    )
+
+    def copies(self, spec: Spec) -> int:
+        return spec.agents if self.agents == "separate" else 1
+
+
+class Torso(nn.Module):
+    """A `central` one also sees the team's state, and whose row it is."""
+
+    def __init__(self, spec: Spec, config: ModelConfig, central: bool = False) -> None:
+        super().__init__()
+        self.shapes = {part.key: spec.stacked_shape(part) for part in (spec.all_parts if central else spec.parts)}
+        self.encoder = UserEncoder(spec, config.encoder) if config.encoder else Encoder(spec.parts, spec.frames)
+        self.state_encoder = Encoder(spec.state_parts, spec.frames) if central else None
+        self.indices = spec.agents if spec.team and (central or config.agents == "indexed") else 0
+        self.width = self.indices + sum(
+            _output_width(part, spec) for part in (self.encoder, self.state_encoder) if part
+        )
+        self.layers = nn.Sequential()
+        for width in config.hidden:
+            self.layers.extend([nn.Linear(self.width, width), ACTIVATIONS[config.activation]()])
+            self.width = width
+        self.memory = None
+        self.memory_size = 0
+        if config.memory != "none":
+            self.memory = Memory(config.memory, self.width, config.memory_size)
+            self.width, self.memory_size = config.memory_size, self.memory.state_size
+
+    def forward(self, obs: Tensors, state: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Features of single steps, [B, ...], or of sequences, [B, L, ...], and the state after them.
+
+        `bf16` covers the encoder and the dense layers. Memory and the result stay float32, because small
+        differences between values and between log-probs are what the losses are made of.
+        """
+        step = obs["step"]
+        rows = {key: obs[key].reshape(-1, *shape) for key, shape in self.shapes.items()}
+        with in_bf16(step.device, bf16):
+            parts = [encode(rows) for encode in (self.encoder, self.state_encoder) if encode]
+            if self.indices:
+                parts.append(is_agent(obs[AGENT].flatten(), self.indices).to(parts[0].dtype))
+            features = self.layers(torch.cat(parts, -1) if len(parts) > 1 else parts[0]).float()
+        if self.memory is not None:
+            first = step.reshape(step.shape[0], -1) == 0
+            features, state = self.memory(features.reshape(*first.shape, -1), state, first)
+        return features.reshape(*step.shape, -1), state
+
+
+class Torsos(nn.Module):
+    """One for each agent; see `per_agent`."""
+
+    def __init__(self, torsos: list[Torso]) -> None:
+        super().__init__()
+        self.torsos = nn.ModuleList(torsos)
+        self.width, self.memory_size = torsos[0].width, torsos[0].memory_size
+
+    def forward(self, obs: Tensors, state: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor | None]:
+        features, states = zip(*(torso(obs, state, bf16) for torso in self.torsos), strict=True)
+        agent = obs[AGENT]
+        if self.memory_size:
+            state = own(torch.stack(states, -2), agent.reshape(agent.shape[0], -1)[:, 0])
+        return own(torch.stack(features, -2), agent), state
+
+
+def torso_for(spec: Spec, config: ModelConfig, central: bool = False) -> Torso | Torsos:
+    torsos = [Torso(spec, config, central) for _ in range(config.copies(spec))]
+    return Torsos(torsos) if len(torsos) > 1 else torsos[0]
+
+
+def _output_width(encoder: nn.Module, spec: Spec) -> int:
+    with torch.no_grad():
+        features = encoder.eval()(to_device(random_observations(spec, 2), "cpu"))
+    encoder.train()
+    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+        found = f"shape {list(features.shape)}" if isinstance(features, Tensor) else type(features).__name__
+        raise BadInput(f"model.encoder must return [batch, features]. For a batch of 2 it returned {found}.")
+    return features.shape[1]

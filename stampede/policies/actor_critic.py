@@ -1,0 +1,85 @@
+"""A stochastic policy with a value function."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor, nn
+
+from stampede.envs.spec import AGENT, MASK, Spec
+from stampede.networks.distributions import distribution_for
+from stampede.networks.normalizer import Moments, ObservationNormalizer
+from stampede.networks.per_agent import Head
+from stampede.networks.torso import ModelConfig, Torso, torso_for
+from stampede.policies.base import Decision, Policy
+from stampede.tensors import Tensors
+
+
+class ActorCritic(Policy):
+    """Unless `shared`, actor and critic have a torso each, and the recurrent state is theirs side by side.
+
+    A critic that sees a team's state has no memory, so that acting never needs that state.
+    """
+
+    def __init__(self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float) -> None:
+        super().__init__(spec)
+        central, copies = bool(spec.state_parts), model.copies(spec)
+        self.observations = ObservationNormalizer(spec, normalize)
+        self.returns = Moments(())  # of discounted returns, by whose spread the learner divides rewards
+        self.distribution = distribution_for(spec.actions, model.distribution, std, copies)
+        self.torso = torso_for(spec, model)
+        for_critic = dataclasses.replace(model, memory="none") if central else model
+        self.critic_torso = None if shared else torso_for(spec, for_critic, central)
+        self.actor = Head(self.torso.width, self.distribution.width, copies)
+        self.critic = Head((self.critic_torso or self.torso).width, 1, copies)
+        self.critic_memory = 0 if self.critic_torso is None else self.critic_torso.memory_size
+        self.memory_size = self.torso.memory_size + self.critic_memory
+
+        # Orthogonal weights, and a policy that starts out nearly uniform (Engstrom et al. 2020).
+        for torso in (module for module in self.modules() if isinstance(module, Torso)):
+            _initialise(torso.layers if model.encoder else nn.ModuleList([torso.encoder, torso.layers]), math.sqrt(2))
+        _initialise(self.actor, 0.01)
+        _initialise(self.critic, 1)
+
+    def forward(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The distribution's inputs, the value, and the next recurrent state."""
+        obs = self.observations(obs)
+        own, critics = memory.chunk(2, -1) if memory is not None and self.critic_memory else (memory, None)
+        features, memory = self.torso(obs, own, bf16)
+        critic_features, critics = self.critic_torso(obs, critics, bf16) if self.critic_torso else (features, None)
+        if memory is not None and critics is not None:
+            memory = torch.cat([memory, critics], -1)
+        return self._head(features, obs), self.critic(critic_features, obs.get(AGENT)).squeeze(-1), memory
+
+    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+        outputs, memory = self._actor_outputs(obs, memory)
+        action = self.distribution.sample(outputs, obs.get(MASK))
+        log_prob = self.distribution.log_prob(outputs, obs.get(MASK), action)
+        spread = self.distribution.spread(action, self.distribution.best(outputs, obs.get(MASK)))
+        return Decision({"action": action, "log_prob": log_prob}, {"action_spread": spread}, memory)
+
+    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        outputs, memory = self._actor_outputs(obs, memory)
+        return self.distribution.best(outputs, obs.get(MASK)), memory
+
+    def command(self, action: Tensor) -> Tensor:
+        return self.distribution.command(action)
+
+    def _actor_outputs(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The learner computes the values, so the critic only runs here to keep its memory going."""
+        if self.critic_memory:
+            outputs, _, memory = self(obs, memory)
+            return outputs, memory
+        features, memory = self.torso(self.observations(obs), memory)
+        return self._head(features, obs), memory
+
+    def _head(self, features: Tensor, obs: Tensors) -> Tensor:
+        return self.distribution.complete(self.actor(features, obs.get(AGENT)), obs.get(AGENT))
+
+
+def _initialise(module: nn.Module, gain: float) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+            nn.init.orthogonal_(layer.weight, gain)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)

@@ -1,0 +1,65 @@
+"""What every policy offers."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stampede.envs.spec import Spec
+from stampede.tensors import Tensors
+
+
+class Clock(nn.Module):
+    """How far the run is. Schedules read it on the device, so a captured graph sees it move."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.env_steps = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.progress = nn.Buffer(torch.zeros(()))
+
+    def set(self, env_steps: int, progress: float) -> None:
+        self.env_steps.fill_(env_steps)
+        self.progress.fill_(progress)
+
+    def anneal(self, start: float, end: float | None) -> Tensor:
+        """`start` when the run begins and `end`, if there is one, when its budget is spent."""
+        return start + (0 if end is None else end - start) * self.progress
+
+
+class Decision(NamedTuple):
+    stored: Tensors  # [B, ...], kept with the step: `action`, and what else the learner needs
+    reported: Tensors  # [B], averaged into the run's metrics
+    memory: Tensor | None
+
+
+class Policy(nn.Module, ABC):
+    """A network with a way to explore and a way to do its best.
+
+    All that decides an action is in `state_dict()`: weights, normalisers and the clock. The methods are
+    pure tensor functions of `obs` (see `Envs`) and the recurrent state, with no host reads.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.clock = Clock()
+        self.memory_size = 0
+
+    @abstractmethod
+    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+        """Actions to learn from. `rank` [B] places each lane's environment among all of the run's, from 0 to 1."""
+
+    @abstractmethod
+    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The best known actions, and the next recurrent state."""
+
+    @abstractmethod
+    def command(self, action: Tensor) -> Tensor:
+        """`action` in the environment's own shape and units."""
+
+    def calibrate(self, rows: Tensors) -> None:
+        """Sees each piece of a dataset before training, to take statistics from it."""
+
+    def blank_memory(self, count: int) -> Tensor | None:
+        return self.clock.progress.new_zeros(count, self.memory_size) if self.memory_size else None

@@ -1,0 +1,95 @@
+"""Epsilon-greedy play over a Q-network."""
+
+from dataclasses import dataclass
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from stampede.envs.spec import AGENT, MASK, Spec
+from stampede.errors import BadInput
+from stampede.networks.per_agent import Head
+from stampede.networks.torso import ModelConfig, torso_for
+from stampede.policies.base import Decision, Policy
+from stampede.settings import Unused, setting
+from stampede.tensors import Tensors
+
+
+@dataclass
+class EpsilonConfig:
+    """The share of random actions."""
+
+    kind: str = setting(
+        "anneal",
+        "`anneal` goes from `start` to `end`. `ladder` goes from `start` to a different end in each "
+        "environment, `base ** (1 + spread * rank)` with ranks from 0 to 1, as in Ape-X.",
+        choices=("anneal", "ladder"),
+    )
+    start: float = setting(1.0, "Epsilon at the first step.", low=0, high=1)
+    end: float = setting(0.05, "Epsilon from `steps` on.", low=0, high=1)
+    steps: int = setting(100_000, "Environment steps from start to end; 0 starts at the end.", low=0)
+    base: float = setting(0.4, "The ladder's highest epsilon.", low=0, high=1)
+    spread: float = setting(7.0, "The ladder's exponent.", low=0)
+
+    def unused_settings(self) -> Unused:
+        names = ("end",) if self.kind == "ladder" else ("base", "spread")
+        return {f"algorithm.epsilon.{name}": f"algorithm.epsilon.kind is {self.kind}" for name in names}
+
+
+class QNetwork(nn.Module):
+    """Action values, optionally as a state value plus centred advantages (Wang et al. 2016)."""
+
+    def __init__(self, spec: Spec, model: ModelConfig, dueling: bool) -> None:
+        super().__init__()
+        self.dueling = dueling
+        self.torso = torso_for(spec, model)
+        self.head = Head(self.torso.width, spec.choices[0] + dueling, model.copies(spec))
+
+    def forward(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor | None]:
+        features, memory = self.torso(obs, memory, bf16)
+        q = self.head(features, obs.get(AGENT))
+        if self.dueling:
+            value, advantage = q[..., :1], q[..., 1:]
+            q = value + advantage - advantage.mean(-1, keepdim=True)
+        return q, memory
+
+
+class QPolicy(Policy):
+    def __init__(self, spec: Spec, model: ModelConfig, dueling: bool, epsilon: EpsilonConfig) -> None:
+        super().__init__(spec)
+        if not isinstance(spec.actions, spaces.Discrete):
+            raise BadInput(f"DQN needs Discrete actions, but the action space is {spec.actions}. Use PPO.")
+        self.first_action = int(spec.actions.start)
+        self.schedule = epsilon
+        self.network = QNetwork(spec, model, dueling)
+        self.memory_size = self.network.torso.memory_size
+
+    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+        q, memory = self.network(obs, memory)
+        best, greedy = only_legal(q, obs.get(MASK)).max(-1)
+        chance = torch.rand(len(q), 1 + q.shape[-1], device=q.device)  # whether to explore, and what
+        random = only_legal(chance[:, 1:], obs.get(MASK)).argmax(-1)
+        epsilon = self.epsilon(rank)
+        action = torch.where(chance[:, 0] < epsilon, random, greedy)
+        return Decision({"action": action}, {"epsilon": epsilon, "q": best}, memory)
+
+    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        q, memory = self.network(obs, memory)
+        return only_legal(q, obs.get(MASK)).argmax(-1), memory
+
+    def command(self, action: Tensor) -> Tensor:
+        return action + self.first_action
+
+    def epsilon(self, rank: Tensor) -> Tensor:
+        schedule = self.schedule
+        ladder = schedule.kind == "ladder"
+        end = schedule.base ** (1 + schedule.spread * rank) if ladder else torch.full_like(rank, schedule.end)
+        if schedule.steps == 0:
+            return end
+        left = (1 - self.clock.env_steps / schedule.steps).clamp(min=0)
+        return end + (schedule.start - end) * left
+
+
+def only_legal(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`scores` in which no masked action can be the highest."""
+    return scores if mask is None else torch.where(mask, scores, -torch.inf)

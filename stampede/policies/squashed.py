@@ -1,0 +1,61 @@
+"""The continuous policy of soft actor-critic methods: tanh of a Gaussian whose spread depends on the observation."""
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.networks.distributions import Bounds, gaussian_log_prob, log_tanh_slope
+from stampede.networks.normalizer import ObservationNormalizer
+from stampede.networks.torso import ModelConfig, Torso
+from stampede.policies.base import Decision, Policy
+from stampede.tensors import Tensors
+
+_LOG_STD_RANGE = (-5.0, 2.0)
+_EDGE = 1e-6  # a logged action on its bound is scored this far inside it
+
+
+class SquashedPolicy(Policy):
+    """Actions are stored flat, with the bounds at -1 and 1."""
+
+    def __init__(self, spec: Spec, model: ModelConfig, normalize: bool) -> None:
+        super().__init__(spec)
+        assert isinstance(spec.actions, spaces.Box)
+        self.model = model
+        self.bounds = Bounds(spec.actions)
+        if not self.bounds.finite:
+            raise BadInput(f"CQL needs finite action bounds, but the action space is {spec.actions}.")
+        self.observations = ObservationNormalizer(spec, normalize)
+        self.torso = Torso(spec, model)
+        self.head = nn.Linear(self.torso.width, 2 * self.bounds.size)
+
+    def forward(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor]:
+        """The Gaussian's mean and log standard deviation, [..., d] each."""
+        mean, log_std = self.head(self.torso(self.observations(obs), None, bf16)[0]).chunk(2, -1)
+        return mean, log_std.clamp(*_LOG_STD_RANGE)
+
+    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+        mean, log_std = self(obs)
+        action, _ = draw(mean, log_std, torch.randn_like(mean))
+        return Decision({"action": action}, {"action_spread": (action - mean.tanh()).abs().mean(-1)}, None)
+
+    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return self(obs)[0].tanh(), None
+
+    def command(self, action: Tensor) -> Tensor:
+        return self.bounds(action)
+
+    def calibrate(self, rows: Tensors) -> None:
+        self.observations.add(rows, ~rows["final"])
+
+
+def draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The action that standard normal `noise` [..., d] gives, and its log-prob [...]; both differentiable."""
+    unsquashed = mean + log_std.exp() * noise
+    return unsquashed.tanh(), gaussian_log_prob(noise, log_std) - log_tanh_slope(unsquashed)
+
+
+def log_prob_of(action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    unsquashed = action.clamp(_EDGE - 1, 1 - _EDGE).atanh()
+    return gaussian_log_prob((unsquashed - mean) / log_std.exp(), log_std) - log_tanh_slope(unsquashed)

@@ -1,0 +1,26 @@
+"""A policy's state on its way from the learner to an actor or a file."""
+
+from dataclasses import dataclass
+
+from stampede.policies.base import Policy
+from stampede.tensors import Arrays, to_device, to_host
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Every parameter and buffer of a policy. `version` counts the learner's publications from 0."""
+
+    version: int
+    arrays: Arrays
+
+    @classmethod
+    def of(cls, policy: Policy, version: int) -> "Weights":
+        return cls(version, to_host(policy.state_dict()))
+
+    def copy_into(self, policy: Policy) -> None:
+        """In place, because a captured graph reads the addresses that it was recorded with."""
+        policy.load_state_dict(to_device(self.arrays, policy.clock.progress.device))
+
+    @property
+    def env_steps(self) -> int:
+        return int(self.arrays["clock.env_steps"])

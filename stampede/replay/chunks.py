@@ -1,0 +1,99 @@
+"""Chunks: the runs of consecutive steps that actors send and learners receive.
+
+A row is one call of one environment, for one agent:
+
+    observation...   what the policy saw; of stacked frames only the newest
+    action_mask      if the environment has one
+    agent, state...  in a team: whose row it is, and what a centralised critic sees
+    step             steps taken in the episode before this row
+    memory           the recurrent state before this row, if the policy has one
+    action, ...      what the policy stored
+    reward, terminated, truncated
+    final            the action was ignored: the row only holds an episode's last observation, or its agent is away
+
+A `whole` chunk, for on-policy learning, needs no other: observations, masks, `step` and `memory` have one more row at
+the end to bootstrap from, and stacked observations begin with their `frames - 1` older ones.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from stampede.envs.dummy import random_observations
+from stampede.envs.spec import Spec
+from stampede.policies.base import Policy
+from stampede.tensors import Arrays, to_device, to_host
+
+DATASET = -1
+"""In place of an actor's index, for chunks of logged data."""
+
+Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
+"""The shape and type of each entry of a row."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    actor: int
+    version: int  # of the weights that chose every action
+    steps: int  # rows that are not final
+    rows: Arrays  # [time, lane, ...]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The dimensions of a run's chunks and batches."""
+
+    layout: Layout
+    frames: int
+    actors: int
+    width: int  # lanes of each actor: one for each agent of each environment
+    chunk: int
+    batch_size: int
+
+    @property
+    def lanes(self) -> int:
+        return self.actors * self.width
+
+    @property
+    def rows(self) -> int:
+        """In one chunk from every actor."""
+        return self.lanes * self.chunk
+
+
+def newest_frames(spec: Spec, obs: Arrays) -> Arrays:
+    """`obs` as it is stored."""
+    return obs | {part.key: obs[part.key][:, -1] for part in spec.all_parts if spec.frames > 1}
+
+
+def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator) -> Arrays:
+    """Rows with random observations and rewards and the policy's own actions.
+
+    Environment 0 plays one long episode, and the others short ones that end in both ways.
+    """
+    device = policy.clock.progress.device
+    obs = random_observations(policy.spec, length * envs, rng)
+    time, env = np.divmod(np.arange(length * envs, dtype=np.int32), envs)
+    steps = np.where(env == 0, length + 1, 2 + env % 3)
+    obs["step"] = (time % (steps + 1)).astype(np.int32)
+    memory = policy.blank_memory(length * envs)
+    training = policy.training
+    with torch.no_grad():
+        stored = policy.eval().explore(to_device(obs, device), memory, torch.zeros(length * envs, device=device)).stored
+    policy.train(training)
+
+    rows = newest_frames(policy.spec, obs) | to_host(stored | ({} if memory is None else {"memory": memory}))
+    rows["reward"] = rng.standard_normal(length * envs, np.float32)
+    ends = obs["step"] == steps - 1
+    rows |= {"terminated": ends & (env % 2 == 0), "truncated": ends & (env % 2 == 1), "final": obs["step"] == steps}
+    return {key: array.reshape(length, envs, *array.shape[1:]) for key, array in rows.items()}
+
+
+def layout_of(policy: Policy) -> Layout:
+    with torch.random.fork_rng(devices=[]):
+        rows = dummy_rows(policy, 1, 2, np.random.default_rng(0))
+    return {key: (array.shape[2:], array.dtype) for key, array in rows.items()}
+
+
+def row_bytes(layout: Layout) -> int:
+    return sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in layout.values())

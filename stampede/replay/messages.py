@@ -1,0 +1,62 @@
+"""What a store sends to the learner: one kind of message for each purpose."""
+
+from dataclasses import dataclass
+
+from stampede.replay.chunks import Chunk
+from stampede.tensors import Arrays
+
+
+@dataclass(frozen=True)
+class Message:
+    env_steps: int  # in the whole run so far
+
+    @property
+    def steps_spent(self) -> int:
+        """The steps by which schedules move before the learner acts on this message."""
+        return self.env_steps
+
+
+class Idle(Message):
+    """There is nothing to learn from just now."""
+
+
+class EndOfRound(Idle):
+    """In lockstep: all updates are made, and the actors wait for the new weights."""
+
+
+@dataclass(frozen=True)
+class TablePiece(Message):
+    """A piece of a `Snapshot`, for a mirror that has yet to catch up."""
+
+    piece: Arrays
+    of_dataset: bool
+
+
+@dataclass(frozen=True)
+class NewSteps(Message):
+    """For a mirror: the chunks that it lacks, and the updates that it may then make."""
+
+    updates: int
+    chunks: tuple[Chunk, ...] = ()
+    offline: bool = False  # the updates are to draw from the dataset alone
+
+
+@dataclass(frozen=True)
+class Batches(Message):
+    """For a learner without a mirror: one batch for each update, [updates, batch, ...]."""
+
+    updates: int
+    batches: Arrays
+
+
+@dataclass(frozen=True)
+class Iteration(Message):
+    """One chunk for each actor, to be learnt from with the weights of `version`. The actors wait for the next ones."""
+
+    chunks: tuple[Chunk, ...]
+    version: int
+
+    @property
+    def steps_spent(self) -> int:
+        """An iteration can be much of the budget, and the last one must not learn at a rate of 0."""
+        return self.env_steps - sum(chunk.steps for chunk in self.chunks)

@@ -1,0 +1,100 @@
+"""The replay table's settings, and the dimensions that follow from them."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from stampede.errors import BadInput
+from stampede.replay.chunks import Sizes, row_bytes
+from stampede.replay.limiter import RateLimiter
+from stampede.replay.mixed import Logged, MixedReplay
+from stampede.replay.sampler import Slices, SliceSampler
+from stampede.replay.table import Table
+from stampede.settings import setting
+
+LARGEST_REPLY = 32 << 20  # bytes; glibc maps larger arrays afresh each time, which takes six times as long as a draw
+BLOCK = 32  # updates
+_PRIORITY_BYTES = 9  # a float64 leaf, and its share of the sums above it
+
+
+@dataclass
+class ReplayConfig:
+    """The prioritized replay table. PPO does not use it."""
+
+    capacity: int = setting(100_000, "Rows, shared evenly among all environments and their agents.", low=1)
+    warmup: int = setting(1000, "Steps collected before the first update.", low=1)
+    samples_per_insert: float = setting(8.0, "Slices trained on for each step collected.", above=0)
+    slack: int = setting(1024, "Steps that actors may be ahead of that ratio before they wait.", low=1)
+    alpha: float = setting(0.6, "Priority exponent; 0 draws uniformly.", low=0, high=1)
+    beta: float = setting(0.4, "Exponent of the importance weights at the start.", low=0, high=1)
+    beta_end: float = setting(1.0, "The same when the run's budget is spent.", low=0, high=1)
+    mirror: bool | None = setting(
+        None,
+        "Whether the learner draws from its own copy of the table. If not, the replay actor serves batches. "
+        "`null` mirrors up to half of the GPU's memory, or 1 GB on a CPU.",
+    )
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """A table's dimensions, from which the replay actor and the learner build identical ones."""
+
+    config: ReplayConfig
+    slices: Slices
+    sizes: Sizes
+    logged: Logged | None = None
+    block: int = BLOCK  # the most updates in one message
+
+    @property
+    def depth(self) -> int:
+        return self.config.capacity // self.sizes.lanes
+
+    @property
+    def bytes(self) -> int:
+        return (self.config.capacity + (self.logged.rows if self.logged else 0)) * (
+            row_bytes(self.sizes.layout) + _PRIORITY_BYTES
+        )
+
+    @property
+    def served_block(self) -> int:
+        """How many batches go into one reply."""
+        rows = self.sizes.batch_size * self.sizes.frames * (2 if self.slices.ends_only else self.slices.length + 1)
+        return max(1, min(self.block, LARGEST_REPLY // (rows * row_bytes(self.sizes.layout))))
+
+    def smallest(self) -> "TablePlan":
+        """The same with the least capacity that works for played steps."""
+        capacity = self.sizes.lanes * (self.sizes.chunk + sum(self.slices.reach(self.sizes.frames)))
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, capacity=capacity))
+
+    def check(self) -> None:
+        config, needed = self.config, self.smallest().config.capacity
+        if config.capacity < needed:
+            raise BadInput(
+                f"replay.capacity={config.capacity} is too small: {self.sizes.lanes} playing agents "
+                f"need room for a chunk and a slice each, {needed} rows in all."
+            )
+        if config.warmup > config.capacity:
+            raise BadInput(
+                f"replay.warmup={config.warmup} is more than replay.capacity={config.capacity}: "
+                "the table can never hold that many steps."
+            )
+        self.limiter()
+
+    def sampler(self, device: torch.device) -> SliceSampler:
+        """For played steps."""
+        return self.sized_sampler(self.sizes.lanes, self.depth, device)
+
+    def mixed_replay(self, device: torch.device) -> MixedReplay:
+        spare = sum(self.slices.reach(self.sizes.frames))
+        dataset = self.sized_sampler(1, self.logged.rows + spare, device) if self.logged else None
+        return MixedReplay(self.sampler(device), dataset, self.logged, self.sizes.width, self.sizes.batch_size)
+
+    def limiter(self) -> RateLimiter:
+        config = self.config
+        return RateLimiter(config.samples_per_insert, self.sizes.batch_size, config.warmup, config.slack)
+
+    def sized_sampler(self, lanes: int, depth: int, device: torch.device) -> SliceSampler:
+        return SliceSampler(
+            Table(self.sizes.layout, lanes, depth, self.sizes.frames, device), self.slices, self.config.alpha
+        )

@@ -1,0 +1,146 @@
+"""Prioritized slices of episodes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from stampede.envs.spec import is_policy_input
+from stampede.replay.priorities import SumTree
+from stampede.replay.table import Table
+from stampede.tensors import Tensors
+
+_SMALLEST_ERROR = 1e-6  # keeps a perfectly predicted slice in the draw
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Which stretches of an episode are drawn.
+
+    A slice has `length` positions. Up to `left` of them may lie before the episode's first step and up to
+    `right` after its last; those are padding. Position `left`, the anchor, is always a real step, and its
+    row names the slice and holds its priority. An episode too short for any slice is left out if `strict`,
+    and otherwise gives one slice, anchored at its first step.
+    """
+
+    length: int = 1
+    left: int = 0
+    right: int = 0
+    strict: bool = True
+    ends_only: bool = False  # gather only the first and the last observation
+
+    def __post_init__(self) -> None:
+        if min(self.left, self.right) < 0 or self.left + self.right >= self.length:
+            raise ValueError(f"The spans must leave a slice at least one real step: {self}")
+
+    @classmethod
+    def n_step(cls, n: int) -> "Slices":
+        """n rewards and the observations on either side. The right span lets an episode's last step anchor one too."""
+        return cls(n, right=n - 1, ends_only=True)
+
+    def reach(self, frames: int) -> tuple[int, int]:
+        """How many rows before and after its anchor a slice reads."""
+        return self.left + frames - 1, self.length - self.left
+
+
+class SliceSampler(nn.Module):
+    """Keeps one priority for each slice that `table` holds whole, and 0 for every other row.
+
+    Row `id + k * lanes` belongs to the episode of row `id` exactly if its `step` is k higher: any new
+    episode, and so any restarted actor, counts from 0 again. A row is a step to learn from if the next
+    row belongs to its episode, which rules out final observations.
+    """
+
+    def __init__(self, table: Table, slices: Slices, alpha: float) -> None:
+        super().__init__()
+        self.table, self.slices, self.alpha = table, slices, alpha
+        self.behind, self.ahead = slices.reach(table.frames)
+        self.tree = SumTree(table.capacity + 1)  # dropped updates go to the spare slot at the end
+        self.highest = nn.Buffer(torch.ones(1, dtype=torch.float64))  # with alpha applied, as in the tree
+        self.to(table.device)
+
+    def insert(self, first_lane: int, rows: Tensors) -> None:
+        """Appends `rows` [time, lane, ...]. Slices that they complete enter with the highest priority yet."""
+        table, length = self.table, len(rows["step"])
+        if self.behind + length + self.ahead > table.depth:
+            raise ValueError(f"A chunk of {length} rows and a slice do not fit a lane of {table.depth}")
+        first = table.append(first_lane, rows)[0]
+        # Earlier rows may have been waiting for these, and the oldest may have lost their history to them.
+        offsets = self._range(-self.ahead, length + self.behind)[:, None]
+        slots = (first + table.lanes * offsets) % table.capacity
+        current = self.tree.leaves[slots]
+        known = ((current > 0) & (offsets < 0)) | (offsets >= length)
+        priority = torch.where(known, current, self.highest) * self.drawable(table.resident(slots))
+        self.tree.set(slots.flatten(), priority.flatten())
+
+    def draw(self, count: int) -> Tensors:
+        """`count` slices, with replacement.
+
+        `id`, `priority`: [B]. `memory`: [B, ...], the stored state at the first real step.
+        Observations, `action_mask`, `step`: [B, length + 1, ...], or [B, 2, ...] if `ends_only`.
+        `mask` (real steps), `is_init` (the first of them) and all else: [B, length, ...].
+        `truncated` is set on the last real step, unless that step is `terminated`.
+        Padding repeats the nearest row, so the last observation is always the one to bootstrap from.
+        """
+        table, slices = self.table, self.slices
+        slots = self.tree.draw(count)
+        anchors = table.resident(slots)
+        step = table.read("step", anchors)
+        before, after = -step.clamp(max=slices.left)[:, None], self._steps_from(anchors, step)[:, None]
+        offsets = self._range(-slices.left, self.ahead + 1)
+        ids = anchors[:, None] + table.lanes * offsets.clamp(before, after)
+        observed, stepped = ids[:, :: slices.length] if slices.ends_only else ids, ids[:, :-1]
+
+        batch = {"id": anchors, "priority": self.tree.leaves[slots].float()}
+        for key in table.columns:
+            if key == "memory":
+                batch[key] = table.read(key, ids[:, 0])
+            elif key != "final":
+                batch[key] = table.gather(key, observed if is_policy_input(key) else stepped)
+        offsets = offsets[:-1]
+        batch["mask"] = (offsets >= before) & (offsets < after)
+        batch["is_init"] = offsets == before
+        batch["terminated"] = batch["terminated"] & batch["mask"]
+        batch["truncated"] = (offsets == after - 1) & (batch["truncated"] | ~batch["terminated"])
+        return batch
+
+    def update(self, ids: Tensor, errors: Tensor) -> None:
+        """Gives the slices `ids` the priority |error| ** alpha. With alpha 0, they have that already."""
+        if self.alpha:
+            self.assign(ids, (errors.double().abs() + _SMALLEST_ERROR) ** self.alpha)
+
+    def assign(self, ids: Tensor, priority: Tensor) -> None:
+        """Sets priorities, but drops those that are not finite or whose slice has left the table since."""
+        slots = ids % self.table.capacity
+        valid = self.table.holds(ids) & (self.tree.leaves[slots] > 0) & priority.isfinite()
+        priority = torch.where(valid, priority, 0)
+        self.tree.set(torch.where(valid, slots, self.table.capacity), priority)
+        self.highest.copy_(torch.maximum(self.highest, priority.max()))
+
+    def has_slices(self) -> bool:
+        return bool(self.tree.levels[0].any())
+
+    def drawable(self, anchors: Tensor) -> Tensor:
+        """Whether the table holds the whole slice of each anchor."""
+        table, slices = self.table, self.slices
+        step = table.read("step", anchors)
+        steps = self._steps_from(anchors, step)
+        last = anchors + table.lanes * (steps - 1)
+        # A slice waits until it is full or its episode is over. Otherwise it would depend on chunk length.
+        abandoned = table.holds(last + 2 * table.lanes)
+        settled = (steps == self.ahead) | table.read("terminated", last) | table.read("truncated", last) | abandoned
+        long_enough = steps >= self.ahead - slices.right
+        if not slices.strict:
+            long_enough |= (step == 0) & (steps > 0)
+        has_history = table.holds(anchors - table.lanes * step.clamp(max=self.behind).long())
+        return has_history & settled & long_enough
+
+    def _steps_from(self, anchors: Tensor, step: Tensor) -> Tensor:
+        """How many steps of its episode the table holds from each anchor on, up to `ahead`."""
+        distance = self._range(1, self.ahead + 1)
+        later = anchors[..., None] + self.table.lanes * distance
+        written = later < self.table.head[anchors % self.table.lanes][..., None]
+        return (written & (self.table.read("step", later) == step[..., None] + distance)).sum(-1)
+
+    def _range(self, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop, device=self.table.device)

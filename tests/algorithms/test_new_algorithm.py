@@ -1,0 +1,38 @@
+"""The example of docs/new-algorithm.md."""
+
+import math
+
+import pytest
+import torch
+
+from stampede.errors import BadInput
+from stampede.service.api import evaluate
+from tests.end_to_end.commands import ROOT
+from tests.harness import LocalRun, plan_for, saved_run
+
+QUICK = {"algorithm__gamma": 0.5, "algorithm__target_every": 10, "optimizer__lr": 0.01}
+
+
+@pytest.fixture(autouse=True)
+def in_its_folder(monkeypatch):
+    monkeypatch.chdir(ROOT / "examples" / "munchausen")
+
+
+def test_captured_it_learns_the_soft_value(device, capturing):
+    """Two actions that both pay 1 are equally likely, so q = 1 + bonus * t * log(1/2) + gamma * (q + t * log 2)."""
+    plan = plan_for("munchausen.yaml", "Constant", device=device, algorithm__temperature=1, **QUICK)
+    policy = LocalRun(plan, capturing).run(25).learner.policy
+    obs = {"observation": torch.ones(1, 1, device=device), "step": torch.zeros(1, device=device)}
+    q, _ = policy.network(obs, None)
+    assert q[0].tolist() == pytest.approx([2 * (1 + (0.5 - 0.9) * math.log(2))] * 2, abs=0.05)
+
+
+def test_its_saved_run_opens_and_keeps_to_masks(tmp_path):
+    run, _ = saved_run(tmp_path, "munchausen.yaml", "Masked", **QUICK)
+    assert run.learner.updates > 0 == run.learner.skipped
+    assert evaluate(tmp_path, episodes=3).return_mean == 6
+
+
+def test_its_settings_are_checked():
+    with pytest.raises(BadInput, match=r"algorithm\.bonus"):
+        plan_for("munchausen.yaml", algorithm__bonus=2)

@@ -1,0 +1,162 @@
+"""Small runs in the test's own process, so that it can look inside them."""
+
+import dataclasses
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from stampede.actors.replay_server import ReplayServer
+from stampede.actors.worker import Worker
+from stampede.capture.graph import Speedups
+from stampede.learner.learner import Learner
+from stampede.learner.worker import LearnerWorker
+from stampede.policies.weights import Weights
+from stampede.replay.messages import Idle
+from stampede.service.config.load import load_config, to_yaml
+from stampede.service.dashboard.display import Display
+from stampede.service.files.folder import RunFolder
+from stampede.service.files.policy_file import PolicyFile
+from stampede.service.launchers.local import LocalLauncher
+from stampede.service.placement import Resources
+from stampede.service.plan import plan_run
+from stampede.service.supervision.group import WorkerGroup
+from stampede.service.task import inspect_task
+
+SMALL = {
+    "model.hidden": [16],
+    "actors.count": 1,
+    "actors.envs": 4,
+    "actors.chunk": 16,
+    "replay.capacity": 20_000,
+    "replay.warmup": 50,
+    "replay.samples_per_insert": 4,
+    "replay.slack": 1024,
+    "learner.batch_size": 16,
+    "learner.publish_every": 1,
+    "learner.tf32": False,
+    "eval.envs": 2,
+}
+
+
+def plan_for(preset="dqn-cartpole", env=None, kwargs=None, device="cpu", **overrides):
+    """`env` names a class in tests.envs; overrides have `__` for each dot."""
+    settings = SMALL | {"actors.device": str(device), "learner.device": str(device)}
+    if preset == "dqn-cartpole":
+        settings |= {"algorithm.gamma": 0.99, "algorithm.n_step": 5, "algorithm.huber": 1}
+    if env:
+        settings |= {"env.factory": f"tests.envs:{env}", "env.kwargs": kwargs or {}}
+    config = load_config(preset, settings | {key.replace("__", "."): value for key, value in overrides.items()})
+    return plan_run(config, inspect_task(config), Resources(cpus=64, gpus=1, memory=1e12))
+
+
+def with_speedups(speedups):
+    """Has every role that is built inside use `speedups`, whatever its device."""
+    if speedups is None:
+        return mock.patch.object(Speedups, "on", Speedups.on)
+    return mock.patch.object(
+        Speedups, "on", lambda _, section, *__, **___: dataclasses.replace(speedups, section=section)
+    )
+
+
+def learner_for(plan, speedups=None):
+    with with_speedups(speedups):
+        return Learner(plan.learner)
+
+
+def collector_for(plan, speedups=None, index=0):
+    with with_speedups(speedups):
+        return plan.make_collector(index)()
+
+
+class LocalRun:
+    """A run's real roles on the local launcher, with the test in the supervisor's place: it hands out the turns."""
+
+    def __init__(self, plan, speedups=None, saved=None, pieces=()):
+        """Goes on from a `saved` learner and the `pieces` of a table, if there are any."""
+        self.plan, self._speedups = plan, speedups
+        self.checkpoints = SimpleNamespace(saved=saved, read_replay=lambda: iter(pieces))
+        self.group = WorkerGroup(plan, LocalLauncher(), self.checkpoints, Display())
+        self.metrics = {}  # the learner's latest
+        self._get_ready()
+
+    @property
+    def learner(self):
+        return self.group.learner.process.role.learner
+
+    @property
+    def collectors(self):
+        return [actor.process.role.collector for actor in self.group.actors]
+
+    @property
+    def server(self):
+        return self.group.replay.process.role
+
+    @property
+    def store(self):
+        return self.server.store
+
+    @property
+    def weights(self):
+        """The newest that actors can get."""
+        weights = self.server.weights().weights
+        return weights if isinstance(weights, Weights) else weights.result(0)
+
+    def collect(self):
+        """Each actor that gets a permit plays one chunk."""
+        self._work(self.group.actors)
+
+    def learn(self):
+        """Until the learner has nothing left to do. Its first message may be an old one."""
+        with mock.patch.object(self.learner, "learn", wraps=self.learner.learn) as learn:
+            while not (self.learner.finished or (learn.call_count > 1 and type(learn.call_args.args[0]) is Idle)):
+                (progress,) = self._work([self.group.learner])
+                self.metrics |= progress.report.metrics
+
+    def run(self, rounds):
+        for _ in range(rounds):
+            self.collect()
+            self.learn()
+        return self
+
+    def save(self):
+        return self.group.learner.process.call(LearnerWorker.save).result(0)
+
+    def replace(self, role):
+        """Kills a role, and waits for its successor."""
+        role.process.kill()
+        role.expect(role.process.call(ReplayServer.report if role is self.group.replay else Worker.close))
+        self.group.poll()
+        self._get_ready(actors_are_new=role is self.group.replay)
+
+    def _get_ready(self, actors_are_new=True):
+        with with_speedups(self._speedups):
+            while not all(role.ready for role in self.group.roles):
+                self.group.poll()
+        self._work([self.group.learner])  # it attaches
+        if self.learner.iterator.mirrored:
+            self._work([self.group.learner])  # the table's index, which ends the warm-up
+        if actors_are_new:
+            self.collect()  # they ask for their first permits
+
+    def _work(self, roles):
+        processes = [role.process for role in roles]
+        futures = [process.call(type(process.role).work, self.group.replay.process) for process in processes]
+        self.group.launcher.take_turns(processes)
+        return [future.result(0) for future in futures]
+
+
+def state_of(module):
+    return {name: tensor.detach().clone() for name, tensor in module.state_dict().items()}
+
+
+def assert_same_state(actual, expected, **tolerance):
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance or {"rtol": 0, "atol": 0})
+
+
+def saved_run(path, *args, **overrides):
+    run = LocalRun(plan_for(*args, run__dir=str(path), **overrides)).run(2)
+    folder = RunFolder(path)
+    folder.write("config.yaml", to_yaml(run.plan.config).encode())
+    PolicyFile(run.weights, run.plan.spec).write(folder, "latest")
+    return run, folder

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from stampede.envs.dummy import random_observations
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.networks.encoders import Encoder, FoldedConv2d
+from stampede.networks.memory import Memory
+from stampede.networks.normalizer import Moments
+from stampede.networks.torso import ModelConfig, Torso
+from stampede.tensors import to_device
+from tests.envs import NESTED, SPACES
+
+
+def spec_of(space, frames=1):
+    return Spec(space, spaces.Discrete(2), frames=frames)
+
+
+@pytest.mark.parametrize(
+    ("shape", "first_layer"),
+    [
+        ((7,), None),
+        ((3, 20), None),
+        ((84, 84), (FoldedConv2d, 1)),
+        ((3, 64, 64), (FoldedConv2d, 3)),
+        ((64, 48, 3), (FoldedConv2d, 3)),
+        ((10, 10, 7), (nn.Conv2d, 7)),
+        ((5, 5, 5), (nn.Conv3d, 1)),
+        ((20, 32, 32), (nn.Conv3d, 1)),
+        ((2, 7, 7, 7), (nn.Conv3d, 2)),
+        ((7, 7, 7, 2), (nn.Conv3d, 2)),
+    ],
+)
+def test_each_shape_gets_a_fitting_encoder(shape, first_layer):
+    encoder = Encoder(spec_of(spaces.Box(0, 1, shape)).parts, 1)
+    found = [(type(layer), layer.in_channels) for layer in encoder.modules() if hasattr(layer, "in_channels")]
+    assert next(iter(found), None) == first_layer
+
+
+def test_both_channel_orders_give_the_same_features():
+    first, last = (Encoder(spec_of(spaces.Box(0, 255, shape, "uint8")).parts, 2) for shape in [(3, 9, 8), (9, 8, 3)])
+    last.load_state_dict(first.state_dict())
+    frames = torch.randint(256, (4, 2, 3, 9, 8), dtype=torch.uint8)
+    torch.testing.assert_close(first({"observation": frames}), last({"observation": frames.movedim(2, -1)}))
+
+
+def test_categories_are_one_hot_from_their_start():
+    encoder = Encoder(spec_of(spaces.MultiDiscrete([2, 3], start=[5, -1])).parts, 1)
+    assert encoder({"observation": torch.tensor([[6, -1], [5, 1]])}).tolist() == [[0, 1, 1, 0, 0], [1, 0, 0, 0, 1]]
+
+
+def test_a_users_encoder_gets_observations_nested_like_the_space():
+    spec = spec_of(NESTED)
+    obs = to_device(random_observations(spec, 5), "cpu")
+    features, _ = Torso(spec, ModelConfig(hidden=[], encoder="tests.envs:NestedEncoder"))(obs, None)
+    assert torch.equal(features[:, :2], obs["observation.arm.0"])
+    assert torch.equal(features[:, 5].long(), obs["observation.z"])
+
+
+def test_a_users_encoder_must_return_a_matrix():
+    with pytest.raises(BadInput, match=r"must return \[batch, features\].*\[2, 3, 1\]"):
+        Torso(spec_of(SPACES["vector"]), ModelConfig(encoder="tests.envs:UnflattenedEncoder"))
+
+
+@pytest.mark.parametrize(("kind", "reference"), [("lstm", nn.LSTM), ("gru", nn.GRU)])
+def test_memory_matches_torch_and_forgets_at_episode_starts(kind, reference):
+    memory, reference = Memory(kind, 3, 4), reference(3, 4, batch_first=True)
+    for own, theirs in zip(memory.parameters(), [0, 2, 1, 3], strict=True):
+        reference.all_weights[0][theirs].data.copy_(own)
+    inputs, first = torch.randn(2, 7, 3), torch.zeros(2, 7, dtype=torch.bool)
+    first[:, 0] = first[1, 4] = True
+    outputs, _ = memory(inputs, torch.randn(2, memory.state_size), first)
+    torch.testing.assert_close(outputs[0], reference(inputs[0])[0])
+    torch.testing.assert_close(outputs[1, 4:], reference(inputs[1, 4:])[0])
+
+
+def test_moments_are_those_of_all_counted_samples():
+    moments, samples, counted = Moments((2,)), 1000 + 3 * torch.randn(90, 2), torch.rand(90) < 0.7
+    moments.add(samples[:5], torch.zeros(5, dtype=torch.bool))
+    for part, mask in zip(samples.split(40), counted.split(40), strict=True):
+        moments.add(part, mask)
+    torch.testing.assert_close(moments.mean, samples[counted].double().mean(0))
+    torch.testing.assert_close(moments.variance, samples[counted].double().var(0, correction=0))
+
+
+def test_a_column_that_never_varied_is_not_magnified():
+    moments = Moments((2,))
+    moments.add(torch.tensor([[7.1, 0.0], [7.1, 0.002]]), torch.ones(2, dtype=torch.bool))
+    assert moments.standardise(torch.tensor([7.11, 0.002])).tolist() == pytest.approx([0.01, 1], rel=0.01)
+
+
+@pytest.mark.parametrize("shape", [(4, 84, 84), (3, 37, 50)])
+def test_a_folded_convolution_gives_the_plain_one_s_outputs_and_gradients(shape, device):
+    layer = FoldedConv2d(shape[0], 32, 8, 4).to(device, torch.float64)
+    pictures = torch.rand(2, *shape, dtype=torch.float64, device=device)
+    outputs = layer.folded(pictures), nn.functional.conv2d(pictures, layer.weight, layer.bias, stride=4)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), [*layer.parameters()]) for each in outputs))

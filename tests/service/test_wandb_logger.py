@@ -1,0 +1,57 @@
+import http.server
+import threading
+
+import pytest
+
+from stampede.service.config.load import load_config
+from stampede.service.dashboard.wandb_logger import WandbLogger
+from stampede.service.files.storage import Storage
+from tests.wandb_files import wandb_history, wandb_records
+
+
+@pytest.fixture
+def refusing_server(monkeypatch, tmp_path):
+    """Stands in for wandb's server, in an environment that asks for online mode and holds no key."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.calls += 1
+            self.send_error(401)
+
+    server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+    server.calls = 0
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+    yield server
+    server.shutdown()
+
+
+def track(folder, *overrides):
+    said = []
+    tracker = WandbLogger(load_config("dqn-cartpole", overrides), "abc123", Storage(folder), said.append)
+    for steps in (100, 200):
+        tracker.log({"env_steps": steps, "train/return": steps / 10})
+    tracker.finish({"status": "finished"})
+    return said
+
+
+def test_without_a_key_it_is_offline_and_says_so_once(tmp_path, refusing_server):
+    (line,) = track(tmp_path, "wandb.project=ALE/Pong-v5")
+    assert line.startswith("wandb is offline (no API key). To upload later: wandb sync")
+    assert refusing_server.calls == 0
+    assert [(row["env_steps"], row["train/return"]) for row in wandb_history(tmp_path)] == [(100, 10), (200, 20)]
+    assert "env_steps" in {record.metric.step_metric for record in wandb_records(tmp_path)}
+
+
+def test_with_a_key_it_goes_online_and_a_refusal_only_costs_a_line(tmp_path, refusing_server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    (line,) = track(tmp_path)
+    assert refusing_server.calls > 0
+    assert line.startswith("wandb failed, and training goes on")
+
+
+def test_disabled_writes_and_says_nothing(tmp_path):
+    assert track(tmp_path, "wandb.mode=disabled") == list(tmp_path.iterdir()) == []
