@@ -36,3 +36,8 @@ def device(request):
 def capturing(device):
     """Capture without compile: a CUDA graph on a GPU, and the tape that stands in for one on a CPU."""
     return Speedups("actors", recorder=record_cuda_graph if device.type == "cuda" else record_tape)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test first, so that no core is left alone with it at the end."""
+    items.sort(key=lambda item: "deploy" not in item.path.parts)

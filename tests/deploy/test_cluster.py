@@ -15,7 +15,7 @@ from tests.end_to_end.commands import ROOT, Commands, add_namesakes, needs_ray_s
 
 # Without periodic checkpoints, the only one is that of the stop.
 ENDLESS = "run.steps=null run.target_return=null run.log_seconds=0.5 checkpoint.every_seconds=1e6"
-SMALL = "actors.count=1 actors.envs=8 eval.every_seconds=1e6 eval.episodes=1"
+SMALL = "actors.count=1 actors.envs=8 eval.every_seconds=1e6 eval.episodes=1 wandb.mode=disabled"
 
 
 class Jobs:
@@ -152,3 +152,23 @@ def a_failing_job_fails_with_the_cause(jobs, run):
     status, output = ended(jobs.submit("broken", overrides))
     assert status != 0 and "Job 'broken' failed" in output and "OSError: the crane broke" in output, output
     assert run.summary["status"] == "failed"
+
+
+@needs_ray_start
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not can_contain(), reason="needs ip, wget and namespaces")
+def test_a_checkout_as_the_working_folder_is_the_code_that_every_role_runs(project):
+    project.up("worker")
+    jobs = Jobs(project)
+    ignored = shutil.ignore_patterns(".*", "runs", "tests")
+    shutil.copytree(ROOT, jobs.folder, symlinks=True, ignore=ignored, dirs_exist_ok=True)
+    for name in ("actors/actor.py", "learner/worker.py"):
+        with (jobs.folder / name).open("a") as source:
+            source.write(f"import os; print('mine: {name} in', os.getpid())")
+    words = f"python -m stampede train ppo-cartpole run.updates=5 {SMALL} run.dir=runs/checkout"
+    status, output = ended(jobs.start(f"ray job submit --working-dir . -- {words}"))
+    assert status == 0 and "Finished (run.updates)" in output, output
+    roles = run_in(project, "checkout").roles
+    assert f"mine: actors/actor.py in {roles['actor 0']['pid']}" in output
+    assert f"mine: learner/worker.py in {roles['learner']['pid']}" in output

@@ -17,6 +17,7 @@ STAMPEDE = [sys.executable, "-m", "stampede"]
 needs_ray_start = pytest.mark.skipif(" " in sys.executable, reason="`ray start` fails if Python's path has a space")
 
 LOCAL = "run.backend=local"
+QUIET = "wandb.mode=disabled"  # which saves two seconds
 
 
 def add_namesakes(folder):

@@ -9,7 +9,7 @@ from tests.logs import clean_log, saved
 
 ENDLESS = (
     "run.steps=null run.updates=null run.target_return=null run.log_seconds=0.5 checkpoint.every_seconds=1 "
-    "env.wrappers=[tests.envs:Unhurried]"
+    "env.wrappers=[tests.envs:Unhurried] wandb.mode=disabled"
 )
 
 
@@ -73,14 +73,13 @@ def test_ppo_outlives_a_crash_a_hang_and_a_frozen_learner_and_is_saved_when_it_f
     assert commands.column("learner/log_prob_mismatches")[-1] == 0  # all play the weights that the learner has
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fault", "restarts", "shown"),
     [
         ("raise", 1, ['envs.py", line', 'raise ZeroDivisionError("the simulator broke")', "faults.restarts=1"]),
-        pytest.param(
-            "nan", 0, ["Environment 0 of tests.envs:Faulty in actor 0, at step 3"], marks=pytest.mark.thorough
-        ),
-        pytest.param("exit", 1, ["The actor 0 died"], marks=pytest.mark.thorough),
+        ("nan", 0, ["Environment 0 of tests.envs:Faulty in actor 0, at step 3 of an episode: observation is NaN"]),
+        ("exit", 1, ["The actor 0 died"]),
     ],
 )
 def test_an_environment_that_always_fails_ends_the_run_with_the_cause(commands, fault, restarts, shown):

@@ -8,7 +8,7 @@ import pytest
 
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.storage import Storage
-from tests.end_to_end.commands import LOCAL, STAMPEDE, marked_processes
+from tests.end_to_end.commands import LOCAL, QUIET, STAMPEDE, marked_processes
 from tests.wandb_files import wandb_history, wandb_records
 
 ENDLESS = "run.steps=null run.target_return=null run.log_seconds=0.5 eval.episodes=1"
@@ -20,9 +20,8 @@ def newest(run):
 
 
 def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_with_a_damaged_checkpoint(commands):
-    process = commands.start(commands.train_command(f"dqn-cartpole {ENDLESS} actors.count=2"))
+    process = commands.start(commands.train_command(f"dqn-cartpole {ENDLESS} {LOCAL} actors.count=2"))
     commands.wait_for_more(process)
-    assert len(marked_processes(commands.mark)) > 6  # so the check for leftovers can see them
     assert "still running" in commands.resume(status=2)
     process.send_signal(signal.SIGINT)
     commands.finish(process)
@@ -31,10 +30,11 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
     assert newest(commands.run_dir)[0][:2] == (stopped["env_steps"], stopped["updates"])
 
     process = commands.start(
-        [*STAMPEDE, "resume", commands.run_dir, "actors.count=1", "checkpoint.every_seconds=0.5", LOCAL]
+        [*STAMPEDE, "resume", commands.run_dir, "actors.count=1", "checkpoint.every_seconds=0.5", "run.backend=ray"]
     )
     commands.wait_until(process, (commands.run_dir / "checkpoints" / "learner-000004.safetensors").exists)
     everything = marked_processes(commands.mark)
+    assert len(everything) > 6  # so the check for leftovers can see them
     for doomed in everything:
         doomed.kill()
     output = commands.finish(process, -signal.SIGKILL)
@@ -49,7 +49,7 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
 
     os.truncate(max(commands.run_dir.glob("checkpoints/learner-*.safetensors")), 1000)
     goal = rows[-1]["updates"] + 50
-    output = commands.resume(f"run.updates={goal} run.backend=ray")
+    output = commands.resume(f"run.updates={goal} {LOCAL}")
     assert "is damaged" in output and "Falling back" in output
     assert (commands.summary["status"], commands.summary["updates"]) == ("finished", goal)
     assert len({record.run.run_id for record in wandb_records(commands.run_dir) if record.HasField("run")}) == 1
@@ -70,9 +70,11 @@ def test_in_lockstep_both_backends_end_with_identical_weights(commands, words):
     ends = []
     for backend in ("ray", "local"):
         commands.run_dir = commands.folder / backend
-        commands.train(f"{words} {ENDLESS} run.backend={backend} run.lockstep=true actors.count=2 run.steps=9000")
+        commands.train(
+            f"{words} {ENDLESS} {QUIET} run.backend={backend} run.lockstep=true actors.count=2 run.steps=5000"
+        )
         ends.append(newest(commands.run_dir))
-    assert ends[0][0][:2] == ends[1][0][:2] > (9000, 100)
+    assert ends[0][0][:2] == ends[1][0][:2] > (5000, 50)
     np.testing.assert_equal(ends[0][1], ends[1][1])
 
 

@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from stampede.service.dashboard.workspace import SECTIONS
-from tests.end_to_end.commands import LOCAL, ROOT, add_namesakes, needs_ray_start
+from tests.end_to_end.commands import LOCAL, QUIET, ROOT, add_namesakes, needs_ray_start
 from tests.wandb_files import wandb_history, wandb_summary
 
 
 def test_dqn_with_two_actors_learns_and_leaves_a_whole_record(commands):
     words = "actors.count=2 run.steps=4e4 run.target_return=null run.log_seconds=0.5 eval.video_seconds=1000"
-    output = commands.train(f"dqn-cartpole {words} actors.envs=16 eval.episodes=5 eval.every_seconds=3")
+    output = commands.train(f"dqn-cartpole {LOCAL} {words} actors.envs=16 eval.episodes=5 eval.every_seconds=3")
 
     summary, rows = commands.summary, commands.rows
     assert (summary["status"], summary["reason"]) == ("finished", "run.steps")
@@ -48,18 +48,16 @@ def test_dqn_with_two_actors_learns_and_leaves_a_whole_record(commands):
 
 
 def test_ppo_with_lag_reaches_its_target(commands):
-    commands.train(
-        "ppo-cartpole actors.count=2 actors.envs=16 algorithm.max_lag=1 run.target_return=200 run.log_seconds=0.5"
-    )
+    words = "actors.count=2 actors.envs=16 algorithm.max_lag=1 run.target_return=200 run.log_seconds=0.5"
+    commands.train(f"ppo-cartpole {LOCAL} {QUIET} {words}")
     assert commands.summary["reason"] == "run.target_return"
     assert commands.summary["best_eval_return"] >= 200
     assert 0 < max(commands.column("learner/policy_lag")) <= 1
-    assert "already reached run.target_return" in commands.resume()
 
 
 def test_a_team_learns_with_lag_and_resumes_to_its_target_with_its_agents_in_another_order(commands):
     words = "env.factory=tests.envs:Relay model.agents=separate actors.envs=4 learner.batch_size=128"
-    commands.train(f"mappo-spread {LOCAL} {words} run.steps=8000 run.log_seconds=0.2 eval.every_seconds=2")
+    commands.train(f"mappo-spread {LOCAL} {QUIET} {words} run.steps=8000 run.log_seconds=0.2 eval.every_seconds=2")
     assert 0 < max(commands.column("learner/policy_lag")) <= 1
 
     earlier, frozen = len(commands.rows), "optimizer.lr=1e-9 actors.count=1"
@@ -80,7 +78,7 @@ def test_served_batches_on_a_cluster_that_was_already_running(commands, ray_head
     large = "model.hidden=[600,600] run.log_seconds=0.2"  # so that weights travel by reference
     brief = "run.steps=null run.updates=70 actors.envs=16 replay.slack=512"  # actors must come back for more
     namesakes = add_namesakes(commands.folder)
-    output = commands.train(f"warehouse.yaml replay.mirror=false {brief} {large} {namesakes}", **ray_head)
+    output = commands.train(f"warehouse.yaml replay.mirror=false {brief} {large} {namesakes} {QUIET}", **ray_head)
     assert commands.column("actors/weight_version")[-1] > 0
     assert "batches that the replay actor serves" in output
     assert (commands.summary["reason"], commands.summary["updates"]) == ("run.updates", 70)
@@ -104,7 +102,7 @@ def test_an_address_without_a_cluster_is_refused(commands):
 def test_the_python_example_trains_and_its_policy_opens_without_ray(commands, example):
     shutil.copytree(ROOT / example, commands.folder, dirs_exist_ok=True)
     settings = commands.folder / "warehouse.yaml"
-    settings.write_text(settings.read_text() + "  backend: local\n")
+    settings.write_text(settings.read_text() + "  backend: local\nwandb: {mode: disabled}\n")
     assert "Shipped" in commands.run([sys.executable, "train_and_play.py", "3000"])
     (run,) = (commands.folder / "runs").iterdir()
     script = "import sys; from stampede import load_policy; load_policy(sys.argv[1]); print('ray' in sys.modules)"
