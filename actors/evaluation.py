@@ -1,4 +1,4 @@
-"""Measuring a policy's best play on fresh episodes."""
+"""Measuring a policy's play on fresh episodes."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from stampede.actors.inference import InferencePolicy
 from stampede.actors.rollout import rollout
 from stampede.actors.video import MOST_FRAMES, Camera
+from stampede.capture.graph import Speedups
 from stampede.envs.source import EnvSource
 from stampede.envs.vector import Envs, Episode
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed
-from stampede.settings import setting
+from stampede.settings import DEVICES, setting
 from stampede.tensors import Array
 
 T = TypeVar("T")
@@ -24,9 +26,12 @@ Stepwise = Generator[None, None, T]
 
 @dataclass
 class EvalConfig:
-    """Evaluation, which runs on a CPU beside training."""
+    """Evaluation, which runs beside training."""
 
     every_seconds: float = setting(10.0, "Time from the end of one evaluation to the next.", low=0)
+    every_steps: int | None = setting(None, "Instead: evaluate each time that the run passes so many steps.", low=1)
+    sample: bool = setting(False, "Draw actions as in training, instead of playing the best.")
+    device: str = setting("auto", "Where the policy runs; `auto` follows the actors.", choices=DEVICES)
     episodes: int = setting(10, "Episodes in each evaluation.", low=1, high=1_000_000)
     envs: int = setting(10, "Episodes played side by side.", low=1, high=4096)
     max_steps: int = setting(27_000, "An episode that has not ended by then is cut, and scored as it is.", low=1)
@@ -45,18 +50,21 @@ class Score:
 
 
 class Evaluation:
-    def __init__(self, config: EvalConfig, source: EnvSource, policy: Policy) -> None:
-        self._config, self._source = config, source
+    def __init__(self, config: EvalConfig, source: EnvSource, policy: Policy, capture: bool = False) -> None:
+        self._config, self._source, self._capture = config, source, capture
         self.policy = policy.eval()
         self._envs = Envs(source, policy.spec.with_critic("own"), min(config.envs, config.episodes), 0, "evaluation")
+        self._inference = self._inference_for(self._envs)
 
     def score(self, seed: int) -> Score:
-        return to_the_end(self.play(seed))
+        with torch.random.fork_rng(devices=[0] if self._config.device == "cuda" else []):
+            return to_the_end(self.play(seed))
 
     def play(self, seed: int) -> Stepwise[Score]:
         wanted = self._config.episodes
         played: list[Episode] = []
         cut = 0
+        torch.manual_seed(derive_seed(seed, "evaluation draws"))
         while len(played) < wanted:
             self._envs.reset(derive_seed(seed, "evaluation", len(played)))
             ended, unfinished = yield from self._first_episodes(min(self._envs.count, wanted - len(played)))
@@ -74,7 +82,7 @@ class Evaluation:
         with contextlib.closing(camera.envs) as envs, camera.recording(videos.append) as shoot:
             envs.reset(derive_seed(seed, "evaluation", 0))
             shoot()
-            for _ in self._steps(envs, min(MOST_FRAMES, self._config.max_steps)):
+            for _ in self._steps(envs, self._inference_for(envs), min(MOST_FRAMES, self._config.max_steps)):
                 shoot()
                 if envs.over[0]:
                     break
@@ -90,7 +98,7 @@ class Evaluation:
         playing, idle = np.arange(envs.count) < count, np.zeros(envs.count, int)
         ended: list[Episode] = []
         cut: list[Episode] = []
-        for reward in self._steps(envs, config.max_steps):
+        for reward in self._steps(envs, self._inference, config.max_steps):
             ended += [episode for episode in envs.take_episodes() if playing[episode.env]]
             playing &= ~envs.over
             idle = np.where(reward.reshape(envs.count, -1).any(axis=1), 0, idle + 1)
@@ -103,9 +111,19 @@ class Evaluation:
         cut += map(envs.episode, np.flatnonzero(playing).tolist())
         return ended, cut
 
-    def _steps(self, envs: Envs, most: int) -> Iterator[Array]:
+    def _inference_for(self, envs: Envs) -> InferencePolicy:
+        """Captured on a GPU, but not compiled: that would take longer than it saves. Drawn actions stray the least
+        that any actor's do.
+        """
+        device = torch.device("cuda" if self._config.device == "cuda" else "cpu")
+        speedups = Speedups.on(device, "actors", compile=False, capture=self._capture)
+        inference = InferencePolicy(self.policy, torch.ones(1, envs.lanes), device, speedups, self._config.sample)
+        inference.audit()
+        return inference
+
+    def _steps(self, envs: Envs, inference: InferencePolicy, most: int) -> Iterator[Array]:
         """Yields each step's rewards."""
-        inference = InferencePolicy.greedy(self.policy, envs.lanes)
+        inference.memory.zero_()
         return (transition.outcome["reward"] for transition in rollout([envs], inference.act, most))
 
 

@@ -45,6 +45,7 @@ class Experience(ABC):
     """Building one raises `BadInput` for sizes that cannot work."""
 
     takes_datasets: ClassVar[bool]
+    draws_statistics: ClassVar[bool]  # or else the algorithm adds each step to its normalisers itself
     whole_chunks: ClassVar[bool]  # see `stampede.replay.chunks`
     unused_settings: ClassVar[Unused] = {}
 
@@ -66,7 +67,7 @@ class Experience(ABC):
 class OffPolicy(Experience):
     """Slices, drawn by priority from a replay table."""
 
-    takes_datasets, whole_chunks = True, False
+    takes_datasets, draws_statistics, whole_chunks = True, True, False
 
     def __init__(self, wanted: Slices, sizes: Sizes, options: ExperienceOptions) -> None:
         replay, self._seed, self.in_rounds = options.replay, options.seed, options.lockstep
@@ -102,7 +103,7 @@ class OffPolicy(Experience):
 class OnPolicy(Experience):
     """Iterations of fresh rollouts, each gone through for some epochs and then dropped."""
 
-    takes_datasets, whole_chunks = False, True
+    takes_datasets, draws_statistics, whole_chunks = False, False, True
     unused_settings: ClassVar = dict.fromkeys(
         ["replay.", "checkpoint.replay", "learner.publish_every"],
         "an on-policy algorithm has no replay table, and publishes weights after each iteration",
@@ -115,7 +116,7 @@ class OnPolicy(Experience):
         self.rollouts, self.sizes, self.in_rounds = RolloutPlan(wanted, sizes), sizes, True
         self.bytes = (wanted.max_lag + 2) * sizes.rows * row_bytes(sizes.layout)
         self.advice = {
-            "memory": "Lower actors.envs or actors.chunk",
+            "memory": "Lower actors.chunk, or use fewer environments",
             "learning": "lower algorithm.epochs",
             "waiting": "raise actors.chunk" if wanted.max_lag else "set algorithm.max_lag=1",
             "serving": "",

@@ -13,6 +13,7 @@ from stampede.algorithms.base import AlgorithmConfig, Tools, Update
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups, preserved
 from stampede.errors import BadInput, RunFailure
+from stampede.learner import statistics
 from stampede.learner.accumulator import MetricAccumulator
 from stampede.learner.budget import Budget
 from stampede.learner.experience import Experience
@@ -59,6 +60,7 @@ class LearnerPlan:
     budget: Budget
     seed: int
     lockstep: bool
+    draws_statistics: bool  # whether the policy's normalisers learn from drawn batches
 
 
 class Learner:
@@ -84,7 +86,8 @@ class Learner:
         self._draw = speedups.compile(self.iterator.draw)
         self._score = speedups.compile(self.iterator.score)
         self._add = speedups.compile(self._accumulator.add)
-        self._warmup()
+        self._normalizers = statistics.normalizers_of(self.policy)
+        self._warmup(plan.draws_statistics and bool(self._normalizers))
 
         self.env_steps = self.updates = self.skipped = 0
         self.version = self._published_updates = self._published_steps = -1
@@ -109,7 +112,9 @@ class Learner:
         updates = 0 if idle else self.iterator.load(message)
         if budget.updates is not None:
             updates = max(0, min(updates, budget.updates - self.updates))
-        for _ in range(updates):
+        for update in range(self.updates, self.updates + updates):
+            if self._statistics and update % statistics.EVERY == 0:
+                self._statistics.replay()
             self._update.replay()
         if updates:
             self.updates += updates
@@ -143,10 +148,10 @@ class Learner:
     def publish(self, version: int | None = None) -> Weights:
         self.version, self._awaited = self.version + 1 if version is None else version, False
         self._published_updates, self._published_steps = self.updates, self.env_steps
-        return Weights.of(self.policy, self.version)
+        return Weights.of(self.policy, self.version, self.updates)
 
     def save(self) -> Saved:
-        weights = Weights.of(self.policy, self.version)
+        weights = Weights.of(self.policy, self.version, self.updates)
         return Saved(self.counters, weights, state_of(self.state["algorithm"], self.policy))
 
     def load(self, saved: Saved) -> None:
@@ -174,10 +179,17 @@ class Learner:
         self._add(metrics, finite)
         return metrics
 
-    def _warmup(self) -> None:
+    def _add_statistics(self, _: Tensors) -> Tensors:
+        batch = self._draw()
+        for normalizer in self._normalizers:
+            statistics.add_batch(normalizer, batch)
+        return {}
+
+    def _warmup(self, draws_statistics: bool) -> None:
         """Records and audits everything on dummy steps, which leave no trace in the algorithm."""
         with preserved(self.state):
             self.iterator.warmup(self.policy, np.random.default_rng(0), self._capture)
+            self._statistics = self._capture("statistics", self._add_statistics) if draws_statistics else None
             self._update = self._capture("update", self._step)
 
     def _capture(self, name: str, function: Callable[[Tensors], Tensors]) -> Captured:
@@ -199,10 +211,11 @@ class Learner:
         self.policy.clock.set(10**12, 0.7)
 
     def _read_metrics(self) -> None:
-        block = self._accumulator.take(self.iterator.conclude())
+        block = self._accumulator.take(self.iterator.conclude() | statistics.distances(self._normalizers))
         self._sums.update(block.sums)
         self._summed += block.finite
         self.skipped += block.skipped
+        self._notes |= statistics.take_outliers(block.notes)
         self._notes |= self.iterator.review(block.notes)
         if block.longest_streak >= self._config.max_skipped:
             raise RunFailure(

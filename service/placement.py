@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from stampede.errors import BadInput
 
 _CPU_SHARES = (1.0, 0.5, 0.25)
+_UNEVEN = 0.05  # the share by which the environments may miss their number
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,29 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1) -> int:
-    """Unless told, leaves one CPU to the learner and one to replay, evaluation and the driver."""
-    return wanted or max(1, (int(resources.cpus) - 2) // cpus_each)
+def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1, total_envs: int | None = None) -> int:
+    """Unless told, leaves one CPU to the learner and one to replay, evaluation and the driver.
+
+    Of that many or fewer, it takes the most that can share out `total_envs` about evenly.
+    """
+    most = max(1, (int(resources.cpus) - 2) // cpus_each)
+    if wanted or not total_envs:
+        return wanted or most
+    fits = (
+        count for count in range(most, 0, -1) if abs(count * envs_each(total_envs, count) / total_envs - 1) <= _UNEVEN
+    )
+    return next(fits)
 
 
-def device(wanted: str, key: str, resources: Resources) -> str:
+def envs_each(total_envs: int, actors: int) -> int:
+    return max(1, round(total_envs / actors))
+
+
+def device(wanted: str, key: str, resources: Resources, pays: bool = True) -> str:
+    """`pays` says whether a GPU would be the faster."""
     if wanted == "cuda" and not resources.gpus:
         raise BadInput(f"{key}=cuda needs a GPU, but there is none that torch can use. Set {key}=cpu.")
-    return wanted if wanted != "auto" else "cuda" if resources.gpus else "cpu"
+    return wanted if wanted != "auto" else "cuda" if resources.gpus and pays else "cpu"
 
 
 def cpu_share(actors: int, resources: Resources) -> float:

@@ -14,6 +14,7 @@ from stampede.errors import BadInput
 from stampede.learner.budget import Budget
 from stampede.learner.experience import Experience, ExperienceOptions, kind_of
 from stampede.learner.learner import LearnerPlan
+from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
 from stampede.replay.chunks import Sizes, layout_of
@@ -32,11 +33,16 @@ _LARGEST_BLOCK = 512  # updates
 class Plan:
     config: Config  # with counts and devices filled in
     source: EnvSource | None
-    spec: Spec
+    policy: Policy  # as the run starts out
     dataset: Dataset | None
     learner: LearnerPlan
     actor_share: Share
     learner_share: Share
+    evaluator_share: Share
+
+    @property
+    def spec(self) -> Spec:
+        return self.policy.spec
 
     def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[[], Collector]:
         """Each `start` of the run and each `incarnation` of the actor plays other episodes."""
@@ -47,21 +53,27 @@ class Plan:
 
     def make_evaluation(self) -> Callable[[], Evaluation]:
         assert self.source
-        return functools.partial(_evaluation, self.config.eval, self.source, self.learner.make_policy)
+        config = self.config
+        capture = config.actors.capture and config.actors.device == "cuda"
+        return functools.partial(_evaluation, config.eval, self.source, self.learner.make_policy, capture)
 
 
 def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     config = copy.deepcopy(config)
     if config.run.lockstep:
         _make_repeatable(config)
-    actors, learner = config.actors, config.learner
+    actors, learner, evaluation = config.actors, config.learner, config.eval
     offline = task.dataset is not None and config.dataset.offline_updates is None
-    actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources)
+    large = is_large(task.policy, config.model)
+    actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources, large)
+    evaluation.device = placement.device(evaluation.device, "eval.device", resources, actors.device == "cuda")
+    learner.device = placement.device(learner.device, "learner.device", resources)
     source, cpus_each = _threaded(task.source, actors)
     actors.count = 0 if offline else _actor_count(config, resources, cpus_each)
+    if actors.count and actors.total_envs:
+        actors.envs = placement.envs_each(actors.total_envs, actors.count)
     actors.overlap = _overlaps(actors)
-    learner.device = placement.device(learner.device, "learner.device", resources)
-    shares = _shares(actors, learner.device, resources) if config.run.backend == "ray" else (Share(), Share())
+    shares = _shares(config, source is not None, resources) if config.run.backend == "ray" else (Share(),) * 3
     experience = _experience(config, task, actors.count)
     placement.check_memory("The run's steps", experience.bytes, resources, experience.advice["memory"])
 
@@ -75,25 +87,25 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         Budget(None if offline else config.run.steps, config.run.updates, config.run.seconds),
         config.seed,
         config.run.lockstep,
+        experience.draws_statistics and not task.dataset and config.model.input_version > 1,
     )
-    return Plan(config, source, task.policy.spec, task.dataset, learning, *shares)
+    return Plan(config, source, task.policy, task.dataset, learning, *shares)
 
 
 def _actor_count(config: Config, resources: Resources, cpus_each: int) -> int:
     """More actors are no faster in one process. In lockstep they must be Ray's, though, to give Ray's weights."""
     if config.run.backend == "local" and not config.run.lockstep:
         return config.actors.count or 1
-    return placement.actor_count(config.actors.count, resources, cpus_each)
+    return placement.actor_count(config.actors.count, resources, cpus_each, config.actors.total_envs)
 
 
-def _shares(actors: ActorsConfig, learner_device: str, resources: Resources) -> tuple[Share, Share]:
-    """What each actor reserves, and what the learner does."""
-    count = actors.count or 0
+def _shares(config: Config, evaluated: bool, resources: Resources) -> tuple[Share, Share, Share]:
+    """What each actor reserves, what the learner does, and what the evaluator does."""
+    count = config.actors.count or 0
+    actors, evaluator = config.actors.device == "cuda", evaluated and config.eval.device == "cuda"
     cpus = placement.cpu_share(count, resources)
-    actor_gpus, learner_gpus = placement.gpu_shares(
-        count * (actors.device == "cuda"), learner_device == "cuda", resources
-    )
-    return Share(cpus, actor_gpus), Share(cpus, learner_gpus)
+    gpus, learner_gpus = placement.gpu_shares(count * actors + evaluator, config.learner.device == "cuda", resources)
+    return Share(cpus, gpus * actors), Share(cpus, learner_gpus), Share(0, gpus * evaluator)
 
 
 def _threaded(source: EnvSource | None, actors: ActorsConfig) -> tuple[EnvSource | None, int]:
@@ -109,7 +121,7 @@ def _threaded(source: EnvSource | None, actors: ActorsConfig) -> tuple[EnvSource
 
 def _overlaps(actors: ActorsConfig) -> bool:
     if actors.overlap and actors.envs % 2:
-        raise BadInput(f"actors.overlap=true needs an even number of actors.envs, not {actors.envs}.")
+        raise BadInput(f"actors.overlap=true needs an even number of environments in each actor, not {actors.envs}.")
     return actors.device == "cuda" and actors.envs % 2 == 0 if actors.overlap is None else actors.overlap
 
 
@@ -141,5 +153,5 @@ def _collector(
     return Collector(config, index, source, make_policy(), seed, whole)
 
 
-def _evaluation(config: EvalConfig, source: EnvSource, make_policy: Callable[[], Policy]) -> Evaluation:
-    return Evaluation(config, source, make_policy())
+def _evaluation(config: EvalConfig, source: EnvSource, make_policy: Callable[[], Policy], capture: bool) -> Evaluation:
+    return Evaluation(config, source, make_policy(), capture)

@@ -44,7 +44,7 @@ def record(
     config, policy = open_policy(run, which)
     spec = policy.spec
     _check(folder, spec, steps, epsilon, noise)
-    config.env = dataclasses.replace(config.env, clip_reward=False)
+    config.env = dataclasses.replace(config.env, clip_reward=False, terminal_on_life_loss=False)
     source = environment_of(config, policy)
     envs = Envs(source, spec, config.eval.envs, 0, "recording")
 

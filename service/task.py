@@ -3,14 +3,17 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from stampede.datasets.dataset import Dataset, open_dataset
-from stampede.envs.source import EnvSource
-from stampede.envs.spec import Spec
+from stampede.datasets.reader import Reader
+from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.spec import Spec, with_keys
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.experience import kind_of
+from stampede.networks.fitting import fitted
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
@@ -32,15 +35,15 @@ def inspect_task(
     has_env = bool(config.env.id or config.env.factory)
     if config.dataset.path is None:
         source = EnvSource(config.env)
-        return Task(source, *_policy(config, _as_before(source.probe(), earlier)), None)
+        return Task(source, *_policy(config, source.probe(), earlier, source.first_observation), None)
 
     _check_mode(config, has_env)
     optional_source = EnvSource(config.env) if has_env else None
     with open_dataset(config.dataset) as reader:
-        spec = optional_source.probe() if optional_source else reader.spec(config.env.frame_stack)
+        spec = optional_source.probe() if optional_source else _spec_of_data(reader, config.env)
         if spec.team:
             raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
-        make_policy, policy = _policy(config, _as_before(spec, earlier))
+        make_policy, policy = _policy(config, spec, earlier, optional_source and optional_source.first_observation)
         dataset = Dataset(
             reader, spec, config.env.clip_reward, lambda steps: report("reading steps", steps, reader.total_steps)
         )
@@ -62,6 +65,11 @@ def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[
         yield dataset.pieces.popleft()
 
 
+def _spec_of_data(reader: Reader, env: EnvConfig) -> Spec:
+    spec = reader.spec(env.frame_stack)
+    return Spec(with_keys(spec.observations, env.observation_keys), spec.actions, spec.masked, spec.frames)
+
+
 def _as_before(spec: Spec, earlier: Spec | None) -> Spec:
     """A resumed run keeps the spaces that it began with: its weights depend on their bounds and on agents' places."""
     if earlier and not spec.fits(earlier):
@@ -69,7 +77,11 @@ def _as_before(spec: Spec, earlier: Spec | None) -> Spec:
     return earlier or spec
 
 
-def _policy(config: Config, spec: Spec) -> tuple[Callable[[], Policy], Policy]:
+def _policy(config: Config, spec: Spec, earlier: Spec | None, example: Any) -> tuple[Callable[[], Policy], Policy]:
+    """A new run's `config.model` is fitted to the task here, and is then stored as it is."""
+    spec = _as_before(spec, earlier)
+    if earlier is None:
+        config.model = fitted(config.model, spec, example)
     make_policy = functools.partial(config.algorithm.policy, spec, config.model)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(config.seed, "policy"))

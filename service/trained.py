@@ -4,9 +4,12 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
+import torch
+
 from stampede.actors.evaluation import Evaluation, Score, to_the_end
 from stampede.envs.source import EnvSource
 from stampede.errors import BadInput
+from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
@@ -50,7 +53,10 @@ def evaluate(
         raise BadInput(f"A video is an MP4 file, so its name must end in .mp4, unlike {video}.")
     config, policy = open_policy(run, which)
     source = environment_of(config, policy)
-    with contextlib.closing(Evaluation(dataclasses.replace(config.eval, episodes=episodes), source, policy)) as play:
+    wanted = config.eval.device == "cuda" or (config.eval.device == "auto" and is_large(policy, config.model))
+    device = "cuda" if wanted and torch.cuda.is_available() else "cpu"
+    settings = dataclasses.replace(config.eval, episodes=episodes, device=device)
+    with contextlib.closing(Evaluation(settings, source, policy)) as play:
         if video is not None:
             write_output(video, to_the_end(play.film(seed)))
         return play.score(seed)

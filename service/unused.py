@@ -31,10 +31,15 @@ def _unused(plan: Plan) -> Unused:
         | unused_if(
             not config.actors.count,
             "the run learns from data alone",
-            *("actors.", "run.steps", "dataset.share", "checkpoint.replay", "algorithm.epsilon."),
+            *("actors.", "run.steps", "eval.every_steps", "dataset.share", "checkpoint.replay", "algorithm.epsilon."),
             *(f"replay.{name}" for name in of_play),
         )
         | unused_if(model.memory == "none", "model.memory is none", "model.memory_size")
+        | unused_if(bool(config.actors.total_envs), "actors.total_envs is set", "actors.envs")
+        | unused_if(
+            bool(config.eval.every_steps and config.actors.count), "eval.every_steps is set", "eval.every_seconds"
+        )
+        | unused_if(model.image_encoder != "impala", "model.image_encoder is not impala", "model.impala_width")
         | unused_if(not plan.spec.team, "the environment is not a team", "model.agents")
         | unused_if(config.learner.device == "cpu", "the learner runs on a CPU", *on_gpu)
         | unused_if(config.actors.device == "cpu", "the actors run on a CPU", "actors.compile", "actors.capture")

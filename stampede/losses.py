@@ -1,5 +1,7 @@
 """Returns and losses as pure functions. B is the batch, L a slice's length, T time, A the actions."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,9 +16,10 @@ def n_step_returns(
     how many real steps it has. [B, L] each -> [B, L - n + 1] each.
 
     A window that the episode's end cuts to k steps is discounted by gamma ** k. Only termination stops
-    bootstrapping: a time limit does not.
+    bootstrapping: a time limit does not. Steps may follow a termination, as after a lost life, and do not count.
     """
     reward, terminated, mask = (x.unfold(1, n, 1) for x in (reward, terminated, mask))
+    mask = mask & (terminated.cumsum(-1) == terminated)
     powers = gamma ** torch.arange(n, device=reward.device)
     steps = mask.sum(-1)
     returns = (torch.where(mask, reward, 0) * powers).sum(-1)
@@ -43,6 +46,33 @@ def td_loss(error: Tensor, mask: Tensor, weight: Tensor, huber: float | None) ->
     else:
         loss = functional.huber_loss(error, torch.zeros_like(error), reduction="none", delta=huber)
     return (weight * loss.sum(-1) / mask.sum(-1)).mean()
+
+
+def quantile_loss(quantiles: Tensor, targets: Tensor, fractions: Tensor, huber: float | None) -> Tensor:
+    """Quantile regression toward each of `targets` (Dabney et al. 2018). [B, N], [B, M], [B, N] -> [B].
+
+    The errors are squared up to `huber`, and their loss is divided by it. With None they count by their size.
+    """
+    error = targets[:, None, :] - quantiles[:, :, None]
+    size = functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=huber or 0)
+    return ((fractions[:, :, None] - (error < 0).float()).abs() * size).mean(2).sum(1)
+
+
+def soft_value(quantiles: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
+    """The value, entropy included, of the softmax over mean values. [B, N, A], [B, 1, A] -> [B, N]."""
+    log_probs = scaled_log_policy(quantiles.mean(1, keepdim=True), mask, temperature)
+    return ((log_probs / temperature).exp() * (quantiles - log_probs)).sum(-1)
+
+
+def munchausen_bonus(values: Tensor, action: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
+    """temperature * log pi(action), at least -1 (Vieillard et al. 2020). [..., A], [...] -> [...]."""
+    return pick(scaled_log_policy(values, mask, temperature), action).clamp(min=-1)
+
+
+def scaled_log_policy(values: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
+    """temperature * log softmax(values / temperature) over the allowed actions; very low, but finite, for the others."""
+    values = values if mask is None else torch.where(mask, values, -1e9)
+    return temperature * (values / temperature).log_softmax(-1)
 
 
 def squash(value: Tensor) -> Tensor:
@@ -104,3 +134,25 @@ def conservative_gap(values: Tensor, data_value: Tensor, temperature: float = 1.
     For drawn actions, `values` are their values less their log-densities.
     """
     return temperature * (values / temperature).logsumexp(-1) - data_value
+
+
+def soft_target(
+    batch: Mapping[str, Tensor], next_q: Tensor, entropy_bonus: Tensor | float, gamma: float, n: int
+) -> Tensor:
+    """What twin critics learn (Haarnoja et al. 2018): n rewards, and then the lesser of `next_q` [2, B] with a bonus."""
+    returns, discount, _ = n_step_returns(batch["reward"], batch["terminated"], batch["mask"], gamma, n)
+    return returns[:, 0] + discount[:, 0] * (next_q.amin(0) + entropy_bonus)
+
+
+def alpha_loss(log_alpha: Tensor, entropy: Tensor, wanted: float) -> Tensor:
+    """Lowers the entropy's weight while the entropy is above `wanted`, and raises it otherwise. [1], [B] -> [B]."""
+    return log_alpha * (entropy.detach() - wanted)
+
+
+def weighted_total(
+    terms: Mapping[str, Tensor], notes: Mapping[str, Tensor], weight: Tensor
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The sum of per-sample losses [B] under their importance weights, the note `td_error`, and the means of all."""
+    loss = (weight * sum(terms.values())).mean()
+    metrics = {f"{name}_loss": term for name, term in terms.items()} | dict(notes) | {"loss": loss}
+    return loss, notes["td_error"].detach(), {name: value.detach().mean() for name, value in metrics.items()}

@@ -1,5 +1,6 @@
 """Adam for captured updates: one flat buffer, a schedule and a skip that are both decided on the device."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,10 @@ class OptimizerConfig:
     lr_end: float | None = setting(None, "Learning rate when the budget is spent; `null` keeps `lr`.", low=0)
     eps: float = setting(1e-8, "Added to the denominator.", above=0)
     max_grad_norm: float | None = setting(10.0, "Longer gradients are scaled down; `null` never.", above=0)
+
+    def at(self, lr: float) -> "OptimizerConfig":
+        """The same, with a schedule that starts at `lr` and falls in the same proportion."""
+        return dataclasses.replace(self, lr=lr, lr_end=self.lr_end and self.lr_end * (lr / self.lr))
 
 
 class Descent(NamedTuple):

@@ -10,7 +10,7 @@ from stampede.algorithms.base import AlgorithmConfig, Tools, Update
 from stampede.algorithms.target import Target
 from stampede.envs.spec import MASK, Spec, is_policy_input
 from stampede.errors import BadInput
-from stampede.networks.torso import ModelConfig
+from stampede.networks.config import ModelConfig
 from stampede.optim import Adam
 from stampede.policies.q import EpsilonConfig, QPolicy, only_legal
 from stampede.replay.sampler import Slices

@@ -31,6 +31,16 @@ Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` words, or values by dotted key."""
 
 PRESETS = Path(__file__).parent.parent / "presets"
+_OF_ENVIRONMENT = (
+    *("env.id", "env.factory", "env.kwargs", "env.observation_keys", "run.target_return"),
+    *("model.vectors", "model.images", "model.grids"),
+)
+# Setting a key drops what an earlier layer said of the one that would otherwise replace it.
+_OVERRULES = {
+    "actors.envs": "actors.total_envs",
+    "model.hidden": "model.widen",
+    "eval.every_seconds": "eval.every_steps",
+}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -114,8 +124,9 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
     merged: list[Entry] = []
     for layer in layers:
         if _environment(layer) not in (None, _environment(merged)):
-            tied = ("env.id", "env.factory", "env.kwargs", "run.target_return")
-            merged = [entry for entry in merged if not entry.key.startswith(tied)]
+            merged = [entry for entry in merged if not entry.key.startswith(_OF_ENVIRONMENT)]
+        overruled = {_OVERRULES.get(entry.key) for entry in layer}
+        merged = [entry for entry in merged if entry.key not in overruled]
         merged += layer
     return merged
 

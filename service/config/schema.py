@@ -14,12 +14,12 @@ from stampede.envs.source import EnvConfig
 from stampede.errors import BadInput, nearest
 from stampede.importing import import_module
 from stampede.learner.learner import LearnerConfig
-from stampede.networks.torso import ModelConfig
+from stampede.networks.config import ModelConfig
 from stampede.optim import OptimizerConfig
 from stampede.replay.plan import ReplayConfig
 from stampede.settings import Setting, setting
 
-ALGORITHMS = ("dqn", "ppo", "cql")
+ALGORITHMS = ("dqn", "ppo", "sac", "cql")
 
 
 @dataclass

@@ -64,4 +64,5 @@ def evaluation_row(evaluated: Evaluated) -> Row:
         "eval/length": score.length_mean,
         "eval/cut_episodes": score.cut_episodes,
         "eval/policy_steps": evaluated.weights.env_steps,
+        "eval/policy_updates": evaluated.weights.updates,
     } | {f"eval/agent_return/{agent}": mean for agent, mean in score.agent_returns.items()}

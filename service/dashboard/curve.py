@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LINES = {"train/return": "training", "eval/return": "evaluation", "dataset/return": "dataset"}
+EVALUATION_AXES = {"env_steps": "eval/policy_steps", "updates": "eval/policy_updates"}
+"""An evaluation is drawn where its policy was published, not where the run was when it ended."""
+
 _MOST_POINTS = 4000
 
 
@@ -25,7 +28,8 @@ class Curve:
         for key in _LINES.keys() & row.keys():
             self._seen[key] += 1
             if self._seen[key] % 2 ** (self._seen[key] // _MOST_POINTS).bit_length() == 0:
-                self._points[key].append((row[self._axis], row[key]))
+                at = row.get(EVALUATION_AXES[self._axis], row[self._axis])
+                self._points[key].append((at, row[key]))
             if len(self._points[key]) >= _MOST_POINTS:
                 self._points[key] = self._points[key][1::2]
 

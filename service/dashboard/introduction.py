@@ -1,14 +1,21 @@
 """What a run says about itself before it starts."""
 
+import math
 from collections.abc import Iterator
 
 from stampede.learner.saved import Saved
+from stampede.learner.statistics import normalizers_of
+from stampede.networks.inputs import input_for, sides_of
 from stampede.service.plan import Plan
+
+_KINDS = {"vector": "a vector of {}", "image": "an image of {}", "grid": "a grid of {}"}
 
 
 def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterator[str]:
     config, dataset = plan.config, plan.dataset
     yield f"Training {config.algorithm.name} on {plan.source.name if plan.source else 'data alone'}: {plan.spec}"
+    yield from plan.source.notices if plan.source else ()
+    yield from _inputs(plan)
     if saved:
         yield f"Resuming at {saved.counters.env_steps:,} steps and {saved.counters.updates:,} updates."
     elif earlier_starts:
@@ -22,3 +29,28 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
         yield from dataset.notices
     if config.actors.count:
         yield f"Actors ({config.actors.device}): {config.actors.count}, with {config.actors.envs} environments each."
+        total = config.actors.count * config.actors.envs
+        if config.actors.total_envs not in (None, total):
+            yield f"That is {total} in all, since they cannot share out actors.total_envs={config.actors.total_envs} evenly."
+
+
+def _inputs(plan: Plan) -> Iterator[str]:
+    """For each part of an observation: what it is taken for, how it is scaled, and the setting that changes that."""
+    model = plan.config.model
+    standardised = {key for normalizer in normalizers_of(plan.policy) for key in normalizer.keys}
+    for part in plan.spec.parts:
+        how = input_for(part, model)
+        if part.key in standardised:
+            scaling = "standardised by channel" if how.sides else "standardised"
+        else:
+            scaling = "not scaled" if how.scale == 1 or model.encoder else f"divided by {1 / how.scale:g}"
+        if model.encoder:
+            taken, change = f"given to {model.encoder}, {scaling}", "model.encoder, algorithm.normalize_observations"
+        elif part.categorical:
+            taken, change = "categories, one-hot", "model.encoder"
+        else:
+            taken = _KINDS[how.kind].format("x".join(map(str, how.sides)) or math.prod(part.shape)) + f", {scaling}"
+            others = [kind for kind in _KINDS if kind != how.kind] if len(sides_of(part)) in (2, 3) else []
+            changes = [f"model.{kind}s={part.key}" for kind in others]
+            change = " or ".join(changes + ["algorithm.normalize_observations"] * how.standardised) or "model.encoder"
+        yield f"  {part.key}: {taken}. To change that: {change}."

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from stampede.service.config.schema import Config
+from stampede.service.dashboard.curve import EVALUATION_AXES
 from stampede.service.files.storage import Storage
 
 _MOST_WAITING_ROWS = 10_000
 _SECONDS_TO_FINISH = 30
-_AXES = ("env_steps", "updates")
+_AXES = (*EVALUATION_AXES, *EVALUATION_AXES.values())
 
 
 class WandbLogger:
@@ -105,6 +106,7 @@ class WandbLogger:
             self._say(f"wandb: {run.url}")
         # wandb's own step must never go back, so charts use our counter instead.
         run.define_metric("*", step_metric=axis_of(self._config))
+        run.define_metric("eval/*", step_metric=EVALUATION_AXES[axis_of(self._config)])
         while job := self._jobs.get():
             job(run)
         run.summary.update(dict(self._summary))

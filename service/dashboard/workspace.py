@@ -5,12 +5,15 @@ from typing import Any
 
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
+from stampede.service.dashboard.curve import EVALUATION_AXES
 from stampede.service.dashboard.wandb_logger import has_key, project_of
 
 SECTIONS = {
     "Learning": {
-        "Return": ["eval/return", "train/return", "dataset/return"],
-        "Episode length": ["eval/length", "train/length"],
+        "Return in evaluation": ["eval/return"],
+        "Return in training": ["train/return", "dataset/return"],
+        "Episode length in evaluation": ["eval/length"],
+        "Episode length in training": ["train/length"],
         "Loss": ["learner/loss"],
         "Gradient norm": ["learner/grad_norm"],
         "Q": ["learner/q", "actors/q"],
@@ -47,11 +50,15 @@ def save_workspace(project: str, entity: str | None, axis: str) -> str:
         raise RunFailure(f"wandb refused the workspace: {error}") from None
 
 
+def _axis_for(keys: list[str], axis: str) -> str:
+    return EVALUATION_AXES[axis] if keys[0].startswith("eval/") else axis
+
+
 def _workspace(project: str, entity: str | None, axis: str) -> Any:
     views = import_extra("wandb_workspaces.workspaces", "workspace")
     panels = import_extra("wandb_workspaces.reports.v2", "workspace")
     sections = {
-        name: [panels.LinePlot(title=title, x=axis, y=keys) for title, keys in charts.items()]
+        name: [panels.LinePlot(title=title, x=_axis_for(keys, axis), y=keys) for title, keys in charts.items()]
         for name, charts in SECTIONS.items()
     }
     sections["Learning"].append(panels.MediaBrowser(media_keys=["eval/video"]))

@@ -45,7 +45,7 @@ class RayLauncher:
 
     def launch_worker(self, role: type[Worker], share: Share) -> "RayProcess":
         # Left to Ray, one that reserves nothing could land on a head without CPUs, or on a trainer that has ended.
-        place = None if share.cpus else cluster.node_with_most("CPU")
+        place = None if share.cpus or share.gpus else cluster.node_with_most("CPU")
         return _launch(role.__name__, _WorkerHost, beside_gpu(share, self._cpus_per_gpu), place, role)
 
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:

@@ -44,7 +44,9 @@ class WorkerGroup:
             self._worker(f"actor {index}", Actor, plan.actor_share, functools.partial(self._prepare_actor, index))
             for index in range(self._config.actors.count or 0)
         ]
-        self.evaluator = self._worker("evaluator", Evaluator, Share(), self._prepare_evaluator) if plan.source else None
+        self.evaluator: WorkerHandle | None = None
+        if plan.source:
+            self.evaluator = self._worker("evaluator", Evaluator, plan.evaluator_share, self._prepare_evaluator)
         self.roles = [self.replay, self.learner, *self.actors, *filter(None, [self.evaluator])]
 
     def poll(self) -> None:

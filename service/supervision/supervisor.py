@@ -34,6 +34,7 @@ class Supervisor:
         self._finished: int | None = None  # the learner's incarnation, if it has spent its steps or updates
         self._final: Saved | None = None
         self._moved_at = 0.0
+        self._evaluation_steps = 0  # at which the next is due, with `eval.every_steps`
         self._noticed: set[tuple[str, int]] = set()
         self._due = dict.fromkeys(["log", "report", "checkpoint", "evaluation", "video"], 0.0)
 
@@ -60,7 +61,7 @@ class Supervisor:
         config, learner, monitor = self._config, self._group.learner, self._monitor
         self._postpone("log", config.run.log_seconds)
         self._postpone("checkpoint", config.checkpoint.every_seconds)
-        self._postpone("evaluation", config.eval.every_seconds)
+        self._postpone_evaluation(monitor.counters.env_steps)
         monitor.training_began()
         asked = None
         while not (self._final or (self._signal and not learner.ready)):
@@ -98,7 +99,7 @@ class Supervisor:
         self._keep_busy(learner, LearnerWorker.work, self._hear_learner)
         for actor in group.actors:
             self._keep_busy(actor, Actor.work, monitor.add_actor)
-        if evaluator and evaluator.ready and not evaluator.calls and self._is_due("evaluation"):
+        if evaluator and evaluator.ready and not evaluator.calls and self._evaluation_is_due:
             filmed = config.eval.video_seconds is not None and self._is_due("video")
             evaluator.expect(evaluator.process.call(Evaluator.work, replay.process, filmed), self._hear_evaluator)
 
@@ -173,7 +174,7 @@ class Supervisor:
             return
         config = self._config
         self._record(evaluated)
-        self._postpone("evaluation", config.eval.every_seconds)
+        self._postpone_evaluation(max(evaluated.weights.env_steps, self._evaluation_steps))
         if evaluated.video:
             self._postpone("video", config.eval.video_seconds or 0)
         target = config.run.target_return
@@ -196,6 +197,18 @@ class Supervisor:
 
     def _keep_replay(self) -> None:
         self._checkpoints.save_replay(_snapshot(self._group.replay.process, self._config.faults.silence))
+
+    @property
+    def _evaluation_is_due(self) -> bool:
+        if self._config.eval.every_steps and self._group.actors:
+            return self._monitor.counters.env_steps >= self._evaluation_steps
+        return self._is_due("evaluation")
+
+    def _postpone_evaluation(self, steps: int) -> None:
+        config = self._config.eval
+        self._postpone("evaluation", config.every_seconds)
+        if config.every_steps:
+            self._evaluation_steps = (steps // config.every_steps + 1) * config.every_steps
 
     def _is_due(self, chore: str) -> bool:
         return time.monotonic() >= self._due[chore]

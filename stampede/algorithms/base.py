@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stampede.capture.graph import Speedups
 from stampede.envs.spec import Spec
-from stampede.networks.torso import ModelConfig
+from stampede.networks.config import ModelConfig
 from stampede.optim import OptimizerConfig
 from stampede.policies.base import Policy
 from stampede.replay.rollout import Rollout, Rollouts

@@ -4,7 +4,6 @@ For Box actions it is soft actor-critic with a penalty on values outside the dat
 DQN with that penalty.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -20,8 +19,9 @@ from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
 from stampede.algorithms.target import Target
 from stampede.envs.spec import Spec, is_policy_input
 from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
 from stampede.networks.critics import TwinCritics
-from stampede.networks.torso import ModelConfig
+from stampede.networks.normalizer import RewardNormalizer
 from stampede.optim import Adam, OptimizerConfig, step_together
 from stampede.policies import squashed
 from stampede.policies.base import Policy
@@ -33,10 +33,7 @@ from stampede.tensors import Tensors
 
 _LARGEST_MULTIPLIER = 1e6
 _FOR_DISCRETE = ("double", "dueling", "huber", "rescale_values")
-_FOR_BOX = (
-    *("draws", "temperature", "cloning_updates", "policy_lr", "target_entropy"),
-    *("backup_entropy", "layer_norm", "normalize_observations"),
-)
+_FOR_BOX = ("draws", "temperature", "cloning_updates", "policy_lr", "target_entropy", "backup_entropy", "layer_norm")
 
 
 @dataclass
@@ -53,7 +50,7 @@ class Config(AlgorithmConfig):
     double: bool = setting(True, "Discrete: choose the next action with the online network.")
     dueling: bool = setting(True, "Discrete: separate value and advantage outputs.")
     huber: float | None = setting(1.0, "Discrete: errors beyond this count linearly; `null` squares all.", above=0)
-    rescale_values: bool = setting(False, "Discrete: learn squashed values, for rewards of any size.")
+    rescale_values: bool = setting(False, "Discrete: learn squashed values, for returns that differ widely in size.")
     epsilon: EpsilonConfig = field(default_factory=EpsilonConfig)
     draws: int = setting(10, "Box: actions from each of the gap's three sources.", low=1, high=1000)
     temperature: float = setting(1.0, "Box: of the gap's logsumexp.", above=0)
@@ -63,7 +60,8 @@ class Config(AlgorithmConfig):
     target_entropy: float | None = setting(None, "Box: `null` is minus the number of action dimensions.")
     backup_entropy: bool = setting(False, "Box: count the entropy bonus in the critics' targets.")
     layer_norm: bool = setting(False, "Box: normalise the critics' hidden layers, against diverging values.")
-    normalize_observations: bool = setting(True, "Box: standardise vectors of floats by the dataset's statistics.")
+    normalize_observations: bool = setting(True, "Standardise vectors and grids by the dataset's statistics.")
+    normalize_rewards: bool = setting(True, "Divide rewards by their running root mean square.")
 
     def policy(self, spec: Spec, model: ModelConfig) -> Policy:
         if spec.team:
@@ -76,7 +74,8 @@ class Config(AlgorithmConfig):
             raise BadInput(f"CQL needs Discrete or Box actions, but the action space is {spec.actions}.")
         if self.gap_threshold is not None:
             raise BadInput("algorithm.gap_threshold is for Box actions. With Discrete ones, set algorithm.penalty.")
-        return self._as_dqn().policy(spec, model)
+        normalize = self.normalize_observations and model.input_version > 1 and not model.encoder
+        return QPolicy(spec, model, self.dueling, self.epsilon, normalize)
 
     def experience(self, model: ModelConfig) -> Slices:
         return Slices.n_step(self.n_step)
@@ -97,7 +96,7 @@ class Config(AlgorithmConfig):
         return unused | {"model.distribution": "it is PPO's"}
 
     def _as_dqn(self) -> dqn.Config:
-        shared = ("gamma", "n_step", "target_every", "target_tau", "epsilon", *_FOR_DISCRETE)
+        shared = ("gamma", "n_step", "target_every", "target_tau", "normalize_rewards", *_FOR_DISCRETE)
         return dqn.Config(**{name: getattr(self, name) for name in shared})
 
 
@@ -112,9 +111,7 @@ class CQL(nn.Module):
         self.log_alpha = nn.Parameter(torch.zeros(1, device=device))  # of the entropy's weight
         self.log_multiplier = nn.Parameter(torch.zeros(1, device=device))
 
-        slower = config.policy_lr / tools.optimizer.lr
-        lr_end = tools.optimizer.lr_end and tools.optimizer.lr_end * slower
-        for_policy = dataclasses.replace(tools.optimizer, lr=config.policy_lr, lr_end=lr_end)
+        for_policy = tools.optimizer.at(config.policy_lr)
         groups: list[tuple[Iterable[nn.Parameter], OptimizerConfig]] = [
             (self.critics.parameters(), tools.optimizer),
             (policy.parameters(), for_policy),
@@ -126,14 +123,16 @@ class CQL(nn.Module):
         optimizers = [Adam(parameters, settings, policy.clock, tools.speedups) for parameters, settings in groups]
         self.optimizer, self.other_optimizers = optimizers[0], nn.ModuleList(optimizers[1:])
         self.target = Target(self.critics, self.optimizer, config.target_every, config.target_tau, tools.speedups)
-        self._loss = tools.speedups.compile(self.loss)
+        self.rewards = RewardNormalizer(config.normalize_rewards).to(device)
+        self._normalize, self._loss = tools.speedups.compile(self.rewards.normalize), tools.speedups.compile(self.loss)
         self._step = step_together(optimizers, tools.speedups)
 
     def update(self, batch: Tensors) -> Update:
+        batch, scale = self._normalize(batch)
         loss, errors, metrics = self._loss(batch, self.draw_noise(len(batch["weight"])))
         finite, grad_norm, lr = self._step(loss)
         self.target.follow(finite)
-        return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+        return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
     def draw_noise(self, count: int) -> Tensors:
         """For the policy at s and at s': one draw for the policy's loss or the target, then the gap's."""
@@ -142,11 +141,7 @@ class CQL(nn.Module):
         return {"now": now, "after": after, "uniform": 2 * torch.rand(count, draws, self.size, device=device) - 1}
 
     def loss(self, batch: Tensors, noise: Tensors) -> tuple[Tensor, Tensor, Tensors]:
-        """The sum of the losses under their importance weights, each slice's error, and metrics."""
-        terms, notes = self.losses(batch, noise)
-        loss = (batch["weight"] * sum(terms.values())).mean()
-        metrics = {f"{name}_loss": term for name, term in terms.items()} | notes | {"loss": loss}
-        return loss, notes["td_error"], {name: value.detach().mean() for name, value in metrics.items()}
+        return losses.weighted_total(*self.losses(batch, noise), batch["weight"])
 
     def losses(self, batch: Tensors, noise: Tensors) -> tuple[Tensors, Tensors]:
         """Each loss for each sample, [B], by what it trains; and detached notes."""
@@ -159,7 +154,10 @@ class CQL(nn.Module):
         with torch.no_grad():
             next_mean, next_log_std = self.policy(after, self.bf16)
             next_action, next_log_prob = squashed.draw(next_mean[:, None], next_log_std[:, None], noise["after"])
-            target = self._target(batch, after, next_action[:, :1], alpha * next_log_prob[:, 0])
+            slow = cast(TwinCritics, self.target.network)
+            next_q = slow(slow.features(self.policy.observations(after), self.bf16), next_action[:, :1], bf16=self.bf16)
+            bonus = -alpha * next_log_prob[:, 0] if config.backup_entropy else 0.0
+            target = losses.soft_target(batch, next_q[..., 0], bonus, config.gamma, config.n_step)
 
         # The data's action and all three sources of draws are scored at s.
         features = self.critics.features(self.policy.observations(now), self.bf16)
@@ -180,7 +178,7 @@ class CQL(nn.Module):
             "critic": (q_data - target).square().sum(0),
             "conservative": gap.sum(0),
             "policy": -alpha * entropy - aim,
-            "alpha": self.log_alpha * (entropy.detach() - wanted_entropy),
+            "alpha": losses.alpha_loss(self.log_alpha, entropy, wanted_entropy),
         }
         notes = {"q": q_data, "q_policy": q_own, "gap": gap, "entropy": entropy, "alpha": alpha}
         if config.gap_threshold is not None:
@@ -189,13 +187,3 @@ class CQL(nn.Module):
             terms["multiplier"] = -multiplier * (gap.detach().mean(0) - config.gap_threshold)
         notes["td_error"] = (q_data - target).abs().mean(0)
         return terms, {name: note.detach() for name, note in notes.items()}
-
-    def _target(self, batch: Tensors, after: Tensors, action: Tensor, entropy_cost: Tensor) -> Tensor:
-        config, critics = self.config, cast(TwinCritics, self.target.network)
-        value = critics(critics.features(self.policy.observations(after), self.bf16), action, bf16=self.bf16).amin(0)
-        if config.backup_entropy:
-            value = value - entropy_cost[:, None]
-        returns, discount, _ = losses.n_step_returns(
-            batch["reward"], batch["terminated"], batch["mask"], config.gamma, config.n_step
-        )
-        return (returns + discount * value)[:, 0]

@@ -1,6 +1,11 @@
-"""Double, dueling, n-step DQN on prioritized replay. With `model.memory` it is R2D2 (Kapturowski et al. 2019)."""
+"""Double, dueling, n-step DQN on prioritized replay.
+
+With `model.memory` it is R2D2 (Kapturowski et al. 2019), with `quantiles` IQN (Dabney et al. 2018), and with
+`munchausen` its targets are those of Vieillard et al. 2020.
+"""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +14,9 @@ from stampede import losses
 from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
 from stampede.algorithms.target import Target
 from stampede.envs.spec import MASK, Spec, is_policy_input
-from stampede.networks.torso import ModelConfig
+from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
+from stampede.networks.normalizer import RewardNormalizer
 from stampede.optim import Adam
 from stampede.policies.base import Policy
 from stampede.policies.q import EpsilonConfig, QPolicy, only_legal
@@ -28,7 +35,16 @@ class Config(AlgorithmConfig):
     double: bool = setting(True, "Choose the next action with the online network.")
     dueling: bool = setting(True, "Separate value and advantage outputs.")
     huber: float | None = setting(1.0, "Errors beyond this count linearly; `null` squares all.", above=0)
-    rescale_values: bool = setting(False, "Learn squashed values, for rewards of any size.")
+    normalize_observations: bool | None = setting(
+        None, "Standardise vectors and grids by running statistics; `null` does unless there is a `model.encoder`."
+    )
+    normalize_rewards: bool = setting(True, "Divide rewards by their running root mean square.")
+    rescale_values: bool = setting(False, "Learn squashed values, for returns that differ widely in size.")
+    quantiles: int | None = setting(None, "Learn the return's distribution from this many quantiles.", low=2, high=256)
+    munchausen: float | None = setting(
+        None, "Learn soft values, and add this share of an action's log-probability to its reward.", low=0, high=1
+    )
+    temperature: float = setting(0.03, "With `munchausen`: of the softmax over action values.", above=0)
     target_every: int = setting(500, "Updates between moves of the target network.", low=1)
     target_tau: float = setting(1.0, "How far it moves: 1 copies; try 0.005 with every update.", above=0, high=1)
     sequence: int = setting(16, "With memory: steps learnt from in each slice.", low=1, high=1000)
@@ -37,7 +53,14 @@ class Config(AlgorithmConfig):
     epsilon: EpsilonConfig = field(default_factory=EpsilonConfig)
 
     def policy(self, spec: Spec, model: ModelConfig) -> Policy:
-        return QPolicy(spec, model, self.dueling, self.epsilon)
+        if (self.quantiles or self.munchausen is not None) and (model.memory != "none" or self.rescale_values):
+            raise BadInput(
+                "algorithm.quantiles and algorithm.munchausen go with neither model.memory nor algorithm.rescale_values."
+            )
+        if self.quantiles and (not model.hidden or model.copies(spec) > 1):
+            raise BadInput("algorithm.quantiles needs a layer in model.hidden, and one network for all agents.")
+        normalize = not model.encoder if self.normalize_observations is None else self.normalize_observations
+        return QPolicy(spec, model, self.dueling, self.epsilon, normalize, self.quantiles)
 
     def experience(self, model: ModelConfig) -> Slices:
         if model.memory == "none":
@@ -54,6 +77,8 @@ class Config(AlgorithmConfig):
         return (
             self.epsilon.unused_settings()
             | unused_if(model.memory == "none", "model.memory is none", *of_memory)
+            | unused_if(self.munchausen is None, "algorithm.munchausen is null", "algorithm.temperature")
+            | unused_if(self.munchausen is not None, "Munchausen targets choose no action", "algorithm.double")
             | {"model.distribution": "it is PPO's"}
         )
 
@@ -67,29 +92,44 @@ class DQN(nn.Module):
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(policy.network, self.optimizer, config.target_every, config.target_tau, tools.speedups)
-        self._loss = tools.speedups.compile(self.loss)
+        self.rewards = RewardNormalizer(config.normalize_rewards).to(policy.clock.progress.device)
+        self._normalize, self._loss = tools.speedups.compile(self.rewards.normalize), tools.speedups.compile(self.loss)
 
     def update(self, batch: Tensors) -> Update:
-        loss, errors, metrics = self._loss(batch)
+        batch, scale = self._normalize(batch)
+        loss, errors, metrics = self._loss(batch | self.draw_fractions(batch["weight"]))
         finite, grad_norm, lr = self.optimizer.step(loss)
         self.target.follow(finite)
-        return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+        return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+
+    def draw_fractions(self, weight: Tensor) -> Tensors:
+        """Which quantiles are learnt, and which are the targets: [B, 2, N]."""
+        count = self.config.quantiles
+        return {"fractions": torch.rand(len(weight), 2, count, device=weight.device)} if count else {}
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
         """The loss, each slice's error, and metrics. K steps of each slice are learnt from: 1 without memory."""
         config, recurrent = self.config, self.policy.memory_size > 0
-        start = config.burn_in if recurrent else 0
+        batch, start = self.policy.observations(batch), config.burn_in if recurrent else 0
         action, reward, terminated, mask = (batch[key][:, start:] for key in ("action", "reward", "terminated", "mask"))
         returns, discount, steps = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
         action, mask = action[:, : steps.shape[1]], mask[:, : steps.shape[1]]  # [B, K]
 
         values, value_after = self._unroll(batch, steps) if recurrent else self._look_at_ends(batch)
+        if config.munchausen:
+            returns = returns + config.munchausen * self._munchausen_bonus(batch, action)
         if config.rescale_values:
             target = losses.squash(returns + discount * losses.unsquash(value_after))
         else:
             target = returns + discount * value_after
-        q = losses.pick(values, action)
-        loss = losses.td_loss(q - target, mask, batch["weight"], config.huber)
+        if config.quantiles:
+            quantiles = losses.pick(values, action.expand(-1, config.quantiles))
+            each = losses.quantile_loss(quantiles, target, batch["fractions"][:, 0], config.huber)
+            loss = (batch["weight"] * each).mean()
+            q, target = quantiles.mean(1, keepdim=True), target.mean(1, keepdim=True)
+        else:
+            q = losses.pick(values, action)
+            loss = losses.td_loss(q - target, mask, batch["weight"], config.huber)
 
         errors = slice_error((q - target).detach(), mask, config.priority_eta)
         metrics = {"q": masked_mean(q, mask), "td_error": errors.mean()}
@@ -101,13 +141,31 @@ class DQN(nn.Module):
         return loss, errors, {name: value.detach() for name, value in ({"loss": loss} | metrics).items()}
 
     def _look_at_ends(self, batch: Tensors) -> tuple[Tensor, Tensor]:
-        """Action values at the slice's first observation, [B, 1, A], and the value of its last, [B, 1]."""
-        online, target = self.policy.network, self.target.network
-        first, last = _obs(batch, 0, 1), _obs(batch, 1, 2)
+        """Action values at the slice's first observation, [B, N, A], and the value of its last, [B, N].
+
+        N is the number of quantiles, or 1.
+        """
+        config, online, last = self.config, self.policy.network, _obs(batch, 1, 2)
         with torch.no_grad():
-            evaluator, _ = target(last, None, self.bf16)
-            selector = online(last, None, self.bf16)[0] if self.config.double else evaluator
-        return online(first, None, self.bf16)[0], losses.double_q(only_legal(selector, last.get(MASK)), evaluator)
+            evaluator = self._values(self.target.network, batch, end=1)
+            if config.munchausen is not None:
+                value_after = losses.soft_value(evaluator, last.get(MASK), config.temperature)
+            else:
+                selector = online(last, None, self.bf16)[0] if config.double else evaluator.mean(1, keepdim=True)
+                value_after = losses.double_q(only_legal(selector, last.get(MASK)).expand_as(evaluator), evaluator)
+        return self._values(online, batch, end=0), value_after
+
+    def _values(self, network: Any, batch: Tensors, end: int) -> Tensor:
+        obs = _obs(batch, end, end + 1)
+        if not self.config.quantiles:
+            return network(obs, None, self.bf16)[0]
+        return network.quantiles(obs, batch["fractions"][:, end : end + 1], self.bf16)[:, 0]
+
+    @torch.no_grad()
+    def _munchausen_bonus(self, batch: Tensors, action: Tensor) -> Tensor:
+        first = _obs(batch, 0, 1)
+        values = self.target.network(first, None, self.bf16)[0]
+        return losses.munchausen_bonus(values, action, first.get(MASK), self.config.temperature)
 
     def _unroll(self, batch: Tensors, steps: Tensor) -> tuple[Tensor, Tensor]:
         """Action values at the K steps after burn-in, [B, K, A], and the values `steps` later, [B, K]."""

@@ -15,7 +15,7 @@ from stampede import losses
 from stampede.algorithms.base import AlgorithmConfig, Tools, Update
 from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput, RunFailure
-from stampede.networks.torso import ModelConfig
+from stampede.networks.config import ModelConfig
 from stampede.optim import Adam
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import Policy
@@ -31,7 +31,7 @@ _TOLERATED_SHARE = 0.01
 
 @dataclass
 class Config(AlgorithmConfig):
-    """PPO. An iteration learns from one chunk of every actor: `actors.chunk` rows of each environment and agent."""
+    """PPO. An iteration learns from `actors.chunk` rows of each environment and agent."""
 
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     gae_lambda: float = setting(0.95, "How far advantages look ahead.", low=0, high=1)
@@ -44,7 +44,7 @@ class Config(AlgorithmConfig):
     value_clip: float | None = setting(None, "Values stop counting this far from their old ones.", above=0)
     max_kl: float | None = setting(None, "A minibatch that has diverged more ends the iteration.", above=0)
     max_lag: int = setting(0, "Iterations by which actors' weights may trail; 0 is textbook PPO.", low=0, high=16)
-    normalize_observations: bool = setting(True, "Standardise vectors of floats by running statistics.")
+    normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
     normalize_rewards: bool = setting(True, "Divide rewards by the running spread of discounted returns.")
     shared_torso: bool = setting(False, "Actor and critic share encoder, layers and memory.")
     critic: str = setting(

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.wrappers.vector import TransformObservation
 
-from stampede.envs.spec import MASK, Spec
-from stampede.envs.steppers import Env, NativeEnvs
+from stampede.envs import atari
+from stampede.envs.spec import MASK, Spec, with_keys
+from stampede.envs.steppers import LIVES, Env, NativeEnvs
 from stampede.envs.team import is_team, probe_team
+from stampede.envs.wrappers import running_statistics
 from stampede.errors import BadInput, nearest
 from stampede.importing import import_callable, import_module
 from stampede.settings import setting
@@ -36,6 +36,11 @@ class EnvConfig:
     )
     frame_stack: int = setting(1, "Latest observations that the policy sees together.", low=1, high=64)
     clip_reward: bool = setting(False, "Train on rewards clipped to [-1, 1]. Reported returns stay whole.")
+    observation_keys: list[str] = setting([], "The keys of a Dict observation that the policy sees; empty is all.")
+    terminal_on_life_loss: bool = setting(
+        False, "Where `lives` in the info falls, learn as if the episode ended. The game and its score go on."
+    )
+    atari_preprocessing: bool = setting(True, "Preprocess an Atari game also where ALE's vector class cannot be used.")
 
 
 class EnvSource:
@@ -52,18 +57,25 @@ class EnvSource:
         self._wrappers = [_wrapper(entry) for entry in config.wrappers]
         self._native: functools.partial[NativeEnvs] | None = None
         self._single: Callable[..., Env]
+        self.notices: list[str] = []  # what the user should know of it; `probe` adds to them
+        self.first_observation: Any = None  # of a single agent, once it is probed
         if config.id is None:
             self._single = import_callable(self.name, "env.factory")
             _check_arguments(self._single, self.name, **config.kwargs)
             self._renders = _takes_render_mode(self._single)
         else:
             registered = _look_up(config.id)
-            self._single = functools.partial(gym.make, registered)
+            self._single, kwargs = functools.partial(gym.make, registered), config.kwargs
             if not self._wrappers:
                 self._native = _native_maker(registered, config.kwargs)
+            if atari.is_atari(registered):
+                wanted = config.atari_preprocessing and not atari.is_preprocessed_by_user(kwargs, self._wrappers)
+                if wanted:
+                    self._single, kwargs = functools.partial(atari.make_single, registered), atari.game_keywords(kwargs)
+                self.notices += atari.describe(registered, config.kwargs, wanted or self._native is not None)
             if self._native is None:
                 of_make = inspect.signature(gym.make).parameters
-                own = {name: value for name, value in config.kwargs.items() if name not in of_make}
+                own = {name: value for name, value in kwargs.items() if name not in of_make}
                 _check_arguments(_creator(registered.entry_point), self.name, **registered.kwargs | own)
             entry_point = registered.vector_entry_point if self._native else registered.entry_point
             self._renders = _takes_render_mode(_creator(entry_point))
@@ -78,7 +90,8 @@ class EnvSource:
     @property
     def takes_threads(self) -> bool:
         """Whether it is ALE's vector class, and the user has left the number of its threads open."""
-        return self._native is not None and self._native.func is _atari and "num_threads" not in self.config.kwargs
+        is_vector = self._native is not None and self._native.func is atari.make_vector
+        return is_vector and "num_threads" not in self.config.kwargs
 
     def with_threads(self, count: int) -> "EnvSource":
         assert self._native and self.takes_threads
@@ -115,17 +128,23 @@ class EnvSource:
             env = self.make_native(1) or self.make()
         except gym.error.DependencyNotInstalled as error:
             raise _missing_dependency(self.name, error) from None
+        config = self.config
         with contextlib.closing(env):
             if is_team(env):
-                return probe_team(env, self.name, self.config.frame_stack)
+                return probe_team(env, self.name, config.frame_stack, config.observation_keys)
             if isinstance(env, VectorEnv):
-                spaces = env.single_observation_space, env.single_action_space
+                observations, actions = env.single_observation_space, env.single_action_space
             else:
-                spaces = env.observation_space, env.action_space
-            Spec(*spaces)  # refuses a space before the environment is asked to sample from it
+                observations, actions = env.observation_space, env.action_space
+            observations = with_keys(observations, config.observation_keys)
+            Spec(observations, actions)  # refuses a space before the environment is asked to sample from it
             match env.reset(seed=0):
-                case (_, Mapping() as info):
-                    return Spec(*spaces, masked=MASK in info, frames=self.config.frame_stack)
+                case (observation, Mapping() as info):
+                    self.first_observation = copy.deepcopy(observation)
+                    if config.terminal_on_life_loss and LIVES not in info:
+                        self.notices.append(f"env.terminal_on_life_loss has no effect: the info has no `{LIVES}`.")
+                    self.notices += () if isinstance(env, VectorEnv) else running_statistics(env)
+                    return Spec(observations, actions, masked=MASK in info, frames=config.frame_stack)
         raise BadInput(f"{self.name}: reset() must return (observation, info), as Gymnasium's does.")
 
 
@@ -167,20 +186,9 @@ def _native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> functools.part
         return None
     if not set(kwargs) <= set(inspect.signature(_creator(registered.vector_entry_point)).parameters):
         return None
-    if str(registered.vector_entry_point).startswith("ale_py"):
-        return functools.partial(_atari, registered, **kwargs)
+    if atari.is_atari(registered):
+        return functools.partial(atari.make_vector, registered, **kwargs)
     return functools.partial(gym.make_vec, registered, **kwargs)
-
-
-def _atari(registered: EnvSpec, **kwargs: Any) -> NativeEnvs:
-    """ALE's vector class with whole rewards, so that they sum to the score, and single 84x84 frames."""
-    kwargs = {"reward_clipping": False, "stack_num": 1, "num_threads": 1} | kwargs
-    envs = gym.make_vec(registered, **kwargs)
-    stack, *frame = envs.single_observation_space.shape or ()
-    if stack > 1:
-        return envs
-    space = gym.spaces.Box(0, 255, frame, np.uint8)
-    return TransformObservation(envs, lambda stacked: stacked[:, 0], single_observation_space=space)
 
 
 def _wrapper(entry: Any) -> functools.partial[Env]:

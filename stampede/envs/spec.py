@@ -1,7 +1,7 @@
 """What a policy sees and does, as flat named arrays."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from stampede.errors import BadInput
+from stampede.errors import BadInput, nearest
 from stampede.tensors import Array
 
 OBSERVATION = "observation"
@@ -153,6 +153,18 @@ class Spec:
         return state_parts(self.team.state)
 
 
+def with_keys(observations: Space, keys: Sequence[str]) -> Space:
+    """Only those `keys` of a Dict, and its action mask. With no keys, all of it."""
+    if not keys:
+        return observations
+    if not isinstance(observations, spaces.Dict):
+        raise BadInput(f"env.observation_keys needs a Dict observation, but it is {observations}.")
+    known = list(map(str, observations.spaces))
+    for key in (key for key in keys if key not in known):
+        raise BadInput(f"env.observation_keys: there is no key {key} among {', '.join(known)}.{nearest(key, known)}")
+    return spaces.Dict([(key, space) for key, space in observations.spaces.items() if str(key) in (*keys, MASK)])
+
+
 def state_parts(space: Space) -> tuple[Part, ...]:
     return tuple(_parts(space, (), STATE))
 
@@ -193,4 +205,5 @@ def _parts(space: Space, path: tuple[str | int, ...], root: str) -> Iterator[Par
         raise BadInput(
             f"{Part(path, space, root).key} is a {type(space).__name__} space. Stampede takes Box, Discrete, "
             "MultiDiscrete and MultiBinary observations, and Dict or Tuple of these."
+            + (" To leave it out, list the other keys in env.observation_keys." if path and root == OBSERVATION else "")
         )

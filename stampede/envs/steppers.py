@@ -17,6 +17,7 @@ from stampede.tensors import Array, Arrays
 
 Env = gym.Env[Any, Any]
 NativeEnvs = gym.vector.VectorEnv[Any, Any, Any]
+LIVES = "lives"
 
 
 class TimeStep(NamedTuple):
@@ -26,6 +27,7 @@ class TimeStep(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array
+    lives: Array | None = None  # as the info has them, if it does
 
 
 class Stepper(Protocol):
@@ -55,6 +57,7 @@ class NativeStepper:
             np.array(shaped(reward, shape, "reward", 0), np.float64),
             np.array(terminated, bool),
             np.array(truncated, bool),
+            np.array(info[LIVES]) if LIVES in info else None,
         )
 
     def render(self) -> Any:
@@ -73,8 +76,8 @@ class NativeStepper:
 class LoopStepper:
     """Steps single environments in turn. Unlike `SyncVectorEnv` it skips infos and knows who is at fault."""
 
-    def __init__(self, envs: list[Env], spec: Spec) -> None:
-        self._envs, self._spec = envs, spec
+    def __init__(self, envs: list[Env], spec: Spec, counts_lives: bool = False) -> None:
+        self._envs, self._spec, self._counts_lives = envs, spec, counts_lives
         self.absent = np.zeros(len(envs), bool)
 
     def reset(self, seed: int) -> Arrays:
@@ -87,6 +90,7 @@ class LoopStepper:
     def step(self, commands: Array) -> TimeStep:
         count = len(self._envs)
         out = TimeStep(blank(self._spec, count), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool))
+        lives = np.zeros(count) if self._counts_lives else None
         for index, env in enumerate(self._envs):
             if self.absent[index]:
                 observation, info = env.reset()
@@ -97,8 +101,10 @@ class LoopStepper:
                 observation, reward, out.terminated[index], out.truncated[index], info = result
                 out.reward[index] = scalar(reward, index)
             write_observation(self._spec, out.observed, index, observation, info)
+            if lives is not None:
+                lives[index] = info.get(LIVES, 0)
         self.absent = out.terminated | out.truncated
-        return out
+        return out._replace(lives=lives)
 
     def render(self) -> Any:
         return self._envs[0].render()

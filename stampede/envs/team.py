@@ -1,13 +1,13 @@
 """The adapter for PettingZoo's parallel environments. Each agent is a lane of its own, as if it played alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from stampede.envs.observed import Misfit, blank, scalar, store, write_observation
-from stampede.envs.spec import MASK, Spec, Team, state_parts
+from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
 from stampede.envs.steppers import TimeStep
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
@@ -20,7 +20,7 @@ def is_team(env: object) -> bool:
     return hasattr(env, "possible_agents") and callable(getattr(env, "observation_space", None))
 
 
-def probe_team(env: ParallelEnv, name: str, frames: int) -> Spec:
+def probe_team(env: ParallelEnv, name: str, frames: int, keys: Sequence[str] = ()) -> Spec:
     if hasattr(env, "agent_iter") or not getattr(env, "metadata", {}).get("is_parallelizable", True):
         raise BadInput(f"{name} is turn-based (AEC). Stampede takes parallel environments, as from `parallel_env`.")
     if not len(env.possible_agents):
@@ -33,11 +33,12 @@ def probe_team(env: ParallelEnv, name: str, frames: int) -> Spec:
                     f"All agents of {name} must have the same {kind} space, but {first} has {space_of(first)} "
                     f"and {agent} has {space_of(agent)}. Pad them with a wrapper."
                 )
-    Spec(env.observation_space(first), env.action_space(first))  # refuses a space before it is sampled from
+    observations = with_keys(env.observation_space(first), keys)
+    Spec(observations, env.action_space(first))  # refuses a space before it is sampled from
     match env.reset(seed=0):
         case (Mapping(), Mapping() as infos):
             masked = any(MASK in infos.get(agent, {}) for agent in env.agents)
-            return Spec(env.observation_space(first), env.action_space(first), masked, frames, _team_of(env))
+            return Spec(observations, env.action_space(first), masked, frames, _team_of(env))
     raise BadInput(f"{name}: reset() must return (observations, infos), as PettingZoo's does.")
 
 

@@ -37,18 +37,20 @@ class Envs:
         self.seconds_stepping = 0.0
         self._spec = spec
         self._name = f"{source.name} in {owner}"
-        self._clip_reward = source.config.clip_reward
+        self._clip_reward, self._counts_lives = source.config.clip_reward, source.config.terminal_on_life_loss
         self._stepper: Stepper
         if native := source.make_native(count):
             self._stepper = NativeStepper(native, spec)
         else:
-            self._stepper = (TeamStepper if spec.team else LoopStepper)([source.make() for _ in range(count)], spec)
+            envs = [source.make() for _ in range(count)]
+            self._stepper = TeamStepper(envs, spec) if spec.team else LoopStepper(envs, spec, self._counts_lives)
         self.reset(seed)
 
     def reset(self, seed: int) -> None:
         self.over = np.zeros(self.count, bool)  # for all of an environment's agents
         self._scores, self._lengths = np.zeros((self.count, self._spec.agents)), np.zeros(self.count, int)
         self._episodes: list[Episode] = []
+        self._lives = np.zeros(self.lanes)
         try:
             observed = self._stepper.reset(seed)
             self.final = self._stepper.absent.copy()
@@ -62,7 +64,8 @@ class Envs:
         began, was_final = time.monotonic(), self.final
         step = np.where(was_final, 0, self.obs["step"] + 1)
         try:
-            observed, score, terminated, truncated = self._stepper.step(commands.astype(self._spec.actions.dtype))
+            stepped = self._stepper.step(commands.astype(self._spec.actions.dtype))
+            observed, score, terminated, truncated, lives = stepped
             self.final = terminated | truncated | self._stepper.absent
             reward = score.astype(np.float32)
             check_observed(self._spec, observed | {"reward": reward}, self.final)
@@ -70,6 +73,8 @@ class Envs:
             raise self._failure(misfit) from None
         self.obs = stack_frames(self._spec, observed, step, self.obs)
         self._keep_score(score)
+        if self._counts_lives and lives is not None:
+            terminated, self._lives = terminated | ((lives < self._lives) & ~was_final), lives
         if self._clip_reward:
             reward = reward.clip(-1, 1)
         self.seconds_stepping += time.monotonic() - began

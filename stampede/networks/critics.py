@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stampede.envs.spec import Spec
+from stampede.networks.config import ACTIVATIONS, ModelConfig
 from stampede.networks.precision import in_bf16
-from stampede.networks.torso import ACTIVATIONS, ModelConfig, Torso
+from stampede.networks.torso import Torso
 from stampede.tensors import Tensors
 
 

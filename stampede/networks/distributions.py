@@ -22,6 +22,7 @@ _IMPOSSIBLE = -1e9  # a logit; unlike -inf it gives 0 * log 0 = 0
 _HALF_LOG_2_PI = math.log(2 * math.pi) / 2
 _EDGE = 1e-6  # Beta draws keep this far from 0 and 1, where the log-prob is infinite
 _UNBOUNDED = 1e30  # some environments write the largest float for "no bound"
+_LARGEST_WHOLE = 2**53  # that float64 holds exactly
 
 
 class Distribution(nn.Module, ABC):
@@ -100,12 +101,17 @@ class Bounds(nn.Module):
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
-        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+        kind = np.dtype(space.dtype)
+        self.whole = kind.kind != "f"
+        # Gymnasium stores an infinite bound of whole numbers as the type's last value. A byte's is a real bound.
+        widest = np.iinfo(kind.name).max if self.whole and kind.itemsize > 1 else _UNBOUNDED
+        bounded = (low > -widest) & (high < widest)
         self.shape, self.size, self.finite = space.shape, len(low), bool(bounded.all())
-        self.whole = not np.issubdtype(space.dtype or float, np.floating)
+        if self.whole:
+            low, high = low.clip(min=-_LARGEST_WHOLE), high.clip(max=_LARGEST_WHOLE)
         # An element with one bound starts out around that bound, or around 0 if 0 is allowed.
         ends = np.where(bounded, [low, high], np.clip(0, low, high) + np.array([[-1], [1]]))
-        dtype = torch.float64 if space.dtype == np.float64 else torch.float32
+        dtype = torch.float64 if self.whole or kind == np.float64 else torch.float32
 
         def constant(values: Any) -> Tensor:
             return nn.Buffer(torch.tensor(values, dtype=dtype), persistent=False)

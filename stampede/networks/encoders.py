@@ -5,23 +5,23 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede.envs.spec import Part, categories
+from stampede.networks.config import ModelConfig
+from stampede.networks.inputs import SMALLEST_PICTURE, Input, input_for
 from stampede.tensors import Tensors
 
-_SMALLEST_GRID = 5  # an array with a shorter side is flattened
-_SMALLEST_PICTURE = 36  # the Nature CNN needs this many pixels a side
+_POOLED_SIDE = 6
 
 
 class Encoder(nn.Module):
     """Gives each part the encoder that fits its space, and joins the results. [B, ...] -> [B, features]."""
 
-    def __init__(self, parts: Sequence[Part], frames: int) -> None:
+    def __init__(self, parts: Sequence[Part], frames: int, model: ModelConfig | None = None) -> None:
         super().__init__()
         self.keys = [part.key for part in parts]
-        self.parts = nn.ModuleList(_encoder_for(part, frames) for part in parts)
+        self.parts = nn.ModuleList(_encoder_for(part, frames, model or ModelConfig()) for part in parts)
 
     def forward(self, obs: Tensors) -> Tensor:
         features = [encode(obs[key]) for key, encode in zip(self.keys, self.parts, strict=True)]
@@ -45,38 +45,45 @@ class OneHot(nn.Module):
 
 
 class Flat(nn.Module):
-    def __init__(self, part: Part) -> None:
+    def __init__(self, how: Input) -> None:
         super().__init__()
-        self.scale = _scale(part) if part.dtype == np.uint8 else 1.0  # floats are the normaliser's
+        self.how = how
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(x.shape[0], -1).float()
-        return x if self.scale == 1 else x * self.scale
+        return _scaled(x.reshape(x.shape[0], -1), self.how)
 
 
 class Convolutions(nn.Module):
-    """For images and volumes, with channels first, last or absent. Stacked frames become channels."""
+    """For images, grids and volumes, with channels first, last or absent. Stacked frames become channels."""
 
-    def __init__(self, part: Part, frames: int) -> None:
+    def __init__(self, part: Part, how: Input, frames: int, model: ModelConfig) -> None:
         super().__init__()
-        self.shape = (frames, *part.shape)
-        self.channels_last, self.grid = grid_of(part.shape)
-        self.scale = _scale(part)
-        channels = math.prod(self.shape) // math.prod(self.grid)
-        self.layers = nn.Sequential()
-        for width, kernel, stride, padding in _layer_sizes(self.grid):
-            convolution = nn.Conv3d if len(self.grid) == 3 else FoldedConv2d if stride == 4 else nn.Conv2d
-            self.layers.extend([convolution(channels, width, kernel, stride, padding), nn.ReLU()])
-            channels = width
+        self.shape, self.how = (frames, *part.shape), how
+        channels = math.prod(self.shape) // math.prod(how.sides)
+        if len(how.sides) != 2 or min(how.sides) < SMALLEST_PICTURE:
+            self.layers = _small_cnn(channels, how.sides)
+        elif model.image_encoder == "impala":
+            self.layers = _impala_resnet(channels, how.sides, model.impala_width)
+        else:
+            self.layers = _nature_cnn(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(-1, *self.shape)
-        if self.channels_last:
-            x = x.movedim(-1, 2)
-        x = x.reshape(x.shape[0], -1, *self.grid)
-        if len(self.grid) == 2:
+        axes = tuple(2 + axis for axis in self.how.channel_axes)
+        x = x.reshape(-1, *self.shape).movedim(axes, tuple(range(2, 2 + len(axes))))
+        x = x.reshape(x.shape[0], -1, *self.how.sides)
+        if len(self.how.sides) == 2:
             x = x.contiguous(memory_format=torch.channels_last)
-        return self.layers(x.float() * self.scale).flatten(1)
+        return self.layers(_scaled(x, self.how)).flatten(1)
+
+
+class Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        super().__init__(
+            nn.ReLU(), nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, width, 3, padding=1)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
 
 
 class FoldedConv2d(nn.Conv2d):
@@ -93,41 +100,40 @@ class FoldedConv2d(nn.Conv2d):
         return nn.functional.conv2d(folded, nn.functional.pixel_unshuffle(self.weight, side), self.bias)
 
 
-def grid_of(shape: tuple[int, ...]) -> tuple[bool, tuple[int, ...]]:
-    """Whether an array's channels come last, and its spatial axes.
-
-    Channels are the shorter of the first and the last axis. Two axes have none, nor do three whose
-    shorter end is no shorter than the middle (a cube) or longer than 16.
-    """
-    if len(shape) <= 2 or (len(shape) == 3 and min(shape[0], shape[2]) >= min(shape[1], 17)):
-        return False, shape
-    return (True, shape[:-1]) if shape[-1] < shape[0] else (False, shape[1:])
-
-
-def is_flat(part: Part) -> bool:
-    """Whether `part` is a plain vector of numbers: neither categories nor an image or a volume."""
-    grid = grid_of(part.shape)[1]
-    return not part.categorical and (len(grid) not in (2, 3) or min(grid) < _SMALLEST_GRID)
-
-
-def _encoder_for(part: Part, frames: int) -> nn.Module:
-    if part.categorical:
+def _encoder_for(part: Part, frames: int, model: ModelConfig) -> nn.Module:
+    how = input_for(part, model)
+    if how.kind == "categories":
         return OneHot(part)
-    return Flat(part) if is_flat(part) else Convolutions(part, frames)
+    return Flat(how) if how.kind == "vector" else Convolutions(part, how, frames, model)
 
 
-def _layer_sizes(grid: tuple[int, ...]) -> list[tuple[int, int, int, int]]:
-    """(width, kernel, stride, padding) of each layer."""
-    if len(grid) == 2 and min(grid) >= _SMALLEST_PICTURE:
-        return [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]  # Mnih et al. 2015
-    halvings = max(1, math.ceil(math.log2(max(grid) / 6)))
-    return [(16, 3, 1, 1)] + [(32, 3, 2, 1)] * halvings
+def _scaled(x: Tensor, how: Input) -> Tensor:
+    """Bytes that the normaliser has standardised arrive as floats, and are not scaled again."""
+    raw = how.kind == "image" or x.dtype == torch.uint8
+    return x.float() * how.scale if raw and how.scale != 1 else x.float()
 
 
-def _scale(part: Part) -> float:
-    """Brings a part that is bounded like pixels, or is stored in bytes, into [0, 1]."""
-    space = part.space
-    if not isinstance(space, spaces.Box):
-        return 1.0
-    pixels = (space.low == 0).all() and (space.high == 255).all()
-    return 1 / max(float(space.high.max()), 1.0) if pixels or part.dtype == np.uint8 else 1.0
+def _nature_cnn(channels: int) -> nn.Sequential:
+    """Mnih et al. 2015."""
+    convolutions = FoldedConv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)
+    return nn.Sequential(*(layer for convolution in convolutions for layer in (convolution, nn.ReLU())))
+
+
+def _impala_resnet(channels: int, sides: tuple[int, ...], multiplier: int) -> nn.Sequential:
+    """Espeholt et al. 2018, with the last pooling of Clark et al. 2024, which keeps the next layer small."""
+    layers = nn.Sequential()
+    for width in (16 * multiplier, 32 * multiplier, 32 * multiplier):
+        layers.extend(
+            [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(3, 2, 1), Residual(width), Residual(width)]
+        )
+        channels = width
+    height, width = (math.ceil(side / 8 / _POOLED_SIDE) for side in sides)
+    return layers.extend([nn.ReLU(), nn.MaxPool2d((height, width), ceil_mode=True)])
+
+
+def _small_cnn(channels: int, sides: tuple[int, ...]) -> nn.Sequential:
+    convolution = nn.Conv3d if len(sides) == 3 else nn.Conv2d
+    layers = nn.Sequential(convolution(channels, 16, 3, 1, 1), nn.ReLU())
+    for halving in range(max(1, math.ceil(math.log2(max(sides) / _POOLED_SIDE)))):
+        layers.extend([convolution(32 if halving else 16, 32, 3, 2, 1), nn.ReLU()])
+    return layers

@@ -1,4 +1,4 @@
-"""Running statistics for normalisation. They are buffers of the policy, so they travel and are saved with it."""
+"""Running statistics for normalisation. They are buffers, so they travel and are saved with their module."""
 
 from typing import Any
 
@@ -6,10 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from stampede.envs.spec import Spec
-from stampede.networks.encoders import is_flat
+from stampede.networks.config import ModelConfig
+from stampede.networks.inputs import input_for
 from stampede.tensors import Tensors
 
-_CLIP = 10.0  # standard deviations
+# In standard deviations:
+_LINEAR = 5.0  # beyond it, a standardised value grows only by its logarithm
+_CLIP = 10.0  # the first input version clips there instead
+_ORDINARY = 10.0  # a sample this near the mean is no outlier
+_TAIL = 0.01  # nor is one near the range of its batch without this share at either end
+_CELLS = 16  # of a grid, that count toward its channels' statistics
+_LARGEST_REWARD = 10.0
 
 
 class Moments(nn.Module):
@@ -32,31 +39,100 @@ class Moments(nn.Module):
         self.mean.add_(shift)
         self.variance.add_(spread - shift.square()).clamp_(min=0)
 
-    def scale(self, x: Tensor) -> Tensor:
-        """What has never varied is left at its size: the least change in it would otherwise look enormous."""
-        varied = self.variance > 1e-12 * (self.mean.square() + 1e-4)
-        return (x * torch.where(varied, self.variance + 1e-8, 1).rsqrt()).clamp(-_CLIP, _CLIP).float()
+    def winsorized(self, samples: Tensor, counted: Tensor) -> Tensor:
+        """`samples`, with those that lie far beyond both their batch and all earlier ones pulled in."""
+        ordered = torch.where(counted.view(-1, *[1] * self.mean.ndim), samples, torch.inf).sort(0).values
+        last = (counted.sum() - 1).clamp(min=0)
+        tail = torch.minimum((last * _TAIL).ceil().long(), last // 4)
+        low, high = ordered.index_select(0, torch.stack([tail, last - tail])).double().nan_to_num(0, 0, 0)
+        low, high, reach = low - 3 * (high - low), high + 3 * (high - low), _ORDINARY * self.variance.sqrt()
+        low = torch.where(self.count > 0, torch.minimum(low, self.mean - reach), low)
+        high = torch.where(self.count > 0, torch.maximum(high, self.mean + reach), high)
+        return samples.double().clamp(low, high)
+
+    @property
+    def varied(self) -> Tensor:
+        return self.variance > 1e-12 * (self.mean.square() + 1e-4)
 
     def standardise(self, x: Tensor) -> Tensor:
-        return self.scale(x - self.mean)
+        """What has never varied is left at its size: the least change in it would otherwise look enormous."""
+        return ((x - self.mean) * torch.where(self.varied, self.variance + 1e-8, 1).rsqrt()).float()
+
+    def scale(self, x: Tensor) -> Tensor:
+        """`x` over the spread, which counts as at least a tenth of the mean. Nothing is clipped."""
+        square = self.variance + self.mean.square() / 100
+        return (x * torch.where(square > 0, square, 1).rsqrt()).float()
 
 
 class ObservationNormalizer(nn.Module):
-    """Standardises the parts that are vectors of floats. Categories, bytes, images and volumes pass as they are."""
+    """Standardises the parts that `input_for` says. The others pass as they are."""
 
-    def __init__(self, spec: Spec, enabled: bool) -> None:
+    def __init__(self, spec: Spec, enabled: bool, model: ModelConfig | None = None) -> None:
         super().__init__()
-        parts = [part for part in spec.all_parts if enabled and is_flat(part) and part.dtype.kind == "f"]
-        self.keys = [part.key for part in parts]
-        self.moments = nn.ModuleList(Moments(part.shape) for part in parts)
+        model = model or ModelConfig()
+        self.parts = [
+            (part, how) for part in spec.all_parts if enabled and (how := input_for(part, model)).standardised
+        ]
+        self.keys, self.clips = [part.key for part, _ in self.parts], model.input_version == 1
+        self.moments = nn.ModuleList(
+            Moments(tuple(n if axis in how.channel_axes or not how.sides else 1 for axis, n in enumerate(part.shape)))
+            for part, how in self.parts
+        )
+        self.farthest = nn.Buffer(torch.zeros(len(self.parts)), persistent=False)
+        """For each part, the most standard deviations by which a sample has missed the mean."""
 
     def forward(self, obs: Tensors) -> Tensors:
-        return obs | {key: moments.standardise(obs[key]) for key, moments in self._by_key() if key in obs}
+        by_key: Any = zip(self.keys, self.moments, strict=True)
+        return obs | {key: self._bounded(moments.standardise(obs[key])) for key, moments in by_key if key in obs}
 
     def add(self, frames: Tensors, counted: Tensor) -> None:
-        """Single frames, [..., *shape], where `counted` [...] is set."""
-        for key, moments in self._by_key():
-            moments.add(frames[key].flatten(0, counted.ndim - 1), counted.flatten())
+        """Single frames, [..., *shape], where `counted` [...] is set. Outliers count only as far as is plausible."""
+        for index, (part, how) in enumerate(self.parts):
+            moments: Any = self.moments[index]
+            samples, weight = frames[part.key].flatten(0, counted.ndim - 1).float(), counted.flatten()
+            if how.sides:
+                axes = [1 + axis for axis in how.channel_axes]
+                cells = samples.movedim(axes, list(range(-len(axes), 0))).flatten(1, len(how.sides))
+                cells = cells[:, :: (cells.shape[1] // _CELLS) | 1]
+                samples, weight = (
+                    cells.reshape(-1, *moments.mean.shape),
+                    weight[:, None].expand(cells.shape[:2]).flatten(),
+                )
+            moments.add(moments.winsorized(samples, weight), weight)
+            distance = torch.where(moments.varied, moments.standardise(samples).abs(), 0)
+            self.farthest[index] = torch.maximum(self.farthest[index], distance.amax())
 
-    def _by_key(self) -> list[tuple[str, Any]]:
-        return list(zip(self.keys, self.moments, strict=True))
+    def _bounded(self, z: Tensor) -> Tensor:
+        """Keeps an outlier from swamping the network, and large values in their order."""
+        if self.clips:
+            return z.clamp(-_CLIP, _CLIP)
+        linear = z.clamp(-_LINEAR, _LINEAR)
+        return linear + z.sign() * (z - linear).abs().log1p()
+
+
+class RewardNormalizer(nn.Module):
+    """For off-policy learning: divides rewards by the root mean square of all that were drawn so far.
+
+    Where rewards are rare, it divides by more, so that none is larger than 10. Nothing is clipped.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64), persistent=enabled)
+        self.square = nn.Buffer(torch.zeros((), dtype=torch.float64), persistent=enabled)
+        self.largest = nn.Buffer(torch.zeros((), dtype=torch.float64), persistent=enabled)
+
+    def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
+        """Counts a batch's rewards. Returns the batch with them divided, and the divisor as a metric."""
+        if not self.enabled:
+            return batch, {}
+        size = torch.where(batch["mask"], batch["reward"], 0).abs().double()
+        sound = size.sum().isfinite()  # or the update is skipped, and must leave no trace
+        size = torch.where(sound, size, 0)
+        self.count.add_(batch["mask"].sum() * sound)
+        self.square.add_(size.square().sum())
+        self.largest.copy_(torch.maximum(self.largest, size.amax()))
+        scale = torch.maximum((self.square / self.count.clamp(min=1)).sqrt(), self.largest / _LARGEST_REWARD)
+        scale = torch.where(scale > 0, scale, 1).float()
+        return batch | {"reward": batch["reward"] / scale}, {"reward_scale": scale}

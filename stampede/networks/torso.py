@@ -1,42 +1,18 @@
 """The body of every network: encoder, dense layers, and memory if there is any."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import AGENT, Spec
 from stampede.errors import BadInput
+from stampede.networks.config import ACTIVATIONS, ModelConfig
 from stampede.networks.encoders import Encoder
 from stampede.networks.memory import Memory
 from stampede.networks.per_agent import is_agent, own
 from stampede.networks.precision import in_bf16
 from stampede.networks.user_encoder import UserEncoder
-from stampede.settings import setting
 from stampede.tensors import Tensors, to_device
-
-ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
-
-
-@dataclass
-class ModelConfig:
-    """The network."""
-
-    hidden: list[int] = setting([256, 256], "Widths of the layers after the encoder.", low=1, high=16_384)
-    activation: str = setting("relu", "After each of those layers.", choices=tuple(ACTIVATIONS))
-    encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
-    memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))
-    memory_size: int = setting(128, "Width of that core.", low=1, high=4096)
-    distribution: str = setting("normal", "How PPO draws Box actions.", choices=("normal", "tanh_normal", "beta"))
-    agents: str = setting(
-        "shared",
-        "In a team: one network, one that is told each agent's index, or one for each agent.",
-        choices=("shared", "indexed", "separate"),
-    )
-
-    def copies(self, spec: Spec) -> int:
-        return spec.agents if self.agents == "separate" else 1
 
 
 class Torso(nn.Module):
@@ -45,8 +21,8 @@ class Torso(nn.Module):
     def __init__(self, spec: Spec, config: ModelConfig, central: bool = False) -> None:
         super().__init__()
         self.shapes = {part.key: spec.stacked_shape(part) for part in (spec.all_parts if central else spec.parts)}
-        self.encoder = UserEncoder(spec, config.encoder) if config.encoder else Encoder(spec.parts, spec.frames)
-        self.state_encoder = Encoder(spec.state_parts, spec.frames) if central else None
+        self.encoder = UserEncoder(spec, config.encoder) if config.encoder else Encoder(spec.parts, spec.frames, config)
+        self.state_encoder = Encoder(spec.state_parts, spec.frames, config) if central else None
         self.indices = spec.agents if spec.team and (central or config.agents == "indexed") else 0
         self.width = self.indices + sum(
             _output_width(part, spec) for part in (self.encoder, self.state_encoder) if part

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from stampede.envs.spec import AGENT, MASK, Spec
+from stampede.networks.config import ModelConfig
 from stampede.networks.distributions import distribution_for
 from stampede.networks.normalizer import Moments, ObservationNormalizer
 from stampede.networks.per_agent import Head
-from stampede.networks.torso import ModelConfig, Torso, torso_for
+from stampede.networks.torso import Torso, torso_for
 from stampede.policies.base import Decision, Policy
 from stampede.tensors import Tensors
 
@@ -24,7 +25,7 @@ class ActorCritic(Policy):
     def __init__(self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float) -> None:
         super().__init__(spec)
         central, copies = bool(spec.state_parts), model.copies(spec)
-        self.observations = ObservationNormalizer(spec, normalize)
+        self.observations = ObservationNormalizer(spec, normalize, model)
         self.returns = Moments(())  # of discounted returns, by whose spread the learner divides rewards
         self.distribution = distribution_for(spec.actions, model.distribution, std, copies)
         self.torso = torso_for(spec, model)

@@ -1,5 +1,6 @@
 """Epsilon-greedy play over a Q-network."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
+from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.per_agent import Head
-from stampede.networks.torso import ModelConfig, torso_for
+from stampede.networks.quantiles import QuantileLayer
+from stampede.networks.torso import torso_for
 from stampede.policies.base import Decision, Policy
 from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
@@ -37,35 +41,60 @@ class EpsilonConfig:
 
 
 class QNetwork(nn.Module):
-    """Action values, optionally as a state value plus centred advantages (Wang et al. 2016)."""
+    """Action values, optionally as a state value plus centred advantages (Wang et al. 2016).
 
-    def __init__(self, spec: Spec, model: ModelConfig, dueling: bool) -> None:
+    With `quantiles` it is an implicit quantile network, whose last hidden layer follows the quantile's embedding.
+    """
+
+    def __init__(self, spec: Spec, model: ModelConfig, dueling: bool, quantiles: int | None = None) -> None:
         super().__init__()
         self.dueling = dueling
-        self.torso = torso_for(spec, model)
-        self.head = Head(self.torso.width, spec.choices[0] + dueling, model.copies(spec))
+        self.torso = torso_for(spec, dataclasses.replace(model, hidden=model.hidden[:-1]) if quantiles else model)
+        self.quantile_layer = QuantileLayer(self.torso.width, model, quantiles) if quantiles else None
+        self.head = Head((self.quantile_layer or self.torso).width, spec.choices[0] + dueling, model.copies(spec))
 
     def forward(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor | None]:
         features, memory = self.torso(obs, memory, bf16)
-        q = self.head(features, obs.get(AGENT))
+        if self.quantile_layer is None:
+            return self._values(features, obs.get(AGENT)), memory
+        return self._values(self.quantile_layer(features, None, bf16), None).mean(-2), memory
+
+    def quantiles(self, obs: Tensors, fractions: Tensor, bf16: bool = False) -> Tensor:
+        """The return's quantiles at `fractions` [..., N], as [..., N, A]."""
+        assert self.quantile_layer
+        return self._values(self.quantile_layer(self.torso(obs, None, bf16)[0], fractions, bf16), None)
+
+    def _values(self, features: Tensor, agent: Tensor | None) -> Tensor:
+        q = self.head(features, agent)
         if self.dueling:
             value, advantage = q[..., :1], q[..., 1:]
             q = value + advantage - advantage.mean(-1, keepdim=True)
-        return q, memory
+        return q
 
 
 class QPolicy(Policy):
-    def __init__(self, spec: Spec, model: ModelConfig, dueling: bool, epsilon: EpsilonConfig) -> None:
+    """`network` takes observations that have been through `observations`."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        model: ModelConfig,
+        dueling: bool,
+        epsilon: EpsilonConfig,
+        normalize: bool = False,
+        quantiles: int | None = None,
+    ) -> None:
         super().__init__(spec)
         if not isinstance(spec.actions, spaces.Discrete):
             raise BadInput(f"DQN needs Discrete actions, but the action space is {spec.actions}. Use PPO.")
         self.first_action = int(spec.actions.start)
         self.schedule = epsilon
-        self.network = QNetwork(spec, model, dueling)
+        self.observations = ObservationNormalizer(spec, normalize, model)
+        self.network = QNetwork(spec, model, dueling, quantiles)
         self.memory_size = self.network.torso.memory_size
 
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
-        q, memory = self.network(obs, memory)
+        q, memory = self.network(self.observations(obs), memory)
         best, greedy = only_legal(q, obs.get(MASK)).max(-1)
         chance = torch.rand(len(q), 1 + q.shape[-1], device=q.device)  # whether to explore, and what
         random = only_legal(chance[:, 1:], obs.get(MASK)).argmax(-1)
@@ -74,8 +103,11 @@ class QPolicy(Policy):
         return Decision({"action": action}, {"epsilon": epsilon, "q": best}, memory)
 
     def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        q, memory = self.network(obs, memory)
+        q, memory = self.network(self.observations(obs), memory)
         return only_legal(q, obs.get(MASK)).argmax(-1), memory
+
+    def calibrate(self, rows: Tensors) -> None:
+        self.observations.add(rows, ~rows["final"])
 
     def command(self, action: Tensor) -> Tensor:
         return action + self.first_action

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
 from stampede.networks.distributions import Bounds, gaussian_log_prob, log_tanh_slope
 from stampede.networks.normalizer import ObservationNormalizer
-from stampede.networks.torso import ModelConfig, Torso
+from stampede.networks.torso import Torso
 from stampede.policies.base import Decision, Policy
 from stampede.tensors import Tensors
 
@@ -25,8 +26,8 @@ class SquashedPolicy(Policy):
         self.model = model
         self.bounds = Bounds(spec.actions)
         if not self.bounds.finite:
-            raise BadInput(f"CQL needs finite action bounds, but the action space is {spec.actions}.")
-        self.observations = ObservationNormalizer(spec, normalize)
+            raise BadInput(f"SAC and CQL need finite action bounds, but the action space is {spec.actions}. Use PPO.")
+        self.observations = ObservationNormalizer(spec, normalize, model)
         self.torso = Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.bounds.size)
 

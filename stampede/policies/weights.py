@@ -12,10 +12,11 @@ class Weights:
 
     version: int
     arrays: Arrays
+    updates: int = 0  # that had been made
 
     @classmethod
-    def of(cls, policy: Policy, version: int) -> "Weights":
-        return cls(version, to_host(policy.state_dict()))
+    def of(cls, policy: Policy, version: int, updates: int = 0) -> "Weights":
+        return cls(version, to_host(policy.state_dict()), updates)
 
     def copy_into(self, policy: Policy) -> None:
         """In place, because a captured graph reads the addresses that it was recorded with."""

@@ -8,7 +8,8 @@ A row is one call of one environment, for one agent:
     step             steps taken in the episode before this row
     memory           the recurrent state before this row, if the policy has one
     action, ...      what the policy stored
-    reward, terminated, truncated
+    reward, truncated
+    terminated       nothing after this step counts toward its value; after a lost life the episode still goes on
     final            the action was ignored: the row only holds an episode's last observation, or its agent is away
 
 A `whole` chunk, for on-policy learning, needs no other: observations, masks, `step` and `memory` have one more row at

@@ -1,4 +1,4 @@
-"""Running Stampede as a user does: in another process, with real offline wandb, and on real Ray unless it says otherwise."""
+"""Running Stampede as a user does: in another process, with real Ray and real offline wandb."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ QUIET = "wandb.mode=disabled"  # which saves two seconds
 
 
 def add_namesakes(folder):
-    """Gives a project a `service` package, an `actors` folder and a `learner.py`, and an environment that needs them."""
+    """Gives a project a `service` package, an `actors` folder, a `learner.py`, and a wrapper that needs them."""
     files = {
         "service/__init__.py": "",
         "service/api.py": "PRICE = 1",

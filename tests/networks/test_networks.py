@@ -6,10 +6,11 @@ from torch import nn
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
 from stampede.networks.encoders import Encoder, FoldedConv2d
 from stampede.networks.memory import Memory
 from stampede.networks.normalizer import Moments
-from stampede.networks.torso import ModelConfig, Torso
+from stampede.networks.torso import Torso
 from stampede.tensors import to_device
 from tests.envs import NESTED, SPACES
 

@@ -1,0 +1,4 @@
+# From this folder: stampede train inventory.yaml
+base: dqn
+env:
+  factory: inventory:Inventory

@@ -1,0 +1,30 @@
+# DQN for Discrete actions in an environment that nobody has tuned for; give it env.id or env.factory
+run:
+  steps: 200_000
+model:
+  hidden: [128, 128]
+  widen: true
+algorithm:
+  name: dqn
+  n_step: 3
+  huber: null
+  target_every: 50
+  epsilon: {end: 0.05, steps: 20_000}
+optimizer:
+  lr: 1e-3
+  lr_end: 1e-4
+actors:
+  total_envs: 14
+  chunk: 16
+replay:
+  capacity: 200_000
+  warmup: 2000
+  samples_per_insert: 32
+  slack: 512
+  alpha: 0.3
+learner:
+  batch_size: 256
+  tf32: true
+eval:
+  episodes: 20
+  envs: 20

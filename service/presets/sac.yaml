@@ -1,0 +1,28 @@
+# SAC for Box actions in an environment that nobody has tuned for; give it env.id or env.factory
+run:
+  steps: 100_000
+model:
+  hidden: [128, 128]
+  widen: true
+algorithm:
+  name: sac
+  n_step: 3
+  target_tau: 0.01
+optimizer:
+  lr: 1e-3
+  lr_end: 1e-4
+actors:
+  total_envs: 4
+  chunk: 16
+replay:
+  capacity: 500_000
+  warmup: 1000
+  samples_per_insert: 128
+  slack: 128
+  alpha: 0
+learner:
+  batch_size: 256
+  tf32: true
+eval:
+  episodes: 20
+  envs: 20

@@ -1,0 +1,39 @@
+"""The network's settings."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from stampede.envs.spec import Spec
+from stampede.settings import setting
+
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
+
+
+@dataclass
+class ModelConfig:
+    """The network."""
+
+    hidden: list[int] = setting([256, 256], "Widths of the layers after the encoder.", low=1, high=16_384)
+    widen: bool = setting(False, "Make those layers wider if the spaces are large. Setting `hidden` turns it off.")
+    activation: str = setting("relu", "After each of those layers.", choices=tuple(ACTIVATIONS))
+    encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
+    vectors: list[str] = setting([], "Observation parts to flatten and standardise, whatever their shape.")
+    images: list[str] = setting([], "Parts for convolutions, divided by their upper bound.")
+    grids: list[str] = setting([], "Parts for convolutions, with each channel standardised.")
+    image_encoder: str = setting("nature", "For parts of 36 pixels a side or more.", choices=("nature", "impala"))
+    impala_width: int = setting(2, "Multiplies the Impala ResNet's 16, 32 and 32 channels.", low=1, high=16)
+    memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))
+    memory_size: int = setting(128, "Width of that core.", low=1, high=4096)
+    distribution: str = setting("normal", "How PPO draws Box actions.", choices=("normal", "tanh_normal", "beta"))
+    agents: str = setting(
+        "shared",
+        "In a team: one network, one that is told each agent's index, or one for each agent.",
+        choices=("shared", "indexed", "separate"),
+    )
+    input_version: int = setting(
+        2, "The rules by which observations are read and scaled. Runs of the first release keep 1.", low=1, high=2
+    )
+
+    def copies(self, spec: Spec) -> int:
+        return spec.agents if self.agents == "separate" else 1

@@ -1,0 +1,70 @@
+"""Fitting a model's settings to a task, once, when its run begins."""
+
+import contextlib
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from stampede.envs.spec import Part, Spec, categories, state_parts
+from stampede.errors import BadInput, nearest
+from stampede.networks.config import ModelConfig
+from stampede.networks.inputs import chosen_kinds, input_for, sides_of
+
+_LARGEST_CODE = 31
+_WIDTH_FOR_EACH_NUMBER = 8
+_MANY_WEIGHTS = 2_000_000
+_WIDEST = 512
+
+
+def fitted(model: ModelConfig, spec: Spec, example: Any) -> ModelConfig:
+    """`example` is an observation, or None."""
+    _check_chosen_kinds(model, spec)
+    codes = [part.key for part in spec.parts if _holds_codes(part, model, example)]
+    model = dataclasses.replace(model, grids=model.grids + codes)
+    if model.widen:
+        least = _width_for(spec)
+        model = dataclasses.replace(model, hidden=[max(least, width) for width in model.hidden], widen=False)
+    return model
+
+
+def is_large(policy: nn.Module, model: ModelConfig) -> bool:
+    """Whether it acts sooner on a GPU. A small network is done on a CPU before a shared GPU has found time for it."""
+    pictures = any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in policy.modules())
+    return (
+        bool(model.encoder) or pictures or sum(parameter.numel() for parameter in policy.parameters()) > _MANY_WEIGHTS
+    )
+
+
+def _holds_codes(part: Part, model: ModelConfig, example: Any) -> bool:
+    """Whether a map of small codes is declared like a picture. A dark picture does no worse as a grid."""
+    how = input_for(part, model)
+    if how.kind != "image" or how.scale != 1 / 255 or model.encoder or model.input_version == 1:
+        return False
+    with contextlib.suppress(KeyError, IndexError, TypeError):  # the actors will say what is wrong with it
+        return part.key not in model.images and bool(0 < np.max(part.pick(example)) <= _LARGEST_CODE)
+    return False
+
+
+def _width_for(spec: Spec) -> int:
+    """The power of two that gives each number that is observed or chosen about eight units."""
+    numbers = sum(spec.choices) or math.prod(spec.actions.shape or ())
+    for part in spec.parts:
+        numbers += spec.frames * (int(categories(part.space)[1].sum()) if part.categorical else math.prod(part.shape))
+    return min(_WIDEST, 2 ** round(math.log2(_WIDTH_FOR_EACH_NUMBER * numbers)))
+
+
+def _check_chosen_kinds(model: ModelConfig, spec: Spec) -> None:
+    of_state = state_parts(spec.team.state) if spec.team and spec.team.state else ()
+    parts = {part.key: part for part in spec.parts + of_state if not part.categorical}
+    listed = model.vectors + model.images + model.grids
+    for key, kind in chosen_kinds(model).items():
+        if key not in parts:
+            known = ", ".join(parts) or "none"
+            raise BadInput(f"model.{kind}s: {key} is not among the arrays observed: {known}.{nearest(key, parts)}")
+        if listed.count(key) > 1:
+            raise BadInput(f"{key} is listed more than once in model.vectors, model.images and model.grids.")
+        if kind != "vector" and len(sides_of(parts[key])) not in (2, 3):
+            raise BadInput(f"model.{kind}s: {key} has the shape {parts[key].shape}, but needs two or three sides.")
