@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from stampede.actors.replay_server import ReplayServer
+from stampede.actors.report import Report
 from stampede.actors.worker import Worker
 from stampede.capture.graph import Speedups
 from stampede.learner.learner import Learner
@@ -41,7 +42,7 @@ SMALL = {
 
 def plan_for(preset="dqn-cartpole", env=None, kwargs=None, device="cpu", **overrides):
     """`env` names a class in tests.envs; overrides have `__` for each dot."""
-    settings = SMALL | {"actors.device": str(device), "learner.device": str(device)}
+    settings = SMALL | {"actors.device": str(device), "learner.device": str(device), "eval.device": "cpu"}
     if preset == "dqn-cartpole":
         settings |= {"algorithm.gamma": 0.99, "algorithm.n_step": 5, "algorithm.huber": 1}
     if env:
@@ -112,6 +113,7 @@ class LocalRun:
             while not (self.learner.finished or (learn.call_count > 1 and type(learn.call_args.args[0]) is Idle)):
                 (progress,) = self._work([self.group.learner])
                 self.metrics |= progress.report.metrics
+                self.progress = dataclasses.replace(progress, report=Report(progress.report.effort, self.metrics))
 
     def run(self, rounds):
         for _ in range(rounds):

@@ -18,7 +18,6 @@ actors:
   count: 1
   envs: 16
   chunk: 16
-  device: cpu # so small a network is done before a GPU has received its input
 replay:
   alpha: 0
 learner:

@@ -18,7 +18,6 @@ actors:
   count: 1
   envs: 8
   chunk: 16
-  device: cpu # so small a network is done before a shared GPU has found time for it
 replay:
   capacity: 1_000_000
   warmup: 5000

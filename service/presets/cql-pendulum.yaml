@@ -20,7 +20,6 @@ actors:
   count: 1
   envs: 8
   chunk: 16
-  device: cpu # so small a network is done before a GPU has received its input
 replay:
   alpha: 0
   samples_per_insert: 32

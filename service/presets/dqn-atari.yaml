@@ -3,6 +3,7 @@ env:
   id: ALE/Pong-v5
   frame_stack: 4
   clip_reward: true
+  terminal_on_life_loss: true
 run:
   steps: 10_000_000
 model:
@@ -10,13 +11,15 @@ model:
 algorithm:
   name: dqn
   n_step: 3
+  huber: null
+  normalize_rewards: false
   target_every: 250
   epsilon: {end: 0.01, steps: 400_000}
 optimizer:
   lr: 3e-4
   eps: 2e-5
 actors:
-  envs: 32 # each takes a third of a second to make
+  total_envs: 224 # each takes a third of a second to make
   chunk: 32
 replay:
   capacity: 1_000_000
@@ -27,8 +30,9 @@ replay:
 learner:
   batch_size: 512
   bf16: true
-  publish_every: null
+  publish_every: 256
 eval:
-  episodes: 8
-  envs: 8
-  max_idle_steps: 1000 # the best action can keep a rally going for ever; lift it for games with rare rewards
+  every_steps: 500_000
+  sample: true # the best action alone can wait for ever, or keep a rally going
+  episodes: 10
+  envs: 10

@@ -20,7 +20,6 @@ actors:
   count: 1
   envs: 128
   chunk: 16
-  device: cpu # so small a network is done before a GPU has received its input
 replay:
   capacity: 100_000
   warmup: 1000

@@ -24,7 +24,6 @@ actors:
   count: 2 # the environment is far slower than the learner
   envs: 16
   chunk: 52
-  device: cpu # so small a network is done before a GPU has received its input
 learner:
   batch_size: 1024
 eval:

@@ -3,6 +3,7 @@ env:
   id: ALE/Pong-v5
   frame_stack: 4
   clip_reward: true
+  terminal_on_life_loss: true
 run:
   steps: 10_000_000
 model:
@@ -10,22 +11,24 @@ model:
 algorithm:
   name: ppo
   epochs: 4
+  clip: 0.15
   entropy: 0.01
   max_lag: 1
   shared_torso: true
   normalize_rewards: false
 optimizer:
-  lr: 5e-4
+  lr: 4e-4
   lr_end: 0
   eps: 1e-5
   max_grad_norm: 0.5
 actors:
-  envs: 32
-  chunk: 32
+  total_envs: 168
+  chunk: 24
 learner:
-  batch_size: 512
+  batch_size: 256
   bf16: true
 eval:
-  episodes: 8
-  envs: 8
-  max_idle_steps: 1000 # the best action can keep a rally going for ever; lift it for games with rare rewards
+  every_steps: 250_000
+  sample: true # the best action alone can wait for ever, or keep a rally going
+  episodes: 10
+  envs: 10

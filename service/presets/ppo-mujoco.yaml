@@ -1,8 +1,8 @@
-# PPO on HalfCheetah-v5; needs the mujoco extra
+# PPO on HalfCheetah-v5 and the other MuJoCo tasks; needs the mujoco extra
 env:
   id: HalfCheetah-v5
 run:
-  steps: 10_000_000
+  steps: 3_000_000
 model:
   hidden: [256, 256]
   activation: tanh
@@ -12,13 +12,16 @@ algorithm:
   max_lag: 1
   initial_std: 0.6
 optimizer:
-  lr: 5e-4
+  lr: 3e-4
   lr_end: 0
   eps: 1e-5
   max_grad_norm: 0.5
 actors:
-  envs: 32
-  chunk: 32
-  device: cpu # so small a network is done before a shared GPU has found time for it
+  total_envs: 56
+  chunk: 64
 learner:
-  batch_size: 1024
+  batch_size: 256
+eval:
+  every_steps: 250_000
+  episodes: 20
+  envs: 20

@@ -20,7 +20,6 @@ actors:
   count: 1
   envs: 32
   chunk: 128
-  device: cpu # so small a network is done before a GPU has received its input
 learner:
   batch_size: 512
 eval:

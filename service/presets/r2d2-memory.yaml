@@ -23,7 +23,6 @@ actors:
   count: 1
   envs: 32
   chunk: 16
-  device: cpu # so small a network is done before a GPU has received its input
 replay:
   capacity: 50_000
   warmup: 2000

@@ -14,9 +14,9 @@ from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import chosen_kinds, input_for, sides_of
 
 _LARGEST_CODE = 31
-_WIDTH_FOR_EACH_NUMBER = 8
+_WIDTH_FOR_EACH_NUMBER = 4
 _MANY_WEIGHTS = 2_000_000
-_WIDEST = 512
+_WIDEST = 256
 
 
 def fitted(model: ModelConfig, spec: Spec, example: Any) -> ModelConfig:
@@ -49,7 +49,7 @@ def _holds_codes(part: Part, model: ModelConfig, example: Any) -> bool:
 
 
 def _width_for(spec: Spec) -> int:
-    """The power of two that gives each number that is observed or chosen about eight units."""
+    """The power of two that gives each number that is observed or chosen about four units."""
     numbers = sum(spec.choices) or math.prod(spec.actions.shape or ())
     for part in spec.parts:
         numbers += spec.frames * (int(categories(part.space)[1].sum()) if part.categorical else math.prod(part.shape))

@@ -35,9 +35,9 @@ class Moments(nn.Module):
         total = self.count.clamp(min=1)
         offset = samples.double() - self.mean
         shift = (weight * offset).sum(0) / total
-        spread = (weight * (offset.square() - self.variance)).sum(0) / total
+        spread = (weight * offset.square()).sum(0) / total
         self.mean.add_(shift)
-        self.variance.add_(spread - shift.square()).clamp_(min=0)
+        self.variance.mul_(1 - weight.sum() / total).add_(spread - shift.square()).clamp_(min=0)
 
     def winsorized(self, samples: Tensor, counted: Tensor) -> Tensor:
         """`samples`, with those that lie far beyond both their batch and all earlier ones pulled in."""

@@ -79,7 +79,7 @@ def test_pushed_weights_decide_what_is_played_also_in_a_restarted_actor(device, 
 
 
 def test_stamped_inputs_arrive_intact_while_the_device_is_busy(device, capturing):
-    acting = collector_for(
+    inference = collector_for(
         plan_for(env="Echo", device=device, actors__envs=512, actors__overlap=False), capturing
     ).inference
     buffer = {"observation": np.zeros((512, 4), np.float32), "step": np.ones(512, np.int32)}
@@ -95,13 +95,13 @@ def test_stamped_inputs_arrive_intact_while_the_device_is_busy(device, capturing
         outputs = []
         for stamp in range(40):
             buffer["observation"][:] = stamp
-            outputs.append(acting.act(buffer))
+            outputs.append(inference.act(buffer))
     finally:
         stop.set()
         thread.join()
     for stamp, answer in enumerate(outputs):
         buffer["observation"][:] = stamp
-        expected = acting.policy.network(to_device(buffer, device), None)[0].amax(-1)
+        expected = inference.policy.network(inference.policy.observations(to_device(buffer, device)), None)[0].amax(-1)
         np.testing.assert_allclose(answer()["reported/q"], expected.cpu(), rtol=1e-4, atol=1e-5)
 
 
@@ -142,19 +142,21 @@ def test_captured_draws_are_fresh_follow_the_distribution_and_carry_their_log_pr
     plan = plan_for(
         "ppo-pendulum", device=device, model__distribution=distribution, actors__envs=256, actors__overlap=False
     )
-    acting = collector_for(plan, capturing).inference
+    inference = collector_for(plan, capturing).inference
     obs = {"observation": np.ones((256, 3), np.float32), "step": np.ones(256, np.int32)}
-    calls = [acting.act(obs)() for _ in range(20)]
+    calls = [inference.act(obs)() for _ in range(20)]
     action, log_prob = (
         torch.tensor(np.concatenate([call[key] for call in calls]), device=device) for key in ("action", "log_prob")
     )
-    outputs = acting.policy(to_device(obs, device), None)[0].repeat(20, 1)
-    eager = acting.policy.distribution.sample(outputs, None)
+    outputs = inference.policy(to_device(obs, device), None)[0].repeat(20, 1)
+    eager = inference.policy.distribution.sample(outputs, None)
 
     assert len(action.unique()) > 5000
     quantiles = torch.tensor([0.1, 0.3, 0.5, 0.7, 0.9], device=device)
     torch.testing.assert_close(action.quantile(quantiles), eager.quantile(quantiles), atol=0.1 * eager.std(), rtol=0)
-    torch.testing.assert_close(log_prob, acting.policy.distribution.log_prob(outputs, None, action), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        log_prob, inference.policy.distribution.log_prob(outputs, None, action), atol=1e-4, rtol=0
+    )
 
 
 def test_the_agents_of_one_environment_share_its_place_on_the_ladder():

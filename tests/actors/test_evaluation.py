@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -69,3 +71,13 @@ def test_evaluation_is_repeatable_and_changes_no_statistics():
     before = state_of(evaluation.policy)
     assert evaluation.score(1) == evaluation.score(1) != evaluation.score(2)
     assert_same_state(state_of(evaluation.policy), before)
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_actions_are_drawn_only_on_request_and_the_seed_repeats_them(sample, device):
+    plan = plan_for("ppo-cartpole", env__factory="tests.fixtures.tasks:Masks")
+    config = EvalConfig(sample=sample, episodes=2, device=device.type)
+    evaluation = Evaluation(config, plan.source, plan.policy, capture=True)
+    best = Evaluation(EvalConfig(episodes=2), plan.source, copy.deepcopy(plan.policy).cpu()).score(0)
+    assert evaluation.score(0) == evaluation.score(0)
+    assert (evaluation.score(0) == best) != sample

@@ -55,6 +55,7 @@ def test_loss_and_gradients_match_torchrl(double):
 
     run = LocalRun(plan_for(algorithm__double=double, learner__batch_size=256, replay__samples_per_insert=16)).run(6)
     dqn, batch = run.learner.algorithm, run.learner.iterator.draw()
+    standardised = dqn.policy.observations(batch)["observation"]
     batch["weight"] = torch.ones(256)
 
     class Values(nn.Module):
@@ -73,12 +74,12 @@ def test_loss_and_gradients_match_torchrl(double):
         theirs.target_value_network_params["module", "0", "module", "network", *name.split(".")].data.copy_(value)
     terminated = batch["terminated"].any(1, keepdim=True)
     after = {
-        "observation": batch["observation"][:, 1],
+        "observation": standardised[:, 1],
         "reward": (batch["reward"] * batch["mask"] * 0.99 ** torch.arange(dqn.config.n_step)).sum(1, keepdim=True),
         "terminated": terminated,
         "done": terminated,
     }
-    data = {"observation": batch["observation"][:, 0], "action": batch["action"][:, 0], "next": after}
+    data = {"observation": standardised[:, 0], "action": batch["action"][:, 0], "next": after}
     expected = theirs(TensorDict(data | {"steps_to_next_obs": batch["mask"].sum(1, keepdim=True)}, [256]))["loss"]
 
     loss, parameters = dqn.loss(batch)[0], list(dqn.policy.parameters())
@@ -104,7 +105,8 @@ def test_values_bootstrap_through_time_limits_but_not_through_terminations(termi
     kwargs = {"length": 1 if terminates else 3, "terminates": terminates}
     settings = {"algorithm__gamma": 0.8, "algorithm__target_every": 20, "optimizer__lr": 0.02}
     run = LocalRun(plan_for(env="Constant", kwargs=kwargs, replay__mirror=mirror, **settings)).run(35)
-    q, _ = run.learner.policy.network({"observation": torch.ones(1, 1), "step": torch.ones(1)}, None)
+    policy = run.learner.policy
+    q, _ = policy.network(policy.observations({"observation": torch.ones(1, 1), "step": torch.ones(1)}), None)
     assert q[0].tolist() == pytest.approx([value, value], abs=0.1)
 
 
@@ -123,7 +125,9 @@ def test_recurrent_errors_match_a_step_by_step_replay_of_each_episode(memory, bu
 
     q, state = [], dqn.policy.blank_memory(4)
     for t in range(32):
-        values, state = dqn.policy.network({key: rows[key][t] for key in ("observation", "step")}, state)
+        values, state = dqn.policy.network(
+            dqn.policy.observations({key: rows[key][t] for key in ("observation", "step")}), state
+        )
         q.append(values.detach())
 
     def expected(anchor):

@@ -71,3 +71,9 @@ def test_value_clipping_by_hand():
     value, old, target = torch.tensor([3.0, -1.0]), torch.zeros(2), torch.full((2,), 4.0)
     assert losses.value_loss(value, old, target, None).tolist() == [0.5, 12.5]
     assert losses.value_loss(value, old, target, 1).tolist() == [4.5, 12.5]
+
+
+def test_rewards_after_a_lost_life_do_not_count():
+    reward, terminated = torch.tensor([[1.0, 2, 4, 8]]), torch.tensor([[F, T, F, T]])
+    returns, discount, _ = losses.n_step_returns(reward, terminated, torch.ones(1, 4, dtype=torch.bool), 0.5, 3)
+    assert (returns.tolist(), discount.tolist()) == ([[2, 2]], [[0, 0]])

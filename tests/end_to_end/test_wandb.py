@@ -27,7 +27,7 @@ def test_the_workspace_charts_the_metrics_over_steps(commands, server):
     sections = json.loads(server.heard["upsertView"]["spec"])["section"]["panelBankConfig"]["sections"]
     lines = [panel["config"] for section in sections for panel in section["panels"] if "metrics" in panel["config"]]
     assert [line["metrics"] for line in lines] == [keys for charts in SECTIONS.values() for keys in charts.values()]
-    assert {line["xAxis"] for line in lines} == {"env_steps"}
+    assert {line["xAxis"] for line in lines} == {"env_steps", "eval/policy_steps"}
 
 
 def test_an_agent_of_the_example_sweep_trains_with_its_values_and_reports_its_metric(commands, server):

@@ -24,6 +24,8 @@ KINDS = {
     ),
     "dqn-dropout": ("dqn-cartpole", {"model__encoder": "tests.envs:RegularisedEncoder", "algorithm__target_every": 3}),
     "dqn-tf32": ("dqn-cartpole", {"learner__tf32": True}),
+    "iqn": ("dqn-cartpole", {"algorithm__quantiles": 4, "algorithm__munchausen": 0.9, "algorithm__target_every": 3}),
+    "sac": ("sac", {"env": "Sampled", "kwargs": {"observations": "nested", "actions": "vector"}}),
     "r2d2-lstm": ("r2d2-memory", {"algorithm__sequence": 3}),
     "r2d2-gru": ("r2d2-memory", {"algorithm__sequence": 3, "model__memory": "gru"}),
     "cql-discrete": ("cql-cartpole", {}),
@@ -74,7 +76,7 @@ def test_compiled_and_captured_roles_pass_their_audits_and_train(kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("preset", ["dqn-atari", "ppo-atari"])
+@pytest.mark.parametrize("preset", ["dqn-atari", "ppo-atari", "iqn-atari"])
 def test_pixels_in_bf16_pass_their_audits_and_train(preset):
     torch.compiler.reset()
     learner = LocalRun(plan_for(preset, device="cuda")).run(4).learner

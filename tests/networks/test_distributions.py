@@ -74,3 +74,13 @@ def test_commands_span_lopsided_bounds_and_stay_inside(kind):
 def test_infinite_bounds_are_refused_where_they_make_no_sense(kind):
     with pytest.raises(BadInput, match="need finite action bounds"):
         distribution_for(SPACES["unbounded"], kind, std=1)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.int64, np.uint32])
+def test_whole_number_actions_stay_in_their_space_and_start_near_their_one_bound(dtype):
+    largest = np.iinfo(dtype).max
+    space = spaces.Box(np.array([3, 0], dtype), np.array([largest, min(largest - 1, 2**31 - 2)], dtype), dtype=dtype)
+    own = distribution_for(space, "normal", std=1)
+    commands = own.command(torch.tensor([[-1e30, -1e30], [1e30, 1e30], [0, 0], [2, 0]])).numpy().astype(dtype)
+    assert all(space.contains(command) for command in commands)
+    assert commands[2:, 0].tolist() == [3, 5]

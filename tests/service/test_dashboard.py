@@ -126,3 +126,9 @@ def test_a_full_disk_under_the_output_ends_nothing(monkeypatch):
 def test_a_run_that_learns_from_data_alone_shows_no_steps(capsys, steps, line):
     Display().show({"seconds": 1, "env_steps": steps, "updates": 5, "steps_per_second": 0}, 0)
     assert capsys.readouterr().out == f"     1 s  {line}\n"
+
+
+def test_an_evaluation_is_drawn_at_the_steps_of_its_policy():
+    curve = Curve("CartPole", "env_steps")
+    curve.add({"env_steps": 900, "eval/policy_steps": 100, "eval/return": 5})
+    assert curve._points["eval/return"] == [(100, 5)]

@@ -33,6 +33,13 @@ RUNS = {
         {"model__distribution": "beta"},
     ),
     "a team with separate weights": ("mappo-spread", "Relay", {"continuous": True}, {"model__agents": "separate"}),
+    "sac": ("sac", "Sampled", {"observations": "hwc", "actions": "lopsided"}, {}),
+    "iqn": (
+        "dqn",
+        "Sampled",
+        {"observations": "gray"},
+        {"algorithm__quantiles": 4, "model__image_encoder": "impala", "model__impala_width": 1},
+    ),
     "cql": ("cql-pendulum", "Sampled", {"observations": "discrete", "actions": "lopsided"}, {}),
 }
 

@@ -178,3 +178,9 @@ def test_a_wait_for_room_is_announced_once_and_ends_after_the_run_s_patience(run
     with pytest.raises(RunFailure, match=r"run\.patience=90 seconds: the cluster has no room for the learner"):
         run.run(run__patience=90)
     assert capsys.readouterr().out == "The learner is slow to start, or waiting for room in the cluster.\n"
+
+
+def test_evaluations_can_follow_the_steps(run):
+    run.run("ppo-cartpole", run__steps=1500, run__target_return=None, eval__every_steps=400)
+    assert [steps // 400 for steps in run.column("eval/policy_steps")] == [1, 2, 3, 3]
+    assert run.column("eval/policy_updates")[-1] == run.monitor.counters.updates

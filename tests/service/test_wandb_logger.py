@@ -43,7 +43,8 @@ def test_without_a_key_it_is_offline_and_says_so_once(tmp_path, refusing_server)
     assert line.startswith("wandb is offline (no API key). To upload later: wandb sync")
     assert refusing_server.calls == 0
     assert [(row["env_steps"], row["train/return"]) for row in wandb_history(tmp_path)] == [(100, 10), (200, 20)]
-    assert "env_steps" in {record.metric.step_metric for record in wandb_records(tmp_path)}
+    axes = {record.metric.glob_name: record.metric.step_metric for record in wandb_records(tmp_path)}
+    assert (axes["*"], axes["eval/*"]) == ("env_steps", "eval/policy_steps")
 
 
 def test_with_a_key_it_goes_online_and_a_refusal_only_costs_a_line(tmp_path, refusing_server, monkeypatch):

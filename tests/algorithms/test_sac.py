@@ -1,0 +1,147 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from stampede.errors import BadInput
+from tests.algorithms.test_cql import B, D, batch_of
+from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
+
+
+def sac_for(**config):
+    """With a target that differs from the critics, and a policy that differs from its first one."""
+    overrides = {f"algorithm__{key}": value for key, value in ({"n_step": 1} | config).items()}
+    sac = learner_for(plan_for("sac", "Sampled", {"actions": "vector"}, **overrides)).algorithm
+    with torch.no_grad():
+        sac.target.weights.mul_(0.7)
+        sac.policy.head.weight.mul_(50)
+    return sac
+
+
+def groups_of(sac):
+    return {"critic": [*sac.critics.parameters()], "policy": [*sac.policy.parameters()], "alpha": [sac.log_alpha]}
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_losses_and_gradients_match_torchrl(layer_norm, monkeypatch):
+    theirs = pytest.importorskip("torchrl.objectives.sac")
+    from tensordict import TensorDict
+    from tensordict.nn import TensorDictModule
+    from torchrl.data import Bounded
+    from torchrl.modules import ProbabilisticActor, TanhNormal, ValueOperator
+    from torchrl.objectives import SoftUpdate
+
+    sac, batch, noise = sac_for(layer_norm=layer_norm), batch_of(), torch.randn(B, 2, D)
+
+    class Gaussian(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.head = sac.policy.torso.layers, sac.policy.head
+
+        def forward(self, observation):
+            mean, log_std = self.head(self.layers(observation)).chunk(2, -1)
+            return mean, log_std.exp()
+
+    class Critic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = copy.deepcopy(sac.critics.twins[0])
+
+        def forward(self, observation, action):
+            x = self.layers[0](torch.cat([observation, action], -1))
+            if layer_norm:
+                x = (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+            return self.layers[1](x.relu())
+
+    gaussian = TensorDictModule(Gaussian(), ["observation"], ["loc", "scale"])
+    loss = theirs.SACLoss(
+        ProbabilisticActor(gaussian, ["loc", "scale"], spec=Bounded(-1, 1, (D,)), distribution_class=TanhNormal),
+        ValueOperator(Critic(), ["observation", "action"]),
+        loss_function="l2",
+        alpha_init=0.1,
+        target_entropy=-D / 2,
+    )
+    SoftUpdate(loss, eps=0.5)
+    names = [("module", "layers", *name.split(".")) for name, _ in sac.critics.twins[0].named_parameters()]
+    for stacked, ours in (
+        (loss.qvalue_network_params, sac.critics),
+        (loss.target_qvalue_network_params, sac.target.network),
+    ):
+        for name, *twins in zip(names, *(twin.parameters() for twin in ours.twins), strict=True):
+            stacked[name].data.copy_(torch.stack(twins))
+
+    draws = [noise[:, 1], noise[:, 0]]  # TorchRL draws for the target first
+
+    def fixed_draw(distribution):
+        action = (distribution.loc + distribution.scale * draws.pop(0)).tanh()
+        return action, distribution.log_prob(action)
+
+    monkeypatch.setattr(theirs, "rsample_and_log_prob", fixed_draw)
+    after = {"observation": batch["observation"][:, 1], "done": batch["terminated"]}
+    after |= {key: batch[key] for key in ("reward", "terminated")}
+    expected = loss(
+        TensorDict({"observation": batch["observation"][:, 0], "action": batch["action"][:, 0], "next": after}, B)
+    )
+
+    in_their_order = [
+        each for both in zip(*(twin.parameters() for twin in sac.critics.twins), strict=True) for each in both
+    ]
+    pairs = {
+        "critic": ("loss_qvalue", in_their_order, [loss.qvalue_network_params[name] for name in names]),
+        "policy": ("loss_actor", groups_of(sac)["policy"], groups_of(sac)["policy"]),
+        "alpha": ("loss_alpha", [sac.log_alpha], [loss.log_alpha]),
+    }
+    for name, term in sac.losses(batch, noise)[0].items():
+        key, own, others = pairs[name]
+        torch.testing.assert_close(term.mean(), expected[key], rtol=1e-3, atol=1e-3)
+        gradients = (
+            torch.autograd.grad(x, p, retain_graph=True) for x, p in ((term.mean(), own), (expected[key], others))
+        )
+        torch.testing.assert_close(
+            *(torch.cat([g.flatten() for g in each]) for each in gradients), rtol=1e-3, atol=1e-3
+        )
+
+
+def test_each_loss_reaches_only_its_own_parameters():
+    sac = sac_for()
+    for name, term in sac.losses(batch_of(), torch.randn(B, 2, D))[0].items():
+        for group, parameters in groups_of(sac).items():
+            gradients = torch.autograd.grad(term.sum(), parameters, retain_graph=True, materialize_grads=True)
+            assert any(gradient.any() for gradient in gradients) == (group == name)
+
+
+@pytest.mark.parametrize(("wanted", "direction"), [(-100, -1), (100, 1)])
+def test_the_entropy_s_weight_moves_toward_its_target(wanted, direction):
+    sac, batch = sac_for(target_entropy=wanted), batch_of()
+    for _ in range(3):
+        sac.update(batch)
+    assert (sac.log_alpha - math.log(0.1)).sign() == direction
+
+
+def test_a_nan_moves_nothing():
+    sac, batch = sac_for(), batch_of()
+    before = state_of(sac)
+    assert not sac.update(batch | {"reward": batch["reward"] * torch.nan}).finite
+    assert_same_state(state_of(sac), before)
+
+
+def test_it_explores_the_whole_range_at_first_however_large_the_observations():
+    run = LocalRun(plan_for("sac", "Sampled", {"observations": "sensors", "actions": "vector"}, actors__chunk=200))
+    actions = torch.tensor(run.collectors[0].collect().rows["action"])
+    assert [actions.mean().item(), actions.std().item()] == pytest.approx([0, 0.63], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "settings", "message"),
+    [
+        ("Sampled", {}, {}, "SAC needs Box actions"),
+        ("Sampled", {"actions": "unbounded"}, {}, "need finite action bounds"),
+        ("Sampled", {"actions": "vector"}, {"model__memory": "gru"}, r"does not take model\.memory"),
+        ("Relay", {"continuous": True}, {}, "does not take a team"),
+    ],
+)
+def test_what_it_cannot_take_is_refused(env, kwargs, settings, message):
+    with pytest.raises(BadInput, match=message):
+        plan_for("sac", env, kwargs, **settings)

@@ -1,0 +1,110 @@
+"""What is done to an environment before a policy sees it: chosen keys, wrappers, and Atari's frames and lives."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import stampede
+from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.vector import Envs
+from stampede.errors import BadInput
+from tests.envs import Masked
+from tests.harness import saved_run
+
+
+class Mission(Masked):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Dict(**self.observation_space, mission=spaces.Text(9), extra=spaces.Discrete(2))
+
+    def observe(self):
+        return super().observe()[0] | {"mission": "go", "extra": 1}, {}
+
+
+def test_a_key_that_is_left_out_is_never_read_and_the_mask_stays(tmp_path):
+    task = {"env__factory": f"{__name__}:Mission"}
+    with pytest.raises(BadInput, match=r"mission is a Text space.*env\.observation_keys"):
+        saved_run(tmp_path, **task)
+    with pytest.raises(BadInput, match="no key extr among .* Did you mean extra"):
+        saved_run(tmp_path, **task, env__observation_keys="extr")
+
+    run, _ = saved_run(tmp_path, **task, env__observation_keys="x")
+    assert ([part.key for part in run.plan.spec.parts], run.plan.spec.masked) == (["observation.x"], True)
+    assert stampede.evaluate(tmp_path, 2).return_mean == 6
+    assert stampede.load_policy(tmp_path).act(Mission().reset(seed=0)[0]) in range(2, 6)
+    assert stampede.export(tmp_path, tmp_path / "policy.pt2").startswith("x float32[batch, 2], action_mask")
+
+
+class RunningMaximum(gym.ObservationWrapper):
+    largest = 1e-3
+
+    def observation(self, observation):
+        self.largest = max(self.largest, float(np.abs(observation).max()))
+        return observation / self.largest
+
+
+class Noisy(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation + np.random.default_rng().normal(size=observation.shape).astype(np.float32)
+
+
+def normalized():
+    return gym.wrappers.ClipAction(gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1")))
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"factory": f"{__name__}:normalized"}, ["NormalizeObservation"]),
+        ({"wrappers": ["gymnasium.wrappers:NormalizeReward"]}, ["NormalizeReward"]),
+        ({"wrappers": [f"{__name__}:RunningMaximum"]}, ["RunningMaximum"]),
+        ({"wrappers": [f"{__name__}:Noisy"]}, []),
+        (
+            {
+                "wrappers": [
+                    {"gymnasium.wrappers:DelayObservation": {"delay": 2}},
+                    "gymnasium.wrappers:TimeAwareObservation",
+                ]
+            },
+            [],
+        ),
+    ],
+)
+def test_a_wrapper_with_running_statistics_is_named_and_no_other(config, named):
+    source = EnvSource(EnvConfig(id=None if "factory" in config else "Pendulum-v1", **config))
+    source.probe()
+    assert [notice.split()[1] for notice in source.notices] == named
+
+
+COUNTED = ["gymnasium.wrappers:RecordEpisodeStatistics"]
+
+
+@pytest.mark.parametrize(
+    ("config", "shape", "said"),
+    [
+        ({}, (84, 84), "84x84 grey frames, 4 emulator frames a step, sticky actions 0.25"),
+        ({"wrappers": COUNTED}, (84, 84), "84x84 grey"),
+        ({"kwargs": {"difficulty": 1, "img_width": 64, "grayscale": False}}, (84, 64, 3), "84x64 colour"),
+        ({"kwargs": {"obs_type": "ram"}}, (128,), "adds no preprocessing"),
+        ({"wrappers": ["gymnasium.wrappers:GrayscaleObservation"]}, (210, 160), "adds no preprocessing"),
+        ({"wrappers": COUNTED, "atari_preprocessing": False}, (210, 160, 3), "adds no preprocessing"),
+        ({"kwargs": {"episodic_life": True}}, (84, 84), "restarts the whole game at each lost life"),
+    ],
+)
+def test_atari_keeps_its_preprocessing_and_says_what_the_policy_sees(config, shape, said):
+    source = EnvSource(EnvConfig(id="ALE/Breakout-v5", **config))
+    assert (source.probe().parts[0].shape, said in source.notices[-1]) == (shape, True)
+
+
+@pytest.mark.parametrize("wrappers", [[], COUNTED])
+def test_a_lost_life_is_terminal_for_learning_while_the_game_and_its_score_go_on(wrappers):
+    source = EnvSource(EnvConfig(id="ALE/Breakout-v5", wrappers=wrappers, terminal_on_life_loss=True))
+    envs, outcomes = Envs(source, source.probe(), 1, 0, "a test"), []
+    while not envs.over[0]:
+        outcomes.append(envs.step(np.ones(1, int)))  # fires, and never moves
+    assert sum(outcome["terminated"][0] for outcome in outcomes) == 5
+    assert not any(outcome["final"][0] for outcome in outcomes)
+    (episode,) = envs.take_episodes()
+    assert 100 < episode.length == len(outcomes) == envs.obs["step"][0] < 200  # four frames a step
+    assert not envs.step(np.ones(1, int))["terminated"][0]

@@ -1,0 +1,94 @@
+"""Tasks as people write them, which must be learnt without any scaling by the user."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.service.config.load import load_config
+from stampede.service.dashboard.diagnostics import Diagnostics
+from stampede.service.placement import Resources
+from stampede.service.plan import plan_run
+from stampede.service.task import inspect_task
+from tests.harness import LocalRun, assert_same_state, plan_for, state_of
+
+
+class Gauge(gym.Env):
+    """A window of readings near 1000 leans up or down. Saying which pays `prize`, and anything else four fifths of it."""
+
+    def __init__(self, box=False, prize=1.0, glitch=False):
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (8, 5))
+        self.action_space = gym.spaces.Box(0, 1000, ()) if box else gym.spaces.Discrete(2)
+        self.box, self.prize, self.glitch = box, prize, glitch
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.up = self.np_random.integers(2)
+        self.window = (1000 + self.np_random.normal(size=(8, 5)) + 10 * self.up).astype(np.float32)
+        if self.glitch and self.np_random.random() < 0.003:
+            self.window[0, 0] = 1e9
+        return self.window, {}
+
+    def step(self, action):
+        right = (action > 500 if self.box else action) == self.up
+        return self.window, self.prize * (1 if right else 0.8), True, False, {}
+
+
+def run_on(preset, kwargs, rounds, **settings):
+    task = {"env__factory": f"{__name__}:Gauge", "env__kwargs": kwargs, "optimizer__lr": 3e-3, "actors__envs": 16}
+    return LocalRun(plan_for(preset, **task | settings)).run(rounds)
+
+
+def score_of(run):
+    return Evaluation(EvalConfig(episodes=50, envs=50), run.plan.source, run.learner.policy).score(0).return_mean
+
+
+@pytest.mark.parametrize("prize", [1e-6, 1e6])
+@pytest.mark.parametrize("preset", ["dqn", "ppo", "sac"])
+def test_a_table_in_its_own_units_with_rewards_of_any_size_is_learnt(preset, prize):
+    settings = {"algorithm__epochs": 2, "learner__batch_size": 64} if preset == "ppo" else {"algorithm__n_step": 1}
+    run = run_on(preset, {"box": preset == "sac", "prize": prize}, 12, **settings)
+    assert score_of(run) == pytest.approx(prize, rel=0.005)
+
+
+def test_ppo_learns_past_glitches_and_warns_of_them_once():
+    run = run_on("ppo", {"glitch": True}, 0, algorithm__epochs=2, learner__batch_size=64)
+    diagnostics = Diagnostics(run.plan, (said := []).append)
+    for _ in range(12):
+        diagnostics.check_learner(run.run(1).progress)
+    assert run.learner.policy.observations.moments[0].variance.max() < 50
+    assert score_of(run) > 0.99
+    assert [line.split(" has had")[0] for line in said] == ["Warning: observation"]
+
+
+@pytest.mark.parametrize("mirror", [True, False])
+def test_off_policy_statistics_are_those_of_the_newest_frames_and_reach_the_actors(mirror, device, capturing):
+    settings = {
+        "replay__mirror": mirror,
+        "env__frame_stack": 2,
+        "learner__batch_size": 64,
+        "replay__samples_per_insert": 32,
+    }
+    run = LocalRun(plan_for(env__factory=f"{__name__}:Gauge", device=device, **settings), capturing).run(6)
+    run.collect()
+    assert_same_state(*(state_of(each.policy.observations) for each in (run.collectors[0].inference, run.learner)))
+    (moments,) = run.learner.policy.observations.moments
+    assert moments.count == 64 * -(-run.learner.updates // 64) > 64
+    assert [moments.mean.mean().item(), moments.variance.mean().item()] == pytest.approx([1005, 26], abs=1.5)
+
+
+@pytest.mark.parametrize("preset", ["ppo", "ppo-mujoco", "dqn", "sac"])
+def test_a_round_of_chunks_has_the_same_steps_with_one_actor_as_with_many(preset):
+    def rows(cpus):
+        config = load_config(preset, {"env.id": "CartPole-v1" if preset == "dqn" else "Pendulum-v1"})
+        plan = plan_run(config, inspect_task(config), Resources(cpus, 0, 1e12))
+        return plan.config.actors.count, plan.learner.experience.sizes.rows
+
+    counts, sizes = zip(*map(rows, (2, 7, 16, 64)), strict=True)
+    assert counts[0] == 1 < counts[2]
+    assert sizes == pytest.approx([sizes[0]] * 4, rel=0.05)
+
+
+def test_environments_for_each_actor_replace_the_preset_s_total():
+    assert load_config("ppo", ["actors.envs=3"]).actors.total_envs is None
+    assert load_config("ppo", ["actors.envs=3", "actors.total_envs=9"]).actors.total_envs == 9

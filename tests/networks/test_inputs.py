@@ -1,0 +1,189 @@
+"""What observations are taken for, and the statistics that scale them."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces, wrappers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stampede.envs.dummy import random_observations
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
+from stampede.networks.encoders import Encoder
+from stampede.networks.fitting import fitted
+from stampede.networks.inputs import input_for
+from stampede.networks.normalizer import Moments, ObservationNormalizer, RewardNormalizer
+from stampede.service.dashboard.introduction import introduction
+from stampede.tensors import to_device
+from tests.harness import plan_for
+
+RGB = spaces.Box(0, 255, (96, 96, 3), np.uint8)
+SENSORS = spaces.Box(-np.inf, np.inf, (17,))
+CODES = spaces.Box(0, 255, (7, 7, 3), np.uint8)
+
+
+def spec_of(space, frames=1):
+    return Spec(space, spaces.Discrete(2), frames=frames)
+
+
+def wrapped(space, *wrap):
+    env = gym.Env()
+    env.observation_space, env.action_space = space, spaces.Discrete(2)
+    for each in wrap:
+        env = each(env)
+    return env.observation_space
+
+
+def stack(count):
+    return lambda env: wrappers.FrameStackObservation(env, count)
+
+
+def floats(env):
+    return wrappers.DtypeObservation(env, np.float32)
+
+
+def unit(env):
+    return wrappers.RescaleObservation(env, np.float32(0), np.float32(1))
+
+
+def grey_with_axis(env):
+    return wrappers.GrayscaleObservation(env, keep_dim=True)
+
+
+@pytest.mark.parametrize(
+    ("space", "wrap", "kind", "sides", "standardised"),
+    [
+        (RGB, [], "image", (96, 96), False),
+        (RGB, [stack(4)], "image", (96, 96), False),
+        (RGB, [wrappers.GrayscaleObservation, stack(4)], "image", (96, 96), False),
+        (RGB, [grey_with_axis, stack(8)], "image", (96, 96), False),
+        (spaces.Box(0, 255, (3, 64, 64), np.uint8), [stack(5)], "image", (64, 64), False),
+        (RGB, [floats], "image", (96, 96), False),
+        (RGB, [floats, unit], "image", (96, 96), False),
+        (RGB, [wrappers.NormalizeObservation], "grid", (96, 96), True),
+        (RGB, [wrappers.FlattenObservation], "vector", (), True),
+        (SENSORS, [stack(8)], "vector", (), True),
+        (SENSORS, [stack(32)], "vector", (), True),
+        (spaces.Box(-5, 5, (9,)), [unit, stack(30)], "vector", (), True),
+        (spaces.Box(-np.inf, np.inf, (64, 40)), [], "vector", (), True),
+        (spaces.Box(-np.inf, np.inf, (8, 9)), [stack(4)], "vector", (), True),
+        (spaces.Box(0, 255, (128,), np.uint8), [stack(8)], "vector", (), True),
+        (CODES, [], "vector", (), True),
+        (CODES, [stack(4)], "vector", (), True),
+        (spaces.Box(0, 255, (19, 19, 3), np.uint8), [], "grid", (19, 19), True),
+        (spaces.Box(0, 9, (40, 40), np.uint8), [], "grid", (40, 40), True),
+        (spaces.Box(0, 50, (64, 64)), [], "grid", (64, 64), True),
+        (spaces.Box(0, 1, (10, 10, 4), bool), [], "grid", (10, 10), False),
+        (spaces.MultiBinary(5), [], "vector", (), False),
+    ],
+)
+def test_what_gymnasium_s_wrappers_give_is_taken_for_what_it_is(space, wrap, kind, sides, standardised):
+    spec = spec_of(wrapped(space, *wrap))
+    how = input_for(spec.parts[0], ModelConfig())
+    assert (how.kind, how.sides, how.standardised) == (kind, sides, standardised)
+
+    normalizer, encoder = ObservationNormalizer(spec, True), Encoder(spec.parts, 1)
+    obs = to_device(random_observations(spec, 8), "cpu")
+    normalizer.add(obs, torch.ones(8, dtype=torch.bool))
+    assert 0.003 < encoder(normalizer(obs)).std() < 3
+
+
+def test_frames_that_a_wrapper_stacked_give_the_features_of_frames_that_we_stacked():
+    frame = spaces.Box(0, 255, (40, 40, 3), np.uint8)
+    ours, theirs = Encoder(spec_of(frame).parts, 4), Encoder(spec_of(wrapped(frame, stack(4))).parts, 1)
+    theirs.load_state_dict(ours.state_dict())
+    obs = {"observation": torch.randint(256, (2, 4, 40, 40, 3), dtype=torch.uint8)}
+    torch.testing.assert_close(theirs(obs), ours(obs))
+
+
+def test_a_grid_is_standardised_by_channel():
+    spec = spec_of(spaces.Box(0, 255, (20, 20, 2), np.uint8))
+    grids = {"observation": torch.stack([torch.randint(3, (50, 20, 20)), torch.randint(200, (50, 20, 20))], -1).byte()}
+    normalizer = ObservationNormalizer(spec, True)
+    normalizer.add(grids, torch.ones(50, dtype=torch.bool))
+    std, mean = torch.std_mean(normalizer(grids)["observation"], (0, 1, 2))
+    assert [*std.tolist(), *mean.tolist()] == pytest.approx([1, 1, 0, 0], abs=0.1)
+
+
+@pytest.mark.parametrize(("largest", "kind"), [(9, "grid"), (200, "image"), (0, "image")])
+def test_a_large_map_of_small_codes_is_told_from_a_picture_by_its_first_observation(largest, kind):
+    spec = spec_of(RGB)
+    assert input_for(spec.parts[0], fitted(ModelConfig(), spec, np.full(RGB.shape, largest))).kind == kind
+
+
+def test_the_user_s_choice_beats_the_guess_and_the_introduction_says_what_holds():
+    def lines(**settings):
+        plan = plan_for("ppo-cartpole", "Sampled", {"observations": "nested"}, **settings)
+        return dict(line.strip().split(": ", 1) for line in introduction(plan, 0, None) if line.startswith("  "))
+
+    guessed, chosen = lines(), lines(model__images="observation.eye", algorithm__normalize_observations=False)
+    assert len(guessed) == 5
+    assert guessed["observation.eye"].startswith(
+        "a grid of 9x9, standardised by channel. To change that: model.vectors="
+    )
+    assert chosen["observation.eye"].startswith("an image of 9x9, divided by 255")
+    assert guessed["observation.arm.0"].startswith("a vector of 2, standardised")
+    assert chosen["observation.arm.0"].startswith("a vector of 2, not scaled")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"vectors": ["observation.ey"]}, "Did you mean observation.eye"),
+        ({"images": ["observation.arm"]}, "needs two or three sides"),
+        ({"images": ["observation.eye"], "grids": ["observation.eye"]}, "more than once"),
+    ],
+)
+def test_a_choice_that_cannot_be_is_refused(settings, message):
+    with pytest.raises(BadInput, match=message):
+        fitted(ModelConfig(**settings), spec_of(spaces.Dict(eye=RGB, arm=SENSORS)), None)
+
+
+@pytest.mark.parametrize(("size", "hidden"), [(3, [64, 300]), (30, [128, 300]), (350, [256, 300])])
+def test_layers_widen_with_the_spaces(size, hidden):
+    model = fitted(ModelConfig(hidden=[64, 300], widen=True), spec_of(spaces.Box(0, 1, (size,))), None)
+    assert (model.hidden, model.widen) == (hidden, False)
+
+
+@given(st.integers(0, 3), st.sampled_from([1e9, -1e9, 1e30]), st.integers(0, 199))
+def test_one_outlier_leaves_the_statistics_sound_and_is_noticed(batch, value, row):
+    normalizer, samples = ObservationNormalizer(spec_of(SENSORS), True), 5 + 2 * torch.randn(4, 200, 17)
+    samples[batch, row, 3] = value
+    for each in samples:
+        normalizer.add({"observation": each}, torch.ones(200, dtype=torch.bool))
+    assert normalizer.moments[0].variance.sqrt().tolist() == pytest.approx([2] * 17, rel=0.25)
+    assert normalizer.farthest > 1e7
+    assert normalizer({"observation": samples})["observation"].abs().max() < 100
+
+
+def test_a_lasting_change_of_scale_is_followed():
+    normalizer = ObservationNormalizer(spec_of(SENSORS), True)
+    for scale in (1, 1000):
+        normalizer.add({"observation": scale * torch.randn(500, 17)}, torch.ones(500, dtype=torch.bool))
+    assert normalizer.moments[0].variance.sqrt().tolist() == pytest.approx([707] * 17, rel=0.15)
+
+
+def test_rare_large_values_keep_their_differences():
+    far = torch.tensor([20.0, 30.0])
+    assert (
+        ObservationNormalizer(spec_of(spaces.Box(0, 99, (2,))), True)({"observation": far})["observation"].diff() > 0.3
+    )
+    assert Moments(()).scale(far).tolist() == [20, 30]
+
+
+@pytest.mark.parametrize("size", [1e-7, 1, 1e7])
+def test_rewards_of_any_size_come_out_alike(size):
+    rewards, counted = torch.tensor([[3.0], [-4.0], [99.0]]), torch.tensor([[True], [True], [False]])
+    batch, _ = RewardNormalizer(True).normalize({"reward": size * rewards, "mask": counted})
+    torch.testing.assert_close(batch["reward"], rewards / 12.5**0.5)
+    returns = Moments(())
+    returns.add(size * rewards[:, 0], counted[:, 0])
+    torch.testing.assert_close(returns.scale(size * rewards), rewards / (3.5**2 + 0.05**2) ** 0.5)
+
+
+def test_a_rare_reward_comes_out_no_larger_than_ten():
+    rewards = torch.eye(1000)[:, :1]
+    assert RewardNormalizer(True).normalize({"reward": rewards, "mask": rewards >= 0})[0]["reward"].max() == 10
