@@ -119,9 +119,10 @@ class RewardNormalizer(nn.Module):
     def __init__(self, enabled: bool) -> None:
         super().__init__()
         self.enabled = enabled
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64), persistent=enabled)
-        self.square = nn.Buffer(torch.zeros((), dtype=torch.float64), persistent=enabled)
-        self.largest = nn.Buffer(torch.zeros((), dtype=torch.float64), persistent=enabled)
+        # Not scalars: torch.compile can take a float64 scalar for a Python number, and drop changes to it.
+        self.count = nn.Buffer(torch.zeros(1, dtype=torch.float64), persistent=enabled)
+        self.square = nn.Buffer(torch.zeros(1, dtype=torch.float64), persistent=enabled)
+        self.largest = nn.Buffer(torch.zeros(1, dtype=torch.float64), persistent=enabled)
 
     def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         """Counts a batch's rewards. Returns the batch with them divided, and the divisor as a metric."""
@@ -135,4 +136,4 @@ class RewardNormalizer(nn.Module):
         self.largest.copy_(torch.maximum(self.largest, size.amax()))
         scale = torch.maximum((self.square / self.count.clamp(min=1)).sqrt(), self.largest / _LARGEST_REWARD)
         scale = torch.where(scale > 0, scale, 1).float()
-        return batch | {"reward": batch["reward"] / scale}, {"reward_scale": scale}
+        return batch | {"reward": batch["reward"] / scale}, {"reward_scale": scale[0]}

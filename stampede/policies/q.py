@@ -61,7 +61,7 @@ class QNetwork(nn.Module):
 
     def quantiles(self, obs: Tensors, fractions: Tensor, bf16: bool = False) -> Tensor:
         """The return's quantiles at `fractions` [..., N], as [..., N, A]."""
-        assert self.quantile_layer
+        assert self.quantile_layer is not None
         return self._values(self.quantile_layer(self.torso(obs, None, bf16)[0], fractions, bf16), None)
 
     def _values(self, features: Tensor, agent: Tensor | None) -> Tensor:
