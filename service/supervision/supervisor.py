@@ -34,6 +34,7 @@ class Supervisor:
         self._finished: int | None = None  # the learner's incarnation, if it has spent its steps or updates
         self._final: Saved | None = None
         self._moved_at = 0.0
+        self._evaluated_updates: int | None = None  # of the weights that were evaluated last
         self._evaluation_steps = 0  # at which the next is due, with `eval.every_steps`
         self._noticed: set[tuple[str, int]] = set()
         self._due = dict.fromkeys(["log", "report", "checkpoint", "evaluation", "video"], 0.0)
@@ -119,7 +120,7 @@ class Supervisor:
             group.replay.expect(group.replay.process.call(ReplayServer.report), monitor.add_replay)
         self._hear_out()
         monitor.log(group.launcher.object_store_bytes())
-        if self._final and group.evaluator and self._limit != "run.target_return":
+        if self._final and group.evaluator and not self._is_evaluated(self._final):
             self._evaluate_final(group.evaluator, self._final)
         group.leaving = True
         for role in group.roles:
@@ -134,6 +135,11 @@ class Supervisor:
         deadline = group.now + _SECONDS_TO_CLOSE
         while group.now < deadline and any(role.ready and role.calls for role in group.roles):
             group.poll()
+
+    def _is_evaluated(self, final: Saved) -> bool:
+        if self._limit == "run.target_return":
+            return True
+        return self._evaluated_updates == final.counters.updates and self._config.eval.video_seconds is None
 
     def _evaluate_final(self, evaluator: WorkerHandle, final: Saved) -> None:
         scored: list[Evaluated] = []
@@ -182,6 +188,7 @@ class Supervisor:
             self._limit = "run.target_return"
 
     def _record(self, evaluated: Evaluated) -> None:
+        self._evaluated_updates = evaluated.weights.updates
         self._checkpoints.save_if_best(evaluated.weights, evaluated.score.return_mean)
         self._monitor.add_evaluation(evaluated)
 

@@ -184,3 +184,8 @@ def test_evaluations_can_follow_the_steps(run):
     run.run("ppo-cartpole", run__steps=1500, run__target_return=None, eval__every_steps=400)
     assert [steps // 400 for steps in run.column("eval/policy_steps")] == [1, 2, 3, 3]
     assert run.column("eval/policy_updates")[-1] == run.monitor.counters.updates
+
+
+def test_the_last_weights_are_not_evaluated_twice(run):
+    run.run("ppo-cartpole", run__steps=200, run__target_return=None, eval__every_steps=1)
+    assert run.column("eval/policy_updates").count(run.monitor.counters.updates) == 1
