@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups
 from stampede.envs.dummy import random_observations
-from stampede.policies.base import Decision, Policy
+from stampede.policies.base import EXPLORATION, Decision, Policy
 from stampede.policies.weights import Weights
 from stampede.tensors import Arrays, Tensors, start_to_host, to_device
 
@@ -26,6 +26,7 @@ class InferencePolicy(nn.Module):
         self.policy, self.explore = policy.eval().requires_grad_(False), explore
         self.rank = nn.Buffer(rank)
         self.memory = nn.Buffer(torch.zeros(*rank.shape, policy.memory_size))
+        self.exploration = nn.Buffer(torch.zeros(*rank.shape, policy.exploration_size))
         self.groups = nn.Buffer(torch.arange(len(rank))[:, None])
         self.to(device)
         self.version = -1
@@ -41,6 +42,8 @@ class InferencePolicy(nn.Module):
         group = obs["group"]  # a tensor, so that one graph serves every group
         memory = self.memory.index_select(0, group)[0] if self.policy.memory_size else None
         if self.explore:
+            if self.policy.exploration_size:
+                obs = obs | {EXPLORATION: self.exploration.index_select(0, group)[0]}
             decision = self.policy.explore(obs, memory, self.rank.index_select(0, group)[0])
         else:
             action, next_memory = self.policy.exploit(obs, memory)
@@ -49,6 +52,8 @@ class InferencePolicy(nn.Module):
         if memory is not None and decision.memory is not None:
             outputs["memory"] = memory  # the state before the step, to replay it from
             self.memory.index_copy_(0, group, decision.memory[None])
+        if decision.exploration is not None:
+            self.exploration.index_copy_(0, group, decision.exploration[None])
         return outputs | {REPORTED + name: value for name, value in decision.reported.items()}
 
     def act(self, obs: Arrays, group: int = 0) -> Callable[[], Arrays]:

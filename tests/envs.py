@@ -44,7 +44,8 @@ class Constant(gym.Env):
     observation_space = spaces.Box(0, 1, (1,))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, length=4, terminates=False):
+    def __init__(self, length=4, terminates=False, box=False):
+        self.action_space = spaces.Box(-1, 1, (1,)) if box else self.action_space
         self.length, self.terminates = length, terminates
 
     def reset(self, *, seed=None, options=None):

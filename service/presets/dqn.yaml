@@ -9,7 +9,7 @@ algorithm:
   n_step: 3
   huber: null
   target_every: 50
-  epsilon: {end: 0.05, steps: 20_000}
+  epsilon: {end: 0.05, steps: 30_000, longest_repeat: 100}
 optimizer:
   lr: 1e-3
   lr_end: 1e-4

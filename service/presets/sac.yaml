@@ -7,6 +7,7 @@ model:
 algorithm:
   name: sac
   n_step: 3
+  noise_steps: 32
   target_tau: 0.01
 optimizer:
   lr: 1e-3

@@ -35,6 +35,9 @@ class Config(AlgorithmConfig):
     target_tau: float = setting(0.005, "How far the target critics move with each update.", above=0, high=1)
     initial_alpha: float = setting(0.1, "The entropy's weight at the start.", above=0)
     target_entropy: float | None = setting(None, "`null` is minus half the number of action dimensions.")
+    noise_steps: int = setting(
+        1, "In some environments, exploration noise lasts about this many steps.", low=1, high=10_000
+    )
     critic_width: int = setting(1, "The critics' layers are this many times as wide as `model.hidden`.", low=1, high=16)
     layer_norm: bool = setting(True, "Normalise the critics' hidden layers, against diverging values.")
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
@@ -47,7 +50,7 @@ class Config(AlgorithmConfig):
             raise BadInput("SAC does not take a team of agents. Use PPO.")
         if model.memory != "none":
             raise BadInput("SAC does not take model.memory. For a short history, use env.frame_stack.")
-        policy = SquashedPolicy(spec, model, self.normalize_observations)
+        policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps)
         with torch.no_grad():  # it explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)
             policy.head.bias.zero_()

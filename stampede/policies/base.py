@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from stampede.envs.spec import Spec
 from stampede.tensors import Tensors
 
+EXPLORATION = "exploration"
+
 
 class Clock(nn.Module):
     """How far the run is. Schedules read it on the device, so a captured graph sees it move."""
@@ -31,6 +33,7 @@ class Decision(NamedTuple):
     stored: Tensors  # [B, ...], kept with the step: `action`, and what else the learner needs
     reported: Tensors  # [B], averaged into the run's metrics
     memory: Tensor | None
+    exploration: Tensor | None = None  # [B, exploration_size], for the next step
 
 
 class Policy(nn.Module, ABC):
@@ -45,6 +48,7 @@ class Policy(nn.Module, ABC):
         self.spec = spec
         self.clock = Clock()
         self.memory_size = 0
+        self.exploration_size = 0  # numbers that `explore` carries from step to step, in `obs[EXPLORATION]`
 
     @abstractmethod
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
@@ -60,6 +64,11 @@ class Policy(nn.Module, ABC):
 
     def calibrate(self, rows: Tensors) -> None:
         """Sees each piece of a dataset before training, to take statistics from it."""
+
+    def exploration(self, obs: Tensors) -> Tensor:
+        """What `explore` has carried to this step: zeros where an episode begins."""
+        carried = obs.get(EXPLORATION, self.clock.progress.new_zeros(1, self.exploration_size))
+        return torch.where(obs["step"][:, None] == 0, 0, carried)
 
     def blank_memory(self, count: int) -> Tensor | None:
         return self.clock.progress.new_zeros(count, self.memory_size) if self.memory_size else None

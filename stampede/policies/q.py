@@ -34,6 +34,9 @@ class EpsilonConfig:
     steps: int = setting(100_000, "Environment steps from start to end; 0 starts at the end.", low=0)
     base: float = setting(0.4, "The ladder's highest epsilon.", low=0, high=1)
     spread: float = setting(7.0, "The ladder's exponent.", low=0)
+    longest_repeat: int = setting(
+        1, "A random action is repeated for k steps or more with probability 1/k, up to this many.", low=1, high=10_000
+    )
 
     def unused_settings(self) -> Unused:
         names = ("end",) if self.kind == "ladder" else ("base", "spread")
@@ -92,15 +95,20 @@ class QPolicy(Policy):
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.network = QNetwork(spec, model, dueling, quantiles)
         self.memory_size = self.network.torso.memory_size
+        self.exploration_size = 2 * (epsilon.longest_repeat > 1)  # the action, and how often it is still to come
+        self._mean_repeat = sum(1 / steps for steps in range(1, epsilon.longest_repeat + 1))
 
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         q, memory = self.network(self.observations(obs), memory)
         best, greedy = only_legal(q, obs.get(MASK)).max(-1)
         chance = torch.rand(len(q), 1 + q.shape[-1], device=q.device)  # whether to explore, and what
         random = only_legal(chance[:, 1:], obs.get(MASK)).argmax(-1)
-        epsilon = self.epsilon(rank)
-        action = torch.where(chance[:, 0] < epsilon, random, greedy)
-        return Decision({"action": action}, {"epsilon": epsilon, "q": best}, memory)
+        epsilon, carried = self.epsilon(rank), None
+        explores = chance[:, 0] < epsilon
+        if self.exploration_size:
+            explores, random, carried = self._repeat(obs, chance[:, 0], epsilon, random)
+        action = torch.where(explores, random, greedy)
+        return Decision({"action": action}, {"epsilon": epsilon, "q": best}, memory, carried)
 
     def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         q, memory = self.network(self.observations(obs), memory)
@@ -120,6 +128,15 @@ class QPolicy(Policy):
             return end
         left = (1 - self.clock.env_steps / schedule.steps).clamp(min=0)
         return end + (schedule.start - end) * left
+
+    def _repeat(self, obs: Tensors, chance: Tensor, epsilon: Tensor, random: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Temporally extended exploration (Dabney et al. 2021). Repeats begin so rarely that epsilon stays their share."""
+        held, left = self.exploration(obs).long().unbind(-1)
+        goes_on = (left > 0) & obs[MASK].gather(-1, held[:, None])[:, 0] if MASK in obs else left > 0
+        begins = chance < epsilon / (epsilon + self._mean_repeat * (1 - epsilon))
+        length = (1 / torch.rand_like(chance)).clamp(max=self.schedule.longest_repeat).long()
+        action, left = torch.where(goes_on, held, random), torch.where(goes_on, left, begins * length) - 1
+        return goes_on | begins, action, torch.stack([action, left], -1).float()
 
 
 def only_legal(scores: Tensor, mask: Tensor | None) -> Tensor:

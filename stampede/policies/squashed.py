@@ -18,9 +18,13 @@ _EDGE = 1e-6  # a logged action on its bound is scored this far inside it
 
 
 class SquashedPolicy(Policy):
-    """Actions are stored flat, with the bounds at -1 and 1."""
+    """Actions are stored flat, with the bounds at -1 and 1.
 
-    def __init__(self, spec: Spec, model: ModelConfig, normalize: bool) -> None:
+    The noise of the run's environments lasts from 1 to about `noise_steps` steps. Each draw is still the policy's own,
+    and together they are close to pink noise (Eberhard et al. 2023).
+    """
+
+    def __init__(self, spec: Spec, model: ModelConfig, normalize: bool, noise_steps: int = 1) -> None:
         super().__init__(spec)
         assert isinstance(spec.actions, spaces.Box)
         self.model = model
@@ -30,6 +34,7 @@ class SquashedPolicy(Policy):
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.torso = Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.bounds.size)
+        self.noise_steps, self.exploration_size = noise_steps, self.bounds.size * (noise_steps > 1)
 
     def forward(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor]:
         """The Gaussian's mean and log standard deviation, [..., d] each."""
@@ -38,8 +43,13 @@ class SquashedPolicy(Policy):
 
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         mean, log_std = self(obs)
-        action, _ = draw(mean, log_std, torch.randn_like(mean))
-        return Decision({"action": action}, {"action_spread": (action - mean.tanh()).abs().mean(-1)}, None)
+        noise = torch.randn_like(mean)
+        if self.exploration_size:
+            kept = ((1 - self.noise_steps**-rank) * (obs["step"] > 0))[:, None]
+            noise = kept * self.exploration(obs) + (1 - kept.square()).sqrt() * noise
+        action, _ = draw(mean, log_std, noise)
+        spread = {"action_spread": (action - mean.tanh()).abs().mean(-1)}
+        return Decision({"action": action}, spread, None, noise if self.exploration_size else None)
 
     def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self(obs)[0].tanh(), None

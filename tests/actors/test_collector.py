@@ -185,3 +185,35 @@ def test_the_stepping_share_is_the_environments_part_of_a_chunk_s_time():
     ):
         collector.collect()
     assert collector.metrics()["stepping_share"] == 0.75
+
+
+def test_repeated_random_actions_keep_epsilon_as_their_share(device, capturing):
+    schedule = {"end": 0.3, "steps": 0, "longest_repeat": 20}
+    plan = plan_for(
+        env="Echo",
+        kwargs={"length": 999, "actions": 50},
+        device=device,
+        actors={"envs": 32, "chunk": 400},
+        algorithm__epsilon=schedule,
+    )
+    collector = collector_for(plan, capturing)
+    collector.inference.load(weights_for(plan, favourite=0))
+    action = collector.collect().rows["action"]
+    assert (action != 0).mean() == pytest.approx(0.3, abs=0.03)
+    assert (action[1:] == action[:-1])[action[:-1] != 0].mean() == pytest.approx(1 - 1 / 3.6, abs=0.03)
+
+
+def test_a_repeat_ends_with_its_episode():
+    plan = plan_for(
+        env="Echo", kwargs={"length": 1, "actions": 50}, actors__chunk=400, algorithm__epsilon__longest_repeat=99
+    )
+    first = collector_for(plan).collect().rows["action"][::2]
+    assert (first[1:] == first[:-1]).mean() < 0.05
+
+
+def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length(device, capturing):
+    actors = {"envs": 2, "chunk": 3000}
+    plan = plan_for("sac", "Constant", {"length": 9999, "box": True}, device, actors=actors, algorithm__noise_steps=10)
+    noise = np.arctanh(collector_for(plan, capturing).collect().rows["action"][..., 0])
+    assert noise.std(0).tolist() == pytest.approx([1, 1], abs=0.12)
+    assert (noise[1:] * noise[:-1]).mean(0) / noise.var(0) == pytest.approx([0, 0.9], abs=0.05)

@@ -103,9 +103,7 @@ def test_ppo_learns_to_hit_an_action_of_every_kind(actions, device, capturing):
 
 @pytest.mark.parametrize("where", ["observation", "info"])
 @pytest.mark.parametrize("memory", ["none", "gru"])
-@pytest.mark.parametrize(
-    ("preset", "multi"), [("dqn-cartpole", False), ("ppo-cartpole", False), ("ppo-cartpole", True)]
-)
+@pytest.mark.parametrize(("preset", "multi"), [("dqn", False), ("ppo-cartpole", False), ("ppo-cartpole", True)])
 def test_masks_hold_in_exploration_and_evaluation(preset, multi, memory, where, device, capturing):
     settings = {"model__memory": memory, "model__memory_size": 4, "algorithm__sequence": 2}
     plan = plan_for(preset, "Masked", {"where": where, "multi": multi}, device, **settings)
