@@ -29,8 +29,10 @@ class EvalConfig:
     """Evaluation, which runs beside training."""
 
     every_seconds: float = setting(10.0, "Time from the end of one evaluation to the next.", low=0)
-    every_steps: int | None = setting(None, "Instead: evaluate each time that the run passes so many steps.", low=1)
-    sample: bool = setting(False, "Draw actions as in training, instead of playing the best.")
+    every_steps: int | None = setting(
+        None, "Instead: evaluate at each multiple of so many steps, unless one is under way.", low=1
+    )
+    sample: bool = setting(False, "Draw actions as training does just then, instead of playing the best.")
     device: str = setting("auto", "Where the policy runs; `auto` follows the actors.", choices=DEVICES)
     episodes: int = setting(10, "Episodes in each evaluation.", low=1, high=1_000_000)
     envs: int = setting(10, "Episodes played side by side.", low=1, high=4096)

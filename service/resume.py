@@ -44,7 +44,12 @@ def as_stored(request: Request) -> Request:
     ):
         if was != now:
             raise refusal(key, was, now)
-    return dataclasses.replace(request, base=stored.base)
+    fitted = {"model.widen", "model.hidden"} if asked.model.widen else set()  # to the task, when the run began
+    fitted |= {"model.grids"} if set(asked.model.grids) <= set(before.model.grids) else set()
+    file, overrides = (
+        [entry for entry in layer if entry.key not in fitted] for layer in (request.file, request.overrides)
+    )
+    return Request(request.name, stored.base, file, overrides)
 
 
 def already_finished(folder: RunFolder, config: Config) -> Summary | None:

@@ -53,7 +53,8 @@ def evaluate(
         raise BadInput(f"A video is an MP4 file, so its name must end in .mp4, unlike {video}.")
     config, policy = open_policy(run, which)
     source = environment_of(config, policy)
-    wanted = config.eval.device == "cuda" or (config.eval.device == "auto" and is_large(policy, config.model))
+    named = config.actors.device if config.eval.device == "auto" else config.eval.device
+    wanted = is_large(policy, config.model) if named == "auto" else named == "cuda"
     device = "cuda" if wanted and torch.cuda.is_available() else "cpu"
     settings = dataclasses.replace(config.eval, episodes=episodes, device=device)
     with contextlib.closing(Evaluation(settings, source, policy)) as play:

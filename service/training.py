@@ -18,6 +18,7 @@ from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.files.folder import CONFIG, SUMMARY, RunFolder, Summary
 from stampede.service.files.identity import Identity
+from stampede.service.files.stored import stored_request
 from stampede.service.launchers.base import Backend
 from stampede.service.launchers.local import LocalBackend
 from stampede.service.plan import plan_run
@@ -45,7 +46,7 @@ def run_training(config: Config, resume: bool = False, given: Collection[str] = 
         if folder and folder.exists(CONFIG) and (resume or (config.run.resume and not folder.never_began)):
             stack.enter_context(folder.locked())
             identity = Identity.next_start(folder)
-            identity.check_config(config)
+            identity.check_config(config, stored_request(folder).config())
             if summary := already_finished(folder, config):
                 display.say(f"The run has already reached {summary.reason}. To go on, raise that or set it to null.")
                 return summary

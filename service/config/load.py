@@ -123,7 +123,7 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
     """Later layers win. One that names another environment drops what was said of the earlier one."""
     merged: list[Entry] = []
     for layer in layers:
-        if _environment(layer) not in (None, _environment(merged)):
+        if _environment(merged) and _environment(layer) not in (None, _environment(merged)):
             merged = [entry for entry in merged if not entry.key.startswith(_OF_ENVIRONMENT)]
         overruled = {_OVERRULES.get(entry.key) for entry in layer}
         merged = [entry for entry in merged if entry.key not in overruled]

@@ -5,12 +5,15 @@ from collections.abc import Callable
 
 from stampede.actors.evaluation import Score
 from stampede.actors.report import Effort
+from stampede.envs.vector import Episode
 from stampede.learner.statistics import OUTLIER
 from stampede.learner.worker import Progress
 from stampede.service.dashboard.bottleneck import Waits, name_bottleneck
 from stampede.service.plan import Plan
 
 _SECONDS_TO_JUDGE = 20  # over which the bottleneck is named
+_FEWEST_EPISODES = 20
+_REWARD_JUMP = 1e5
 
 
 class Diagnostics:
@@ -18,6 +21,7 @@ class Diagnostics:
         self._plan, self._say = plan, say
         self._waits, self._believable_q = Waits(), _believable_q(plan)
         self._told: set[str] = set()
+        self._episodes, self._largest_score = 0, 0.0
         self.bottleneck: str | None = None
 
     def add_effort(self, role: str, effort: Effort) -> None:
@@ -46,6 +50,17 @@ class Diagnostics:
                 f"Warning: Q on the data is {q:,.0f} at update {counters.updates:,}, far beyond any return that "
                 "its rewards allow. The values are diverging: expect later policies to be worse than the best one.",
             )
+
+    def check_episodes(self, episodes: list[Episode]) -> None:
+        for episode in episodes:
+            if self._episodes >= _FEWEST_EPISODES and abs(episode.score) > _REWARD_JUMP * self._largest_score > 0:
+                self._say_once(
+                    "reward",
+                    f"Warning: an episode has scored {episode.score:.3g}, where none before was beyond "
+                    f"{self._largest_score:.3g}. Beside such a reward, the others are too small to learn from. Check "
+                    "the environment for a placeholder or an overflow, or set env.clip_reward=true.",
+                )
+            self._episodes, self._largest_score = self._episodes + 1, max(self._largest_score, abs(episode.score))
 
     def check_evaluation(self, score: Score) -> None:
         if score.cut_episodes:

@@ -41,7 +41,7 @@ def _inputs(plan: Plan) -> Iterator[str]:
     for part in plan.spec.parts:
         how = input_for(part, model)
         if part.key in standardised:
-            scaling = "standardised by channel" if how.sides else "standardised"
+            scaling = "standardised by channel" if how.by_channel else "standardised"
         else:
             scaling = "not scaled" if how.scale == 1 or model.encoder else f"divided by {1 / how.scale:g}"
         if model.encoder:

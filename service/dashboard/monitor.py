@@ -70,6 +70,7 @@ class Monitor:
 
     def add_actor(self, report: Report) -> None:
         self._add("actors", report)
+        self._diagnostics.check_episodes(report.episodes)
 
     def add_replay(self, report: Report) -> None:
         self._add("replay", report)

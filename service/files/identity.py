@@ -50,10 +50,12 @@ class Identity:
     def write(self, folder: RunFolder) -> None:
         folder.write_json(_FILE, {"format": FORMAT} | dataclasses.asdict(self))
 
-    def check_config(self, config: Config) -> None:
+    def check_config(self, config: Config, stored: Config) -> None:
+        """Settings that are newer than the run are as in its `stored` config."""
+        fixed = _fixed(stored) | self.fixed
         for key, value in _fixed(config).items():
-            if self.fixed.get(key, value) != value:
-                raise refusal(key, self.fixed[key], value)
+            if fixed.get(key, value) != value:
+                raise refusal(key, fixed[key], value)
 
     def check_data(self, task: Task) -> None:
         if _checksum(task) != self.dataset_crc32:

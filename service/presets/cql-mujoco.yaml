@@ -8,7 +8,6 @@ model:
 algorithm:
   name: cql
   penalty: 10
-  normalize_rewards: false # the penalty is tuned to this task's units
   layer_norm: true # without it, values diverge on narrow data
   policy_lr: 1e-4
 optimizer:

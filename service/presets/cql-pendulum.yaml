@@ -8,7 +8,6 @@ model:
 algorithm:
   name: cql
   penalty: 10
-  normalize_rewards: false # the penalty is tuned to this task's units
   cloning_updates: 2000
   policy_lr: 1e-3
   target_tau: 0.02

@@ -61,7 +61,9 @@ class Config(AlgorithmConfig):
     backup_entropy: bool = setting(False, "Box: count the entropy bonus in the critics' targets.")
     layer_norm: bool = setting(False, "Box: normalise the critics' hidden layers, against diverging values.")
     normalize_observations: bool = setting(True, "Standardise vectors and grids by the dataset's statistics.")
-    normalize_rewards: bool = setting(True, "Divide rewards by their running root mean square.")
+    normalize_rewards: bool = setting(
+        False, "Divide rewards by their running root mean square; `penalty` is in those units."
+    )
 
     def policy(self, spec: Spec, model: ModelConfig) -> Policy:
         if spec.team:

@@ -36,7 +36,7 @@ class Config(AlgorithmConfig):
     dueling: bool = setting(True, "Separate value and advantage outputs.")
     huber: float | None = setting(1.0, "Errors beyond this count linearly; `null` squares all.", above=0)
     normalize_observations: bool | None = setting(
-        None, "Standardise vectors and grids by running statistics; `null` does unless there is a `model.encoder`."
+        None, "Standardise vectors and grids by running statistics; `null` does unless your own code gets them."
     )
     normalize_rewards: bool = setting(True, "Divide rewards by their running root mean square.")
     rescale_values: bool = setting(False, "Learn squashed values, for returns that differ widely in size.")
@@ -59,7 +59,11 @@ class Config(AlgorithmConfig):
             )
         if self.quantiles and (not model.hidden or model.copies(spec) > 1):
             raise BadInput("algorithm.quantiles needs a layer in model.hidden, and one network for all agents.")
-        normalize = not model.encoder if self.normalize_observations is None else self.normalize_observations
+        normalize = self.normalize_observations
+        if normalize is None:  # an encoder or an update of the user's own was written for raw observations
+            normalize = not model.encoder and type(self).build is Config.build and model.input_version > 1
+        elif normalize and model.input_version == 1:
+            raise BadInput("DQN standardises observations only with model.input_version=2.")
         return QPolicy(spec, model, self.dueling, self.epsilon, normalize, self.quantiles)
 
     def experience(self, model: ModelConfig) -> Slices:
@@ -93,7 +97,7 @@ class DQN(nn.Module):
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(policy.network, self.optimizer, config.target_every, config.target_tau, tools.speedups)
         self.rewards = RewardNormalizer(config.normalize_rewards).to(policy.clock.progress.device)
-        self._normalize, self._loss = tools.speedups.compile(self.rewards.normalize), tools.speedups.compile(self.loss)
+        self._normalize, self._loss = tools.speedups.compile(self.normalize), tools.speedups.compile(self.loss)
 
     def update(self, batch: Tensors) -> Update:
         batch, scale = self._normalize(batch)
@@ -101,6 +105,9 @@ class DQN(nn.Module):
         finite, grad_norm, lr = self.optimizer.step(loss)
         self.target.follow(finite)
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+
+    def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
+        return self.rewards.normalize(self.policy.observations(batch))
 
     def draw_fractions(self, weight: Tensor) -> Tensors:
         """Which quantiles are learnt, and which are the targets: [B, 2, N]."""
@@ -110,7 +117,7 @@ class DQN(nn.Module):
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
         """The loss, each slice's error, and metrics. K steps of each slice are learnt from: 1 without memory."""
         config, recurrent = self.config, self.policy.memory_size > 0
-        batch, start = self.policy.observations(batch), config.burn_in if recurrent else 0
+        start = config.burn_in if recurrent else 0
         action, reward, terminated, mask = (batch[key][:, start:] for key in ("action", "reward", "terminated", "mask"))
         returns, discount, steps = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
         action, mask = action[:, : steps.shape[1]], mask[:, : steps.shape[1]]  # [B, K]

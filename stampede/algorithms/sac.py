@@ -50,6 +50,8 @@ class Config(AlgorithmConfig):
             raise BadInput("SAC does not take a team of agents. Use PPO.")
         if model.memory != "none":
             raise BadInput("SAC does not take model.memory. For a short history, use env.frame_stack.")
+        if model.input_version == 1:
+            raise BadInput("SAC needs model.input_version=2.")
         policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps)
         with torch.no_grad():  # it explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)

@@ -73,7 +73,7 @@ def describe(registered: EnvSpec, kwargs: Mapping[str, Any], preprocessed: bool)
         return
     size = f"{settings.get('img_height', 84)}x{settings.get('img_width', 84)}"
     colour = "grey" if settings.get("grayscale", True) else "colour"
-    yield f"Atari: {size} {colour} frames, {settings.get('frameskip', 4)} emulator frames a step, {sticky}."
+    yield f"Atari: {size} {colour} frames, {kwargs.get('frameskip', 4)} emulator frames a step, {sticky}."
     for name in filter(kwargs.get, _ABOUT_LIVES):
         yield (
             f"Warning: env.kwargs.{name} {_ABOUT_LIVES[name]} at each lost life, so returns are not game scores. "

@@ -20,7 +20,7 @@ class ModelConfig:
     encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
     vectors: list[str] = setting([], "Observation parts to flatten and standardise, whatever their shape.")
     images: list[str] = setting([], "Parts for convolutions, divided by their upper bound.")
-    grids: list[str] = setting([], "Parts for convolutions, with each channel standardised.")
+    grids: list[str] = setting([], "Parts for convolutions, standardised.")
     image_encoder: str = setting("nature", "For parts of 36 pixels a side or more.", choices=("nature", "impala"))
     impala_width: int = setting(2, "Multiplies the Impala ResNet's 16, 32 and 32 channels.", low=1, high=16)
     memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))

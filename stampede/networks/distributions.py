@@ -98,13 +98,14 @@ class Categorical(Distribution):
 class Bounds(nn.Module):
     """Maps [-1, 1] onto each element of a Box that has both bounds; the others keep their own scale."""
 
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, space: spaces.Box, input_version: int = 2) -> None:
         super().__init__()
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         kind = np.dtype(space.dtype)
         self.whole = kind.kind != "f"
-        # Gymnasium stores an infinite bound of whole numbers as the type's last value. A byte's is a real bound.
-        widest = np.iinfo(kind.name).max if self.whole and kind.itemsize > 1 else _UNBOUNDED
+        # Gymnasium stores an infinite bound of whole numbers as the type's last value. Short types may mean theirs.
+        open_ended = self.whole and kind.itemsize > 2 and input_version > 1
+        widest = np.iinfo(kind.name).max if open_ended else _UNBOUNDED
         bounded = (low > -widest) & (high < widest)
         self.shape, self.size, self.finite = space.shape, len(low), bool(bounded.all())
         if self.whole:
@@ -125,9 +126,9 @@ class Bounds(nn.Module):
 
 
 class _Continuous(Distribution):
-    def __init__(self, space: spaces.Box, needs_bounds: bool) -> None:
+    def __init__(self, space: spaces.Box, needs_bounds: bool, input_version: int = 2) -> None:
         super().__init__()
-        self.bounds = Bounds(space)
+        self.bounds = Bounds(space, input_version)
         self.size = self.bounds.size
         if needs_bounds and not self.bounds.finite:
             raise BadInput(f"tanh_normal and beta need finite action bounds, not {space}. Use normal.")
@@ -145,8 +146,10 @@ class _Continuous(Distribution):
 class Normal(_Continuous):
     """Independent Gaussians, whose spread is learnt but does not depend on the observation."""
 
-    def __init__(self, space: spaces.Box, std: float, copies: int, needs_bounds: bool = False) -> None:
-        super().__init__(space, needs_bounds)
+    def __init__(
+        self, space: spaces.Box, std: float, copies: int, needs_bounds: bool = False, input_version: int = 2
+    ) -> None:
+        super().__init__(space, needs_bounds, input_version)
         self.width, self.copies = self.size, copies
         self.log_std = nn.Parameter(torch.full((copies * self.size,), math.log(std)))
 
@@ -172,8 +175,8 @@ class Normal(_Continuous):
 class TanhNormal(Normal):
     """tanh of a Gaussian. The action is kept from before the tanh, so its log-prob is finite even at +-1."""
 
-    def __init__(self, space: spaces.Box, std: float, copies: int) -> None:
-        super().__init__(space, std, copies, needs_bounds=True)
+    def __init__(self, space: spaces.Box, std: float, copies: int, input_version: int = 2) -> None:
+        super().__init__(space, std, copies, True, input_version)
 
     def log_prob(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> Tensor:
         return super().log_prob(outputs, mask, action) - log_tanh_slope(action)
@@ -189,8 +192,8 @@ class TanhNormal(Normal):
 class Beta(_Continuous):
     """Independent Betas on [0, 1] with both concentrations above 1 (Chou et al. 2017)."""
 
-    def __init__(self, space: spaces.Box) -> None:
-        super().__init__(space, needs_bounds=True)
+    def __init__(self, space: spaces.Box, input_version: int = 2) -> None:
+        super().__init__(space, True, input_version)
         self.width = 2 * self.size
 
     def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
@@ -218,12 +221,12 @@ class Beta(_Continuous):
         return (1 + functional.softplus(outputs)).chunk(2, -1)
 
 
-def distribution_for(space: Space, kind: str, std: float, copies: int = 1) -> Distribution:
+def distribution_for(space: Space, kind: str, std: float, copies: int = 1, input_version: int = 2) -> Distribution:
     if not isinstance(space, spaces.Box):
         return Categorical(space)
     if kind == "beta":
-        return Beta(space)
-    return (TanhNormal if kind == "tanh_normal" else Normal)(space, std, copies)
+        return Beta(space, input_version)
+    return (TanhNormal if kind == "tanh_normal" else Normal)(space, std, copies, input_version=input_version)
 
 
 def gaussian_log_prob(distance: Tensor, log_std: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from stampede.envs.spec import Part
 from stampede.networks.config import ModelConfig
 
 SMALLEST_PICTURE = 36  # pixels a side, which the Nature CNN needs
-_SMALLEST_GRID = 5  # cells a side, of an array that has channels and one range for all its cells
+_SMALLEST_GRID = 5  # cells a side, of an array that has channels and one small range for all its cells
 _SMALLEST_FIELD = 16  # of any other array; below it, rows by features are likelier than a picture
 _FEWEST_CELLS = 64  # on fewer, dense layers learn as well as convolutions, and many times faster
 _MOST_CHANNELS = 16
@@ -25,10 +25,11 @@ class Input:
     """`categories` are one-hot, a `vector` is flattened, and an `image` or a `grid` goes through convolutions."""
 
     kind: str
-    standardised: bool = False  # if the algorithm keeps statistics; a grid by channel
+    standardised: bool = False  # if the algorithm keeps statistics
     scale: float = 1.0  # where it is not
     channel_axes: tuple[int, ...] = ()
     sides: tuple[int, ...] = ()  # the lengths of the other axes
+    by_channel: bool = False  # whether cells share their statistics; those of floats may be in different units
 
 
 def input_for(part: Part, model: ModelConfig) -> Input:
@@ -45,7 +46,11 @@ def input_for(part: Part, model: ModelConfig) -> Input:
         return Input(kind, False, 1 / max(high, 1.0) if math.isfinite(high) else 1.0, axes, sides)
     flags = part.dtype.kind != "f" and low >= 0 and high <= 1
     scale = _byte_scale(part) if part.dtype == np.uint8 else 1.0
-    return Input(kind, not flags, scale, axes, sides) if kind == "grid" else Input(kind, not flags, scale)
+    return (
+        Input(kind, not flags, scale, axes, sides, part.dtype.kind != "f")
+        if kind == "grid"
+        else Input(kind, not flags, scale)
+    )
 
 
 def chosen_kinds(model: ModelConfig) -> dict[str, str]:
@@ -79,7 +84,8 @@ def _guess(part: Part, sides: tuple[int, ...]) -> str:
         return "vector"
     low, high = _range(part)
     space = part.space
-    one_range = math.isfinite(high - low) and not (isinstance(space, spaces.Box) and np.ptp(space.high.astype(float)))
+    same = not isinstance(space, spaces.Box) or ((space.low == low).all() and (space.high == high).all())
+    one_range = same and high - low <= 255
     if one_range and min(sides) >= SMALLEST_PICTURE and (low, high) in ((0, 255), (0, 1), (-1, 1)):
         return "image"
     if len(part.shape) > 2:

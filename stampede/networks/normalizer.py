@@ -15,7 +15,8 @@ _LINEAR = 5.0  # beyond it, a standardised value grows only by its logarithm
 _CLIP = 10.0  # the first input version clips there instead
 _ORDINARY = 10.0  # a sample this near the mean is no outlier
 _TAIL = 0.01  # nor is one near the range of its batch without this share at either end
-_CELLS = 16  # of a grid, that count toward its channels' statistics
+_CELLS = 16  # of each grid, that count toward its channels' statistics
+_PRIME = 1_000_003  # as a stride, it reaches all cells evenly
 _LARGEST_REWARD = 10.0
 
 
@@ -75,7 +76,9 @@ class ObservationNormalizer(nn.Module):
         ]
         self.keys, self.clips = [part.key for part, _ in self.parts], model.input_version == 1
         self.moments = nn.ModuleList(
-            Moments(tuple(n if axis in how.channel_axes or not how.sides else 1 for axis, n in enumerate(part.shape)))
+            Moments(
+                tuple(n if axis in how.channel_axes or not how.by_channel else 1 for axis, n in enumerate(part.shape))
+            )
             for part, how in self.parts
         )
         self.farthest = nn.Buffer(torch.zeros(len(self.parts)), persistent=False)
@@ -90,10 +93,11 @@ class ObservationNormalizer(nn.Module):
         for index, (part, how) in enumerate(self.parts):
             moments: Any = self.moments[index]
             samples, weight = frames[part.key].flatten(0, counted.ndim - 1).float(), counted.flatten()
-            if how.sides:
+            if how.by_channel:
                 axes = [1 + axis for axis in how.channel_axes]
                 cells = samples.movedim(axes, list(range(-len(axes), 0))).flatten(1, len(how.sides))
-                cells = cells[:, :: (cells.shape[1] // _CELLS) | 1]
+                place = torch.arange(len(cells) * _CELLS, device=cells.device).view(-1, _CELLS)
+                cells = cells[place // _CELLS, place * _PRIME % cells.shape[1]]
                 samples, weight = (
                     cells.reshape(-1, *moments.mean.shape),
                     weight[:, None].expand(cells.shape[:2]).flatten(),

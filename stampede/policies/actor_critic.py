@@ -27,7 +27,7 @@ class ActorCritic(Policy):
         central, copies = bool(spec.state_parts), model.copies(spec)
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.returns = Moments(())  # of discounted returns, by whose spread the learner divides rewards
-        self.distribution = distribution_for(spec.actions, model.distribution, std, copies)
+        self.distribution = distribution_for(spec.actions, model.distribution, std, copies, model.input_version)
         self.torso = torso_for(spec, model)
         for_critic = dataclasses.replace(model, memory="none") if central else model
         self.critic_torso = None if shared else torso_for(spec, for_critic, central)

@@ -28,7 +28,7 @@ class SquashedPolicy(Policy):
         super().__init__(spec)
         assert isinstance(spec.actions, spaces.Box)
         self.model = model
-        self.bounds = Bounds(spec.actions)
+        self.bounds = Bounds(spec.actions, model.input_version)
         if not self.bounds.finite:
             raise BadInput(f"SAC and CQL need finite action bounds, but the action space is {spec.actions}. Use PPO.")
         self.observations = ObservationNormalizer(spec, normalize, model)

@@ -55,7 +55,6 @@ def test_loss_and_gradients_match_torchrl(double):
 
     run = LocalRun(plan_for(algorithm__double=double, learner__batch_size=256, replay__samples_per_insert=16)).run(6)
     dqn, batch = run.learner.algorithm, run.learner.iterator.draw()
-    standardised = dqn.policy.observations(batch)["observation"]
     batch["weight"] = torch.ones(256)
 
     class Values(nn.Module):
@@ -74,12 +73,12 @@ def test_loss_and_gradients_match_torchrl(double):
         theirs.target_value_network_params["module", "0", "module", "network", *name.split(".")].data.copy_(value)
     terminated = batch["terminated"].any(1, keepdim=True)
     after = {
-        "observation": standardised[:, 1],
+        "observation": batch["observation"][:, 1],
         "reward": (batch["reward"] * batch["mask"] * 0.99 ** torch.arange(dqn.config.n_step)).sum(1, keepdim=True),
         "terminated": terminated,
         "done": terminated,
     }
-    data = {"observation": standardised[:, 0], "action": batch["action"][:, 0], "next": after}
+    data = {"observation": batch["observation"][:, 0], "action": batch["action"][:, 0], "next": after}
     expected = theirs(TensorDict(data | {"steps_to_next_obs": batch["mask"].sum(1, keepdim=True)}, [256]))["loss"]
 
     loss, parameters = dqn.loss(batch)[0], list(dqn.policy.parameters())
@@ -115,6 +114,7 @@ def test_values_bootstrap_through_time_limits_but_not_through_terminations(termi
 def test_recurrent_errors_match_a_step_by_step_replay_of_each_episode(memory, burn_in):
     """The weights never change, so stored state plus burn-in must equal playing from the episode's start."""
     settings = {"algorithm__burn_in": burn_in, "algorithm__sequence": 4, "algorithm__rescale_values": False}
+    settings["algorithm__normalize_observations"] = False
     plan = plan_for("r2d2-memory", "Echo", {"length": 9, "ending": "truncated"}, model__memory=memory, **settings)
     run = LocalRun(plan)
     run.collectors[0].inference.load(run.weights)
@@ -125,9 +125,7 @@ def test_recurrent_errors_match_a_step_by_step_replay_of_each_episode(memory, bu
 
     q, state = [], dqn.policy.blank_memory(4)
     for t in range(32):
-        values, state = dqn.policy.network(
-            dqn.policy.observations({key: rows[key][t] for key in ("observation", "step")}), state
-        )
+        values, state = dqn.policy.network({key: rows[key][t] for key in ("observation", "step")}, state)
         q.append(values.detach())
 
     def expected(anchor):

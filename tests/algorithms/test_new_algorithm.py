@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 
+from stampede.algorithms import dqn
 from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
 from stampede.service.api import evaluate
 from tests.end_to_end.commands import ROOT
 from tests.harness import LocalRun, plan_for, saved_run
@@ -36,3 +38,15 @@ def test_its_saved_run_opens_and_keeps_to_masks(tmp_path):
 def test_its_settings_are_checked():
     with pytest.raises(BadInput, match=r"algorithm\.bonus"):
         plan_for("munchausen.yaml", algorithm__bonus=2)
+
+
+def test_an_update_that_extends_dqn_gets_observations_as_its_actors_do():
+    class Own(dqn.Config):
+        def build(self, policy, tools):
+            return dqn.DQN(self, policy, tools)
+
+    spec, model = plan_for().spec, ModelConfig()
+    assert (dqn.Config().policy(spec, model).observations.keys, Own().policy(spec, model).observations.keys) == (
+        ["observation"],
+        [],
+    )

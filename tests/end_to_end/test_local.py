@@ -111,7 +111,7 @@ def test_every_actor_gets_its_turns_when_the_learner_is_the_slower(commands):
 
 
 def test_a_restarted_job_keeps_its_own_settings_when_the_preset_has_been_retuned(tmp_path, monkeypatch):
-    settings = BRIEF | {"run.dir": tmp_path / "run", "run.resume": True}
+    settings = BRIEF | {"run.dir": tmp_path / "run", "run.resume": True, "model.hidden": [2], "model.widen": True}
     stampede.train("ppo-cartpole", settings)
     retuned = yaml.safe_load(load.presets()["ppo-cartpole"].read_text()) | {"model": {}, "optimizer": {"lr": 1}}
     (tmp_path / "ppo-cartpole.yaml").write_text(yaml.dump(retuned))

@@ -183,7 +183,7 @@ def test_served_batches_each_get_an_update_and_return_their_own_errors(device, c
     run.learner.learn(message)
     feedback = run.learner.iterator.feedback()
     batch = {key: torch.tensor(value, device=device).flatten(0, 1) for key, value in message.batches.items()}
-    errors = run.learner.algorithm.loss(batch | {"weight": batch["priority"]})[1]
+    errors = run.learner.algorithm.update(batch | {"weight": batch["priority"]}).errors
     assert message.updates > 5
     assert feedback["id"].tolist() == batch["id"].tolist()
     assert feedback["error"].tolist() == pytest.approx(errors.tolist(), abs=1e-4)

@@ -76,7 +76,7 @@ def test_infinite_bounds_are_refused_where_they_make_no_sense(kind):
         distribution_for(SPACES["unbounded"], kind, std=1)
 
 
-@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.int64, np.uint32])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint32])
 def test_whole_number_actions_stay_in_their_space_and_start_near_their_one_bound(dtype):
     largest = np.iinfo(dtype).max
     space = spaces.Box(np.array([3, 0], dtype), np.array([largest, min(largest - 1, 2**31 - 2)], dtype), dtype=dtype)
@@ -84,3 +84,10 @@ def test_whole_number_actions_stay_in_their_space_and_start_near_their_one_bound
     commands = own.command(torch.tensor([[-1e30, -1e30], [1e30, 1e30], [0, 0], [2, 0]])).numpy().astype(dtype)
     assert all(space.contains(command) for command in commands)
     assert commands[2:, 0].tolist() == [3, 5]
+
+
+@pytest.mark.parametrize(("dtype", "input_version"), [(np.uint16, 2), (np.int32, 1)])
+def test_the_whole_range_of_a_short_type_or_of_a_stored_run_is_a_range(dtype, input_version):
+    largest = np.iinfo(dtype).max
+    own = distribution_for(spaces.Box(0, largest, (1,), dtype), "tanh_normal", 1, input_version=input_version)
+    assert own.command(torch.tensor([[0.0], [99.0]])).flatten().tolist() == [round(largest / 2), largest]

@@ -71,6 +71,8 @@ def grey_with_axis(env):
         (spaces.Box(-np.inf, np.inf, (64, 40)), [], "vector", (), True),
         (spaces.Box(-np.inf, np.inf, (8, 9)), [stack(4)], "vector", (), True),
         (spaces.Box(0, 255, (128,), np.uint8), [stack(8)], "vector", (), True),
+        (spaces.Box(0, 1e6, (30, 20)), [], "vector", (), True),
+        (spaces.Box(-1e5, 1e5, (10, 8)), [stack(4)], "vector", (), True),
         (CODES, [], "vector", (), True),
         (CODES, [stack(4)], "vector", (), True),
         (spaces.Box(0, 255, (19, 19, 3), np.uint8), [], "grid", (19, 19), True),
@@ -99,7 +101,23 @@ def test_frames_that_a_wrapper_stacked_give_the_features_of_frames_that_we_stack
     torch.testing.assert_close(theirs(obs), ours(obs))
 
 
-def test_a_grid_is_standardised_by_channel():
+def test_a_square_table_of_floats_has_each_feature_standardised():
+    normalizer = ObservationNormalizer(spec_of(spaces.Box(-np.inf, np.inf, (20, 20))), True)
+    tables = {"observation": torch.randn(200, 20, 20) * torch.logspace(-2, 5, 20)}
+    normalizer.add(tables, torch.ones(200, dtype=torch.bool))
+    assert normalizer(tables)["observation"].std((0, 1)).tolist() == pytest.approx([1] * 20, abs=0.1)
+
+
+@pytest.mark.parametrize("side", [15, 16, 17])
+def test_every_cell_of_a_map_counts_toward_its_statistics(side):
+    maps = torch.zeros(300, side, side, 1, dtype=torch.uint8)
+    maps[:, 1:-1, 1:-1] = 8
+    normalizer = ObservationNormalizer(spec_of(spaces.Box(0, 255, (side, side, 1), np.uint8)), True)
+    normalizer.add({"observation": maps}, torch.ones(300, dtype=torch.bool))
+    assert normalizer.moments[0].mean.item() == pytest.approx(maps.float().mean().item(), rel=0.02)
+
+
+def test_a_grid_of_bytes_is_standardised_by_channel():
     spec = spec_of(spaces.Box(0, 255, (20, 20, 2), np.uint8))
     grids = {"observation": torch.stack([torch.randint(3, (50, 20, 20)), torch.randint(200, (50, 20, 20))], -1).byte()}
     normalizer = ObservationNormalizer(spec, True)

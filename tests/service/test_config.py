@@ -173,3 +173,8 @@ def test_a_slip_in_a_file_is_explained(tmp_path, content, message):
     (tmp_path / "slip.yaml").write_text(content, encoding="utf-8")
     with pytest.raises(BadInput, match=message):
         load_config(tmp_path / "slip.yaml")
+
+
+def test_a_file_s_settings_hold_for_the_environment_that_is_first_named_after_it(load):
+    config = load("base: ppo\nenv: {kwargs: {g: 3}}\nrun: {target_return: -200}", "env.id=Pendulum-v1")
+    assert (config.env.kwargs, config.run.target_return) == ({"g": 3}, -200)
