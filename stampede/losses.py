@@ -70,7 +70,7 @@ def munchausen_bonus(values: Tensor, action: Tensor, mask: Tensor | None, temper
 
 
 def scaled_log_policy(values: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
-    """temperature * log softmax(values / temperature) over the allowed actions; very low, but finite, for the others."""
+    """temperature * log softmax(values / temperature) over allowed actions; very low, but finite, for others."""
     values = values if mask is None else torch.where(mask, values, -1e9)
     return temperature * (values / temperature).log_softmax(-1)
 
@@ -139,7 +139,7 @@ def conservative_gap(values: Tensor, data_value: Tensor, temperature: float = 1.
 def soft_target(
     batch: Mapping[str, Tensor], next_q: Tensor, entropy_bonus: Tensor | float, gamma: float, n: int
 ) -> Tensor:
-    """What twin critics learn (Haarnoja et al. 2018): n rewards, and then the lesser of `next_q` [2, B] with a bonus."""
+    """What twin critics learn (Haarnoja et al. 2018): n rewards, then the lesser of `next_q` [2, B] with a bonus."""
     returns, discount, _ = n_step_returns(batch["reward"], batch["terminated"], batch["mask"], gamma, n)
     return returns[:, 0] + discount[:, 0] * (next_q.amin(0) + entropy_bonus)
 

@@ -31,7 +31,7 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
         yield f"Actors ({config.actors.device}): {config.actors.count}, with {config.actors.envs} environments each."
         total = config.actors.count * config.actors.envs
         if config.actors.total_envs not in (None, total):
-            yield f"That is {total} in all, since they cannot share out actors.total_envs={config.actors.total_envs} evenly."
+            yield f"That is {total} in all, the nearest to actors.total_envs={config.actors.total_envs}."
 
 
 def _inputs(plan: Plan) -> Iterator[str]:

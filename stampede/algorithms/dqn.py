@@ -55,7 +55,7 @@ class Config(AlgorithmConfig):
     def policy(self, spec: Spec, model: ModelConfig) -> Policy:
         if (self.quantiles or self.munchausen is not None) and (model.memory != "none" or self.rescale_values):
             raise BadInput(
-                "algorithm.quantiles and algorithm.munchausen go with neither model.memory nor algorithm.rescale_values."
+                "algorithm.quantiles and algorithm.munchausen do not go with model.memory or rescale_values."
             )
         if self.quantiles and (not model.hidden or model.copies(spec) > 1):
             raise BadInput("algorithm.quantiles needs a layer in model.hidden, and one network for all agents.")

@@ -130,7 +130,7 @@ class QPolicy(Policy):
         return end + (schedule.start - end) * left
 
     def _repeat(self, obs: Tensors, chance: Tensor, epsilon: Tensor, random: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Temporally extended exploration (Dabney et al. 2021). Repeats begin so rarely that epsilon stays their share."""
+        """Temporally extended exploration (Dabney et al. 2021). Epsilon stays the share of random actions."""
         held, left = self.exploration(obs).long().unbind(-1)
         goes_on = (left > 0) & obs[MASK].gather(-1, held[:, None])[:, 0] if MASK in obs else left > 0
         begins = chance < epsilon / (epsilon + self._mean_repeat * (1 - epsilon))

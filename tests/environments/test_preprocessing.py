@@ -26,7 +26,7 @@ def test_a_key_that_is_left_out_is_never_read_and_the_mask_stays(tmp_path):
     task = {"env__factory": f"{__name__}:Mission"}
     with pytest.raises(BadInput, match=r"mission is a Text space.*env\.observation_keys"):
         saved_run(tmp_path, **task)
-    with pytest.raises(BadInput, match="no key extr among .* Did you mean extra"):
+    with pytest.raises(BadInput, match=r"no key extr among .* Did you mean extra"):
         saved_run(tmp_path, **task, env__observation_keys="extr")
 
     run, _ = saved_run(tmp_path, **task, env__observation_keys="x")

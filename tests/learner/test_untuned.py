@@ -14,7 +14,7 @@ from tests.harness import LocalRun, assert_same_state, plan_for, state_of
 
 
 class Gauge(gym.Env):
-    """A window of readings near 1000 leans up or down. Saying which pays `prize`, and anything else four fifths of it."""
+    """A window of readings near 1000 leans up or down. Saying which pays `prize`, and a mistake four fifths of it."""
 
     def __init__(self, box=False, prize=1.0, glitch=False):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (8, 5))
