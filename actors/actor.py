@@ -9,6 +9,8 @@ from stampede.actors.rpc import Future, Handle
 from stampede.actors.worker import Worker
 from stampede.replay.chunks import Chunk
 
+_LONGEST_SILENCE = 2.0  # seconds; a chunk that takes longer is broken off for a report
+
 
 class Actor(Worker):
     def start(self, make_collector: Callable[[], Collector], incarnation: int) -> None:
@@ -22,10 +24,13 @@ class Actor(Worker):
             self._permit = self._permit or self._hand_in(server, None)
             while interval:
                 permit: Permit | None = interval.wait(self._permit)
-                if permit and permit.weights:
+                if permit and permit.weights and not collector.mid_chunk:
                     collector.inference.load(interval.fetch(permit.weights))
-                self._permit = self._hand_in(server, collector.collect() if permit else None)
-        return Report(interval.effort(), collector.metrics(), collector.take_episodes())
+                chunk = collector.collect(_LONGEST_SILENCE) if permit else None
+                if collector.mid_chunk:
+                    break
+                self._permit = self._hand_in(server, chunk)
+        return Report(interval.effort(), collector.metrics(), collector.take_episodes(), collector.mid_chunk)
 
     def _hand_in(self, server: Handle, chunk: Chunk | None) -> Future:
         index, version = self.collector.index, self.collector.inference.version

@@ -1,6 +1,8 @@
 """An actor's work: play, and cut what happened into chunks."""
 
+import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,6 +60,7 @@ class Collector:
         self._width = config.envs * policy.spec.agents
         self._reported: list[Arrays] = [{} for _ in names]
         self._stepping_share = 0.0
+        self._unfinished: Iterator[Chunk | None] | None = None
         self._seed, self._restarts = derive_seed(seed, "restart", index), 0
 
         torch.manual_seed(derive_seed(seed, "actor", index))
@@ -70,26 +73,21 @@ class Collector:
         self.inference = InferencePolicy(policy, rank.view(len(names), -1), device, speedups)
         self.inference.audit()
 
-    def collect(self) -> Chunk:
-        began, stepped = time.monotonic(), sum(envs.seconds_stepping for envs in self._groups)
-        first_obs = [envs.obs for envs in self._groups]
-        rows = []
-        for group, obs, decided, outcome in rollout(self._groups, self.inference.act, self._config.chunk):
-            self._reported[group] = {key: decided.pop(key) for key in list(decided) if key.startswith(REPORTED)}
-            del decided["command"]
-            rows.append(newest_frames(self._spec, obs) | decided | outcome)
+    @property
+    def mid_chunk(self) -> bool:
+        return self._unfinished is not None
 
-        columns = {key: [row[key] for row in rows] for key in rows[0]}
-        if self._whole:
-            self._add_ends(columns, first_obs)
-        stacked = {key: _by_time(column, self._width) for key, column in columns.items()}
-        stepping = sum(envs.seconds_stepping for envs in self._groups) - stepped
-        self._stepping_share = stepping / (time.monotonic() - began)
-        return Chunk(self.index, self.inference.version, int((~stacked["final"]).sum()), stacked)
+    def collect(self, seconds: float = math.inf) -> Chunk | None:
+        """None if the chunk takes longer than `seconds`. The next call then goes on with it."""
+        deadline, steps = time.monotonic() + seconds, self._unfinished or self._play()
+        while not (chunk := next(steps)) and time.monotonic() < deadline:
+            pass
+        self._unfinished = None if chunk else steps
+        return chunk
 
     def start_over(self) -> None:
         """After a chunk may have been lost: no later row then seems to follow a stored one. Asks for weights, too."""
-        self._restarts += 1
+        self._restarts, self._unfinished = self._restarts + 1, None
         for group, envs in enumerate(self._groups):
             envs.reset(derive_seed(self._seed, f"envs {group}", self._restarts))
         self.inference.version = -1
@@ -106,6 +104,24 @@ class Collector:
     def close(self) -> None:
         for envs in self._groups:
             envs.close()
+
+    def _play(self) -> Iterator[Chunk | None]:
+        began, stepped = time.monotonic(), sum(envs.seconds_stepping for envs in self._groups)
+        first_obs = [envs.obs for envs in self._groups]
+        rows = []
+        for group, obs, decided, outcome in rollout(self._groups, self.inference.act, self._config.chunk):
+            self._reported[group] = {key: decided.pop(key) for key in list(decided) if key.startswith(REPORTED)}
+            del decided["command"]
+            rows.append(newest_frames(self._spec, obs) | decided | outcome)
+            yield None
+
+        columns = {key: [row[key] for row in rows] for key in rows[0]}
+        if self._whole:
+            self._add_ends(columns, first_obs)
+        stacked = {key: _by_time(column, self._width) for key, column in columns.items()}
+        stepping = sum(envs.seconds_stepping for envs in self._groups) - stepped
+        self._stepping_share = stepping / (time.monotonic() - began)
+        yield Chunk(self.index, self.inference.version, int((~stacked["final"]).sum()), stacked)
 
     def _add_ends(self, columns: dict[str, list[Array]], first_obs: list[Arrays]) -> None:
         for envs in self._groups:

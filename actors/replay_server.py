@@ -46,7 +46,7 @@ class ReplayServer:
 
     def open(self, make_store: Callable[[], Store], chunk_rows: int, step_budget: int | None) -> None:
         self.store, self._chunk_rows, self._step_budget = make_store(), chunk_rows, step_budget
-        self._weights: Published | None = None
+        self.published: Published | None = None
         self._version = -1  # the highest that any learner has used
         self._collecting: set[int] = set()
         self._incarnations: Counter[int] = Counter()  # each actor's first that is not dead
@@ -94,7 +94,7 @@ class ReplayServer:
                 self._on_change()
 
         def admit() -> Permit | None:
-            weights = self._weights
+            weights = self.published
             if weights is None or incarnation < self._incarnations[actor]:
                 return None
             if not self.store.admits(actor, weights.version, self._budget_is_booked()):
@@ -104,14 +104,11 @@ class ReplayServer:
 
         return Deferred(admit)
 
-    def weights(self) -> Published | None:
-        return self._weights
-
     # From the learner.
 
     def attach(self, status: LearnerStatus) -> int:
         """Returns the version for the learner's next weights: one that no actor has had."""
-        self._version, self._weights = max(status.version, self._version + 1), None
+        self._version, self.published = max(status.version, self._version + 1), None
         self.store.attach(dataclasses.replace(status, version=self._version))
         self._first_version = self._version
         return self._version
@@ -131,7 +128,7 @@ class ReplayServer:
         if feedback:
             self.store.update_priorities(feedback)
         if weights is not None and weights.version >= self._version:
-            self._version, self._weights = weights.version, weights
+            self._version, self.published = weights.version, weights
             self._on_change()
 
     def _budget_is_booked(self) -> bool:

@@ -11,7 +11,7 @@ from stampede.service.config.load import Request
 from stampede.service.export import export
 from stampede.service.files.folder import Summary
 from stampede.service.record import record
-from stampede.service.resume import resumed_request
+from stampede.service.resume import is_best, resumed_request
 from stampede.service.trained import evaluate, open_policy
 from stampede.service.training import run_request
 
@@ -36,9 +36,9 @@ def train(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Sum
     return run_request(Request.read(source, overrides or {}))
 
 
-def resume(run: str | Path, overrides: Mapping[str, Any] | None = None) -> Summary:
-    """What `stampede resume` does."""
-    return run_request(resumed_request(run, overrides or {}), resume=True)
+def resume(run: str | Path, overrides: Mapping[str, Any] | None = None, checkpoint: str = "latest") -> Summary:
+    """What `stampede resume` does, from the `latest` checkpoint or from that of the `best` policy."""
+    return run_request(resumed_request(run, overrides or {}), True, is_best(checkpoint))
 
 
 def load_policy(run: str | Path, which: str = "best") -> Player | TeamPlayer:

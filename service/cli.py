@@ -30,18 +30,22 @@ app = typer.Typer(
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def train(source: Annotated[str, typer.Argument(metavar="PRESET|FILE.yaml")], overrides: Overrides = None) -> None:
-    """Train, on the Ray cluster in RAY_ADDRESS on an embedded one, or with run.backend=local in this process."""
+    """Train, on the Ray cluster in RAY_ADDRESS, on an embedded one, or with run.backend=local in this process."""
     from stampede.service.config.load import Request
 
     _train(Request.read(source, overrides or []), resume=False)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
-def resume(run: Run, overrides: Overrides = None) -> None:
-    """Go on with a run from its newest checkpoint."""
-    from stampede.service.resume import resumed_request
+def resume(
+    run: Run,
+    overrides: Overrides = None,
+    checkpoint: Annotated[str, typer.Option("--from", metavar="latest|best")] = "latest",
+) -> None:
+    """Go on with a run from its newest checkpoint, or from that of its best policy."""
+    from stampede.service.resume import is_best, resumed_request
 
-    _train(resumed_request(run, overrides or []), resume=True)
+    _train(resumed_request(run, overrides or []), resume=True, from_best=is_best(checkpoint))
 
 
 @app.command("eval")
@@ -112,7 +116,7 @@ def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
 
 @app.command()
 def workspace(
-    project: str = "stampede",
+    project: Annotated[str | None, typer.Option(help="As for a run: wandb's setting, or else stampede.")] = None,
     entity: Annotated[str | None, typer.Option(help="The team or user, if not your default.")] = None,
     offline_runs: Annotated[bool, typer.Option("--over-updates", help="For runs on a dataset.")] = False,
 ) -> None:
@@ -122,10 +126,10 @@ def workspace(
     print(save_workspace(project, entity, "updates" if offline_runs else "env_steps"))
 
 
-def _train(request: "Request", resume: bool) -> None:
+def _train(request: "Request", resume: bool, from_best: bool = False) -> None:
     from stampede.service.training import run_request
 
-    summary = run_request(request, resume)
+    summary = run_request(request, resume, from_best)
     scored = "" if summary.best_eval_return is None else f" Best evaluation: {summary.best_eval_return:,.1f}."
     print(
         f"{summary.status.capitalize()} ({summary.reason}) after {summary.env_steps:,} steps, "

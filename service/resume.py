@@ -24,6 +24,12 @@ def resumed_request(run: str | Path, overrides: Overrides) -> Request:
     return dataclasses.replace(stored, overrides=changes + read_overrides({"run.dir": folder.name}))
 
 
+def is_best(checkpoint: str) -> bool:
+    if checkpoint not in ("best", "latest"):
+        raise BadInput(f"A run resumes from best or latest, not from {checkpoint!r}.")
+    return checkpoint == "best"
+
+
 def resumed_config(run: str | Path, overrides: Overrides) -> Config:
     return resumed_request(run, overrides).config()
 

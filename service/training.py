@@ -1,13 +1,11 @@
 """One start of a run, from a checked config to its summary."""
 
 import contextlib
-import signal
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 
 from stampede.actors.video import Camera
-from stampede.errors import BadInput
+from stampede.errors import BadInput, RunFailure
 from stampede.learner.saved import Counters
 from stampede.networks.user_encoder import check_user_encoder
 from stampede.service.config.load import Request, to_yaml
@@ -21,70 +19,91 @@ from stampede.service.files.identity import Identity
 from stampede.service.files.stored import stored_request
 from stampede.service.launchers.base import Backend
 from stampede.service.launchers.local import LocalBackend
-from stampede.service.plan import plan_run
+from stampede.service.plan import Plan, plan_run
 from stampede.service.resume import already_finished, as_stored
+from stampede.service.signals import stop_requests
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.task import Task, inspect_task
 from stampede.service.unused import unused_settings
+from stampede.service.watchdog import Watchdog
+
+_SECONDS_TO_WRITE = 10
 
 
-def run_request(request: Request, resume: bool = False) -> Summary:
+def run_request(request: Request, resume: bool = False, from_best: bool = False) -> Summary:
     request = request if resume else as_stored(request)
     config = request.config()
-    return run_training(config, resume, request.given(config))
+    return run_training(config, resume, request.given(config), from_best)
 
 
-def run_training(config: Config, resume: bool = False, given: Collection[str] = ()) -> Summary:
+def run_training(config: Config, resume: bool = False, given: Collection[str] = (), from_best: bool = False) -> Summary:
     """`given` are the keys that the user set."""
-    began = time.monotonic()
+    began, patience = time.monotonic(), config.run.patience
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
-        folder, identity = RunFolder(config.run.dir) if config.run.dir else None, None
-        if config.run.resume and not folder:
-            raise BadInput("run.resume needs a run.dir to look in.")
-        if folder and folder.exists(CONFIG) and (resume or (config.run.resume and not folder.never_began)):
-            stack.enter_context(folder.locked())
-            identity = Identity.next_start(folder)
-            identity.check_config(config, stored_request(folder).config())
-            if summary := already_finished(folder, config):
+        with Watchdog(patience, "The start") as watchdog:
+            folder, identity = _open(config, resume, stack)
+            if folder and identity and not from_best and (summary := already_finished(folder, config)):
                 display.say(f"The run has already reached {summary.reason}. To go on, raise that or set it to null.")
                 return summary
-        elif folder:
-            folder.check_free()
+            task = _inspect(config, identity, display, watchdog)
+            backend = _backend(config, stack, display)
+            plan = plan_run(config, task, backend.resources)
+            folder = folder or RunFolder.new(config.name)
+            earlier_config = folder.read(CONFIG) if identity else None
+            if identity is None:
+                stack.enter_context(folder.locked())
+                folder.check_free()  # another run may have been quicker
+                identity = Identity.new(config, task)
+            checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, display.say, from_best)
+            first = checkpoints.saved
+            stop = stack.enter_context(stop_requests())
+            _move_in(folder, config, identity)
+            display.say("\n".join([*introduction(plan, identity.starts, first), f"Folder: {folder.name}"]))
+            for warning in unused_settings(plan, given):
+                display.say(warning)
+            counters = first.counters if first else Counters()
+            monitor = Monitor(plan, identity.id, folder, checkpoints.writer, display, counters, began)
 
-        task = _inspect(config, identity, display)
-        backend = _backend(config, stack, display)
-        plan = plan_run(config, task, backend.resources)
-        folder = folder or RunFolder.new(config.name)
-        if identity is None:
-            stack.enter_context(folder.locked())
-            folder.check_free()  # another run may have been quicker
-            identity = Identity.new(config, task)
-        checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, display.say)
-        _move_in(folder, config, identity)
-        counters = checkpoints.saved.counters if checkpoints.saved else Counters()
-        display.say("\n".join([*introduction(plan, identity.starts, checkpoints.saved), f"Folder: {folder.name}"]))
-        for warning in unused_settings(plan, given):
-            display.say(warning)
-
-        monitor = Monitor(plan, identity.id, folder, checkpoints.writer, display, counters, began)
         ending = "failed", "an unexpected exit"
         try:
             group = WorkerGroup(plan, stack.enter_context(backend.start()), checkpoints, display, identity.starts)
-            supervisor = Supervisor(plan.config, group, checkpoints, monitor)
-            with _signals_go_to(supervisor.interrupt):  # after Ray has set its own handler
-                ending = supervisor.run()
+            ending = Supervisor(plan.config, group, checkpoints, monitor, stop).run()
         except KeyboardInterrupt:
-            ending = "stopped", "SIGINT"
+            ending = "stopped", stop.signal or "SIGINT"
         except Exception as error:
             ending = "failed", str(error)
+            if earlier_config and checkpoints.saved is first:  # the new settings may be the cause
+                checkpoints.writer.write(CONFIG, lambda: folder.write(CONFIG, earlier_config))
+                display.say(f"Nothing was trained, so {CONFIG} keeps the settings from before this resume.")
             raise
         finally:
-            summary = monitor.write_summary(*ending, checkpoints.best_return)
-            monitor.close(summary, config.run.patience)
-            checkpoints.close(config.run.patience)
+            with contextlib.suppress(RunFailure):
+                checkpoints.writer.wait(_SECONDS_TO_WRITE)
+            summary = monitor.write_summary(*ending, checkpoints.best_return_on_disk)
+            try:
+                monitor.close(summary, patience)
+                checkpoints.close(patience)
+            finally:
+                if checkpoints.unwritten:
+                    display.say(_rescue(folder, plan, identity, checkpoints, config))
         return summary
+
+
+def _open(config: Config, resume: bool, stack: contextlib.ExitStack) -> tuple[RunFolder | None, Identity | None]:
+    """The folder, if the config names one. If the run there is to go on, it is locked and has an identity."""
+    folder = RunFolder(config.run.dir) if config.run.dir else None
+    if config.run.resume and not folder:
+        raise BadInput("run.resume needs a run.dir to look in.")
+    if folder and folder.exists(CONFIG) and (resume or (config.run.resume and not folder.never_began)):
+        stack.enter_context(folder.locked())
+        identity = Identity.next_start(folder)
+        identity.check_config(config, stored_request(folder).config())
+        return folder, identity
+    if folder:
+        folder.check_free()
+    return folder, None
 
 
 def _backend(config: Config, stack: contextlib.ExitStack, display: Display) -> Backend:
@@ -96,8 +115,12 @@ def _backend(config: Config, stack: contextlib.ExitStack, display: Display) -> B
     return RayBackend(stack)
 
 
-def _inspect(config: Config, identity: Identity | None, display: Display) -> Task:
-    task = inspect_task(config, display.count, identity.trained_on if identity else None)
+def _inspect(config: Config, identity: Identity | None, display: Display, watchdog: Watchdog) -> Task:
+    def count(what: str, done: int, total: int) -> None:
+        watchdog.feed()
+        display.count(what, done, total)
+
+    task = inspect_task(config, count, identity.trained_on if identity else None)
     if identity:
         identity.check_data(task)
     if config.model.encoder:
@@ -117,19 +140,17 @@ def _move_in(folder: RunFolder, config: Config, identity: Identity) -> None:
         raise BadInput(f"Cannot write to {folder.name}: {error}") from None
 
 
-@contextlib.contextmanager
-def _signals_go_to(interrupt: Callable[[str], None]) -> Iterator[None]:
-    """The first Ctrl-C or SIGTERM asks for a clean stop. A second one does not wait for it."""
-
-    def first(number: int, _: object) -> None:
-        interrupt(signal.Signals(number).name)
-        signal.signal(number, signal.default_int_handler)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    before = {number: signal.signal(number, first) for number in numbers}
+def _rescue(folder: RunFolder, plan: Plan, identity: Identity, checkpoints: CheckpointManager, config: Config) -> str:
+    """Puts what the run's folder would not take into one on this machine, and returns what to tell the user."""
     try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        with Watchdog(_SECONDS_TO_WRITE, "Writing"):
+            refuge = RunFolder(folder.cache / f"rescued-{identity.id}-{identity.starts}")
+            _move_in(refuge, config, identity)
+            copy = CheckpointManager(refuge, config.checkpoint, plan.spec, lambda _: None)
+            checkpoints.copy_to(copy)
+            copy.close(_SECONDS_TO_WRITE)
+    except (BadInput, RunFailure) as error:
+        return f"The newest weights could not be saved on this machine either: {error}"
+    if copy.unwritten:
+        return f"The newest weights could not be saved in {refuge.name} either."
+    return f"The newest weights did not reach {folder.name}. They are in {refuge.name}, which opens as any run does."

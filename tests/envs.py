@@ -1,5 +1,6 @@
 """Small environments and encoders whose right answers are known."""
 
+import contextlib
 import os
 import random
 import time
@@ -56,6 +57,36 @@ class Constant(gym.Env):
         self.time += 1
         over = self.time == self.length
         return np.ones(1, np.float32), 1.0, over and self.terminates, over and not self.terminates, {}
+
+
+class Fading(Constant):
+    """Pays less in each copy that is made, so that a run's first evaluation stays its best."""
+
+    made = 0
+
+    def __init__(self):
+        super().__init__()
+        Fading.made += 1
+        self.pay = 1 / Fading.made
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.pay, *rest
+
+
+class Hanging(Constant):
+    def __init__(self, methods):
+        super().__init__()
+        self.methods = methods
+
+    def reset(self, **arguments):
+        while "reset" in self.methods:
+            with contextlib.suppress(Exception):
+                time.sleep(1)
+        return super().reset(**arguments)
+
+    def close(self):
+        time.sleep(60 * ("close" in self.methods))
 
 
 class OldGym(Constant):

@@ -100,12 +100,14 @@ class LocalRun:
     @property
     def weights(self):
         """The newest that actors can get."""
-        weights = self.server.weights().weights
+        weights = self.server.published.weights
         return weights if isinstance(weights, Weights) else weights.result(0)
 
     def collect(self):
         """Each actor that gets a permit plays one chunk."""
-        self._work(self.group.actors)
+        playing = self.group.actors
+        while playing:
+            playing = [actor for actor, report in zip(playing, self._work(playing), strict=True) if report.mid_chunk]
 
     def learn(self):
         """Until the learner has nothing left to do. Its first message may be an old one."""

@@ -59,14 +59,14 @@ class FaultsConfig:
 
 @dataclass
 class WandbConfig:
-    """Weights & Biases. The run is named after its folder."""
+    """Weights & Biases. The run is named after its folder, unless `WANDB_NAME` is set."""
 
     mode: str = setting(
         "auto",
-        "`auto` follows `WANDB_MODE`, or else is `online`, which goes offline if there is no key.",
+        "`auto` follows wandb's own settings. `online` goes offline if there is no key.",
         choices=("auto", "online", "offline", "disabled"),
     )
-    project: str = setting("stampede", "The project that the run appears in.")
+    project: str | None = setting(None, "The run's project; `null` is that of wandb's settings, or else `stampede`.")
     entity: str | None = setting(None, "The team or user; `null` is your default.")
     group: str | None = setting(None, "A name shared by related runs, such as seeds.")
 

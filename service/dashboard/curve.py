@@ -21,17 +21,15 @@ class Curve:
     def __init__(self, title: str, axis: str) -> None:
         self._title, self._axis = title, axis
         self._points: dict[str, list[tuple[float, float]]] = {key: [] for key in _LINES}
-        self._seen = dict.fromkeys(_LINES, 0)
 
     def add(self, row: Mapping[str, float]) -> None:
-        """A long run is thinned evenly: each time that it doubles, every other point goes."""
+        """A long run is thinned to points that are evenly spaced along its axis."""
         for key in _LINES.keys() & row.keys():
-            self._seen[key] += 1
-            if self._seen[key] % 2 ** (self._seen[key] // _MOST_POINTS).bit_length() == 0:
-                at = row.get(EVALUATION_AXES[self._axis], row[self._axis])
-                self._points[key].append((at, row[key]))
-            if len(self._points[key]) >= _MOST_POINTS:
-                self._points[key] = self._points[key][1::2]
+            points = self._points[key]
+            points.append((row.get(EVALUATION_AXES[self._axis], row[self._axis]), row[key]))
+            if len(points) >= _MOST_POINTS:
+                spacing = max(1, max(points)[0]) / (_MOST_POINTS // 2)
+                self._points[key] = list({point[0] // spacing: point for point in points}.values())
 
     def png(self) -> bytes:
         axes = self._axes

@@ -14,6 +14,8 @@ from stampede.service.plan import Plan
 _SECONDS_TO_JUDGE = 20  # over which the bottleneck is named
 _FEWEST_EPISODES = 20
 _REWARD_JUMP = 1e5
+_LARGEST_RATE = 0.1  # Adam moves each weight by about the rate at every update, and few weights are larger than this
+_FALLS = 2  # evaluations in a row
 
 
 class Diagnostics:
@@ -22,7 +24,10 @@ class Diagnostics:
         self._waits, self._believable_q = Waits(), _believable_q(plan)
         self._told: set[str] = set()
         self._episodes, self._largest_score = 0, 0.0
+        self._worst_return, self._falls = math.inf, 0
         self.bottleneck: str | None = None
+        if (rate := plan.config.optimizer.lr) >= _LARGEST_RATE:
+            say(f"Warning: training is likely to diverge with optimizer.lr={rate:g}. Most tasks need 1e-3 or less.")
 
     def add_effort(self, role: str, effort: Effort) -> None:
         self._waits.add(role, effort)
@@ -62,7 +67,17 @@ class Diagnostics:
                 )
             self._episodes, self._largest_score = self._episodes + 1, max(self._largest_score, abs(episode.score))
 
-    def check_evaluation(self, score: Score) -> None:
+    def check_evaluation(self, score: Score, best_return: float) -> None:
+        self._worst_return = min(self._worst_return, score.return_mean)
+        loss, range_seen = best_return - score.return_mean, best_return - self._worst_return
+        fell = loss > max(0.9 * range_seen, 0.5 * abs(best_return), 3 * score.return_std)
+        self._falls = self._falls + 1 if fell else 0
+        if self._falls >= _FALLS:
+            self._say_once(
+                "collapse",
+                f"Warning: evaluations have fallen from {best_return:,.1f} to {score.return_mean:,.1f}. The best "
+                "policy is kept. To train on from it, use `stampede resume RUN --from best` with a lower optimizer.lr.",
+            )
         if score.cut_episodes:
             self._say_once(
                 "cuts",

@@ -7,6 +7,7 @@ from typing import Protocol
 from stampede.service.dashboard.curve import Curve
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import METRICS, RunFolder
+from stampede.service.files.metrics_file import MetricsFile
 
 
 class Logger(Protocol):
@@ -21,8 +22,8 @@ class Logger(Protocol):
 class FileLogger:
     """metrics.jsonl, from a thread of its own, so that a checkpoint delays no row."""
 
-    def __init__(self, folder: RunFolder, say: Callable[[str], None]) -> None:
-        self._folder, self._writer = folder, AsyncWriter(say)
+    def __init__(self, file: MetricsFile, say: Callable[[str], None]) -> None:
+        self._file, self._writer = file, AsyncWriter(say)
         self._rows: deque[Mapping[str, float]] = deque()
 
     def log(self, row: Mapping[str, float]) -> None:
@@ -38,11 +39,12 @@ class FileLogger:
 
     def _append_rows(self) -> None:
         while self._rows:
-            self._folder.append_metrics(self._rows.popleft())
+            self._file.append(self._rows[0])
+            self._rows.popleft()
 
     def _upload(self) -> None:
         self._append_rows()
-        self._folder.upload_metrics()
+        self._file.upload()
 
 
 class CurveLogger:

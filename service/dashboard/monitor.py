@@ -17,6 +17,7 @@ from stampede.service.dashboard.loggers import CurveLogger, FileLogger, Logger
 from stampede.service.dashboard.wandb_logger import WandbLogger, axis_of
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import SUMMARY, RunFolder, Summary
+from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.plan import Plan
 
 _ROLES = ("actors", "learner", "replay", "evaluator")
@@ -37,10 +38,16 @@ class Monitor:
         self._plan, self._folder, self._writer, self.display = plan, folder, writer, display
         self._latest: Row = {}
         curve = Curve(plan.source.name if plan.source else plan.config.name, axis_of(plan.config))
-        for row in folder.earlier_metrics():
+        metrics = MetricsFile(folder)
+        for row in metrics.sample():
+            curve.add(row)
+        for row in metrics.tail():
             curve.add(row)
             self._latest |= row
-        self._file, self._wandb = FileLogger(folder, display.say), WandbLogger(plan.config, run_id, folder, display.say)
+        self._file, self._wandb = (
+            FileLogger(metrics, display.say),
+            WandbLogger(plan.config, run_id, folder, display.say),
+        )
         self._loggers: list[Logger] = [self._file, CurveLogger(curve, folder, writer), self._wandb]
         self._aggregator = MetricsAggregator(counters, plan.spec.team.agents if plan.spec.team else ())
         self._diagnostics = Diagnostics(plan, display.say)
@@ -80,9 +87,9 @@ class Monitor:
         self._add("learner", progress.report)
         self._diagnostics.check_learner(progress)
 
-    def add_evaluation(self, evaluated: Evaluated) -> None:
+    def add_evaluation(self, evaluated: Evaluated, best_return: float) -> None:
         """Logs it as a row of its own."""
-        self._diagnostics.check_evaluation(evaluated.score)
+        self._diagnostics.check_evaluation(evaluated.score, best_return)
         row = self._log(evaluation_row(evaluated))
         if video := evaluated.video:
             name = f"videos/{row[axis_of(self._plan.config)]:012}.mp4"

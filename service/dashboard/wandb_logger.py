@@ -65,7 +65,6 @@ class WandbLogger:
 
     def _run(self) -> None:
         mode = self._config.wandb.mode
-        mode = os.environ.get("WANDB_MODE", "online") if mode == "auto" else mode
         if mode == "disabled":
             return
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -74,27 +73,31 @@ class WandbLogger:
             import wandb  # takes a second, which this thread can spare
 
             try:
-                self._track(wandb, mode)
+                self._track(wandb)
             finally:
                 if not shared:
                     wandb.teardown()
         except Exception as error:
             self._say(f"wandb failed, and training goes on without it: {error}")
 
-    def _track(self, wandb: Any, mode: str) -> None:
-        config = self._config.wandb
-        keyless = mode == "online" and not has_key(wandb.Settings().base_url)
-        mode = "offline" if keyless else mode
+    def _track(self, wandb: Any) -> None:
+        """What our config leaves open is for wandb's own settings to decide: its files and its variables."""
+        config, theirs = self._config.wandb, wandb.setup().settings
+        mode = theirs.mode if config.mode == "auto" else config.mode
+        if mode == "disabled":
+            return
+        online = mode not in ("offline", "dryrun")
+        keyless = online and not has_key(wandb)
         run = wandb.init(
-            mode=mode,
-            id=self._id,
-            resume="allow" if mode == "online" else None,  # offline, the id joins the parts when they are uploaded
+            mode="offline" if keyless else mode,
+            id=theirs.run_id or self._id,
+            resume="allow" if online and not keyless else None,  # offline, the id joins the parts at their upload
             allow_val_change=True,
-            project=project_of(config.project),
+            project=project_of(config.project, wandb),
             entity=config.entity,
             group=config.group,
-            name=self._folder.name.rstrip("/").rpartition("/")[2],
-            dir=self._folder.local,
+            name=theirs.run_name or self._folder.name.rstrip("/").rpartition("/")[2],
+            dir=os.environ.get("WANDB_DIR") or self._folder.local,
             config=dataclasses.asdict(self._config),
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
@@ -118,14 +121,17 @@ def axis_of(config: Config) -> str:
     return "updates" if config.dataset.path else "env_steps"
 
 
-def project_of(name: str) -> str:
+def project_of(name: str | None, wandb: Any) -> str:
     """Without what wandb refuses, such as the slash of ALE/Pong-v5."""
-    return re.sub(r"[/\\#?%:]", "-", name)[:128]
+    return re.sub(r"[/\\#?%:]", "-", name or wandb.setup().settings.project or "stampede")[:128]
 
 
-def has_key(base_url: str) -> bool:
-    """Looks where `wandb login` leaves one. wandb itself would prompt, or raise without a terminal."""
-    from requests.utils import get_netrc_auth
-
-    variables = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
-    return any(map(os.environ.get, variables)) or get_netrc_auth(os.environ.get("WANDB_BASE_URL", base_url)) is not None
+def has_key(wandb: Any) -> bool:
+    """Whether wandb finds a login. Nobody is prompted, and nothing is sent."""
+    settings = wandb.setup().settings
+    before = settings.mode, settings.silent
+    settings.mode, settings.silent = "online", True  # in any other mode, it does not look
+    try:
+        return bool(settings.api_key or wandb.login(prompt=False, verify=False))
+    finally:
+        settings.mode, settings.silent = before

@@ -37,15 +37,15 @@ SECTIONS = {
 }
 
 
-def save_workspace(project: str, entity: str | None, axis: str) -> str:
+def save_workspace(project: str | None, entity: str | None, axis: str) -> str:
     """Returns the view's address."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    if not has_key(wandb.Settings().base_url):
+    if not has_key(wandb):
         raise BadInput("A workspace is saved in your wandb account. Run `wandb login`, or set WANDB_API_KEY.")
     try:
-        return _workspace(project_of(project), entity or wandb.Api().default_entity, axis).save().url
+        return _workspace(project_of(project, wandb), entity or wandb.Api().default_entity, axis).save().url
     except wandb.Error as error:
         raise RunFailure(f"wandb refused the workspace: {error}") from None
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from stampede.envs.spec import Spec
 from stampede.errors import RunFailure
 from stampede.learner.saved import Saved
-from stampede.policies.weights import Weights
 from stampede.service.config.schema import CheckpointConfig
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.checkpoints import Checkpoints
@@ -16,7 +15,8 @@ from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged
 from stampede.tensors import Arrays
 
-_LEARNER = "the learner's checkpoint"
+_LEARNER, _BEST = "the learner's checkpoint", "the best policy"
+_SECONDS_OF_OUTAGE = 60  # that the end of a run waits out
 _SHARE_FOR_REPLAY = 0.1  # of the run's time, at most
 
 
@@ -26,29 +26,47 @@ class CheckpointManager:
     `writer` takes the small files. Whatever else is given to it, such as the summary, reaches the disk after them.
     """
 
-    def __init__(self, folder: Storage, config: CheckpointConfig, spec: Spec, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Storage, config: CheckpointConfig, spec: Spec, say: Callable[[str], None], from_best: bool = False
+    ) -> None:
         self._folder, self._spec, self._keeps_replay = folder, spec, config.replay
         self._checkpoints = Checkpoints(folder, config.keep, say)
-        self.saved = self._checkpoints.read_learner()
+        self.saved = self._checkpoints.read_best() if from_best else self._checkpoints.read_learner()
+        self._written = self.saved
+        self._best: Saved | None = None
         self.best_return: float | None = None
         try:
             if folder.exists(PolicyFile.name("best")):
                 self.best_return = PolicyFile.read(folder, "best").eval_return
         except Damaged as damage:
             say(f"Warning: {damage}. The next evaluated policy replaces it.")
-        self.writer, self._replay_writer = AsyncWriter(say), AsyncWriter(say)
+        self._written_best_return = self.best_return
+        self.writer, self._replay_writer = AsyncWriter(say), AsyncWriter(say, retries=False)
         self._next_replay, self._closed = -math.inf, False
 
     @property
     def replay_is_due(self) -> bool:
         return not self._replay_writer.busy and time.monotonic() > self._next_replay
 
+    @property
+    def best_return_on_disk(self) -> float | None:
+        return self._written_best_return if _BEST in self.writer.failures else self.best_return
+
+    @property
+    def unwritten(self) -> bool:
+        """Whether the newest checkpoint or the best policy is only in memory."""
+        return self._written is not self.saved or self._written_best_return != self.best_return
+
     def read_replay(self) -> Iterator[Arrays | None]:
         return self._checkpoints.read_replay() if self._keeps_replay else iter(())
 
     def save_learner(self, saved: Saved) -> None:
+        def job() -> None:
+            self._checkpoints.write_learner(saved)
+            self._written = saved
+
         self.saved, latest = saved, PolicyFile(saved.weights, self._spec)
-        self.writer.write(_LEARNER, lambda: self._checkpoints.write_learner(saved))
+        self.writer.write(_LEARNER, job)
         self.writer.write("the latest policy", lambda: latest.write(self._folder, "latest"))
 
     def save_replay(self, pieces: Iterator[Arrays]) -> None:
@@ -66,16 +84,27 @@ class CheckpointManager:
         if self._keeps_replay:
             self._replay_writer.write("the replay table", job)
 
-    def save_if_best(self, weights: Weights, eval_return: float) -> None:
+    def save_if_best(self, saved: Saved, eval_return: float) -> None:
+        def job() -> None:
+            PolicyFile(saved.weights, self._spec, eval_return).write(self._folder, "best")
+            self._written_best_return = eval_return
+
         if self.best_return is None or eval_return >= self.best_return:
-            self.best_return = eval_return
-            policy = PolicyFile(weights, self._spec, eval_return)
-            self.writer.write("the best policy", lambda: policy.write(self._folder, "best"))
+            self._best, self.best_return = saved, eval_return
+            self.writer.write(_BEST, job)
+            self.writer.write("the best policy's checkpoint", lambda: self._checkpoints.write_best(saved))
+
+    def copy_to(self, other: "CheckpointManager") -> None:
+        """What is in memory."""
+        if self.saved:
+            other.save_learner(self.saved)
+        if self._best and self.best_return is not None:
+            other.save_if_best(self._best, self.best_return)
 
     def finish(self, patience: float) -> None:
         """Waits for the last checkpoint."""
         self._replay_writer.wait(patience)
-        self.writer.wait(patience)
+        self.writer.wait(patience, _SECONDS_OF_OUTAGE)
         if error := self.writer.failures.get(_LEARNER):
             raise RunFailure(f"The last checkpoint could not be saved: {error}. Any earlier one is kept.")
 

@@ -14,6 +14,7 @@ from stampede.service.files.tensor_file import Damaged, read_tensors, write_tens
 from stampede.tensors import Arrays
 
 _LEARNER = "checkpoints/learner-{:06}.safetensors"
+_BEST = "checkpoints/learner-best.safetensors"  # that of the best policy, which newer ones never push out
 _REPLAY = "checkpoints/replay-{:06}"
 _INDEX = _REPLAY + "/index.safetensors"  # written last: a folder without one is no checkpoint
 _ROWS = _REPLAY + "/rows-{:06}.safetensors"
@@ -26,21 +27,24 @@ class Checkpoints:
 
     def write_learner(self, saved: Saved) -> None:
         numbers = self._numbers("learner")
-        arrays = _prefixed("policy/", saved.weights.arrays) | _prefixed("state/", saved.state)
-        notes = {"version": saved.weights.version, "counters": saved.counters._asdict()}
-        write_tensors(self._storage, _LEARNER.format(max(numbers, default=0) + 1), arrays, notes)
+        self._write(_LEARNER.format(max(numbers, default=0) + 1), saved)
         self._prune([_LEARNER.format(number) for number in numbers])
+
+    def write_best(self, saved: Saved) -> None:
+        self._write(_BEST, saved)
+
+    def read_best(self) -> Saved:
+        if not self._storage.exists(_BEST):
+            raise BadInput(f"There is no {self._storage.describe(_BEST)}. A run writes it with each new best policy.")
+        return self._read(_BEST)
 
     def read_learner(self) -> Saved | None:
         """The newest that is whole. None if the run has saved none."""
         for number in self._numbers("learner"):
             try:
-                arrays, notes = read_tensors(self._storage, _LEARNER.format(number))
+                return self._read(_LEARNER.format(number))
             except Damaged as damage:
                 self._pass_over(_LEARNER.format(number), damage)
-                continue
-            weights = Weights(notes["version"], _inside("policy/", arrays))
-            return Saved(Counters(**notes["counters"]), weights, _inside("state/", arrays))
         if self._numbers("learner"):
             raise BadInput(f"Every checkpoint in {self._storage.describe('checkpoints')} is damaged.")
         return None
@@ -76,6 +80,16 @@ class Checkpoints:
                 continue
             yield None
             return
+
+    def _write(self, name: str, saved: Saved) -> None:
+        arrays = _prefixed("policy/", saved.weights.arrays) | _prefixed("state/", saved.state)
+        notes = {"version": saved.weights.version, "counters": saved.counters._asdict()}
+        write_tensors(self._storage, name, arrays, notes)
+
+    def _read(self, name: str) -> Saved:
+        arrays, notes = read_tensors(self._storage, name)
+        weights = Weights(notes["version"], _inside("policy/", arrays))
+        return Saved(Counters(**notes["counters"]), weights, _inside("state/", arrays))
 
     def _numbers(self, kind: str) -> list[int]:
         """Newest first."""

@@ -3,10 +3,9 @@
 import contextlib
 import itertools
 import json
-import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,6 +79,7 @@ class RunFolder(Storage):
                 lock.acquire()
             except filelock.Timeout:
                 raise BadInput(f"The run in {self.name} is still running.") from None
+            self.follow()
         try:
             yield
         finally:
@@ -100,33 +100,6 @@ class RunFolder(Storage):
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, indent=2).encode() + b"\n")
-
-    def earlier_metrics(self) -> Iterator[dict[str, float]]:
-        """The rows so far. Afterwards the file is ready for more: a last line that a crash tore is cut off."""
-        if not self.exists(METRICS):
-            (self.local / METRICS).unlink(missing_ok=True)
-            return
-        with self.fetch(METRICS).open("r+b") as file:
-            for line in file:
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    if not line.endswith(b"\n"):
-                        file.truncate(file.tell() - len(line))
-                else:
-                    file.write(b"" if line.endswith(b"\n") else b"\n")
-
-    def append_metrics(self, row: Mapping[str, float]) -> None:
-        """A whole line or, on a full disk, nothing."""
-        line = json.dumps({key: value for key, value in row.items() if math.isfinite(value)}).encode() + b"\n"
-        with (self.local / METRICS).open("ab", buffering=0) as file:
-            end = file.tell()
-            if file.write(line) < len(line):
-                file.truncate(end)
-
-    def upload_metrics(self) -> None:
-        if self.remote and (self.local / METRICS).exists():
-            self.write(METRICS, (self.local / METRICS).read_bytes())
 
 
 @contextlib.contextmanager

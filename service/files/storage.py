@@ -4,12 +4,15 @@ import contextlib
 import hashlib
 import os
 import posixpath
+import weakref
 from pathlib import Path
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from stampede.errors import BadInput
+
+_OPEN_FILES = "/proc/self/fd"
 
 
 class Storage:
@@ -19,7 +22,8 @@ class Storage:
     """
 
     def __init__(self, where: str | Path) -> None:
-        self.name = str(where) if "://" in str(where) else str(_lasting(Path(where).expanduser()))
+        self._first_place: Path | None = None
+        self._name = str(where) if "://" in str(where) else str(_lasting(Path(where).expanduser()))
         root: str
         try:
             files, root = (
@@ -30,7 +34,24 @@ class Storage:
         self._files, self._root = files, root
         self.remote = not isinstance(self._files, LocalFileSystem)
         digest = hashlib.sha256(self.name.rstrip("/").encode()).hexdigest()[:16]
-        self.local = Path.home() / ".cache" / "stampede" / digest if self.remote else Path(self._root)
+        self.cache = Path.home() / ".cache" / "stampede" / digest
+
+    @property
+    def local(self) -> Path:
+        return self.cache if self.remote else Path(os.path.realpath(self._root))
+
+    def follow(self) -> None:
+        """From now on this is the folder, wherever it is moved on its disk. Linux names an open folder under /proc."""
+        if not self.remote and Path(_OPEN_FILES).is_dir():
+            descriptor = os.open(self._root, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            self._root, self._first_place = f"{_OPEN_FILES}/{descriptor}", self.local
+
+    @property
+    def name(self) -> str:
+        """As the user gave it, unless it has been moved."""
+        moved = self._first_place and self._first_place != self.local and self.local.exists()
+        return str(self.local) if moved else self._name
 
     def describe(self, name: str) -> str:
         return posixpath.join(self.name, name)
@@ -42,24 +63,32 @@ class Storage:
             self._files.info(self._path(name))
         except (FileNotFoundError, NotADirectoryError):
             return False
-        except OSError as error:
-            raise BadInput(f"Cannot look for {self.describe(name)}: {error.strerror or error}") from None
+        except Exception as error:  # each file system has its own
+            raise BadInput(f"Cannot look for {self.describe(name)}: {error}") from None
         return True
 
     def list(self, folder: str) -> list[str]:
         paths = self._files.ls(self._path(folder), detail=False) if self.exists(folder) else []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
 
-    def read(self, name: str) -> bytes:
-        return self._files.cat_file(self._path(name))
+    def size(self, name: str) -> int:
+        return self._files.size(self._path(name))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of the files in `folder`, by their names in order."""
+        files = self._files.ls(self._path(folder), detail=True) if self.exists(folder) else []
+        return dict(sorted((f"{folder}/{posixpath.basename(file['name'])}", file["size"]) for file in files))
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        return self._files.cat_file(self._path(name), start=start, end=end)
 
     def write(self, name: str, data: bytes) -> None:
         """A reader, or a crash, sees the old file or the new one, never a part."""
         path = self._path(name)
-        self._files.makedirs(posixpath.dirname(path), exist_ok=True)
         if self.remote:
-            self._files.pipe_file(path, data)  # an object store shows only whole objects
+            self._upload(path, data)
             return
+        self._files.makedirs(posixpath.dirname(path), exist_ok=True)
         partial = Path(f"{path}.partial")
         try:
             with partial.open("wb") as file:
@@ -81,6 +110,17 @@ class Storage:
                     self._files.rmdir(path)
             else:
                 self._files.rm_file(path)
+
+    def _upload(self, path: str, data: bytes) -> None:
+        """An object store shows only whole objects. It needs no folders, and `makedirs` would create a bucket."""
+        try:
+            self._files.pipe_file(path, data)
+        except FileNotFoundError:
+            top = path[: path.find("/", 1)]
+            if not self._files.exists(top):
+                raise FileNotFoundError(f"there is no bucket or top folder named {top}") from None
+            self._files.makedirs(posixpath.dirname(path), exist_ok=True)
+            self._files.pipe_file(path, data)
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from stampede.actors.rpc import Deferred, Died, Future, Lost, NotReady
 from stampede.actors.worker import Worker
 from stampede.errors import BadInput, RunFailure
 from stampede.service.launchers import cluster
+from stampede.service.launchers.ray_internals import STOP_SIGNALS
 from stampede.service.placement import Share, beside_gpu
 
 _POLL_SECONDS = 0.1
@@ -104,6 +106,10 @@ class _Host:
 class _WorkerHost(_Host):
     def __init__(self, role: type[Worker]) -> None:
         self._role = role()
+        # An embedded cluster blocks them. A handler ignores them too, and a simulator's processes do not inherit it.
+        for number in STOP_SIGNALS & signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+            signal.signal(number, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._role, method)(*args, **kwargs)

@@ -1,14 +1,16 @@
 """All that Stampede needs of Ray's private parts. pyproject.toml pins Ray's version for this module's sake."""
 
 import contextlib
-import functools
 import pkgutil
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 
 from stampede.errors import RunFailure
+
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
 
 # Each maps Ray's own object to what stands in for it while an embedded cluster runs.
 PATCHES: dict[str, Callable[[Any], Any]] = {
@@ -21,8 +23,9 @@ PATCHES: dict[str, Callable[[Any], Any]] = {
     # Seconds of every start would go to an autoscaler, and to a dashboard agent that waits for a fixed port.
     "ray._private.node:Node.start_monitor": lambda _: lambda *_, **__: None,
     "ray._private.utils:get_dashboard_dependency_error": lambda _: ImportError,
-    # A signal to the whole process group, as from `timeout`, must leave Ray up for the last checkpoint.
-    "ray._private.services:ConsolePopen": lambda popen: functools.partial(popen, start_new_session=True),
+    # Ray must stay up for the last checkpoint, so signals are the driver's alone to act on.
+    "ray._private.services:ConsolePopen": lambda popen: _deaf(popen),
+    "ray._private.utils:set_sigterm_handler": lambda _: lambda _: None,
 }
 CALLED = {
     "cpus": "ray._private.utils:get_num_cpus",
@@ -62,6 +65,26 @@ def find(path: str) -> Any:
         raise RunFailure(
             f"Ray {ray.__version__} has no {path}, which Stampede relies on. Install the Ray that Stampede asks for."
         ) from None
+
+
+def _deaf(popen: Any) -> type:
+    """For processes that outlive a signal to the driver's group, as from `timeout`, or to every process, as from Slurm.
+
+    Ray's workers inherit the blocked signals.
+    """
+
+    class DeafProcess(popen):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            try:
+                super().__init__(*args, **kwargs, start_new_session=True)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+        def terminate(self) -> None:
+            self.kill()
+
+    return DeafProcess
 
 
 def _owner_and_name(path: str) -> tuple[Any, str]:

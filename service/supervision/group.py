@@ -21,6 +21,7 @@ from stampede.service.placement import Share
 from stampede.service.plan import Plan
 from stampede.service.supervision.handle import Preparation, WorkerHandle
 from stampede.service.task import pieces_of_dataset
+from stampede.service.watchdog import each_within
 
 _SHORT_LIFE = 60  # seconds of work
 
@@ -72,16 +73,18 @@ class WorkerGroup:
 
     def _prepare_replay(self, role: WorkerHandle) -> Preparation:
         config, dataset, call = self._config, self._plan.dataset, role.process.call
-        experience = self._plan.learner.experience
+        experience, patience = self._plan.learner.experience, config.run.patience
         chunk_rows = experience.sizes.width * experience.sizes.chunk
         yield call(ReplayServer.open, experience.make_store, chunk_rows, config.run.steps)
         if dataset:
             loaded = 0
-            for rows in pieces_of_dataset(config, self._plan.spec, dataset):
+            for rows in each_within(
+                patience, "Reading the dataset", pieces_of_dataset(config, self._plan.spec, dataset)
+            ):
                 yield call(ReplayServer.load_dataset, Chunk(DATASET, 0, 0, rows))
                 self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
         restored = False
-        for piece in self._checkpoints.read_replay() if self.actors else ():
+        for piece in each_within(patience, "Reading replay", self._checkpoints.read_replay()) if self.actors else ():
             yield call(ReplayServer.restore, piece)
             restored = piece is None
         if restored:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stampede.actors.actor import Actor
-from stampede.actors.evaluator import Evaluated, Evaluator
+from stampede.actors.evaluator import Evaluated
 from stampede.actors.replay_server import ReplayServer
+from stampede.actors.report import Report
 from stampede.actors.rpc import Handle, Lost, NotReady
 from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
@@ -17,6 +18,8 @@ from stampede.learner.worker import LearnerWorker, Progress
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.signals import StopRequest
+from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.handle import WorkerHandle
 from stampede.tensors import Arrays
@@ -26,21 +29,18 @@ _SECONDS_TO_CLOSE = 5
 
 
 class Supervisor:
-    def __init__(self, config: Config, group: WorkerGroup, checkpoints: CheckpointManager, monitor: Monitor) -> None:
-        self._config, self._group = config, group
+    def __init__(
+        self, config: Config, group: WorkerGroup, checkpoints: CheckpointManager, monitor: Monitor, stop: StopRequest
+    ) -> None:
+        self._config, self._group, self._stop = config, group, stop
         self._checkpoints, self._monitor, self._display = checkpoints, monitor, monitor.display
-        self._signal: str | None = None
         self._limit: str | None = None  # of time or return, if one was reached
         self._finished: int | None = None  # the learner's incarnation, if it has spent its steps or updates
         self._final: Saved | None = None
         self._moved_at = 0.0
-        self._evaluated_updates: int | None = None  # of the weights that were evaluated last
-        self._evaluation_steps = 0  # at which the next is due, with `eval.every_steps`
+        self._evaluations = EvaluationSchedule(config.eval, group, self._hear_evaluator)
         self._noticed: set[tuple[str, int]] = set()
-        self._due = dict.fromkeys(["log", "report", "checkpoint", "evaluation", "video"], 0.0)
-
-    def interrupt(self, signal: str) -> None:
-        self._signal = signal
+        self._due = dict.fromkeys(["log", "report", "checkpoint"], 0.0)
 
     def run(self) -> tuple[str, str]:
         """Returns the run's status and the reason for it."""
@@ -62,7 +62,7 @@ class Supervisor:
         config, learner, monitor = self._config, self._group.learner, self._monitor
         self._postpone("log", config.run.log_seconds)
         self._postpone("checkpoint", config.checkpoint.every_seconds)
-        self._postpone_evaluation(monitor.counters.env_steps)
+        self._evaluations.postpone(monitor.counters.env_steps)
         monitor.training_began()
         asked = None
         while not (self._final or (self._signal and not learner.ready)):
@@ -88,10 +88,12 @@ class Supervisor:
 
     def _hand_out_work(self) -> None:
         config, group, monitor = self._config, self._group, self._monitor
-        replay, learner, evaluator = group.replay, group.learner, group.evaluator
+        replay, learner = group.replay, group.learner
         if learner.ready and self._is_due("checkpoint"):
             self._postpone("checkpoint", config.checkpoint.every_seconds)
             learner.expect(learner.process.call(LearnerWorker.save), self._keep)
+        self._evaluations.begin_if_due(monitor.counters.env_steps)
+        self._evaluations.go_on()
         if not replay.ready:
             return
         if not replay.calls and self._is_due("report"):
@@ -99,10 +101,7 @@ class Supervisor:
             replay.expect(replay.process.call(ReplayServer.report), monitor.add_replay)
         self._keep_busy(learner, LearnerWorker.work, self._hear_learner)
         for actor in group.actors:
-            self._keep_busy(actor, Actor.work, monitor.add_actor)
-        if evaluator and evaluator.ready and not evaluator.calls and self._evaluation_is_due:
-            filmed = config.eval.video_seconds is not None and self._is_due("video")
-            evaluator.expect(evaluator.process.call(Evaluator.work, replay.process, filmed), self._hear_evaluator)
+            self._keep_busy(actor, Actor.work, self._hear_actor)
 
     def _keep_busy(self, role: WorkerHandle, work: Callable[[Any, Handle], Any], hear: Callable[[Any], None]) -> None:
         while role.ready and len(role.calls) < 2:  # a second interval is always queued, so that it never waits for us
@@ -112,7 +111,7 @@ class Supervisor:
         """Writes the summary early too: `ray job stop` leaves three seconds, and a large table may need more."""
         group, monitor = self._group, self._monitor
         if self._signal:
-            monitor.write_summary(*ending, self._checkpoints.best_return)
+            monitor.write_summary(*ending, self._checkpoints.best_return_on_disk)
         if not self._final:
             self._display.say("The learner was being replaced, so the newest checkpoint is the last periodic one.")
         if self._final and group.replay.ready:
@@ -120,7 +119,7 @@ class Supervisor:
             group.replay.expect(group.replay.process.call(ReplayServer.report), monitor.add_replay)
         self._hear_out()
         monitor.log(group.launcher.object_store_bytes())
-        if self._final and group.evaluator and not self._is_evaluated(self._final):
+        if self._final and group.evaluator and self._limit != "run.target_return":
             self._evaluate_final(group.evaluator, self._final)
         group.leaving = True
         for role in group.roles:
@@ -136,29 +135,18 @@ class Supervisor:
         while group.now < deadline and any(role.ready and role.calls for role in group.roles):
             group.poll()
 
-    def _is_evaluated(self, final: Saved) -> bool:
-        if self._limit == "run.target_return":
-            return True
-        return self._evaluated_updates == final.counters.updates and self._config.eval.video_seconds is None
-
     def _evaluate_final(self, evaluator: WorkerHandle, final: Saved) -> None:
-        scored: list[Evaluated] = []
-        begun, filmed = None, self._config.eval.video_seconds is not None
-
-        def hear(evaluated: Evaluated | None) -> None:
-            self._moved_at = self._group.now
-            scored.extend(filter(None, [evaluated]))
-
-        while not (scored or self._signal):
-            if evaluator.ready and not evaluator.calls:
-                if begun != evaluator.incarnation:
-                    begun = evaluator.incarnation
-                    self._display.status("evaluating the final policy")
-                    evaluator.expect(evaluator.process.call(Evaluator.begin, final.weights, filmed))
-                evaluator.expect(evaluator.process.call(Evaluator.work, None, filmed), hear)
+        self._evaluations.begin_final(final)
+        if self._evaluations.pending and not self._signal:
+            self._display.status("evaluating the final policy")
+        while self._evaluations.pending and not self._signal:
+            self._evaluations.go_on()
+            self._moved_at = max(self._moved_at, evaluator.heard_at)
             self._poll()
-        for evaluated in scored:
-            self._record(evaluated)
+
+    @property
+    def _signal(self) -> str | None:
+        return self._stop.signal
 
     @property
     def _reached(self) -> str | None:
@@ -175,22 +163,17 @@ class Supervisor:
         if progress.finished:
             self._finished = self._group.learner.incarnation
 
-    def _hear_evaluator(self, evaluated: Evaluated | None) -> None:
-        if evaluated is None:
-            return
-        config = self._config
-        self._record(evaluated)
-        self._postpone_evaluation(max(evaluated.weights.env_steps, self._evaluation_steps))
-        if evaluated.video:
-            self._postpone("video", config.eval.video_seconds or 0)
-        target = config.run.target_return
-        if target is not None and evaluated.score.return_mean >= target and not (self._reached or self._signal):
-            self._limit = "run.target_return"
+    def _hear_actor(self, report: Report) -> None:
+        if report.mid_chunk:  # slow environments, whose steps the learner has yet to see
+            self._moved_at = self._group.now
+        self._monitor.add_actor(report)
 
-    def _record(self, evaluated: Evaluated) -> None:
-        self._evaluated_updates = evaluated.weights.updates
-        self._checkpoints.save_if_best(evaluated.weights, evaluated.score.return_mean)
-        self._monitor.add_evaluation(evaluated)
+    def _hear_evaluator(self, saved: Saved, evaluated: Evaluated) -> None:
+        score, target = evaluated.score.return_mean, self._config.run.target_return
+        self._checkpoints.save_if_best(saved, score)
+        self._monitor.add_evaluation(evaluated, self._checkpoints.best_return or 0)
+        if target is not None and score >= target and not (self._reached or self._signal):
+            self._limit = "run.target_return"
 
     def _keep(self, saved: Saved) -> None:
         self._checkpoints.save_learner(saved)
@@ -204,18 +187,6 @@ class Supervisor:
 
     def _keep_replay(self) -> None:
         self._checkpoints.save_replay(_snapshot(self._group.replay.process, self._config.faults.silence))
-
-    @property
-    def _evaluation_is_due(self) -> bool:
-        if self._config.eval.every_steps and self._group.actors:
-            return self._monitor.counters.env_steps >= self._evaluation_steps
-        return self._is_due("evaluation")
-
-    def _postpone_evaluation(self, steps: int) -> None:
-        config = self._config.eval
-        self._postpone("evaluation", config.every_seconds)
-        if config.every_steps:
-            self._evaluation_steps = (steps // config.every_steps + 1) * config.every_steps
 
     def _is_due(self, chore: str) -> bool:
         return time.monotonic() >= self._due[chore]

@@ -3,9 +3,11 @@
 import errno
 import itertools
 import os
+import shutil
 import threading
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,11 +16,11 @@ from stampede.errors import BadInput, RunFailure
 from stampede.learner.saved import Counters, Saved
 from stampede.policies.weights import Weights
 from stampede.service.config.schema import CheckpointConfig
-from stampede.service.dashboard.loggers import FileLogger
-from stampede.service.files import tensor_file
+from stampede.service.files import async_writer, tensor_file
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.files.policy_file import PolicyFile
 from tests.harness import plan_for
 
@@ -106,11 +108,12 @@ def test_a_full_disk_keeps_the_last_good_ones_and_fails_only_the_end(tmp_path, m
     manager.save_learner(learner_at(2))
     manager.save_replay(table(2))
     with pytest.raises(RunFailure, match="No space left"):
-        manager.finish(10)
+        manager.finish(1)
     assert sorted(tmp_path.rglob("*")) == before
     assert Checkpoints(RunFolder(tmp_path), 1, print).read_learner().counters.updates == 1
     assert manager.saved.counters.updates == 2  # a replaced learner still gets the newest
     assert all("No space left" in line for line in said) and len(said) == 3
+    manager.close(10)
 
 
 def test_a_disk_that_hangs_holds_up_nothing_and_is_named_at_the_end(tmp_path, monkeypatch):
@@ -134,18 +137,38 @@ def test_the_best_policy_stays_the_best_across_starts(folder):
     for scores in ([1, 5, 3], [4]):
         manager = CheckpointManager(folder, CheckpointConfig(), spec, print)
         for score in scores:
-            manager.save_if_best(learner_at(score).weights, score)
+            manager.save_if_best(learner_at(score), score)
         manager.close(10)
     assert (PolicyFile.read(folder, "best").weights.version, manager.best_return) == (5, 5)
+    assert CheckpointManager(folder, CheckpointConfig(), spec, print, from_best=True).saved.counters.updates == 5
 
 
-@pytest.mark.parametrize("ending", [b'{"updates": 2}\n{"upd', b'{"updates": 2}', b'{"updates": 2}\r\n'])
-def test_metrics_go_on_after_a_torn_line(folder, ending):
-    folder.write("metrics.jsonl", b'{"updates": 1}\n' + ending)
-    assert len(list(folder.earlier_metrics())) == 2
-    folder.append_metrics({"updates": 3})
-    folder.upload_metrics()
-    assert list(folder.earlier_metrics()) == [{"updates": n} for n in (1, 2, 3)]
+def test_a_best_policy_that_a_full_disk_refused_is_written_later_and_not_claimed_until_then(tmp_path, monkeypatch):
+    monkeypatch.setattr(async_writer, "_SECONDS_TO_RETRY", 0.05)
+    manager = CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), plan_for().spec, print)
+    manager.save_if_best(learner_at(1), 1)
+    manager.finish(10)
+    with mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
+        manager.save_if_best(learner_at(2), 2)
+        manager.writer.wait(10)
+        assert (manager.best_return_on_disk, manager.unwritten) == (1, True)
+    manager.finish(10)
+    assert PolicyFile.read(RunFolder(tmp_path), "best").eval_return == manager.best_return_on_disk == 2
+
+
+def test_a_folder_that_is_renamed_is_followed_and_one_that_is_deleted_is_not_made_again(tmp_path):
+    folder = RunFolder(tmp_path / "first")
+    with folder.locked():
+        written(folder, 1)
+        (tmp_path / "first").rename(tmp_path / "second")
+        written(folder, 1)
+        MetricsFile(folder).append({"updates": 1})
+        assert (list(tmp_path.iterdir()), folder.name) == ([tmp_path / "second"], str(tmp_path / "second"))
+        assert (tmp_path / "second" / "checkpoints" / "learner-000002.safetensors").exists()
+        shutil.rmtree(tmp_path / "second")
+        with pytest.raises(FileNotFoundError):
+            written(folder, 1)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_second_driver_is_kept_out(folder):
@@ -164,18 +187,6 @@ def test_a_failing_disk_is_not_taken_for_an_empty_one(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "stat", failing)
     with pytest.raises(BadInput, match="Input/output error"):
         checkpoints.read_learner()
-
-
-def test_metrics_wait_for_a_stalled_disk_without_holding_up_the_caller(folder, monkeypatch):
-    logger, released, append = FileLogger(folder, print), threading.Event(), folder.append_metrics
-    folder.local.mkdir(parents=True)
-    monkeypatch.setattr(folder, "append_metrics", lambda row: released.wait(5) and append(row))
-    for updates in range(3):
-        logger.log({"updates": updates})
-        logger.flush()
-    released.set()
-    logger.close(10)
-    assert [row["updates"] for row in folder.earlier_metrics()] == [0, 1, 2]
 
 
 def test_one_thread_writes_until_the_run_ends(tmp_path):

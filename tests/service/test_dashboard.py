@@ -19,6 +19,7 @@ from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.metrics_file import MetricsFile
 from tests.harness import plan_for, saved_run
 from tests.logs import clean_log, saved
 
@@ -50,7 +51,7 @@ def test_waiting_is_weighed_by_time_and_the_sentence_comes_when_the_limit_moves(
         monitor.add_actor(Report(Effort(1, 0, 0), {}))
         monitor.log(0)
     monitor.close(monitor.write_summary("finished", "", None), patience=60)  # it writes in the background
-    assert [row["waiting/actors"] for row in RunFolder(tmp_path).earlier_metrics()] == [0.9, 0.8, 0]
+    assert [row["waiting/actors"] for row in MetricsFile(RunFolder(tmp_path)).tail()] == [0.9, 0.8, 0]
     said = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines() if "limit" in line]
     assert said == ["The learner limits this run", "The actors limit this run"]
 
@@ -74,7 +75,7 @@ def test_a_long_curve_is_thinned_evenly():
     for steps in range(50_000):
         curve.add({"env_steps": steps, "train/return": 0})
     gaps = np.diff([steps for steps, _ in curve._points["train/return"]])
-    assert len(gaps) < 4000 and gaps.max() <= 2 * gaps.min()
+    assert len(gaps) < 4000 and gaps.max() < gaps.sum() / 500
     assert curve.png().startswith(b"\x89PNG")
 
 
@@ -99,7 +100,7 @@ def test_a_video_has_a_moving_picture_for_each_step(tmp_path, preset, size):
 def test_the_first_evaluation_with_cut_episodes_is_pointed_out(tmp_path, capsys):
     monitor = monitor_for(tmp_path)
     for cut in (0, 3, 5):
-        monitor.add_evaluation(Evaluated(plan_for().learner.initial, Score(1, 0, 9, 8, cut, {}), None))
+        monitor.add_evaluation(Evaluated(plan_for().learner.initial, Score(1, 0, 9, 8, cut, {}), None), best_return=0)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "episodes" in line]
     assert line.startswith("3 of an evaluation's 8 episodes did not end by eval.max_steps")
 

@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from stampede.actors import actor
 from stampede.actors.evaluation import Evaluation
 from stampede.actors.evaluator import Evaluator
 from stampede.actors.rpc import Died
@@ -16,9 +18,13 @@ from stampede.learner.worker import LearnerWorker
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.metrics_file import MetricsFile
+from stampede.service.files.policy_file import PolicyFile
 from stampede.service.launchers.local import LocalFuture, LocalLauncher, LocalWorker
-from stampede.service.supervision import group, supervisor
+from stampede.service.signals import StopRequest
+from stampede.service.supervision import evaluations, group, supervisor
 from tests.harness import plan_for
 
 
@@ -27,7 +33,8 @@ class Supervised:
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.polls, self.meddle = RunFolder(folder), 0, lambda: None
-        for module in (group, supervisor):
+        self.stop = StopRequest()
+        for module in (evaluations, group, supervisor):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.polls))
 
     def run(self, *args, **overrides):
@@ -44,7 +51,7 @@ class Supervised:
         self.checkpoints = CheckpointManager(self.folder, plan.config.checkpoint, plan.spec, print)
         self.monitor = Monitor(plan, "id", self.folder, self.checkpoints.writer, display, Counters(), began=0)
         self.group = group.WorkerGroup(plan, launcher, self.checkpoints, display)
-        self.supervisor = supervisor.Supervisor(plan.config, self.group, self.checkpoints, self.monitor)
+        self.supervisor = supervisor.Supervisor(plan.config, self.group, self.checkpoints, self.monitor, self.stop)
         try:
             return self.supervisor.run()
         finally:
@@ -60,7 +67,7 @@ class Supervised:
         self.meddle = meddle
 
     def column(self, key):
-        return [row[key] for row in self.folder.earlier_metrics() if key in row]
+        return [row[key] for row in MetricsFile(self.folder).tail() if key in row]
 
 
 @pytest.fixture
@@ -87,13 +94,13 @@ def test_a_reached_target_is_the_last_evaluation(run, monkeypatch):
 
 
 def test_a_signal_stops_the_run_with_a_checkpoint_and_no_evaluation(run):
-    run.once(lambda: run.monitor.counters.updates, lambda: run.supervisor.interrupt("SIGTERM"))
+    run.once(lambda: run.monitor.counters.updates, lambda: setattr(run.stop, "signal", "SIGTERM"))
     assert run.run(eval__every_seconds=1e6) == ("stopped", "SIGTERM")
     assert (run.checkpoints.saved.counters.updates > 0, run.column("eval/return")) == (True, [])
 
 
 def test_a_signal_during_the_start_saves_nothing(run):
-    run.once(lambda: True, lambda: run.supervisor.interrupt("SIGINT"))
+    run.once(lambda: True, lambda: setattr(run.stop, "signal", "SIGINT"))
     assert (run.run(), run.checkpoints.saved) == (("stopped", "SIGINT"), None)
 
 
@@ -101,7 +108,7 @@ def test_checkpoints_come_at_their_interval(run, monkeypatch):
     times, save = [], LearnerWorker.save
     monkeypatch.setattr(LearnerWorker, "save", lambda worker: times.append(run.polls) or save(worker))
     monkeypatch.setattr(LearnerWorker.save, "__name__", "save")
-    run.run(run__steps=2000, checkpoint__every_seconds=7)
+    run.run(run__steps=2000, checkpoint__every_seconds=7, eval__every_seconds=1e6)
     assert {later - earlier for earlier, later in itertools.pairwise(times[:-1])} == {7}
 
 
@@ -156,11 +163,11 @@ def test_a_silent_role_is_replaced(run, capsys):
 def test_an_evaluator_that_dies_in_the_last_evaluation_starts_it_over(run, monkeypatch):
     work, deaths = Evaluator.work, [Died("died")]
 
-    def dying(evaluator, server, filmed):
+    def dying(evaluator):
         if deaths:
             run.group.evaluator.expect(LocalFuture(deaths.pop()))
             return None
-        return work(evaluator, server, filmed)
+        return work(evaluator)
 
     dying.__name__ = "work"
     monkeypatch.setattr(Evaluator, "work", dying)
@@ -189,3 +196,23 @@ def test_evaluations_can_follow_the_steps(run):
 def test_the_last_weights_are_not_evaluated_twice(run):
     run.run("ppo-cartpole", run__steps=200, run__target_return=None, eval__every_steps=1)
     assert run.column("eval/policy_updates").count(run.monitor.counters.updates) == 1
+
+
+def test_the_best_checkpoint_holds_the_best_policy_and_a_collapse_is_named(run, monkeypatch, capsys):
+    scores, play = itertools.chain([1, 90], itertools.repeat(0)), Evaluation.play
+
+    def scripted(evaluation, seed):
+        return dataclasses.replace((yield from play(evaluation, seed)), return_mean=next(scores), return_std=1)
+
+    monkeypatch.setattr(Evaluation, "play", scripted)
+    run.run(run__steps=3000, run__target_return=None, eval__every_seconds=2, checkpoint__every_seconds=3)
+    best, policy = Checkpoints(run.folder, 2, print).read_best(), PolicyFile.read(run.folder, "best")
+    np.testing.assert_equal(best.weights.arrays, policy.weights.arrays)
+    assert best.counters.updates == run.column("eval/policy_updates")[1] < run.checkpoints.saved.counters.updates
+    assert capsys.readouterr().out.count("Warning: evaluations have fallen from 90.0 to 0.0") == 1
+
+
+def test_a_chunk_that_takes_longer_than_any_limit_is_slow_and_not_hung(run, monkeypatch):
+    monkeypatch.setattr(actor, "_LONGEST_SILENCE", 0)  # a step for each second of the supervisor's
+    ending = run.run(actors__chunk=40, run__steps=300, faults__silence=5, run__patience=15)
+    assert (ending, run.group.restarts, run.polls > 80) == (("finished", "run.steps"), {}, True)

@@ -1,4 +1,6 @@
 import http.server
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -24,6 +26,7 @@ def refusing_server(monkeypatch, tmp_path):
     for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
     yield server
     server.shutdown()
@@ -56,3 +59,27 @@ def test_with_a_key_it_goes_online_and_a_refusal_only_costs_a_line(tmp_path, ref
 
 def test_disabled_writes_and_says_nothing(tmp_path):
     assert track(tmp_path, "wandb.mode=disabled") == list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("command", "lines"), [("offline", 1), ("disabled", 0)])
+def test_nothing_is_sent_after_wandb_was_told_not_to(tmp_path, refusing_server, monkeypatch, command, lines):
+    subprocess.run([sys.executable, "-m", "wandb", command], check=True)
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    said = track(tmp_path)
+    assert (refusing_server.calls, [line[:17] for line in said]) == (0, ["wandb is offline."] * lines)
+
+
+def test_a_login_in_wandb_s_own_settings_file_counts(tmp_path, refusing_server):
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb" / "settings").write_text(f"[default]\napi_key = {'0' * 40}\n")
+    track(tmp_path)
+    assert refusing_server.calls > 0
+
+
+@pytest.mark.parametrize(("ours", "project"), [([], "theirs"), (["wandb.project=ours"], "ours")])
+def test_wandb_s_variables_decide_what_the_config_leaves_open(tmp_path, monkeypatch, ours, project):
+    monkeypatch.setenv("WANDB_PROJECT", "theirs")
+    monkeypatch.setenv("WANDB_NAME", "named")
+    track(tmp_path, *ours)
+    run = next(record.run for record in wandb_records(tmp_path) if record.HasField("run"))
+    assert (run.project, run.display_name) == (project, "named")

@@ -1,0 +1,107 @@
+"""A run's rows of metrics, kept so that neither a resume nor an upload costs more as the run grows old."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from stampede.service.files.folder import METRICS
+from stampede.service.files.storage import Storage
+
+_SEGMENT_BYTES = 4_000_000
+_SEGMENTS = "metrics"
+_TAIL_BYTES = 4_000_000
+_SAMPLES, _SAMPLE_BYTES = 128, 32_000
+
+
+class MetricsFile:
+    """On a disk, metrics.jsonl has every row. An object store cannot append, so there the rows are staged on this
+    disk, and a file that is full goes on in metrics/000001.jsonl and so on. Only the last is ever uploaded again.
+    """
+
+    def __init__(self, folder: Storage) -> None:
+        """Makes it ready for more rows."""
+        self._folder = folder
+        self._sizes = {METRICS: folder.size(METRICS)} | folder.sizes(_SEGMENTS) if folder.exists(METRICS) else {}
+        self._segment = max(0, len(self._sizes) - 1)
+        if folder.remote:
+            self._stage()
+        self._mend_last_line()
+
+    def sample(self) -> Iterator[dict[str, float]]:
+        """Rows from evenly spaced places before `tail`: enough to draw a curve."""
+        before = max(0, sum(self._sizes.values()) - _TAIL_BYTES)
+        if before <= _SAMPLES * _SAMPLE_BYTES:
+            yield from self._rows(0, before)
+        else:
+            for start in range(0, before - _SAMPLE_BYTES, before // _SAMPLES):
+                yield from self._rows(start, start + _SAMPLE_BYTES)
+
+    def tail(self) -> Iterator[dict[str, float]]:
+        """The last rows of the earlier starts."""
+        size = sum(self._sizes.values())
+        return self._rows(max(0, size - _TAIL_BYTES), size)
+
+    def append(self, row: Mapping[str, float]) -> None:
+        """A whole line, or nothing and an error."""
+        line = json.dumps({key: value for key, value in row.items() if math.isfinite(value)}).encode() + b"\n"
+        with self._path.open("ab", buffering=0) as file:
+            end = file.tell()
+            if file.write(line) < len(line):
+                file.truncate(end)
+                raise OSError("there is no room for a row")
+
+    def upload(self) -> None:
+        if self._folder.remote and self._path.exists():
+            rows = self._path.read_bytes()
+            self._folder.write(self._name, rows)
+            if len(rows) >= _SEGMENT_BYTES:
+                self._path.unlink()
+                self._segment += 1
+
+    @property
+    def _name(self) -> str:
+        return f"{_SEGMENTS}/{self._segment:06}.jsonl" if self._segment else METRICS
+
+    @property
+    def _path(self) -> Path:
+        return self._folder.local / self._name
+
+    def _stage(self) -> None:
+        """Rows that a kill left on this disk are kept, if they go on from those that were uploaded."""
+        staged = self._folder.local / _SEGMENTS
+        staged.mkdir(parents=True, exist_ok=True)
+        if not self._sizes:  # whatever is here is of a run that was deleted
+            for path in [self._path, *staged.iterdir()]:
+                path.unlink(missing_ok=True)
+        elif self._sizes[self._name] >= _SEGMENT_BYTES:
+            self._segment += 1
+        else:
+            uploaded = self._folder.read(self._name)
+            if not (self._path.exists() and self._path.read_bytes().startswith(uploaded)):
+                self._path.write_bytes(uploaded)
+
+    def _mend_last_line(self) -> None:
+        """One that a crash tore is cut off."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("r+b") as file:
+            file.seek(max(0, self._path.stat().st_size - _TAIL_BYTES))
+            last = file.read().rpartition(b"\n")[2]
+            if list(_parsed(last)):
+                file.write(b"\n")
+            else:
+                file.truncate(file.tell() - len(last))
+
+    def _rows(self, start: int, end: int) -> Iterator[dict[str, float]]:
+        """Those that lie wholly between two places in the segments, laid end to end."""
+        for name, size in self._sizes.items():
+            if max(0, start) < min(size, end):
+                yield from _parsed(self._folder.read(name, max(0, start), min(size, end)))
+            start, end = start - size, end - size
+
+
+def _parsed(lines: bytes) -> Iterator[dict[str, float]]:
+    for line in lines.splitlines():
+        with contextlib.suppress(ValueError):
+            if line.startswith(b"{"):
+                yield json.loads(line)

@@ -1,0 +1,65 @@
+"""When a run's policy is evaluated. What is scored is always a whole checkpoint, so that the best can be trained on."""
+
+import functools
+import time
+from collections.abc import Callable
+
+from stampede.actors.evaluation import EvalConfig
+from stampede.actors.evaluator import Evaluated, Evaluator
+from stampede.learner.saved import Saved
+from stampede.learner.worker import LearnerWorker
+from stampede.service.supervision.group import WorkerGroup
+
+
+class EvaluationSchedule:
+    """`hear` gets each result with its checkpoint."""
+
+    def __init__(self, config: EvalConfig, group: WorkerGroup, hear: Callable[[Saved, Evaluated], None]) -> None:
+        self._config, self._group, self._hear = config, group, hear
+        self.pending: Saved | None = None  # which is being evaluated
+        self._scored_updates: int | None = None
+        self._asked: int | None = None  # the learner's incarnation, while its checkpoint is on the way
+        self._begun: int | None = None  # the evaluator's incarnation, once it has the pending weights
+        self._due_at = self._due_steps = self._film_at = 0.0
+
+    def postpone(self, env_steps: float) -> None:
+        self._due_at = time.monotonic() + self._config.every_seconds
+        if every := self._config.every_steps:
+            self._due_steps = (max(env_steps, self._due_steps) // every + 1) * every
+
+    def begin_if_due(self, env_steps: int) -> None:
+        learner, evaluator = self._group.learner, self._group.evaluator
+        by_steps = self._config.every_steps and self._group.actors
+        due = env_steps >= self._due_steps if by_steps else time.monotonic() >= self._due_at
+        free = evaluator and evaluator.ready and not self.pending and self._asked != learner.incarnation
+        if due and free and learner.ready:
+            self._asked = learner.incarnation
+            learner.expect(learner.process.call(LearnerWorker.save), self._begin)
+
+    def begin_final(self, final: Saved) -> None:
+        """Unless these weights have just been scored, and need no video."""
+        self._film_at = 0
+        known = self._scored_updates == final.counters.updates and self._config.video_seconds is None
+        self._begin(None if known else final)
+
+    def go_on(self) -> None:
+        """An evaluator that is replaced starts over."""
+        evaluator, saved = self._group.evaluator, self.pending
+        if saved and evaluator and evaluator.ready and not evaluator.calls:
+            if self._begun != evaluator.incarnation:
+                self._begun = evaluator.incarnation
+                filmed = self._config.video_seconds is not None and time.monotonic() >= self._film_at
+                evaluator.expect(evaluator.process.call(Evaluator.begin, saved.weights, filmed))
+            evaluator.expect(evaluator.process.call(Evaluator.work), functools.partial(self._end, saved))
+
+    def _begin(self, saved: Saved | None) -> None:
+        self.pending, self._asked, self._begun = saved, None, None
+
+    def _end(self, saved: Saved, evaluated: Evaluated | None) -> None:
+        if evaluated:
+            self.pending = None if saved is self.pending else self.pending
+            self._scored_updates = saved.counters.updates
+            self.postpone(saved.counters.env_steps)
+            if evaluated.video:
+                self._film_at = time.monotonic() + (self._config.video_seconds or 0)
+            self._hear(saved, evaluated)

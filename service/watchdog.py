@@ -1,0 +1,72 @@
+"""A bound on what the driver itself waits for: the user's code, and reads from the disk."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Self, TypeVar
+
+from stampede.errors import RunFailure
+
+T = TypeVar("T")
+_TICK = 0.25  # seconds. Ticks are counted, so time for which the process is suspended is not.
+
+
+class _Stalled(BaseException):
+    """Passes through the `except Exception` of a simulator's retry loop."""
+
+
+class Watchdog:
+    """Interrupts the main thread if it goes for `patience` seconds without `feed`, unless it is being debugged."""
+
+    def __init__(self, patience: float, what: str) -> None:
+        self._patience, self._what = patience, what
+        self._idle, self._ended = 0.0, threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+
+    def feed(self) -> None:
+        self._idle = 0
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # the only one that a signal can interrupt
+            self._handler = signal.signal(signal.SIGALRM, self._interrupt)
+            self._thread.start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._ended.set()
+        if self._thread.ident:
+            self._thread.join()
+            signal.signal(signal.SIGALRM, self._handler)
+        if isinstance(error, _Stalled):
+            while isinstance(error.__context__, _Stalled):  # after a `reset` that hangs, `close` may hang too
+                error = error.__context__
+            where = "".join(traceback.format_tb(error.__traceback__)[-4:-1]).rstrip()
+            raise RunFailure(
+                f"{self._what} has made no progress for run.patience={self._patience:g} seconds. It was here:\n{where}"
+            ) from None
+
+    def _watch(self) -> None:
+        while not self._ended.wait(_TICK):
+            self._idle += _TICK
+            if self._idle > self._patience:
+                self._idle -= min(2, self._patience)  # whatever cleans up gets a moment
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+
+    def _interrupt(self, *_: object) -> None:
+        if "bdb" in sys.modules and sys.gettrace():
+            self.feed()
+        elif not self._ended.is_set():
+            raise _Stalled
+
+
+def each_within(patience: float, what: str, items: Iterator[T]) -> Iterator[T]:
+    while True:
+        with Watchdog(patience, what):
+            try:
+                item = next(items)
+            except StopIteration:
+                return
+        yield item
