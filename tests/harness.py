@@ -42,7 +42,7 @@ SMALL = {
 
 def plan_for(preset="dqn-cartpole", env=None, kwargs=None, device="cpu", **overrides):
     """`env` names a class in tests.envs; overrides have `__` for each dot."""
-    settings = SMALL | {"actors.device": str(device), "learner.device": str(device), "eval.device": "cpu"}
+    settings = SMALL | {f"{role}.device": str(device) for role in ("actors", "learner", "eval")}
     if preset == "dqn-cartpole":
         settings |= {"algorithm.gamma": 0.99, "algorithm.n_step": 5, "algorithm.huber": 1}
     if env:

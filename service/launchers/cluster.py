@@ -5,8 +5,10 @@ import logging
 import os
 import re
 import secrets
+import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,6 +61,9 @@ def embedded(resources: Resources) -> Iterator[None]:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
             )
+            if threading.current_thread() is threading.main_thread():
+                # Ray's C++ side has put a handler before Python's that takes SIGTERM for a crash.
+                signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             yield
         finally:
             started = set(psutil.Process().children(recursive=True)) - others
