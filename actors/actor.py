@@ -30,7 +30,8 @@ class Actor(Worker):
                 if collector.mid_chunk:
                     break
                 self._permit = self._hand_in(server, chunk)
-        return Report(interval.effort(), collector.metrics(), collector.take_episodes(), collector.mid_chunk)
+        episodes, warnings = collector.take_episodes(), collector.bounds.warnings
+        return Report(interval.effort(), collector.metrics(), episodes, warnings, collector.mid_chunk)
 
     def _hand_in(self, server: Handle, chunk: Chunk | None) -> Future:
         index, version = self.collector.index, self.collector.inference.version

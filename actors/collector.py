@@ -11,11 +11,12 @@ import torch
 from stampede.actors.inference import REPORTED, InferencePolicy
 from stampede.actors.rollout import rollout
 from stampede.capture.graph import Speedups
+from stampede.envs.bounds import BoundsCheck
 from stampede.envs.source import EnvSource
 from stampede.envs.vector import Envs, Episode
 from stampede.policies.base import Policy
 from stampede.replay.chunks import Chunk, newest_frames
-from stampede.seeds import derive_seed
+from stampede.seeds import derive_seed, seed_globals
 from stampede.settings import DEVICES, setting
 from stampede.tensors import Array, Arrays
 
@@ -53,6 +54,8 @@ class Collector:
         whole: bool = False,
     ) -> None:
         self._config, self.index, self._spec, self._whole = config, index, policy.spec, whole
+        seed_globals(derive_seed(seed, "simulators", index))
+        self.bounds = BoundsCheck(policy.spec)
         names = [f"actor {index}", f"actor {index}'s second half"][: 1 + bool(config.overlap)]
         self._groups = [
             Envs(source, policy.spec, config.envs // len(names), derive_seed(seed, name), name) for name in names
@@ -115,6 +118,7 @@ class Collector:
             rows.append(newest_frames(self._spec, obs) | decided | outcome)
             yield None
 
+        self.bounds.check(self._groups[0].obs, ~self._groups[0].final)
         columns = {key: [row[key] for row in rows] for key in rows[0]}
         if self._whole:
             self._add_ends(columns, first_obs)

@@ -19,6 +19,7 @@ class Report:
     effort: Effort
     metrics: dict[str, float]
     episodes: list[Episode] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic; each is shown once in a run
     mid_chunk: bool = False  # an actor has stepped its environments, but has more to do before it hands in
 
 

@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 import psutil
+import safetensors
 
 ENDLESS = "run.steps=null run.target_return=null"
 
@@ -75,7 +76,7 @@ class Run:
         return self._log.read_text()
 
     def checkpoints(self) -> set[Path]:
-        return set(self.folder.glob("checkpoints/learner-*.safetensors"))
+        return set(self.folder.glob("checkpoints/learner-0*.safetensors"))
 
     def is_saving(self) -> bool:
         """Whether a checkpoint is half written."""
@@ -124,11 +125,14 @@ def sigkills(scratch: Path, total: int = int(os.environ.get("KILLS", 20))):
             run.wait(run.is_saving, every=0)
         run.kill_all()
         mid_checkpoint, reached = run.is_saving(), run.rows()[-1]["updates"]
+        with safetensors.safe_open(max(run.checkpoints()), "np") as newest:
+            saved = json.loads(newest.metadata()["notes"])["counters"]
         run.start()
         run.wait(lambda: run.read("roles.json"))
         trains, said = run.wait_for_updates(), run.output()
         resumed = int(re.search(r"and ([\d,]+) updates\.", said)[1].replace(",", ""))
-        met = trains and resumed > before and "table is back" in said and "damaged" not in said
+        whole = f"Resuming at {saved['env_steps']:,} steps and {saved['updates']:,} updates" in said
+        met = trains and whole and resumed > before and "table is back" in said and "damaged" not in said
         yield {"mid_checkpoint": mid_checkpoint, "killed_at": reached, "resumed_at": (before := resumed), "met": met}
     run.stop()
     run.start("run.target_return=500 run.seconds=600")

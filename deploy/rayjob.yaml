@@ -1,4 +1,5 @@
-# A training run on KubeRay. Push the Dockerfile's image to your registry, and put its name below.
+# A training run on KubeRay 1.5.1 or newer, which `authOptions` needs.
+# Push the Dockerfile's image to your registry, and put its name below.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -36,9 +37,9 @@ spec:
                 - name: WANDB_API_KEY
                   valueFrom:
                     secretKeyRef: {name: wandb, key: api-key, optional: true}
-              resources: # the replay table lives here too
-                requests: {cpu: 2, memory: 8Gi}
-                limits: {cpu: 2, memory: 8Gi}
+              resources: # the replay table lives here too, and Atari's takes 7 GB
+                requests: {cpu: 2, memory: 16Gi}
+                limits: {cpu: 2, memory: 16Gi}
               volumeMounts:
                 - {name: runs, mountPath: /srv/stampede/runs}
           volumes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from stampede.errors import BadInput
 
 _CPU_SHARES = (1.0, 0.5, 0.25)
+_MEMORY_OF_PROCESSES = 2e9
 _UNEVEN = 0.05  # the share by which the environments may miss their number
 
 
@@ -84,10 +85,12 @@ def beside_gpu(share: Share, cpus_per_gpu: float) -> Share:
 
 
 def check_memory(what: str, needed: int, resources: Resources, remedy: str) -> None:
-    if needed > resources.memory:
+    """The node also runs processes, and holds Ray's object store."""
+    room = resources.memory - min(resources.memory / 2, _MEMORY_OF_PROCESSES + resources.memory / 10)
+    if needed > room:
         raise BadInput(
             f"{what} would need {needed / 1e9:,.1f} GB of memory, but the largest node has "
-            f"{resources.memory / 1e9:,.1f} GB. {remedy}."
+            f"{resources.memory / 1e9:,.1f} GB, which leaves {room / 1e9:,.1f} GB beside its processes. {remedy}."
         )
 
 

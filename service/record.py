@@ -50,7 +50,7 @@ def record(
 
     with contextlib.closing(envs), _staged(folder) as data, Display() as display:
         storage = minari.dataset.minari_storage.MinariStorage.new(
-            data, spec.observations, spec.actions, _recoverable(source), jpeg_encoding=False
+            data, spec.observations, spec.actions, _recoverable(source), _format_for(spec), jpeg_encoding=False
         )
         storage.update_metadata(
             {
@@ -75,6 +75,20 @@ def record(
     return folder
 
 
+def _format_for(spec: Spec) -> str:
+    """HDF5 would take a key for a path."""
+    return "arrow" if any("/" in key or key in ("", ".") for key in _keys(spec.observations)) else "hdf5"
+
+
+def _keys(space: Any) -> Iterator[Any]:
+    """Of every Dict, however deep."""
+    if isinstance(space, spaces.Dict):
+        yield from space.spaces
+        space = spaces.Tuple(space.spaces.values())
+    for inner in space.spaces if isinstance(space, spaces.Tuple) else ():
+        yield from _keys(inner)
+
+
 def _recoverable(source: EnvSource) -> EnvSpec | None:
     """The registered environment, if Minari could make from it the one that was played."""
     if source.name.startswith("ALE/"):
@@ -87,6 +101,8 @@ def _recoverable(source: EnvSource) -> EnvSpec | None:
 def _check(folder: Path, spec: Spec, steps: int, epsilon: Sequence[float], noise: float) -> None:
     if spec.team:
         raise BadInput("A Minari dataset holds one agent's steps, so a team of agents cannot be recorded.")
+    if numbered := [key for key in _keys(spec.observations) if not isinstance(key, str)]:
+        raise BadInput(f"The observation has the key {numbered[0]!r}, but the keys of a Minari dataset must be text.")
     if folder.suffix.lower() in (".npz", ".hdf5", ".h5"):
         raise BadInput(f"A recording is a Minari folder, not a {folder.suffix} file. Name a folder.")
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):

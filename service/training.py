@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 
 from stampede.actors.video import Camera
+from stampede.envs.repeatable import is_repeatable
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.saved import Counters
 from stampede.networks.user_encoder import check_user_encoder
@@ -125,6 +126,11 @@ def _inspect(config: Config, identity: Identity | None, display: Display, watchd
         identity.check_data(task)
     if config.model.encoder:
         check_user_encoder(task.policy.spec, config.model.encoder)
+    if task.source and config.run.lockstep and not is_repeatable(task.source, task.policy.spec):
+        task.source.notices.append(
+            f"Warning: run.lockstep cannot repeat this run, because two copies of {task.source.name} with one seed "
+            "play differently. Draw its random numbers from self.np_random, or seed its generator in reset()."
+        )
     if task.source and config.eval.video_seconds is not None:
         Camera(task.source, task.policy.spec).envs.close()
     return task

@@ -1,8 +1,11 @@
 """Independent random streams from the run's one seed."""
 
+import random
 import zlib
+from typing import Any
 
 import numpy as np
+import torch
 
 
 def derive_seed(seed: int, purpose: str, index: int = 0) -> int:
@@ -13,3 +16,21 @@ def derive_seed(seed: int, purpose: str, index: int = 0) -> int:
     """
     entropy = [seed, zlib.crc32(purpose.encode()), index]
     return int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 2
+
+
+def seed_globals(seed: int) -> None:
+    """The generators that a simulator draws from without having one of its own."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def global_random_state() -> list[Any]:
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return [random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_gpu]
+
+
+def set_global_random_state(state: list[Any]) -> None:
+    setters: list[Any] = [random.setstate, np.random.set_state, torch.set_rng_state, torch.cuda.set_rng_state]
+    for restore, values in zip(setters, state, strict=False):
+        restore(values)

@@ -344,6 +344,8 @@ class Relay(ParallelEnv):
     def state(self):
         if self.fault == "stateless":
             raise NotImplementedError
+        if self.fault == "broken state":
+            raise ZeroDivisionError
         return np.array([10 * self.time, len(self.agents)], np.float32)
 
     def render(self):

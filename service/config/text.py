@@ -16,6 +16,8 @@ from stampede.errors import BadInput
 LARGEST_FILE = 1_000_000
 DEEPEST_NESTING = 20
 MOST_ITEMS = 10_000  # keys and values
+MOST_DIGITS = 1_000
+_HUGE_NUMBER = re.compile(rf"[-+]?(0[xob][\da-fA-F_]{{{MOST_DIGITS + 1},}}|[\d_]{{{MOST_DIGITS + 1},}})")
 _NULL = "tag:yaml.org,2002:null"
 _FREE_FORM = "env.kwargs."  # below this, values belong to the user and stay whole
 _NO_SPACE = " Does a colon, here or in the line before, lack its space?"
@@ -127,6 +129,8 @@ def parse(text: str | bytes, where: str) -> yaml.Node | None:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > DEEPEST_NESTING:
                 raise BadInput(f"{where} nests deeper than {DEEPEST_NESTING} levels.")
+            if isinstance(event, yaml.ScalarEvent) and not event.style and _HUGE_NUMBER.fullmatch(event.value):
+                raise BadInput(f"{where} has a number of more than {MOST_DIGITS:,} digits.")
             if isinstance(event, yaml.AliasEvent):
                 raise BadInput(f"{where} uses the YAML alias *{event.anchor}. Write the value out.")
         return yaml.compose(text, _Loader)

@@ -42,7 +42,7 @@ class Diagnostics:
     def check_learner(self, progress: Progress) -> None:
         metrics, counters = progress.report.metrics, progress.counters
         for name in (name for name in metrics if name.startswith(OUTLIER)):
-            self._say_once(
+            self.say_once(
                 name,
                 f"Warning: {name.removeprefix(OUTLIER)} has had a value {metrics[name]:,.0f} standard deviations from "
                 "its mean. It counts toward the running statistics only as an ordinary large value. Check the "
@@ -50,7 +50,7 @@ class Diagnostics:
             )
         q = metrics.get("q", 0) * metrics.get("reward_scale", 1)
         if counters.env_steps == 0 and abs(q) > self._believable_q:
-            self._say_once(
+            self.say_once(
                 "divergence",
                 f"Warning: Q on the data is {q:,.0f} at update {counters.updates:,}, far beyond any return that "
                 "its rewards allow. The values are diverging: expect later policies to be worse than the best one.",
@@ -59,7 +59,7 @@ class Diagnostics:
     def check_episodes(self, episodes: list[Episode]) -> None:
         for episode in episodes:
             if self._episodes >= _FEWEST_EPISODES and abs(episode.score) > _REWARD_JUMP * self._largest_score > 0:
-                self._say_once(
+                self.say_once(
                     "reward",
                     f"Warning: an episode has scored {episode.score:.3g}, where none before was beyond "
                     f"{self._largest_score:.3g}. Beside such a reward, the others are too small to learn from. Check "
@@ -73,19 +73,19 @@ class Diagnostics:
         fell = loss > max(0.9 * range_seen, 0.5 * abs(best_return), 3 * score.return_std)
         self._falls = self._falls + 1 if fell else 0
         if self._falls >= _FALLS:
-            self._say_once(
+            self.say_once(
                 "collapse",
                 f"Warning: evaluations have fallen from {best_return:,.1f} to {score.return_mean:,.1f}. The best "
                 "policy is kept. To train on from it, use `stampede resume RUN --from best` with a lower optimizer.lr.",
             )
         if score.cut_episodes:
-            self._say_once(
+            self.say_once(
                 "cuts",
                 f"{score.cut_episodes} of an evaluation's {score.episodes} episodes did not end by eval.max_steps or "
                 "eval.max_idle_steps. Such episodes count with their return so far; see eval/cut_episodes.",
             )
 
-    def _say_once(self, topic: str, text: str) -> None:
+    def say_once(self, topic: str, text: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
             self._say(text)

@@ -15,6 +15,8 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
     config, dataset = plan.config, plan.dataset
     yield f"Training {config.algorithm.name} on {plan.source.name if plan.source else 'data alone'}: {plan.spec}"
     yield from plan.source.notices if plan.source else ()
+    if (team := plan.spec.team) and team.critic != getattr(config.algorithm, "critic", team.critic):
+        yield "The team has no state(), so the critic sees all agents' observations instead."
     yield from _inputs(plan)
     if saved:
         yield f"Resuming at {saved.counters.env_steps:,} steps and {saved.counters.updates:,} updates."

@@ -78,6 +78,8 @@ class Monitor:
     def add_actor(self, report: Report) -> None:
         self._add("actors", report)
         self._diagnostics.check_episodes(report.episodes)
+        for topic, warning in report.warnings.items():
+            self._diagnostics.say_once(topic, warning)
 
     def add_replay(self, report: Report) -> None:
         self._add("replay", report)

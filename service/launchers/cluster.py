@@ -18,11 +18,12 @@ import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stampede.aliases import holds_stampede
-from stampede.errors import BadInput
+from stampede.errors import BadInput, RunFailure
 from stampede.service.launchers import ray_internals
 from stampede.service.placement import Resources, usable_cpus
 
 _SECONDS_TO_CONNECT = 10
+_LONGEST_TEMP_PATH = 35  # bytes. Ray adds up to 68 for its sockets, whose paths may have 103.
 _PLAIN = {"RAY_COLOR_PREFIX": "0"}  # Ray colours the lines that it passes on, even in a log
 
 
@@ -50,20 +51,13 @@ def embedded(resources: Resources) -> Iterator[None]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
     }
+    if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
+        environment["RAY_TMPDIR"] = "/tmp"
     with _variables(environment), ray_internals.patched():
         others = set(psutil.Process().children(recursive=True))
         ray_internals.forget_token()
         try:
-            ray.init(
-                "local",
-                num_cpus=int(resources.cpus),
-                num_gpus=resources.gpus,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-            )
-            if threading.current_thread() is threading.main_thread():
-                # Ray's C++ side has put a handler before Python's that takes SIGTERM for a crash.
-                signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            _start(resources)
             yield
         finally:
             started = set(psutil.Process().children(recursive=True)) - others
@@ -112,6 +106,17 @@ def object_store_bytes() -> float:
     """In use, in the whole cluster."""
     key = "object_store_memory"
     return max(0, ray.cluster_resources().get(key, 0) - ray.available_resources().get(key, 0))
+
+
+def _start(resources: Resources) -> None:
+    cpus = int(resources.cpus)
+    try:
+        ray.init("local", num_cpus=cpus, num_gpus=resources.gpus, include_dashboard=False, logging_level=logging.ERROR)
+    except Exception as error:  # Ray raises plain ones too
+        raise RunFailure(f"Ray could not start: {error}\nTry again, or set run.backend=local.") from None
+    if threading.current_thread() is threading.main_thread():
+        # Ray's C++ side has put a handler before Python's that takes SIGTERM for a crash.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
 
 def _by_node(resource: str) -> dict[str, float]:

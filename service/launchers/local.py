@@ -20,6 +20,7 @@ import torch
 from stampede.actors.replay_server import ReplayServer
 from stampede.actors.rpc import Deferred, Died, Future, NotReady
 from stampede.actors.worker import Worker
+from stampede.seeds import global_random_state, set_global_random_state
 from stampede.service.placement import Resources, Share, usable_cpus
 
 _IDLE_SECONDS = 0.01
@@ -141,7 +142,7 @@ class LocalWorker(_LocalProcess):
         self.role, self._take_turn = role, functools.partial(take_turns, [self])
         self.calls: deque[tuple[LocalFuture, Callable[[], Any]]] = deque()
         self.answers: deque[Callable[[], None]] = deque()  # that the server owes it
-        self._random = _random_state()
+        self._random = global_random_state()
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> LocalFuture:
         if not self.alive:
@@ -152,8 +153,8 @@ class LocalWorker(_LocalProcess):
 
     def run_next_call(self) -> None:
         """With random generators of its own, so that it draws what it would in a process of its own."""
-        (future, job), callers = self.calls[0], _random_state()
-        _set_random_state(self._random)
+        (future, job), callers = self.calls[0], global_random_state()
+        set_global_random_state(self._random)
         try:
             future.settle(job())
             self.calls.popleft()
@@ -161,8 +162,8 @@ class LocalWorker(_LocalProcess):
             self.kill()
             raise
         finally:
-            self._random = _random_state()
-            _set_random_state(callers)
+            self._random = global_random_state()
+            set_global_random_state(callers)
 
     def kill(self) -> None:
         self.alive = False
@@ -170,12 +171,3 @@ class LocalWorker(_LocalProcess):
             self.calls.popleft()[0].settle(Died("died"))
         with contextlib.suppress(Exception):  # an environment that broke may not close, and must not hide the cause
             self.role.close()
-
-
-def _random_state() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-
-
-def _set_random_state(state: list[torch.Tensor]) -> None:
-    for restore, values in zip((torch.set_rng_state, torch.cuda.set_rng_state), state, strict=False):
-        restore(values)

@@ -25,6 +25,8 @@ from stampede.tensors import Array, Arrays
 
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _OPTIONAL = {"timeouts": "trunc|time_?out", "next_observations": "next_?(obs|state)"}  # with other spellings
+_NOTES = ("infos", "metadata")  # which D4RL's own files have
+_FEWEST_BLANK_ROWS = 8
 
 
 class _Stored(NamedTuple):
@@ -46,6 +48,11 @@ class D4RLReader:
             if key not in found and (alike := [name for name in found if re.match(spelling, name, re.IGNORECASE)]):
                 raise BadInput(f"{path} has {alike[0]} but no {key}. Rename it, or it would be ignored.")
         self.notices: list[str] = []
+        if unknown := sorted({name.partition("/")[0] for name in found} - {*_REQUIRED, *_OPTIONAL, *_NOTES}):
+            self.notices.append(
+                f"Warning: nothing is learnt from {', '.join(unknown)}. The arrays that are read are named "
+                f"{', '.join([*_REQUIRED, *_OPTIONAL])}."
+            )
         self._stored: dict[str, _Stored] = {}
         for key in (key for key in (*_REQUIRED, *_OPTIONAL) if key in found):
             with self._readable(key):
@@ -84,6 +91,7 @@ class D4RLReader:
             # After a termination the observation is never bootstrapped from, so any will do.
             blind = ended & ~terminated & ("next_observations" not in block)
             counts.update(cut=cut.sum(), timeouts=timeouts.sum(), both=(timeouts & terminated).sum())
+            counts["blank"] = _blank_rows_at_end(block, counts["blank"])
             obs = {OBSERVATION: observed}, {OBSERVATION: block.get("next_observations", observed)}
             abandoned = not (after or finished[-1])
             yield Steps(*obs, block["actions"], block["rewards"], terminated, ended, finished, blind, abandoned)
@@ -105,6 +113,11 @@ class D4RLReader:
             if spec.frames > 1:
                 raise BadInput(f"{self._origin}: {scattered.lower()}, so env.frame_stack has no frames to stack.")
             self.notices.append(f"{scattered}, so each is learnt from as a single step.")
+        if counts["blank"] >= _FEWEST_BLANK_ROWS:
+            self.notices.append(
+                f"Warning: the last {counts['blank']:,} rows are zeros, as in a buffer that was not "
+                f"filled. They are learnt from too, so save only the first {self.total_steps - counts['blank']:,}."
+            )
         if 0 < counts["timeouts"] == counts["both"]:
             self.notices.append(
                 "Every timeout is also marked terminal, and is taken as terminal. If `terminals` marks every "
@@ -195,3 +208,9 @@ class D4RLReader:
             return lambda: _Stored(file[key].shape, file[key].dtype, lambda start, stop: file[key][start:stop])
 
         return {key: opener(key) for key in file if isinstance(file[key], h5py.Dataset)}
+
+
+def _blank_rows_at_end(block: Arrays, before: int) -> int:
+    """Actions are left out, because zero is no longer zero once they are scaled. `before` ended the block before."""
+    used = np.any([values.reshape(len(values), -1).any(1) for key, values in block.items() if key != "actions"], 0)
+    return int(used[::-1].argmax()) if used.any() else before + len(used)

@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from stampede.envs import atari
 from stampede.envs.spec import MASK, Spec, with_keys
-from stampede.envs.steppers import LIVES, Env, NativeEnvs
+from stampede.envs.steppers import LIVES, Env, NativeEnvs, first_reset
 from stampede.envs.team import is_team, probe_team
 from stampede.envs.wrappers import running_statistics
 from stampede.errors import BadInput, nearest
@@ -100,7 +100,11 @@ class EnvSource:
         return source
 
     def make(self) -> Env:
-        env = self._single(**self.config.kwargs)
+        """A copy that shares neither its arguments nor its spaces, with their random generators, with any other."""
+        env = self._single(**copy.deepcopy(self.config.kwargs))
+        for name in ("observation_space", "action_space") if isinstance(env, gym.Env) else ():
+            if isinstance(space := getattr(type(env.unwrapped), name, None), gym.Space):
+                vars(env.unwrapped).setdefault(name, copy.deepcopy(space))
         if not (isinstance(env, gym.Env) or is_team(env)):
             raise BadInput(
                 f"{self.name} returned a {type(env).__name__}, not a gymnasium.Env or a PettingZoo environment "
@@ -109,14 +113,14 @@ class EnvSource:
         for wrap in self._wrappers:
             if is_team(env) and isinstance(wrap.func, type) and issubclass(wrap.func, gym.Wrapper):
                 raise BadInput(f"env.wrappers: {wrap.func.__name__} is for one agent, but {self.name} is a team.")
-            env = wrap(env)
+            env = wrap.func(env, **copy.deepcopy(wrap.keywords))
         return env
 
     def make_native(self, count: int) -> NativeEnvs | None:
         """The environment's own vector form, if it has one that hands over final observations as steps."""
         if self._native is None:
             return None
-        envs = self._native(num_envs=count)
+        envs = self._native(num_envs=count, **copy.deepcopy(self._native.keywords))
         if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
             return envs
         envs.close()
@@ -138,7 +142,7 @@ class EnvSource:
                 observations, actions = env.observation_space, env.action_space
             observations = with_keys(observations, config.observation_keys)
             Spec(observations, actions)  # refuses a space before the environment is asked to sample from it
-            match env.reset(seed=0):
+            match first_reset(env, self.name):
                 case (observation, Mapping() as info):
                     self.first_observation = copy.deepcopy(observation)
                     if config.terminal_on_life_loss and LIVES not in info:
@@ -196,8 +200,15 @@ def _wrapper(entry: Any) -> functools.partial[Env]:
         case [(str(path), dict() | None as kwargs)]:
             wrap = import_callable(path, "env.wrappers")
             _check_arguments(wrap, path, "the environment", **kwargs or {})
-            return functools.partial(wrap, **kwargs or {})
+            return functools.partial(wrap, **_with_tuples(wrap, kwargs or {}))
     raise BadInput(f"env.wrappers: {entry!r} is neither module:Wrapper nor {{module:Wrapper: arguments}}.")
+
+
+def _with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """YAML has only lists, so one becomes a tuple where that is what `function` declares."""
+    declared = {name: str(taken.annotation).lower() for name, taken in inspect.signature(function).parameters.items()}
+    tuples = {name for name, kind in declared.items() if "tuple" in kind and "list" not in kind}
+    return kwargs | {name: tuple(kwargs[name]) for name in tuples if isinstance(kwargs.get(name), list)}
 
 
 def _takes_render_mode(function: Callable[..., Any]) -> bool:

@@ -61,7 +61,7 @@ class Team:
     agents: tuple[str, ...]
     state: Space | None  # of the environment's `state()`, if it has one
     critic: str = "own"  # whether rows also hold that `state`, or all agents' `observations`
-    why_no_state: str = field(default="", compare=False)
+    why_no_state: str = field(default="", compare=False)  # if there is a `state()`, but it fails
 
     def __str__(self) -> str:
         return ", ".join(self.agents) + (f" in a state{list(self.state.shape or ())}" if self.state else "")
@@ -100,6 +100,9 @@ class Spec:
         self.choices = () if isinstance(actions, spaces.Box) else tuple(categories(actions)[1].tolist())
 
     def with_critic(self, critic: str) -> "Spec":
+        """PettingZoo makes `state()` optional. Without one, all agents' observations stand in for it."""
+        if self.team and critic == "state" and self.team.state is None and not self.team.why_no_state:
+            critic = "observations"
         team = self.team and dataclasses.replace(self.team, critic=critic)
         return Spec(self.observations, self.actions, self.masked, self.frames, team)
 
@@ -113,12 +116,15 @@ class Spec:
         """The parts, given by key, put together like an observation. The mask is included if it is given."""
 
         def build(space: Space, key: str) -> Any:
+            if key == f"{OBSERVATION}.{MASK}":
+                mask, one_each = parts.get(MASK), isinstance(space, spaces.Tuple) and MASK in parts
+                return tuple(np.split(parts[MASK], np.cumsum(self.choices)[:-1], axis=-1)) if one_each else mask
             if isinstance(space, spaces.Dict):
                 inner = {name: build(entry, f"{key}.{name}") for name, entry in space.spaces.items()}
                 return {name: value for name, value in inner.items() if value is not None}
             if isinstance(space, spaces.Tuple):
                 return tuple(build(entry, f"{key}.{index}") for index, entry in enumerate(space.spaces))
-            return parts.get(MASK if key == f"{OBSERVATION}.{MASK}" else key)
+            return parts.get(key)
 
         return build(self.observations, OBSERVATION)
 

@@ -4,6 +4,7 @@ All reset as Gymnasium's next-step mode does: the step that ends an episode retu
 and the following step ignores its action and returns the first observation of a new episode.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from stampede.envs.observed import Misfit, blank, entries, scalar, shaped, store, write_observation
 from stampede.envs.spec import Spec
+from stampede.errors import BadInput
 from stampede.seeds import derive_seed
 from stampede.tensors import Array, Arrays
 
@@ -37,6 +39,15 @@ class Stepper(Protocol):
     def step(self, commands: Array) -> TimeStep: ...
     def render(self) -> Any: ...
     def close(self) -> None: ...
+
+
+def first_reset(env: Any, name: str) -> Any:
+    try:
+        return env.reset(seed=0)
+    except TypeError as error:
+        if not re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+            raise
+    raise BadInput(f"{name}: reset() must take `seed` and `options`, as in reset(self, *, seed=None, options=None).")
 
 
 class NativeStepper:
@@ -83,6 +94,7 @@ class LoopStepper:
     def reset(self, seed: int) -> Arrays:
         observed = blank(self._spec, len(self._envs))
         for index, env in enumerate(self._envs):
+            _seed_generators(env, derive_seed(seed, "generators", index))
             write_observation(self._spec, observed, index, *env.reset(seed=derive_seed(seed, "env", index)))
         self.absent[:] = False
         return observed
@@ -112,3 +124,13 @@ class LoopStepper:
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def _seed_generators(env: Env, seed: int) -> None:
+    """Those that `reset(seed=...)` leaves alone: the spaces', and `np_random` if the seed is not passed on."""
+    inner = env.unwrapped
+    if getattr(inner, "_np_random", None) is None:
+        inner.np_random = np.random.default_rng(seed)
+    for offset, name in enumerate(("observation_space", "action_space"), 1):
+        if isinstance(space := getattr(inner, name, None), gym.Space):
+            space.seed(seed + offset)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from stampede.envs.observed import Misfit, blank, scalar, store, write_observation
 from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
-from stampede.envs.steppers import TimeStep
+from stampede.envs.steppers import TimeStep, first_reset
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
 from stampede.tensors import Array, Arrays
@@ -35,7 +35,7 @@ def probe_team(env: ParallelEnv, name: str, frames: int, keys: Sequence[str] = (
                 )
     observations = with_keys(env.observation_space(first), keys)
     Spec(observations, env.action_space(first))  # refuses a space before it is sampled from
-    match env.reset(seed=0):
+    match first_reset(env, name):
         case (Mapping(), Mapping() as infos):
             masked = any(MASK in infos.get(agent, {}) for agent in env.agents)
             return Spec(observations, env.action_space(first), masked, frames, _team_of(env))
@@ -147,6 +147,8 @@ def _team_of(env: ParallelEnv) -> Team:
         state = _state(env)
         space = env.state_space if _has_state_space(env) else spaces.Box(-np.inf, np.inf, state.shape)
         state_parts(space)
+    except NotImplementedError:
+        return Team(agents, None)
     except Exception as error:  # which only matters to a critic that asks for the state
         return Team(agents, None, why_no_state=f"{type(error).__name__}: {error}")
     return Team(agents, space)
@@ -154,6 +156,8 @@ def _team_of(env: ParallelEnv) -> Team:
 
 def _state(env: ParallelEnv) -> Any:
     """Without a space, nothing says that it is a picture or holds categories, so it is a vector of numbers."""
+    if not hasattr(env, "state"):
+        raise NotImplementedError
     if (state := env.state()) is None or not (_has_state_space(env) or np.size(state)):
         raise ValueError(f"state() returned {state}")
     return state if _has_state_space(env) else np.asarray(state, np.float32).ravel()

@@ -7,10 +7,10 @@ import numpy as np
 
 from stampede.envs.observed import Misfit, check_observed, stack_frames
 from stampede.envs.source import EnvSource
-from stampede.envs.spec import Spec
+from stampede.envs.spec import STATE, Spec
 from stampede.envs.steppers import LoopStepper, NativeStepper, Stepper
 from stampede.envs.team import TeamStepper
-from stampede.errors import RunFailure
+from stampede.errors import BadInput, RunFailure
 from stampede.tensors import Array, Arrays
 
 
@@ -43,6 +43,8 @@ class Envs:
             self._stepper = NativeStepper(native, spec)
         else:
             envs = [source.make() for _ in range(count)]
+            if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
+                raise BadInput(f"{source.name} gives the same environment again and again. Make a new one each time.")
             self._stepper = TeamStepper(envs, spec) if spec.team else LoopStepper(envs, spec, self._counts_lives)
         self.reset(seed)
 
@@ -104,6 +106,7 @@ class Envs:
 
     def _failure(self, misfit: Misfit, resetting: bool = False) -> RunFailure:
         env, place = divmod(misfit.lane, self._spec.agents)
-        who = f", for {self._spec.team.agents[place]}" if self._spec.team else ""
+        team = None if misfit.problem.startswith(STATE) else self._spec.team  # the state is no agent's own
+        who = f", for {team.agents[place]}" if team else ""
         when = "reset" if resetting or self.over[env] else f"step {self._lengths[env] + 1} of an episode"
         return RunFailure(f"Environment {env} of {self._name}{who}, at {when}: {misfit.problem}.")

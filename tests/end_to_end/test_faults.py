@@ -1,10 +1,12 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.storage import Storage
+from tests.end_to_end.commands import QUIET, marked_processes
 from tests.logs import clean_log, saved
 
 ENDLESS = (
@@ -88,3 +90,28 @@ def test_an_environment_that_always_fails_ends_the_run_with_the_cause(commands, 
     assert all(text in output for text in shown), output
     assert "supervisor.py" not in output
     assert (commands.summary["status"], commands.summary["restarts"]) == ("failed", restarts)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGHUP", marks=pytest.mark.thorough)])
+def test_a_signal_to_every_process_leaves_a_checkpoint_under_a_scheduler_s_long_tmpdir(commands, tmp_path, name):
+    (scratch := tmp_path / ("scratch" * 12)).mkdir()
+    words = f"dqn-cartpole run.steps=null run.target_return=null run.log_seconds=0.2 {QUIET}"
+    process = commands.start(commands.train_command(words), TMPDIR=str(scratch))
+    commands.wait_for_more(process)
+    everything = marked_processes(commands.mark)
+    for doomed in everything:
+        doomed.send_signal(signal.Signals[name])
+    output, error = process.communicate(timeout=60)
+    assert (process.returncode, commands.summary["reason"], "received at" in error) == (0, name, False), output + error
+    assert list(commands.run_dir.glob("checkpoints/replay-*/index.safetensors"))
+    assert psutil.wait_procs(everything, timeout=5)[1] == []
+
+
+@pytest.mark.thorough
+def test_a_raylet_that_dies_ends_the_run_with_a_sentence_and_a_summary(commands):
+    words = f"dqn-cartpole run.steps=null run.target_return=null run.log_seconds=0.2 {QUIET}"
+    process = commands.start(commands.train_command(words))
+    commands.wait_for_more(process)
+    next(each for each in marked_processes(commands.mark) if each.name() == "raylet").kill()
+    output = commands.finish(process, status=1)
+    assert (commands.summary["status"], "Traceback" in output) == ("failed", False), output

@@ -47,7 +47,7 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
         assert commands.column(key) == sorted(commands.column(key))
     assert min(row.get("replay/rows", np.inf) for row in rows[len(first_rows) :]) >= 0.9 * stopped["env_steps"]
 
-    os.truncate(max(commands.run_dir.glob("checkpoints/learner-*.safetensors")), 1000)
+    os.truncate(max(commands.run_dir.glob("checkpoints/learner-0*.safetensors")), 1000)
     goal = rows[-1]["updates"] + 50
     output = commands.resume(f"run.updates={goal} {LOCAL}")
     assert "is damaged" in output and "Falling back" in output

@@ -57,12 +57,17 @@ def test_every_lane_holds_what_a_centralised_critic_sees():
         assert (rows[f"state.{place}"] == rows["observation"][place]).all()
 
 
+def test_all_observations_stand_in_for_a_state_that_the_team_lacks():
+    rows = play(relay("state", fault="stateless"), 5)
+    assert (rows["state.2"] == rows["observation"][2]).all()
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
         ("observations", r"same observation space, but early has Box.*\(1,\).* and late has Box.*\(2,\)"),
         ("actions", r"same action space, but early has Discrete\(3\) and late has Discrete\(4\)"),
-        ("stateless", r"needs the environment's state\(\)"),
+        ("broken state", r"needs the environment's state\(\).*ZeroDivisionError"),
     ],
 )
 def test_a_team_that_does_not_fit_is_refused_by_name(fault, message):

@@ -178,3 +178,12 @@ def test_a_slip_in_a_file_is_explained(tmp_path, content, message):
 def test_a_file_s_settings_hold_for_the_environment_that_is_first_named_after_it(load):
     config = load("base: ppo\nenv: {kwargs: {g: 3}}\nrun: {target_return: -200}", "env.id=Pendulum-v1")
     assert (config.env.kwargs, config.run.target_return) == ({"g": 3}, -200)
+
+
+@pytest.mark.parametrize("key", ["seed", "env.kwargs.size", "optimizer.lr"])
+@pytest.mark.parametrize("number", ["0x" + "f" * 5000, "9" * 5000], ids=["hexadecimal", "decimal"])
+def test_a_huge_number_is_refused(tmp_path, key, number):
+    (tmp_path / "big.yaml").write_text(f"base: ppo\n{key}: {number}")
+    for source, words in ((tmp_path / "big.yaml", []), ("ppo", [f"{key}={number}"])):
+        with pytest.raises(BadInput):
+            to_yaml(load_config(source, words))

@@ -1,0 +1,110 @@
+"""Environments with the habits of ordinary simulators."""
+
+import random
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import stampede
+from stampede.envs.repeatable import is_repeatable
+from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.vector import Envs
+from stampede.errors import BadInput
+from tests.envs import Constant
+from tests.harness import SMALL, collector_for, plan_for
+
+HERE = "tests.environments.test_as_people_write_them"
+
+
+class Consuming(Constant):
+    def __init__(self, settings):
+        super().__init__(length=settings.pop("length", 0))
+
+
+class ConsumingWrapper(gym.Wrapper):
+    def __init__(self, env, names):
+        super().__init__(env)
+        self.name = names.pop()
+
+
+class OldReset(Constant):
+    def reset(self):
+        return np.ones(1, np.float32)
+
+
+class Drawing(gym.Env):
+    """Does not pass its seed on."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, source, scale=1):
+        self.scale, self.draw = (
+            scale,
+            {
+                "random": random.random,
+                "numpy": np.random.rand,
+                "torch": lambda: torch.rand(()).item(),
+                "space": lambda: self.observation_space.sample()[0],
+                "np_random": lambda: self.np_random.random(),
+                "own": np.random.default_rng().random,
+            }[source],
+        )
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([self.draw() * self.scale]), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, False, False, {}
+
+
+THE_ONE = Constant()
+
+
+def the_one():
+    return THE_ONE
+
+
+def test_copies_share_no_argument():
+    wrappers = [{f"{HERE}:ConsumingWrapper": {"names": ["mine"]}}]
+    config = EnvConfig(factory=f"{HERE}:Consuming", kwargs={"settings": {"length": 7}}, wrappers=wrappers)
+    source = EnvSource(config)
+    assert [(env.name, env.unwrapped.length) for env in (source.make(), source.make())] == [("mine", 7)] * 2
+    assert config.kwargs == {"settings": {"length": 7}}
+
+
+def test_a_factory_that_returns_one_environment_again_is_refused():
+    source = EnvSource(EnvConfig(factory=f"{HERE}:the_one"))
+    with pytest.raises(BadInput, match="the same environment again"):
+        Envs(source, source.probe(), 2, 0, "a test")
+
+
+def test_an_old_reset_is_named():
+    with pytest.raises(BadInput, match=r"reset\(\) must take `seed` and `options`"):
+        EnvSource(EnvConfig(factory=f"{HERE}:OldReset")).probe()
+
+
+def test_a_list_becomes_the_tuple_that_a_wrapper_asks_for():
+    config = EnvConfig(id="CartPole-v1", wrappers=[{"gymnasium.wrappers:ReshapeObservation": {"shape": [2, 2]}}])
+    assert EnvSource(config).probe().parts[0].shape == (2, 2)
+
+
+@pytest.mark.parametrize("source", ["random", "numpy", "torch", "space", "np_random", "own"])
+def test_the_seed_reaches_every_generator_that_it_can_and_any_other_is_noticed(source):
+    def played(seed):
+        plan = plan_for(env__factory=f"{HERE}:Drawing", env__kwargs={"source": source}, seed=seed)
+        return collector_for(plan).collect().rows["observation"].tolist(), is_repeatable(plan.source, plan.spec)
+
+    (first, repeatable), (again, _), (other, _) = played(0), played(0), played(1)
+    assert (first == again) == repeatable == (source != "own")
+    assert first != other
+
+
+@pytest.mark.parametrize(("scale", "warnings"), [(1.5, 0), (500, 1)])
+def test_observations_far_outside_their_box_get_one_warning(tmp_path, capsys, scale, warnings):
+    env = {"env.factory": f"{HERE}:Drawing", "env.kwargs": {"source": "random", "scale": scale}, "eval.max_steps": 2}
+    run = {"run.backend": "local", "run.steps": 500, "run.dir": tmp_path, "wandb.mode": "disabled", "actors.count": 2}
+    stampede.train("dqn-cartpole", SMALL | env | run)
+    assert capsys.readouterr().out.count("Warning: observation has had the value") == warnings
