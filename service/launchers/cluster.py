@@ -120,7 +120,10 @@ def _start(resources: Resources) -> None:
 
 
 def _by_node(resource: str) -> dict[str, float]:
-    return {node["NodeID"]: node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]}
+    amounts = {node["NodeID"]: node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]}
+    if ray.get_runtime_context().get_node_id() not in amounts:
+        raise RunFailure("Ray's raylet on this machine has died, perhaps for lack of memory. Resume the run.")
+    return amounts
 
 
 def _on(node: str) -> NodeAffinitySchedulingStrategy:
