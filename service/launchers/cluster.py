@@ -87,19 +87,15 @@ def joined(where: str) -> Iterator[Resources]:
 
 def node_with_room(memory: int) -> NodeAffinitySchedulingStrategy:
     """The driver's node, whose loss ends the run anyway, if it has the `memory`. Or else the largest."""
-    own = ray.get_runtime_context().get_node_id()
-    return _on(own) if _by_node("memory")[own] >= memory else node_with_most("memory")
-
-
-def node_with_most(resource: str) -> NodeAffinitySchedulingStrategy:
-    amounts = _by_node(resource)
-    return _on(max(amounts, key=amounts.__getitem__))
+    own, amounts = ray.get_runtime_context().get_node_id(), _by_node("memory")
+    node = own if amounts[own] >= memory else max(amounts, key=amounts.__getitem__)
+    return NodeAffinitySchedulingStrategy(node, soft=False)  # a soft wish is ignored if the actor reserves nothing
 
 
 def cpus_per_gpu() -> float:
-    """On the node that has the fewest."""
+    """On the node that has the fewest, without the CPU that a learner which needs no GPU may take there."""
     cpus = _by_node("CPU")
-    return min((cpus.get(node, 0) / gpus for node, gpus in _by_node("GPU").items() if gpus), default=0)
+    return min((max(0, cpus[node] - 1) / gpus for node, gpus in _by_node("GPU").items() if gpus), default=0)
 
 
 def object_store_bytes() -> float:
@@ -124,10 +120,6 @@ def _by_node(resource: str) -> dict[str, float]:
     if ray.get_runtime_context().get_node_id() not in amounts:
         raise RunFailure("Ray's raylet on this machine has died, perhaps for lack of memory. Resume the run.")
     return amounts
-
-
-def _on(node: str) -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(node, soft=False)  # a soft wish is ignored if the actor reserves nothing
 
 
 @contextlib.contextmanager

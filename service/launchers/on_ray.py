@@ -21,6 +21,7 @@ from stampede.service.launchers.ray_internals import STOP_SIGNALS
 from stampede.service.placement import Share, beside_gpu
 
 _POLL_SECONDS = 0.1
+_SLIVER = 0.001  # of a CPU
 _LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can report, or be stopped
 
 
@@ -46,9 +47,10 @@ class RayLauncher:
         return _launch("Replay", _ServerHost, Share(), cluster.node_with_room(memory))
 
     def launch_worker(self, role: type[Worker], share: Share) -> "RayProcess":
-        # Left to Ray, one that reserves nothing could land on a head without CPUs, or on a trainer that has ended.
-        place = None if share.cpus or share.gpus else cluster.node_with_most("CPU")
-        return _launch(role.__name__, _WorkerHost, beside_gpu(share, self._cpus_per_gpu), place, role)
+        """Ray could put a role that reserves no CPU on a head without any. It gets a sliver that the others leave."""
+        share = beside_gpu(share, self._cpus_per_gpu)
+        cpus = max(round(share.cpus - _SLIVER, 4), _SLIVER)
+        return _launch(role.__name__, _WorkerHost, Share(cpus, share.gpus), None, role)
 
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:
         references = [cast(RayFuture, future).reference for future in futures]

@@ -104,7 +104,8 @@ class Supervisor:
             self._keep_busy(actor, Actor.work, self._hear_actor)
 
     def _keep_busy(self, role: WorkerHandle, work: Callable[[Any, Handle], Any], hear: Callable[[Any], None]) -> None:
-        while role.ready and len(role.calls) < 2:  # a second interval is always queued, so that it never waits for us
+        """A second interval is always queued, so that the role never waits for us."""
+        while role.ready and list(role.calls.values()).count(hear) < 2:
             role.expect(role.process.call(work, self._group.replay.process), hear)
 
     def _finish(self, ending: tuple[str, str]) -> None:

@@ -1,0 +1,23 @@
+"""Where Ray lets roles run. The GPUs here are only numbers to it."""
+
+import pytest
+
+from stampede.actors.rpc import NotReady
+from stampede.actors.worker import Worker
+from stampede.service.launchers import cluster
+from stampede.service.launchers.on_ray import RayLauncher
+from stampede.service.placement import Resources, Share
+
+pytestmark = pytest.mark.thorough
+
+
+def test_a_role_that_needs_no_cpu_of_its_own_waits_for_a_node_that_has_some():
+    with cluster.embedded(Resources(0, 0, 0)), pytest.raises(NotReady):
+        RayLauncher().launch_worker(Worker, Share()).locate().result(10)
+
+
+def test_a_learner_on_the_cpu_leaves_room_for_every_actor_on_the_gpu_and_for_the_evaluator():
+    with cluster.embedded(Resources(2, 1, 0)):
+        launcher = RayLauncher()
+        roles = [launcher.launch_worker(Worker, share) for share in (Share(1), Share(1, 0.5), Share(1, 0.5), Share())]
+        assert len({role.locate().result(60)["pid"] for role in roles}) == 4
