@@ -54,16 +54,17 @@ def embedded(resources: Resources) -> Iterator[None]:
     if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
         environment["RAY_TMPDIR"] = "/tmp"
     with _variables(environment), ray_internals.patched():
-        others = set(psutil.Process().children(recursive=True))
+        others, leaders = set(psutil.Process().children(recursive=True)), set()
         ray_internals.forget_token()
         try:
             _start(resources)
+            leaders = {child.pid for child in set(psutil.Process().children()) - others}
             yield
         finally:
             started = set(psutil.Process().children(recursive=True)) - others
             ray.shutdown()
             ray_internals.forget_token()
-            _end(started)
+            _end(started | _in_sessions(leaders))
 
 
 @contextlib.contextmanager
@@ -148,6 +149,16 @@ def _is_imported_from(path: Path) -> bool:
     module = sys.modules.get(path.stem)
     places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
     return any(place and Path(place).resolve() == path.resolve() for place in places)
+
+
+def _in_sessions(leaders: set[int]) -> set[psutil.Process]:
+    """Each of Ray's processes leads a session. The workers of one that has died are still in it."""
+    members = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if os.getsid(process.pid) in leaders:
+                members.add(process)
+    return members
 
 
 def _end(processes: set[psutil.Process]) -> None:

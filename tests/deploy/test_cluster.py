@@ -166,7 +166,7 @@ def test_a_checkout_as_the_working_folder_is_the_code_that_every_role_runs(proje
     for name in ("actors/actor.py", "learner/worker.py"):
         with (jobs.folder / name).open("a") as source:
             source.write(f"import os; print('mine: {name} in', os.getpid())")
-    words = f"python -m stampede train ppo-cartpole run.updates=5 {SMALL} run.dir=runs/checkout"
+    words = f"env RAY_DEDUP_LOGS=0 python -m stampede train ppo-cartpole run.updates=5 {SMALL} run.dir=runs/checkout"
     status, output = ended(jobs.start(f"ray job submit --working-dir . -- {words}"))
     assert status == 0 and "Finished (run.updates)" in output, output
     roles = run_in(project, "checkout").roles
