@@ -100,7 +100,7 @@ class Collector:
 
     def metrics(self) -> dict[str, float]:
         """What the latest policy calls really used, and how much of the latest chunk's time the environments took."""
-        calls = self._reported
+        calls = list(filter(None, self._reported)) or [{}]  # a group may have yet to take its first step
         used = {key.removeprefix(REPORTED): float(np.mean([call[key] for call in calls])) for key in calls[0]}
         return used | {"weight_version": self.inference.version, "stepping_share": self._stepping_share}
 

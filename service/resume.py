@@ -66,6 +66,7 @@ def already_finished(folder: RunFolder, config: Config) -> Summary | None:
     limit = saved["reason"].removeprefix("run.")
     before, now = getattr(stored_request(folder).config().run, limit), getattr(config.run, limit)
     reached = {"steps": "env_steps", "updates": "updates", "target_return": "best_eval_return"}.get(limit)
-    if now is None or now > (saved[reached] if reached else before):
+    got = saved[reached] if reached else before
+    if now is None or got is None or now > got:
         return None
     return Summary(**{field.name: saved.get(field.name) for field in dataclasses.fields(Summary)})

@@ -17,6 +17,7 @@ from stampede.networks.fitting import fitted
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
+from stampede.service.watchdog import Watchdog
 from stampede.tensors import Arrays, to_device
 
 
@@ -56,8 +57,8 @@ def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[
     """Each piece is dropped once it is handed over. A second replay actor gets them from the files again."""
     if sum(len(piece["step"]) for piece in dataset.pieces) < dataset.rows:
         dataset.pieces.clear()
-        with open_dataset(config.dataset) as reader:
-            again = Dataset(reader, spec, config.env.clip_reward, lambda _: None)
+        with Watchdog(config.run.patience, "Reading the dataset") as watchdog, open_dataset(config.dataset) as reader:
+            again = Dataset(reader, spec, config.env.clip_reward, lambda _: watchdog.feed())
         if again.checksum != dataset.checksum:
             raise RunFailure("The data in dataset.path has changed since the run began.")
         dataset = again

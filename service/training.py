@@ -86,6 +86,9 @@ def run_training(config: Config, resume: bool = False, given: Collection[str] = 
             try:
                 monitor.close(summary, patience)
                 checkpoints.close(patience)
+                if summary.best_eval_return != checkpoints.best_return_on_disk:  # its last try has changed that
+                    summary = monitor.write_summary(*ending, checkpoints.best_return_on_disk)
+                    checkpoints.close(patience)
             finally:
                 if checkpoints.unwritten:
                     display.say(_rescue(folder, plan, identity, checkpoints, config))

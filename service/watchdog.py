@@ -12,6 +12,7 @@ from stampede.errors import RunFailure
 
 T = TypeVar("T")
 _TICK = 0.25  # seconds. Ticks are counted, so time for which the process is suspended is not.
+_SIGNALS_BEFORE_NOTICE = 3
 
 
 class _Stalled(BaseException):
@@ -23,7 +24,7 @@ class Watchdog:
 
     def __init__(self, patience: float, what: str) -> None:
         self._patience, self._what = patience, what
-        self._idle, self._ended = 0.0, threading.Event()
+        self._idle, self._unanswered, self._ended = 0.0, 0, threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def feed(self) -> None:
@@ -49,13 +50,19 @@ class Watchdog:
             ) from None
 
     def _watch(self) -> None:
+        main = threading.main_thread().ident or 0
         while not self._ended.wait(_TICK):
             self._idle += _TICK
             if self._idle > self._patience:
                 self._idle -= min(2, self._patience)  # whatever cleans up gets a moment
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+                self._unanswered += 1
+                signal.pthread_kill(main, signal.SIGALRM)
+                if self._unanswered == _SIGNALS_BEFORE_NOTICE:
+                    where = "".join(traceback.format_stack(sys._current_frames()[main])[-3:])
+                    print(f"{self._what} is stuck in a call that cannot be interrupted:\n{where}", file=sys.stderr)
 
     def _interrupt(self, *_: object) -> None:
+        self._unanswered = 0
         if "bdb" in sys.modules and sys.gettrace():
             self.feed()
         elif not self._ended.is_set():

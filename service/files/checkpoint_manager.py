@@ -15,8 +15,9 @@ from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged
 from stampede.tensors import Arrays
 
-_LEARNER, _BEST = "the learner's checkpoint", "the best policy"
+_LEARNER, _BEST, _BEST_CHECKPOINT = "the learner's checkpoint", "the best policy", "the best policy's checkpoint"
 _SECONDS_OF_OUTAGE = 60  # that the end of a run waits out
+_SECONDS_IN_A_HURRY = 5  # a scheduler's SIGKILL follows its SIGTERM soon, and the weights must be rescued before it
 _SHARE_FOR_REPLAY = 0.1  # of the run's time, at most
 
 
@@ -43,6 +44,10 @@ class CheckpointManager:
         self._written_best_return = self.best_return
         self.writer, self._replay_writer = AsyncWriter(say), AsyncWriter(say, retries=False)
         self._next_replay, self._closed = -math.inf, False
+        if (first := self.saved) and from_best:
+            self.save_learner(first)  # or a kill would bring back the one that the user has left
+        elif first and not self._checkpoints.has_best:  # new settings must not displace every sound checkpoint
+            self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(first))
 
     @property
     def replay_is_due(self) -> bool:
@@ -92,7 +97,7 @@ class CheckpointManager:
         if self.best_return is None or eval_return >= self.best_return:
             self._best, self.best_return = saved, eval_return
             self.writer.write(_BEST, job)
-            self.writer.write("the best policy's checkpoint", lambda: self._checkpoints.write_best(saved))
+            self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(saved))
 
     def copy_to(self, other: "CheckpointManager") -> None:
         """What is in memory."""
@@ -101,10 +106,10 @@ class CheckpointManager:
         if self._best and self.best_return is not None:
             other.save_if_best(self._best, self.best_return)
 
-    def finish(self, patience: float) -> None:
+    def finish(self, patience: float, hurry: bool = False) -> None:
         """Waits for the last checkpoint."""
         self._replay_writer.wait(patience)
-        self.writer.wait(patience, _SECONDS_OF_OUTAGE)
+        self.writer.wait(patience, _SECONDS_IN_A_HURRY if hurry else _SECONDS_OF_OUTAGE)
         if error := self.writer.failures.get(_LEARNER):
             raise RunFailure(f"The last checkpoint could not be saved: {error}. Any earlier one is kept.")
 

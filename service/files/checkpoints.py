@@ -24,6 +24,7 @@ class Checkpoints:
     def __init__(self, storage: Storage, keep: int, say: Callable[[str], None]) -> None:
         self._storage, self._keep, self._say = storage, keep, say
         self._damaged: set[str] = set()
+        self._prune_failed = False
 
     def write_learner(self, saved: Saved) -> None:
         numbers = self._numbers("learner")
@@ -33,8 +34,12 @@ class Checkpoints:
     def write_best(self, saved: Saved) -> None:
         self._write(_BEST, saved)
 
+    @property
+    def has_best(self) -> bool:
+        return self._storage.exists(_BEST)
+
     def read_best(self) -> Saved:
-        if not self._storage.exists(_BEST):
+        if not self.has_best:
             raise BadInput(f"There is no {self._storage.describe(_BEST)}. A run writes it with each new best policy.")
         return self._read(_BEST)
 
@@ -106,9 +111,14 @@ class Checkpoints:
     def _prune(self, older: list[str]) -> None:
         """Once a new one is safe. A damaged one does not count as kept."""
         kept = [name for name in older if name not in self._damaged][: self._keep - 1]
-        for name in older:
-            if name not in kept:
-                self._storage.remove(name)
+        try:
+            for name in older:
+                if name not in kept:
+                    self._storage.remove(name)
+        except OSError as error:  # as in a bucket that may be written but not deleted from
+            if not self._prune_failed:
+                self._say(f"Warning: cannot remove old checkpoints: {error}. The new one is saved.")
+            self._prune_failed = True
 
 
 def _prefixed(prefix: str, arrays: Arrays) -> Arrays:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -23,8 +24,13 @@ class MetricsFile:
     def __init__(self, folder: Storage) -> None:
         """Makes it ready for more rows."""
         self._folder = folder
-        self._sizes = {METRICS: folder.size(METRICS)} | folder.sizes(_SEGMENTS) if folder.exists(METRICS) else {}
-        self._segment = max(0, len(self._sizes) - 1)
+        self._sizes: dict[str, int] = {}
+        self._segment = 0
+        if folder.exists(METRICS):
+            self._sizes[METRICS] = folder.size(METRICS)
+            for name, size in folder.sizes(_SEGMENTS).items():
+                if number := re.fullmatch(rf"{_SEGMENTS}/(\d{{6}})\.jsonl", name):
+                    self._sizes[name], self._segment = size, int(number[1])
         if folder.remote:
             self._stage()
         self._mend_last_line()

@@ -78,9 +78,7 @@ class WorkerGroup:
         yield call(ReplayServer.open, experience.make_store, chunk_rows, config.run.steps)
         if dataset:
             loaded = 0
-            for rows in each_within(
-                patience, "Reading the dataset", pieces_of_dataset(config, self._plan.spec, dataset)
-            ):
+            for rows in pieces_of_dataset(config, self._plan.spec, dataset):
                 yield call(ReplayServer.load_dataset, Chunk(DATASET, 0, 0, rows))
                 self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
         restored = False

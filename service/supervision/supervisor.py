@@ -80,8 +80,8 @@ class Supervisor:
 
     def _rescue(self) -> None:
         """Keeps what a sound learner has learnt when another role has failed the run."""
-        learner = self._group.learner
-        if learner.ready and self._monitor.counters.updates:
+        learner, newest = self._group.learner, self._checkpoints.saved
+        if learner.ready and self._monitor.counters.updates > (newest.counters.updates if newest else 0):
             with contextlib.suppress(Exception):  # which must not hide the first failure
                 saved = learner.process.call(LearnerWorker.save).result(self._config.faults.silence)
                 self._checkpoints.save_learner(saved)
@@ -127,7 +127,7 @@ class Supervisor:
             if role.ready and role not in (group.replay, group.learner):
                 role.expect(role.process.call(Worker.close))
         self._hear_out()
-        self._checkpoints.finish(self._config.run.patience)
+        self._checkpoints.finish(self._config.run.patience, hurry=bool(self._signal))
 
     def _hear_out(self) -> None:
         """Lets the calls under way end, but not for long: all that matters is saved."""

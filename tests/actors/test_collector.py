@@ -217,3 +217,11 @@ def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length
     noise = np.arctanh(collector_for(plan, capturing).collect().rows["action"][..., 0])
     assert noise.std(0).tolist() == pytest.approx([1, 1], abs=0.12)
     assert (noise[1:] * noise[:-1]).mean(0) / noise.var(0) == pytest.approx([0, 0.9], abs=0.05)
+
+
+def test_a_chunk_that_is_broken_off_after_every_step_is_the_same_chunk():
+    plan = plan_for(actors__overlap=True)
+    whole, collector = collector_for(plan).collect(), collector_for(plan)
+    while not (chunk := collector.collect(seconds=0)):
+        assert collector.mid_chunk and "epsilon" in collector.metrics()
+    np.testing.assert_equal(chunk.rows, whole.rows)

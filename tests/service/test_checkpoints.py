@@ -198,3 +198,15 @@ def test_one_thread_writes_until_the_run_ends(tmp_path):
     manager.close(10)
     threads[0].join(10)
     assert not threads[0].is_alive()
+
+
+def test_a_folder_that_refuses_deletions_still_takes_checkpoints(folder, monkeypatch):
+    monkeypatch.setattr(folder, "remove", mock.Mock(side_effect=PermissionError("Access Denied")))
+    assert written(folder, 4, said := []).read_learner().counters.updates == 4
+    assert len(said) == 1 and "cannot remove old checkpoints" in said[0]
+
+
+def test_going_back_to_the_best_outlasts_a_kill(folder):
+    written(folder, 3).write_best(learner_at(1))
+    CheckpointManager(folder, CheckpointConfig(), plan_for().spec, print, from_best=True).close(10)
+    assert Checkpoints(folder, 2, print).read_learner().counters.updates == 1

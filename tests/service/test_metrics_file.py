@@ -90,3 +90,10 @@ def test_rows_wait_for_a_stalled_or_full_disk_without_holding_up_the_caller(fold
     released.set()
     logger.close(10)
     assert stored(folder) == [0, 1, 2]
+
+
+def test_a_stray_file_is_no_segment(folder):
+    add(folder, [0])
+    folder.write("metrics/.DS_Store", b"")
+    add(folder, [1])
+    assert stored(folder) == [0, 1] and len(folder.read("metrics.jsonl").splitlines()) == 2

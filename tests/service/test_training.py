@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 import stampede
+from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.learner import Learner
 from stampede.service import signals
 from stampede.service.files import checkpoint_manager
+from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
@@ -46,6 +48,16 @@ def test_a_run_goes_on_from_its_best_policy(train, capsys):
     Path(run, "checkpoints", "learner-best.safetensors").unlink()
     with pytest.raises(BadInput, match=r"There is no .*learner-best"):
         stampede.resume(run, checkpoint="best")
+    stampede.resume(run, {"run.updates": 80})  # as for a run of an earlier release
+    assert Checkpoints(RunFolder(run), 2, print).read_best().counters.updates == 60
+
+
+def test_settings_that_fail_an_actor_at_once_are_not_kept_either(train, monkeypatch):
+    run = train().run_dir
+    monkeypatch.setattr(Envs, "step", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        stampede.resume(run, {"run.updates": 5000, "checkpoint.replay": False})
+    assert stored_request(RunFolder(run)).config().run.updates == 20
 
 
 def test_weights_that_the_folder_will_not_take_are_kept_on_this_machine(train, tmp_path, monkeypatch, capsys):
