@@ -101,7 +101,7 @@ def test_a_full_disk_keeps_the_last_good_ones_and_fails_only_the_end(tmp_path, m
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     folder, said = RunFolder(tmp_path), []
-    written(folder, 1)
+    written(folder, 1).write_best(learner_at(1))
     before = sorted(tmp_path.rglob("*"))
     manager = CheckpointManager(folder, CheckpointConfig(keep=1), plan_for().spec, said.append)
     monkeypatch.setattr(os, "fsync", full)
