@@ -88,9 +88,13 @@ def joined(where: str) -> Iterator[Resources]:
 
 def node_with_room(memory: int) -> NodeAffinitySchedulingStrategy:
     """The driver's node, whose loss ends the run anyway, if it has the `memory`. Or else the largest."""
-    own, amounts = ray.get_runtime_context().get_node_id(), _by_node("memory")
-    node = own if amounts[own] >= memory else max(amounts, key=amounts.__getitem__)
-    return NodeAffinitySchedulingStrategy(node, soft=False)  # a soft wish is ignored if the actor reserves nothing
+    own = ray.get_runtime_context().get_node_id()
+    return _on(own) if _by_node("memory")[own] >= memory else node_with_most("memory")
+
+
+def node_with_most(resource: str) -> NodeAffinitySchedulingStrategy:
+    amounts = _by_node(resource)
+    return _on(max(amounts, key=amounts.__getitem__))
 
 
 def cpus_per_gpu() -> float:
@@ -121,6 +125,10 @@ def _by_node(resource: str) -> dict[str, float]:
     if ray.get_runtime_context().get_node_id() not in amounts:
         raise RunFailure("Ray's raylet on this machine has died, perhaps for lack of memory. Resume the run.")
     return amounts
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)  # a soft wish is ignored if the actor reserves nothing
 
 
 @contextlib.contextmanager

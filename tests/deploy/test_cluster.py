@@ -74,10 +74,26 @@ def project(tmp_path):
 @needs_ray_start
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not can_contain(), reason="needs ip, wget and namespaces")
-def test_the_compose_cluster_trains_outlives_a_node_resumes_and_takes_jobs(project):
+def test_the_compose_cluster_trains_outlives_a_node_and_takes_a_job(project):
     project.up("trainer")
     (trainer,), run = project.of("trainer"), run_in(project, "maze")
     a_lost_workers_actor_returns_with_it(project, trainer, run)
+    trainer.stop()
+    assert (run.summary["status"], run.summary["reason"]) == ("stopped", "SIGTERM")
+
+    jobs = Jobs(project)
+    status, output = ended(jobs.submit("brief", f"{SMALL} {add_namesakes(jobs.folder)} run.updates=5"))
+    assert status == 0 and "Finished (run.updates)" in output, output
+
+
+@needs_ray_start
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not can_contain(), reason="needs ip, wget and namespaces")
+def test_a_trainer_and_a_job_each_stop_and_resume_and_a_bad_job_is_told_why(project):
+    project.up("trainer")
+    (trainer,), run = project.of("trainer"), run_in(project, "maze")
+    wait_for_learning(trainer, run)
     a_stopped_trainer_resumes_and_finishes(project, trainer, run)
 
     jobs = Jobs(project)

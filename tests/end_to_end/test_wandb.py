@@ -30,6 +30,7 @@ def test_the_workspace_charts_the_metrics_over_steps(commands, server):
     assert {line["xAxis"] for line in lines} == {"env_steps", "eval/policy_steps"}
 
 
+@pytest.mark.thorough
 def test_an_agent_of_the_example_sweep_trains_with_its_values_and_reports_its_metric(commands, server):
     commands.run([*WANDB, "sweep", "--project", "stampede", ROOT / "examples" / "sweep.yaml"])
     sweep = yaml.safe_load(server.heard["upsertSweep"]["config"])

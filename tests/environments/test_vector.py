@@ -1,3 +1,4 @@
+import functools
 import pickle
 import subprocess
 import sys
@@ -59,7 +60,7 @@ def test_a_category_outside_its_space_is_reported():
         return gym.wrappers.TransformObservation(env, lambda observation: observation + 99, env.observation_space)
 
     source = EnvSource(EnvConfig(id="FrozenLake-v1"))
-    source._wrappers = [shifted]
+    source._wrappers = [functools.partial(shifted)]
     with pytest.raises(RunFailure, match=r"at reset: observation is outside Discrete\(16\)"):
         Envs(source, source.probe(), 1, 0, "a test")
 

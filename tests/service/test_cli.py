@@ -74,8 +74,8 @@ def test_a_folder_in_use_is_refused_and_left_alone(stampede, tmp_path):
 
 def test_the_folder_of_a_run_that_failed_to_start_can_be_used_again(stampede):
     for _ in range(2):
-        with pytest.raises(AssertionError, match="Ray was started"):
-            stampede("train", "dqn-cartpole", "run.dir=again", "wandb.mode=disabled")
+        code, _, error = stampede("train", "dqn-cartpole", "run.dir=again", "wandb.mode=disabled")
+        assert (code, "Ray could not start: Ray was started" in error) == (1, True)
 
 
 def test_a_missing_extra_is_named(stampede, monkeypatch):
