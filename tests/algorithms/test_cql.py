@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from stampede.replay.messages import NewSteps
+from tests.algorithms.oracle_networks import Critic, Gaussian, copy_critics
 from tests.envs import Lookup
 from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 
@@ -161,27 +162,10 @@ def test_losses_and_gradients_match_torchrl(config, monkeypatch):
     cql, batch = cql_for(**config), batch_of()
     noise, settings = cql.draw_noise(B), cql.config
 
-    class Gaussian(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers, self.head = cql.policy.torso.layers, cql.policy.head
-
-        def forward(self, observation):
-            mean, log_std = self.head(self.layers(observation)).chunk(2, -1)
-            return mean, log_std.exp()
-
-    class Critic(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers = copy.deepcopy(cql.critics.twins[0])
-
-        def forward(self, observation, action):
-            return self.layers[1](self.layers[0](torch.cat([observation, action], -1)).relu())
-
-    gaussian = TensorDictModule(Gaussian(), ["observation"], ["loc", "scale"])
+    gaussian = TensorDictModule(Gaussian(cql.policy), ["observation"], ["loc", "scale"])
     loss = theirs.CQLLoss(
         ProbabilisticActor(gaussian, ["loc", "scale"], spec=Bounded(-1, 1, (D,)), distribution_class=TanhNormal),
-        ValueOperator(Critic(), ["observation", "action"]),
+        ValueOperator(Critic(cql.critics), ["observation", "action"]),
         loss_function="l2",
         alpha_init=math.exp(-0.5),
         temperature=settings.temperature,
@@ -194,13 +178,7 @@ def test_losses_and_gradients_match_torchrl(config, monkeypatch):
         scalar_output_mode="exclude",
     )
     SoftUpdate(loss, eps=0.5)
-    names = [("module", "layers", *name.split(".")) for name, _ in cql.critics.twins[0].named_parameters()]
-    for stacked, ours in (
-        (loss.qvalue_network_params, cql.critics),
-        (loss.target_qvalue_network_params, cql.target.network),
-    ):
-        for name, *twins in zip(names, *(twin.parameters() for twin in ours.twins), strict=True):
-            stacked[name].data.copy_(torch.stack(twins))
+    names = copy_critics(cql, loss)
     if settings.gap_threshold:
         loss.log_alpha_prime.data.fill_(0.3)
 

@@ -1,11 +1,10 @@
-import copy
 import math
 
 import pytest
 import torch
-from torch import nn
 
 from stampede.errors import BadInput
+from tests.algorithms.oracle_networks import Critic, Gaussian, copy_critics
 from tests.algorithms.test_cql import B, D, batch_of
 from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 
@@ -35,42 +34,16 @@ def test_losses_and_gradients_match_torchrl(layer_norm, monkeypatch):
 
     sac, batch, noise = sac_for(layer_norm=layer_norm), batch_of(), torch.randn(B, 2, D)
 
-    class Gaussian(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers, self.head = sac.policy.torso.layers, sac.policy.head
-
-        def forward(self, observation):
-            mean, log_std = self.head(self.layers(observation)).chunk(2, -1)
-            return mean, log_std.exp()
-
-    class Critic(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers = copy.deepcopy(sac.critics.twins[0])
-
-        def forward(self, observation, action):
-            x = self.layers[0](torch.cat([observation, action], -1))
-            if layer_norm:
-                x = (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
-            return self.layers[1](x.relu())
-
-    gaussian = TensorDictModule(Gaussian(), ["observation"], ["loc", "scale"])
+    gaussian = TensorDictModule(Gaussian(sac.policy), ["observation"], ["loc", "scale"])
     loss = theirs.SACLoss(
         ProbabilisticActor(gaussian, ["loc", "scale"], spec=Bounded(-1, 1, (D,)), distribution_class=TanhNormal),
-        ValueOperator(Critic(), ["observation", "action"]),
+        ValueOperator(Critic(sac.critics, layer_norm), ["observation", "action"]),
         loss_function="l2",
         alpha_init=0.1,
         target_entropy=-D / 2,
     )
     SoftUpdate(loss, eps=0.5)
-    names = [("module", "layers", *name.split(".")) for name, _ in sac.critics.twins[0].named_parameters()]
-    for stacked, ours in (
-        (loss.qvalue_network_params, sac.critics),
-        (loss.target_qvalue_network_params, sac.target.network),
-    ):
-        for name, *twins in zip(names, *(twin.parameters() for twin in ours.twins), strict=True):
-            stacked[name].data.copy_(torch.stack(twins))
+    names = copy_critics(sac, loss)
 
     draws = [noise[:, 1], noise[:, 0]]  # TorchRL draws for the target first
 
