@@ -12,7 +12,7 @@ from stampede.actors.inference import REPORTED, InferencePolicy
 from stampede.actors.rollout import rollout
 from stampede.capture.graph import Speedups
 from stampede.envs.bounds import BoundsCheck
-from stampede.envs.source import EnvSource
+from stampede.envs.source import Source
 from stampede.envs.vector import Envs, Episode
 from stampede.policies.base import Policy
 from stampede.replay.chunks import Chunk, newest_frames
@@ -48,7 +48,7 @@ class Collector:
         self,
         config: ActorsConfig,
         index: int,
-        source: EnvSource,
+        source: Source,
         policy: Policy,
         seed: int,
         whole: bool = False,

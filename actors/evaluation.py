@@ -1,8 +1,9 @@
 """Measuring a policy's play on fresh episodes."""
 
 import contextlib
+import itertools
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -12,8 +13,12 @@ from stampede.actors.inference import InferencePolicy
 from stampede.actors.rollout import rollout
 from stampede.actors.video import MOST_FRAMES, Camera
 from stampede.capture.graph import Speedups
-from stampede.envs.source import EnvSource
+from stampede.envs.batched.source import VectorSource
+from stampede.envs.info import MOST_KEYS, mean_measures
+from stampede.envs.source import Source
 from stampede.envs.vector import Envs, Episode
+from stampede.networks.config import ModelConfig
+from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed
 from stampede.settings import DEVICES, setting
@@ -49,10 +54,13 @@ class Score:
     episodes: int
     cut_episodes: int
     agent_returns: dict[str, float]  # in a team, whose return is their sum
+    info: dict[str, float] = field(default_factory=dict)  # means of the numbers and flags in the episodes' last infos
+    returns: list[float] = field(default_factory=list)  # of each episode, in an order that only the seed decides
 
 
 class Evaluation:
-    def __init__(self, config: EvalConfig, source: EnvSource, policy: Policy, capture: bool = False) -> None:
+    def __init__(self, config: EvalConfig, source: Source, policy: Policy, capture: bool = False) -> None:
+        source = source.on(config.device)
         self._config, self._source, self._capture = config, source, capture
         self.policy = policy.eval()
         self._envs = Envs(source, policy.spec.with_critic("own"), min(config.envs, config.episodes), 0, "evaluation")
@@ -70,12 +78,14 @@ class Evaluation:
         while len(played) < wanted:
             self._envs.reset(derive_seed(seed, "evaluation", len(played)))
             ended, unfinished = yield from self._first_episodes(min(self._envs.count, wanted - len(played)))
-            played += ended + unfinished
+            played += sorted(ended + unfinished, key=lambda episode: episode.env)
             cut += len(unfinished)
         scores, team = np.array([episode.scores for episode in played]), self.policy.spec.team
         returns, length = scores.sum(1), float(np.mean([episode.length for episode in played]))
         by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
-        return Score(float(returns.mean()), float(returns.std()), length, len(played), cut, by_agent)
+        info = dict(itertools.islice(mean_measures(episode.info for episode in played).items(), MOST_KEYS))
+        mean, spread = float(returns.mean()), float(returns.std())
+        return Score(mean, spread, length, len(played), cut, by_agent, info, returns.tolist())
 
     def film(self, seed: int) -> Stepwise[bytes]:
         """One episode, or its first `MOST_FRAMES` steps, as an MP4."""
@@ -127,6 +137,11 @@ class Evaluation:
         """Yields each step's rewards."""
         inference.memory.zero_()
         return (transition.outcome["reward"] for transition in rollout([envs], inference.act, most))
+
+
+def evaluates_on_gpu(source: Source, policy: Policy, model: ModelConfig) -> bool:
+    """Where there is one. A `TensorEnv` runs anywhere, but another library's batch may need it."""
+    return is_large(policy, model) or (isinstance(source, VectorSource) and not source.captured)
 
 
 def to_the_end(steps: Stepwise[T]) -> T:

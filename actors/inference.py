@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from stampede.capture.audit import Audit
-from stampede.capture.graph import Captured, Speedups
+from stampede.capture.graph import Captured, Speedups, preserved
 from stampede.envs.dummy import random_observations
+from stampede.networks.user_encoder import can_be_compiled
 from stampede.policies.base import EXPLORATION, Decision, Policy
 from stampede.policies.weights import Weights
 from stampede.tensors import Arrays, Tensors, start_to_host, to_device
@@ -16,27 +17,16 @@ from stampede.tensors import Arrays, Tensors, start_to_host, to_device
 REPORTED = "reported/"
 
 
-class InferencePolicy(nn.Module):
+class StatefulPolicy(nn.Module):
     """Acts in groups of lanes, whose places in the run are `rank` [group, lane] (see `Policy.explore`)."""
 
-    def __init__(
-        self, policy: Policy, rank: Tensor, device: torch.device, speedups: Speedups, explore: bool = True
-    ) -> None:
+    def __init__(self, policy: Policy, rank: Tensor, explore: bool = True) -> None:
         super().__init__()
-        self.policy, self.explore = policy.eval().requires_grad_(False), explore
+        self.policy, self.explore = policy, explore
         self.rank = nn.Buffer(rank)
-        self.memory = nn.Buffer(torch.zeros(*rank.shape, policy.memory_size))
-        self.exploration = nn.Buffer(torch.zeros(*rank.shape, policy.exploration_size))
-        self.groups = nn.Buffer(torch.arange(len(rank))[:, None])
-        self.to(device)
-        self.version = -1
-        self._rng = np.random.default_rng(0)
-        self._step = Captured("policy", speedups.compile(self.step), self._dummy_inputs(), self, speedups)
-
-    @classmethod
-    def greedy(cls, policy: Policy, lanes: int) -> "InferencePolicy":
-        """One that plays the best action, on the CPU."""
-        return cls(policy, torch.zeros(1, lanes), torch.device("cpu"), Speedups("eval"), explore=False)
+        self.memory = nn.Buffer(rank.new_zeros(*rank.shape, policy.memory_size))
+        self.exploration = nn.Buffer(rank.new_zeros(*rank.shape, policy.exploration_size))
+        self.groups = nn.Buffer(torch.arange(len(rank), device=rank.device)[:, None])
 
     def step(self, obs: Tensors) -> Tensors:
         group = obs["group"]  # a tensor, so that one graph serves every group
@@ -55,6 +45,25 @@ class InferencePolicy(nn.Module):
         if decision.exploration is not None:
             self.exploration.index_copy_(0, group, decision.exploration[None])
         return outputs | {REPORTED + name: value for name, value in decision.reported.items()}
+
+
+class InferencePolicy(StatefulPolicy):
+    """For environments on the host, with a copy of the policy that is its own."""
+
+    def __init__(
+        self, policy: Policy, rank: Tensor, device: torch.device, speedups: Speedups, explore: bool = True
+    ) -> None:
+        super().__init__(policy.eval().requires_grad_(False), rank, explore)
+        speedups = speedups.compiled_if(can_be_compiled(policy, training=False))
+        self.to(device)
+        self.version = -1
+        self._rng = np.random.default_rng(0)
+        self._step = Captured("policy", speedups.compile(self.step), self._dummy_inputs(), self, speedups)
+
+    @classmethod
+    def greedy(cls, policy: Policy, lanes: int) -> "InferencePolicy":
+        """One that plays the best action, on the CPU."""
+        return cls(policy, torch.zeros(1, lanes), torch.device("cpu"), Speedups("eval"), explore=False)
 
     def act(self, obs: Arrays, group: int = 0) -> Callable[[], Arrays]:
         """Sets a GPU to work. The result waits for `command`, what to store with the step, and what is `REPORTED`."""
@@ -76,11 +85,9 @@ class InferencePolicy(nn.Module):
         return obs | {"group": self.groups[self._rng.integers(groups)]}
 
     def _load_other_weights(self) -> None:
-        """Noise of a trained layer's size, since a layer that starts near zero hides all before it."""
-        weights = Weights.of(self.policy, self.version)
-        for name, parameter in self.policy.named_parameters():
-            scale = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1
-            weights.arrays[name] += self._rng.normal(0, scale, parameter.shape)
+        with preserved(self.policy):
+            self.policy.shake_weights()
+            weights = Weights.of(self.policy, self.version)
         self.load(weights)
 
     def _load_later_clock(self) -> None:

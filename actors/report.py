@@ -14,6 +14,14 @@ class Effort(NamedTuple):
     memory: int  # bytes
 
 
+class Total(NamedTuple):
+    sum: float = 0
+    terms: float = 0
+
+    def plus(self, other: "Total") -> "Total":
+        return Total(self.sum + other.sum, self.terms + other.terms)
+
+
 @dataclass(frozen=True)
 class Report:
     effort: Effort
@@ -21,6 +29,7 @@ class Report:
     episodes: list[Episode] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)  # by topic; each is shown once in a run
     mid_chunk: bool = False  # an actor has stepped its environments, but has more to do before it hands in
+    totals: dict[str, Total] = field(default_factory=dict)  # by metric, in place of more episodes than can be listed
 
 
 def own_memory() -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stampede.envs.source import EnvSource
+from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
@@ -21,7 +21,7 @@ _FRAMES_A_SECOND = 30
 class Camera:
     """One environment and its picture: what it renders or, if it cannot, the image that it observes."""
 
-    def __init__(self, source: EnvSource, spec: Spec) -> None:
+    def __init__(self, source: Source, spec: Spec) -> None:
         self._ffmpeg = import_extra("imageio_ffmpeg", "video")
         rendering = source.rendering()
         self.envs = Envs(rendering or source, spec.with_critic("own"), 1, 0, "a video")

@@ -74,6 +74,7 @@ def outcome(folder: Path, seconds: float) -> dict:
         **{key: round(summary[key], 1) if isinstance(summary[key], float) else summary[key] for key in kept},
         "evaluations": curve("eval/return", "eval/policy_steps"),  # steps, seconds, return
         "training": curve("train/return", "env_steps"),
+        "values": curve("learner/q", "env_steps"),
         "settings": {section: config[section] for section in _SECTIONS},
     }
 

@@ -4,6 +4,7 @@ All that differs between the two is behind `Experience`: the store, the batch it
 """
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,15 +15,16 @@ from stampede.algorithms.base import Algorithm, OnPolicyAlgorithm
 from stampede.errors import BadInput
 from stampede.learner.iterators.base import BatchIterator
 from stampede.learner.iterators.epochs import EpochIterator
-from stampede.learner.iterators.slices import slice_iterator
+from stampede.learner.iterators.slices import MirrorIterator, slice_iterator
 from stampede.policies.base import Clock
 from stampede.replay.buffer import ReplayBuffer
 from stampede.replay.chunks import Sizes, row_bytes
 from stampede.replay.lockstep import LockstepStore
 from stampede.replay.mixed import Logged
+from stampede.replay.on_device import DeviceReplay, DeviceStore
 from stampede.replay.plan import ReplayConfig, TablePlan
 from stampede.replay.queue import RolloutQueue
-from stampede.replay.rollout import RolloutPlan, Rollouts
+from stampede.replay.rollout import Rollout, RolloutPlan, Rollouts
 from stampede.replay.sampler import Slices
 from stampede.replay.store import Store
 from stampede.settings import Unused
@@ -39,6 +41,8 @@ class ExperienceOptions:
     learner_device: str
     lockstep: bool
     seed: int
+    colocated: bool = False  # see `stampede.learner.colocated`
+    tf32: bool = False
 
 
 class Experience(ABC):
@@ -63,6 +67,10 @@ class Experience(ABC):
     @abstractmethod
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator: ...
 
+    @abstractmethod
+    def make_device_store(self, iterator: BatchIterator) -> DeviceStore:
+        """In place of `make_store`, for a colocated run."""
+
 
 class OffPolicy(Experience):
     """Slices, drawn by priority from a replay table."""
@@ -71,6 +79,10 @@ class OffPolicy(Experience):
 
     def __init__(self, wanted: Slices, sizes: Sizes, options: ExperienceOptions) -> None:
         replay, self._seed, self.in_rounds = options.replay, options.seed, options.lockstep
+        if options.colocated:  # the learner's table is the only one, and nobody waits for anybody
+            replay = dataclasses.replace(
+                replay, mirror=True, slack=math.ceil(sizes.batch_size / replay.samples_per_insert)
+            )
         if sizes.actors:
             self.table = TablePlan(replay, wanted, sizes, options.logged, options.block)
             self.table.check()
@@ -84,7 +96,9 @@ class OffPolicy(Experience):
             sizes = dataclasses.replace(sizes, actors=1, width=1, chunk=1)
             self.table = TablePlan(unlimited, wanted, sizes, options.logged, options.block).smallest()
         self.sizes = sizes
-        self.bytes = self.table.bytes * (2 if replay.mirror and options.learner_device == "cpu" else 1)
+        self.bytes = self.table.bytes * (
+            2 if replay.mirror and options.learner_device == "cpu" and not options.colocated else 1
+        )
         self.advice = {
             "memory": "Lower replay.capacity, or use less data" if options.logged else "Lower replay.capacity",
             "learning": "lower replay.samples_per_insert",
@@ -98,6 +112,11 @@ class OffPolicy(Experience):
 
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:
         return slice_iterator(self.table, clock, device)
+
+    def make_device_store(self, iterator: BatchIterator) -> DeviceStore:
+        assert isinstance(iterator, MirrorIterator)
+        rollout = Rollout(RolloutPlan(Rollouts(epochs=1, max_lag=0), self.sizes), iterator.device)
+        return DeviceReplay(rollout, self.table, iterator.sampler)
 
 
 class OnPolicy(Experience):
@@ -113,7 +132,8 @@ class OnPolicy(Experience):
         if sizes.chunk % wanted.sequence:
             raise BadInput(f"algorithm.sequence={wanted.sequence} must divide actors.chunk={sizes.chunk}.")
         wanted = dataclasses.replace(wanted, max_lag=0) if options.lockstep else wanted
-        self.rollouts, self.sizes, self.in_rounds = RolloutPlan(wanted, sizes), sizes, True
+        self.rollouts = RolloutPlan(wanted, sizes, options.colocated, options.colocated and options.tf32)
+        self.sizes, self.in_rounds = sizes, True
         self.bytes = (wanted.max_lag + 2) * sizes.rows * row_bytes(sizes.layout)
         self.advice = {
             "memory": "Lower actors.chunk, or use fewer environments",
@@ -128,6 +148,10 @@ class OnPolicy(Experience):
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:
         assert isinstance(algorithm, OnPolicyAlgorithm)
         return EpochIterator(self.rollouts, algorithm, device)
+
+    def make_device_store(self, iterator: BatchIterator) -> DeviceStore:
+        assert isinstance(iterator, EpochIterator)
+        return DeviceStore(iterator.rollout)
 
 
 def kind_of(wanted: Slices | Rollouts) -> type[Experience]:

@@ -19,7 +19,8 @@ from stampede.learner.budget import Budget
 from stampede.learner.experience import Experience
 from stampede.learner.saved import Counters, Saved, load_state, state_of
 from stampede.networks.precision import in_tf32
-from stampede.optim import OptimizerConfig
+from stampede.networks.user_encoder import can_be_compiled
+from stampede.optim import OptimizerConfig, check_still_trained
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
 from stampede.replay.messages import EndOfRound, Idle, Iteration, Message, TablePiece
@@ -45,6 +46,10 @@ class LearnerConfig:
     max_skipped: int = setting(20, "This many non-finite updates in a row stop the run.", low=1)
 
     @property
+    def uses_tf32(self) -> bool:
+        return self.tf32 and self.device == "cuda"
+
+    @property
     def updates_per_version(self) -> int:
         return self.publish_every or (256 if self.device == "cuda" else 32)
 
@@ -68,14 +73,15 @@ class Learner:
         config = self._config = plan.config
         self._budget, self._seed = plan.budget, plan.seed
         device = torch.device(config.device)
-        speedups = Speedups.on(device, "learner", config.compile, config.capture)
-        lanes = plan.experience.sizes.lanes
-        self._tools = Tools(plan.optimizer, speedups, config.bf16 and device.type == "cuda", lanes)
+        speedups = self._speedups = Speedups.on(device, "learner", config.compile, config.capture)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not plan.lockstep, plan.lockstep
         torch.manual_seed(derive_seed(plan.seed, "learner"))
 
         self.policy = plan.make_policy().to(device)
         plan.initial.copy_into(self.policy)
+        of_algorithm = speedups.compiled_if(can_be_compiled(self.policy, training=True))
+        lanes = plan.experience.sizes.lanes
+        self._tools = Tools(plan.optimizer, of_algorithm, config.bf16 and device.type == "cuda", lanes)
         self.algorithm = plan.algorithm.build(self.policy, self._tools)
         self.iterator = plan.experience.make_iterator(self.algorithm, self.policy.clock, device)
         self._accumulator = MetricAccumulator(device)
@@ -125,7 +131,7 @@ class Learner:
 
     def update(self, batch: Tensors) -> Update:
         """The algorithm's. TF32 ends with it, since PPO compares its other log-probs with the actors'."""
-        with in_tf32(self._config.tf32 and self._config.device == "cuda"):
+        with in_tf32(self._config.uses_tf32):
             return self.algorithm.update(batch)
 
     @property
@@ -191,13 +197,15 @@ class Learner:
             self.iterator.warmup(self.policy, np.random.default_rng(0), self._capture)
             self._statistics = self._capture("statistics", self._add_statistics) if draws_statistics else None
             self._update = self._capture("update", self._step)
+        check_still_trained(self.state["algorithm"])
 
     def _capture(self, name: str, function: Callable[[Tensors], Tensors]) -> Captured:
-        captured = Captured(name, function, {}, self.state, self._tools.speedups)
+        captured = Captured(name, function, {}, self.state, self._speedups)
         with preserved(self.state):
             # Adam's first steps are all sign and no size, which would magnify rounding in the audit.
             for _ in range(5):
                 captured.replay()
+            self._shake_weights()  # or a function that only assesses would have nothing left to change
             changes = {"new weights": self._shake_weights, "new schedule values": self._move_clock}
             Audit(captured, changes=changes, bf16=self._tools.bf16).run()
         return captured

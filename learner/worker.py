@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from stampede.actors.replay_server import Published, ReplayServer
-from stampede.actors.report import Report
+from stampede.actors.report import Effort, Report
 from stampede.actors.rpc import Died, Future, Handle, NotReady
 from stampede.actors.worker import Worker, WorkInterval
 from stampede.learner.learner import Learner, LearnerPlan
@@ -23,6 +23,8 @@ class Progress:
     counters: Counters
     finished: bool = False
     rates: tuple[float, float] = (0, 0)  # steps and updates a second since this process's first update
+    acting: Report | None = None  # of a colocated learner's own play, and of its table
+    replay: dict[str, float] = field(default_factory=dict)
 
 
 class LearnerWorker(Worker):
@@ -47,9 +49,7 @@ class LearnerWorker(Worker):
                 self._send(server, learner.publish(interval.wait(self._attaching)))
             while interval and not learner.finished:
                 self._learn_a_block(server, interval)
-        memory = {"gpu_memory_mb": torch.cuda.memory_reserved() / 1e6} if torch.cuda.is_initialized() else {}
-        report = Report(interval.effort(), learner.take_metrics() | memory)
-        return Progress(report, learner.counters, learner.finished, self._rates)
+        return self._progress(interval.effort())
 
     def save(self) -> Saved:
         """Also brings the replay server's priorities up to date, for its part of the checkpoint."""
@@ -58,6 +58,12 @@ class LearnerWorker(Worker):
             with contextlib.suppress(NotReady, Died):
                 self._sent.result(timeout=1)
         return self.learner.save()
+
+    def _progress(self, effort: Effort) -> Progress:
+        learner = self.learner
+        memory = {"gpu_memory_mb": torch.cuda.memory_reserved() / 1e6} if torch.cuda.is_initialized() else {}
+        report = Report(effort, learner.take_metrics() | memory)
+        return Progress(report, learner.counters, learner.finished, self._rates)
 
     def _learn_a_block(self, server: Handle, interval: WorkInterval) -> None:
         learner = self.learner

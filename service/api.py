@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stampede.actors.evaluation import Score
+from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.errors import BadInput, RunFailure
 from stampede.player import Player, TeamPlayer
 from stampede.service.config.load import Request
@@ -22,6 +23,7 @@ __all__ = [
     "Score",
     "Summary",
     "TeamPlayer",
+    "TensorEnv",
     "evaluate",
     "export",
     "load_policy",

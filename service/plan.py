@@ -6,12 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stampede.actors.collector import ActorsConfig, Collector
-from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.actors.device_collector import DeviceCollector
+from stampede.actors.evaluation import EvalConfig, Evaluation, evaluates_on_gpu
 from stampede.datasets.dataset import Dataset
-from stampede.envs.source import EnvSource
+from stampede.envs.batched.source import VectorSource
+from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.learner.budget import Budget
+from stampede.learner.colocated import LARGEST_SAVED_TABLE
 from stampede.learner.experience import Experience, ExperienceOptions, kind_of
 from stampede.learner.learner import LearnerPlan
 from stampede.networks.fitting import is_large
@@ -20,6 +23,7 @@ from stampede.policies.weights import Weights
 from stampede.replay.chunks import Sizes, layout_of
 from stampede.replay.mixed import Logged
 from stampede.replay.plan import BLOCK
+from stampede.replay.rollout import Rollout
 from stampede.seeds import derive_seed
 from stampede.service import placement
 from stampede.service.config.schema import Config
@@ -32,7 +36,7 @@ _LARGEST_BLOCK = 512  # updates
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with counts and devices filled in
-    source: EnvSource | None
+    source: Source | None
     policy: Policy  # as the run starts out
     dataset: Dataset | None
     learner: LearnerPlan
@@ -43,6 +47,22 @@ class Plan:
     @property
     def spec(self) -> Spec:
         return self.policy.spec
+
+    @property
+    def colocated(self) -> bool:
+        """Whether the learner is also the one actor."""
+        return isinstance(self.source, VectorSource) and bool(self.config.actors.count)
+
+    @property
+    def saves_table(self) -> bool:
+        too_large = self.colocated and self.learner.experience.bytes > LARGEST_SAVED_TABLE
+        return self.config.checkpoint.replay and not too_large
+
+    def make_device_collector(self, start: int, incarnation: int) -> Callable[[Policy, Rollout], DeviceCollector]:
+        assert isinstance(self.source, VectorSource)
+        config = self.config
+        seed, tf32 = derive_seed(config.seed, f"batch, start {start}", incarnation), config.learner.uses_tf32
+        return functools.partial(DeviceCollector, config.actors, self.source, seed=seed, tf32=tf32)
 
     def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[[], Collector]:
         """Each `start` of the run and each `incarnation` of the actor plays other episodes."""
@@ -62,19 +82,17 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     config = copy.deepcopy(config)
     if config.run.lockstep:
         _make_repeatable(config)
-    actors, learner, evaluation = config.actors, config.learner, config.eval
+    learner, source = config.learner, task.source
     offline = task.dataset is not None and config.dataset.offline_updates is None
-    large = is_large(task.policy, config.model)
-    actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources, large)
-    evaluation.device = placement.device(evaluation.device, "eval.device", resources, actors.device == "cuda")
+    colocated = isinstance(source, VectorSource) and not offline
     learner.device = placement.device(learner.device, "learner.device", resources)
-    source, cpus_each = _threaded(task.source, actors)
-    actors.count = 0 if offline else _actor_count(config, resources, cpus_each)
-    if actors.count and actors.total_envs:
-        actors.envs = placement.envs_each(actors.total_envs, actors.count)
-    actors.overlap = _overlaps(actors)
-    shares = _shares(config, source is not None, resources) if config.run.backend == "ray" else (Share(),) * 3
-    experience = _experience(config, task, actors.count)
+    if colocated:
+        _colocate(config, task, resources)
+    else:
+        source = _place_actors(config, task, resources, offline)
+    actors = 0 if colocated else config.actors.count or 0
+    shares = _shares(config, actors, source is not None, resources) if config.run.backend == "ray" else (Share(),) * 3
+    experience = _experience(config, task, colocated)
     placement.check_memory("The run's steps", experience.bytes, resources, experience.advice["memory"])
 
     learning = LearnerPlan(
@@ -92,6 +110,27 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     return Plan(config, source, task.policy, task.dataset, learning, *shares)
 
 
+def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:
+    """Returns the environment as they play it."""
+    actors, evaluation, large = config.actors, config.eval, is_large(task.policy, config.model)
+    actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources, large)
+    evaluation.device = placement.device(evaluation.device, "eval.device", resources, actors.device == "cuda")
+    source, cpus_each = _threaded(task.source, actors)
+    actors.count = 0 if offline else _actor_count(config, resources, cpus_each)
+    if actors.count and actors.total_envs:
+        actors.envs = placement.envs_each(actors.total_envs, actors.count)
+    actors.overlap = _overlaps(actors)
+    return source
+
+
+def _colocate(config: Config, task: Task, resources: Resources) -> None:
+    assert task.source
+    actors, device = config.actors, config.learner.device
+    actors.count, actors.envs, actors.device, actors.overlap = 1, actors.total_envs or actors.envs, device, False
+    pays = device == "cuda" and evaluates_on_gpu(task.source, task.policy, config.model)
+    config.eval.device = placement.device(config.eval.device, "eval.device", resources, pays)
+
+
 def _actor_count(config: Config, resources: Resources, cpus_each: int) -> int:
     """More actors are no faster in one process. In lockstep they must be Ray's, though, to give Ray's weights."""
     if config.run.backend == "local" and not config.run.lockstep:
@@ -99,22 +138,21 @@ def _actor_count(config: Config, resources: Resources, cpus_each: int) -> int:
     return placement.actor_count(config.actors.count, resources, cpus_each, config.actors.total_envs)
 
 
-def _shares(config: Config, evaluated: bool, resources: Resources) -> tuple[Share, Share, Share]:
-    """What each actor reserves, what the learner does, and what the evaluator does."""
-    count = config.actors.count or 0
+def _shares(config: Config, count: int, evaluated: bool, resources: Resources) -> tuple[Share, Share, Share]:
+    """What each of `count` actors reserves, what the learner does, and what the evaluator does."""
     actors, evaluator = config.actors.device == "cuda", evaluated and config.eval.device == "cuda"
     cpus = placement.cpu_share(count, resources)
     gpus, learner_gpus = placement.gpu_shares(count * actors + evaluator, config.learner.device == "cuda", resources)
     return Share(cpus, gpus * actors), Share(cpus, learner_gpus), Share(0, gpus * evaluator)
 
 
-def _threaded(source: EnvSource | None, actors: ActorsConfig) -> tuple[EnvSource | None, int]:
+def _threaded(source: Source | None, actors: ActorsConfig) -> tuple[Source | None, int]:
     """The environment as it is played, and the CPUs that an actor then keeps busy.
 
     Half as many actors start much sooner and take half as much of the GPU's memory. Their threads outnumber the
     CPUs, since they rest while their actor calls the policy. A policy on the CPU would make that rest too long.
     """
-    if source and source.takes_threads and actors.device == "cuda":
+    if isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda":
         return source.with_threads(4), 2
     return source, 1
 
@@ -131,27 +169,29 @@ def _make_repeatable(config: Config) -> None:
     config.actors.compile = config.learner.compile = False  # the compiler picks kernels by timing them
 
 
-def _experience(config: Config, task: Task, actors: int) -> Experience:
+def _experience(config: Config, task: Task, colocated: bool) -> Experience:
     spec, batch_size = task.policy.spec, config.learner.batch_size
-    width = config.actors.envs * spec.agents
-    sizes = Sizes(layout_of(task.policy), spec.frames, actors, width, config.actors.chunk, batch_size)
+    actors, width = config.actors.count or 0, config.actors.envs * spec.agents
+    same_step = colocated and isinstance(task.source, VectorSource) and task.source.same_step
+    sizes = Sizes(layout_of(task.policy), spec.frames, actors, width, config.actors.chunk, batch_size, same_step)
     per_batch = round(config.dataset.share * batch_size)
     logged = Logged(task.dataset.rows, config.dataset.offline_updates, per_batch) if task.dataset else None
     # A block should outlast a Ray call many times over, and still end within a work interval.
     device = config.learner.device
     block = min(max(BLOCK, config.learner.updates_per_version), _LARGEST_BLOCK) if device == "cuda" else BLOCK
+    run, tf32 = config.run, config.learner.uses_tf32
     options = ExperienceOptions(
-        config.replay, logged, block, config.run.steps, device, config.run.lockstep, config.seed
+        config.replay, logged, block, run.steps, device, run.lockstep, config.seed, colocated, tf32
     )
     wanted = config.algorithm.experience(config.model)
     return kind_of(wanted)(wanted, sizes, options)
 
 
 def _collector(
-    config: ActorsConfig, index: int, source: EnvSource, make_policy: Callable[[], Policy], seed: int, whole: bool
+    config: ActorsConfig, index: int, source: Source, make_policy: Callable[[], Policy], seed: int, whole: bool
 ) -> Collector:
     return Collector(config, index, source, make_policy(), seed, whole)
 
 
-def _evaluation(config: EvalConfig, source: EnvSource, make_policy: Callable[[], Policy], capture: bool) -> Evaluation:
+def _evaluation(config: EvalConfig, source: Source, make_policy: Callable[[], Policy], capture: bool) -> Evaluation:
     return Evaluation(config, source, make_policy(), capture)

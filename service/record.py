@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from stampede.actors.recording import Recorded, record_episodes
 from stampede.datasets.minari import STUB, minari_folder
-from stampede.envs.source import EnvSource
+from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import MASK, Spec
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
@@ -89,10 +89,10 @@ def _keys(space: Any) -> Iterator[Any]:
         yield from _keys(inner)
 
 
-def _recoverable(source: EnvSource) -> EnvSpec | None:
+def _recoverable(source: Source) -> EnvSpec | None:
     """The registered environment, if Minari could make from it the one that was played."""
-    if source.name.startswith("ALE/"):
-        return None  # its frames were preprocessed by ALE's vector class
+    if not isinstance(source, EnvSource) or source.name.startswith("ALE/"):  # whose vector class preprocesses frames
+        return None
     with contextlib.closing(source.make()) as env:
         by_name = env.spec and isinstance(env.spec.entry_point, str)
         return env.spec if by_name else None

@@ -9,7 +9,8 @@ import torch
 
 from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.reader import Reader
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.batched.source import source_for
+from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec, with_keys
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.experience import kind_of
@@ -23,7 +24,7 @@ from stampede.tensors import Arrays, to_device
 
 @dataclass(frozen=True)
 class Task:
-    source: EnvSource | None
+    source: Source | None
     make_policy: Callable[[], Policy]
     policy: Policy  # as the run starts out
     dataset: Dataset | None
@@ -33,15 +34,15 @@ def inspect_task(
     config: Config, report: Callable[[str, int, int], None] = lambda *_: None, earlier: Spec | None = None
 ) -> Task:
     """`report` hears what is being counted, how many are done, and of how many. `earlier` is a resumed run's."""
-    has_env = bool(config.env.id or config.env.factory)
+    has_env = config.env.name is not None
     if config.dataset.path is None:
-        source = EnvSource(config.env)
+        source = source_for(config.env)
         return Task(source, *_policy(config, source.probe(), earlier, source.first_observation), None)
 
     _check_mode(config, has_env)
-    optional_source = EnvSource(config.env) if has_env else None
+    optional_source = source_for(config.env) if has_env else None
     with open_dataset(config.dataset) as reader:
-        spec = optional_source.probe() if optional_source else _spec_of_data(reader, config.env)
+        spec = optional_source.probe().with_critic("own") if optional_source else _spec_of_data(reader, config.env)
         if spec.team:
             raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
         make_policy, policy = _policy(config, spec, earlier, optional_source and optional_source.first_observation)
@@ -98,7 +99,7 @@ def _check_mode(config: Config, has_env: bool) -> None:
     data = config.dataset
     if has_env and (data.action_count or data.action_low or data.action_high or data.observation_count):
         raise BadInput("The environment gives the spaces. To use those in dataset.*, set env.id=null.")
-    if not has_env and offline_updates is not None:
+    if not (config.env.id or config.env.factory) and offline_updates is not None:
         raise BadInput("dataset.offline_updates goes online afterwards, which needs env.id or env.factory.")
     if not has_env and run.target_return is not None:
         raise BadInput("run.target_return needs an environment to evaluate in.")

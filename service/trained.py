@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
-from stampede.actors.evaluation import Evaluation, Score, to_the_end
-from stampede.envs.source import EnvSource
+from stampede.actors.evaluation import Evaluation, Score, evaluates_on_gpu, to_the_end
+from stampede.envs.batched.source import source_for
+from stampede.envs.source import Source
 from stampede.errors import BadInput
-from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
+from stampede.seeds import own_random_state
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.policy_file import PolicyFile
@@ -36,10 +37,10 @@ def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
     return config, policy
 
 
-def environment_of(config: Config, policy: Policy) -> EnvSource:
-    if not (config.env.id or config.env.factory):
+def environment_of(config: Config, policy: Policy) -> Source:
+    if config.env.name is None:
         raise BadInput("This run learnt from data alone. To play it, set env.id in its config.yaml.")
-    source = EnvSource(config.env)
+    source = source_for(config.env)
     if not (spec := source.probe()).fits(policy.spec.with_critic("own")):
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
     return source
@@ -54,10 +55,10 @@ def evaluate(
     config, policy = open_policy(run, which)
     source = environment_of(config, policy)
     named = config.actors.device if config.eval.device == "auto" else config.eval.device
-    wanted = is_large(policy, config.model) if named == "auto" else named == "cuda"
+    wanted = evaluates_on_gpu(source, policy, config.model) if named == "auto" else named == "cuda"
     device = "cuda" if wanted and torch.cuda.is_available() else "cpu"
     settings = dataclasses.replace(config.eval, episodes=episodes, device=device)
-    with contextlib.closing(Evaluation(settings, source, policy)) as play:
+    with own_random_state(), contextlib.closing(Evaluation(settings, source, policy)) as play:
         if video is not None:
             write_output(video, to_the_end(play.film(seed)))
         return play.score(seed)

@@ -128,7 +128,7 @@ def _inspect(config: Config, identity: Identity | None, display: Display, watchd
     if identity:
         identity.check_data(task)
     if config.model.encoder:
-        check_user_encoder(task.policy.spec, config.model.encoder)
+        check_user_encoder(task.policy.spec, config.model.encoder, config.model.encoder_kwargs)
     if task.source and config.run.lockstep and not is_repeatable(task.source, task.policy.spec):
         task.source.notices.append(
             f"Warning: run.lockstep cannot repeat this run, because two copies of {task.source.name} with one seed "

@@ -34,6 +34,12 @@ def _unused(plan: Plan) -> Unused:
             *("actors.", "run.steps", "eval.every_steps", "dataset.share", "checkpoint.replay", "algorithm.epsilon."),
             *(f"replay.{name}" for name in of_play),
         )
+        | unused_if(
+            plan.colocated,
+            "the learner plays a batch from env.vector_factory itself",
+            *("actors.count", "actors.device", "actors.overlap", "algorithm.max_lag", "learner.publish_every"),
+            *("replay.slack", "replay.mirror"),
+        )
         | unused_if(model.memory == "none", "model.memory is none", "model.memory_size")
         | unused_if(bool(config.actors.total_envs), "actors.total_envs is set", "actors.envs")
         | unused_if(

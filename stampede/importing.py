@@ -1,7 +1,10 @@
 """Importing what a setting names, and optional packages."""
 
+import functools
 import importlib
+import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,3 +44,29 @@ def import_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise BadInput(f"This needs {module}, from the {extra} extra: pip install 'stampede-rl[{extra}]'") from None
+
+
+def check_arguments(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "none"
+        raise BadInput(f"The arguments for {name} do not fit: {error}. It takes: {takes}.") from None
+
+
+def named_with_arguments(entry: Any, key: str, kind: str, *args: Any) -> functools.partial[Any]:
+    """An entry of the list `key`: `module:Name`, or `{module:Name: {argument: value}}`. `args` will come first."""
+    match list(entry.items()) if isinstance(entry, dict) else [(entry, None)]:
+        case [(str(path), dict() | None as kwargs)]:
+            function = import_callable(path, key)
+            check_arguments(function, path, *args, **kwargs or {})
+            return functools.partial(function, **with_tuples(function, kwargs or {}))
+    raise BadInput(f"{key}: {entry!r} is neither module:{kind} nor {{module:{kind}: arguments}}.")
+
+
+def with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """YAML has only lists, so one becomes a tuple where that is what `function` declares."""
+    declared = {name: str(taken.annotation).lower() for name, taken in inspect.signature(function).parameters.items()}
+    tuples = {name for name, kind in declared.items() if "tuple" in kind and "list" not in kind}
+    return kwargs | {name: tuple(kwargs[name]) for name in tuples if isinstance(kwargs.get(name), list)}

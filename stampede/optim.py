@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stampede.capture.graph import Speedups
+from stampede.errors import BadInput
 from stampede.policies.base import Clock
 from stampede.settings import setting
 
@@ -58,12 +59,17 @@ class Adam(nn.Module):
             for parameter, part in zip(self.trained, moment.split(sizes), strict=True):
                 yield name, parameter, part.view(parameter.shape)
 
-    def step(self, loss: Tensor, wanted: Tensor | None = None) -> Descent:
-        """Moves this optimizer's parameters, and no others, down `loss`, unless `wanted` is False."""
-        gradients = torch.autograd.grad(loss, self.trained, materialize_grads=True)
-        return self._descend(loss.detach(), gradients, wanted)
+    def step(self, loss: Tensor, wanted: Tensor | None = None, lr: Tensor | None = None) -> Descent:
+        """Moves this optimizer's parameters, and no others, down `loss`, unless `wanted` is False.
 
-    def descend(self, loss: Tensor, gradients: Sequence[Tensor], wanted: Tensor | None) -> Descent:
+        `lr` takes the place of the schedule.
+        """
+        gradients = torch.autograd.grad(loss, self.trained, materialize_grads=True)
+        return self._descend(loss.detach(), gradients, wanted, lr)
+
+    def descend(
+        self, loss: Tensor, gradients: Sequence[Tensor], wanted: Tensor | None, lr: Tensor | None = None
+    ) -> Descent:
         config = self.config
         gradient = torch.cat([part.flatten() for part in gradients])
         norm = torch.linalg.vector_norm(gradient)
@@ -77,7 +83,7 @@ class Adam(nn.Module):
         self.mean.lerp_(gradient, taken * (1 - _BETAS[0]))
         self.square.lerp_(gradient.square(), taken * (1 - _BETAS[1]))
         mean_bias, square_bias = (1 - beta ** self.steps.clamp(min=1) for beta in _BETAS)
-        lr = self.clock.anneal(config.lr, config.lr_end)
+        lr = self.clock.anneal(config.lr, config.lr_end) if lr is None else lr
         self.weights.addcdiv_(self.mean * (-lr * taken / mean_bias), (self.square / square_bias).sqrt() + config.eps)
         return Descent(finite, norm, lr)
 
@@ -99,6 +105,18 @@ def step_together(optimizers: Sequence[Adam], speedups: Speedups) -> Callable[[T
 
     trained = [parameter for optimizer in optimizers for parameter in optimizer.trained]
     return lambda loss: descend(loss.detach(), torch.autograd.grad(loss, trained, materialize_grads=True))
+
+
+def check_still_trained(algorithm: nn.Module) -> None:
+    """A parameter that is given new storage would never move again, since Adam changes only its own buffer."""
+    names = {id(parameter): name for name, parameter in algorithm.named_parameters()}
+    for adam in (module for module in algorithm.modules() if isinstance(module, Adam)):
+        for parameter in adam.trained:
+            if parameter.untyped_storage().data_ptr() != adam.weights.untyped_storage().data_ptr():
+                raise BadInput(
+                    f"{names[id(parameter)]} is moved to new memory in a forward pass, where the optimizer would not "
+                    "reach it. Change it in place, as with `.data.copy_()` or `.data.clamp_()`, not with `.data = `."
+                )
 
 
 def flat_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:

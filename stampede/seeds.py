@@ -1,7 +1,9 @@
 """Independent random streams from the run's one seed."""
 
+import contextlib
 import random
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,3 +36,13 @@ def set_global_random_state(state: list[Any]) -> None:
     setters: list[Any] = [random.setstate, np.random.set_state, torch.set_rng_state, torch.cuda.set_rng_state]
     for restore, values in zip(setters, state, strict=False):
         restore(values)
+
+
+@contextlib.contextmanager
+def own_random_state() -> Iterator[None]:
+    """The global generators are the caller's again afterwards."""
+    callers = global_random_state()
+    try:
+        yield
+    finally:
+        set_global_random_state(callers)

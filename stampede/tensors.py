@@ -6,11 +6,35 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 Tensors = dict[str, Tensor]
+
+
+class Buffers(nn.Module):
+    """Tensors by any key, at fixed addresses, where a graph can change them and the audit can see that."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.names: dict[str, str] = {}
+        for key, tensor in tensors.items():
+            self.add(key, tensor)
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        self.names[key] = repr(key).replace(".", "/")  # never the name of one of a module's own attributes
+        self.register_buffer(self.names[key], tensor.clone(memory_format=torch.contiguous_format))
+
+    def __getitem__(self, key: str) -> Tensor:
+        return getattr(self, self.names[key])
+
+    def read(self) -> Tensors:
+        return {key: self[key] for key in self.names}
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, buffer in self.read().items():
+            buffer.copy_(tensors[key])
 
 
 def to_device(arrays: Mapping[str, Array], device: torch.device | str) -> Tensors:
@@ -42,6 +66,11 @@ def start_to_host(tensors: Mapping[str, Tensor]) -> Callable[[], Arrays]:
 
 def torch_type(dtype: DTypeLike | None) -> torch.dtype:
     return getattr(torch, np.dtype(dtype).name)
+
+
+def select(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`chosen` [B, ...] where `rows` [B] is set, and `other` elsewhere."""
+    return torch.where(rows.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

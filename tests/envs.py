@@ -274,6 +274,64 @@ class RegularisedEncoder(nn.Sequential):
         self[0].bias.requires_grad_(False)
 
 
+class NormalizedEncoder(nn.Sequential):
+    def __init__(self, space, width=32):
+        super().__init__(nn.Linear(space.shape[0], width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1))
+
+
+class BatchNormEncoder(nn.Sequential):
+    def __init__(self, space):
+        super().__init__(nn.Linear(space.shape[0], 32), nn.BatchNorm1d(32), nn.ReLU())
+
+
+class AttentionEncoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.embed, self.layer = nn.Linear(1, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+    def forward(self, observation):
+        return self.layer(self.embed(observation[..., None])).flatten(1)
+
+
+class RecurrentEncoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.lstm = nn.LSTM(1, 8, batch_first=True)
+
+    def forward(self, observation):
+        self.lstm.flatten_parameters()
+        return self.lstm(observation[..., None])[0].flatten(1)
+
+
+class FrozenEncoder(nn.Sequential):
+    def __init__(self, space):
+        super().__init__(NormalizedEncoder(space).eval().requires_grad_(False), nn.Linear(32, 8))
+
+
+class RebindingEncoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.level = nn.Buffer(torch.zeros(space.shape))
+
+    def forward(self, observation):
+        self.level = 0.999 * self.level + 0.001 * observation.detach().mean(0)
+        return observation - self.level
+
+
+class BranchingEncoder(HostReadingEncoder):
+    def forward(self, observation):
+        return observation if observation.sum() > 0 else -observation
+
+
+class MovingEncoder(nn.Linear):
+    def __init__(self, space):
+        super().__init__(space.shape[0], 8)
+
+    def forward(self, observation):
+        self.weight.data = self.weight.data.clamp(-1, 1)
+        return super().forward(observation)
+
+
 class NestedEncoder(nn.Module):
     def __init__(self, space):
         super().__init__()

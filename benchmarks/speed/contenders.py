@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.speed.workloads import WORKLOADS, Workload
 
-_ENDLESS = "run.steps=1e7 run.updates=null run.target_return=null run.log_seconds=0.5"
+_ENDLESS = "run.updates=null run.target_return=null run.log_seconds=0.5"
 VARIANTS = {
     "stampede": "",
     "no-compile": "actors.compile=false learner.compile=false",
@@ -20,6 +20,8 @@ CEILINGS = ("environments", "update")
 
 
 def everyone(workload: Workload) -> list[str]:
+    if workload.batch:
+        return ["stampede", *workload.peers]
     served = ["served"] if workload.pixels and workload.algorithm == "dqn" else []
     return ["stampede", *served, *workload.peers, *(CEILINGS if workload.samples_per_step else ["update"])]
 
@@ -30,7 +32,14 @@ def command(workload: str, contender: str, seed: int, folder: Path) -> list[str]
     dataset = None if WORKLOADS[workload].samples_per_step else _dummy_dataset(folder.with_suffix(".npz"))
     settings += [f"dataset.path={dataset}", "run.updates=1e9"] if dataset else []
     if name in VARIANTS:
-        words = [*WORKLOADS[workload].words(), *_ENDLESS.split(), *VARIANTS[name].split(), *settings]
+        steps = "1e12" if WORKLOADS[workload].batch else "1e7"
+        words = [
+            *WORKLOADS[workload].words(),
+            *_ENDLESS.split(),
+            f"run.steps={steps}",
+            *VARIANTS[name].split(),
+            *settings,
+        ]
         words = ["stampede", "train", *words, f"seed={seed}", f"run.dir={folder}"]
     elif name in CEILINGS:
         words = ["benchmarks.speed.ceilings", name, workload, folder, "--settings", *settings]

@@ -6,6 +6,7 @@ from torch import nn
 
 from stampede.algorithms.base import OnPolicyAlgorithm
 from stampede.learner.iterators.base import BatchIterator, Capture
+from stampede.networks.precision import in_tf32
 from stampede.policies.base import Policy
 from stampede.replay.chunks import dummy_rows
 from stampede.replay.messages import Iteration, Message
@@ -44,7 +45,7 @@ class EpochIterator(BatchIterator):
         assert isinstance(message, Iteration)
         for chunk in message.chunks:
             self.rollout.write(chunk.actor, chunk.rows, fresh=chunk.version == message.version)
-        self._lag = message.version - float(np.mean([chunk.version for chunk in message.chunks]))
+        self._lag = message.version - float(np.mean([chunk.version for chunk in message.chunks] or message.version))
         self._notes = self._prepared.replay()
         return len(self.order)
 
@@ -66,7 +67,8 @@ class EpochIterator(BatchIterator):
         return self.algorithm.review(notes) | {"policy_lag": self._lag}
 
     def _prepare(self, _: Tensors) -> Tensors:
-        columns, notes = self.algorithm.prepare(self.rollout)
+        with in_tf32(self.plan.tf32):
+            columns, notes = self.algorithm.prepare(self.rollout)
         for name, column in self.columns.named_buffers():
             column.copy_(columns[name])
         shuffled = torch.rand(self.plan.rollouts.epochs, self.sequences, device=self.order.device).argsort(-1)

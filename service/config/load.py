@@ -18,6 +18,7 @@ from stampede.errors import BadInput, nearest
 from stampede.service.config.schema import Config, Key, defaults, keys
 from stampede.service.config.text import (
     DEEPEST_NESTING,
+    FREE_FORM,
     Entry,
     free_value,
     parse,
@@ -31,8 +32,10 @@ Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` words, or values by dotted key."""
 
 PRESETS = Path(__file__).parent.parent / "presets"
+_NAMING = ("env.id", "env.factory", "env.vector_factory")
 _OF_ENVIRONMENT = (
-    *("env.id", "env.factory", "env.kwargs", "env.observation_keys", "run.target_return"),
+    *_NAMING,
+    *("env.kwargs", "env.observation_keys", "env.critic_keys", "run.target_return"),
     *("model.vectors", "model.images", "model.grids"),
 )
 # Setting a key drops what an earlier layer said of the one that would otherwise replace it.
@@ -132,13 +135,13 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
 
 
 def _environment(entries: list[Entry]) -> Any:
-    named = [entry for entry in entries if entry.key in ("env.id", "env.factory") and not entry.is_null]
+    named = [entry for entry in entries if entry.key in _NAMING and not entry.is_null]
     return named[-1].node.value if named else None
 
 
 def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
-    section, _, argument = entry.key.partition(".kwargs.")
-    if section == "env" and all(argument.split(".")):
+    argument = next((entry.key.removeprefix(prefix) for prefix in FREE_FORM if entry.key.startswith(prefix)), "")
+    if all(argument.split(".")):
         if argument.count(".") + argument.count("[") > DEEPEST_NESTING:
             raise BadInput(f"{entry.origin}{entry.key:.60} nests deeper than {DEEPEST_NESTING} levels.")
         try:

@@ -19,7 +19,8 @@ MOST_ITEMS = 10_000  # keys and values
 MOST_DIGITS = 1_000
 _HUGE_NUMBER = re.compile(rf"[-+]?(0[xob][\da-fA-F_]{{{MOST_DIGITS + 1},}}|[\d_]{{{MOST_DIGITS + 1},}})")
 _NULL = "tag:yaml.org,2002:null"
-_FREE_FORM = "env.kwargs."  # below this, values belong to the user and stay whole
+# Below these keys, values belong to the user and stay whole.
+FREE_FORM = ("env.kwargs.", "eval.env_kwargs.", "model.encoder_kwargs.")
 _NO_SPACE = " Does a colon, here or in the line before, lack its space?"
 _HINTS = {"'\\t'": " Use spaces, not tabs.", "mapping values are not allowed": _NO_SPACE, "expected ':'": _NO_SPACE}
 
@@ -150,7 +151,7 @@ def free_value(entry: Entry) -> Any:
 def _flatten(mapping: yaml.MappingNode, prefix: str, origin: Any) -> Iterator[Entry]:
     for name, value in mapping.value:
         key = f"{prefix}{name.value}"
-        if isinstance(value, yaml.MappingNode) and value.value and not key.startswith(_FREE_FORM):
+        if isinstance(value, yaml.MappingNode) and value.value and not key.startswith(FREE_FORM):
             yield from _flatten(value, f"{key}.", origin)
         else:
             yield Entry(key, value, origin(name))

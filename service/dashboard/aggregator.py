@@ -1,12 +1,12 @@
 """From the roles' reports to rows of metrics."""
 
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from stampede.actors.evaluator import Evaluated
-from stampede.actors.report import Report, own_memory
+from stampede.actors.report import Report, Total, own_memory
+from stampede.envs.info import MOST_KEYS
 from stampede.learner.saved import Counters
 from stampede.service.dashboard.bottleneck import Waits
 
@@ -16,7 +16,9 @@ Row = dict[str, float]
 class MetricsAggregator:
     def __init__(self, counters: Counters, agents: Sequence[str]) -> None:
         """`agents` are a team's, or none."""
-        self._agents, self._values = agents, defaultdict[str, list[float]](list)
+        self._agents, self._totals = agents, defaultdict[str, Total](Total)
+        self._info_keys: set[str] = set()
+        self.dropped_info = False  # for having too many keys
         self._gauges: Row = {}
         self._waits = Waits()
         self.begin(counters)
@@ -28,13 +30,20 @@ class MetricsAggregator:
     def add(self, role: str, report: Report) -> None:
         self._add("memory", {f"{role}_mb": report.effort.memory / 1e6})
         self._waits.add(role, report.effort)
-        if role == "replay":  # it reports levels, of which the latest counts
-            self._gauges |= {f"replay/{name}": value for name, value in report.metrics.items()}
+        if role == "replay":
+            self.add_levels(report.metrics)
         else:
             self._add(role, report.metrics)
         for episode in report.episodes:
             self._add("train", {"return": episode.score, "length": episode.length})
             self._add("train/agent_return", dict(zip(self._agents, episode.scores, strict=False)))
+            self._add("train/info", episode.info)
+        for key, total in report.totals.items():
+            self._add_total(key, total)
+
+    def add_levels(self, metrics: Mapping[str, float]) -> None:
+        """The replay table's, of which the latest counts."""
+        self._gauges |= {f"replay/{name}": value for name, value in metrics.items()}
 
     def take(self, counters: Counters) -> Row:
         """The means of all that was added since the last call."""
@@ -46,23 +55,33 @@ class MetricsAggregator:
             "memory/driver_mb": own_memory() / 1e6,
         }
         row |= {f"waiting/{role}": share for role, share in self._waits.take().items()}
-        row |= {key: statistics.fmean(values) for key, values in self._values.items()}
-        self._values.clear()
+        row |= {key: total.sum / total.terms for key, total in self._totals.items()}
+        self._totals.clear()
         self.begin(counters)
         return row | self._gauges
 
     def _add(self, section: str, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            self._values[f"{section}/{name}"].append(value)
+            self._add_total(f"{section}/{name}", Total(value, 1))
+
+    def _add_total(self, key: str, total: Total) -> None:
+        if key.startswith("train/info/") and key not in self._info_keys:
+            if len(self._info_keys) == MOST_KEYS:
+                self.dropped_info = True
+                return
+            self._info_keys.add(key)
+        self._totals[key] = self._totals[key].plus(total)
 
 
 def evaluation_row(evaluated: Evaluated) -> Row:
     score = evaluated.score
-    return {
+    row = {
         "eval/return": score.return_mean,
         "eval/return_std": score.return_std,
         "eval/length": score.length_mean,
         "eval/cut_episodes": score.cut_episodes,
         "eval/policy_steps": evaluated.weights.env_steps,
         "eval/policy_updates": evaluated.weights.updates,
-    } | {f"eval/agent_return/{agent}": mean for agent, mean in score.agent_returns.items()}
+    }
+    row |= {f"eval/agent_return/{agent}": mean for agent, mean in score.agent_returns.items()}
+    return row | {f"eval/info/{name}": mean for name, mean in score.info.items()}

@@ -31,6 +31,11 @@ def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
     config, advice = plan.config, plan.learner.experience.advice
     local = config.run.backend == "local"
     learner, actors = waiting["learner"], waiting.get("actors", 1)
+    if plan.colocated and learner > actors:
+        return f"Playing limits this run: it takes {learner:.0%} of the time, so raise actors.envs."
+    if plan.colocated:
+        remedy = f"raise learner.batch_size or {advice['learning']}"
+        return f"Learning limits this run: it takes {actors:.0%} of the time, so {remedy}."
     if waiting.get("replay", 1) < _MUCH and min(learner, actors) > _MUCH:
         remedy = "raise actors.chunk" if config.actors.count else "raise learner.batch_size"
         remedy += advice["serving"]

@@ -29,7 +29,11 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
             f"{dataset.mean_return:,.1f}. Offline {'throughout' if offline is None else f'for {offline:,} updates'}."
         )
         yield from dataset.notices
-    if config.actors.count:
+    if plan.colocated:
+        yield f"The learner plays {config.actors.envs:,} environments itself."
+        if config.checkpoint.replay and not plan.saves_table and plan.learner.experience.takes_datasets:
+            yield "Its replay table is too large for checkpoints, so a run that resumes warms up again."
+    elif config.actors.count:
         yield f"Actors ({config.actors.device}): {config.actors.count}, with {config.actors.envs} environments each."
         total = config.actors.count * config.actors.envs
         if config.actors.total_envs not in (None, total):
@@ -56,3 +60,6 @@ def _inputs(plan: Plan) -> Iterator[str]:
             changes = [f"model.{kind}s={part.key}" for kind in others]
             change = " or ".join(changes + ["algorithm.normalize_observations"] * how.standardised) or "model.encoder"
         yield f"  {part.key}: {taken}. To change that: {change}."
+    for part in () if plan.spec.team else plan.spec.state_parts:
+        name = ".".join(map(str, part.path))
+        yield f"  {name}: for the critic alone. To change that: env.critic_keys, env.observation_keys."

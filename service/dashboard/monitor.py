@@ -7,6 +7,7 @@ from typing import Any
 
 from stampede.actors.evaluator import Evaluated
 from stampede.actors.report import Report
+from stampede.envs.info import MOST_KEYS
 from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress
 from stampede.service.dashboard.aggregator import MetricsAggregator, Row, evaluation_row
@@ -88,6 +89,9 @@ class Monitor:
         self.counters, self._rates = progress.counters, progress.rates
         self._add("learner", progress.report)
         self._diagnostics.check_learner(progress)
+        if progress.acting:
+            self.add_actor(progress.acting)
+            self._aggregator.add_levels(progress.replay)
 
     def add_evaluation(self, evaluated: Evaluated, best_return: float) -> None:
         """Logs it as a row of its own."""
@@ -99,6 +103,10 @@ class Monitor:
             self._wandb.log_video(video, row)
 
     def log(self, object_store_bytes: float) -> None:
+        if self._aggregator.dropped_info:
+            self._diagnostics.say_once(
+                "info", f"Only the first {MOST_KEYS} numbers in the environment's info are logged."
+            )
         row = self._aggregator.take(self.counters) | {"memory/object_store_mb": object_store_bytes / 1e6}
         self._log(row | self._restarts)
         self._diagnostics.check_bottleneck()

@@ -16,6 +16,7 @@ class EvaluationSchedule:
 
     def __init__(self, config: EvalConfig, group: WorkerGroup, hear: Callable[[Saved, Evaluated], None]) -> None:
         self._config, self._group, self._hear = config, group, hear
+        self._plays = group.actors or not group.replay  # or else the run takes no steps
         self.pending: Saved | None = None  # which is being evaluated
         self._scored_updates: int | None = None
         self._asked: int | None = None  # the learner's incarnation, while its checkpoint is on the way
@@ -29,7 +30,7 @@ class EvaluationSchedule:
 
     def begin_if_due(self, env_steps: int) -> None:
         learner, evaluator = self._group.learner, self._group.evaluator
-        by_steps = self._config.every_steps and self._group.actors
+        by_steps = self._config.every_steps and self._plays
         due = env_steps >= self._due_steps if by_steps else time.monotonic() >= self._due_at
         free = evaluator and evaluator.ready and not self.pending and self._asked != learner.incarnation
         if due and free and learner.ready:

@@ -1,16 +1,19 @@
 """All of a run's roles: how each is started, and what happens when one is lost."""
 
+import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 from stampede.actors.actor import Actor
 from stampede.actors.evaluator import Evaluator
 from stampede.actors.replay_server import ReplayServer
-from stampede.actors.rpc import Lost
+from stampede.actors.rpc import Future, Handle, Lost, NotReady
 from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
+from stampede.learner.colocated import ColocatedWorker
 from stampede.learner.worker import LearnerWorker
 from stampede.replay.chunks import DATASET, Chunk
 from stampede.seeds import derive_seed
@@ -22,6 +25,7 @@ from stampede.service.plan import Plan
 from stampede.service.supervision.handle import Preparation, WorkerHandle
 from stampede.service.task import pieces_of_dataset
 from stampede.service.watchdog import each_within
+from stampede.tensors import Arrays
 
 _SHORT_LIFE = 60  # seconds of work
 
@@ -38,17 +42,21 @@ class WorkerGroup:
         self.restarts: Counter[str] = Counter()  # of `actors`, `learner`, `replay` and `evaluator`
         self._short_lives: Counter[str] = Counter()
 
-        launch_server = functools.partial(launcher.launch_server, plan.learner.experience.bytes)
-        self.replay = WorkerHandle("replay actor", launch_server, self._prepare_replay, lambda: self.now)
-        self.learner = self._worker("learner", LearnerWorker, plan.learner_share, self._prepare_learner)
-        self.actors = [
-            self._worker(f"actor {index}", Actor, plan.actor_share, functools.partial(self._prepare_actor, index))
-            for index in range(self._config.actors.count or 0)
-        ]
+        self.replay: WorkerHandle | None = None
+        self.actors: list[WorkerHandle] = []
+        if plan.colocated:
+            self.learner = self._worker("learner", ColocatedWorker, plan.learner_share, self._prepare_colocated)
+        else:
+            launch_server = functools.partial(launcher.launch_server, plan.learner.experience.bytes)
+            self.replay = WorkerHandle("replay actor", launch_server, self._prepare_replay, lambda: self.now)
+            self.learner = self._worker("learner", LearnerWorker, plan.learner_share, self._prepare_learner)
+            for index in range(self._config.actors.count or 0):
+                prepare = functools.partial(self._prepare_actor, index)
+                self.actors.append(self._worker(f"actor {index}", Actor, plan.actor_share, prepare))
         self.evaluator: WorkerHandle | None = None
         if plan.source:
             self.evaluator = self._worker("evaluator", Evaluator, plan.evaluator_share, self._prepare_evaluator)
-        self.roles = [self.replay, self.learner, *self.actors, *filter(None, [self.evaluator])]
+        self.roles = list(filter(None, [self.replay, self.learner, *self.actors, self.evaluator]))
 
     def poll(self) -> None:
         """Waits a moment for results, hands them on, and replaces the roles that are lost."""
@@ -66,6 +74,14 @@ class WorkerGroup:
                 role.end()  # nothing more is asked of it, not even a checkpoint
                 raise
 
+    def save_table(self) -> None:
+        """For a checkpoint, from whichever role holds it."""
+        save, replay, learner = self._checkpoints.save_replay, self.replay, self.learner
+        if replay and replay.ready:
+            save(_snapshot(replay.process, self._config.faults.silence))
+        elif not replay and learner.ready and self._plan.saves_table:
+            learner.expect(learner.process.call(ColocatedWorker.snapshot), lambda pieces: save(iter(pieces)))
+
     def _worker(
         self, name: str, role: type[Worker], share: Share, prepare: Callable[[WorkerHandle], Preparation]
     ) -> WorkerHandle:
@@ -73,7 +89,7 @@ class WorkerGroup:
 
     def _prepare_replay(self, role: WorkerHandle) -> Preparation:
         config, dataset, call = self._config, self._plan.dataset, role.process.call
-        experience, patience = self._plan.learner.experience, config.run.patience
+        experience = self._plan.learner.experience
         chunk_rows = experience.sizes.width * experience.sizes.chunk
         yield call(ReplayServer.open, experience.make_store, chunk_rows, config.run.steps)
         if dataset:
@@ -81,16 +97,27 @@ class WorkerGroup:
             for rows in pieces_of_dataset(config, self._plan.spec, dataset):
                 yield call(ReplayServer.load_dataset, Chunk(DATASET, 0, 0, rows))
                 self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
-        restored = False
-        for piece in each_within(patience, "Reading replay", self._checkpoints.read_replay()) if self.actors else ():
-            yield call(ReplayServer.restore, piece)
-            restored = piece is None
-        if restored:
+        if self.actors and (yield from self._restore_table(role)):
             size = (yield call(ReplayServer.report)).metrics["rows"]
             self._display.say(f"The replay table is back from its checkpoint with {size:,} rows.")
         for index, actor in enumerate(self.actors):
             if actor.incarnation and not actor.ready:
                 yield call(ReplayServer.mark_dead, index, actor.incarnation - 1)
+
+    def _restore_table(self, role: WorkerHandle) -> Generator[Future, Any, bool]:
+        """Returns whether the checkpoint had a whole one."""
+        restored = False
+        for piece in each_within(self._config.run.patience, "Reading replay", self._checkpoints.read_replay()):
+            yield role.process.call(ReplayServer.restore if role is self.replay else ColocatedWorker.restore, piece)
+            restored = piece is None
+        return restored
+
+    def _prepare_colocated(self, role: WorkerHandle) -> Preparation:
+        yield from self._prepare_learner(role)
+        if (yield from self._restore_table(role)):
+            self._display.say("The replay table is back from its checkpoint.")
+        make_collector = self._plan.make_device_collector(self._start, role.incarnation)
+        yield role.process.call(ColocatedWorker.start_acting, make_collector)
 
     def _prepare_learner(self, role: WorkerHandle) -> Preparation:
         saved = self._checkpoints.saved
@@ -124,7 +151,20 @@ class WorkerGroup:
         news = loss.what == "failed" or role.incarnation == 0  # each traceback, but Ray's account of a death only once
         self._display.say(f"The {role.name} {loss.what}, and is being replaced.{details * news}")
         self.restarts["actors" if role in self.actors else role.name.split()[0]] += 1
-        if role in self.actors and self.replay.placed:
+        if role in self.actors and self.replay and self.replay.placed:
             index = self.actors.index(role)
             self.replay.expect(self.replay.process.call(ReplayServer.mark_dead, index, role.incarnation))
         role.begin()
+
+
+def _snapshot(server: Handle, timeout: float) -> Iterator[Arrays]:
+    """The replay table's pieces, each fetched when it is wanted."""
+    try:
+        server.call(ReplayServer.begin_snapshot).result(timeout)
+        while piece := server.call(ReplayServer.next_piece).result(timeout):
+            yield piece
+    except NotReady:
+        raise RunFailure("the replay actor does not answer") from None
+    finally:
+        with contextlib.suppress(Lost):
+            server.call(ReplayServer.end_snapshot)

@@ -3,14 +3,14 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from stampede.actors.actor import Actor
 from stampede.actors.evaluator import Evaluated
 from stampede.actors.replay_server import ReplayServer
 from stampede.actors.report import Report
-from stampede.actors.rpc import Handle, Lost, NotReady
+from stampede.actors.rpc import Handle
 from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
 from stampede.learner.saved import Saved
@@ -22,7 +22,6 @@ from stampede.service.signals import StopRequest
 from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.handle import WorkerHandle
-from stampede.tensors import Arrays
 
 _SECONDS_BEFORE_NOTICE = 20  # that a role waits for room
 _SECONDS_TO_CLOSE = 5
@@ -94,9 +93,9 @@ class Supervisor:
             learner.expect(learner.process.call(LearnerWorker.save), self._keep)
         self._evaluations.begin_if_due(monitor.counters.env_steps)
         self._evaluations.go_on()
-        if not replay.ready:
+        if replay and not replay.ready:
             return
-        if not replay.calls and self._is_due("report"):
+        if replay and not replay.calls and self._is_due("report"):
             self._postpone("report", min(1, config.run.log_seconds))
             replay.expect(replay.process.call(ReplayServer.report), monitor.add_replay)
         self._keep_busy(learner, LearnerWorker.work, self._hear_learner)
@@ -105,8 +104,9 @@ class Supervisor:
 
     def _keep_busy(self, role: WorkerHandle, work: Callable[[Any, Handle], Any], hear: Callable[[Any], None]) -> None:
         """A second interval is always queued, so that the role never waits for us."""
+        server: Any = self._group.replay and self._group.replay.process
         while role.ready and list(role.calls.values()).count(hear) < 2:
-            role.expect(role.process.call(work, self._group.replay.process), hear)
+            role.expect(role.process.call(work, server), hear)
 
     def _finish(self, ending: tuple[str, str]) -> None:
         """Writes the summary early too: `ray job stop` leaves three seconds, and a large table may need more."""
@@ -115,8 +115,9 @@ class Supervisor:
             monitor.write_summary(*ending, self._checkpoints.best_return_on_disk)
         if not self._final:
             self._display.say("The learner was being replaced, so the newest checkpoint is the last periodic one.")
-        if self._final and group.replay.ready:
-            self._keep_replay()
+        if self._final:
+            group.save_table()
+        if self._final and group.replay and group.replay.ready:
             group.replay.expect(group.replay.process.call(ReplayServer.report), monitor.add_replay)
         self._hear_out()
         monitor.log(group.launcher.object_store_bytes())
@@ -124,7 +125,7 @@ class Supervisor:
             self._evaluate_final(group.evaluator, self._final)
         group.leaving = True
         for role in group.roles:
-            if role.ready and role not in (group.replay, group.learner):
+            if role.ready and role is not group.replay:
                 role.expect(role.process.call(Worker.close))
         self._hear_out()
         self._checkpoints.finish(self._config.run.patience, hurry=bool(self._signal))
@@ -179,15 +180,12 @@ class Supervisor:
     def _keep(self, saved: Saved) -> None:
         self._checkpoints.save_learner(saved)
         self._monitor.flush()
-        if self._group.replay.ready and self._checkpoints.replay_is_due:
-            self._keep_replay()
+        if self._checkpoints.replay_is_due:
+            self._group.save_table()
 
     def _keep_final(self, saved: Saved) -> None:
         self._final = saved
         self._checkpoints.save_learner(saved)
-
-    def _keep_replay(self) -> None:
-        self._checkpoints.save_replay(_snapshot(self._group.replay.process, self._config.faults.silence))
 
     def _is_due(self, chore: str) -> bool:
         return time.monotonic() >= self._due[chore]
@@ -214,16 +212,3 @@ class Supervisor:
         if group.now > self._moved_at + patience:
             cause = f": the cluster has no room for the {homeless[0].name}" if homeless else ""
             raise RunFailure(f"Training has made no progress for run.patience={patience:g} seconds{cause}.")
-
-
-def _snapshot(server: Handle, timeout: float) -> Iterator[Arrays]:
-    """The replay table's pieces, each fetched when it is wanted."""
-    try:
-        server.call(ReplayServer.begin_snapshot).result(timeout)
-        while piece := server.call(ReplayServer.next_piece).result(timeout):
-            yield piece
-    except NotReady:
-        raise RunFailure("the replay actor does not answer") from None
-    finally:
-        with contextlib.suppress(Lost):
-            server.call(ReplayServer.end_snapshot)

@@ -70,6 +70,7 @@ class Config(AlgorithmConfig):
             raise BadInput("CQL does not take a team of agents. Use PPO or DQN.")
         if model.memory != "none":
             raise BadInput("CQL does not take model.memory. For a short history, use env.frame_stack.")
+        spec = spec.with_critic("own")
         if isinstance(spec.actions, spaces.Box):
             return SquashedPolicy(spec, model, self.normalize_observations)
         if not isinstance(spec.actions, spaces.Discrete):

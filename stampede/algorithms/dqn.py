@@ -64,7 +64,7 @@ class Config(AlgorithmConfig):
             normalize = not model.encoder and type(self).build is Config.build and model.input_version > 1
         elif normalize and model.input_version == 1:
             raise BadInput("DQN standardises observations only with model.input_version=2.")
-        return QPolicy(spec, model, self.dueling, self.epsilon, normalize, self.quantiles)
+        return QPolicy(spec.with_critic("own"), model, self.dueling, self.epsilon, normalize, self.quantiles)
 
     def experience(self, model: ModelConfig) -> Slices:
         if model.memory == "none":
@@ -83,7 +83,7 @@ class Config(AlgorithmConfig):
             | unused_if(model.memory == "none", "model.memory is none", *of_memory)
             | unused_if(self.munchausen is None, "algorithm.munchausen is null", "algorithm.temperature")
             | unused_if(self.munchausen is not None, "Munchausen targets choose no action", "algorithm.double")
-            | {"model.distribution": "it is PPO's"}
+            | {"model.distribution": "it is PPO's", "env.critic_keys": "DQN acts on its critic"}
         )
 
 

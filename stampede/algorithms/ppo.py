@@ -27,6 +27,9 @@ _LARGEST_IMPORTANCE = 2.0
 # Rounding between devices stays far below the first; one iteration's learning moves log-probs past it.
 _LOG_PROB_TOLERANCE = 0.02
 _TOLERATED_SHARE = 0.01
+# The adaptive learning rate of Rudin et al. 2022:
+_RATE_STEP = 1.5
+_RATES = 1e-5, 1e-2
 
 
 @dataclass
@@ -43,6 +46,9 @@ class Config(AlgorithmConfig):
     value_weight: float = setting(0.5, "Weight of the value loss.", low=0)
     value_clip: float | None = setting(None, "Values stop counting this far from their old ones.", above=0)
     max_kl: float | None = setting(None, "A minibatch that has diverged more ends the iteration.", above=0)
+    desired_kl: float | None = setting(
+        None, "Adapt the learning rate so that minibatches diverge by about this much; try 0.01.", above=0
+    )
     max_lag: int = setting(0, "Iterations by which actors' weights may trail; 0 is textbook PPO.", low=0, high=16)
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
     normalize_rewards: bool = setting(True, "Divide rewards by the running spread of discounted returns.")
@@ -56,13 +62,11 @@ class Config(AlgorithmConfig):
     sequence: int = setting(16, "With memory: steps that gradients flow through. Divides `actors.chunk`.", low=1)
 
     def policy(self, spec: Spec, model: ModelConfig) -> ActorCritic:
-        if spec.team and self.critic != "own" and self.shared_torso:
-            raise BadInput(
-                f"algorithm.critic={self.critic} needs a torso of its own. Set algorithm.shared_torso=false."
-            )
-        return ActorCritic(
-            spec.with_critic(self.critic), model, self.shared_torso, self.normalize_observations, self.initial_std
-        )
+        spec = spec.with_critic(self.critic) if spec.team else spec
+        if spec.state_parts and self.shared_torso:
+            cause = f"algorithm.critic={self.critic}" if spec.team else f"A critic that sees {spec.state_parts[0].key}"
+            raise BadInput(f"{cause} needs a torso of its own. Set algorithm.shared_torso=false.")
+        return ActorCritic(spec, model, self.shared_torso, self.normalize_observations, self.initial_std)
 
     def experience(self, model: ModelConfig) -> Rollouts:
         return Rollouts(self.epochs, self.max_lag, 1 if model.memory == "none" else self.sequence)
@@ -78,6 +82,7 @@ class Config(AlgorithmConfig):
             | unused_if(discrete, "the actions are not a Box", "algorithm.initial_std", "model.distribution")
             | unused_if(model.memory == "none", "model.memory is none", "algorithm.sequence")
             | unused_if(not spec.team, "the environment is not a team", "algorithm.critic")
+            | unused_if(self.desired_kl is not None, "algorithm.desired_kl sets the rate", "optimizer.lr_end")
         )
 
 
@@ -93,47 +98,38 @@ class PPO(nn.Module):
         # Not saved: episodes begin anew when a run resumes, perhaps in other lanes.
         self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
-        self._loss = tools.speedups.compile(self.loss)
+        # Of the configured rate, so that a run which resumes with another one feels that.
+        self.rate_factor = nn.Buffer(torch.ones((), device=device), persistent=config.desired_kl is not None)
+        self._speedups = tools.speedups
+        self._loss, self._adapt_rate = tools.speedups.compile(self.loss), tools.speedups.compile(self.adapt_rate)
 
+    @torch.no_grad()
     def prepare(self, rollout: Rollout) -> tuple[Tensors, Tensors]:
-        config, rows = self.config, rollout.rows
-        real = ~rows["final"]
-        with torch.no_grad():
-            log_prob, value = self._assess(rollout)
-        drift = log_prob - rows["log_prob"]
-        checked = real & rollout.fresh
-        # Where the versions match, the actor's log-prob is the old policy's by definition.
-        log_importance = torch.where(rollout.fresh, 0, drift)
-        importance = log_importance.exp().clamp(max=_LARGEST_IMPORTANCE)
-
-        ended = rows["terminated"] | rows["truncated"] | rows["final"]
-        self.running_return.mul_(rows["step"][0] > 0)
-        reward = self._normalized(rows["reward"], ended, real) if config.normalize_rewards else rows["reward"]
-        advantage, target = losses.advantages(
-            reward, value, rows["terminated"], ended, importance.clamp(max=1), config.gamma, config.gae_lambda
-        )
+        # Only a colocated run's iterations come fast enough for these to be worth compiling.
+        fast = self._speedups.compile if rollout.colocated else lambda function: function
+        assessed, reward = fast(self._assess)(rollout), rollout.rows["reward"]
+        if self.config.normalize_rewards:
+            self.policy.returns.add(assessed["returns"].flatten(), ~rollout.rows["final"].flatten())
+            reward = self.policy.returns.scale(reward)
         self.diverged.zero_()
-        columns = {
-            "advantage": _centred(advantage, real) / (_variance(advantage, real).sqrt() + 1e-8),
-            "value_target": target,
-            "old_value": value[:-1],
-            "old_log_prob": rows["log_prob"] + log_importance,
-            "importance": importance,
-        }
-        return columns, {
-            "explained_variance": 1 - _variance(advantage, real) / (_variance(target, real) + 1e-8),
-            "checked": checked.any().float(),
-            "log_prob_error": masked_mean(drift.abs(), checked),
-            "log_prob_mismatches": masked_mean((drift.abs() > _LOG_PROB_TOLERANCE).float(), checked),
-        }
+        return fast(self._columns)(rollout, assessed, reward)
 
     def update(self, batch: Tensors) -> Update:
         loss, metrics = self._loss(batch)
         if self.config.max_kl is not None:
             self.diverged.logical_or_(metrics["kl"] > self.config.max_kl)
             metrics |= {"stopped_by_kl": self.diverged.float()}
-        finite, grad_norm, lr = self.optimizer.step(loss, wanted=~self.diverged)
+        rate = None if self.config.desired_kl is None else self._adapt_rate(metrics["kl"])
+        finite, grad_norm, lr = self.optimizer.step(loss, ~self.diverged, rate)
         return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite)
+
+    def adapt_rate(self, kl: Tensor) -> Tensor:
+        """Falls above twice the desired divergence, and rises below half of it."""
+        desired, configured = self.config.desired_kl or 0, self.optimizer.config.lr
+        change = torch.where(kl > 2 * desired, 1 / _RATE_STEP, torch.where(kl < desired / 2, _RATE_STEP, 1))
+        change = torch.where(self.diverged, 1, change)
+        self.rate_factor.mul_(change).clamp_(min(1, _RATES[0] / configured), max(1, _RATES[1] / configured))
+        return configured * self.rate_factor
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         config, policy, real = self.config, self.policy, ~batch["final"]
@@ -170,25 +166,73 @@ class PPO(nn.Module):
             )
         return notes
 
-    def _assess(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """Log-probs [T, lanes] and values [T + 1, lanes], in float32; an actor at a time, to bound memory."""
+    def _assess(self, rollout: Rollout) -> Tensors:
+        """`value` [T + 1, lanes], `log_prob`, and the discounted `returns` so far; with them any `final_value`."""
+        assessed = self._assess_own(rollout) if rollout.colocated else self._assess_actors(rollout)
+        if rollout.final_observations:
+            final = rollout.final_steps()
+            assessed["final_value"] = self.policy.value(final, final.get("memory")).view(rollout.length, -1)
+        return assessed | ({"returns": self._returns(rollout.rows)} if self.config.normalize_rewards else {})
+
+    def _assess_actors(self, rollout: Rollout) -> Tensors:
+        """In float32; an actor at a time, to bound memory."""
         log_probs, values = [], []
         for actor in range(rollout.lanes // rollout.width):
-            steps = rollout.single_steps(actor)
-            outputs, value, _ = self.policy(steps, steps.get("memory"))
-            log_prob = self.policy.distribution.log_prob(outputs, steps.get(MASK), steps["action"])
+            log_prob, value = self._log_prob_and_value(rollout.single_steps(actor))
             log_probs.append(log_prob.view(-1, rollout.width)[:-1])
             values.append(value.view(-1, rollout.width))
-        return torch.cat(log_probs, 1), torch.cat(values, 1)
+        return {"log_prob": torch.cat(log_probs, 1), "value": torch.cat(values, 1)}
 
-    def _normalized(self, reward: Tensor, ended: Tensor, real: Tensor) -> Tensor:
-        """Rewards over the spread of the discounted sum of each episode's rewards so far."""
-        keep = self.config.gamma * ~ended
-        carried = torch.cat([reward[:1] + self.running_return, reward[1:]])
+    def _assess_own(self, rollout: Rollout) -> Tensors:
+        """These very weights have played, so log-probs serve only as a check, and the first step's are enough."""
+        steps = rollout.single_steps(0)
+        log_prob, _ = self._log_prob_and_value({key: value[: rollout.lanes] for key, value in steps.items()})
+        value = self.policy.value(steps, steps.get("memory"))
+        return {"log_prob": log_prob.view(1, -1), "value": value.view(-1, rollout.lanes)}
+
+    def _log_prob_and_value(self, steps: Tensors) -> tuple[Tensor, Tensor]:
+        outputs, value, _ = self.policy(steps, steps.get("memory"))
+        return self.policy.distribution.log_prob(outputs, steps.get(MASK), steps["action"]), value
+
+    def _returns(self, rows: Tensors) -> Tensor:
+        """The discounted sum of each episode's rewards so far, by whose spread rewards are divided."""
+        keep = self.config.gamma * ~_ended(rows)
+        carried = torch.cat([rows["reward"][:1] + self.running_return * (rows["step"][0] > 0), rows["reward"][1:]])
         returns = losses.discounted_sums(carried.flip(0), keep.roll(1, 0).flip(0)).flip(0)
         self.running_return.copy_(keep[-1] * returns[-1])
-        self.policy.returns.add(returns.flatten(), real.flatten())
-        return self.policy.returns.scale(reward)
+        return returns
+
+    def _columns(self, rollout: Rollout, assessed: Tensors, reward: Tensor) -> tuple[Tensors, Tensors]:
+        config, rows, value = self.config, rollout.rows, assessed["value"]
+        real, terminated = ~rows["final"], rows["terminated"]
+        drift = assessed["log_prob"] - rows["log_prob"][: len(assessed["log_prob"])]
+        checked = (real & rollout.fresh)[: len(drift)]
+        # Where the versions match, the actor's log-prob is the old policy's by definition.
+        log_importance = torch.where(rollout.fresh, 0, drift).expand_as(reward)
+        importance = log_importance.exp().clamp(max=_LARGEST_IMPORTANCE)
+        if "final_value" in assessed:  # the next row is another episode's, so the bootstrap joins the reward
+            reward = reward + config.gamma * torch.where(rows["truncated"] & ~terminated, assessed["final_value"], 0)
+            terminated = terminated | rows["truncated"]
+        advantage, target = losses.advantages(
+            reward, value, terminated, _ended(rows), importance.clamp(max=1), config.gamma, config.gae_lambda
+        )
+        columns = {
+            "advantage": _centred(advantage, real) / (_variance(advantage, real).sqrt() + 1e-8),
+            "value_target": target,
+            "old_value": value[:-1],
+            "old_log_prob": rows["log_prob"] + log_importance,
+            "importance": importance,
+        }
+        return columns, {
+            "explained_variance": 1 - _variance(advantage, real) / (_variance(target, real) + 1e-8),
+            "checked": checked.any().float(),
+            "log_prob_error": masked_mean(drift.abs(), checked),
+            "log_prob_mismatches": masked_mean((drift.abs() > _LOG_PROB_TOLERANCE).float(), checked),
+        }
+
+
+def _ended(rows: Tensors) -> Tensor:
+    return rows["terminated"] | rows["truncated"] | rows["final"]
 
 
 def _centred(x: Tensor, mask: Tensor) -> Tensor:

@@ -5,12 +5,14 @@ trains, and learns nothing. So each captured function is run against its plain s
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stampede.capture.graph import Backup, Captured, preserved
 from stampede.errors import RunFailure
@@ -23,6 +25,9 @@ _COMPILE_TOLERANCE = 0.05
 _COMPILE_TOLERANCE_BF16 = 0.3
 _ATTEMPTS = 3  # rounding may tip one argmax; a fault shows on every input
 _DRAWS = 24  # calls in which a fair coin shows both sides, all but once in 8 million audits
+
+_LEAST_CHANGE = 1e-4  # of a buffer's size
+_CHANGE, _STEP = "the change in ", "the step of "
 
 Call = Callable[[Tensors], Tensors]
 
@@ -42,12 +47,23 @@ class Audit:
             return
         self._seeds = itertools.count()
         with preserved(self.captured.state):
-            self._check_draws_are_fresh()
-            self._check_outputs_are_kept()
+            with preserved(self.captured.state):
+                self._check_buffers_stay()
+                self._check_draws_are_fresh()
+                self._check_outputs_are_kept()
             self._check_agreement("on new inputs")
             for name, change in self.changes.items():
                 change()
                 self._check_agreement(f"after {name}")
+
+    def _check_buffers_stay(self) -> None:
+        before = dict(self.captured.state.named_buffers())
+        self._eager(self.make_inputs())
+        for name, buffer in self.captured.state.named_buffers() if self.captured.speedups.recorder else ():
+            if before.get(name, buffer) is not buffer:
+                own = name.rpartition(".")[2]
+                advice = f"Change it in place, as in self.{own}.copy_(...)"
+                raise self._failure(f"the buffer {name} is replaced, and a graph keeps the old one", "capture", advice)
 
     def _check_draws_are_fresh(self) -> None:
         inputs = self.make_inputs()
@@ -71,20 +87,28 @@ class Audit:
         speedups, plain = self.captured.speedups, self.captured.function
         if speedups.compiled:
             tolerance = _COMPILE_TOLERANCE_BF16 if self.bf16 else _COMPILE_TOLERANCE
-            if found := self._disagreement(self._eager, plain, tolerance):
+            if found := self._disagreement(self._eager, plain, tolerance, self._least_changes()):
                 raise self._failure(f"{when}, compiled and eager calls differ: {found}", "compile")
-        if speedups.recorder and (found := self._disagreement(plain, self.captured, _CAPTURE_TOLERANCE)):
+        if speedups.recorder and (found := self._disagreement(plain, self.captured, _CAPTURE_TOLERANCE, {})):
             raise self._failure(f"{when}, captured and uncaptured calls differ: {found}", "capture")
 
-    def _disagreement(self, reference: Call, candidate: Call, tolerance: float) -> str | None:
+    def _least_changes(self) -> dict[str, float]:
+        """A call may write what a buffer already holds. Its change is then all rounding, and no measure of anything."""
+        floats = ((name, buffer) for name, buffer in self.captured.state.named_buffers() if buffer.is_floating_point())
+        return {_CHANGE + name: _LEAST_CHANGE * buffer.nan_to_num(0, 0, 0).norm().item() for name, buffer in floats}
+
+    def _disagreement(self, reference: Call, candidate: Call, tolerance: float, least: dict[str, float]) -> str | None:
         for _ in range(_ATTEMPTS):
             inputs, seed = self.make_inputs(), next(self._seeds)
             expected, actual = (self._effects(call, inputs, seed) for call in (reference, candidate))
-            if not (found := _difference(expected, actual, tolerance)):
-                break
-        return found
+            if not (found := _difference(expected, actual, tolerance, least)):
+                return None
+        expected, actual = (self._effects(call, inputs, seed, of_parameters=True) for call in (reference, candidate))
+        gaps = {name: _gap(expected[name], actual[name]) for name in expected if name.startswith(_STEP)}
+        worst = max(gaps, key=lambda name: gaps[name], default=None)
+        return f"{found}, and most of all {worst}" if worst and gaps[worst] > tolerance else found
 
-    def _effects(self, call: Call, inputs: Tensors, seed: int | None = None) -> Tensors:
+    def _effects(self, call: Call, inputs: Tensors, seed: int | None = None, of_parameters: bool = False) -> Tensors:
         """The outputs of one call and its changes to the state, which are then undone.
 
         Changes, not values: one update moves a weight by too little to show beside the weight itself.
@@ -95,9 +119,29 @@ class Audit:
             torch.manual_seed(seed)
         effects = {key: value.detach().clone() for key, value in call(inputs).items()}
         for name, buffer in state.named_buffers():  # trained parameters are views of one buffer
-            effects[f"the change in {name}"] = buffer.double() - before.tensors[name].double()
+            effects[_CHANGE + name] = buffer.double() - before.tensors[name].double()
+        for name, parameter in state.named_parameters() if of_parameters else ():
+            effects[_STEP + name] = parameter.detach() - before.tensors[name]
         before.restore()
         return effects
+
+    def _module_with_python_state(self) -> str | None:
+        """The innermost module whose output differs between two eager calls from the same tensors and seed."""
+        outputs: list[tuple[str, Tensor]] = []
+
+        def keep(name: str, module: nn.Module, _: Any, output: Any) -> None:
+            if isinstance(output, Tensor):
+                outputs.append((f"{name} ({type(module).__name__})", output.detach().clone()))
+
+        with contextlib.ExitStack() as hooks:
+            for name, module in self.captured.state.named_modules():
+                hooks.enter_context(module.register_forward_hook(functools.partial(keep, name)))
+            inputs = self.make_inputs()
+            self._effects(self._eager, inputs, seed=0)
+            first, outputs = outputs, []
+            self._effects(self._eager, inputs, seed=0)
+        pairs = zip(first, outputs, strict=False)
+        return next((name for (name, one), (_, other) in pairs if _gap(one, other) > _CAPTURE_TOLERANCE / 10), None)
 
     def _eager(self, inputs: Tensors) -> Tensors:
         compiled = self.captured.speedups.compiled
@@ -108,22 +152,30 @@ class Audit:
     def _last_speedup(self) -> str:
         return "capture" if self.captured.speedups.recorder else "compile"
 
-    def _failure(self, finding: str, speedup: str) -> RunFailure:
+    def _failure(self, finding: str, speedup: str, advice: str | None = None) -> RunFailure:
+        if advice is None:
+            advice = (
+                "Keep whatever changes between calls in parameters or buffers, change it in place, and draw random "
+                "numbers with torch"
+            )
+            if culprit := self._module_with_python_state():
+                advice = f"{culprit} draws or counts in Python, which a graph freezes. {advice}"
         return RunFailure(
-            f"The {self.captured.name} failed the capture audit: {finding}. Keep whatever changes between "
-            "calls in parameters or buffers, change it in place, and draw random numbers with torch; "
+            f"The {self.captured.name} failed the capture audit: {finding}. {advice}; "
             f"or set {self.captured.speedups.section}.{speedup}=false."
         )
 
 
-def _difference(expected: Tensors, actual: Tensors, tolerance: float) -> str | None:
+def _difference(
+    expected: Tensors, actual: Tensors, tolerance: float, least: dict[str, float] | None = None
+) -> str | None:
     """Names the entries that differ by more than `tolerance`."""
-    gaps = {key: _gap(value, actual[key]) for key, value in expected.items()}
+    gaps = {key: _gap(value, actual[key], (least or {}).get(key, 0)) for key, value in expected.items()}
     found = [f"{key} by {gap:.1%}" for key, gap in gaps.items() if gap > tolerance]
     return ", ".join(found[:4]) or None
 
 
-def _gap(expected: Tensor, actual: Tensor) -> float:
+def _gap(expected: Tensor, actual: Tensor, least: float = 0) -> float:
     """The share of unequal elements for integers; otherwise the relative norm of the difference."""
     if not expected.is_floating_point():
         return (expected != actual).float().mean().item()
@@ -132,5 +184,5 @@ def _gap(expected: Tensor, actual: Tensor) -> float:
         actual.double().nan_to_num(1e30, 1e30, -1e30),
     )
     # A scalar such as a mean advantage may be zero but for rounding.
-    floor = 1e-2 if expected.ndim == 0 else 1e-6
+    floor = max(least, 1e-2 if expected.ndim == 0 else 1e-6)
     return ((expected - actual).norm() / (expected.norm() + floor)).item()

@@ -1,6 +1,7 @@
 """Running a tensor function eagerly, compiled, or as a CUDA graph."""
 
 import contextlib
+import dataclasses
 import itertools
 import traceback
 import warnings
@@ -66,6 +67,9 @@ class Speedups:
     ) -> "Speedups":
         gpu = device.type == "cuda"
         return cls(section, gpu and compile, record_cuda_graph if gpu and capture else None, compile_threads)
+
+    def compiled_if(self, possible: bool) -> "Speedups":
+        return dataclasses.replace(self, compiled=self.compiled and possible)
 
     def compile(self, function: F) -> F:
         if not self.compiled:
@@ -148,6 +152,21 @@ def preserved(state: nn.Module) -> Iterator[None]:
             yield
         finally:
             backup.restore()
+
+
+def draws_random_numbers(function: Callable[[], object]) -> bool:
+    """Calls it once. The user's code that draws is captured but not compiled: before torch 2.13 the compiler reorders
+    draws, and the audit could then not tell a sound result from a wrong one.
+    """
+
+    def generators() -> Tensor:
+        return torch.cat(
+            [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+        )
+
+    before = generators()
+    function()
+    return not torch.equal(before, generators())
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

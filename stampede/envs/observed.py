@@ -36,7 +36,7 @@ def write_observation(spec: Spec, observed: Arrays, lane: int, observation: Any,
 
 def entries(spec: Spec, observation: Any, info: Mapping[str, Any], lane: int) -> Iterator[tuple[str, Any]]:
     """The arrays of a nested observation by key, and its action mask if there is one."""
-    for part in spec.parts:
+    for part in spec.observed_parts:
         try:
             value = part.pick(observation)
         except (KeyError, IndexError, TypeError):

@@ -4,25 +4,22 @@ import contextlib
 
 import numpy as np
 
-from stampede.envs.source import EnvSource
+from stampede.envs.source import Source
 from stampede.envs.spec import MASK, Spec
 from stampede.envs.vector import Envs
-from stampede.seeds import global_random_state, seed_globals, set_global_random_state
+from stampede.seeds import own_random_state, seed_globals
 from stampede.tensors import Arrays
 
 _STEPS = 20
 
 
-def is_repeatable(source: EnvSource, spec: Spec) -> bool:
-    callers = global_random_state()
-    try:
+def is_repeatable(source: Source, spec: Spec) -> bool:
+    with own_random_state():
         pairs = zip(_play(source, spec), _play(source, spec), strict=True)
-    finally:
-        set_global_random_state(callers)
     return all(np.array_equal(first[key], second[key]) for first, second in pairs for key in first)
 
 
-def _play(source: EnvSource, spec: Spec) -> list[Arrays]:
+def _play(source: Source, spec: Spec) -> list[Arrays]:
     seed_globals(0)
     spec.actions.seed(0)
     with contextlib.closing(Envs(source, spec, 1, 0, "the check of run.lockstep")) as envs:

@@ -8,20 +8,22 @@ import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from stampede.envs import atari
-from stampede.envs.spec import MASK, Spec, with_keys
-from stampede.envs.steppers import LIVES, Env, NativeEnvs, first_reset
-from stampede.envs.team import is_team, probe_team
-from stampede.envs.wrappers import running_statistics
+from stampede.envs.spec import MASK, Spec, split_keys
+from stampede.envs.steppers import LIVES, Env, LoopStepper, NativeEnvs, NativeStepper, Stepper, first_reset
+from stampede.envs.team import TeamStepper, is_team, probe_team
+from stampede.envs.wrappers import running_statistics, wrapper_for
 from stampede.errors import BadInput, nearest
-from stampede.importing import import_callable, import_module
+from stampede.importing import check_arguments, import_callable, import_module
 from stampede.settings import setting
+
+_EXACTLY_ONE = "Set exactly one of env.id, env.factory and env.vector_factory."
 
 
 @dataclass
@@ -30,6 +32,9 @@ class EnvConfig:
 
     id: str | None = setting(None, "Anything that `gymnasium.make` takes, `module:Id` included.")
     factory: str | None = setting(None, "Instead of an id, `module:callable` that returns an environment or a team.")
+    vector_factory: str | None = setting(
+        None, "Or `module:callable` that takes `num_envs` and `device`, and returns a whole batch of environments."
+    )
     kwargs: dict[str, Any] = setting({}, "Arguments for the environment or the factory.")
     wrappers: list[Any] = setting(
         [], "Applied in order. Each is `module:Wrapper`, or `{module:Wrapper: {argument: value}}`."
@@ -37,10 +42,40 @@ class EnvConfig:
     frame_stack: int = setting(1, "Latest observations that the policy sees together.", low=1, high=64)
     clip_reward: bool = setting(False, "Train on rewards clipped to [-1, 1]. Reported returns stay whole.")
     observation_keys: list[str] = setting([], "The keys of a Dict observation that the policy sees; empty is all.")
+    critic_keys: list[str] = setting(
+        [], "The keys that only the critic sees. With `vector_factory`, empty is `critic` and `privileged_state`."
+    )
     terminal_on_life_loss: bool = setting(
         False, "Where `lives` in the info falls, learn as if the episode ended. The game and its score go on."
     )
     atari_preprocessing: bool = setting(True, "Preprocess an Atari game also where ALE's vector class cannot be used.")
+
+    @property
+    def name(self) -> str | None:
+        """None if the run has no environment."""
+        given = [name for name in (self.id, self.factory, self.vector_factory) if name is not None]
+        if len(given) > 1:
+            raise BadInput(_EXACTLY_ONE)
+        return given[0] if given else None
+
+
+class Source(Protocol):
+    """Where a run's environments come from. It travels to every process that plays."""
+
+    config: EnvConfig
+    name: str
+    notices: list[str]  # what the user should know of it; `probe` adds to them
+    first_observation: Any  # of a single agent, once it is probed
+
+    def probe(self) -> Spec: ...
+
+    def make_stepper(self, spec: Spec, count: int) -> Stepper: ...
+
+    def on(self, device: str) -> "Source":
+        """The same, for environments that live on `device` if they can."""
+
+    def rendering(self) -> "Source | None":
+        """The same with pictures from `render()`, if it can be asked for them."""
 
 
 class EnvSource:
@@ -50,18 +85,17 @@ class EnvSource:
     """
 
     def __init__(self, config: EnvConfig) -> None:
-        if (config.id is None) == (config.factory is None):
-            raise BadInput("Set exactly one of env.id and env.factory.")
-        self.config = config
-        self.name = config.id or str(config.factory)
-        self._wrappers = [_wrapper(entry) for entry in config.wrappers]
+        if config.name is None:
+            raise BadInput(_EXACTLY_ONE)
+        self.config, self.name = config, config.name
+        self._wrappers = [wrapper_for(entry) for entry in config.wrappers]
         self._native: functools.partial[NativeEnvs] | None = None
         self._single: Callable[..., Env]
-        self.notices: list[str] = []  # what the user should know of it; `probe` adds to them
-        self.first_observation: Any = None  # of a single agent, once it is probed
+        self.notices: list[str] = []
+        self.first_observation: Any = None
         if config.id is None:
             self._single = import_callable(self.name, "env.factory")
-            _check_arguments(self._single, self.name, **config.kwargs)
+            check_arguments(self._single, self.name, **config.kwargs)
             self._renders = _takes_render_mode(self._single)
         else:
             registered = _look_up(config.id)
@@ -76,12 +110,14 @@ class EnvSource:
             if self._native is None:
                 of_make = inspect.signature(gym.make).parameters
                 own = {name: value for name, value in kwargs.items() if name not in of_make}
-                _check_arguments(_creator(registered.entry_point), self.name, **registered.kwargs | own)
+                check_arguments(_creator(registered.entry_point), self.name, **registered.kwargs | own)
             entry_point = registered.vector_entry_point if self._native else registered.entry_point
             self._renders = _takes_render_mode(_creator(entry_point))
 
+    def on(self, device: str) -> "EnvSource":
+        return self
+
     def rendering(self) -> "EnvSource | None":
-        """The same environment with pictures from `render()`, if it can be asked for them."""
         source = copy.copy(self)
         source.config = dataclasses.replace(self.config, kwargs=self.config.kwargs | {"render_mode": "rgb_array"})
         source._native = self._native and functools.partial(self._native, render_mode="rgb_array")
@@ -108,7 +144,7 @@ class EnvSource:
         if not (isinstance(env, gym.Env) or is_team(env)):
             raise BadInput(
                 f"{self.name} returned a {type(env).__name__}, not a gymnasium.Env or a PettingZoo environment "
-                "with `possible_agents` and `observation_space(agent)`."
+                "with `possible_agents` and `observation_space(agent)`. For a batch, use env.vector_factory."
             )
         for wrap in self._wrappers:
             if is_team(env) and isinstance(wrap.func, type) and issubclass(wrap.func, gym.Wrapper):
@@ -126,6 +162,14 @@ class EnvSource:
         envs.close()
         return None
 
+    def make_stepper(self, spec: Spec, count: int) -> Stepper:
+        if native := self.make_native(count):
+            return NativeStepper(native, spec)
+        envs = [self.make() for _ in range(count)]
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
+            raise BadInput(f"{self.name} gives the same environment again and again. Make a new one each time.")
+        return TeamStepper(envs, spec) if spec.team else LoopStepper(envs, spec, self.config.terminal_on_life_loss)
+
     def probe(self) -> Spec:
         """Makes one environment to see its spaces, and resets it to see whether it masks actions."""
         try:
@@ -135,12 +179,14 @@ class EnvSource:
         config = self.config
         with contextlib.closing(env):
             if is_team(env):
+                if config.critic_keys:
+                    raise BadInput("env.critic_keys is for a single agent. For a team, see algorithm.critic.")
                 return probe_team(env, self.name, config.frame_stack, config.observation_keys)
             if isinstance(env, VectorEnv):
                 observations, actions = env.single_observation_space, env.single_action_space
             else:
                 observations, actions = env.observation_space, env.action_space
-            observations = with_keys(observations, config.observation_keys)
+            observations, privileged = split_keys(observations, config.observation_keys, config.critic_keys)
             Spec(observations, actions)  # refuses a space before the environment is asked to sample from it
             match first_reset(env, self.name):
                 case (observation, Mapping() as info):
@@ -148,7 +194,7 @@ class EnvSource:
                     if config.terminal_on_life_loss and LIVES not in info:
                         self.notices.append(f"env.terminal_on_life_loss has no effect: the info has no `{LIVES}`.")
                     self.notices += () if isinstance(env, VectorEnv) else running_statistics(env)
-                    return Spec(observations, actions, masked=MASK in info, frames=config.frame_stack)
+                    return Spec(observations, actions, MASK in info, config.frame_stack, privileged=privileged)
         raise BadInput(f"{self.name}: reset() must return (observation, info), as Gymnasium's does.")
 
 
@@ -195,31 +241,6 @@ def _native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> functools.part
     return functools.partial(gym.make_vec, registered, **kwargs)
 
 
-def _wrapper(entry: Any) -> functools.partial[Env]:
-    match list(entry.items()) if isinstance(entry, dict) else [(entry, None)]:
-        case [(str(path), dict() | None as kwargs)]:
-            wrap = import_callable(path, "env.wrappers")
-            _check_arguments(wrap, path, "the environment", **kwargs or {})
-            return functools.partial(wrap, **_with_tuples(wrap, kwargs or {}))
-    raise BadInput(f"env.wrappers: {entry!r} is neither module:Wrapper nor {{module:Wrapper: arguments}}.")
-
-
-def _with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """YAML has only lists, so one becomes a tuple where that is what `function` declares."""
-    declared = {name: str(taken.annotation).lower() for name, taken in inspect.signature(function).parameters.items()}
-    tuples = {name for name, kind in declared.items() if "tuple" in kind and "list" not in kind}
-    return kwargs | {name: tuple(kwargs[name]) for name in tuples if isinstance(kwargs.get(name), list)}
-
-
 def _takes_render_mode(function: Callable[..., Any]) -> bool:
     parameters = inspect.signature(function).parameters.values()
     return any(parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-
-
-def _check_arguments(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> None:
-    signature = inspect.signature(function)
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        takes = ", ".join(signature.parameters) or "none"
-        raise BadInput(f"The arguments for {name} do not fit: {error}. It takes: {takes}.") from None

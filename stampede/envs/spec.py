@@ -15,7 +15,7 @@ from stampede.tensors import Array
 OBSERVATION = "observation"
 MASK = "action_mask"
 AGENT = "agent"  # in a team, the index of the agent that a row belongs to
-STATE = "state"  # what a centralised critic sees of the whole team
+STATE = "state"  # what only a critic sees: of the whole team, or of the simulator's inside
 
 Space = spaces.Space[Any]
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -70,13 +70,20 @@ class Team:
 class Spec:
     """The spaces of an environment or of each agent in its team, its masks, and how many frames are seen at once.
 
-    A policy acts on `parts`. A row stores `all_parts`: those, and any `state_parts` for a critic.
+    A policy acts on `parts`. A row stores `all_parts`: those, and any `state_parts` for a critic. For a single agent
+    these are the `privileged` entries of its observation.
     """
 
     def __init__(
-        self, observations: Space, actions: Space, masked: bool = False, frames: int = 1, team: Team | None = None
+        self,
+        observations: Space,
+        actions: Space,
+        masked: bool = False,
+        frames: int = 1,
+        team: Team | None = None,
+        privileged: Space | None = None,
     ) -> None:
-        self.observations = observations
+        self.observations, self.privileged = observations, privileged
         self.actions = actions
         self.frames = frames
         self.mask_in_observation = isinstance(observations, spaces.Dict) and MASK in observations.spaces
@@ -85,6 +92,7 @@ class Spec:
         self.parts = tuple(_parts(observations, (), OBSERVATION))
         self.state_parts = self._state_parts()
         self.all_parts = self.parts + self.state_parts
+        self.observed_parts = self.parts if team else self.all_parts  # that an observation holds
 
         if not self.parts:
             raise BadInput(f"The observation space {observations} holds nothing to observe.")
@@ -104,7 +112,8 @@ class Spec:
         if self.team and critic == "state" and self.team.state is None and not self.team.why_no_state:
             critic = "observations"
         team = self.team and dataclasses.replace(self.team, critic=critic)
-        return Spec(self.observations, self.actions, self.masked, self.frames, team)
+        privileged = None if critic == "own" else self.privileged
+        return Spec(self.observations, self.actions, self.masked, self.frames, team, privileged)
 
     def stacked_shape(self, part: Part) -> tuple[int, ...]:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
@@ -130,10 +139,11 @@ class Spec:
 
     def fits(self, trained: "Spec") -> bool:
         """Whether `trained` can stand in for it. They may differ in a Box's bounds and in the order of agents."""
-        return self.with_critic(trained.team.critic if trained.team else "own")._outline() == trained._outline()
+        critic = trained.team.critic if trained.team else "state" if trained.privileged else "own"
+        return self.with_critic(critic)._outline() == trained._outline()
 
     def __eq__(self, other: object) -> bool:
-        fields = ("observations", "actions", "masked", "frames", "team")
+        fields = ("observations", "actions", "masked", "frames", "team", "privileged")
         return isinstance(other, Spec) and all(getattr(self, f) == getattr(other, f) for f in fields)
 
     def __str__(self) -> str:
@@ -149,7 +159,9 @@ class Spec:
         return parts, self.actions, self.masked, self.team and set(self.team.agents)
 
     def _state_parts(self) -> tuple[Part, ...]:
-        if self.team is None or self.team.critic == "own":
+        if self.team is None:
+            return state_parts(self.privileged) if self.privileged else ()
+        if self.team.critic == "own":
             return ()
         if self.team.critic == "observations":
             return tuple(Part((place, *p.path), p.space, STATE) for place in range(self.agents) for p in self.parts)
@@ -161,16 +173,27 @@ class Spec:
         return state_parts(self.team.state)
 
 
-def with_keys(observations: Space, keys: Sequence[str]) -> Space:
+def with_keys(observations: Space, keys: Sequence[str], setting: str = "env.observation_keys") -> Space:
     """Only those `keys` of a Dict, and its action mask. With no keys, all of it."""
     if not keys:
         return observations
     if not isinstance(observations, spaces.Dict):
-        raise BadInput(f"env.observation_keys needs a Dict observation, but it is {observations}.")
+        raise BadInput(f"{setting} needs a Dict observation, but it is {observations}.")
     known = list(map(str, observations.spaces))
     for key in (key for key in keys if key not in known):
-        raise BadInput(f"env.observation_keys: there is no key {key} among {', '.join(known)}.{nearest(key, known)}")
+        raise BadInput(f"{setting}: there is no key {key} among {', '.join(known)}.{nearest(key, known)}")
     return spaces.Dict([(key, space) for key, space in observations.spaces.items() if str(key) in (*keys, MASK)])
+
+
+def split_keys(observations: Space, keys: Sequence[str], critic_keys: Sequence[str]) -> tuple[Space, Space | None]:
+    """What the policy sees, and what the critic sees beside that."""
+    if not critic_keys:
+        return with_keys(observations, keys), None
+    if both := set(keys) & set(critic_keys):
+        raise BadInput(f"{min(both)} is in both env.observation_keys and env.critic_keys. The critic sees both lists.")
+    privileged: Any = with_keys(observations, critic_keys, "env.critic_keys")
+    own: Any = with_keys(observations, keys)
+    return spaces.Dict([entry for entry in own.items() if str(entry[0]) not in critic_keys]), privileged
 
 
 def state_parts(space: Space) -> tuple[Part, ...]:

@@ -18,6 +18,8 @@ def spec_to_json(spec: Spec) -> str:
             "state": team.state and _describe(team.state),
             "critic": team.critic,
         }
+    if spec.privileged:
+        described["privileged"] = _describe(spec.privileged)
     return json.dumps(described | {"masked": spec.masked, "frames": spec.frames})
 
 
@@ -25,7 +27,9 @@ def spec_from_json(text: str) -> Spec:
     saved = json.loads(text)
     if team := saved.get("team"):
         team = Team(tuple(team["agents"]), team["state"] and _build(team["state"]), team["critic"])
-    return Spec(_build(saved["observations"]), _build(saved["actions"]), saved["masked"], saved["frames"], team)
+    observations, actions = _build(saved["observations"]), _build(saved["actions"])
+    privileged = _build(saved["privileged"]) if "privileged" in saved else None
+    return Spec(observations, actions, saved["masked"], saved["frames"], team, privileged)
 
 
 def _describe(space: Space) -> dict[str, Any]:

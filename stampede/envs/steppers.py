@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 import numpy as np
 
+from stampede.envs.info import Measures, measures_at, measures_of
 from stampede.envs.observed import Misfit, blank, entries, scalar, shaped, store, write_observation
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
@@ -30,6 +31,11 @@ class TimeStep(NamedTuple):
     terminated: Array
     truncated: Array
     lives: Array | None = None  # as the info has them, if it does
+    measures: Mapping[int, Measures] = {}  # of the lanes that have ended
+
+    @classmethod
+    def blank(cls, spec: Spec, lanes: int) -> "TimeStep":
+        return cls(blank(spec, lanes), np.zeros(lanes), np.zeros(lanes, bool), np.zeros(lanes, bool))
 
 
 class Stepper(Protocol):
@@ -62,13 +68,14 @@ class NativeStepper:
 
     def step(self, commands: Array) -> TimeStep:
         observation, reward, terminated, truncated, info = self._envs.step(commands)
-        shape = (self._envs.num_envs,)
+        shape, terminated, truncated = (self._envs.num_envs,), np.array(terminated, bool), np.array(truncated, bool)
         return TimeStep(
             self._flatten(observation, info),
             np.array(shaped(reward, shape, "reward", 0), np.float64),
-            np.array(terminated, bool),
-            np.array(truncated, bool),
+            terminated,
+            truncated,
             np.array(info[LIVES]) if LIVES in info else None,
+            measures_at(info, terminated | truncated),
         )
 
     def render(self) -> Any:
@@ -85,7 +92,7 @@ class NativeStepper:
 
 
 class LoopStepper:
-    """Steps single environments in turn. Unlike `SyncVectorEnv` it skips infos and knows who is at fault."""
+    """Steps single environments in turn. Unlike `SyncVectorEnv` it merges no infos and knows who is at fault."""
 
     def __init__(self, envs: list[Env], spec: Spec, counts_lives: bool = False) -> None:
         self._envs, self._spec, self._counts_lives = envs, spec, counts_lives
@@ -101,7 +108,7 @@ class LoopStepper:
 
     def step(self, commands: Array) -> TimeStep:
         count = len(self._envs)
-        out = TimeStep(blank(self._spec, count), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool))
+        out, measures = TimeStep.blank(self._spec, count), {}
         lives = np.zeros(count) if self._counts_lives else None
         for index, env in enumerate(self._envs):
             if self.absent[index]:
@@ -112,11 +119,13 @@ class LoopStepper:
                     raise Misfit(index, "step() must return (observation, reward, terminated, truncated, info)")
                 observation, reward, out.terminated[index], out.truncated[index], info = result
                 out.reward[index] = scalar(reward, index)
+                if result[2] or result[3]:
+                    measures[index] = measures_of(info)
             write_observation(self._spec, out.observed, index, observation, info)
             if lives is not None:
                 lives[index] = info.get(LIVES, 0)
         self.absent = out.terminated | out.truncated
-        return out._replace(lives=lives)
+        return out._replace(lives=lives, measures=measures)
 
     def render(self) -> Any:
         return self._envs[0].render()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.envs.info import measures_of
 from stampede.envs.observed import Misfit, blank, scalar, store, write_observation
 from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
 from stampede.envs.steppers import TimeStep, first_reset
@@ -63,8 +64,7 @@ class TeamStepper:
         return observed
 
     def step(self, commands: Array) -> TimeStep:
-        count = len(self.absent)
-        out = TimeStep(blank(self._spec, count), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool))
+        out, measures = TimeStep.blank(self._spec, len(self.absent)), {}
         for index, (env, lanes) in enumerate(zip(self._envs, self._lanes, strict=True)):
             playing = {agent: lane for agent, lane in lanes.items() if not self.absent[lane]}
             if not playing:
@@ -88,11 +88,13 @@ class TeamStepper:
                     raise Misfit(lane, "its reward is missing")
                 out.reward[lane] = scalar(rewards[agent], lane)
                 out.terminated[lane], out.truncated[lane] = terminated.get(agent), truncated.get(agent)
-                if agent not in ended and self.absent[lane]:
+                if agent in ended:
+                    measures[lane] = measures_of(infos.get(agent))
+                elif self.absent[lane]:
                     raise Misfit(lane, "it left `agents` without being terminated or truncated")
                 if agent not in observations and not out.terminated[lane]:
                     raise Misfit(lane, "its last observation, which a truncated episode bootstraps from, is missing")
-        return out
+        return out._replace(measures=measures)
 
     def render(self) -> Any:
         return self._envs[0].render()

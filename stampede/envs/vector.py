@@ -1,16 +1,16 @@
 """A vector of environments whose output is checked, stacked and counted."""
 
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from stampede.envs.info import Measures, mean_measures
 from stampede.envs.observed import Misfit, check_observed, stack_frames
-from stampede.envs.source import EnvSource
+from stampede.envs.source import Source
 from stampede.envs.spec import STATE, Spec
-from stampede.envs.steppers import LoopStepper, NativeStepper, Stepper
-from stampede.envs.team import TeamStepper
-from stampede.errors import BadInput, RunFailure
+from stampede.errors import RunFailure
 from stampede.tensors import Array, Arrays
 
 
@@ -18,6 +18,7 @@ class Episode(NamedTuple):
     env: int
     scores: list[float]  # of each agent
     length: int
+    info: Mapping[str, float] = {}  # the numbers in its last one; in a team, the agents' means
 
     @property
     def score(self) -> float:
@@ -32,26 +33,20 @@ class Envs:
     an absent agent: the next command is ignored there, and the row is only good to bootstrap from.
     """
 
-    def __init__(self, source: EnvSource, spec: Spec, count: int, seed: int, owner: str) -> None:
+    def __init__(self, source: Source, spec: Spec, count: int, seed: int, owner: str) -> None:
         self.count, self.lanes = count, count * spec.agents
         self.seconds_stepping = 0.0
         self._spec = spec
         self._name = f"{source.name} in {owner}"
         self._clip_reward, self._counts_lives = source.config.clip_reward, source.config.terminal_on_life_loss
-        self._stepper: Stepper
-        if native := source.make_native(count):
-            self._stepper = NativeStepper(native, spec)
-        else:
-            envs = [source.make() for _ in range(count)]
-            if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
-                raise BadInput(f"{source.name} gives the same environment again and again. Make a new one each time.")
-            self._stepper = TeamStepper(envs, spec) if spec.team else LoopStepper(envs, spec, self._counts_lives)
+        self._stepper = source.make_stepper(spec, count)
         self.reset(seed)
 
     def reset(self, seed: int) -> None:
         self.over = np.zeros(self.count, bool)  # for all of an environment's agents
         self._scores, self._lengths = np.zeros((self.count, self._spec.agents)), np.zeros(self.count, int)
         self._episodes: list[Episode] = []
+        self._measures: dict[int, Measures] = {}  # of lanes that have ended, until their whole team has
         self._lives = np.zeros(self.lanes)
         try:
             observed = self._stepper.reset(seed)
@@ -67,13 +62,14 @@ class Envs:
         step = np.where(was_final, 0, self.obs["step"] + 1)
         try:
             stepped = self._stepper.step(commands.astype(self._spec.actions.dtype))
-            observed, score, terminated, truncated, lives = stepped
+            observed, score, terminated, truncated, lives, measures = stepped
             self.final = terminated | truncated | self._stepper.absent
             reward = score.astype(np.float32)
             check_observed(self._spec, observed | {"reward": reward}, self.final)
         except Misfit as misfit:
             raise self._failure(misfit) from None
         self.obs = stack_frames(self._spec, observed, step, self.obs)
+        self._measures.update(measures)
         self._keep_score(score)
         if self._counts_lives and lives is not None:
             terminated, self._lives = terminated | ((lives < self._lives) & ~was_final), lives
@@ -102,7 +98,10 @@ class Envs:
         self._scores = np.where(self.over[:, None], 0, self._scores + score.reshape(self.count, -1))
         self._lengths = np.where(self.over, 0, self._lengths + 1)
         self.over = np.asarray(self.final.reshape(self.count, -1).all(axis=1))
-        self._episodes += map(self.episode, np.flatnonzero(self.over).tolist())
+        agents = self._spec.agents
+        for env in np.flatnonzero(self.over).tolist():
+            last = [self._measures.pop(lane, {}) for lane in range(env * agents, (env + 1) * agents)]
+            self._episodes.append(self.episode(env)._replace(info=last[0] if agents == 1 else mean_measures(last)))
 
     def _failure(self, misfit: Misfit, resetting: bool = False) -> RunFailure:
         env, place = divmod(misfit.lane, self._spec.agents)

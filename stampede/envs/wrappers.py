@@ -1,32 +1,47 @@
-"""Finding wrappers that keep running statistics, which neither actors share nor a saved policy has."""
+"""The wrappers that a config names, and finding those that keep running statistics."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import vector
 
 from stampede.envs.steppers import Env
+from stampede.importing import named_with_arguments
 
 _SAMPLES = 50
 _OWN = "Remove it: algorithm.normalize_{} does the same, with statistics that are shared and saved."
+_REWARDS = (
+    "Warning: {} rescales rewards as it goes, so returns cannot be compared and the best policy may be picked wrongly. "
+) + _OWN.format("rewards")
+_OBSERVATIONS = (
+    "Warning: {} keeps running statistics that are not saved, so the policy will see other values in evaluation and "
+    "after export, and may play at chance there. "
+) + _OWN.format("observations")
+
+
+def wrapper_for(entry: Any) -> functools.partial[Any]:
+    return named_with_arguments(entry, "env.wrappers", "Wrapper", "the environment")
 
 
 def running_statistics(env: Env) -> Iterator[str]:
-    """A warning for each such wrapper. The environment is of no use afterwards."""
+    """A warning for each, since no other copy and no saved policy has them. The environment is spoilt afterwards."""
     while isinstance(env, gym.Wrapper):
         name = type(env).__name__
         if isinstance(env, gym.wrappers.NormalizeReward) and env.update_running_mean:
-            yield (
-                f"Warning: {name} rescales rewards as it goes, so returns cannot be compared and the best policy may "
-                f"be picked wrongly. {_OWN.format('rewards')}"
-            )
+            yield _REWARDS.format(name)
         elif isinstance(env, gym.ObservationWrapper) and _drifts(env):
-            yield (
-                f"Warning: {name} keeps running statistics that are not saved, so the policy will see other values in "
-                f"evaluation and after export, and may play at chance there. {_OWN.format('observations')}"
-            )
+            yield _OBSERVATIONS.format(name)
+        env = env.env
+
+
+def running_vector_statistics(env: Any) -> Iterator[str]:
+    while isinstance(env, gym.vector.VectorWrapper):
+        if isinstance(env, vector.NormalizeReward | vector.NormalizeObservation) and env.update_running_mean:
+            yield (_REWARDS if isinstance(env, vector.NormalizeReward) else _OBSERVATIONS).format(type(env).__name__)
         env = env.env
 
 

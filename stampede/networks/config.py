@@ -1,13 +1,14 @@
 """The network's settings."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from stampede.envs.spec import Spec
 from stampede.settings import setting
 
-ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU, "elu": nn.ELU}
 
 
 @dataclass
@@ -18,6 +19,7 @@ class ModelConfig:
     widen: bool = setting(False, "Make those layers wider if the spaces are large. Setting `hidden` turns it off.")
     activation: str = setting("relu", "After each of those layers.", choices=tuple(ACTIVATIONS))
     encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
+    encoder_kwargs: dict[str, Any] = setting({}, "Arguments for that class, after the observation space.")
     vectors: list[str] = setting([], "Observation parts to flatten and standardise, whatever their shape.")
     images: list[str] = setting([], "Parts for convolutions, divided by their upper bound.")
     grids: list[str] = setting([], "Parts for convolutions, standardised.")

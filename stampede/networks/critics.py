@@ -24,7 +24,7 @@ class TwinCritics(nn.Module):
     def __init__(self, spec: Spec, model: ModelConfig, action_size: int, layer_norm: bool) -> None:
         super().__init__()
         self.layer_norm = layer_norm
-        self.torso = Torso(spec, dataclasses.replace(model, hidden=[]))
+        self.torso = Torso(spec, dataclasses.replace(model, hidden=[]), central=bool(spec.state_parts))
         self.activation = ACTIVATIONS[model.activation]()
         widths = [self.torso.width + action_size, *model.hidden, 1]
         self.twins = nn.ModuleList(

@@ -57,7 +57,7 @@ def _width_for(spec: Spec) -> int:
 
 
 def _check_chosen_kinds(model: ModelConfig, spec: Spec) -> None:
-    of_state = state_parts(spec.team.state) if spec.team and spec.team.state else ()
+    of_state = state_parts(spec.team.state) if spec.team and spec.team.state else spec.state_parts
     parts = {part.key: part for part in spec.parts + of_state if not part.categorical}
     listed = model.vectors + model.images + model.grids
     for key, kind in chosen_kinds(model).items():

@@ -9,6 +9,7 @@ from stampede.errors import BadInput
 from stampede.networks.config import ACTIVATIONS, ModelConfig
 from stampede.networks.encoders import Encoder
 from stampede.networks.memory import Memory
+from stampede.networks.modes import evaluating
 from stampede.networks.per_agent import is_agent, own
 from stampede.networks.precision import in_bf16
 from stampede.networks.user_encoder import UserEncoder
@@ -16,12 +17,16 @@ from stampede.tensors import Tensors, to_device
 
 
 class Torso(nn.Module):
-    """A `central` one also sees the team's state, and whose row it is."""
+    """A `central` one also sees what is for the critic alone and, in a team, whose row it is."""
 
     def __init__(self, spec: Spec, config: ModelConfig, central: bool = False) -> None:
         super().__init__()
         self.shapes = {part.key: spec.stacked_shape(part) for part in (spec.all_parts if central else spec.parts)}
-        self.encoder = UserEncoder(spec, config.encoder) if config.encoder else Encoder(spec.parts, spec.frames, config)
+        self.encoder = (
+            UserEncoder(spec, config.encoder, config.encoder_kwargs)
+            if config.encoder
+            else Encoder(spec.parts, spec.frames, config)
+        )
         self.state_encoder = Encoder(spec.state_parts, spec.frames, config) if central else None
         self.indices = spec.agents if spec.team and (central or config.agents == "indexed") else 0
         self.width = self.indices + sum(
@@ -78,9 +83,8 @@ def torso_for(spec: Spec, config: ModelConfig, central: bool = False) -> Torso |
 
 
 def _output_width(encoder: nn.Module, spec: Spec) -> int:
-    with torch.no_grad():
-        features = encoder.eval()(to_device(random_observations(spec, 2), "cpu"))
-    encoder.train()
+    with torch.no_grad(), evaluating(encoder):
+        features = encoder(to_device(random_observations(spec, 2), "cpu"))
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
         found = f"shape {list(features.shape)}" if isinstance(features, Tensor) else type(features).__name__
         raise BadInput(f"model.encoder must return [batch, features]. For a batch of 2 it returned {found}.")

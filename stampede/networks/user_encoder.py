@@ -1,5 +1,8 @@
 """An encoder that the user wrote."""
 
+import contextlib
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,36 +10,56 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
+from stampede.capture.graph import draws_random_numbers
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput
-from stampede.importing import import_callable
+from stampede.importing import check_arguments, import_callable, with_tuples
+from stampede.networks.modes import evaluating
 from stampede.tensors import Tensors, to_device
 
 
 class UserEncoder(nn.Module):
     """Built from the observation space, and called with observations nested like it."""
 
-    def __init__(self, spec: Spec, path: str) -> None:
+    def __init__(self, spec: Spec, path: str, kwargs: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self.layout = spec.nest({part.key: part.key for part in spec.parts})
+        self.spec, self.layout = spec, spec.nest({part.key: part.key for part in spec.parts})
         space = spec.observations
         if isinstance(space, spaces.Dict):
             space = spaces.Dict([entry for entry in space.spaces.items() if entry[0] != MASK])
-        self.module = import_callable(path, "model.encoder")(
-            batch_space(space, spec.frames) if spec.frames > 1 else space
-        )
+        make, kwargs = import_callable(path, "model.encoder"), copy.deepcopy(dict(kwargs or {}))
+        check_arguments(make, path, space, **kwargs)
+        self.module = make(batch_space(space, spec.frames) if spec.frames > 1 else space, **with_tuples(make, kwargs))
+        for layer in self.modules():
+            if isinstance(layer, nn.RNNBase):
+                _keep_from_cudnn(layer)
 
     def forward(self, obs: Tensors) -> Tensor:
         return self.module(_fill(self.layout, obs))
 
 
-def check_user_encoder(spec: Spec, path: str) -> None:
+def can_be_compiled(policy: nn.Module, training: bool) -> bool:
+    """Not if the user's encoder draws random numbers in that mode, or has a recurrent layer. It is still captured."""
+    encoder = next((module for module in policy.modules() if isinstance(module, UserEncoder)), None)
+    if encoder is None:
+        return True
+    trial, obs = copy.deepcopy(encoder).cpu(), to_device(random_observations(encoder.spec, 2), "cpu")
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        contextlib.nullcontext() if training else evaluating(trial),
+    ):
+        draws = draws_random_numbers(lambda: trial(obs))
+    return not (draws or any(isinstance(layer, nn.RNNBase) for layer in trial.modules()))
+
+
+def check_user_encoder(spec: Spec, path: str, kwargs: Mapping[str, Any] | None = None) -> None:
     """Refuses an encoder that would not be the same in every process."""
     if path.startswith("__main__:"):
         raise BadInput(f"model.encoder: other processes cannot import {path}. Move it from your script to a module.")
     obs = to_device(random_observations(spec, 8), "cpu")
-    one, other = UserEncoder(spec, path).eval(), UserEncoder(spec, path).eval()
+    one, other = (UserEncoder(spec, path, kwargs).eval() for _ in range(2))
     other.load_state_dict(one.state_dict())
     with torch.no_grad():
         with torch.random.fork_rng(devices=[]):
@@ -47,6 +70,29 @@ def check_user_encoder(spec: Spec, path: str) -> None:
                 "would not play what the learner trains. Keep random tensors in parameters or persistent buffers, "
                 "and draw noise with torch."
             )
+
+
+def _keep_from_cudnn(layer: Any) -> None:
+    """cuDNN refuses gradients in evaluation mode, in which PPO learns. And `flatten_parameters()` would move the
+    weights out of the optimizer's buffer into one of cuDNN's.
+    """
+    layer.flatten_parameters = _do_nothing
+    layer.register_forward_pre_hook(_turn_cudnn_off)
+    layer.register_forward_hook(_turn_cudnn_back, always_call=True)
+
+
+def _do_nothing() -> None: ...
+
+
+def _turn_cudnn_off(layer: Any, _: Any) -> None:
+    layer.cudnn_was_enabled = layer.weight_ih_l0.is_cuda and torch.backends.cudnn.enabled
+    if layer.cudnn_was_enabled:
+        torch.backends.cudnn.enabled = False
+
+
+def _turn_cudnn_back(layer: Any, *_: Any) -> None:
+    if layer.cudnn_was_enabled:
+        torch.backends.cudnn.enabled = True
 
 
 def _fill(layout: Any, obs: Tensors) -> Any:

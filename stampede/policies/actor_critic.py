@@ -19,7 +19,7 @@ from stampede.tensors import Tensors
 class ActorCritic(Policy):
     """Unless `shared`, actor and critic have a torso each, and the recurrent state is theirs side by side.
 
-    A critic that sees a team's state has no memory, so that acting never needs that state.
+    A critic that sees more than the actor has no memory, so that acting never needs that state.
     """
 
     def __init__(self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float) -> None:
@@ -51,6 +51,12 @@ class ActorCritic(Policy):
         if memory is not None and critics is not None:
             memory = torch.cat([memory, critics], -1)
         return self._head(features, obs), self.critic(critic_features, obs.get(AGENT)).squeeze(-1), memory
+
+    def value(self, obs: Tensors, memory: Tensor | None) -> Tensor:
+        """Runs the actor's torso only where the critic shares it."""
+        if self.critic_torso is None or self.critic_memory:
+            return self(obs, memory)[1]
+        return self.critic(self.critic_torso(self.observations(obs), None)[0], obs.get(AGENT)).squeeze(-1)
 
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         outputs, memory = self._actor_outputs(obs, memory)

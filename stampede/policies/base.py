@@ -70,5 +70,12 @@ class Policy(nn.Module, ABC):
         carried = obs.get(EXPLORATION, self.clock.progress.new_zeros(1, self.exploration_size))
         return torch.where(obs["step"][:, None] == 0, 0, carried)
 
+    @torch.no_grad()
+    def shake_weights(self) -> None:
+        """For an audit: by a trained layer's size, since a layer that starts near zero hides all before it."""
+        for parameter in self.parameters():
+            scale = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1
+            parameter.add_(torch.randn_like(parameter), alpha=scale)
+
     def blank_memory(self, count: int) -> Tensor | None:
         return self.clock.progress.new_zeros(count, self.memory_size) if self.memory_size else None

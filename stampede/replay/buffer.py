@@ -84,13 +84,7 @@ class ReplayBuffer(Store):
         return message
 
     def metrics(self) -> dict[str, float]:
-        sampler, rows = self.sampler, self.sampler.table.size()
-        return {
-            "rows": rows,
-            "samples_per_insert": self.limiter.actual_ratio,
-            "mean_priority": float(sampler.tree.levels[0].sum()) / max(1, rows),
-            "highest_priority": float(sampler.highest),
-        }
+        return self.sampler.metrics() | {"samples_per_insert": self.limiter.actual_ratio}
 
     def update_priorities(self, feedback: Arrays) -> None:
         """`id` with either `priority` and `highest` from a mirror, or `error` from served batches."""

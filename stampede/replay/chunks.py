@@ -17,14 +17,18 @@ the end to bootstrap from, and stacked observations begin with their `frames - 1
 """
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import Spec
+from stampede.networks.modes import evaluating
 from stampede.policies.base import Policy
-from stampede.tensors import Arrays, to_device, to_host
+from stampede.tensors import Array, Arrays, to_device, to_host
+
+Rows = TypeVar("Rows", Array, torch.Tensor)
 
 DATASET = -1
 """In place of an actor's index, for chunks of logged data."""
@@ -51,6 +55,7 @@ class Sizes:
     width: int  # lanes of each actor: one for each agent of each environment
     chunk: int
     batch_size: int
+    same_step: bool = False  # whether final observations come beside the rows, since no step is spent on them
 
     @property
     def lanes(self) -> int:
@@ -62,7 +67,7 @@ class Sizes:
         return self.lanes * self.chunk
 
 
-def newest_frames(spec: Spec, obs: Arrays) -> Arrays:
+def newest_frames(spec: Spec, obs: dict[str, Rows]) -> dict[str, Rows]:
     """`obs` as it is stored."""
     return obs | {part.key: obs[part.key][:, -1] for part in spec.all_parts if spec.frames > 1}
 
@@ -78,10 +83,8 @@ def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator)
     steps = np.where(env == 0, length + 1, 2 + env % 3)
     obs["step"] = (time % (steps + 1)).astype(np.int32)
     memory = policy.blank_memory(length * envs)
-    training = policy.training
-    with torch.no_grad():
-        stored = policy.eval().explore(to_device(obs, device), memory, torch.zeros(length * envs, device=device)).stored
-    policy.train(training)
+    with torch.no_grad(), evaluating(policy):
+        stored = policy.explore(to_device(obs, device), memory, torch.zeros(length * envs, device=device)).stored
 
     rows = newest_frames(policy.spec, obs) | to_host(stored | ({} if memory is None else {"memory": memory}))
     rows["reward"] = rng.standard_normal(length * envs, np.float32)

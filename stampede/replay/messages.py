@@ -51,7 +51,10 @@ class Batches(Message):
 
 @dataclass(frozen=True)
 class Iteration(Message):
-    """One chunk for each actor, to be learnt from with the weights of `version`. The actors wait for the next ones."""
+    """One chunk for each actor, to be learnt from with the weights of `version`. The actors wait for the next ones.
+
+    In a colocated run it has no chunks: the steps are already where the learner reads them.
+    """
 
     chunks: tuple[Chunk, ...]
     version: int

@@ -64,7 +64,8 @@ class TablePlan:
 
     def smallest(self) -> "TablePlan":
         """The same with the least capacity that works for played steps."""
-        capacity = self.sizes.lanes * (self.sizes.chunk + sum(self.slices.reach(self.sizes.frames)))
+        rows = self.sizes.chunk * (2 if self.sizes.same_step else 1)  # each step may bring a final observation
+        capacity = self.sizes.lanes * (rows + sum(self.slices.reach(self.sizes.frames)))
         return dataclasses.replace(self, config=dataclasses.replace(self.config, capacity=capacity))
 
     def check(self) -> None:

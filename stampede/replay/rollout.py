@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stampede.envs.spec import is_observation, is_policy_input
+from stampede.envs.spec import MASK, is_observation, is_policy_input
 from stampede.replay.chunks import Sizes
 from stampede.replay.table import frame_ages, zeros
 from stampede.tensors import Arrays, Tensors, to_device
@@ -24,6 +24,8 @@ class Rollouts:
 class RolloutPlan:
     rollouts: Rollouts
     sizes: Sizes
+    colocated: bool = False  # whether the learner's own policy plays, in the learner's process
+    tf32: bool = False  # whether it then plays with TF32 products
 
 
 class Rollout:
@@ -32,11 +34,17 @@ class Rollout:
     def __init__(self, plan: RolloutPlan, device: torch.device) -> None:
         sizes = plan.sizes
         self.length, self.lanes, self.width, self.frames = sizes.chunk, sizes.lanes, sizes.width, sizes.frames
-        self.device = device
+        self.device, self.colocated = device, plan.colocated
         self.rows = {
             key: zeros((self.length + self._extra_rows(key), self.lanes, *shape), dtype, device)
             for key, (shape, dtype) in sizes.layout.items()
         }
+        self.final_observations = {
+            key: zeros((self.length, self.lanes, *shape), dtype, device)
+            for key, (shape, dtype) in sizes.layout.items()
+            if sizes.same_step and (is_observation(key) or key == MASK)
+        }
+        """Where a row ends its episode and the next row begins a new one: the frame that came in between."""
         self.fresh = torch.ones(self.lanes, dtype=torch.bool, device=device)
         """Whether a lane was played with the very weights that the learner has now."""
 
@@ -65,6 +73,18 @@ class Rollout:
         """All rows of one actor's lanes, the one to bootstrap from included, as [(length + 1) * width, 1]."""
         index = torch.arange((self.length + 1) * self.width, device=self.device)[:, None]
         return self.gather(index // self.width, actor * self.width + index % self.width)
+
+    def final_steps(self) -> Tensors:
+        """What would have been seen after each row if its episode had gone on, as [length * lanes, 1]."""
+        index = torch.arange(self.length * self.lanes, device=self.device)[:, None]
+        time, lane = index // self.lanes, index % self.lanes
+        steps = self.gather(time, lane)
+        for key, frames in self.final_observations.items():
+            newest = frames[time, lane]
+            stacked = is_observation(key) and self.frames > 1
+            steps[key] = torch.cat([steps[key][:, :, 1:], newest[:, :, None]], 2) if stacked else newest
+        memory = {"memory": self.rows["memory"][1:].flatten(0, 1)} if "memory" in self.rows else {}
+        return steps | memory | {"step": steps["step"] + 1}
 
     def frames_played(self) -> Tensors:
         """The newest frame of each row that was acted on, [length, lanes, ...]."""

@@ -59,17 +59,17 @@ class SliceSampler(nn.Module):
         self.highest = nn.Buffer(torch.ones(1, dtype=torch.float64))  # with alpha applied, as in the tree
         self.to(table.device)
 
-    def insert(self, first_lane: int, rows: Tensors) -> None:
-        """Appends `rows` [time, lane, ...]. Slices that they complete enter with the highest priority yet."""
+    def insert(self, first_lane: int, rows: Tensors, lengths: Tensor | None = None) -> None:
+        """Appends rows as `Table.append` does. Slices that they complete enter with the highest priority yet."""
         table, length = self.table, len(rows["step"])
         if self.behind + length + self.ahead > table.depth:
             raise ValueError(f"A chunk of {length} rows and a slice do not fit a lane of {table.depth}")
-        first = table.append(first_lane, rows)[0]
+        first = table.append(first_lane, rows, lengths)[0]
         # Earlier rows may have been waiting for these, and the oldest may have lost their history to them.
         offsets = self._range(-self.ahead, length + self.behind)[:, None]
         slots = (first + table.lanes * offsets) % table.capacity
         current = self.tree.leaves[slots]
-        known = ((current > 0) & (offsets < 0)) | (offsets >= length)
+        known = ((current > 0) & (offsets < 0)) | (offsets >= (length if lengths is None else lengths))
         priority = torch.where(known, current, self.highest) * self.drawable(table.resident(slots))
         self.tree.set(slots.flatten(), priority.flatten())
 
@@ -119,6 +119,11 @@ class SliceSampler(nn.Module):
 
     def has_slices(self) -> bool:
         return bool(self.tree.levels[0].any())
+
+    def metrics(self) -> dict[str, float]:
+        rows = self.table.size()
+        mean = float(self.tree.levels[0].sum()) / max(1, rows)
+        return {"rows": rows, "mean_priority": mean, "highest_priority": float(self.highest)}
 
     def drawable(self, anchors: Tensor) -> Tensor:
         """Whether the table holds the whole slice of each anchor."""

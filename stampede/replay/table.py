@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stampede.envs.spec import is_observation
 from stampede.replay.chunks import Layout, row_bytes
-from stampede.tensors import Tensors, torch_type
+from stampede.tensors import Tensors, select, torch_type
 
 
 class Reader(Protocol):
@@ -34,17 +34,22 @@ class Table:
         self.head = torch.arange(lanes, device=device)  # the id that each lane writes next
         self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
 
-    def append(self, first_lane: int, rows: Tensors) -> Tensor:
-        """Writes `rows` [time, lane, ...] to neighbouring lanes and returns their ids."""
+    def append(self, first_lane: int, rows: Tensors, lengths: Tensor | None = None) -> Tensor:
+        """Writes `rows` [time, lane, ...] to neighbouring lanes and returns their ids.
+
+        With `lengths` [lane], each lane takes only that many of them.
+        """
         length, width = rows["step"].shape
         head = self.head[first_lane : first_lane + width]
-        ids = head + self.lanes * torch.arange(length, device=self.device)[:, None]
+        time = torch.arange(length, device=self.device)[:, None]
+        ids = head + self.lanes * time
         slots = (ids % self.capacity).flatten()
         for reader in self.readers:
             reader.spare(slots)
         for key, column in self.columns.items():
-            column.index_copy_(0, slots, rows[key].flatten(0, 1))
-        head += self.lanes * length
+            values = rows[key].flatten(0, 1)
+            column.index_copy_(0, slots, values if lengths is None else select(time < lengths, values, column[slots]))
+        head += self.lanes * (length if lengths is None else lengths)
         return ids
 
     def holds(self, ids: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from torch import nn
 
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups
-from stampede.errors import BadInput, RunFailure
-from tests.harness import assert_same_state, collector_for, learner_for, plan_for, state_of
+from stampede.errors import RunFailure
+from tests.harness import assert_same_state, state_of
 
 
 class Sound(nn.Module):
@@ -122,18 +122,3 @@ def test_a_full_gpu_is_not_blamed_on_the_network(message):
 
     with pytest.raises(RuntimeError, match=message):
         Captured("policy", dict, {}, nn.Identity(), Speedups("actors", recorder=recorder))
-
-
-@pytest.mark.parametrize("preset", ["dqn-cartpole", "ppo-cartpole"])
-@pytest.mark.parametrize("build", [collector_for, learner_for])
-class TestUsersEncoder:
-    @pytest.mark.parametrize("encoder", ["PythonNoiseEncoder", "CountingEncoder"])
-    def test_python_state_stops_the_start(self, encoder, preset, build, device, capturing):
-        with pytest.raises(RunFailure, match="failed the capture audit"):
-            build(plan_for(preset, device=device, model__encoder=f"tests.envs:{encoder}"), capturing)
-
-    def test_a_host_read_is_explained(self, preset, build, device, capturing):
-        plan = plan_for(preset, device=device, model__encoder="tests.envs:HostReadingEncoder")
-        section = "actors" if build is collector_for else "learner"
-        with pytest.raises(BadInput, match=rf"wait for the GPU.*set {section}\.capture=false"):
-            build(plan, capturing)

@@ -53,3 +53,9 @@ def _serve(envs: VectorEnv, pipe: Connection) -> None:
     while True:
         actions = pipe.recv()
         pipe.send((envs.reset() if actions is None else envs.step(actions))[:-1])
+
+
+def vmas_spread(num_envs: int, device: str) -> object:
+    import vmas
+
+    return vmas.make_env("simple_spread", num_envs, device, max_steps=25)

@@ -35,9 +35,9 @@ def fast(function: Callable) -> Callable:
     return CudaGraphModule(torch.compile(function), warmup=5) if GPU else function
 
 
-def updater(loss: objectives.LossModule, after: Callable[[], None] = lambda: None) -> Callable:
+def updater(loss: objectives.LossModule, after: Callable[[], None] = lambda: None, lr: float = 3e-4) -> Callable:
     """One optimizer for the sum of the losses."""
-    optimizer = torch.optim.Adam(loss.parameters(), torch.tensor(3e-4, device=DEVICE), capturable=GPU)
+    optimizer = torch.optim.Adam(loss.parameters(), torch.tensor(lr, device=DEVICE), capturable=GPU)
 
     def update(batch: TensorDict) -> torch.Tensor:
         total = sum(value for key, value in loss(batch).items() if key.startswith("loss"))

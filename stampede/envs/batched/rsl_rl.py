@@ -1,0 +1,45 @@
+"""rsl_rl's `VecEnv`, which Isaac Lab, mjlab and MuJoCo Playground offer through their wrappers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from stampede.envs.batched.base import NOTHING, BatchedEnv, BatchStep, Observed, space_of
+from stampede.errors import BadInput
+from stampede.seeds import seed_globals
+
+
+class RslRlBatch(BatchedEnv):
+    """That interface has no spaces, seed or reset. Those of the usual wrappers are used where they exist."""
+
+    def __init__(self, env: Any, make: Callable[[], Any]) -> None:
+        super().__init__(env)
+        self._make = make
+        observation = env.get_observations()
+        if not isinstance(observation, Mapping):
+            raise BadInput(f"{type(env).__name__}.get_observations() must give a TensorDict, as from rsl_rl 3.0 on.")
+        bound = float(getattr(env, "clip_actions", None) or np.inf)
+        self.observation_space = space_of(observation)
+        self.action_space = spaces.Box(-bound, bound, (env.num_actions,))
+
+    def reset(self, seed: int) -> Observed:
+        seed_globals(seed)
+        if hasattr(self.env, "reset"):
+            if callable(getattr(self.env, "seed", None)):
+                self.env.seed(seed)
+            self.env.reset()
+        else:
+            self.close()
+            self.env = self._make()
+        return Observed(self.env.get_observations())
+
+    def step(self, action: Tensor) -> BatchStep:
+        observation, reward, done, extras = self.env.step(action.to(self.env.device, copy=True))
+        done = done.bool()
+        truncated = done & extras["time_outs"].bool() if "time_outs" in extras else torch.zeros_like(done)
+        final, log = Observed(extras.get("final_obs")), extras.get("log", extras.get("episode", NOTHING))
+        return BatchStep(Observed(observation), reward, done & ~truncated, truncated, final, log)

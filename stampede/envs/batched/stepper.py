@@ -1,0 +1,49 @@
+"""A batch of environments for the rollout loop on the host, which evaluates and records."""
+
+import numpy as np
+import torch
+
+from stampede.envs.batched.base import BatchedEnv
+from stampede.envs.batched.observed import FINAL, Reader
+from stampede.envs.info import measures_at
+from stampede.envs.spec import Spec
+from stampede.envs.steppers import TimeStep
+from stampede.tensors import Array, Arrays, select, to_host
+
+
+class BatchStepper:
+    """Plays one episode in each environment after each reset. Most batches cannot hold an environment back for a
+    step, so one whose episode has ended stays `absent`.
+    """
+
+    def __init__(self, env: BatchedEnv, spec: Spec, count: int, device: torch.device) -> None:
+        self._env, self._device = env, device
+        self._reader = Reader(spec, count * spec.agents, device)
+        self.absent = np.zeros(count * spec.agents, bool)
+
+    @torch.no_grad()
+    def reset(self, seed: int) -> Arrays:
+        self.absent = np.zeros_like(self.absent)
+        self._shown = {key: value.clone() for key, value in self._reader.observed(self._env.reset(seed)).items()}
+        return to_host(self._reader.with_team(self._shown))
+
+    @torch.no_grad()
+    def step(self, commands: Array) -> TimeStep:
+        step = self._env.step(torch.tensor(commands, device=self._device))
+        stepped, playing = self._reader.stepped(step), torch.tensor(~self.absent, device=self._device)
+        restarted = (stepped["terminated"] | stepped["truncated"]) & self._env.same_step
+        for key, before in self._shown.items():
+            newest = select(restarted, stepped.get(FINAL + key, before), stepped[key])
+            self._shown[key] = select(playing, newest, before)
+        outcome = to_host({key: stepped[key] for key in ("reward", "terminated", "truncated")})
+        reward = np.where(self.absent, 0.0, outcome["reward"].astype(float))
+        terminated, truncated = outcome["terminated"] & ~self.absent, outcome["truncated"] & ~self.absent
+        self.absent = self.absent | terminated | truncated
+        measures = measures_at(step.last_info, terminated | truncated)
+        return TimeStep(to_host(self._reader.with_team(self._shown)), reward, terminated, truncated, None, measures)
+
+    def render(self) -> None:
+        return None
+
+    def close(self) -> None:
+        self._env.close()

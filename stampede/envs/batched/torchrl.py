@@ -1,0 +1,66 @@
+"""A TorchRL environment whose batch size is the number of environments."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from stampede.envs.batched.base import BatchedEnv, BatchStep, Observed
+from stampede.envs.spec import Space
+from stampede.errors import BadInput
+
+_BOOKKEEPING = ("step_count", "is_init", "episode_reward", "traj_count")  # that transforms put among observations
+
+
+class TorchRLBatch(BatchedEnv):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        if len(env.action_keys) != 1 or not isinstance(env.action_key, str):
+            raise BadInput(
+                f"The TorchRL environment must take one action at the top level, not {env.action_keys}. For a team in "
+                "VMAS, return VMAS's own environment."
+            )
+        observed, action = env.observation_spec.items(), env.full_action_spec[env.action_key]
+        self.observation_space = spaces.Dict({key: _space(spec) for key, spec in observed if key not in _BOOKKEEPING})
+        self._one_hot = type(action).__name__ == "OneHot"
+        self.action_space = spaces.Discrete(action.shape[-1]) if self._one_hot else _space(action)
+        self._action = action.zero()
+
+    def reset(self, seed: int) -> Observed:
+        self.env.set_seed(seed)
+        self._current = self.env.reset()
+        return Observed(self._current)
+
+    def step(self, action: Tensor) -> BatchStep:
+        if self._one_hot:
+            action = action[:, None] == torch.arange(self._action.shape[-1], device=action.device)
+        self._current[self.env.action_key] = action.to(self._action, copy=True)
+        stepped, self._current = self.env.step_and_maybe_reset(self._current)
+        after = stepped["next"]
+        terminated = after["terminated"]
+        reward, truncated = after[self.env.reward_key], after["done"] & ~terminated
+        return BatchStep(Observed(self._current), reward, terminated, truncated, Observed(after))
+
+    def close(self) -> None:
+        self.env.close(raise_if_closed=False)  # a batch counts as closed until its first reset
+
+
+def _space(spec: Any) -> Space:
+    """Of one environment."""
+    kinds, shape = {kind.__name__ for kind in type(spec).__mro__}, tuple(spec.shape[1:])
+    if "Composite" in kinds:
+        return spaces.Dict({key: _space(inner) for key, inner in spec.items()})
+    if "NonTensor" in kinds:
+        return spaces.Text(1)  # which `Spec` refuses by name, unless it is left out
+    if "Binary" in kinds or "OneHot" in kinds or spec.dtype == torch.bool:
+        return spaces.MultiBinary(shape or 1)
+    if "MultiCategorical" in kinds:
+        return spaces.MultiDiscrete(spec.nvec.expand(spec.shape)[0].numpy(force=True))
+    if "Categorical" in kinds:
+        return spaces.MultiDiscrete(np.full(shape, spec.n)) if shape else spaces.Discrete(spec.n)
+    if "Bounded" in kinds:
+        low, high = (bound.expand(spec.shape)[0].numpy(force=True) for bound in (spec.low, spec.high))
+        return spaces.Box(low, high, shape, low.dtype)
+    return spaces.Box(0, 255, shape, np.uint8) if spec.dtype == torch.uint8 else spaces.Box(-np.inf, np.inf, shape)

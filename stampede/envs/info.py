@@ -1,0 +1,81 @@
+"""The user's own measures: the numbers and flags in an episode's last `info`."""
+
+import itertools
+import math
+import numbers
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stampede.envs.spec import MASK
+
+MOST_KEYS = 64
+_DEEPEST = 4  # levels of nested dictionaries
+_NO_MEASURES = (MASK, "final_obs", "final_observation", "final_info")
+
+Measures = dict[str, float]
+
+
+def measures_of(info: Any) -> Measures:
+    """Of one environment. There is one more than `MOST_KEYS` if it has too many."""
+    single = ((name, value) for name, value, _ in _entries(info) if _is_number(value, ()))
+    finite = ((name, number) for name, value in single if math.isfinite(number := _as_float(value)))
+    return dict(itertools.islice(finite, MOST_KEYS + 1))
+
+
+def columns_of(info: Any, lanes: int) -> Iterator[tuple[str, Any, Any]]:
+    """Of a vector environment: each name, its array of any library, and the lanes that have it, or None for all."""
+    columns = (entry for entry in _entries(info) if _is_number(entry[1], (lanes,)))
+    return itertools.islice(columns, MOST_KEYS + 1)
+
+
+def measures_at(info: Any, ended: np.ndarray) -> dict[int, Measures]:
+    """Of a vector environment, for each lane that has `ended`."""
+    columns = list(columns_of(info, len(ended))) if ended.any() else []
+    return {
+        lane: measures_of({name: values[lane] for name, values, given in columns if given is None or given[lane]})
+        for lane in np.flatnonzero(ended).tolist()
+    }
+
+
+def mean_measures(each: Iterable[Mapping[str, float]]) -> Measures:
+    """Each key's mean over those that have it."""
+    values = defaultdict(list)
+    for measures in each:
+        for name, value in measures.items():
+            values[name].append(value)
+    return {name: float(np.mean(found)) for name, found in values.items()}
+
+
+def is_numeric_array(value: Any) -> bool:
+    """Of numpy, torch or JAX."""
+    if isinstance(value, torch.Tensor):
+        return not value.is_complex()
+    return getattr(getattr(value, "dtype", None), "kind", "O") in "biuf"
+
+
+def _entries(info: Any, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any, Any]]:
+    """Nested keys are joined by slashes. Beside KEY, a vector environment's _KEY says which lanes have it."""
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if not isinstance(key, str | int) or str(key).startswith("_") or key in _NO_MEASURES:
+            continue
+        if not isinstance(value, Mapping):
+            yield f"{prefix}{key}", value, info.get(f"_{key}")
+        elif depth < _DEEPEST:
+            yield from _entries(value, f"{prefix}{key}/", depth + 1)
+
+
+def _is_number(value: Any, shape: tuple[int, ...]) -> bool:
+    if not hasattr(value, "dtype"):
+        return not shape and isinstance(value, numbers.Number) and not isinstance(value, complex)
+    return is_numeric_array(value) and tuple(value.shape) in (shape, (*shape, 1))
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "dtype") else value)
+    except OverflowError:  # a whole number such as a hash
+        return math.inf

@@ -1,0 +1,239 @@
+"""Batches of environments from `env.vector_factory`, played by the learner itself."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import stampede
+from stampede.errors import BadInput, RunFailure
+from stampede.learner.colocated import ColocatedWorker
+from stampede.service.export import Standalone
+from tests.harness import assert_same_state, plan_for, state_of, with_speedups
+
+LIBRARIES = {
+    "numpy, next step": ("numpy_vector", {}),
+    "numpy, same step": ("numpy_vector", {"mode": "SameStep"}),
+    "torch": ("ArrayVector", {}),
+    "jax": ("ArrayVector", {"library": "jax"}),
+    "rsl_rl": ("rsl_rl", {}),
+    "torchrl": ("torchrl", {}),
+    "tensors": ("Tensors", {}),
+}
+
+
+def plan_of(preset, name, kwargs=None, device="cpu", **more):
+    factory = name if ":" in name else f"tests.batches:{name}"
+    return plan_for(preset, device=device, env__vector_factory=factory, env__kwargs=kwargs or {}, **more)
+
+
+def worker_for(plan, speedups=None, chunks=0):
+    worker = ColocatedWorker()
+    with with_speedups(speedups):
+        worker.start(plan.learner, None)
+        worker.start_acting(plan.make_device_collector(0, 0))
+    for _ in range(chunks):
+        worker.play_and_learn()
+    return worker
+
+
+def vmas_spread(num_envs, device, **kwargs):
+    import vmas
+
+    return vmas.make_env("simple_spread", num_envs, device, max_steps=5, **kwargs)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_the_table_holds_every_step_once_with_what_really_followed(library, device, capturing):
+    preset = "sac" if library == "rsl_rl" else "dqn-cartpole"
+    plan = plan_of(preset, *LIBRARIES[library], device, algorithm__n_step=1, env__frame_stack=2, replay__warmup=10_000)
+    worker = worker_for(plan, capturing, chunks=3)
+    sampler, key = worker.learner.iterator.sampler, plan.spec.parts[0].key
+    batch = sampler.draw(2000)
+    now, after = batch[key][:, :, -1].unbind(1)
+    env, action = now[:, 0], batch["action"].flatten().float()
+    last = now[:, 2] == env % 4
+
+    assert int((sampler.tree.leaves > 0).sum()) in range(worker.learner.env_steps - 4, worker.learner.env_steps + 1)
+    assert set(map(tuple, now[:, [0, 2]].tolist())) == {(i, step) for i in range(4) for step in range(i + 1)}
+    assert torch.equal(batch["step"][:, 0].float(), now[:, 2])
+    torch.testing.assert_close(batch["reward"].flatten(), 1 + action)
+    terminated = batch["terminated"].flatten()
+    assert torch.equal(terminated, last & ((env % 2 == 0) | (library == "tensors")))
+    expected = torch.stack([env, now[:, 1], now[:, 2] + 1, action], 1)
+    torch.testing.assert_close(after[~terminated], expected[~terminated])
+    assert torch.equal(batch[key][:, 0, 0, 2], (now[:, 2] - 1).clamp(min=0))  # the older frame is this episode's
+
+    totals = worker.collector.statistics.take_totals()
+    episodes = sum(48 // (length + (not plan.source.same_step)) for length in range(1, 5))
+    assert totals["train/length"].terms == pytest.approx(episodes, abs=2)
+    if library not in ("rsl_rl", "torchrl"):
+        assert totals["train/info/steps"] == totals["train/length"]
+    assert not worker.collector.warnings
+
+
+@pytest.mark.parametrize("final_obs", [True, False])
+@pytest.mark.parametrize("model", [{}, {"env__frame_stack": 2, "model__memory": "gru", "algorithm__sequence": 4}])
+def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device, capturing):
+    settings = {"algorithm__gae_lambda": 0, "algorithm__gamma": 0.5, "algorithm__normalize_rewards": False}
+    plan = plan_of("ppo", "rsl_rl", {"final_obs": final_obs}, device, **settings | model)
+    worker = worker_for(plan, capturing)
+    worker.collector.collect()()
+    rollout, policy = worker.store.rollout, worker.learner.policy
+    target, rows = worker.learner.algorithm.prepare(rollout)[0]["value_target"], rollout.rows
+
+    frames = rows["observation.policy"][rollout.frames - 1 :]
+    acted_on = frames[1, 1]  # environment 1 is cut after this step
+    final = torch.cat([acted_on[:2], acted_on[2:3] + 1, rows["action"][1, 1].clamp(-1, 1)]) if final_obs else acted_on
+    seen = torch.stack([acted_on, final])[None] if model else final[None]
+    obs = {"observation.policy": seen, "state.critic": 10 * seen[..., 2:3], "step": torch.tensor([2], device=device)}
+    value = policy.value(obs, policy.blank_memory(1))[0]
+    assert rows["truncated"][1, 1] and rows["terminated"][0, 0]
+    torch.testing.assert_close(target[1, 1], rows["reward"][1, 1] + 0.5 * value, atol=1e-4, rtol=0)
+    torch.testing.assert_close(target[0, 0], rows["reward"][0, 0])
+    assert bool(worker.collector.warnings) != final_obs
+
+
+def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached():
+    settings = {"algorithm__gae_lambda": 0, "algorithm__normalize_rewards": False, "model__memory": "lstm"}
+    plans = [plan_of("ppo", "numpy_vector", {"mode": mode}, **settings) for mode in ("NextStep", "SameStep")]
+    targets = []
+    for worker in map(worker_for, plans):
+        worker.learner.policy.actor.bias.data[0] = 100  # both play the same actions
+        worker.collector.collect()()
+        targets.append(worker.learner.algorithm.prepare(worker.store.rollout)[0]["value_target"][:4, 3])
+    torch.testing.assert_close(*targets)
+
+
+@pytest.mark.parametrize("preset", ["ppo", "sac"])
+def test_a_group_for_the_critic_reaches_it_and_nothing_else(preset):
+    worker = worker_for(plan_of(preset, "rsl_rl"), chunks=2)
+    learner = worker.learner
+    batch = learner.iterator.draw()
+    noise = [torch.zeros(len(batch["step"]), 2, 1)] * (preset == "sac")
+    before, after = (
+        learner.algorithm.loss(each, *noise)[-1] for each in (batch, batch | {"state.critic": -batch["state.critic"]})
+    )
+    assert before["entropy"] == after["entropy"]
+    assert (
+        before["value_loss" if preset == "ppo" else "critic_loss"]
+        != after["value_loss" if preset == "ppo" else "critic_loss"]
+    )
+    assert Standalone(learner.policy).inputs == ["policy"]
+
+
+def test_a_group_that_is_listed_for_the_policy_is_the_policys():
+    assert len(plan_of("ppo", "rsl_rl", env__observation_keys=["policy", "critic"]).spec.parts) == 2
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("ppo", {"model__memory": "gru", "algorithm__sequence": 4, "learner__batch_size": 128, "optimizer__lr": 0.01}),
+        ("dqn-cartpole", {"env__frame_stack": 2, "algorithm__target_every": 20, "learner__batch_size": 64}),
+    ],
+)
+def test_a_tensor_environment_is_learnt(preset, settings, device, capturing):
+    plan = plan_of(preset, "Doors", device=device, actors__envs=32, **settings)
+    worker = worker_for(plan, None if device.type == "cuda" else capturing, chunks=8)
+    assert worker.collector.statistics.take_totals()["train/return"].sum > 0  # no locked door was tried
+    evaluation = plan.make_evaluation()()
+    evaluation.policy.load_state_dict(worker.learner.policy.state_dict())
+    assert evaluation.score(0).return_mean == 2
+
+
+def test_captured_resets_are_fresh_and_warm_up_leaves_no_trace(device, capturing):
+    plan = plan_of("ppo", "stampede.envs.batched.classic:CartPole", device=device, actors__chunk=100)
+    worker = worker_for(plan, capturing)
+    assert_same_state(state_of(worker.learner.policy), state_of(plan.policy.to(device)))
+    steps = worker.collector.collect()()
+    rows = worker.store.rollout.rows
+    first = rows["observation"][rows["step"] == 0]
+    assert (rows["step"][0] == 0).all() and steps == (~rows["final"]).sum()
+    assert len(first.unique(dim=0)) == len(first) > 12
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["stampede.envs.batched.classic:Pendulum", "examples.maze.tensor_maze:Maze"])
+def test_a_chunk_is_played_without_a_host_read(name):
+    worker = worker_for(plan_of("sac", name, device="cuda", actors__envs=64), chunks=2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        count = worker.collector.collect()
+        worker.store.take(0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert 900 < count() <= 1024 and worker.learner.updates > 0
+
+
+def test_a_reset_that_is_drawn_outside_torch_fails_the_audit(device, capturing):
+    with pytest.raises(RunFailure, match=r"step of tests\.batches:Faulty failed the capture audit: .* differ: .*obs"):
+        worker_for(plan_of("ppo", "Faulty", {"fault": "numpy"}, device), capturing)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "message"),
+    [
+        ("Faulty", {"fault": "nan"}, r"In \d+ of the last 64 steps of .*, observation is NaN or infinite"),
+        ("Faulty", {"fault": "type"}, r"gives action as torch.int64\[4\], but initial\(\) as torch.float32\[4\]"),
+        ("Faulty", {"fault": "reward"}, r"one reward and one boolean for each environment, not torch.float32\[4, 1\]"),
+        ("ArrayVector", {"mode": None}, r'say when in metadata\["autoreset_mode"\]'),
+        ("numpy_vector", {"mode": "Disabled"}, "must reset ended episodes itself"),
+        ("Tensors", {"num_envs": 3}, "Set actors.envs"),
+        ("Counters", {}, "returned a Counters, not a stampede.TensorEnv"),
+        ("tests.envs:Echo", {}, "unexpected keyword argument 'num_envs'"),
+    ],
+)
+def test_what_cannot_be_trained_on_is_named(name, kwargs, message):
+    with pytest.raises((BadInput, RunFailure), match=message):
+        worker_for(plan_of("ppo", name, kwargs), chunks=1)
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"continuous_actions": False, "dict_spaces": True}])
+def test_vmas_is_played_as_a_team(kwargs, device, capturing):
+    plan = plan_of("ppo", f"{__name__}:vmas_spread", kwargs, device, algorithm__critic="state")
+    worker = worker_for(plan, capturing)
+    worker.collector.batch.env.steps[1] = 2  # so that it ends alone
+    worker.play_and_learn()
+    rollout, totals = worker.store.rollout, worker.collector.statistics.take_totals()
+    rows, final = rollout.rows, rollout.final_observations["observation"]
+    assert rows["truncated"].nonzero()[:3].tolist() == [[2, 3], [2, 4], [2, 5]] and not rows["terminated"].any()
+    assert rows["agent"][0].tolist() == [0, 1, 2] * 4
+    assert torch.equal(rows["state.2"][:, 3], rows["observation"][:, 5])
+    assert not rows["observation"][3, 3:6, 2:4].any() and final[2, 3:6, 2:4].any()  # speeds, after and before the reset
+    assert totals["train/return"].terms == 12
+    by_agent = [totals[f"train/agent_return/agent_{index}"].sum for index in range(3)]
+    assert totals["train/return"].sum == pytest.approx(sum(by_agent))
+    assert by_agent[1] == pytest.approx(
+        sum(rows["reward"][: 13 if env == 1 else 15, 3 * env + 1].sum().item() for env in range(4))
+    )
+    assert plan.make_evaluation()().score(0).length_mean == 5
+
+
+def test_the_rate_follows_the_divergence():
+    ppo = worker_for(plan_of("ppo", "Tensors", algorithm__desired_kl=0.01, optimizer__lr=1e-3)).learner.algorithm
+    rates = [
+        ppo.adapt_rate(torch.tensor(kl)).item() for kl in [0.01, 0.001, 0.03, 0.03, torch.nan, *[1] * 20, *[0] * 30]
+    ]
+    np.testing.assert_allclose(rates[:5], [1e-3, 1.5e-3, 1e-3, 1e-3 / 1.5, 1e-3 / 1.5], rtol=1e-5)
+    np.testing.assert_allclose([min(rates), max(rates)], [1e-5, 1e-2], rtol=1e-5)
+    batch = worker_for(plan_of("ppo", "Tensors"), chunks=1).learner.iterator.draw()
+    assert ppo.update(batch | {"old_log_prob": batch["old_log_prob"] - 1}).metrics["lr"] == pytest.approx(1e-2 / 1.5)
+
+
+def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
+    settings = {"env.vector_factory": "tests.batches:rsl_rl", "run.backend": "local", "wandb.mode": "disabled"}
+    settings |= {"run.steps": 400, "replay.warmup": 100, "replay.samples_per_insert": 8, "learner.batch_size": 32}
+    run = stampede.train("sac", settings | {"model.hidden": 16, "eval.envs": 4, "run.dir": tmp_path / "run"}).run_dir
+    summary = stampede.resume(run, {"run.steps": 700, "actors.envs": 2})
+    assert summary.env_steps == 704 and "The replay table is back" in capsys.readouterr().out
+    rows = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    first, last = next(row for row in rows if "env/height" in row), [row for row in rows if "replay/rows" in row][-1]
+    assert (first["env/height"], first["env/Curriculum/level"]) == (1.5, 3)
+    assert last["replay/rows"] > 900 and last["replay/samples_per_insert"] == pytest.approx(8, abs=1)
+    score = stampede.evaluate(run, episodes=8)
+    assert (score.length_mean, score.cut_episodes) == (2.5, 0)
+    assert stampede.export(run, tmp_path / "policy.pt2") == "policy float32[batch, 4] -> action"
+    assert stampede.load_policy(run).act({"policy": np.zeros(4)}).shape == (1,)
