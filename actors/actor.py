@@ -1,12 +1,13 @@
 """The actor's loop: get a permit and the newest weights, collect a chunk, hand it in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stampede.actors.collector import Collector
 from stampede.actors.replay_server import Permit, ReplayServer
 from stampede.actors.report import Report
 from stampede.actors.rpc import Future, Handle
 from stampede.actors.worker import Worker
+from stampede.envs.calls import EnvCall, FailedCall, make_calls
 from stampede.replay.chunks import Chunk
 
 _LONGEST_SILENCE = 2.0  # seconds; a chunk that takes longer is broken off for a report
@@ -32,6 +33,13 @@ class Actor(Worker):
                 self._permit = self._hand_in(server, chunk)
         episodes, warnings = collector.take_episodes(), collector.bounds.warnings
         return Report(interval.effort(), collector.metrics(), episodes, warnings, collector.mid_chunk)
+
+    def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
+        """Before any work it can `start_over`, so that the first episodes already begin under the calls."""
+        failed = make_calls(calls, self.collector.call)
+        if start_over and not failed:
+            self.collector.start_over()
+        return failed
 
     def _hand_in(self, server: Handle, chunk: Chunk | None) -> Future:
         index, version = self.collector.index, self.collector.inference.version

@@ -12,6 +12,7 @@ from stampede.actors.inference import REPORTED, InferencePolicy
 from stampede.actors.rollout import rollout
 from stampede.capture.graph import Speedups
 from stampede.envs.bounds import BoundsCheck
+from stampede.envs.calls import EnvCall
 from stampede.envs.source import Source
 from stampede.envs.vector import Envs, Episode
 from stampede.policies.base import Policy
@@ -94,6 +95,10 @@ class Collector:
         for group, envs in enumerate(self._groups):
             envs.reset(derive_seed(self._seed, f"envs {group}", self._restarts))
         self.inference.version = -1
+
+    def call(self, call: EnvCall) -> None:
+        for envs in self._groups:
+            envs.call(call)
 
     def take_episodes(self) -> list[Episode]:
         return [episode for envs in self._groups for episode in envs.take_episodes()]

@@ -60,10 +60,15 @@ class DeviceCollector(nn.Module):
         self.statistics = EpisodeStatistics(rollout.lanes, self.batch.agents, device)
         self.cursor = nn.Buffer(torch.zeros(1, dtype=torch.int64, device=device))
         self.final = nn.Buffer(torch.zeros(rollout.lanes, dtype=torch.bool, device=device))  # see `Envs`
+        self._seed = seed
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Begins the first episodes."""
         with self._playing():
-            first = self._reader.observed(self.batch.reset(seed))
-            self._keys = tuple(first)
-            self.obs = Buffers(self._stacked(self._reader.with_team(first), {}, torch.zeros_like(rank).int()))
+            first = self._reader.observed(self.batch.reset(self._seed))
+            self._keys, step = tuple(first), torch.zeros_like(self.final, dtype=torch.int32)
+            self.obs = Buffers(self._stacked(self._reader.with_team(first), {}, step))
             self.capture()
             self.statistics.clear()
             self._look_for_faults(first)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from stampede.envs.vector import Envs, Episode
 from stampede.networks.config import ModelConfig
 from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
-from stampede.seeds import derive_seed
+from stampede.seeds import derive_seed, own_random_state, seed_globals
 from stampede.settings import DEVICES, setting
 from stampede.tensors import Array
 
@@ -38,9 +38,15 @@ class EvalConfig:
         None, "Instead: evaluate at each multiple of so many steps, unless one is under way.", low=1
     )
     sample: bool = setting(False, "Draw actions as training does just then, instead of playing the best.")
+    objective: str = setting("return", "What picks the best policy: `return`, or `info/KEY` for a measure of yours.")
+    minimize: bool = setting(False, "A lower objective is better, as for a cost.")
+    env_kwargs: dict[str, Any] = setting({}, "Changes to `env.kwargs` for evaluation.")
     device: str = setting("auto", "Where the policy runs; `auto` follows the actors.", choices=DEVICES)
     episodes: int = setting(10, "Episodes in each evaluation.", low=1, high=1_000_000)
     envs: int = setting(10, "Episodes played side by side.", low=1, high=4096)
+    same_episodes: bool = setting(
+        True, "A seed gives the same episodes whatever `envs` is. Runs of the first release keep false."
+    )
     max_steps: int = setting(27_000, "An episode that has not ended by then is cut, and scored as it is.", low=1)
     max_idle_steps: int | None = setting(None, "So is one that has had no reward for this long; `null` never.", low=1)
     video_seconds: float | None = setting(None, "Least time between videos; `null` makes none.", low=0)
@@ -56,6 +62,14 @@ class Score:
     agent_returns: dict[str, float]  # in a team, whose return is their sum
     info: dict[str, float] = field(default_factory=dict)  # means of the numbers and flags in the episodes' last infos
     returns: list[float] = field(default_factory=list)  # of each episode, in an order that only the seed decides
+    # Of a stored policy: whether it is the run's best or its latest, and how long it had been trained.
+    policy: str | None = field(default=None, compare=False)
+    env_steps: int | None = field(default=None, compare=False)
+    updates: int | None = field(default=None, compare=False)
+
+    def value_of(self, objective: str) -> float | None:
+        """None if no episode had it."""
+        return self.return_mean if objective == "return" else self.info.get(objective.removeprefix("info/"))
 
 
 class Evaluation:
@@ -67,16 +81,17 @@ class Evaluation:
         self._inference = self._inference_for(self._envs)
 
     def score(self, seed: int) -> Score:
-        with torch.random.fork_rng(devices=[0] if self._config.device == "cuda" else []):
+        with own_random_state():
             return to_the_end(self.play(seed))
 
     def play(self, seed: int) -> Stepwise[Score]:
         wanted = self._config.episodes
         played: list[Episode] = []
         cut = 0
-        torch.manual_seed(derive_seed(seed, "evaluation draws"))
+        seed_globals(derive_seed(seed, "evaluation draws"))
         while len(played) < wanted:
-            self._envs.reset(derive_seed(seed, "evaluation", len(played)))
+            first, batch = (len(played), 0) if self._config.same_episodes else (0, len(played))
+            self._envs.reset(derive_seed(seed, "evaluation", batch), first)
             ended, unfinished = yield from self._first_episodes(min(self._envs.count, wanted - len(played)))
             played += sorted(ended + unfinished, key=lambda episode: episode.env)
             cut += len(unfinished)
@@ -92,7 +107,7 @@ class Evaluation:
         camera = Camera(self._source, self.policy.spec)
         videos: list[bytes] = []
         with contextlib.closing(camera.envs) as envs, camera.recording(videos.append) as shoot:
-            envs.reset(derive_seed(seed, "evaluation", 0))
+            envs.reset(derive_seed(seed, "evaluation"))
             shoot()
             for _ in self._steps(envs, self._inference_for(envs), min(MOST_FRAMES, self._config.max_steps)):
                 shoot()

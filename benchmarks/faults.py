@@ -1,6 +1,6 @@
 """Harms real runs, and prints one JSON line of results for each trial. Exits 1 if a run did not get over it.
 
-    python benchmarks/faults.py kills|sigkills|memory|pause [key=value ...]
+    python benchmarks/faults.py kills|sigkills|memory|soak|pause [key=value ...]
 
 The settings go to every run, as in `learner.device=cuda`.
 """
@@ -154,6 +154,52 @@ def memory(scratch: Path):
     yield {"full_after_seconds": round(rows[0]["seconds"]), **fifths, "met": flat and status == "finished"}
 
 
+def soak(scratch: Path, minutes: int = int(os.environ.get("MINUTES", 60))):
+    """Checkpoints every 10 s, evaluations, and SIGKILL to another role every three minutes.
+
+    Each process's own memory in MB and its open files, and the folders' sizes in MB, at the end of each quarter.
+    """
+    os.environ["RAY_TMPDIR"] = str(scratch)
+    run = Run(
+        scratch / "run", f"dqn-cartpole {ENDLESS} actors.count=2 checkpoint.every_seconds=10 eval.every_seconds=20"
+    )
+    run.wait_for_updates()
+    victims = itertools.cycle(["actor 0", "learner", "replay actor", "actor 1", "evaluator"])
+    began, usage, killed = time.monotonic(), collections.defaultdict(list), 0
+    for minute in range(1, minutes + 1):
+        time.sleep(max(0, began + 60 * minute - time.monotonic()))
+        roles = run.read("roles.json")
+        if minute % max(1, minutes // 4) == 0:
+            for name, amount in _usage(run, scratch, roles).items():
+                usage[name].append(amount)
+        if minute % 3 == 1:
+            os.kill(roles[next(victims)]["pid"], signal.SIGKILL)
+            killed += 1
+    summary = run.stop()
+    counts = {key: summary[key] for key in ("env_steps", "updates", "evaluations", "restarts")}
+    yield {
+        "minutes": minutes,
+        **counts,
+        **usage,
+        "met": (summary["status"], summary["restarts"]) == ("stopped", killed),
+    }
+
+
+def _usage(run: Run, scratch: Path, roles: dict) -> dict:
+    driver, usage = psutil.Process(run.process.pid), collections.Counter()
+    names = {role["pid"]: name for name, role in roles.items()} | {driver.pid: "driver"}
+    for process in [driver, *driver.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            name, memory = names.get(process.pid, process.name()), process.memory_info()
+            usage[f"{name}: MB"] += round((memory.rss - memory.shared) / 1e6)
+            usage[f"{name}: files"] += process.num_fds()
+    folders = {"checkpoints": run.folder / "checkpoints", "wandb": run.folder / "wandb", "whole run": run.folder}
+    for name, folder in (folders | {"Ray's logs": scratch / "ray" / "session_latest" / "logs"}).items():
+        kilobytes = subprocess.run(["du", "-sk", f"{folder}/"], capture_output=True, text=True).stdout.split()[0]
+        usage[f"{name}: MB on disk"] = round(int(kilobytes) / 1000, 1)
+    return usage
+
+
 def pause(scratch: Path):
     """Saves a full table of a million Atari steps while training goes on. Wants a GPU."""
     run = Run(scratch / "run", f"dqn-atari {ENDLESS} run.log_seconds=0.5 checkpoint.every_seconds=150")
@@ -180,7 +226,7 @@ def _rate(rows: list[dict]) -> int:
 
 
 def main() -> int:
-    trials = {function.__name__: function for function in (kills, sigkills, memory, pause)}
+    trials = {function.__name__: function for function in (kills, sigkills, memory, soak, pause)}
     if not sys.argv[1:] or sys.argv[1] not in trials:
         sys.exit(__doc__)
     random.seed(0)

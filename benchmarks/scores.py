@@ -23,8 +23,8 @@ import yaml
 ROOT = Path(__file__).parents[1]
 TASKS = {
     "doorkey": ["env.id=minigrid:MiniGrid-DoorKey-5x5-v0", "env.observation_keys=image"],
-    "inventory": ["env.factory=examples.inventory.inventory:Inventory"],
-    "inventory-box": ["env.factory=examples.inventory.inventory:Inventory", "env.kwargs.continuous=true"],
+    "inventory": ["env.factory=examples.warehouse.inventory:Inventory"],
+    "inventory-box": ["env.factory=examples.warehouse.inventory:Inventory", "env.kwargs.continuous=true"],
     "warehouse": [
         "env.factory=examples.warehouse.warehouse:Warehouse",
         "env.wrappers=[{gymnasium.wrappers:TimeLimit: {max_episode_steps: 100}}]",

@@ -5,13 +5,14 @@ That is how `env.vector_factory` is trained on. There are no actors and no repla
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from stampede.actors.device_collector import DeviceCollector
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
+from stampede.envs.calls import EnvCall, FailedCall, make_calls
 from stampede.learner.learner import LearnerPlan
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker, Progress
@@ -70,6 +71,17 @@ class ColocatedWorker(LearnerWorker):
         if learner.updates > before:
             self._measure()
         return self._clock.seconds()
+
+    def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
+        """As an actor's. A graph has frozen a `TensorEnv`'s Python values, so its step is captured again."""
+        collector = self.collector
+        if failed := make_calls(calls, lambda call: call.apply(collector.batch.env)):
+            return failed
+        if start_over:
+            collector.start_over()
+        elif collector.env:
+            collector.capture()
+        return None
 
     def snapshot(self) -> list[Arrays]:
         return list(self.store.snapshot())

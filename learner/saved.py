@@ -53,6 +53,23 @@ def load_state(algorithm: nn.Module, policy: Policy, state: Arrays) -> None:
         torch.cuda.set_rng_state(cuda_random)
 
 
+@torch.no_grad()
+def load_what_fits(algorithm: nn.Module, policy: Policy, state: Arrays) -> bool:
+    """From another run's state, each of the algorithm's parts that it has whole, but no optimizer.
+
+    Returns whether a target network was among them, and so the critics that it follows.
+    """
+    own, taken = _beside(algorithm, policy), set()
+    optimizers = {path.partition(".")[0] for path, module in algorithm.named_modules() if isinstance(module, Adam)}
+    for part in {name.partition(".")[0] for name in own} - optimizers:
+        mine, theirs = ({k: v for k, v in each.items() if k.partition(".")[0] == part} for each in (own, state))
+        if {name: tuple(t.shape) for name, t in mine.items()} == {name: t.shape for name, t in theirs.items()}:
+            taken.add(part)
+            for name in mine:
+                own[name].copy_(torch.tensor(state[name]))
+    return "target" in taken
+
+
 def _beside(algorithm: nn.Module, policy: Policy) -> Tensors:
     """The algorithm's tensors that are not the policy's, each under the first of its names.
 

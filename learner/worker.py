@@ -11,8 +11,9 @@ from stampede.actors.report import Effort, Report
 from stampede.actors.rpc import Died, Future, Handle, NotReady
 from stampede.actors.worker import Worker, WorkInterval
 from stampede.learner.learner import Learner, LearnerPlan
-from stampede.learner.saved import Counters, Saved
+from stampede.learner.saved import Counters, Saved, load_what_fits
 from stampede.policies.weights import Weights
+from stampede.tensors import Arrays
 
 _LARGEST_COPIED = 2**20  # bytes of weights; for each that is shared instead, Ray keeps some 400 bytes for good
 
@@ -40,6 +41,9 @@ class LearnerWorker(Worker):
         self._warm: tuple[float, int, int] | None = None
         self._rates = (0.0, 0.0)
         return self.learner.iterator.description
+
+    def warm_start(self, state: Arrays) -> bool:
+        return load_what_fits(self.learner.state["algorithm"], self.learner.policy, state)
 
     def work(self, server: Handle) -> Progress:
         learner = self.learner

@@ -1,6 +1,6 @@
 """Stampede from Python. Mistakes raise `BadInput` and failed runs `RunFailure`; only training on Ray imports Ray."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,22 +8,26 @@ from stampede.actors.evaluation import Score
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.errors import BadInput, RunFailure
 from stampede.player import Player, TeamPlayer
+from stampede.service.callbacks import Callback
+from stampede.service.comparison.compare import compare
 from stampede.service.config.load import Request
 from stampede.service.export import export
 from stampede.service.files.folder import Summary
 from stampede.service.record import record
-from stampede.service.resume import is_best, resumed_request
+from stampede.service.resume import resumed_request
 from stampede.service.trained import evaluate, open_policy
 from stampede.service.training import run_request
 
 __all__ = [
     "BadInput",
+    "Callback",
     "Player",
     "RunFailure",
     "Score",
     "Summary",
     "TeamPlayer",
     "TensorEnv",
+    "compare",
     "evaluate",
     "export",
     "load_policy",
@@ -33,14 +37,24 @@ __all__ = [
 ]
 
 
-def train(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Summary:
-    """What `stampede train` does. `source` is a preset or a YAML file; `overrides` maps dotted keys to values."""
-    return run_request(Request.read(source, overrides or {}))
+def train(
+    source: str | Path, overrides: Mapping[str, Any] | None = None, callbacks: Sequence[Callback] = ()
+) -> Summary:
+    """What `stampede train` does. `source` is a preset or a YAML file; `overrides` maps dotted keys to values.
+
+    A factory, a wrapper or an encoder may be given as the class or function itself.
+    """
+    return run_request(Request.read(source, overrides or {}), None, callbacks)
 
 
-def resume(run: str | Path, overrides: Mapping[str, Any] | None = None, checkpoint: str = "latest") -> Summary:
+def resume(
+    run: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    checkpoint: str = "latest",
+    callbacks: Sequence[Callback] = (),
+) -> Summary:
     """What `stampede resume` does, from the `latest` checkpoint or from that of the `best` policy."""
-    return run_request(resumed_request(run, overrides or {}), True, is_best(checkpoint))
+    return run_request(resumed_request(run, overrides or {}), checkpoint, callbacks)
 
 
 def load_policy(run: str | Path, which: str = "best") -> Player | TeamPlayer:

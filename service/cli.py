@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stampede.service.config.load import Request
 
 Run = Annotated[str, typer.Argument(help="A run's folder.")]
+Source = Annotated[str, typer.Argument(metavar="PRESET|FILE.yaml")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
 Which = Annotated[str, typer.Option(metavar="best|latest")]
 
@@ -29,11 +30,11 @@ app = typer.Typer(
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
-def train(source: Annotated[str, typer.Argument(metavar="PRESET|FILE.yaml")], overrides: Overrides = None) -> None:
+def train(source: Source, overrides: Overrides = None) -> None:
     """Train, on the Ray cluster in RAY_ADDRESS, on an embedded one, or with run.backend=local in this process."""
     from stampede.service.config.load import Request
 
-    _train(Request.read(source, overrides or []), resume=False)
+    _train(Request.read(source, overrides or []), resume=None)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -43,32 +44,69 @@ def resume(
     checkpoint: Annotated[str, typer.Option("--from", metavar="latest|best")] = "latest",
 ) -> None:
     """Go on with a run from its newest checkpoint, or from that of its best policy."""
-    from stampede.service.resume import is_best, resumed_request
+    from stampede.service.resume import resumed_request
 
-    _train(resumed_request(run, overrides or []), resume=True, from_best=is_best(checkpoint))
+    _train(resumed_request(run, overrides or []), resume=checkpoint)
 
 
-@app.command("eval")
+@app.command("eval", context_settings={"ignore_unknown_options": True})
 def evaluate(
     run: Run,
+    overrides: Overrides = None,
     episodes: Annotated[int, typer.Option(min=1)] = 100,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     policy: Which = "best",
     video: Annotated[str | None, typer.Option(metavar="FILE.mp4", help="Also film an episode.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Score a run's policy on fresh episodes."""
+    """Score a run's policy on fresh episodes. Settings under env and eval change the conditions."""
     from stampede.service import trained
+    from stampede.service.dashboard.readouts import describe_score
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not the result
-        score = trained.evaluate(run, episodes, seed, policy, video)
-    if as_json:
-        print(json.dumps(dataclasses.asdict(score)))
-    else:
-        cut = (
-            f", {score.cut_episodes} of them cut at eval.max_steps or eval.max_idle_steps" if score.cut_episodes else ""
-        )
-        print(f"Return {score.return_mean:,.1f} +- {score.return_std:,.1f} over {score.episodes} episodes{cut}.")
+        score = trained.evaluate(run, episodes, seed, policy, video, overrides)
+    print(json.dumps(dataclasses.asdict(score)) if as_json else "\n".join(describe_score(score)))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def sweep(
+    source: Source,
+    overrides: Overrides = None,
+    grid: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,...", help="Try each of these values.")] = None,
+    uniform: Annotated[list[str] | None, typer.Option(metavar="KEY=LOW,HIGH", help="Draw from this range.")] = None,
+    log_uniform: Annotated[list[str] | None, typer.Option(metavar="KEY=LOW,HIGH", help="Draw its logarithm.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Draws from the ranges.")] = 8,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each trial.")] = 1,
+    folder: Annotated[
+        str | None, typer.Option("--dir", help="The sweep's folder. If it has begun, it goes on.")
+    ] = None,
+    early_stopping: Annotated[bool, typer.Option(help="Stop trials that are behind the others.")] = True,
+    cpus: Annotated[float, typer.Option(min=0.01, help="For each run.")] = 1,
+    gpus: Annotated[float, typer.Option(min=0, max=1, help="For each run; 0.25 puts four on a GPU.")] = 0,
+) -> None:
+    """Train with many settings and seeds on Ray Tune, and rank them."""
+    from stampede.service.comparison.search import Search
+    from stampede.service.comparison.sweep import Sweep
+    from stampede.service.config.load import Request
+
+    search = Search(grid or (), uniform or (), log_uniform or (), samples, seeds)
+    swept = Sweep(Request.read(source, overrides or []), search, folder, early_stopping)
+    swept.run(cpus, gpus)
+    for line in swept.report():
+        print(line)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN ...", help="Folders of runs or of sweeps.")],
+    output: Annotated[str | None, typer.Option(metavar="FILE.png", help="Where to draw the curves.")] = None,
+    metric: Annotated[str | None, typer.Option(help="Any logged metric; by default the objective.")] = None,
+    axis: Annotated[str | None, typer.Option(metavar="env_steps|updates|seconds")] = None,
+) -> None:
+    """Draw runs' curves in one picture, and list the settings in which they differ."""
+    from stampede.service.comparison import compare as comparing
+
+    print(comparing.compare(runs, output, metric, axis))
 
 
 @app.command()
@@ -126,15 +164,11 @@ def workspace(
     print(save_workspace(project, entity, "updates" if offline_runs else "env_steps"))
 
 
-def _train(request: "Request", resume: bool, from_best: bool = False) -> None:
+def _train(request: "Request", resume: str | None) -> None:
+    from stampede.service.dashboard.readouts import describe_summary
     from stampede.service.training import run_request
 
-    summary = run_request(request, resume, from_best)
-    scored = "" if summary.best_eval_return is None else f" Best evaluation: {summary.best_eval_return:,.1f}."
-    print(
-        f"{summary.status.capitalize()} ({summary.reason}) after {summary.env_steps:,} steps, "
-        f"{summary.updates:,} updates and {summary.seconds:,.0f} s.{scored}\nFolder: {summary.run_dir}"
-    )
+    print("\n".join(describe_summary(run_request(request, resume))))
 
 
 def main() -> None:

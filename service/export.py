@@ -4,13 +4,14 @@ import copy
 import functools
 import inspect
 import io
+import json
 import keyword
 import logging
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,10 +24,10 @@ from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
 from stampede.policies.base import Policy
 from stampede.service.files.storage import write_output
+from stampede.service.signature import MEMORY, describe_array, describe_input, describe_output
 from stampede.service.trained import open_policy
 from stampede.tensors import Array, Arrays, Tensors, to_device, torch_type
 
-_MEMORY = "memory"
 Run = Callable[[Arrays], Sequence[Array]]
 
 
@@ -38,12 +39,15 @@ class Standalone(nn.Module):
         self.policy = copy.deepcopy(policy).eval().requires_grad_(False)  # tracing must not touch a live model
         spec = policy.spec
         self.parts = {_input_name(part): part for part in spec.parts}
+        self.columns = spec.columns if spec.columns and spec.columns.categories else None
+        choices = spec.columns.choices if spec.columns else []
+        self.choices = nn.Buffer(torch.tensor(choices)) if choices and not isinstance(choices[0], str) else None
         self.by_agent = spec.team is not None
         self.inputs = [
-            *self.parts,
+            *([OBSERVATION] if self.columns else self.parts),
             *[MASK] * spec.masked,
             *[AGENT] * self.by_agent,
-            *[_MEMORY] * bool(policy.memory_size),
+            *[MEMORY] * bool(policy.memory_size),
         ]
         self.outputs = ["action", *["next_memory"] * bool(policy.memory_size)]
         if len(set(map(_identifier, self.inputs + self.outputs))) < len(self.inputs + self.outputs):
@@ -56,6 +60,8 @@ class Standalone(nn.Module):
 
     def act(self, /, *observation: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         inputs = dict(zip(self.inputs, self._signature.bind(*observation, **named).args, strict=True))
+        if self.columns:
+            inputs |= cast(Tensors, self.columns.nest(inputs[OBSERVATION]))
         obs = {part.key: inputs[name].to(torch_type(part.dtype)) for name, part in self.parts.items()}
         if self.by_agent:
             obs[AGENT] = inputs[AGENT]
@@ -63,21 +69,43 @@ class Standalone(nn.Module):
             obs[MASK] = inputs[MASK] != 0
         # Never an episode's first step: there, the caller passes a memory of zeros.
         obs["step"] = torch.ones(inputs[self.inputs[0]].shape[0], dtype=torch.int32)
-        action, memory = self.policy.exploit(obs, inputs.get(_MEMORY) if self.policy.memory_size else None)
+        action, memory = self.policy.exploit(obs, inputs.get(MEMORY) if self.policy.memory_size else None)
         action = self.policy.command(action).to(torch_type(self.policy.spec.actions.dtype))
+        action = action if self.choices is None else self.choices[action]
         return action if memory is None else (action, memory)
 
     def example(self, count: int) -> Arrays:
         spec, rng = self.policy.spec, np.random.default_rng(count)
         obs = random_observations(spec, count, rng)
         inputs = {name: obs[part.key].astype(part.space.dtype) for name, part in self.parts.items()}
+        if columns := self.columns:
+            rows = np.zeros((*inputs["categories"].shape[:-1], len(columns.observations)), np.float32)
+            for name, places in cast(Arrays, columns.nest(np.arange(rows.shape[-1]))).items():
+                rows[..., places] = inputs[name]
+            inputs = {OBSERVATION: rows}
         if spec.masked:
             inputs[MASK] = obs[MASK].astype(_mask_type(spec))
         if self.by_agent:
             inputs[AGENT] = obs[AGENT]
         if self.policy.memory_size:
-            inputs[_MEMORY] = rng.uniform(-1, 1, (count, self.policy.memory_size)).astype(np.float32)
+            inputs[MEMORY] = rng.uniform(-1, 1, (count, self.policy.memory_size)).astype(np.float32)
         return inputs
+
+    def signature(self) -> dict[str, Any]:
+        """All that a caller needs to know, for the file's metadata."""
+        example, spec = self.example(2), self.policy.spec
+        by_position = list(example)[: len(_arguments(example)[0])]
+        inputs = [
+            describe_array(name, array)
+            | {"argument": 0 if name in by_position else _identifier(name)}
+            | describe_input(name, self.parts.get(name) if not self.columns else None, spec)
+            for name, array in example.items()
+        ]
+        outputs = zip(self.outputs, _call(self, example), strict=True)
+        return {
+            "inputs": inputs,
+            "outputs": [describe_array(name, array) | describe_output(name, spec) for name, array in outputs],
+        }
 
 
 def export(run: str | Path, output: str | Path, which: str = "best") -> str:
@@ -85,16 +113,19 @@ def export(run: str | Path, output: str | Path, which: str = "best") -> str:
     suffix = Path(output).suffix.lower()
     if suffix not in (".onnx", ".pt2"):
         raise BadInput(f"The output's name must end in .onnx or .pt2, unlike {output}.")
-    data, description = export_policy(open_policy(run, which)[1], suffix)
+    config, policy = open_policy(run, which)
+    trained_on = {"environment": config.env.name, "wrappers": config.env.wrappers, "algorithm": config.algorithm.name}
+    data, description = export_policy(policy, suffix, trained_on | {"env_steps": int(policy.clock.env_steps)})
     write_output(output, data)
     return description
 
 
-def export_policy(policy: Policy, suffix: str) -> tuple[bytes, str]:
+def export_policy(policy: Policy, suffix: str, origin: dict[str, Any] | None = None) -> tuple[bytes, str]:
     """The file's content, checked against the policy at other batch sizes than it was traced with."""
     model = Standalone(policy)
     example = model.example(3)
-    data, run = (_as_onnx if suffix == ".onnx" else _as_pt2)(model, example)
+    notes = json.dumps(model.signature() | {"origin": origin or {}}, indent=1, default=str)
+    data, run = (_as_onnx if suffix == ".onnx" else _as_pt2)(model, example, notes)
     for inputs in map(model.example, (1, 64)):
         for name, actual, expected in zip(model.outputs, run(inputs), _call(model, inputs), strict=True):
             # Rounding may tip a close choice between discrete actions.
@@ -104,14 +135,14 @@ def export_policy(policy: Policy, suffix: str) -> tuple[bytes, str]:
     return data, f"{shapes} -> {', '.join(model.outputs)}".replace("'batch'", "batch")
 
 
-def _as_pt2(model: Standalone, example: Arrays) -> tuple[bytes, Run]:
-    torch.export.save(_trace(model, example), file := io.BytesIO())
+def _as_pt2(model: Standalone, example: Arrays, notes: str) -> tuple[bytes, Run]:
+    torch.export.save(_trace(model, example), file := io.BytesIO(), extra_files={"stampede.json": notes})
     with warnings.catch_warnings(action="ignore"):
         loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
     return file.getvalue(), lambda inputs: _call(loaded, inputs)
 
 
-def _as_onnx(model: Standalone, example: Arrays) -> tuple[bytes, Run]:
+def _as_onnx(model: Standalone, example: Arrays, notes: str) -> tuple[bytes, Run]:
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that are absent
@@ -120,6 +151,7 @@ def _as_onnx(model: Standalone, example: Arrays) -> tuple[bytes, Run]:
             _trace(model, example), input_names=model.inputs, output_names=model.outputs, verbose=False
         )
     assert program is not None
+    program.model.metadata_props["stampede"] = notes
     data = program.model_proto.SerializeToString()
     session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
     return data, lambda inputs: session.run(None, inputs)
@@ -138,7 +170,7 @@ def _trace(model: Standalone, example: Arrays) -> torch.export.ExportedProgram:
 def _arguments(inputs: Arrays) -> tuple[tuple[Tensor, ...], Tensors]:
     named = {_identifier(name): tensor for name, tensor in to_device(inputs, "cpu").items()}
     first, *others = named
-    plain = first == OBSERVATION and set(others) <= {MASK, AGENT, _MEMORY}
+    plain = first == OBSERVATION and set(others) <= {MASK, AGENT, MEMORY}
     return (named.pop(OBSERVATION),) if plain else (), named
 
 

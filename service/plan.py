@@ -29,6 +29,7 @@ from stampede.service import placement
 from stampede.service.config.schema import Config
 from stampede.service.placement import Resources, Share
 from stampede.service.task import Task
+from stampede.service.warm_start import WarmStart
 
 _LARGEST_BLOCK = 512  # updates
 
@@ -43,6 +44,8 @@ class Plan:
     actor_share: Share
     learner_share: Share
     evaluator_share: Share
+    eval_source: Source | None = None  # if evaluation has other conditions
+    warm_start: WarmStart | None = None
 
     @property
     def spec(self) -> Spec:
@@ -75,7 +78,8 @@ class Plan:
         assert self.source
         config = self.config
         capture = config.actors.capture and config.actors.device == "cuda"
-        return functools.partial(_evaluation, config.eval, self.source, self.learner.make_policy, capture)
+        source = self.eval_source or self.source
+        return functools.partial(_evaluation, config.eval, source, self.learner.make_policy, capture)
 
 
 def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
@@ -107,7 +111,8 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         config.run.lockstep,
         experience.draws_statistics and not task.dataset and config.model.input_version > 1,
     )
-    return Plan(config, source, task.policy, task.dataset, learning, *shares)
+    eval_source = _threaded(task.eval_source, config.actors)[0]
+    return Plan(config, source, task.policy, task.dataset, learning, *shares, eval_source, task.warm_start)
 
 
 def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:

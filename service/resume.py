@@ -2,14 +2,14 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from stampede.errors import BadInput
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.config.schema import Config
-from stampede.service.files.folder import CONFIG, SUMMARY, RunFolder, Summary
+from stampede.service.files.folder import CONFIG, RunFolder, Summary
 from stampede.service.files.identity import refusal
 from stampede.service.files.stored import stored_request
+from stampede.service.objective import Objective
 
 
 def resumed_request(run: str | Path, overrides: Overrides) -> Request:
@@ -22,12 +22,6 @@ def resumed_request(run: str | Path, overrides: Overrides) -> Request:
         if entry.key == "algorithm.name" and entry.node.value != (name := stored.config().algorithm.name):
             raise refusal(entry.key, name, entry.node.value)  # or the old algorithm's keys would be blamed
     return dataclasses.replace(stored, overrides=changes + read_overrides({"run.dir": folder.name}))
-
-
-def is_best(checkpoint: str) -> bool:
-    if checkpoint not in ("best", "latest"):
-        raise BadInput(f"A run resumes from best or latest, not from {checkpoint!r}.")
-    return checkpoint == "best"
 
 
 def resumed_config(run: str | Path, overrides: Overrides) -> Config:
@@ -60,13 +54,15 @@ def as_stored(request: Request) -> Request:
 
 def already_finished(folder: RunFolder, config: Config) -> Summary | None:
     """The run's summary, if it ended at a limit that still stands."""
-    saved: Any = folder.read_json(SUMMARY) if folder.exists(SUMMARY) else {}
-    if saved.get("status") != "finished":
+    summary = folder.read_summary()
+    if summary is None or summary.status != "finished":
         return None
-    limit = saved["reason"].removeprefix("run.")
-    before, now = getattr(stored_request(folder).config().run, limit), getattr(config.run, limit)
-    reached = {"steps": "env_steps", "updates": "updates", "target_return": "best_eval_return"}.get(limit)
-    got = saved[reached] if reached else before
-    if now is None or got is None or now > got:
+    limit, stored = summary.reason.removeprefix("run."), stored_request(folder).config()
+    before, now, objective = getattr(stored.run, limit), getattr(config.run, limit), Objective(config.eval)
+    if limit.startswith("target_") and objective.criteria != Objective(stored.eval).criteria:
         return None
-    return Summary(**{field.name: saved.get(field.name) for field in dataclasses.fields(Summary)})
+    if limit == "target_objective":
+        return summary if summary.best and objective.reaches(summary.best.objective, now) else None
+    reached = {"steps": summary.env_steps, "updates": summary.updates, "target_return": summary.eval_return}
+    got = reached.get(limit, before)
+    return None if now is None or got is None or now > got else summary

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -13,11 +12,13 @@ from stampede.envs.batched.source import source_for
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec, with_keys
 from stampede.errors import BadInput, RunFailure
+from stampede.importing import carrying
 from stampede.learner.experience import kind_of
 from stampede.networks.fitting import fitted
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
+from stampede.service.warm_start import WarmStart
 from stampede.service.watchdog import Watchdog
 from stampede.tensors import Arrays, to_device
 
@@ -28,30 +29,37 @@ class Task:
     make_policy: Callable[[], Policy]
     policy: Policy  # as the run starts out
     dataset: Dataset | None
+    eval_source: Source | None = None  # if evaluation has other conditions
+    warm_start: WarmStart | None = None
 
 
 def inspect_task(
-    config: Config, report: Callable[[str, int, int], None] = lambda *_: None, earlier: Spec | None = None
+    config: Config,
+    report: Callable[[str, int, int], None] = lambda *_: None,
+    earlier: Spec | None = None,
+    warm_start: WarmStart | None = None,
 ) -> Task:
     """`report` hears what is being counted, how many are done, and of how many. `earlier` is a resumed run's."""
-    has_env = config.env.name is not None
+    source: Source | None
     if config.dataset.path is None:
-        source = source_for(config.env)
-        return Task(source, *_policy(config, source.probe(), earlier, source.first_observation), None)
-
-    _check_mode(config, has_env)
-    optional_source = source_for(config.env) if has_env else None
-    with open_dataset(config.dataset) as reader:
-        spec = optional_source.probe().with_critic("own") if optional_source else _spec_of_data(reader, config.env)
-        if spec.team:
-            raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
-        make_policy, policy = _policy(config, spec, earlier, optional_source and optional_source.first_observation)
-        dataset = Dataset(
-            reader, spec, config.env.clip_reward, lambda steps: report("reading steps", steps, reader.total_steps)
-        )
-    for piece in dataset.pieces:
-        policy.calibrate(to_device(piece, "cpu"))
-    return Task(optional_source, make_policy, policy, dataset)
+        source, dataset = source_for(config.env), None
+        make_policy, policy = _policy(config, source.probe(), earlier, source, warm_start)
+    else:
+        _check_mode(config, has_env := config.env.name is not None)
+        source = source_for(config.env) if has_env else None
+        with open_dataset(config.dataset) as reader:
+            spec = source.probe().with_critic("own") if source else _spec_of_data(reader, config.env)
+            if spec.team:
+                raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
+            make_policy, policy = _policy(config, spec, earlier, source, warm_start)
+            dataset = Dataset(
+                reader, spec, config.env.clip_reward, lambda steps: report("reading steps", steps, reader.total_steps)
+            )
+        for piece in dataset.pieces:
+            policy.calibrate(to_device(piece, "cpu"))
+    if warm_start:
+        warm_start.load_into(policy)
+    return Task(source, make_policy, policy, dataset, source and _eval_source(config, policy.spec), warm_start)
 
 
 def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[Arrays]:
@@ -79,12 +87,27 @@ def _as_before(spec: Spec, earlier: Spec | None) -> Spec:
     return earlier or spec
 
 
-def _policy(config: Config, spec: Spec, earlier: Spec | None, example: Any) -> tuple[Callable[[], Policy], Policy]:
+def _eval_source(config: Config, trained: Spec) -> Source | None:
+    if not config.eval.env_kwargs:
+        return None
+    try:
+        source = source_for(config.env.with_kwargs(config.eval.env_kwargs))
+    except BadInput as error:
+        raise BadInput(f"eval.env_kwargs: {error}") from None
+    if not (spec := source.probe()).fits(trained.with_critic("own")):
+        raise BadInput(f"eval.env_kwargs must leave the spaces as they are, {trained}, but makes them {spec}.")
+    return source
+
+
+def _policy(
+    config: Config, spec: Spec, earlier: Spec | None, source: Source | None, warm_start: WarmStart | None
+) -> tuple[Callable[[], Policy], Policy]:
     """A new run's `config.model` is fitted to the task here, and is then stored as it is."""
-    spec = _as_before(spec, earlier)
-    if earlier is None:
-        config.model = fitted(config.model, spec, example)
-    make_policy = functools.partial(config.algorithm.policy, spec, config.model)
+    spec = warm_start.spec_for(spec) if warm_start else _as_before(spec, earlier)
+    if not (earlier or warm_start):
+        config.model = fitted(config.model, spec, source and source.first_observation)
+    model = config.model
+    make_policy = carrying(model.encoder, "model.encoder", functools.partial(config.algorithm.policy, spec, model))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(config.seed, "policy"))
         return make_policy, make_policy()
@@ -101,8 +124,8 @@ def _check_mode(config: Config, has_env: bool) -> None:
         raise BadInput("The environment gives the spaces. To use those in dataset.*, set env.id=null.")
     if not (config.env.id or config.env.factory) and offline_updates is not None:
         raise BadInput("dataset.offline_updates goes online afterwards, which needs env.id or env.factory.")
-    if not has_env and run.target_return is not None:
-        raise BadInput("run.target_return needs an environment to evaluate in.")
+    if not has_env and (run.target_return, run.target_objective) != (None, None):
+        raise BadInput("run.target_return and run.target_objective need an environment to evaluate in.")
     if offline_updates is None and run.steps and not (run.updates or run.seconds):
         raise BadInput("An offline run takes no steps, so run.steps cannot end it. Set run.updates or run.seconds.")
     if offline_updates and run.updates and offline_updates >= run.updates:

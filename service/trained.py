@@ -12,34 +12,27 @@ from stampede.envs.source import Source
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
 from stampede.seeds import own_random_state
+from stampede.service.config.load import Overrides, read_overrides
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import write_output
-from stampede.service.files.stored import stored_request
+from stampede.service.files.stored import stored_policy, stored_request
+
+_OF_EVALUATION = ("env.", "eval.", "model.encoder")
+_BATCH = 50  # environments
 
 
 def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
     """The `best` or `latest` policy of a run. Before the first evaluation, the best is the latest."""
     folder = RunFolder.of_run(run)
-    if which not in ("best", "latest"):
-        raise BadInput(f"The policy must be best or latest, not {which!r}.")
-    saved = [name for name in (which, "latest") if folder.exists(PolicyFile.name(name))]
-    if not saved:
-        raise BadInput(f"{run} has not saved its {which} policy yet.")
-
-    config, file = stored_request(folder).config(), PolicyFile.read(folder, saved[0])
-    policy = config.algorithm.policy(file.spec, config.model).eval()
-    try:
-        file.weights.copy_into(policy)
-    except RuntimeError as error:
-        raise BadInput(f"The {saved[0]} policy does not fit the model in {folder.describe(CONFIG)}: {error}") from None
-    return config, policy
+    file, config = stored_policy(folder, which)[1], stored_request(folder).config()
+    return config, _policy_of(folder, config, file)
 
 
 def environment_of(config: Config, policy: Policy) -> Source:
     if config.env.name is None:
-        raise BadInput("This run learnt from data alone. To play it, set env.id in its config.yaml.")
+        raise BadInput("This run learnt from data alone. To play it, give env.id or env.factory.")
     source = source_for(config.env)
     if not (spec := source.probe()).fits(policy.spec.with_critic("own")):
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
@@ -47,18 +40,59 @@ def environment_of(config: Config, policy: Policy) -> Source:
 
 
 def evaluate(
-    run: str | Path, episodes: int = 100, seed: int = 0, which: str = "best", video: str | Path | None = None
+    run: str | Path,
+    episodes: int = 100,
+    seed: int = 0,
+    which: str = "best",
+    video: str | Path | None = None,
+    overrides: Overrides | None = None,
 ) -> Score:
-    """Plays episodes that neither training nor its evaluations have seen. `video` names an MP4 file for one."""
+    """Plays episodes that neither training nor its evaluations have seen. One seed gives every policy the same ones.
+
+    `overrides` change settings under `env` and `eval`. `video` names an MP4 file for one episode.
+    """
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise BadInput(f"A video is an MP4 file, so its name must end in .mp4, unlike {video}.")
-    config, policy = open_policy(run, which)
+    folder = RunFolder.of_run(run)
+    which, file = stored_policy(folder, which)
+    config, given = _conditions(folder, episodes, overrides or {})
+    policy = _policy_of(folder, config, file)
     source = environment_of(config, policy)
     named = config.actors.device if config.eval.device == "auto" else config.eval.device
     wanted = evaluates_on_gpu(source, policy, config.model) if named == "auto" else named == "cuda"
-    device = "cuda" if wanted and torch.cuda.is_available() else "cpu"
-    settings = dataclasses.replace(config.eval, episodes=episodes, device=device)
+    settings = dataclasses.replace(config.eval, device="cuda" if wanted and torch.cuda.is_available() else "cpu")
+    if settings.same_episodes and source.batched and "eval.envs" not in given:
+        settings.envs = _BATCH  # a batch's episodes may depend on its size
     with own_random_state(), contextlib.closing(Evaluation(settings, source, policy)) as play:
         if video is not None:
             write_output(video, to_the_end(play.film(seed)))
-        return play.score(seed)
+        score = play.score(seed)
+    return dataclasses.replace(
+        score, policy=which, env_steps=file.weights.env_steps, updates=file.weights.updates or None
+    )
+
+
+def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple[Config, set[str]]:
+    """The run's config with the environment that is to be played, and the keys that were overridden."""
+    stored, changes = stored_request(folder), read_overrides(overrides)
+    config = stored.config()
+    # What the run had for evaluation comes before the overrides, so that they win over it.
+    evaluated = {"env.kwargs": config.env.with_kwargs(config.eval.env_kwargs).kwargs, "eval.env_kwargs": {}}
+    base = stored.base + read_overrides(evaluated | {"eval.episodes": episodes})
+    changed, given = dataclasses.replace(stored, base=base, overrides=changes).config(), {key for key, *_ in changes}
+    for key in sorted(key for key in given if not key.startswith(_OF_EVALUATION)):
+        raise BadInput(f"{key} has no effect on an evaluation, which takes settings under env and eval.")
+    if "env.observation_keys" not in given:  # which naming another environment has dropped
+        changed.env.observation_keys = config.env.observation_keys
+    config.env, config.eval = changed.env.with_kwargs(changed.eval.env_kwargs), changed.eval
+    config.model.encoder, config.model.encoder_kwargs = changed.model.encoder, changed.model.encoder_kwargs
+    return config, given
+
+
+def _policy_of(folder: RunFolder, config: Config, file: PolicyFile) -> Policy:
+    policy = config.algorithm.policy(file.spec, config.model).eval()
+    try:
+        file.weights.copy_into(policy)
+    except RuntimeError as error:
+        raise BadInput(f"The stored policy does not fit the model in {folder.describe(CONFIG)}: {error}") from None
+    return policy

@@ -10,11 +10,13 @@ from stampede.errors import BadInput, RunFailure
 
 if TYPE_CHECKING:
     from stampede.service.api import (
+        Callback,
         Player,
         Score,
         Summary,
         TeamPlayer,
         TensorEnv,
+        compare,
         evaluate,
         export,
         load_policy,
@@ -25,12 +27,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BadInput",
+    "Callback",
     "Player",
     "RunFailure",
     "Score",
     "Summary",
     "TeamPlayer",
     "TensorEnv",
+    "compare",
     "evaluate",
     "export",
     "load_policy",

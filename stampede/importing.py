@@ -3,12 +3,50 @@
 import functools
 import importlib
 import inspect
+import re
+import secrets
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from stampede.errors import BadInput, nearest
+
+T = TypeVar("T")
+
+_TRANSIENT = re.compile(r"__main__:|@[0-9a-f]{8}\b")
+_given: dict[str, Callable[..., Any]] = {}  # by the names that `name_of` made up
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """For a config. If it cannot be imported, as a lambda or a notebook's class, the name holds in this process only.
+
+    Such a name is never reused, so that a run cannot be evaluated with a later namesake of its environment.
+    """
+    module, name = getattr(function, "__module__", ""), getattr(function, "__name__", type(function).__name__)
+    if module != "__main__" and getattr(sys.modules.get(module), name, None) is function:
+        return f"{module}:{name}"
+    known = (path for path, given in _given.items() if given is function)
+    path = next(known, f"{module}:{name}@{secrets.token_hex(4)}")
+    _given[path] = function
+    return path
+
+
+def is_transient(value: Any) -> bool:
+    """Whether a setting names code that no other process can import."""
+    return bool(_TRANSIENT.search(str(value)))
+
+
+def carrying(path: str | None, key: str, function: Callable[[], T]) -> Callable[[], T]:
+    """`function`, which can then import `path` in any process that it is sent to."""
+    if not (path and is_transient(path)):
+        return function
+    return functools.partial(_call_knowing, {path: import_callable(path, key)}, function)
+
+
+def _call_knowing(given: dict[str, Callable[..., Any]], function: Callable[[], T]) -> T:
+    _given.update(given)
+    return function()
 
 
 def import_module(name: str, key: str) -> Any:
@@ -30,6 +68,13 @@ def import_module(name: str, key: str) -> Any:
 def import_callable(path: str, key: str) -> Any:
     """The function or class that setting `key` names as `module:name`."""
     module_name, _, name = path.partition(":")
+    if path in _given:
+        return _given[path]
+    if is_transient(name):
+        raise BadInput(
+            f"{key} was given as the Python object {name.partition('@')[0]}, which only its own process knows. "
+            f"Give {key} again among the overrides: the object itself, or its `module:name` once it is in a file."
+        )
     if not name:
         raise BadInput(f"{key}: {path!r} must have the form module:name.")
     module = import_module(module_name, key)

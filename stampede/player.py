@@ -1,4 +1,4 @@
-"""A trained policy in a user's own loop, one observation at a time."""
+"""A trained policy in a user's own loop."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from stampede.envs.observed import Misfit, blank, check_observed, stack_frames, write_observation
+from stampede.envs.observed import Misfit, blank, check_observed, flatten_batch, stack_frames, write_observation
 from stampede.envs.spec import AGENT
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
-from stampede.tensors import Arrays, to_device
+from stampede.tensors import Array, Arrays, to_device
 
 
 class Player:
@@ -19,26 +19,61 @@ class Player:
     def __init__(self, policy: Policy, agent: int = 0) -> None:
         self.policy, self._agent = policy.eval(), agent
         self._spec = policy.spec.with_critic("own")
+        self._memory: torch.Tensor | None = None
         self.reset()
 
-    def reset(self) -> None:
-        self._obs: Arrays = {}
-        self._memory = self.policy.blank_memory(1)
+    def reset(self, rows: Any = None) -> None:
+        """Begins new episodes: in a batch, only in the `rows` that a mask or a list of indices names."""
+        if rows is None:
+            self._obs: Arrays = {}
+        elif self._obs:
+            self._obs["step"][rows] = -1
 
     def act(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
-        """The action for what the environment returned. `info` is needed if the action mask is in it."""
-        spec = self._spec
-        observed = blank(spec, 1) | {AGENT: np.array([self._agent])}
+        """The action for what the environment returned. `info` is needed if the action mask is in it.
+
+        A batch, as a vector environment gives it, gets a batch of actions. A policy that learnt from a table also
+        takes a row or a DataFrame by column names, and gives its actions as the table had them.
+        """
+        spec, columns = self._spec, self._spec.columns
+        if columns:
+            rows = columns.encode(observation)
+            observation = columns.nest(rows if spec.parts[0].shape else rows[..., 0])
+        count = self._batch_size(observation)
         try:
-            write_observation(spec, observed, 0, observation, info or {})
-            check_observed(spec, observed, final=np.zeros(1, bool))
+            if count is None:
+                write_observation(spec, observed := blank(spec, 1), 0, observation, info or {})
+            else:
+                observed = flatten_batch(spec, count, observation, info or {})
+            check_observed(spec, observed, final=np.zeros(count or 1, bool))
         except Misfit as misfit:
             raise BadInput(f"The policy cannot act: {misfit.problem}.") from None
-        step = self._obs["step"] + 1 if self._obs else np.zeros(1, np.int32)
-        self._obs = stack_frames(spec, observed, step, self._obs)
-        with torch.no_grad():
-            action, self._memory = self.policy.exploit(to_device(self._obs, "cpu"), self._memory)
-            return self.policy.command(action).numpy().astype(spec.actions.dtype)[0]
+        actions = self._decide(observed, count or 1)
+        if columns and columns.choices:
+            actions = np.array(columns.choices, object)[actions]
+        return actions if count else actions[0]
+
+    def _batch_size(self, observation: Any) -> int | None:
+        """None for a single observation, and for what is neither."""
+        part = self._spec.parts[0]
+        try:
+            shape = np.shape(part.pick(observation))
+        except (KeyError, IndexError, TypeError, ValueError):
+            return None
+        return shape[0] if shape and shape[0] and shape[1:] == part.shape else None
+
+    @torch.no_grad()
+    def _decide(self, observed: Arrays, count: int) -> Array:
+        spec, policy = self._spec, self.policy
+        if self._obs and len(self._obs["step"]) != count:
+            if policy.memory_size or spec.frames > 1:
+                raise BadInput(f"The policy remembers {len(self._obs['step'])} episodes, not {count}. Call reset().")
+            self.reset()
+        memory = self._memory if self._obs else policy.blank_memory(count)
+        step = self._obs["step"] + 1 if self._obs else np.zeros(count, np.int32)
+        self._obs = stack_frames(spec, observed | {AGENT: np.full(count, self._agent)}, step, self._obs)
+        action, self._memory = policy.exploit(to_device(self._obs, "cpu"), memory)
+        return policy.command(action).numpy().astype(spec.actions.dtype)
 
 
 class TeamPlayer:

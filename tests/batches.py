@@ -115,7 +115,7 @@ def rsl_rl(num_envs, device, final_obs=True):
 def torchrl(num_envs, device):
     from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
 
-    makers = [lambda index=index: GymWrapper(Single(index)) for index in range(num_envs)]
+    makers = [lambda index=index: GymWrapper(Single(index), device=device) for index in range(num_envs)]
     return TransformedEnv(SerialEnv(num_envs, makers, device=device), StepCounter())
 
 
@@ -123,13 +123,17 @@ class Tensors(stampede.TensorEnv):
     def __init__(self, num_envs, device, box=False):
         super().__init__(num_envs, device, OBSERVATIONS, BOX if box else spaces.Discrete(2))
         self.index = torch.arange(num_envs, device=device).float()
+        self.pay = 1.0
+
+    def set_pay(self, pay):
+        self.pay = pay
 
     def initial(self):
         return {"step": torch.zeros_like(self.index), "action": torch.zeros_like(self.index)}
 
     def transition(self, state, action):
         state = {"step": state["step"] + 1, "action": action.flatten().float()}
-        return state, 1 + state["action"], state["step"] > self.index % 4
+        return state, self.pay + state["action"], state["step"] > self.index % 4
 
     def observation(self, state):
         return torch.stack([self.index, 0 * self.index, state["step"], state["action"]], 1)

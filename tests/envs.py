@@ -59,6 +59,31 @@ class Constant(gym.Env):
         return np.ones(1, np.float32), 1.0, over and self.terminates, over and not self.terminates, {}
 
 
+class Dial(Constant):
+    """Pays `level` for action 1, which also costs 1. Its info tells the level that the episode began with."""
+
+    def __init__(self, level=1.0, length=4, noise=0.0):
+        super().__init__(length)
+        self.level, self.noise = level, noise
+
+    def set_level(self, level):
+        self.level = float(level)
+
+    def add_level(self, amounts, times=1):
+        self.level += times * sum(amounts)
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.cost, self.first_level, self.luck = 0, self.level, self.np_random.normal()
+        return super().reset()
+
+    def step(self, action):
+        observation, _, terminated, truncated, _ = super().step(action)
+        self.cost += int(action)
+        info = {"level": self.first_level, "cost": self.cost, "luck": self.luck, "idle": not self.cost, "note": "text"}
+        return observation, self.level * int(action) + self.noise * self.luck, terminated, truncated, info
+
+
 class Fading(Constant):
     """Pays less in each copy that is made, so that a run's first evaluation stays its best."""
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+import stampede
 from stampede.actors.replay_server import ReplayServer
 from stampede.actors.report import Report
 from stampede.actors.worker import Worker
@@ -17,6 +18,7 @@ from stampede.replay.messages import Idle
 from stampede.service.config.load import load_config, to_yaml
 from stampede.service.dashboard.display import Display
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.metrics_file import MetricsReader
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.launchers.local import LocalLauncher
 from stampede.service.placement import Resources
@@ -164,3 +166,16 @@ def saved_run(path, *args, **overrides):
     folder.write("config.yaml", to_yaml(run.plan.config).encode())
     PolicyFile(run.weights, run.plan.spec).write(folder, "latest")
     return run, folder
+
+
+def train_briefly(folder, preset="dqn-cartpole", env="Dial", callbacks=(), **overrides):
+    """A whole run on the local backend, with a row of metrics for each poll. `env` and overrides are `plan_for`'s."""
+    settings = SMALL | {"run.backend": "local", "run.dir": folder, "wandb.mode": "disabled", "run.log_seconds": 1e-6}
+    settings |= {"run.steps": 600, "run.target_return": None, "eval.episodes": 4}
+    settings |= {"env.factory": f"tests.envs:{env}"} if env else {}
+    settings |= {key.replace("__", "."): value for key, value in overrides.items()}
+    return stampede.train(preset, {key: value for key, value in settings.items() if value is not ...}, callbacks)
+
+
+def logged(folder, key):
+    return [row[key] for row in MetricsReader(RunFolder(folder)).rows_with(key)]

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from stampede.errors import BadInput, nearest
+from stampede.importing import is_transient, name_of
 from stampede.service.config.schema import Config, Key, defaults, keys
 from stampede.service.config.text import (
     DEEPEST_NESTING,
@@ -25,6 +26,7 @@ from stampede.service.config.text import (
     read_file,
     read_mapping,
     read_words,
+    texts_of,
     write,
 )
 
@@ -33,9 +35,11 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 PRESETS = Path(__file__).parent.parent / "presets"
 _NAMING = ("env.id", "env.factory", "env.vector_factory")
+_NAMING_CODE = ("env.factory", "env.vector_factory", "env.wrappers", "model.encoder")
 _OF_ENVIRONMENT = (
     *_NAMING,
     *("env.kwargs", "env.observation_keys", "env.critic_keys", "run.target_return"),
+    *("eval.env_kwargs", "eval.objective", "eval.minimize", "run.target_objective"),
     *("model.vectors", "model.images", "model.grids"),
 )
 # Setting a key drops what an earlier layer said of the one that would otherwise replace it.
@@ -93,12 +97,23 @@ def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
 
 
 def read_overrides(overrides: Overrides) -> list[Entry]:
-    return read_mapping(overrides) if isinstance(overrides, Mapping) else read_words(overrides)
+    return read_mapping(_with_names(overrides)) if isinstance(overrides, Mapping) else read_words(overrides)
 
 
 def to_yaml(config: Config) -> str:
     """Text that `load_config` reads back to an equal config."""
     return write(dataclasses.asdict(config))
+
+
+def _with_names(value: Any, key: str = "") -> Any:
+    """Where a setting names code, Python may give the class or the function itself."""
+    if key in _NAMING_CODE and callable(value):
+        return name_of(value)
+    if isinstance(value, Mapping) and key in _NAMING_CODE:
+        return {_with_names(name, key): arguments for name, arguments in value.items()}
+    if isinstance(value, Mapping) and key in ("", "env", "model"):
+        return {name: _with_names(inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    return [_with_names(item, key) for item in value] if key in _NAMING_CODE and isinstance(value, list) else value
 
 
 def _layers(source: str) -> tuple[str, list[Entry], list[Entry]]:
@@ -126,7 +141,8 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
     """Later layers win. One that names another environment drops what was said of the earlier one."""
     merged: list[Entry] = []
     for layer in layers:
-        if _environment(merged) and _environment(layer) not in (None, _environment(merged)):
+        before = _environment(merged)  # a Python object's name stands for whatever is given in its place
+        if before and not is_transient(before) and _environment(layer) not in (None, before):
             merged = [entry for entry in merged if not entry.key.startswith(_OF_ENVIRONMENT)]
         overruled = {_OVERRULES.get(entry.key) for entry in layer}
         merged = [entry for entry in merged if entry.key not in overruled]
@@ -135,8 +151,8 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
 
 
 def _environment(entries: list[Entry]) -> Any:
-    named = [entry for entry in entries if entry.key in _NAMING and not entry.is_null]
-    return named[-1].node.value if named else None
+    named = [entry.node.value for entry in entries if entry.key in _NAMING and not entry.is_null]
+    return named[-1] if named else None
 
 
 def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
@@ -187,13 +203,11 @@ def _convert(entry: Entry, key: Key) -> Any:
         if not isinstance(entry.node, yaml.ScalarNode):
             raise ValueError
         return _scalar(entry.node.value, key.type, key)
-    value = free_value(entry)
-    element = typing.get_args(key.type)[-1]
-    if element is not Any and not isinstance(value, list):
-        value = [value]  # a list of one, written without brackets
-    if not isinstance(value, container):
+    if (element := typing.get_args(key.type)[-1]) is not Any:
+        return [_scalar(text, element, key) for text in texts_of(entry)]
+    if not isinstance(value := free_value(entry), container):
         raise ValueError
-    return value if element is Any else [_scalar(str(item), element, key) for item in value]
+    return value
 
 
 def _scalar(text: str, kind: type, key: Key) -> Any:

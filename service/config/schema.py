@@ -31,12 +31,15 @@ class RunConfig:
     )
     dir: str | None = setting(None, "The run's folder, or an fsspec URI; `null` is `runs/<name>-<time>`.")
     resume: bool = setting(False, "If `dir` holds a run, go on with it; for jobs that are restarted as they are.")
+    init_from: str | None = setting(None, "A run whose best policy, normalisers and critics this one starts from.")
     steps: int | None = setting(1_000_000, "Environment steps: agent decisions, not emulator frames.", low=1)
     updates: int | None = setting(None, "Updates of the learner.", low=1)
     seconds: float | None = setting(None, "Time, from the end of start-up.", above=0)
     target_return: float | None = setting(None, "Mean return of an evaluation.")
+    target_objective: float | None = setting(None, "The same for `eval.objective`.")
     lockstep: bool = setting(False, "Roles take turns, so that one seed always gives the same weights.")
     log_seconds: float = setting(2.0, "Time between rows of metrics.", above=0)
+    tensorboard: bool = setting(False, "Also write the metrics as events to `tensorboard/` in the run's folder.")
     patience: float = setting(600.0, "Longest wait, in seconds, for a start, for progress or for the disk.", above=0)
 
 
@@ -77,6 +80,7 @@ class Config:
 
     name: str = setting("run", "Begins the default folder's name; by default the preset or file.")
     seed: int = setting(0, "Seeds the networks, the exploration and the environments.", low=0)
+    callbacks: list[Any] = setting([], "Each is `module:Class` of a `stampede.Callback`, written like `env.wrappers`.")
     run: RunConfig = field(default_factory=RunConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)

@@ -148,6 +148,15 @@ def free_value(entry: Entry) -> Any:
         raise _broken(entry.origin + entry.key, error) from None
 
 
+def texts_of(entry: Entry) -> list[str]:
+    """A list's items as they were written. A list of one needs no brackets. Raises ValueError if it nests."""
+    node = parse(entry.node.value, entry.key) if entry.node.tag == "word" else entry.node
+    items: list[Any] = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise ValueError
+    return [item.value for item in items]
+
+
 def _flatten(mapping: yaml.MappingNode, prefix: str, origin: Any) -> Iterator[Entry]:
     for name, value in mapping.value:
         key = f"{prefix}{name.value}"

@@ -79,6 +79,7 @@ def evaluation_row(evaluated: Evaluated) -> Row:
         "eval/return": score.return_mean,
         "eval/return_std": score.return_std,
         "eval/length": score.length_mean,
+        "eval/episodes": score.episodes,
         "eval/cut_episodes": score.cut_episodes,
         "eval/policy_steps": evaluated.weights.env_steps,
         "eval/policy_updates": evaluated.weights.updates,

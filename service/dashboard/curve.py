@@ -14,7 +14,13 @@ _LINES = {"train/return": "training", "eval/return": "evaluation", "dataset/retu
 EVALUATION_AXES = {"env_steps": "eval/policy_steps", "updates": "eval/policy_updates"}
 """An evaluation is drawn where its policy was published, not where the run was when it ended."""
 
+_OF_POLICY = ("eval/", "estimate/")
 _MOST_POINTS = 4000
+
+
+def place_of(row: Mapping[str, float], key: str, axis: str) -> float:
+    """Where on `axis` a row's `key` is drawn."""
+    return row.get(EVALUATION_AXES.get(axis, axis), row[axis]) if key.startswith(_OF_POLICY) else row[axis]
 
 
 class Curve:
@@ -26,7 +32,7 @@ class Curve:
         """A long run is thinned to points that are evenly spaced along its axis."""
         for key in _LINES.keys() & row.keys():
             points = self._points[key]
-            points.append((row.get(EVALUATION_AXES[self._axis], row[self._axis]), row[key]))
+            points.append((place_of(row, key, self._axis), row[key]))
             if len(points) >= _MOST_POINTS:
                 spacing = max(1, max(points)[0]) / (_MOST_POINTS // 2)
                 self._points[key] = list({point[0] // spacing: point for point in points}.values())

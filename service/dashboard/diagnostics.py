@@ -9,6 +9,7 @@ from stampede.envs.vector import Episode
 from stampede.learner.statistics import OUTLIER
 from stampede.learner.worker import Progress
 from stampede.service.dashboard.bottleneck import Waits, name_bottleneck
+from stampede.service.objective import Result
 from stampede.service.plan import Plan
 
 _SECONDS_TO_JUDGE = 20  # over which the bottleneck is named
@@ -19,12 +20,13 @@ _FALLS = 2  # evaluations in a row
 
 
 class Diagnostics:
-    def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, say: Callable[[str], None], best_return: float = -math.inf) -> None:
+        """`best_return` is that of the run's earlier starts."""
         self._plan, self._say = plan, say
         self._waits, self._believable_q = Waits(), _believable_q(plan)
         self._told: set[str] = set()
         self._episodes, self._largest_score = 0, 0.0
-        self._worst_return, self._falls = math.inf, 0
+        self._best_return, self._worst_return, self._falls = best_return, math.inf, 0
         self.bottleneck: str | None = None
         if (rate := plan.config.optimizer.lr) >= _LARGEST_RATE:
             say(f"Warning: training is likely to diverge with optimizer.lr={rate:g}. Most tasks need 1e-3 or less.")
@@ -67,7 +69,11 @@ class Diagnostics:
                 )
             self._episodes, self._largest_score = self._episodes + 1, max(self._largest_score, abs(episode.score))
 
-    def check_evaluation(self, score: Score, best_return: float) -> None:
+    def check_evaluation(self, score: Score, result: Result | None) -> None:
+        objective = self._plan.config.eval.objective
+        if result is None:
+            self.say_once("objective", f"Warning: an evaluation gave no {objective}, so its policy cannot be the best.")
+        best_return = self._best_return = max(self._best_return, score.return_mean)
         self._worst_return = min(self._worst_return, score.return_mean)
         loss, range_seen = best_return - score.return_mean, best_return - self._worst_return
         fell = loss > max(0.9 * range_seen, 0.5 * abs(best_return), 3 * score.return_std)

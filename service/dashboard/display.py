@@ -1,4 +1,4 @@
-"""What the terminal shows: a live bar, or a plain line now and then if the output is a log."""
+"""What the terminal or the notebook shows: a live bar, or a plain line now and then if the output is a log."""
 
 import contextlib
 import math
@@ -6,19 +6,19 @@ import sys
 import time
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from stampede.service.dashboard.notebook import NotebookBar
+from stampede.service.dashboard.readouts import figure
 
 _SECONDS_BETWEEN_LINES = 10
 _SHOWN = {
     "env_steps": "{:,.0f} steps",
     "updates": "{:,.0f} updates",
     "steps_per_second": "{:,.0f} steps/s",
-    "train/return": "return {:,.1f}",
-    "eval/return": "eval {:,.1f}",
-    "dataset/return": "data {:,.1f}",
 }
 _DEBUGGER_EVENTS = ("builtins.breakpoint", "pdb.Pdb")
 _OF_PLAY = ("env_steps", "steps_per_second")  # not shown while a run learns from data alone
@@ -26,7 +26,9 @@ _OF_PLAY = ("env_steps", "steps_per_second")  # not shown while a run learns fro
 
 class Display:
     def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._notebook = NotebookBar() if Console().is_jupyter else None
+        plain: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if self._notebook else {}
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **plain)
         columns = BarColumn(12), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("starting", total=None)
@@ -57,23 +59,32 @@ class Display:
 
     def status(self, text: str) -> None:
         self._bar.update(self._task, description=text)
-        if not self._live:
+        if not (self._live or self._notebook):
             self.say(text)
 
     def count(self, what: str, done: int, total: int) -> None:
         line = f"{what}: {done:,} of {total:,}"
-        self._bar.update(self._task, description=line, total=total, completed=done)
-        self._print_now_and_then(line)
+        self._update(line, done / max(1, total), line)
 
-    def show(self, row: Mapping[str, float], progress: float) -> None:
-        self._latest |= row
-        shown = self._latest.keys() - (() if row["env_steps"] or not row["updates"] else _OF_PLAY)
-        line = "  ".join(form.format(self._latest[key]) for key, form in _SHOWN.items() if key in shown)
-        self._bar.update(self._task, description=line, total=1, completed=progress)
-        self._print_now_and_then(f"{row['seconds']:6.0f} s  {line}")
+    def show(self, row: Mapping[str, float], progress: float, objective: str = "return") -> None:
+        latest = self._latest = self._latest | dict(row)
+        shown = latest.keys() - (() if row["env_steps"] or not row["updates"] else _OF_PLAY)
+        counts = [form.format(latest[key]) for key, form in _SHOWN.items() if key in shown]
+        scores = {
+            "train/return": "train",
+            "eval/return": "eval",
+            f"eval/{objective}": f"eval {objective.removeprefix('info/')}" if objective != "return" else "eval",
+            "estimate/policy_value": "estimated value",
+            "estimate/data_value": "logged value",
+        } | ({} if "estimate/data_value" in latest else {"dataset/return": "data"})
+        line = "  ".join(counts + [f"{name} {figure(latest[key])}" for key, name in scores.items() if key in latest])
+        self._update(line, progress, f"{row['seconds']:6.0f} s  {line}")
 
-    def _print_now_and_then(self, line: str) -> None:
-        if not self._live and time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES:
+    def _update(self, description: str, share: float, line: str) -> None:
+        self._bar.update(self._task, description=description, total=1, completed=share)
+        if self._notebook:
+            self._notebook.update(line, share)
+        elif not self._live and time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
             self.say(line)
 

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from stampede.importing import is_transient
 from stampede.learner.saved import Saved
 from stampede.learner.statistics import normalizers_of
 from stampede.networks.inputs import input_for, sides_of
+from stampede.service.config.schema import keys
 from stampede.service.plan import Plan
 
 _KINDS = {"vector": "a vector of {}", "image": "an image of {}", "grid": "a grid of {}"}
@@ -18,6 +20,13 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
     if (team := plan.spec.team) and team.critic != getattr(config.algorithm, "critic", team.critic):
         yield "The team has no state(), so the critic sees all agents' observations instead."
     yield from _inputs(plan)
+    for key in (key.name for key in keys(config) if key.name != "name" and is_transient(key.default)):
+        yield (
+            f"{key} holds a Python object that other processes cannot import. To resume or evaluate this run in "
+            f"another process, give {key} again among the overrides."
+        )
+    if plan.warm_start:
+        yield plan.warm_start.describe()
     if saved:
         yield f"Resuming at {saved.counters.env_steps:,} steps and {saved.counters.updates:,} updates."
     elif earlier_starts:

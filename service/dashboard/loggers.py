@@ -6,8 +6,7 @@ from typing import Protocol
 
 from stampede.service.dashboard.curve import Curve
 from stampede.service.files.async_writer import AsyncWriter
-from stampede.service.files.folder import METRICS, RunFolder
-from stampede.service.files.metrics_file import MetricsFile
+from stampede.service.files.folder import RunFolder
 
 
 class Logger(Protocol):
@@ -19,19 +18,26 @@ class Logger(Protocol):
         """Is called with each checkpoint, and at the end."""
 
 
-class FileLogger:
-    """metrics.jsonl, from a thread of its own, so that a checkpoint delays no row."""
+class RowFile(Protocol):
+    def append(self, row: Mapping[str, float]) -> None: ...
 
-    def __init__(self, file: MetricsFile, say: Callable[[str], None]) -> None:
-        self._file, self._writer = file, AsyncWriter(say)
+    def upload(self) -> None:
+        """If the run's folder is remote."""
+
+
+class FileLogger:
+    """Writes from a thread of its own, so that a checkpoint delays no row."""
+
+    def __init__(self, name: str, file: RowFile, say: Callable[[str], None]) -> None:
+        self._name, self._file, self._writer = name, file, AsyncWriter(say)
         self._rows: deque[Mapping[str, float]] = deque()
 
     def log(self, row: Mapping[str, float]) -> None:
         self._rows.append(row)
-        self._writer.write(METRICS, self._append_rows)
+        self._writer.write(self._name, self._append_rows)
 
     def flush(self) -> None:
-        self._writer.write(f"the copy of {METRICS}", self._upload)
+        self._writer.write(f"the copy of {self._name}", self._upload)
 
     def close(self, patience: float) -> None:
         self._writer.close()

@@ -1,7 +1,9 @@
 """The record of a run: reports go to the aggregator and the diagnostics, and rows of metrics to the loggers."""
 
+import itertools
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -17,8 +19,10 @@ from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.loggers import CurveLogger, FileLogger, Logger
 from stampede.service.dashboard.wandb_logger import WandbLogger, axis_of
 from stampede.service.files.async_writer import AsyncWriter
-from stampede.service.files.folder import SUMMARY, RunFolder, Summary
+from stampede.service.files.event_file import EventFile
+from stampede.service.files.folder import METRICS, SUMMARY, RunFolder, Summary
 from stampede.service.files.metrics_file import MetricsFile
+from stampede.service.objective import Result
 from stampede.service.plan import Plan
 
 _ROLES = ("actors", "learner", "replay", "evaluator")
@@ -34,24 +38,30 @@ class Monitor:
         display: Display,
         counters: Counters,
         began: float,
+        on_row: Callable[[Row, float], None] = lambda *_: None,
     ) -> None:
-        """The run goes on from `counters`, and its command was given at the monotonic time `began`."""
+        """The run goes on from `counters`, and its command was given at the monotonic time `began`.
+
+        `on_row` gets each row once it is logged, with the share of the budget that is spent.
+        """
         self._plan, self._folder, self._writer, self.display = plan, folder, writer, display
+        self._on_row, self._evaluations = on_row, 0
         self._latest: Row = {}
+        self._last_result: Result | None = None
         curve = Curve(plan.source.name if plan.source else plan.config.name, axis_of(plan.config))
-        metrics = MetricsFile(folder)
-        for row in metrics.sample():
-            curve.add(row)
-        for row in metrics.tail():
+        metrics, best_return = MetricsFile(folder), -math.inf
+        for row in itertools.chain(metrics.sample(), metrics.tail()):
             curve.add(row)
             self._latest |= row
-        self._file, self._wandb = (
-            FileLogger(metrics, display.say),
-            WandbLogger(plan.config, run_id, folder, display.say),
-        )
-        self._loggers: list[Logger] = [self._file, CurveLogger(curve, folder, writer), self._wandb]
+            best_return = max(best_return, row.get("eval/return", -math.inf))
+            self._evaluations = int(row.get("eval/number", self._evaluations + ("eval/return" in row)))
+        self._files = [FileLogger(METRICS, metrics, display.say)]
+        if plan.config.run.tensorboard:
+            self._files.append(FileLogger("TensorBoard's events", EventFile(folder, axis_of(plan.config)), display.say))
+        self._wandb = WandbLogger(plan.config, run_id, folder, display.say)
+        self._loggers: list[Logger] = [*self._files, CurveLogger(curve, folder, writer), self._wandb]
         self._aggregator = MetricsAggregator(counters, plan.spec.team.agents if plan.spec.team else ())
-        self._diagnostics = Diagnostics(plan, display.say)
+        self._diagnostics = Diagnostics(plan, display.say, best_return)
 
         self.counters = self._first = counters
         self._began, self._earlier = began, dict(self._latest)
@@ -93,10 +103,11 @@ class Monitor:
             self.add_actor(progress.acting)
             self._aggregator.add_levels(progress.replay)
 
-    def add_evaluation(self, evaluated: Evaluated, best_return: float) -> None:
+    def add_evaluation(self, evaluated: Evaluated, result: Result | None) -> None:
         """Logs it as a row of its own."""
-        self._diagnostics.check_evaluation(evaluated.score, best_return)
-        row = self._log(evaluation_row(evaluated))
+        self._evaluations, self._last_result = self._evaluations + 1, result
+        self._diagnostics.check_evaluation(evaluated.score, result)
+        row = self._log(evaluation_row(evaluated) | {"eval/number": self._evaluations})
         if video := evaluated.video:
             name = f"videos/{row[axis_of(self._plan.config)]:012}.mp4"
             self._writer.write("a video", lambda: self._folder.write(name, video))
@@ -116,7 +127,7 @@ class Monitor:
         for logger in self._loggers:
             logger.flush()
 
-    def write_summary(self, status: str, reason: str, best_return: float | None) -> Summary:
+    def write_summary(self, status: str, reason: str, best: Result | None) -> Summary:
         self._diagnostics.check_bottleneck(ending=True)
         summary = Summary(
             status,
@@ -128,10 +139,14 @@ class Monitor:
             self._training_began and self._training_began - self._began,
             *self._rates,
             self._latest.get("eval/return"),
-            best_return,
+            best.return_mean if best else None,
             self._plan.dataset.mean_return if self._plan.dataset else None,
             sum(self._restarts.values()),
             self._diagnostics.bottleneck,
+            self._plan.config.eval.objective,
+            self._evaluations,
+            self._last_result,
+            best,
         )
         self._write_json(SUMMARY, asdict(summary))
         return summary
@@ -139,7 +154,8 @@ class Monitor:
     def close(self, summary: Summary, patience: float) -> None:
         self.flush()
         self._wandb.finish(asdict(summary))
-        self._file.close(patience)
+        for file in self._files:
+            file.close(patience)
 
     @property
     def _seconds(self) -> float:
@@ -158,7 +174,9 @@ class Monitor:
         self._latest |= row
         for logger in self._loggers:
             logger.log(row)
-        self.display.show(row, self._plan.learner.budget.progress(steps, updates, self.seconds_trained))
+        progress = self._plan.learner.budget.progress(steps, updates, self.seconds_trained)
+        self.display.show(row, progress, self._plan.config.eval.objective)
+        self._on_row(row, progress)
         return row
 
     def _write_json(self, name: str, value: Any) -> None:

@@ -1,9 +1,11 @@
 """Keeping a run's checkpoints and policies up to date, in the background."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
 
+from stampede.actors.evaluation import EvalConfig
 from stampede.envs.spec import Spec
 from stampede.errors import RunFailure
 from stampede.learner.saved import Saved
@@ -13,6 +15,7 @@ from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged
+from stampede.service.objective import Objective, Result
 from stampede.tensors import Arrays
 
 _LEARNER, _BEST, _BEST_CHECKPOINT = "the learner's checkpoint", "the best policy", "the best policy's checkpoint"
@@ -28,23 +31,34 @@ class CheckpointManager:
     """
 
     def __init__(
-        self, folder: Storage, config: CheckpointConfig, spec: Spec, say: Callable[[str], None], from_best: bool = False
+        self,
+        folder: Storage,
+        config: CheckpointConfig,
+        spec: Spec,
+        say: Callable[[str], None],
+        objective: Objective | None = None,
+        start_from: str = "latest",
     ) -> None:
+        """Only reads. `start_from` is the `latest` checkpoint or the `best`."""
         self._folder, self._spec, self._keeps_replay = folder, spec, config.replay
-        self._checkpoints = Checkpoints(folder, config.keep, say)
-        self.saved = self._checkpoints.read_best() if from_best else self._checkpoints.read_learner()
-        self._written = self.saved
-        self._best: Saved | None = None
-        self.best_return: float | None = None
+        self._checkpoints, self._start_from = Checkpoints(folder, config.keep, say), start_from
+        self.saved = self._checkpoints.read_best() if start_from == "best" else self._checkpoints.read_learner()
+        self.written = self.saved
+        self.objective = objective or Objective(EvalConfig())
+        self.best: Result | None = None
+        self.former_best: Saved | None = None  # which was picked by other criteria, and has to be evaluated again
+        self._best_saved: Saved | None = None
         try:
-            if folder.exists(PolicyFile.name("best")):
-                self.best_return = PolicyFile.read(folder, "best").eval_return
+            self._read_best()
         except Damaged as damage:
             say(f"Warning: {damage}. The next evaluated policy replaces it.")
-        self._written_best_return = self.best_return
+        self._written_best: Result | None = self.best
         self.writer, self._replay_writer = AsyncWriter(say), AsyncWriter(say, retries=False)
         self._next_replay, self._closed = -math.inf, False
-        if (first := self.saved) and from_best:
+
+    def secure_start(self) -> None:
+        """Keeps the checkpoint that a resumed run starts from."""
+        if (first := self.saved) and self._start_from == "best":
             self.save_learner(first)  # or a kill would bring back the one that the user has left
         elif first and not self._checkpoints.has_best:  # new settings must not displace every sound checkpoint
             self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(first))
@@ -54,13 +68,13 @@ class CheckpointManager:
         return not self._replay_writer.busy and time.monotonic() > self._next_replay
 
     @property
-    def best_return_on_disk(self) -> float | None:
-        return self._written_best_return if _BEST in self.writer.failures else self.best_return
+    def best_on_disk(self) -> Result | None:
+        return self._written_best if _BEST in self.writer.failures else self.best
 
     @property
     def unwritten(self) -> bool:
         """Whether the newest checkpoint or the best policy is only in memory."""
-        return self._written is not self.saved or self._written_best_return != self.best_return
+        return self.written is not self.saved or self._written_best is not self.best
 
     def read_replay(self) -> Iterator[Arrays | None]:
         return self._checkpoints.read_replay() if self._keeps_replay else iter(())
@@ -68,7 +82,7 @@ class CheckpointManager:
     def save_learner(self, saved: Saved) -> None:
         def job() -> None:
             self._checkpoints.write_learner(saved)
-            self._written = saved
+            self.written = saved
 
         self.saved, latest = saved, PolicyFile(saved.weights, self._spec)
         self.writer.write(_LEARNER, job)
@@ -89,22 +103,25 @@ class CheckpointManager:
         if self._keeps_replay:
             self._replay_writer.write("the replay table", job)
 
-    def save_if_best(self, saved: Saved, eval_return: float) -> None:
+    def save_if_best(self, saved: Saved, result: Result) -> None:
         def job() -> None:
-            PolicyFile(saved.weights, self._spec, eval_return).write(self._folder, "best")
-            self._written_best_return = eval_return
+            file = PolicyFile(saved.weights, self._spec, result.return_mean, result, self.objective.criteria)
+            file.write(self._folder, "best")
+            self._written_best = result
 
-        if self.best_return is None or eval_return >= self.best_return:
-            self._best, self.best_return = saved, eval_return
+        if self.best is None or self.objective.reaches(result.objective, self.best.objective):
+            self._best_saved, self.best = saved, result
             self.writer.write(_BEST, job)
             self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(saved))
 
-    def copy_to(self, other: "CheckpointManager") -> None:
-        """What is in memory."""
+    def copied_to(self, folder: Storage) -> "CheckpointManager":
+        """One that is writing what this one has in memory to another folder."""
+        other = CheckpointManager(folder, CheckpointConfig(), self._spec, lambda _: None, self.objective)
         if self.saved:
             other.save_learner(self.saved)
-        if self._best and self.best_return is not None:
-            other.save_if_best(self._best, self.best_return)
+        if self._best_saved and self.best:
+            other.save_if_best(self._best_saved, self.best)
+        return other
 
     def finish(self, patience: float, hurry: bool = False) -> None:
         """Waits for the last checkpoint."""
@@ -119,3 +136,12 @@ class CheckpointManager:
         self._replay_writer.close()
         self.writer.close()
         self.writer.wait(patience)
+
+    def _read_best(self) -> None:
+        if not self._folder.exists(PolicyFile.name("best")):
+            return
+        file = PolicyFile.read(self._folder, "best")
+        if (file.criteria or Objective(EvalConfig()).criteria) == self.objective.criteria:
+            self.best = file.result
+        elif near := self._checkpoints.read_best() if self._checkpoints.has_best else self.saved:
+            self.former_best = dataclasses.replace(near, weights=file.weights)

@@ -93,7 +93,7 @@ class Checkpoints:
 
     def _read(self, name: str) -> Saved:
         arrays, notes = read_tensors(self._storage, name)
-        weights = Weights(notes["version"], _inside("policy/", arrays))
+        weights = Weights(notes["version"], _inside("policy/", arrays), notes["counters"]["updates"])
         return Saved(Counters(**notes["counters"]), weights, _inside("state/", arrays))
 
     def _numbers(self, kind: str) -> list[int]:

@@ -1,6 +1,7 @@
 """A run's folder: who may use it, and its text files."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import re
@@ -14,6 +15,7 @@ import filelock
 
 from stampede.errors import BadInput
 from stampede.service.files.storage import Storage
+from stampede.service.objective import Result
 
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 
@@ -23,7 +25,7 @@ class Summary:
     """How a run ended, as written to summary.json."""
 
     status: str  # finished, stopped or failed
-    reason: str  # the limit that was reached, the signal, or the error
+    reason: str  # the limit that was reached, the signal or a callback's reason, or the error
     run_dir: str
     env_steps: int
     updates: int
@@ -32,10 +34,19 @@ class Summary:
     steps_per_second: float  # from the first update on, as is the next
     updates_per_second: float
     eval_return: float | None  # of the last evaluation
-    best_eval_return: float | None
+    best_eval_return: float | None  # of the evaluation that picked the best policy
     dataset_return: float | None
     restarts: int
     bottleneck: str | None
+    objective: str = "return"
+    evaluations: int = 0
+    latest: Result | None = None  # the last evaluation
+    best: Result | None = None  # picked from all evaluations, so it is likely to flatter its policy
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C or another signal stopped it."""
+        return self.status == "stopped" and self.reason.startswith("SIG")
 
 
 class RunFolder(Storage):
@@ -91,6 +102,15 @@ class RunFolder(Storage):
             self.local.mkdir(parents=True, exist_ok=True)
             (self.local / name).write_bytes(self.read(name))
         return self.local / name
+
+    def read_summary(self) -> Summary | None:
+        """None while the run is running, or after it was killed."""
+        if not self.exists(SUMMARY):
+            return None
+        saved = self.read_json(SUMMARY)
+        values = {field.name: saved[field.name] for field in dataclasses.fields(Summary) if field.name in saved}
+        values |= {key: Result(**saved[key]) for key in ("latest", "best") if saved.get(key)}
+        return Summary(**values)
 
     def read_json(self, name: str) -> Any:
         try:

@@ -10,6 +10,7 @@ from typing import Any
 from stampede.envs.spec import Spec
 from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.errors import BadInput
+from stampede.importing import is_transient
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.tensor_file import FORMAT, check_format
@@ -17,7 +18,7 @@ from stampede.service.task import Task
 
 _FILE = "run.json"
 # The saved networks, steps and priorities mean something else under other values of these.
-_FIXED = ("seed", "env.", "model.", "algorithm.", "dataset.", "replay.alpha")
+_FIXED = ("seed", "env.", "model.", "algorithm.", "dataset.", "replay.alpha", "run.init_from")
 _FREE = ("dataset.path",)  # the data may move; its checksum is compared instead
 
 
@@ -54,7 +55,7 @@ class Identity:
         """Settings that are newer than the run are as in its `stored` config."""
         fixed = _fixed(stored) | self.fixed
         for key, value in _fixed(config).items():
-            if fixed.get(key, value) != value:
+            if fixed.get(key, value) != value and not is_transient(fixed[key]):
                 raise refusal(key, fixed[key], value)
 
     def check_data(self, task: Task) -> None:

@@ -10,19 +10,18 @@ from pathlib import Path
 from stampede.service.files.folder import METRICS
 from stampede.service.files.storage import Storage
 
-_SEGMENT_BYTES = 4_000_000
+SEGMENT_BYTES = 4_000_000
 _SEGMENTS = "metrics"
 _TAIL_BYTES = 4_000_000
 _SAMPLES, _SAMPLE_BYTES = 128, 32_000
 
 
-class MetricsFile:
-    """On a disk, metrics.jsonl has every row. An object store cannot append, so there the rows are staged on this
-    disk, and a file that is full goes on in metrics/000001.jsonl and so on. Only the last is ever uploaded again.
+class MetricsReader:
+    """On a disk, metrics.jsonl has every row. In an object store a file that is full goes on in
+    metrics/000001.jsonl and so on.
     """
 
     def __init__(self, folder: Storage) -> None:
-        """Makes it ready for more rows."""
         self._folder = folder
         self._sizes: dict[str, int] = {}
         self._segment = 0
@@ -31,9 +30,15 @@ class MetricsFile:
             for name, size in folder.sizes(_SEGMENTS).items():
                 if number := re.fullmatch(rf"{_SEGMENTS}/(\d{{6}})\.jsonl", name):
                     self._sizes[name], self._segment = size, int(number[1])
-        if folder.remote:
-            self._stage()
-        self._mend_last_line()
+
+    def rows_with(self, key: str) -> Iterator[dict[str, float]]:
+        """All that have it, however long the run."""
+        quoted = json.dumps(key).encode()
+        for name, size in self._sizes.items():
+            rest = b""
+            for start in range(0, size, SEGMENT_BYTES):
+                *lines, rest = (rest + self._folder.read(name, start, min(size, start + SEGMENT_BYTES))).split(b"\n")
+                yield from _parsed(b"\n".join(line for line in lines if quoted in line))
 
     def sample(self) -> Iterator[dict[str, float]]:
         """Rows from evenly spaced places before `tail`: enough to draw a curve."""
@@ -49,20 +54,33 @@ class MetricsFile:
         size = sum(self._sizes.values())
         return self._rows(max(0, size - _TAIL_BYTES), size)
 
+    def _rows(self, start: int, end: int) -> Iterator[dict[str, float]]:
+        """Those that lie wholly between two places in the segments, laid end to end."""
+        for name, size in self._sizes.items():
+            if max(0, start) < min(size, end):
+                yield from _parsed(self._folder.read(name, max(0, start), min(size, end)))
+            start, end = start - size, end - size
+
+
+class MetricsFile(MetricsReader):
+    """An object store cannot append, so there the rows are staged on this disk. Only the last file is sent again."""
+
+    def __init__(self, folder: Storage) -> None:
+        """Makes it ready for more rows."""
+        super().__init__(folder)
+        if folder.remote:
+            self._stage()
+        self._mend_last_line()
+
     def append(self, row: Mapping[str, float]) -> None:
-        """A whole line, or nothing and an error."""
-        line = json.dumps({key: value for key, value in row.items() if math.isfinite(value)}).encode() + b"\n"
-        with self._path.open("ab", buffering=0) as file:
-            end = file.tell()
-            if file.write(line) < len(line):
-                file.truncate(end)
-                raise OSError("there is no room for a row")
+        finite = {key: value for key, value in row.items() if math.isfinite(value)}
+        append_whole(self._path, json.dumps(finite).encode() + b"\n")
 
     def upload(self) -> None:
         if self._folder.remote and self._path.exists():
             rows = self._path.read_bytes()
             self._folder.write(self._name, rows)
-            if len(rows) >= _SEGMENT_BYTES:
+            if len(rows) >= SEGMENT_BYTES:
                 self._path.unlink()
                 self._segment += 1
 
@@ -81,7 +99,7 @@ class MetricsFile:
         if not self._sizes:  # whatever is here is of a run that was deleted
             for path in [self._path, *staged.iterdir()]:
                 path.unlink(missing_ok=True)
-        elif self._sizes[self._name] >= _SEGMENT_BYTES:
+        elif self._sizes[self._name] >= SEGMENT_BYTES:
             self._segment += 1
         else:
             uploaded = self._folder.read(self._name)
@@ -98,12 +116,14 @@ class MetricsFile:
             else:
                 file.truncate(file.tell() - len(last))
 
-    def _rows(self, start: int, end: int) -> Iterator[dict[str, float]]:
-        """Those that lie wholly between two places in the segments, laid end to end."""
-        for name, size in self._sizes.items():
-            if max(0, start) < min(size, end):
-                yield from _parsed(self._folder.read(name, max(0, start), min(size, end)))
-            start, end = start - size, end - size
+
+def append_whole(path: Path, data: bytes) -> None:
+    """All of it, or nothing and an error."""
+    with path.open("ab", buffering=0) as file:
+        end = file.tell()
+        if file.write(data) < len(data):
+            file.truncate(end)
+            raise OSError("there is no room for a row")
 
 
 def _parsed(lines: bytes) -> Iterator[dict[str, float]]:

@@ -28,8 +28,9 @@ _PLAIN = {"RAY_COLOR_PREFIX": "0"}  # Ray colours the lines that it passes on, e
 
 
 def check_usable() -> None:
+    """A cluster of our own cannot be started, nor another joined, by a process that is connected to one."""
     if ray.is_initialized():
-        raise BadInput("This process is already connected to Ray. Call ray.shutdown(), and set RAY_ADDRESS to rejoin.")
+        raise BadInput("This process is already connected to Ray.")
 
 
 def address() -> str | None:
@@ -53,7 +54,8 @@ def embedded(resources: Resources) -> Iterator[None]:
     }
     if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
         environment["RAY_TMPDIR"] = "/tmp"
-    with _variables(environment), ray_internals.patched():
+    check_usable()
+    with variables(environment), ray_internals.patched():
         others, leaders = set(psutil.Process().children(recursive=True)), set()
         ray_internals.forget_token()
         try:
@@ -78,12 +80,28 @@ def joined(where: str) -> Iterator[Resources]:
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise BadInput(f"Cannot join the Ray cluster at RAY_ADDRESS={where}: {error}") from None
     try:
-        free = ray.available_resources()
-        memory = max(_by_node("memory").values())
-        with _variables(_PLAIN):
-            yield Resources(free.get("CPU", 0), int(free.get("GPU", 0)), memory)
+        with variables(_PLAIN):
+            yield free()
     finally:
         ray.shutdown()
+
+
+def free() -> Resources:
+    available = ray.available_resources()
+    return Resources(available.get("CPU", 0), int(available.get("GPU", 0)), max(_by_node("memory").values()))
+
+
+def reserved_for_caller() -> Resources | None:
+    """If this process is itself a Ray task or actor, such as a trial of Ray Tune: what it was given on its node."""
+    context = ray.get_runtime_context()
+    if context.worker.mode != ray.WORKER_MODE:
+        return None
+    cpus = max(1, context.get_assigned_resources().get("CPU", 0))
+    return Resources(cpus, min(1, len(ray.get_gpu_ids())), _by_node("memory")[context.get_node_id()])
+
+
+def own_node() -> NodeAffinitySchedulingStrategy:
+    return _on(ray.get_runtime_context().get_node_id())
 
 
 def node_with_room(memory: int) -> NodeAffinitySchedulingStrategy:
@@ -132,7 +150,7 @@ def _on(node: str) -> NodeAffinitySchedulingStrategy:
 
 
 @contextlib.contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
+def variables(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -21,36 +22,67 @@ from stampede.service.launchers.ray_internals import STOP_SIGNALS
 from stampede.service.placement import Share, beside_gpu
 
 _POLL_SECONDS = 0.1
+_SECONDS_TO_FREE = 5
 _SLIVER = 0.001  # of a CPU
 _LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can report, or be stopped
 
 
 class RayBackend:
-    """The cluster in RAY_ADDRESS, which is joined at once and left with `stack`; or else an embedded one."""
+    """The cluster that this process is connected to; or the one in RAY_ADDRESS, which is joined at once and left with
+    `stack`; or else an embedded one.
+    """
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
-        cluster.check_usable()
-        self._address = cluster.address()
-        self.resources = stack.enter_context(cluster.joined(self._address)) if self._address else cluster.machine()
+        self._connected, self._address = ray.is_initialized(), cluster.address()
+        self._reserved = cluster.reserved_for_caller() if self._connected else None
+        if self._connected:
+            self.resources = self._reserved or cluster.free()
+        else:
+            self.resources = stack.enter_context(cluster.joined(self._address)) if self._address else cluster.machine()
 
     @contextlib.contextmanager
     def start(self) -> Iterator["RayLauncher"]:
-        with contextlib.nullcontext() if self._address else cluster.embedded(self.resources):
-            yield RayLauncher()
+        with contextlib.nullcontext() if self._connected or self._address else cluster.embedded(self.resources):
+            launcher = RayLauncher(beside_caller=self._reserved is not None)
+            try:
+                yield launcher
+            finally:
+                if self._connected:  # or else leaving the cluster ends the roles
+                    self._make_room(launcher)
+
+    def _make_room(self, launcher: "RayLauncher") -> None:
+        """The next run is planned for what is free, which Ray reports a moment late."""
+        launcher.kill_all()
+        deadline = time.monotonic() + _SECONDS_TO_FREE
+        while not self._reserved and time.monotonic() < deadline:
+            free = cluster.free()
+            if free.cpus >= self.resources.cpus and free.gpus >= self.resources.gpus:
+                break
+            time.sleep(_POLL_SECONDS)
 
 
 class RayLauncher:
-    def __init__(self) -> None:
-        self._cpus_per_gpu = cluster.cpus_per_gpu()
+    """`beside_caller` is for a caller that has reserved the run's CPUs and GPU itself. Its roles reserve none."""
+
+    def __init__(self, beside_caller: bool = False) -> None:
+        self._cpus_per_gpu, self._beside_caller = cluster.cpus_per_gpu(), beside_caller
+        self._launched: weakref.WeakSet[RayProcess] = weakref.WeakSet()
 
     def launch_server(self, memory: int) -> "RayProcess":
-        return _launch("Replay", _ServerHost, Share(), cluster.node_with_room(memory))
+        return self._launch("Replay", _ServerHost, Share(), cluster.node_with_room(memory))
 
     def launch_worker(self, role: type[Worker], share: Share) -> "RayProcess":
         """Ray could put a role that reserves no CPU on a head without any. It gets a sliver that the others leave."""
+        if self._beside_caller:
+            gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+            return self._launch(role.__name__, _WorkerHost, Share(), cluster.own_node(), role, gpus)
         share = beside_gpu(share, self._cpus_per_gpu)
         cpus = max(round(share.cpus - _SLIVER, 4), _SLIVER)
-        return _launch(role.__name__, _WorkerHost, Share(cpus, share.gpus), None, role)
+        return self._launch(role.__name__, _WorkerHost, Share(cpus, share.gpus), None, role)
+
+    def kill_all(self) -> None:
+        for process in self._launched:
+            process.kill()
 
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:
         references = [cast(RayFuture, future).reference for future in futures]
@@ -62,6 +94,13 @@ class RayLauncher:
 
     def object_store_bytes(self) -> float:
         return cluster.object_store_bytes()
+
+    def _launch(self, name: str, host: type, share: Share, place: Any, *args: Any) -> "RayProcess":
+        """Ray shows `name` in its dashboard, and before the lines that the process prints."""
+        remote: Any = ray.remote(type(name, (host,), {}))
+        actor = remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place).remote(*args)
+        self._launched.add(process := RayProcess(actor))
+        return process
 
 
 @dataclass(frozen=True)
@@ -88,7 +127,13 @@ class RayProcess:
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> RayFuture:
         if not ray.is_initialized():  # or the call would start Ray again
             raise Died("died", "The run has ended.")
-        return RayFuture(self.actor.call.remote(method.__name__, *args, **kwargs))
+        try:
+            return RayFuture(self.actor.call.remote(method.__name__, *args, **kwargs))
+        except TypeError as error:  # which is what Ray raises for an argument that cannot be pickled
+            raise BadInput(
+                f"Your code cannot be sent to Ray's workers: {error.__cause__ or error}. Define it in a file that they "
+                "can import, or set run.backend=local."
+            ) from None
 
     def share(self, value: Any) -> RayFuture:
         return RayFuture(ray.put(value))
@@ -106,7 +151,9 @@ class _Host:
 
 
 class _WorkerHost(_Host):
-    def __init__(self, role: type[Worker]) -> None:
+    def __init__(self, role: type[Worker], visible_gpus: str | None = None) -> None:
+        if visible_gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
         self._role = role()
         # An embedded cluster blocks them. A handler ignores them too, and a simulator's processes do not inherit it.
         for number in STOP_SIGNALS & signal.pthread_sigmask(signal.SIG_BLOCK, ()):
@@ -138,9 +185,3 @@ class _ServerHost(_Host):
     def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
-
-
-def _launch(name: str, host: type, share: Share, place: Any, *args: Any) -> RayProcess:
-    """Ray shows `name` in its dashboard, and before the lines that the process prints."""
-    remote: Any = ray.remote(type(name, (host,), {}))
-    return RayProcess(remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place).remote(*args))

@@ -28,6 +28,11 @@ class EvaluationSchedule:
         if every := self._config.every_steps:
             self._due_steps = (max(env_steps, self._due_steps) // every + 1) * every
 
+    def begin_with(self, saved: Saved | None) -> None:
+        """The first evaluation is of `saved`, or else of the learner's weights before any update."""
+        self._due_at = self._due_steps = 0
+        self._begin(saved)
+
     def begin_if_due(self, env_steps: int) -> None:
         learner, evaluator = self._group.learner, self._group.evaluator
         by_steps = self._config.every_steps and self._plays

@@ -12,11 +12,13 @@ from stampede.actors.evaluator import Evaluator
 from stampede.actors.replay_server import ReplayServer
 from stampede.actors.rpc import Future, Handle, Lost, NotReady
 from stampede.actors.worker import Worker
+from stampede.envs.calls import EnvCall
 from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.learner.worker import LearnerWorker
 from stampede.replay.chunks import DATASET, Chunk
 from stampede.seeds import derive_seed
+from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.launchers.base import Launcher
@@ -32,12 +34,19 @@ _SHORT_LIFE = 60  # seconds of work
 
 class WorkerGroup:
     def __init__(
-        self, plan: Plan, launcher: Launcher, checkpoints: CheckpointManager, display: Display, start: int = 0
+        self,
+        plan: Plan,
+        launcher: Launcher,
+        checkpoints: CheckpointManager,
+        display: Display,
+        start: int = 0,
+        env_calls: EnvCalls | None = None,
     ) -> None:
         """`start` counts the times that the run has been resumed."""
         self._plan, self._config, self._start = plan, plan.config, start
         self.launcher, self._checkpoints, self._display = launcher, checkpoints, display
         self.now, self._polled_at = 0.0, time.monotonic()
+        self.env_calls, self._calls_sent = env_calls or EnvCalls(), Counter[str]()
         self.leaving = False  # then no role is replaced
         self.restarts: Counter[str] = Counter()  # of `actors`, `learner`, `replay` and `evaluator`
         self._short_lives: Counter[str] = Counter()
@@ -73,6 +82,13 @@ class WorkerGroup:
             except RunFailure:
                 role.end()  # nothing more is asked of it, not even a checkpoint
                 raise
+
+    def send_env_calls(self) -> None:
+        """Those that are new, to every role that plays. Raises if one has failed."""
+        self.env_calls.check()
+        for role in [self.learner] if self._plan.colocated else self.actors:
+            if role.ready and (calls := self._take_unsent_calls(role)):
+                role.expect(role.process.call(Actor.call_envs, calls), self.env_calls.hear)
 
     def save_table(self) -> None:
         """For a checkpoint, from whichever role holds it."""
@@ -118,16 +134,33 @@ class WorkerGroup:
             self._display.say("The replay table is back from its checkpoint.")
         make_collector = self._plan.make_device_collector(self._start, role.incarnation)
         yield role.process.call(ColocatedWorker.start_acting, make_collector)
+        yield from self._catch_up(role)
 
     def _prepare_learner(self, role: WorkerHandle) -> Preparation:
         saved = self._checkpoints.saved
         source = yield role.process.call(LearnerWorker.start, self._plan.learner, saved)
         origin = f" It goes on from the checkpoint at update {saved.counters.updates:,}." if saved else ""
+        if (warm := self._plan.warm_start) and not saved:
+            taken = yield role.process.call(LearnerWorker.warm_start, warm.state)
+            origin = warm.describe_critics(taken)
         self._display.say(f"The learner ({self._config.learner.device}) draws from {source}.{origin}")
 
     def _prepare_actor(self, index: int, role: WorkerHandle) -> Preparation:
         make_collector = self._plan.make_collector(index, self._start, role.incarnation)
         yield role.process.call(Actor.start, make_collector, role.incarnation)
+        yield from self._catch_up(role)
+
+    def _catch_up(self, role: WorkerHandle) -> Preparation:
+        """New environments get every call that was made of the ones before them."""
+        self._calls_sent[role.name] = 0
+        while calls := self._take_unsent_calls(role):
+            self.env_calls.hear((yield role.process.call(Actor.call_envs, calls, start_over=True)))
+            self.env_calls.check()
+
+    def _take_unsent_calls(self, role: WorkerHandle) -> list[EnvCall]:
+        calls = self.env_calls.made[self._calls_sent[role.name] :]
+        self._calls_sent[role.name] += len(calls)
+        return calls
 
     def _prepare_evaluator(self, role: WorkerHandle) -> Preparation:
         seed = functools.partial(derive_seed, self._config.seed, "evaluator")

@@ -15,6 +15,7 @@ from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker, Progress
+from stampede.service.callbacks import Callbacks
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
@@ -25,15 +26,23 @@ from stampede.service.supervision.handle import WorkerHandle
 
 _SECONDS_BEFORE_NOTICE = 20  # that a role waits for room
 _SECONDS_TO_CLOSE = 5
+_TARGETS = ("run.target_return", "run.target_objective")
 
 
 class Supervisor:
     def __init__(
-        self, config: Config, group: WorkerGroup, checkpoints: CheckpointManager, monitor: Monitor, stop: StopRequest
+        self,
+        config: Config,
+        group: WorkerGroup,
+        checkpoints: CheckpointManager,
+        monitor: Monitor,
+        stop: StopRequest,
+        callbacks: Callbacks,
     ) -> None:
         self._config, self._group, self._stop = config, group, stop
         self._checkpoints, self._monitor, self._display = checkpoints, monitor, monitor.display
-        self._limit: str | None = None  # of time or return, if one was reached
+        self._callbacks, self._announced = callbacks, checkpoints.written
+        self._limit: str | None = None  # of time or a target, if one was reached
         self._finished: int | None = None  # the learner's incarnation, if it has spent its steps or updates
         self._final: Saved | None = None
         self._moved_at = 0.0
@@ -49,10 +58,10 @@ class Supervisor:
             return "stopped", self._signal
         try:
             self._train()
-        except Exception:
+        except (Exception, SystemExit):
             self._rescue()
             raise
-        ending = ("finished", self._reached) if self._reached else ("stopped", str(self._signal))
+        ending = ("finished", self._reached) if self._reached else ("stopped", str(self._stopped))
         self._finish(ending)
         return ending
 
@@ -62,12 +71,16 @@ class Supervisor:
         self._postpone("log", config.run.log_seconds)
         self._postpone("checkpoint", config.checkpoint.every_seconds)
         self._evaluations.postpone(monitor.counters.env_steps)
+        if (former := self._checkpoints.former_best) or (config.run.init_from and not self._checkpoints.saved):
+            self._evaluations.begin_with(former)
         monitor.training_began()
         asked = None
         while not (self._final or (self._signal and not learner.ready)):
             if config.run.seconds is not None and monitor.seconds_trained >= config.run.seconds:
                 self._limit = self._limit or "run.seconds"
-            if not (self._reached or self._signal):
+            self._group.send_env_calls()
+            self._announce_checkpoint()
+            if not (self._reached or self._stopped):
                 self._hand_out_work()
             elif learner.ready and asked != learner.incarnation:
                 asked = learner.incarnation
@@ -80,10 +93,10 @@ class Supervisor:
     def _rescue(self) -> None:
         """Keeps what a sound learner has learnt when another role has failed the run."""
         learner, newest = self._group.learner, self._checkpoints.saved
-        if learner.ready and self._monitor.counters.updates > (newest.counters.updates if newest else 0):
+        if learner.ready and self._monitor.counters[:2] != (newest.counters[:2] if newest else (0, 0)):
             with contextlib.suppress(Exception):  # which must not hide the first failure
                 saved = learner.process.call(LearnerWorker.save).result(self._config.faults.silence)
-                self._checkpoints.save_learner(saved)
+                self._save(saved)
 
     def _hand_out_work(self) -> None:
         config, group, monitor = self._config, self._group, self._monitor
@@ -112,7 +125,7 @@ class Supervisor:
         """Writes the summary early too: `ray job stop` leaves three seconds, and a large table may need more."""
         group, monitor = self._group, self._monitor
         if self._signal:
-            monitor.write_summary(*ending, self._checkpoints.best_return_on_disk)
+            monitor.write_summary(*ending, self._checkpoints.best_on_disk)
         if not self._final:
             self._display.say("The learner was being replaced, so the newest checkpoint is the last periodic one.")
         if self._final:
@@ -121,14 +134,17 @@ class Supervisor:
             group.replay.expect(group.replay.process.call(ReplayServer.report), monitor.add_replay)
         self._hear_out()
         monitor.log(group.launcher.object_store_bytes())
-        if self._final and group.evaluator and self._limit != "run.target_return":
+        if self._final and group.evaluator and self._limit not in _TARGETS:
             self._evaluate_final(group.evaluator, self._final)
         group.leaving = True
         for role in group.roles:
             if role.ready and role is not group.replay:
                 role.expect(role.process.call(Worker.close))
         self._hear_out()
+        self._callbacks.calls.check()
+        self._callbacks.save(self._checkpoints.writer)  # with what they made of the last rows
         self._checkpoints.finish(self._config.run.patience, hurry=bool(self._signal))
+        self._announce_checkpoint()
 
     def _hear_out(self) -> None:
         """Lets the calls under way end, but not for long: all that matters is saved."""
@@ -151,6 +167,10 @@ class Supervisor:
         return self._stop.signal
 
     @property
+    def _stopped(self) -> str | None:
+        return self._signal or self._callbacks.run.stop_reason
+
+    @property
     def _reached(self) -> str | None:
         """A learner that is lost before its final checkpoint has to spend its budget again."""
         if self._limit or self._finished != self._group.learner.incarnation:
@@ -171,21 +191,34 @@ class Supervisor:
         self._monitor.add_actor(report)
 
     def _hear_evaluator(self, saved: Saved, evaluated: Evaluated) -> None:
-        score, target = evaluated.score.return_mean, self._config.run.target_return
-        self._checkpoints.save_if_best(saved, score)
-        self._monitor.add_evaluation(evaluated, self._checkpoints.best_return or 0)
-        if target is not None and score >= target and not (self._reached or self._signal):
-            self._limit = "run.target_return"
+        run, score, objective = self._config.run, evaluated.score, self._checkpoints.objective
+        if result := objective.result_of(score, evaluated.weights):
+            self._checkpoints.save_if_best(saved, result)
+        if not (self._reached or self._stopped):
+            if run.target_return is not None and score.return_mean >= run.target_return:
+                self._limit = "run.target_return"
+            elif result and objective.reaches(result.objective, run.target_objective):
+                self._limit = "run.target_objective"
+        self._monitor.add_evaluation(evaluated, result)
 
     def _keep(self, saved: Saved) -> None:
-        self._checkpoints.save_learner(saved)
+        self._save(saved)
         self._monitor.flush()
         if self._checkpoints.replay_is_due:
             self._group.save_table()
 
     def _keep_final(self, saved: Saved) -> None:
         self._final = saved
+        self._save(saved)
+
+    def _save(self, saved: Saved) -> None:
         self._checkpoints.save_learner(saved)
+        self._callbacks.save(self._checkpoints.writer)
+
+    def _announce_checkpoint(self) -> None:
+        if self._checkpoints.written is not self._announced and not self._checkpoints.writer.busy:
+            self._announced = self._checkpoints.written
+            self._callbacks.on_checkpoint()
 
     def _is_due(self, chore: str) -> bool:
         return time.monotonic() >= self._due[chore]

@@ -34,6 +34,14 @@ def write_observation(spec: Spec, observed: Arrays, lane: int, observation: Any,
         store(observed[key][lane, ...], value, key, lane)
 
 
+def flatten_batch(spec: Spec, count: int, observations: Any, info: Mapping[str, Any]) -> Arrays:
+    """From a batch as a Gymnasium vector environment gives it."""
+    observed = blank(spec, count)
+    for key, value in entries(spec, observations, info, 0):
+        store(observed[key], value, key, 0)
+    return observed
+
+
 def entries(spec: Spec, observation: Any, info: Mapping[str, Any], lane: int) -> Iterator[tuple[str, Any]]:
     """The arrays of a nested observation by key, and its action mask if there is one."""
     for part in spec.observed_parts:

@@ -58,6 +58,9 @@ class EnvConfig:
             raise BadInput(_EXACTLY_ONE)
         return given[0] if given else None
 
+    def with_kwargs(self, changes: Mapping[str, Any]) -> "EnvConfig":
+        return dataclasses.replace(self, kwargs=_merged(self.kwargs, changes))
+
 
 class Source(Protocol):
     """Where a run's environments come from. It travels to every process that plays."""
@@ -66,6 +69,10 @@ class Source(Protocol):
     name: str
     notices: list[str]  # what the user should know of it; `probe` adds to them
     first_observation: Any  # of a single agent, once it is probed
+
+    @property
+    def batched(self) -> bool:
+        """Whether one object plays many environments. Its episodes may then depend on how many."""
 
     def probe(self) -> Spec: ...
 
@@ -113,6 +120,10 @@ class EnvSource:
                 check_arguments(_creator(registered.entry_point), self.name, **registered.kwargs | own)
             entry_point = registered.vector_entry_point if self._native else registered.entry_point
             self._renders = _takes_render_mode(_creator(entry_point))
+
+    @property
+    def batched(self) -> bool:
+        return self._native is not None
 
     def on(self, device: str) -> "EnvSource":
         return self
@@ -196,6 +207,12 @@ class EnvSource:
                     self.notices += () if isinstance(env, VectorEnv) else running_statistics(env)
                     return Spec(observations, actions, MASK in info, config.frame_stack, privileged=privileged)
         raise BadInput(f"{self.name}: reset() must return (observation, info), as Gymnasium's does.")
+
+
+def _merged(values: Any, changes: Any) -> Any:
+    if not (isinstance(values, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**values, **{key: _merged(values.get(key), change) for key, change in changes.items()}}
 
 
 def _look_up(env_id: str) -> EnvSpec:

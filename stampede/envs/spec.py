@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.envs.columns import Columns
 from stampede.errors import BadInput, nearest
 from stampede.tensors import Array
 
@@ -71,7 +72,7 @@ class Spec:
     """The spaces of an environment or of each agent in its team, its masks, and how many frames are seen at once.
 
     A policy acts on `parts`. A row stores `all_parts`: those, and any `state_parts` for a critic. For a single agent
-    these are the `privileged` entries of its observation.
+    these are the `privileged` entries of its observation. A policy that learns from a table also has its `columns`.
     """
 
     def __init__(
@@ -82,8 +83,9 @@ class Spec:
         frames: int = 1,
         team: Team | None = None,
         privileged: Space | None = None,
+        columns: Columns | None = None,
     ) -> None:
-        self.observations, self.privileged = observations, privileged
+        self.observations, self.privileged, self.columns = observations, privileged, columns
         self.actions = actions
         self.frames = frames
         self.mask_in_observation = isinstance(observations, spaces.Dict) and MASK in observations.spaces
@@ -113,7 +115,10 @@ class Spec:
             critic = "observations"
         team = self.team and dataclasses.replace(self.team, critic=critic)
         privileged = None if critic == "own" else self.privileged
-        return Spec(self.observations, self.actions, self.masked, self.frames, team, privileged)
+        return Spec(self.observations, self.actions, self.masked, self.frames, team, privileged, self.columns)
+
+    def with_columns(self, columns: Columns | None) -> "Spec":
+        return Spec(self.observations, self.actions, self.masked, self.frames, self.team, self.privileged, columns)
 
     def stacked_shape(self, part: Part) -> tuple[int, ...]:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
@@ -140,23 +145,33 @@ class Spec:
     def fits(self, trained: "Spec") -> bool:
         """Whether `trained` can stand in for it. They may differ in a Box's bounds and in the order of agents."""
         critic = trained.team.critic if trained.team else "state" if trained.privileged else "own"
+        if self.columns and trained.columns and self.columns.observations != trained.columns.observations:
+            return False
         return self.with_critic(critic)._outline() == trained._outline()
 
     def __eq__(self, other: object) -> bool:
-        fields = ("observations", "actions", "masked", "frames", "team", "privileged")
+        fields = ("observations", "actions", "masked", "frames", "team", "privileged", "columns")
         return isinstance(other, Spec) and all(getattr(self, f) == getattr(other, f) for f in fields)
 
     def __str__(self) -> str:
         obs = ", ".join(map(self._describe, self.parts))
         who = f"{self.team}, each " if self.team else ""
-        return f"{who}{obs} -> {'masked ' if self.masked else ''}{self.actions}"
+        actions = str(self.actions)
+        if columns := self.columns:
+            named = (f"{name}{columns.categories.get(name, '')}" for name in columns.observations)
+            obs, actions = (
+                f"{', '.join(named):.300}",
+                f"{', '.join(columns.actions)} {columns.choices or actions!s:.300}",
+            )
+        return f"{who}{obs} -> {'masked ' if self.masked else ''}{actions}"
 
     def _describe(self, part: Part) -> str:
         return f"{part.key} {part.space if part.categorical else f'{part.dtype}{list(self.stacked_shape(part))}'}"
 
     def _outline(self) -> tuple[Any, ...]:
         parts = [(p.key, p.dtype, self.stacked_shape(p), p.categorical and p.space) for p in self.all_parts]
-        return parts, self.actions, self.masked, self.team and set(self.team.agents)
+        names = (self.columns.categories, self.columns.choices) if self.columns else ({}, [])
+        return parts, self.actions, self.masked, self.team and set(self.team.agents), names
 
     def _state_parts(self) -> tuple[Part, ...]:
         if self.team is None:

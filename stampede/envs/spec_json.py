@@ -1,11 +1,13 @@
 """A `Spec` as JSON, so that a saved policy opens without its environment and without pickle."""
 
+import dataclasses
 import json
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from stampede.envs.columns import Columns
 from stampede.envs.spec import Space, Spec, Team
 from stampede.tensors import Array
 
@@ -20,6 +22,8 @@ def spec_to_json(spec: Spec) -> str:
         }
     if spec.privileged:
         described["privileged"] = _describe(spec.privileged)
+    if spec.columns:
+        described["columns"] = dataclasses.asdict(spec.columns)
     return json.dumps(described | {"masked": spec.masked, "frames": spec.frames})
 
 
@@ -29,7 +33,8 @@ def spec_from_json(text: str) -> Spec:
         team = Team(tuple(team["agents"]), team["state"] and _build(team["state"]), team["critic"])
     observations, actions = _build(saved["observations"]), _build(saved["actions"])
     privileged = _build(saved["privileged"]) if "privileged" in saved else None
-    return Spec(observations, actions, saved["masked"], saved["frames"], team, privileged)
+    columns = Columns(**saved["columns"]) if "columns" in saved else None
+    return Spec(observations, actions, saved["masked"], saved["frames"], team, privileged, columns)
 
 
 def _describe(space: Space) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 import numpy as np
 
+from stampede.envs.calls import EnvCall
 from stampede.envs.info import Measures, measures_at, measures_of
-from stampede.envs.observed import Misfit, blank, entries, scalar, shaped, store, write_observation
+from stampede.envs.observed import Misfit, blank, flatten_batch, scalar, shaped, write_observation
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
@@ -41,8 +42,11 @@ class TimeStep(NamedTuple):
 class Stepper(Protocol):
     absent: Array  # lanes whose next command will be ignored; need not include those that have just ended
 
-    def reset(self, seed: int) -> Arrays: ...
+    def reset(self, seed: int, first: int = 0) -> Arrays:
+        """The environments play the seed's episodes from number `first` on."""
+
     def step(self, commands: Array) -> TimeStep: ...
+    def call(self, call: EnvCall) -> None: ...
     def render(self) -> Any: ...
     def close(self) -> None: ...
 
@@ -63,8 +67,11 @@ class NativeStepper:
         self._envs, self._spec = envs, spec
         self.absent = np.zeros(envs.num_envs, bool)
 
-    def reset(self, seed: int) -> Arrays:
-        return self._flatten(*self._envs.reset(seed=seed))
+    def reset(self, seed: int, first: int = 0) -> Arrays:
+        return self._flatten(*self._envs.reset(seed=seed + first))
+
+    def call(self, call: EnvCall) -> None:
+        call.apply(self._envs)
 
     def step(self, commands: Array) -> TimeStep:
         observation, reward, terminated, truncated, info = self._envs.step(commands)
@@ -85,10 +92,7 @@ class NativeStepper:
         self._envs.close()
 
     def _flatten(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
-        observed = blank(self._spec, self._envs.num_envs)
-        for key, value in entries(self._spec, observation, info, 0):
-            store(observed[key], value, key, 0)
-        return observed
+        return flatten_batch(self._spec, self._envs.num_envs, observation, info)
 
 
 class LoopStepper:
@@ -98,13 +102,17 @@ class LoopStepper:
         self._envs, self._spec, self._counts_lives = envs, spec, counts_lives
         self.absent = np.zeros(len(envs), bool)
 
-    def reset(self, seed: int) -> Arrays:
+    def reset(self, seed: int, first: int = 0) -> Arrays:
         observed = blank(self._spec, len(self._envs))
         for index, env in enumerate(self._envs):
-            _seed_generators(env, derive_seed(seed, "generators", index))
-            write_observation(self._spec, observed, index, *env.reset(seed=derive_seed(seed, "env", index)))
+            _seed_generators(env, derive_seed(seed, "generators", first + index))
+            write_observation(self._spec, observed, index, *env.reset(seed=derive_seed(seed, "env", first + index)))
         self.absent[:] = False
         return observed
+
+    def call(self, call: EnvCall) -> None:
+        for env in self._envs:
+            call.apply(env)
 
     def step(self, commands: Array) -> TimeStep:
         count = len(self._envs)

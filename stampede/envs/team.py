@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.envs.calls import EnvCall
 from stampede.envs.info import measures_of
 from stampede.envs.observed import Misfit, blank, scalar, store, write_observation
 from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
@@ -57,11 +58,15 @@ class TeamStepper:
         ]
         self.absent = np.ones(len(envs) * spec.agents, bool)
 
-    def reset(self, seed: int) -> Arrays:
+    def reset(self, seed: int, first: int = 0) -> Arrays:
         observed = blank(self._spec, len(self.absent))
         for index, env in enumerate(self._envs):
-            self._observe(index, observed, *env.reset(seed=derive_seed(seed, "env", index)))
+            self._observe(index, observed, *env.reset(seed=derive_seed(seed, "env", first + index)))
         return observed
+
+    def call(self, call: EnvCall) -> None:
+        for env in self._envs:
+            call.apply(env)
 
     def step(self, commands: Array) -> TimeStep:
         out, measures = TimeStep.blank(self._spec, len(self.absent)), {}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stampede.envs.calls import EnvCall
 from stampede.envs.info import Measures, mean_measures
 from stampede.envs.observed import Misfit, check_observed, stack_frames
 from stampede.envs.source import Source
@@ -42,14 +43,15 @@ class Envs:
         self._stepper = source.make_stepper(spec, count)
         self.reset(seed)
 
-    def reset(self, seed: int) -> None:
+    def reset(self, seed: int, first: int = 0) -> None:
+        """The environments play the seed's episodes from number `first` on."""
         self.over = np.zeros(self.count, bool)  # for all of an environment's agents
         self._scores, self._lengths = np.zeros((self.count, self._spec.agents)), np.zeros(self.count, int)
         self._episodes: list[Episode] = []
         self._measures: dict[int, Measures] = {}  # of lanes that have ended, until their whole team has
         self._lives = np.zeros(self.lanes)
         try:
-            observed = self._stepper.reset(seed)
+            observed = self._stepper.reset(seed, first)
             self.final = self._stepper.absent.copy()
             check_observed(self._spec, observed, self.final)
         except Misfit as misfit:
@@ -86,6 +88,9 @@ class Envs:
         """The episodes that have ended since the last call, with unclipped scores."""
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def call(self, call: EnvCall) -> None:
+        self._stepper.call(call)
 
     def render(self) -> Any:
         """What the first environment renders."""

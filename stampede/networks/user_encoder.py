@@ -56,8 +56,6 @@ def can_be_compiled(policy: nn.Module, training: bool) -> bool:
 
 def check_user_encoder(spec: Spec, path: str, kwargs: Mapping[str, Any] | None = None) -> None:
     """Refuses an encoder that would not be the same in every process."""
-    if path.startswith("__main__:"):
-        raise BadInput(f"model.encoder: other processes cannot import {path}. Move it from your script to a module.")
     obs = to_device(random_observations(spec, 8), "cpu")
     one, other = (UserEncoder(spec, path, kwargs).eval() for _ in range(2))
     other.load_state_dict(one.state_dict())

@@ -22,6 +22,8 @@ class ActorCritic(Policy):
     A critic that sees more than the actor has no memory, so that acting never needs that state.
     """
 
+    critic_prefixes = ("critic.", "critic_torso.", "returns.")
+
     def __init__(self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float) -> None:
         super().__init__(spec)
         central, copies = bool(spec.state_parts), model.copies(spec)

@@ -1,7 +1,7 @@
 """What every policy offers."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,8 @@ class Policy(nn.Module, ABC):
     All that decides an action is in `state_dict()`: weights, normalisers and the clock. The methods are
     pure tensor functions of `obs` (see `Envs`) and the recurrent state, with no host reads.
     """
+
+    critic_prefixes: ClassVar[tuple[str, ...]] = ()  # of the entries in `state_dict()` that decide no action
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()

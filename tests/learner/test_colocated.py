@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import stampede
+from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.service.export import Standalone
@@ -237,3 +238,20 @@ def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
     assert (score.length_mean, score.cut_episodes) == (2.5, 0)
     assert stampede.export(run, tmp_path / "policy.pt2") == "policy float32[batch, 4] -> action"
     assert stampede.load_policy(run).act({"policy": np.zeros(4)}).shape == (1,)
+
+
+def test_a_call_changes_a_python_value_in_a_captured_environment_and_its_episodes_go_on(device, capturing):
+    worker = worker_for(plan_of("ppo-cartpole", "Tensors", device=device), capturing if device.type == "cpu" else None)
+    for pay, start_over in ((5.0, True), (9.0, False)):
+        steps = worker.collector.env.elapsed_steps.clone()
+        assert worker.call_envs([EnvCall("set_pay", [pay], {})], start_over) is None
+        assert torch.equal(worker.collector.env.elapsed_steps, steps)
+        worker.play_and_learn()
+        rows = worker.store.rollout.rows
+        assert set((rows["reward"] - rows["action"][..., 0])[~rows["final"]].tolist()) == {pay}
+
+
+@pytest.mark.parametrize("library", ["numpy, next step", "torchrl", "rsl_rl"])
+def test_a_call_of_a_method_that_a_batch_lacks_is_answered_with_its_name(library):
+    worker = worker_for(plan_of("sac" if library == "rsl_rl" else "ppo-cartpole", *LIBRARIES[library]))
+    assert "set_pay" in worker.call_envs([EnvCall("set_pay", [2], {})]).cause

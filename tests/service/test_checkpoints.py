@@ -22,6 +22,7 @@ from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.files.policy_file import PolicyFile
+from stampede.service.objective import Result
 from tests.harness import plan_for
 
 
@@ -137,23 +138,23 @@ def test_the_best_policy_stays_the_best_across_starts(folder):
     for scores in ([1, 5, 3], [4]):
         manager = CheckpointManager(folder, CheckpointConfig(), spec, print)
         for score in scores:
-            manager.save_if_best(learner_at(score), score)
+            manager.save_if_best(learner_at(score), Result(score, score))
         manager.close(10)
-    assert (PolicyFile.read(folder, "best").weights.version, manager.best_return) == (5, 5)
-    assert CheckpointManager(folder, CheckpointConfig(), spec, print, from_best=True).saved.counters.updates == 5
+    assert (PolicyFile.read(folder, "best").weights.version, manager.best.objective) == (5, 5)
+    assert CheckpointManager(folder, CheckpointConfig(), spec, print, start_from="best").saved.counters.updates == 5
 
 
 def test_a_best_policy_that_a_full_disk_refused_is_written_later_and_not_claimed_until_then(tmp_path, monkeypatch):
     monkeypatch.setattr(async_writer, "_SECONDS_TO_RETRY", 0.05)
     manager = CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), plan_for().spec, print)
-    manager.save_if_best(learner_at(1), 1)
+    manager.save_if_best(learner_at(1), Result(1, 1))
     manager.finish(10)
     with mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
-        manager.save_if_best(learner_at(2), 2)
+        manager.save_if_best(learner_at(2), Result(2, 2))
         manager.writer.wait(10)
-        assert (manager.best_return_on_disk, manager.unwritten) == (1, True)
+        assert (manager.best_on_disk.objective, manager.unwritten) == (1, True)
     manager.finish(10)
-    assert PolicyFile.read(RunFolder(tmp_path), "best").eval_return == manager.best_return_on_disk == 2
+    assert PolicyFile.read(RunFolder(tmp_path), "best").eval_return == manager.best_on_disk.objective == 2
 
 
 def test_a_folder_that_is_renamed_is_followed_and_one_that_is_deleted_is_not_made_again(tmp_path):
@@ -208,5 +209,7 @@ def test_a_folder_that_refuses_deletions_still_takes_checkpoints(folder, monkeyp
 
 def test_going_back_to_the_best_outlasts_a_kill(folder):
     written(folder, 3).write_best(learner_at(1))
-    CheckpointManager(folder, CheckpointConfig(), plan_for().spec, print, from_best=True).close(10)
+    manager = CheckpointManager(folder, CheckpointConfig(), plan_for().spec, print, start_from="best")
+    manager.secure_start()
+    manager.close(10)
     assert Checkpoints(folder, 2, print).read_learner().counters.updates == 1

@@ -20,6 +20,7 @@ from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsFile
+from stampede.service.objective import Result
 from tests.harness import plan_for, saved_run
 from tests.logs import clean_log, saved
 
@@ -100,7 +101,7 @@ def test_a_video_has_a_moving_picture_for_each_step(tmp_path, preset, size):
 def test_the_first_evaluation_with_cut_episodes_is_pointed_out(tmp_path, capsys):
     monitor = monitor_for(tmp_path)
     for cut in (0, 3, 5):
-        monitor.add_evaluation(Evaluated(plan_for().learner.initial, Score(1, 0, 9, 8, cut, {}), None), best_return=0)
+        monitor.add_evaluation(Evaluated(plan_for().learner.initial, Score(1, 0, 9, 8, cut, {}), None), Result(1, 1))
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "episodes" in line]
     assert line.startswith("3 of an evaluation's 8 episodes did not end by eval.max_steps")
 

@@ -54,9 +54,15 @@ for folder in Path().iterdir():
     inputs = dict(np.load(folder / "inputs.npz"))
     named = {name: torch.from_numpy(array) for name, array in inputs.items()}
     positional = [named.pop("observation")] if "observation" in named else []
-    outputs = torch.export.load(folder / "policy.pt2").module()(*positional, **named)
+    extra = {"stampede.json": ""}
+    outputs = torch.export.load(folder / "policy.pt2", extra_files=extra).module()(*positional, **named)
     session = onnxruntime.InferenceSession(folder / "policy.onnx")
     assert session.get_outputs()[0].name == "action"
+    notes = json.loads(extra["stampede.json"])
+    assert notes == json.loads(session.get_modelmeta().custom_metadata_map["stampede"])
+    described = [[each["name"], each["dtype"], each["shape"][1:]] for each in notes["inputs"]]
+    assert described == [[name, array.dtype, list(array.shape[1:])] for name, array in inputs.items()]
+    assert [each["name"] for each in notes["outputs"] if each["meaning"]] == [o.name for o in session.get_outputs()]
     both = [outputs if isinstance(outputs, tuple) else [outputs], session.run(None, inputs)]
     results[folder.name] = [[output.tolist() for output in outputs] for outputs in both]
 assert not {"ray", "stampede", "service", "learner", "actors"} & set(sys.modules)
@@ -103,6 +109,15 @@ def test_any_key_of_a_dict_can_be_an_input(suffix):
     spec = Spec(spaces.Dict(dict.fromkeys(["goal", "in", "joint angles", "observation", "self", "2d"], box)), box)
     config = load_config("ppo-pendulum")
     assert "joint angles float32[batch, 2]" in export_policy(config.algorithm.policy(spec, config.model), suffix)[1]
+
+
+def test_the_metadata_gives_each_input_s_place_and_the_actions_bounds():
+    actions, config = spaces.Box(np.float32([0, -np.inf]), 5, (2,)), load_config("ppo-pendulum")
+    spec = Spec(spaces.Dict({"joint angles": spaces.Tuple([spaces.Discrete(3, start=1)])}), actions)
+    notes = json.loads(json.dumps(Standalone(config.algorithm.policy(spec, config.model)).signature(), allow_nan=False))
+    (given,), (action,) = notes["inputs"], notes["outputs"]
+    assert [given[key] for key in ("argument", "path", "low", "high")] == ["joint_angles_0", ["joint angles", 0], 1, 3]
+    assert [action[key] for key in ("shape", "low", "high")] == [["batch", 2], [0, None], 5]
 
 
 def test_exporting_leaves_the_live_model_as_it_was():

@@ -15,6 +15,7 @@ from stampede.errors import RunFailure
 from stampede.learner.learner import Learner
 from stampede.learner.saved import Counters
 from stampede.learner.worker import LearnerWorker
+from stampede.service.callbacks import Callbacks
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
@@ -51,7 +52,10 @@ class Supervised:
         self.checkpoints = CheckpointManager(self.folder, plan.config.checkpoint, plan.spec, print)
         self.monitor = Monitor(plan, "id", self.folder, self.checkpoints.writer, display, Counters(), began=0)
         self.group = group.WorkerGroup(plan, launcher, self.checkpoints, display)
-        self.supervisor = supervisor.Supervisor(plan.config, self.group, self.checkpoints, self.monitor, self.stop)
+        hooks = Callbacks([], plan.config, self.folder, resumed=False)
+        self.supervisor = supervisor.Supervisor(
+            plan.config, self.group, self.checkpoints, self.monitor, self.stop, hooks
+        )
         try:
             return self.supervisor.run()
         finally:
@@ -90,7 +94,7 @@ def test_a_reached_target_is_the_last_evaluation(run, monkeypatch):
 
     monkeypatch.setattr(Evaluation, "play", scripted)
     assert run.run(run__target_return=5, eval__every_seconds=3) == ("finished", "run.target_return")
-    assert (run.column("eval/return"), run.checkpoints.best_return) == ([1, 9], 9)
+    assert (run.column("eval/return"), run.checkpoints.best.return_mean) == ([1, 9], 9)
 
 
 def test_a_signal_stops_the_run_with_a_checkpoint_and_no_evaluation(run):

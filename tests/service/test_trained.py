@@ -4,15 +4,19 @@ import contextlib
 import pickle
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 import safetensors.numpy
 
+from stampede import importing
 from stampede.actors.evaluation import EvalConfig, Evaluation
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
-from stampede.service.api import evaluate, load_policy
+from stampede.service.api import evaluate, load_policy, resume
 from stampede.service.files.folder import RunFolder
-from tests.harness import saved_run
+from tests.envs import Dial
+from tests.harness import saved_run, train_briefly
 
 
 def test_a_player_in_a_plain_loop_plays_as_the_trained_policy_does(tmp_path):
@@ -77,3 +81,36 @@ def test_unnamed_runs_get_folders_of_their_own_inside_runs(tmp_path):
         paths = {Path(RunFolder.new("../up and away").name) for _ in range(3)}
     assert len(paths) == 3
     assert {path.parent for path in paths} == {Path("runs")}
+
+
+def test_a_player_acts_on_a_batch_as_on_each_of_its_rows_and_forgets_only_those_that_are_reset(tmp_path):
+    saved_run(tmp_path, "ppo-pendulum", model__memory="gru", env__frame_stack=2, optimizer__lr=0.02)
+    together, apart = load_policy(tmp_path), [load_policy(tmp_path) for _ in range(3)]
+    for time, batch in enumerate(np.random.default_rng(0).normal(size=(5, 3, 3))):
+        if time == 2:
+            together.reset([False, True, False])
+            apart[1].reset()
+        expected = [player.act(row) for player, row in zip(apart, batch, strict=True)]
+        np.testing.assert_allclose(together.act(batch), expected, atol=1e-5)
+    with pytest.raises(BadInput, match="remembers 3 episodes, not 2"):
+        together.act(batch[:2])
+
+
+def test_a_batch_has_a_mask_for_each_row(tmp_path):
+    saved_run(tmp_path, "dqn-cartpole", "Masked", {"where": "info"})
+    assert load_policy(tmp_path).act(np.zeros((4, 2)), {"action_mask": np.eye(4)}).tolist() == [2, 3, 4, 5]
+
+
+def test_a_function_may_be_the_factory_and_a_later_process_must_be_given_it_again(tmp_path, monkeypatch, capsys):
+    factories = [lambda length, level=level: Dial(level, length) for level in (2, 3)]
+    settings = {"env__kwargs": {"length": 2}, "env__wrappers": [gymnasium.Wrapper], "run__steps": 100}
+    runs = [train_briefly(tmp_path / str(id(make)), env__factory=make, **settings).run_dir for make in factories]
+    assert [evaluate(run, 1).info["level"] for run in runs] == [2, 3]
+    assert "give env.factory again" in capsys.readouterr().out
+
+    monkeypatch.setattr(importing, "_given", {})
+    with pytest.raises(BadInput, match=r"given as the Python object <lambda>.* Give env\.factory again"):
+        resume(runs[0], {"run.steps": 200})
+    assert evaluate(runs[0], 1, overrides={"env.factory": factories[0]}).length_mean == 2
+    resume(runs[0], {"run.steps": 200, "env.factory": "tests.envs:Dial"})
+    assert evaluate(runs[0], 1).length_mean == 2

@@ -30,6 +30,8 @@ _PROBED = 2  # environments
 class VectorSource:
     """Once it is probed, it knows whether its batches reset in the `same_step`, and can be `captured`."""
 
+    batched = True
+
     def __init__(self, config: EnvConfig) -> None:
         _share_the_gpu()
         self.config, self.name = config, str(config.name)

@@ -5,6 +5,7 @@ import torch
 
 from stampede.envs.batched.base import BatchedEnv
 from stampede.envs.batched.observed import FINAL, Reader
+from stampede.envs.calls import EnvCall
 from stampede.envs.info import measures_at
 from stampede.envs.spec import Spec
 from stampede.envs.steppers import TimeStep
@@ -22,9 +23,10 @@ class BatchStepper:
         self.absent = np.zeros(count * spec.agents, bool)
 
     @torch.no_grad()
-    def reset(self, seed: int) -> Arrays:
+    def reset(self, seed: int, first: int = 0) -> Arrays:
         self.absent = np.zeros_like(self.absent)
-        self._shown = {key: value.clone() for key, value in self._reader.observed(self._env.reset(seed)).items()}
+        observed = self._reader.observed(self._env.reset(seed + first))
+        self._shown = {key: value.clone() for key, value in observed.items()}
         return to_host(self._reader.with_team(self._shown))
 
     @torch.no_grad()
@@ -41,6 +43,9 @@ class BatchStepper:
         self.absent = self.absent | terminated | truncated
         measures = measures_at(step.last_info, terminated | truncated)
         return TimeStep(to_host(self._reader.with_team(self._shown)), reward, terminated, truncated, None, measures)
+
+    def call(self, call: EnvCall) -> None:
+        call.apply(self._env.env)
 
     def render(self) -> None:
         return None

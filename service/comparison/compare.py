@@ -1,0 +1,115 @@
+"""Runs' curves in one picture, and a table of how they differ."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stampede.errors import BadInput, nearest
+from stampede.service.comparison.groups import Group, curve_of, folders_of, grouped, mean_and_spread
+from stampede.service.dashboard.readouts import table
+from stampede.service.dashboard.wandb_logger import axis_of
+from stampede.service.files.folder import RunFolder
+from stampede.service.files.metrics_file import MetricsReader
+from stampede.service.files.storage import write_output
+from stampede.service.files.stored import stored_request
+from stampede.tensors import Array
+
+MOST_RUNS = 1000
+_AXES = {"env_steps": "environment steps", "updates": "updates", "seconds": "seconds"}
+_FORMATS = ("png", "svg", "pdf")
+_MOST_POINTS = 500
+_MOST_LINES = 10  # that colours can tell apart
+
+
+def compare(
+    runs: Sequence[str | Path], output: str | Path | None = None, metric: str | None = None, axis: str | None = None
+) -> str:
+    """Draws `metric` over `axis` into the file `output`, and returns the table. Seeds become a mean and a band.
+
+    By default these are the first run's objective, and its steps, or its updates if it has a dataset.
+    """
+    kind = Path(output or "a.png").suffix.lower().removeprefix(".")
+    if kind not in _FORMATS:
+        raise BadInput(f"The picture's name must end in .png, .svg or .pdf, unlike {output}.")
+    if not 0 < len(folders := folders_of(runs)) <= MOST_RUNS:
+        raise BadInput(f"A comparison takes from 1 to {MOST_RUNS:,} runs, not {len(folders):,}.")
+    config = stored_request(folders[0]).config()
+    own = f"eval/{config.eval.objective}" if config.env.name else "estimate/policy_value"
+    metric, axis = metric or own, axis or axis_of(config)
+    if axis not in _AXES:
+        raise BadInput(f"The axis must be one of {', '.join(_AXES)}, not {axis}.")
+
+    groups = grouped(folders)
+    curves = [[curve for each in group.folders if len(curve := curve_of(each, metric, axis))] for group in groups]
+    if not any(curves):
+        raise _not_logged(metric, folders[0])
+    sign = 1 if config.eval.minimize and metric == own else -1
+    ranks = [np.mean([sign * curve[-1, 1] for curve in own] or np.inf) for own in curves]
+    ranked = [(groups[index], curves[index]) for index in np.argsort(ranks, kind="stable")]
+    if output:
+        write_output(output, _picture(ranked, metric, axis, kind))
+    return _table(ranked, metric, axis)
+
+
+def _table(ranked: list[tuple[Group, list[Array]]], metric: str, axis: str) -> str:
+    """A row for each setting, since runs of different presets differ in many."""
+    groups, curves = zip(*ranked, strict=True)
+    rows = [
+        ["", *(_name(group) for group in groups)],
+        ["seeds", *(str(len(own)) for own in curves)],
+        [f"last {metric}", *(mean_and_spread([curve[-1, 1] for curve in own]) for own in curves)],
+        [f"at {axis}", *(f"{np.mean([curve[-1, 0] for curve in own]):,.0f}" if own else "" for own in curves)],
+        *([name, *(group.settings[name] for group in groups)] for name in groups[0].settings),
+    ]
+    return table(rows if len(rows) > len(groups) else zip(*rows, strict=True))
+
+
+def _picture(ranked: list[tuple[Group, list[Array]]], metric: str, axis: str, kind: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    picture = Figure(figsize=(9, 5.5), layout="constrained")
+    axes, lines, labels = picture.subplots(), [], []
+    for rank, (group, curves) in enumerate(pair for pair in ranked if pair[1]):
+        places, values = _aligned(curves)
+        style: dict[str, Any] = {"color": "lightgray", "zorder": 1} if rank >= _MOST_LINES else {}
+        (line,) = axes.plot(places, np.nanmean(values, 0), marker="." if len(places) < 30 else "", **style)
+        if rank < _MOST_LINES:
+            axes.fill_between(
+                places, np.nanmin(values, 0), np.nanmax(values, 0), color=line.get_color(), alpha=0.2, lw=0
+            )
+            lines.append(line)
+            labels.append(_label(group, len(curves)))
+    legend = picture.legend(lines, labels, loc="outside lower left", frameon=False, fontsize="small")
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    axes.set_title(f"{metric}: the mean of the seeds, and their range", parse_math=False)
+    axes.set_xlabel(_AXES[axis])
+    axes.grid(alpha=0.3)
+    picture.savefig(data := io.BytesIO(), format=kind, dpi=120)
+    return data.getvalue()
+
+
+def _aligned(curves: list[Array]) -> tuple[Array, Array]:
+    """Common places, and each seed's values there: NaN where it has none before or none after."""
+    places = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+    places = places[np.unique(np.linspace(0, len(places) - 1, _MOST_POINTS).astype(int))]
+    return places, np.array([np.interp(places, curve[:, 0], curve[:, 1], np.nan, np.nan) for curve in curves])
+
+
+def _name(group: Group) -> str:
+    return group.folders[0].name.rstrip("/").rpartition("/")[2] + ", ..." * (len(group.folders) > 1)
+
+
+def _label(group: Group, seeds: int) -> str:
+    settings = " ".join(f"{name}={value}" for name, value in group.settings.items() if value)
+    label = settings if 0 < len(settings) < 100 else _name(group)
+    return textwrap.shorten(f"{label} ({seeds} seed{'s' * (seeds > 1)})", 120)
+
+
+def _not_logged(metric: str, folder: RunFolder) -> BadInput:
+    logged = {key for row in MetricsReader(folder).tail() for key in row}
+    return BadInput(f"None of the runs has logged {metric}.{nearest(metric, logged)}")

@@ -1,0 +1,88 @@
+"""Stored runs, grouped by their settings. The runs of a group differ only in their seeds."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stampede.service.config.schema import keys
+from stampede.service.dashboard.curve import place_of
+from stampede.service.dashboard.readouts import figure
+from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.files.metrics_file import MetricsReader
+from stampede.service.files.stored import stored_request
+from stampede.tensors import Array
+
+SWEEP = "sweep.json"
+# These change nothing of what is learnt.
+_INCIDENTAL = (
+    *("name", "seed", "wandb.", "checkpoint.", "faults."),
+    *("run.dir", "run.resume", "run.tensorboard", "run.log_seconds", "run.patience"),
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    settings: dict[str, str]  # those in which the groups differ
+    folders: list[RunFolder]
+
+
+def folders_of(runs: Iterable[str | Path]) -> list[RunFolder]:
+    """A sweep's folder stands for all its runs."""
+    folders: list[RunFolder] = []
+    for run in runs:
+        if (folder := RunFolder(run)).exists(SWEEP):
+            inner = (RunFolder(folder.describe(name)) for name in folder.list(""))
+            folders += [each for each in inner if each.exists(CONFIG)]
+        else:
+            folders.append(RunFolder.of_run(run))
+    return list({folder.local: folder for folder in folders}.values())
+
+
+def grouped(folders: Sequence[RunFolder]) -> list[Group]:
+    """A setting that only some of the algorithms have counts as differing only among those."""
+    all_settings = [_settings(folder) for folder in folders]
+    names = dict.fromkeys(name for settings in all_settings for name in settings)
+    differing = [name for name in names if len({_value(each, name) for each in all_settings} - {""}) > 1]
+    groups = defaultdict(list)
+    for folder, settings in zip(folders, all_settings, strict=True):
+        groups[tuple(_value(settings, name) for name in differing)].append(folder)
+    return [Group(dict(zip(differing, values, strict=True)), own) for values, own in groups.items()]
+
+
+def curve_of(folder: RunFolder, metric: str, axis: str) -> Array:
+    """[point, (place, value)]. Where the run went back to a checkpoint, what it did from there on counts."""
+    points: list[tuple[float, float]] = []
+    for row in (row for row in MetricsReader(folder).rows_with(metric) if metric in row):
+        place = place_of(row, metric, axis)
+        while points and points[-1][0] >= place:
+            points.pop()
+        points.append((place, row[metric]))
+    return np.reshape(points, (-1, 2))
+
+
+def mean_and_spread(values: Sequence[float]) -> str:
+    """Of the seeds."""
+    spread = f" +- {figure(float(np.std(values, ddof=1)))}" if len(values) > 1 else ""
+    return figure(float(np.mean(values))) + spread if values else "none"
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key in (key for key in keys(stored_request(folder).config()) if not key.name.startswith(_INCIDENTAL)):
+        if isinstance(key.default, dict):
+            settings |= {f"{key.name}.{name}": value for name, value in key.default.items()}
+        else:
+            settings[key.name] = key.default
+    return settings
+
+
+def _value(settings: dict[str, Any], name: str) -> str:
+    if name not in settings:
+        return "" if name.startswith("algorithm.") else "unset"
+    value = settings[name]
+    return value if isinstance(value, str) else json.dumps(value, default=str, separators=(",", ":"))

@@ -1,0 +1,193 @@
+"""A sweep: its folder, its runs, and their ranking. Each run is an ordinary one, and resumes as one."""
+
+import contextlib
+import dataclasses
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stampede.errors import BadInput, RunFailure
+from stampede.importing import import_extra
+from stampede.service.callbacks import callbacks_of
+from stampede.service.comparison.groups import SWEEP, mean_and_spread
+from stampede.service.comparison.search import MedianStopping, Search
+from stampede.service.config.load import Request, read_overrides, to_yaml
+from stampede.service.config.schema import keys
+from stampede.service.dashboard.readouts import figure, table
+from stampede.service.files.folder import RunFolder, Summary
+from stampede.service.objective import Objective
+from stampede.service.task import inspect_task
+
+BEST = "best.yaml"
+BY_SWEEP = "the sweep"  # the reason of a run that it has stopped
+_EVALUATIONS = 10  # in each run, unless the user says when
+
+
+@dataclass(frozen=True)
+class SweptRun:
+    trial: str
+    seed: int  # counted from the config's
+    folder: str
+    request: Request
+
+    @property
+    def summary(self) -> Summary | None:
+        return RunFolder(self.folder).read_summary()
+
+
+class Sweep:
+    """A trial is one choice of settings, with a run for each seed."""
+
+    def __init__(self, request: Request, search: Search, folder: str | None, stops_early: bool) -> None:
+        self._request, config = request, request.config()
+        words = search.trials(config)
+        self.trials = {f"trial-{number:03}": own for number, own in enumerate(words)}
+        self.objective, self._stops_early = Objective(config.eval), stops_early
+        self._check()
+        self.folder = RunFolder(folder) if folder else RunFolder.new(f"sweep-{config.name}")
+        self.stopping, self._errors, self._said = self._resumed(), dict[str, str](), set[str]()
+        self.runs = [self._run(trial, seed) for seed in range(search.seeds) for trial in self.trials]
+
+    def run(self, cpus: float, gpus: float) -> None:
+        """Returns when every run has ended, or a signal has stopped them."""
+        import_extra("ray.tune", "sweep")
+        from stampede.service.launchers.on_tune import run_on_tune
+
+        with self.folder.locked():
+            self._save()
+            unfinished = [run for run in self.runs if not self.is_given_up(run) and not _is_finished(run)]
+            print(f"The sweep in {self.folder.name} has {len(unfinished)} of its {len(self.runs)} runs to go.")
+            if unfinished and (signal := run_on_tune(self, unfinished, cpus, gpus)):
+                print(f"Stopped ({signal}). To go on, give the same command with --dir {self.folder.name}")
+
+    def is_given_up(self, run: SweptRun) -> bool:
+        return self._stops_early and run.trial in self.stopping.stopped
+
+    def hear(self, run: SweptRun, progress: float, best: float) -> None:
+        """Of an evaluation, with the run's best objective so far. A trial is judged by its first seed."""
+        if run.seed == 0:
+            self.stopping.hear(run.trial, progress, self.objective.sign * best)
+            with contextlib.suppress(OSError):  # a resume then only judges the trial again
+                self._save()
+        if self.is_given_up(run):
+            self._say_once(f"{self._describe(run)} is behind the others at {figure(best)}, and stops early.")
+
+    def hear_end(self, run: SweptRun, error: str | None, warnings: list[str]) -> None:
+        for warning in warnings:
+            self._say_once(warning)
+        if error:
+            self._errors[run.trial] = error
+            print(f"{self._describe(run)} failed: {error}")
+        elif (summary := run.summary) and summary.latest:
+            print(f"{self._describe(run)} {summary.status}: {self.objective.name} {figure(summary.latest.objective)}")
+
+    def report(self) -> Iterator[str]:
+        """Ranks the trials by their last evaluations. The best ones would favour whichever trial is the noisiest."""
+        results = {trial: self._result(trial) for trial in self.trials}
+        ranked = sorted(results, key=lambda trial: self._rank(*results[trial]))
+        names = [word.partition("=")[0] for word in self.trials[ranked[0]]]
+        rows = [["trial", f"last {self.objective.name}", "seeds", "status", *names]]
+        for trial in ranked:
+            status, scores = results[trial]
+            values = [word.partition("=")[2] for word in self.trials[trial]]
+            rows.append([trial, mean_and_spread(scores), str(len(scores)), status, *values])
+        yield table(rows)
+        status, scores = results[best := ranked[0]]
+        if status == "finished" and scores:
+            config = self._with(self.trials[best]).config()
+            self.folder.write(BEST, to_yaml(config).encode())
+            yield f"Best: {' '.join(self.trials[best]) or best}. The whole config is in {self.folder.describe(BEST)}."
+            if len(ranked) > 1:
+                yield "Luck helps the top of a ranking, so train it again with other seeds before you trust its score."
+        elif self._errors:
+            raise RunFailure(f"No trial finished. The first failed with: {next(iter(self._errors.values()))}")
+
+    def _check(self) -> None:
+        """Every trial's settings must be valid, and one trial at least must find its environment."""
+        configs, errors = [self._with(words).config() for words in self.trials.values()], []
+        if any(
+            (each.eval.objective, each.eval.minimize) != (self.objective.name, self.objective.sign < 0)
+            for each in configs
+        ):
+            raise BadInput("Trials are ranked by one objective, so it cannot be searched.")
+        if configs[0].run.dir or configs[0].env.name is None:
+            raise BadInput("A sweep takes --dir in place of run.dir, and needs an environment to evaluate in.")
+        for config in configs:
+            try:
+                callbacks_of(config)
+                inspect_task(config)  # also imports the user's modules, which a cluster is then sent
+                return
+            except BadInput as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _resumed(self) -> MedianStopping:
+        if not self.folder.exists(SWEEP):
+            self.folder.check_free()
+            return MedianStopping()
+        saved = self.folder.read_json(SWEEP)
+        if saved.get("settings") != self._settings or saved["trials"].items() - self._words.items():
+            raise BadInput(
+                f"{self.folder.name} holds a sweep with other settings. To go on with it, give its command again; "
+                "only --samples and --seeds may grow. Or set another --dir."
+            )
+        return MedianStopping(**saved["stopping"])
+
+    def _save(self) -> None:
+        saved = {"settings": self._settings, "trials": self._words, "stopping": dataclasses.asdict(self.stopping)}
+        self.folder.write_json(SWEEP, saved)
+
+    @property
+    def _words(self) -> dict[str, str]:
+        return {trial: " ".join(words) for trial, words in self.trials.items()}
+
+    @property
+    def _settings(self) -> dict[str, str]:
+        """Those that the user gave. The preset's may be retuned."""
+        config = self._request.config()
+        given = ["name.", *(f"{key}." for key in self._request.given(config))]
+        named = (key for key in keys(config) if any(own.startswith(f"{key.name}.") for own in given))
+        return {key.name: str(key.default) for key in named}
+
+    def _with(self, words: list[str]) -> Request:
+        return dataclasses.replace(self._request, overrides=self._request.overrides + read_overrides(words))
+
+    def _run(self, trial: str, seed: int) -> SweptRun:
+        """On the local backend a run takes one core and starts at once, so that is the default here."""
+        request = self._with(self.trials[trial])
+        config, folder = request.config(), self.folder.describe(f"{trial}-seed-{seed}")
+        defaults = {"run.backend": "local", "wandb.group": self.folder.name.rstrip("/").rpartition("/")[2]}
+        if config.run.steps and not {"eval.every_seconds", "eval.every_steps"} & set(request.given(config)):
+            defaults["eval.every_steps"] = str(max(1, config.run.steps // _EVALUATIONS))
+        own = {"seed": config.seed + seed, "run.dir": folder, "run.resume": True}
+        request = dataclasses.replace(
+            request, base=request.base + read_overrides(defaults), overrides=request.overrides + read_overrides(own)
+        )
+        return SweptRun(trial, seed, folder, request)
+
+    def _result(self, trial: str) -> tuple[str, list[float]]:
+        runs = [run for run in self.runs if run.trial == trial]
+        summaries = list(filter(None, (run.summary for run in runs)))
+        scores = [summary.latest.objective for summary in summaries if summary.latest and summary.status != "failed"]
+        if trial in self._errors or any(summary.status == "failed" for summary in summaries):
+            return "failed", scores
+        if all(map(_is_finished, runs)):
+            return "finished", scores
+        return "stopped early" if self.is_given_up(runs[0]) else "unfinished", scores
+
+    def _rank(self, status: str, scores: list[float]) -> tuple[bool, bool, float]:
+        return status != "finished", not scores, -self.objective.sign * statistics.fmean(scores or [0])
+
+    def _describe(self, run: SweptRun) -> str:
+        return f"{run.trial}-seed-{run.seed} ({' '.join(self.trials[run.trial])})".removesuffix(" ()")
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            print(text)
+
+
+def _is_finished(run: SweptRun) -> bool:
+    """A callback of the user's that stops a run has finished it."""
+    summary = run.summary
+    return summary is not None and summary.status != "failed" and not summary.interrupted and summary.reason != BY_SWEEP

@@ -1,0 +1,76 @@
+"""Scores in words. Each says which policy it is of, over how many episodes, and how long that policy had trained."""
+
+import math
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stampede.actors.evaluation import Score
+    from stampede.service.files.folder import Summary
+    from stampede.service.objective import Result
+
+
+def figure(value: float) -> str:
+    """With at least three digits, and no more decimals than that needs."""
+    if value and not 1e-3 <= abs(value) < 1e15:
+        return f"{value:.3g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0}f}"
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    """Aligned columns that are never cut or wrapped, so that settings can be copied from them."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def describe_summary(summary: "Summary") -> Iterator[str]:
+    yield (
+        f"{summary.status.capitalize()} ({summary.reason}) after {summary.env_steps:,} steps, "
+        f"{summary.updates:,} updates and {summary.seconds:,.0f} s."
+    )
+    latest, best = summary.latest, summary.best
+    if latest:
+        name = "Latest policy" if latest.updates == summary.updates else "Last evaluated policy"
+        yield f"{name}{_describe_result(latest, summary.objective)}"
+    if best and best == latest:
+        yield "It is also the best policy."
+    elif best:
+        yield f"Best policy{_describe_result(best, summary.objective)}"
+    if best and summary.evaluations > 1:
+        yield (
+            f"The best was picked from {summary.evaluations:,} evaluations, so luck flatters its score. "
+            f"For a fair one: stampede eval {shlex.quote(summary.run_dir)}"
+        )
+    yield f"Folder: {summary.run_dir}"
+
+
+def describe_score(score: "Score") -> Iterator[str]:
+    cut = f", {score.cut_episodes} of them cut at eval.max_steps or eval.max_idle_steps" if score.cut_episodes else ""
+    yield f"The {score.policy} policy{_age(score.env_steps, score.updates)}, over {_episodes(score.episodes)}{cut}:"
+    spread = ""
+    if score.episodes > 1:
+        error = score.return_std / math.sqrt(score.episodes - 1)
+        spread = (
+            f" with a standard error of {figure(error)}. Single episodes have a standard deviation of "
+            f"{figure(score.return_std)}, and range from {figure(min(score.returns))} to {figure(max(score.returns))}"
+        )
+    yield f"Return {figure(score.return_mean)}{spread}."
+    yield from (f"  agent {name}: {figure(mean)}" for name, mean in score.agent_returns.items())
+    yield from (f"  info/{name}: {figure(mean)}" for name, mean in score.info.items())
+
+
+def _describe_result(result: "Result", objective: str) -> str:
+    own = "" if objective == "return" else f"{objective} {figure(result.objective)} and "
+    over = f" over {_episodes(result.episodes)}" if result.episodes else ""
+    return f"{_age(result.env_steps, result.updates)}: {own}return {figure(result.return_mean)}{over}."
+
+
+def _age(env_steps: int | None, updates: int | None) -> str:
+    """A run on data alone takes no steps."""
+    return f" (update {updates:,})" if updates and not env_steps else f" (step {env_steps or 0:,})"
+
+
+def _episodes(count: int) -> str:
+    return f"{count:,} episode{'s' * (count != 1)}"

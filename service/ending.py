@@ -1,0 +1,101 @@
+"""The end of a run, however it comes: the summary, the last writes, and the rescue of weights that were not written."""
+
+import contextlib
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+from stampede.errors import BadInput, RunFailure
+from stampede.service.callbacks import Callbacks
+from stampede.service.config.load import to_yaml
+from stampede.service.config.schema import Config
+from stampede.service.dashboard.monitor import Monitor
+from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.files.folder import CONFIG, SUMMARY, RunFolder
+from stampede.service.files.identity import Identity
+from stampede.service.signals import StopRequest
+from stampede.service.watchdog import Watchdog
+
+_SECONDS_TO_WRITE = 10
+
+
+@dataclass
+class Ending:
+    """Surrounds the training, which sets `status` and `reason` if it ends as it should. Then it has the `summary`."""
+
+    config: Config
+    folder: RunFolder
+    identity: Identity
+    earlier_config: bytes | None  # of a resumed run
+    checkpoints: CheckpointManager
+    monitor: Monitor
+    callbacks: Callbacks
+    stop: StopRequest
+    status: str = "failed"
+    reason: str = "an unexpected exit"
+
+    def __enter__(self) -> Self:
+        self._first = self.checkpoints.saved
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if isinstance(error, KeyboardInterrupt):
+            self.status, self.reason = "stopped", self.stop.signal or "SIGINT"
+        elif isinstance(error, Exception):
+            self.status, self.reason = "failed", str(error) or type(error).__name__
+            self._restore_config()
+        try:
+            self._write_out()
+        finally:
+            if self.checkpoints.unwritten:
+                self.monitor.display.say(self._rescue())
+        self.callbacks.on_end(self.summary)
+        return isinstance(error, KeyboardInterrupt)
+
+    def _restore_config(self) -> None:
+        """If a resume fails before its first checkpoint, its new settings may be the cause."""
+        if (earlier := self.earlier_config) and self.checkpoints.saved is self._first:
+            self.checkpoints.writer.write(CONFIG, lambda: self.folder.write(CONFIG, earlier))
+            self.monitor.display.say(f"No checkpoint was made, so {CONFIG} keeps the settings from before this resume.")
+
+    def _write_out(self) -> None:
+        checkpoints, monitor, patience = self.checkpoints, self.monitor, self.config.run.patience
+        with contextlib.suppress(RunFailure):
+            checkpoints.writer.wait(_SECONDS_TO_WRITE)
+        best = checkpoints.best_on_disk
+        self.summary = monitor.write_summary(self.status, self.reason, best)
+        try:
+            monitor.close(self.summary, patience)
+        finally:
+            checkpoints.close(patience)
+        if checkpoints.best_on_disk is not best:  # its last try has changed that
+            self.summary = monitor.write_summary(self.status, self.reason, checkpoints.best_on_disk)
+            checkpoints.close(patience)
+
+    def _rescue(self) -> str:
+        """Puts what the run's folder would not take into one on this machine, and returns what to tell the user."""
+        try:
+            with Watchdog(_SECONDS_TO_WRITE, "Writing"):
+                refuge = RunFolder(self.folder.cache / f"rescued-{self.identity.id}-{self.identity.starts}")
+                move_in(refuge, self.config, self.identity)
+                copy = self.checkpoints.copied_to(refuge)
+                self.callbacks.save(copy.writer, refuge)
+                copy.close(_SECONDS_TO_WRITE)
+        except (BadInput, RunFailure) as error:
+            return f"The newest weights could not be saved on this machine either: {error}"
+        if copy.unwritten:
+            return f"The newest weights could not be saved in {refuge.name} either."
+        return (
+            f"The newest weights did not reach {self.folder.name}. They are in {refuge.name}, which opens as any run "
+            "does."
+        )
+
+
+def move_in(folder: RunFolder, config: Config, identity: Identity) -> None:
+    """config.yaml makes it a run's folder, so it comes after run.json."""
+    try:
+        identity.write(folder)
+        folder.remove(SUMMARY)
+        folder.write(CONFIG, to_yaml(config).encode())
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder.name}: {error}") from None

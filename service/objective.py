@@ -1,0 +1,52 @@
+"""What makes one policy better than another, and the record of a policy's evaluation."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from stampede.actors.evaluation import EvalConfig, Score
+from stampede.errors import BadInput, nearest
+from stampede.policies.weights import Weights
+
+
+@dataclass(frozen=True)
+class Result:
+    """An evaluation during training, of the policy after `env_steps` and `updates`."""
+
+    objective: float
+    return_mean: float
+    return_std: float | None = None  # the first release kept only the mean
+    episodes: int | None = None
+    env_steps: int | None = None
+    updates: int | None = None
+
+
+class Objective:
+    """Results can be compared only if their `criteria` are equal."""
+
+    def __init__(self, config: EvalConfig) -> None:
+        self.name, self.sign = config.objective, -1 if config.minimize else 1
+        if not (self.name == "return" or self.name.partition("info/")[:2] == ("", "info/")):
+            raise BadInput(f"eval.objective must be return or info/KEY. Did you mean info/{self.name.split('/')[-1]}?")
+        criteria = {"objective": self.name, "minimize": config.minimize, "env_kwargs": config.env_kwargs}
+        self.criteria: dict[str, Any] = json.loads(json.dumps(criteria | {"sample": config.sample}, default=str))
+        self._seen = False
+
+    def result_of(self, score: Score, weights: Weights) -> Result | None:
+        """None if no episode gave the objective. If the first episodes to end do not, its name is wrong."""
+        value = score.value_of(self.name)
+        if value is not None:
+            self._seen = True
+            return Result(
+                value, score.return_mean, score.return_std, score.episodes, weights.env_steps, weights.updates
+            )
+        if self._seen or score.cut_episodes == score.episodes:
+            return None
+        known = [f"info/{name}" for name in score.info]
+        raise BadInput(
+            f"eval.objective is {self.name}, but the episodes' last infos have {', '.join(known) or 'no numbers'}."
+            f"{nearest(self.name, known)} It must be there whenever an episode ends. Resume with another objective."
+        )
+
+    def reaches(self, value: float, goal: float | None) -> bool:
+        return goal is not None and self.sign * value >= self.sign * goal

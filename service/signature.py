@@ -1,0 +1,63 @@
+"""What an exported policy says of its inputs and outputs, so that a program can call it without the run's folder."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from stampede.envs.spec import AGENT, MASK, Part, Space, Spec, categories
+from stampede.tensors import Array
+
+MEMORY = "memory"
+
+
+def describe_array(name: str, example: Array) -> dict[str, Any]:
+    return {"name": name, "dtype": str(example.dtype), "shape": ["batch", *example.shape[1:]]}
+
+
+def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
+    """`part` is the part of the observation that it holds, if it holds just one."""
+    if part is None and name == MASK:
+        return {"meaning": "Nonzero where an action is allowed. The masks of several elements are joined."}
+    if part is None and name == AGENT and spec.team:
+        return {"meaning": "Each row's agent, as its index among the names.", "names": spec.team.agents}
+    if part is None and name == MEMORY:
+        return {"meaning": "Zeros at an episode's first step, and then the last call's next_memory."}
+    frames = (
+        f" The axis after the batch holds the last {spec.frames}, oldest first. An episode's first one stands in for "
+        "those before it."
+    ) * (spec.frames > 1)
+    if columns := spec.columns:
+        meaning = "A row with these columns, in their own units. A category is given as its index among the names."
+        return {"meaning": meaning + frames, "columns": columns.observations, "names": columns.categories}
+    assert part
+    meaning = "The observation, or its entry at this path, as the environment gives it after its wrappers."
+    return {"meaning": meaning + frames, "path": part.path} | _range(part.space)
+
+
+def describe_output(name: str, spec: Spec) -> dict[str, Any]:
+    if name != "action":
+        return {"meaning": "The memory for the next call."}
+    if not (columns := spec.columns):
+        return {"meaning": "The best action, as the environment's step() takes it."} | _range(spec.actions)
+    described = {"meaning": "The best action, in the units of these columns.", "columns": columns.actions}
+    if not columns.choices:
+        return described | _range(spec.actions)
+    if isinstance(columns.choices[0], str):
+        return described | {"meaning": "The best action, as its index among the names.", "names": columns.choices}
+    return described | {"values": columns.choices}
+
+
+def _range(space: Space) -> dict[str, Any]:
+    """Both ends belong to it. An end is one number if all elements share it, and null if it is open."""
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    else:
+        first, sizes = categories(space)
+        low, high = first.reshape(space.shape or ()), (first + sizes - 1).reshape(space.shape or ())
+
+    def short(ends: Array) -> Any:
+        values = np.where(np.isfinite(ends), ends.astype(object), np.array(None))
+        return (values.ravel()[:1].reshape(()) if (ends == ends.flat[0]).all() else values).tolist()
+
+    return {"space": type(space).__name__, "low": short(low), "high": short(high)}

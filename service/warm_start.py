@@ -1,0 +1,97 @@
+"""Starting a new run from the best policy of another, and from its critics where they fit."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.importing import is_transient
+from stampede.policies.base import Policy
+from stampede.policies.weights import Weights
+from stampede.service.config.schema import Config, keys
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.folder import RunFolder
+from stampede.service.files.stored import stored_policy, stored_request
+from stampede.tensors import Arrays
+
+# Beside all of `model`, these decide what an algorithm's stored weights mean.
+_OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")
+_OF_CRITICS = ("critic_width", "layer_norm", "normalize_rewards", "rescale_values")
+
+
+class WarmStart:
+    def __init__(self, run: str) -> None:
+        try:
+            folder = RunFolder.of_run(run)
+            self._config, (_, self._file) = stored_request(folder).config(), stored_policy(folder, "best")
+            checkpoints = Checkpoints(folder, 1, print)
+            saved = checkpoints.read_best() if checkpoints.has_best else checkpoints.read_learner()
+        except BadInput as error:
+            raise BadInput(f"run.init_from: {error}") from None
+        self._name = folder.name
+        self.state: Arrays = saved.state if saved else {}
+        self._keeps_critics, self._has_own_critic = True, False
+
+    def inherit(self, config: Config, given: Collection[str]) -> None:
+        """Takes over the settings that shape the networks, but for those that the user has `given`.
+
+        Exploration starts where its schedule would end, or the first steps would be random ones.
+        """
+        earlier = {key.name: key.default for key in keys(self._config)}
+        standardises = any(name.startswith("observations.") for name in self._file.weights.arrays)
+        for key in keys(config):
+            section, _, name = key.name.partition(".")
+            if key.name not in earlier or not (section == "model" or name in _OF_POLICY + _OF_CRITICS):
+                continue
+            value = standardises if name == "normalize_observations" else earlier[key.name]
+            if key.name not in given:
+                setattr(getattr(config, section), name, value)
+            elif key.default == value or is_transient(value) or name in ("widen", "normalize_observations"):
+                continue
+            elif name in _OF_CRITICS:
+                self._keeps_critics = False
+            else:
+                raise self._misfit(f"{key.name} was {value} there, and is {key.default} here. Leave it out")
+        config.model.widen = False
+        epsilon: Any = getattr(config.algorithm, "epsilon", None)
+        if epsilon and not {"algorithm.epsilon.start", "algorithm.epsilon.steps"} & set(given):
+            epsilon.steps = 0
+        self.state = self.state if self._keeps_critics else {}
+
+    def spec_for(self, spec: Spec) -> Spec:
+        """The earlier one: the weights depend on its bounds, and on the places of its agents."""
+        if not spec.fits(self._file.spec):
+            raise self._misfit(f"its spaces are {self._file.spec}, and here they are {spec}")
+        return self._file.spec.with_columns(spec.columns or self._file.spec.columns)
+
+    def load_into(self, policy: Policy) -> None:
+        own, earlier = Weights.of(policy, 0), self._file.weights.arrays
+        of_critic = {name for name in own.arrays | earlier if name.startswith(policy.critic_prefixes)}
+        acting = {name for name in own.arrays | earlier if not name.startswith("clock.")} - of_critic
+        if misfits := _misfits(acting, own.arrays, earlier):
+            name, shapes = misfits[0], [arrays.get(misfits[0]) for arrays in (earlier, own.arrays)]
+            there, here = ("missing" if array is None else f"of shape {list(array.shape)}" for array in shapes)
+            raise self._misfit(
+                f"the network's {name} is {there} in its {self._config.algorithm.name} policy, and {here} here"
+            )
+        self._has_own_critic = bool(of_critic) and self._keeps_critics and not _misfits(of_critic, own.arrays, earlier)
+        taken = acting | (of_critic if self._has_own_critic else set())
+        dataclasses.replace(own, arrays=own.arrays | {name: earlier[name] for name in taken}).copy_into(policy)
+
+    def describe(self) -> str:
+        return f"It starts from the best policy of {self._name}, with that run's network and normalisers."
+
+    def describe_critics(self, taken: bool) -> str:
+        """`taken` says whether the learner found its own in `state`."""
+        kept = taken or self._has_own_critic
+        return " It starts with the earlier critics." if kept else " No earlier critic fits, so any critic starts anew."
+
+    def _misfit(self, problem: str) -> BadInput:
+        return BadInput(f"run.init_from: {self._name} does not fit this run: {problem}.")
+
+
+def _misfits(names: Collection[str], own: Arrays, earlier: Arrays) -> list[str]:
+    return sorted(
+        name for name in names if not (name in own and name in earlier and own[name].shape == earlier[name].shape)
+    )

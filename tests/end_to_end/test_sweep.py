@@ -1,0 +1,47 @@
+import json
+import re
+import signal
+
+import pytest
+
+from stampede.service.config.load import load_config
+from stampede.service.files.folder import RunFolder
+from tests.end_to_end.commands import QUIET, STAMPEDE, needs_ray_start
+
+SMALL = f"ppo-cartpole env.factory=tests.envs:Dial actors.envs=4 actors.chunk=16 eval.episodes=2 {QUIET}"
+
+
+def ranking(output):
+    return [re.split(r"\s\s+", line) for line in output.splitlines() if re.match(r"trial-\d+\s\s", line)]
+
+
+@needs_ray_start
+def test_a_sweep_ranks_its_trials_stops_a_poor_one_and_survives_a_failed_one(commands, ray_head):
+    words = f"sweep {SMALL} run.steps=6000 run.log_seconds=0.1 --grid env.kwargs.level=2,3,text,0 --dir sweep --cpus 1"
+    output = commands.run([*STAMPEDE, *words.split()], **ray_head)
+    assert [(row[0], row[1], row[3]) for row in ranking(output)] == [
+        ("trial-001", "12.0", "finished"),
+        ("trial-000", "8.00", "finished"),
+        ("trial-003", "0", "stopped early"),
+        ("trial-002", "none", "failed"),
+    ]
+    assert "TypeError" in output
+    assert load_config(commands.folder / "sweep" / "best.yaml").env.kwargs == {"level": 3}
+    assert 1800 <= RunFolder(commands.folder / "sweep" / "trial-003-seed-0").read_summary().env_steps < 6000
+
+
+@pytest.mark.thorough
+def test_a_sweep_on_its_own_cluster_is_interrupted_and_goes_on_with_more_seeds(commands):
+    words = [*STAMPEDE, *f"sweep {SMALL} run.steps=40000 --grid env.kwargs.level=1,2 --dir sweep".split()]
+    process, folder = commands.start(words), commands.folder / "sweep"
+    commands.wait_until(process, lambda: (folder / "trial-000-seed-0" / "metrics.jsonl").exists())
+    process.send_signal(signal.SIGINT)
+    assert "give the same command with --dir" in commands.finish(process)
+    assert 0 < RunFolder(folder / "trial-000-seed-0").read_summary().env_steps < 40_000
+
+    assert "holds a sweep with other settings" in commands.run([*words, "optimizer.lr=1e-4"], status=2)
+    assert [row[2:4] for row in ranking(commands.run([*words, "--seeds", "2"]))] == [["2", "finished"]] * 2
+    starts = [json.loads((folder / f"trial-000-seed-{seed}" / "run.json").read_text())["starts"] for seed in (0, 1)]
+    assert starts == [1, 0]
+    assert "0 of its 4 runs to go" in commands.run([*words, "--seeds", "2"])
+    assert "env.kwargs.level" in commands.run([*STAMPEDE, "compare", "sweep", "--output", "sweep.png"])

@@ -1,0 +1,132 @@
+import json
+
+import numpy as np
+import pytest
+
+import stampede
+from stampede.envs.calls import EnvCall
+from stampede.errors import BadInput, RunFailure
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.folder import RunFolder
+from tests.harness import LocalRun, logged, plan_for, train_briefly
+
+WRAPPED = {"env__wrappers": [{"gymnasium.wrappers:TimeLimit": {"max_episode_steps": 9}}]}
+
+
+class Curriculum(stampede.Callback):
+    """Adds `step` to the level once at each of `steps`."""
+
+    def __init__(self, steps=(200,), step=2):
+        self.steps, self.step = steps, step
+
+    def on_metrics(self, run, row):
+        passed = sum(row["env_steps"] >= steps for steps in self.steps)
+        if passed > run.state.get("passed", 0):
+            run.state["passed"] = passed
+            run.call_envs("add_level", np.array([self.step / 2]), times=2)
+
+
+class Acting(stampede.Callback):
+    """Does `action` to the run at its first row past `steps`, or at its start."""
+
+    def __init__(self, action, steps=None):
+        self.action, self.steps = action, steps
+
+    def on_start(self, run):
+        if self.steps is None:
+            self.action(run)
+
+    def on_metrics(self, run, row):
+        if self.steps is not None and row["env_steps"] > self.steps:
+            self.steps = np.inf
+            self.action(run)
+
+
+def test_a_callback_hears_the_start_every_row_each_written_checkpoint_and_the_end(tmp_path):
+    heard, rows = [], []
+
+    class Listener(stampede.Callback):
+        def on_start(self, run):
+            heard.append(("start", run.resumed, len(rows)))
+
+        def on_metrics(self, run, row):
+            rows.append(row)
+
+        def on_checkpoint(self, run):
+            heard.append(Checkpoints(RunFolder(run.dir), 2, print).read_learner().counters.updates)
+
+        def on_end(self, run):
+            heard.append(run.summary)
+
+    summary = train_briefly(tmp_path, callbacks=[Listener()], eval__every_steps=200)
+    assert heard == [("start", False, 0), summary.updates, summary]
+    assert rows == [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert sum("eval/return" in row for row in rows) >= 3
+
+
+@pytest.mark.parametrize("preset", ["dqn-cartpole", "ppo-cartpole"])
+def test_a_curriculum_from_yaml_reaches_every_actor_but_not_evaluation_and_holds_after_a_resume(tmp_path, preset):
+    callback = {"tests.service.test_callbacks:Curriculum": {"steps": [200, 1500]}}
+    (tmp_path / "run.yaml").write_text(json.dumps({"base": preset, "callbacks": [callback]}))
+    run = train_briefly(tmp_path / "run", tmp_path / "run.yaml", actors__count=2, run__steps=1000, **WRAPPED).run_dir
+    before = logged(run, "train/info/level")
+    assert (before[0], before[-1]) == (1, 3)
+
+    stampede.resume(run, {"run.steps": 2400, "actors.count": 3})
+    after = logged(run, "train/info/level")[len(before) :]
+    assert (after[0], min(after), after[-1]) == (3, 3, 5)
+    assert set(logged(run, "eval/info/level")) == {1}
+
+
+def test_a_call_at_the_start_holds_from_the_first_episode_and_a_resume_without_the_callback_says_so(tmp_path, capsys):
+    train_briefly(tmp_path, callbacks=[Acting(lambda run: run.call_envs("set_level", 7))])
+    stampede.resume(tmp_path, {"run.steps": 900})
+    assert set(logged(tmp_path, "train/info/level")) == {7}
+    assert "had the callback Acting, and goes on without it" in capsys.readouterr().out
+
+
+def test_a_replaced_actor_gets_each_call_once():
+    run = LocalRun(plan_for(env="Dial", actors__count=2))
+    run.group.env_calls.add(EnvCall("add_level", [[2]], {}))
+    run.group.send_env_calls()
+    run.group.poll()
+    run.replace(run.group.actors[0])
+    run.group.send_env_calls()
+    assert [env.level for each in run.collectors for env in each._groups[0]._stepper._envs] == [3] * 8
+
+
+def test_a_callback_stops_the_run_with_a_checkpoint_and_an_evaluation(tmp_path):
+    summary = train_briefly(tmp_path, callbacks=[Acting(lambda run: run.stop("good enough"), 200)], run__steps=10**6)
+    assert (summary.status, summary.reason, summary.interrupted) == ("stopped", "good enough", False)
+    assert summary.latest.updates == summary.updates > 0 and summary.env_steps < 1000
+
+
+def test_a_callback_that_raises_ends_the_run_with_its_traceback_and_a_checkpoint(tmp_path):
+    with pytest.raises(ZeroDivisionError) as caught:
+        train_briefly(tmp_path, callbacks=[Acting(lambda run: 1 / 0, 200)])
+    assert caught.traceback[-1].path.name == "test_callbacks.py"
+    assert RunFolder(tmp_path).read_summary().status == "failed"
+    assert Checkpoints(RunFolder(tmp_path), 2, print).read_learner().counters.env_steps > 200
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [(("set_levle", 2), "Dial has no method set_levle. Did you mean set_level"), (("set_level", "x"), "ValueError")],
+)
+def test_a_call_that_fails_ends_the_run_by_name_and_does_not_fail_its_resume(tmp_path, call, message):
+    with pytest.raises(RunFailure, match=f"(?s)call_envs.*{message}"):
+        train_briefly(tmp_path, callbacks=[Acting(lambda run: run.call_envs(*call), 200)], **WRAPPED)
+    assert Checkpoints(RunFolder(tmp_path), 2, print).read_learner().counters.env_steps > 200
+    assert stampede.resume(tmp_path).status == "finished"
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        (Curriculum, "must be an instance"),
+        (Acting(lambda run: run.call_envs("set_level", object())), "arguments of set_level must be numbers"),
+    ],
+)
+def test_what_cannot_be_a_callback_or_be_saved_is_refused(tmp_path, callback, message):
+    with pytest.raises(BadInput, match=message):
+        train_briefly(tmp_path, callbacks=[callback])

@@ -1,0 +1,101 @@
+"""Comparing runs, and the parts of a sweep that need no cluster."""
+
+import json
+import re
+
+import matplotlib.image
+import pytest
+
+import stampede
+from stampede.errors import BadInput
+from stampede.service.comparison.groups import curve_of
+from stampede.service.comparison.search import MedianStopping, Search
+from stampede.service.comparison.sweep import Sweep
+from stampede.service.config.load import Request, load_config, to_yaml
+from stampede.service.files.folder import RunFolder
+
+
+def stored(folder, scores, preset="ppo-cartpole", **settings):
+    folder.mkdir()
+    (folder / "config.yaml").write_text(to_yaml(load_config(preset, settings)))
+    rows = ({"env_steps": steps + 5, "eval/policy_steps": steps, "eval/return": score} for steps, score in scores)
+    (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows) + '{"torn')
+    return folder
+
+
+def test_seeds_are_grouped_and_only_the_settings_that_differ_are_listed(tmp_path):
+    runs = [
+        stored(tmp_path / "slow", [(10, 1), (20, 2)], **{"optimizer.lr": 1e-4, "env.kwargs.note": r"$\oops$"}),
+        stored(tmp_path / "a", [(10, 3), (20, 9)]),
+        stored(tmp_path / "b", [(12, 4), (20, 11)], seed=1, name="other"),
+    ]
+    before = (runs[0] / "metrics.jsonl").read_bytes()
+    lines = stampede.compare(runs, tmp_path / "curves.png").splitlines()
+    assert [re.split(r"\s\s+", line) for line in lines] == [
+        ["", "a, ...", "slow"],
+        ["seeds", "2", "1"],
+        ["last eval/return", "10.0 +- 1.41", "2.00"],
+        ["at env_steps", "20", "20"],
+        ["env.kwargs.note", "unset", r"$\oops$"],
+        ["optimizer.lr", "0.002", "0.0001"],
+    ]
+    red, green, blue, _ = matplotlib.image.imread(tmp_path / "curves.png").reshape(-1, 4).T
+    assert ((red > 0.75) & (red < green) & (green < blue)).mean() > 0.01  # the band of the first group
+    assert (runs[0] / "metrics.jsonl").read_bytes() == before
+    with pytest.raises(BadInput, match="Did you mean eval/return"):
+        stampede.compare(runs, metric="eval/retrun")
+
+
+def test_a_curve_follows_the_run_back_to_its_checkpoint(tmp_path):
+    run = RunFolder(stored(tmp_path / "run", [(10, 1), (20, 2), (30, 3), (20, 7), (25, 8)]))
+    assert curve_of(run, "eval/return", "env_steps").tolist() == [[10, 1], [20, 7], [25, 8]]
+
+
+@pytest.mark.parametrize(
+    ("word", "values"),
+    [
+        ("optimizer.lr=1e-3,3e-4", ["1e-3", "3e-4"]),
+        ("optimizer.lr=[1e-3, null]", ["1e-3", "null"]),
+        ("model.hidden=[8,8],[16]", ["[8,8]", "[16]"]),
+        ("model.hidden=[[8,8],[16]]", ["[8,8]", "[16]"]),
+        ("env.factory=sim:small,sim:large", ["sim:small", "sim:large"]),
+    ],
+)
+def test_a_grid_s_values_stay_as_they_were_typed(word, values):
+    assert [trial[0].partition("=")[2] for trial in Search([word]).trials(load_config("ppo"))] == values
+
+
+def test_draws_keep_to_their_range_and_type_and_more_samples_only_add_trials():
+    def trials(samples):
+        search = Search(["algorithm.clip=0.1,0.2"], ["algorithm.epochs=2,9"], ["optimizer.lr=1e-5,1e-1"], samples)
+        return search.trials(load_config("ppo"))
+
+    configs = [load_config("ppo", words) for words in trials(20)]
+    assert (len(configs), trials(20)[:6]) == (40, trials(3))
+    assert all(2 <= each.algorithm.epochs <= 9 and 1e-5 <= each.optimizer.lr <= 0.1 for each in configs)
+    assert 10 < sum(each.optimizer.lr < 1e-3 for each in configs) < 30
+
+
+def test_only_a_trial_below_the_median_of_enough_others_is_stopped():
+    rule = MedianStopping()
+    for trial, progress, best in [("a", 0.3, 9), ("b", 0.3, 1), ("c", 0.2, 0), ("c", 0.4, 6), ("d", 0.3, 5)]:
+        rule.hear(trial, progress, best)
+    assert rule.stopped == ["d"]
+
+
+@pytest.mark.parametrize(
+    ("search", "message"),
+    [
+        (Search(["optimizer.lrr=1,2"]), "Did you mean optimizer.lr"),
+        (Search(["optimizer.lr=1e-3,-1"]), "optimizer.lr must be"),
+        (Search(["optimizer.lr"]), "is not key=value"),
+        (Search(["seed=1,2"]), "See --seeds"),
+        (Search(log_uniform=["optimizer.lr=0,1"]), "0 < low < high"),
+        (Search(uniform=["optimizer.lr=1,2"], samples=10**9), "at most 1,000"),
+        (Search(["env.id=Nope-v0,Nope-v1"]), "no environment Nope-v0"),
+    ],
+)
+def test_a_bad_search_is_refused_before_anything_is_written(tmp_path, search, message):
+    with pytest.raises(BadInput, match=message):
+        Sweep(Request.read("ppo-cartpole"), search, str(tmp_path / "sweep"), stops_early=True)
+    assert not any(tmp_path.iterdir())

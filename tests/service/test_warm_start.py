@@ -1,0 +1,87 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import stampede
+from stampede.errors import BadInput
+from stampede.service.config.load import load_config
+from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.folder import RunFolder
+from tests.end_to_end.commands import ROOT
+from tests.harness import logged, train_briefly
+from tests.logs import clean_log, saved
+
+FROZEN = {"optimizer__lr": 1e-12, "optimizer__lr_end": None, "model__hidden": ..., "seed": 9, "run__steps": 128}
+BOX = {"env": None, "env__id": "Pendulum-v1", "eval__max_steps": 20}
+
+
+def learner_of(run, which="read_best"):
+    found = getattr(Checkpoints(RunFolder(run), 2, print), which)()
+    return found.weights.arrays | found.state
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    return train_briefly(tmp_path_factory.mktemp("earlier"), model__activation="tanh").run_dir
+
+
+def test_the_first_returns_on_a_changed_simulator_are_the_earlier_policy_s(earlier, tmp_path):
+    first = shutil.copytree(earlier, tmp_path / "first")
+    run = train_briefly(tmp_path / "run", "dqn", env__kwargs={"level": 2}, run__init_from=first, **FROZEN).run_dir
+    assert (logged(run, "eval/policy_updates")[0], logged(run, "eval/return")[0]) == (0, 8)
+    assert logged(run, "train/return")[0] > 6.5  # random play gets 4
+    shutil.rmtree(first)
+    assert stampede.resume(run, {"run.steps": 300}).env_steps >= 300
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "critic"),
+    [("ppo", "ppo-pendulum", "critic_torso."), ("sac", "sac", "critics."), ("cql-pendulum", "sac", "critics.")],
+)
+def test_policy_normalisers_and_critics_come_along_but_no_optimizer_or_clock(tmp_path, capsys, first, then, critic):
+    offline = {"dataset__path": saved(tmp_path, clean_log()), "run__updates": 30} if "cql" in first else {}
+    before = learner_of(train_briefly(tmp_path / "first", first, **BOX | offline).run_dir)
+    run = train_briefly(tmp_path / "run", then, run__init_from=tmp_path / "first", **BOX | FROZEN).run_dir
+    after = learner_of(run, "read_learner")
+    weights = [name for name in before if name.startswith((critic, "torso.", "target.network"))]
+    assert any(name.startswith(critic) for name in weights)
+    for name in weights:
+        np.testing.assert_allclose(after[name], before[name], atol=0.3 if "target" in name else 1e-6, err_msg=name)
+    assert after["observations.moments.0.count"] > before["observations.moments.0.count"] > 0
+    assert after["optimizer.steps"] == logged(run, "updates")[-1]
+    assert "starts with the earlier critics" in capsys.readouterr().out
+
+
+def test_critics_that_do_not_fit_start_anew(tmp_path, capsys):
+    before = learner_of(train_briefly(tmp_path / "first", "sac", **BOX).run_dir)
+    settings = BOX | FROZEN | {"run__init_from": tmp_path / "first", "algorithm__layer_norm": False}
+    after = learner_of(train_briefly(tmp_path / "run", "sac", **settings).run_dir)
+    assert [np.allclose(after[name], before[name]) for name in ("head.weight", "critics.twins.0.0.weight")] == [1, 0]
+    assert "any critic starts anew" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model__hidden": [32]}, r"model.hidden was \[16\] there, and is \[32\] here"),
+        ({"model__activation": "relu"}, "model.activation was tanh there"),
+        ({"algorithm__dueling": False}, "algorithm.dueling was True there"),
+        ({"env": "Echo"}, r"its spaces are observation float32\[1\] .* here they are observation float32\[4\]"),
+        ({"preset": "ppo"}, r"the network's actor.* is missing in its dqn policy"),
+        ({"run__init_from": "nowhere"}, "run.init_from: nowhere is not a run's folder"),
+    ],
+)
+def test_what_does_not_fit_is_refused_by_name(earlier, tmp_path, settings, message):
+    with pytest.raises(BadInput, match=message):
+        train_briefly(tmp_path, **{"run__init_from": earlier} | settings)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_a_run_of_the_first_release_can_be_started_from(tmp_path, name):
+    first = ROOT / "tests" / "fixtures" / f"format-1-{name}"
+    env = {"env": None, "env__id": load_config(first / "config.yaml").env.id}
+    run = train_briefly(tmp_path, name, run__init_from=first, **env | FROZEN).run_dir
+    observations = np.random.default_rng(0).normal(size=(50, *stampede.load_policy(run).policy.spec.parts[0].shape))
+    np.testing.assert_allclose(*(stampede.load_policy(each).act(observations) for each in (run, first)), atol=0.3)
