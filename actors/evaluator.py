@@ -3,20 +3,22 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from stampede.actors.estimation import Estimation
 from stampede.actors.evaluation import Evaluation, Score
 from stampede.actors.worker import Worker
+from stampede.estimation.estimate import Estimate
 from stampede.policies.weights import Weights
 
 
 @dataclass(frozen=True)
 class Evaluated:
     weights: Weights
-    score: Score
+    score: Score | Estimate
     video: bytes | None  # MP4
 
 
 class Evaluator(Worker):
-    def start(self, make_evaluation: Callable[[], Evaluation], seed: Callable[[int], int]) -> None:
+    def start(self, make_evaluation: Callable[[], Evaluation | Estimation], seed: Callable[[int], int]) -> None:
         """`seed` gives the episodes for the weights after a number of updates."""
         self._evaluation, self._seed = make_evaluation(), seed
         self._resources.callback(self._evaluation.close)
@@ -37,5 +39,5 @@ class Evaluator(Worker):
         evaluation, seed = self._evaluation, self._seed(weights.updates)
         weights.copy_into(evaluation.policy)
         score = yield from evaluation.play(seed)
-        video = (yield from evaluation.film(seed)) if filmed else None
+        video = (yield from evaluation.film(seed)) if filmed and isinstance(evaluation, Evaluation) else None
         yield Evaluated(weights, score, video)

@@ -10,7 +10,6 @@ Seconds count from the command. Runs that share the machine (`--jobs`) give true
 import argparse
 import itertools
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import yaml
+
+from benchmarks.origin import origin
 
 ROOT = Path(__file__).parents[1]
 TASKS = {
@@ -79,12 +80,6 @@ def outcome(folder: Path, seconds: float) -> dict:
     }
 
 
-def machine() -> str:
-    query = "nvidia-smi --query-gpu=name --format=csv,noheader"
-    card = subprocess.run(query, shell=True, capture_output=True, text=True).stdout.strip()
-    return f"{card or 'no GPU'}, {len(os.sched_getaffinity(0))} cores"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("preset")
@@ -98,8 +93,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("runs", "scores.jsonl"))
     options = parser.parse_args()
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    commit = options.commit or subprocess.check_output(["git", "describe", "--always", "--dirty"], text=True).strip()
-    origin, failed = {"machine": machine(), "jobs": options.jobs, "commit": commit}, False
+    where, failed = origin(options.commit) | {"jobs": options.jobs}, False
 
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = [
@@ -107,7 +101,7 @@ def main() -> int:
             for seed, task, variant in itertools.product(options.seeds, options.tasks, options.variants)
         ]
         for run in as_completed(runs):
-            result = run.result() | origin
+            result = run.result() | where
             failed |= "failed" in result
             with options.output.open("a") as file:
                 print(json.dumps(result), file=file)

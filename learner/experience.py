@@ -92,15 +92,15 @@ class OffPolicy(Experience):
                     f"waits for replay.warmup={replay.warmup} steps."
                 )
         else:  # nothing is played, so the table for it is a token
-            unlimited = ReplayConfig(slack=sizes.batch_size, alpha=0, mirror=replay.mirror)
+            unlimited = ReplayConfig(slack=sizes.batch_size, alpha=0, mirror=replay.mirror, directory=replay.directory)
             sizes = dataclasses.replace(sizes, actors=1, width=1, chunk=1)
             self.table = TablePlan(unlimited, wanted, sizes, options.logged, options.block).smallest()
         self.sizes = sizes
-        self.bytes = self.table.bytes * (
+        self.bytes = self.table.bytes_in_memory * (
             2 if replay.mirror and options.learner_device == "cpu" and not options.colocated else 1
         )
         self.advice = {
-            "memory": "Lower replay.capacity, or use less data" if options.logged else "Lower replay.capacity",
+            "memory": "Set replay.directory to keep them on disk, or lower replay.capacity",
             "learning": "lower replay.samples_per_insert",
             "waiting": "raise replay.slack and actors.chunk",
             "serving": "" if replay.mirror else " or set replay.mirror=true",

@@ -7,10 +7,12 @@ from typing import Any
 from stampede.actors.evaluation import Score
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.errors import BadInput, RunFailure
+from stampede.estimation.estimate import Estimate
 from stampede.player import Player, TeamPlayer
 from stampede.service.callbacks import Callback
 from stampede.service.comparison.compare import compare
 from stampede.service.config.load import Request
+from stampede.service.estimate import estimate
 from stampede.service.export import export
 from stampede.service.files.folder import Summary
 from stampede.service.record import record
@@ -21,6 +23,7 @@ from stampede.service.training import run_request
 __all__ = [
     "BadInput",
     "Callback",
+    "Estimate",
     "Player",
     "RunFailure",
     "Score",
@@ -28,6 +31,7 @@ __all__ = [
     "TeamPlayer",
     "TensorEnv",
     "compare",
+    "estimate",
     "evaluate",
     "export",
     "load_policy",

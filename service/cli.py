@@ -69,6 +69,24 @@ def evaluate(
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
+def estimate(
+    run: Run,
+    overrides: Overrides = None,
+    gamma: Annotated[float | None, typer.Option(min=0, max=1, help="The discount; by default the run's.")] = None,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    policy: Which = "best",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Estimate a policy's value from logged data, without an environment. Settings under dataset name other logs."""
+    from stampede.service import estimate as estimating
+    from stampede.service.dashboard.readouts import describe_estimate
+
+    with contextlib.redirect_stdout(sys.stderr):
+        result = estimating.estimate(run, gamma, seed, policy, overrides)
+    print(json.dumps(dataclasses.asdict(result)) if as_json else "\n".join(describe_estimate(result)))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
 def sweep(
     source: Source,
     overrides: Overrides = None,

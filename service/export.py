@@ -40,8 +40,8 @@ class Standalone(nn.Module):
         spec = policy.spec
         self.parts = {_input_name(part): part for part in spec.parts}
         self.columns = spec.columns if spec.columns and spec.columns.categories else None
-        choices = spec.columns.choices if spec.columns else []
-        self.choices = nn.Buffer(torch.tensor(choices)) if choices and not isinstance(choices[0], str) else None
+        choices = spec.columns.choices if spec.columns and not spec.columns.text_choices else []
+        self.choices = nn.Buffer(torch.tensor(choices)) if choices else None
         self.by_agent = spec.team is not None
         self.inputs = [
             *([OBSERVATION] if self.columns else self.parts),

@@ -2,8 +2,12 @@
 
 import math
 import os
+import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 
 from stampede.errors import BadInput
 
@@ -92,6 +96,17 @@ def check_memory(what: str, needed: int, resources: Resources, remedy: str) -> N
             f"{what} would need {needed / 1e9:,.1f} GB of memory, but the largest node has "
             f"{resources.memory / 1e9:,.1f} GB, which leaves {room / 1e9:,.1f} GB beside its processes. {remedy}."
         )
+
+
+def check_room_for_data(needed: int, directory: str | None) -> None:
+    """Before it is read: in this machine's memory, or else on the disk of `directory`."""
+    if directory is None:
+        here = Resources(0, 0, psutil.virtual_memory().total)
+        check_memory("The dataset", needed, here, "Set replay.directory to keep it on disk")
+    elif Path(directory).expanduser().is_dir() and needed > (
+        free := shutil.disk_usage(Path(directory).expanduser()).free
+    ):
+        raise BadInput(f"The dataset needs {needed / 1e9:,.1f} GB in {directory}, which has {free / 1e9:,.1f} GB free.")
 
 
 def _fraction(processes: int) -> float:

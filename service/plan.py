@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from stampede.actors.collector import ActorsConfig, Collector
 from stampede.actors.device_collector import DeviceCollector
+from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import EvalConfig, Evaluation, evaluates_on_gpu
 from stampede.datasets.dataset import Dataset
 from stampede.envs.batched.source import VectorSource
@@ -30,6 +31,7 @@ from stampede.service.config.schema import Config
 from stampede.service.placement import Resources, Share
 from stampede.service.task import Task
 from stampede.service.warm_start import WarmStart
+from stampede.tensors import Arrays
 
 _LARGEST_BLOCK = 512  # updates
 
@@ -46,6 +48,7 @@ class Plan:
     evaluator_share: Share
     eval_source: Source | None = None  # if evaluation has other conditions
     warm_start: WarmStart | None = None
+    sample: Arrays | None = None  # of the dataset's episodes, for estimates where there is no environment
 
     @property
     def spec(self) -> Spec:
@@ -74,9 +77,11 @@ class Plan:
         seed = derive_seed(config.seed, f"start {start}", incarnation) if start or incarnation else config.seed
         return functools.partial(_collector, config.actors, index, self.source, self.learner.make_policy, seed, whole)
 
-    def make_evaluation(self) -> Callable[[], Evaluation]:
-        assert self.source
+    def make_evaluation(self) -> Callable[[], Evaluation | Estimation]:
         config = self.config
+        if self.sample:
+            return functools.partial(_estimation, self.sample, discount_of(config.algorithm), self.learner.make_policy)
+        assert self.source
         capture = config.actors.capture and config.actors.device == "cuda"
         source = self.eval_source or self.source
         return functools.partial(_evaluation, config.eval, source, self.learner.make_policy, capture)
@@ -112,7 +117,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         experience.draws_statistics and not task.dataset and config.model.input_version > 1,
     )
     eval_source = _threaded(task.eval_source, config.actors)[0]
-    return Plan(config, source, task.policy, task.dataset, learning, *shares, eval_source, task.warm_start)
+    return Plan(config, source, task.policy, task.dataset, learning, *shares, eval_source, task.warm_start, task.sample)
 
 
 def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:
@@ -200,3 +205,7 @@ def _collector(
 
 def _evaluation(config: EvalConfig, source: Source, make_policy: Callable[[], Policy], capture: bool) -> Evaluation:
     return Evaluation(config, source, make_policy(), capture)
+
+
+def _estimation(rows: Arrays, gamma: float, make_policy: Callable[[], Policy]) -> Estimation:
+    return Estimation(rows, gamma, make_policy())

@@ -3,24 +3,32 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from stampede.datasets.dataset import Dataset, open_dataset
+from stampede.datasets.config import ColumnsConfig
+from stampede.datasets.dataset import TABLES, Dataset, open_dataset
+from stampede.datasets.episodes import EpisodeSample
 from stampede.datasets.reader import Reader
 from stampede.envs.batched.source import source_for
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec, with_keys
 from stampede.errors import BadInput, RunFailure
+from stampede.estimation.logs import check_estimable
 from stampede.importing import carrying
 from stampede.learner.experience import kind_of
 from stampede.networks.fitting import fitted
 from stampede.policies.base import Policy
+from stampede.replay.chunks import layout_of, row_bytes
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
+from stampede.service.placement import check_room_for_data
 from stampede.service.warm_start import WarmStart
-from stampede.service.watchdog import Watchdog
+from stampede.service.watchdog import each_within
 from stampede.tensors import Arrays, to_device
+
+_SAMPLED_STEPS = 20_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Task:
     dataset: Dataset | None
     eval_source: Source | None = None  # if evaluation has other conditions
     warm_start: WarmStart | None = None
+    sample: Arrays | None = None  # of the dataset's episodes, for estimates where there is no environment
 
 
 def inspect_task(
@@ -41,43 +50,76 @@ def inspect_task(
 ) -> Task:
     """`report` hears what is being counted, how many are done, and of how many. `earlier` is a resumed run's."""
     source: Source | None
+    dataset, sample = None, None
     if config.dataset.path is None:
-        source, dataset = source_for(config.env), None
+        if config.algorithm.needs_dataset:
+            raise BadInput(f"{config.algorithm.name} learns from logged data. Set dataset.path.")
+        source = source_for(config.env)
         make_policy, policy = _policy(config, source.probe(), earlier, source, warm_start)
     else:
         _check_mode(config, has_env := config.env.name is not None)
         source = source_for(config.env) if has_env else None
-        with open_dataset(config.dataset) as reader:
-            spec = source.probe().with_critic("own") if source else _spec_of_data(reader, config.env)
-            if spec.team:
-                raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
+        with open_dataset(config.dataset, warm_start.spec if warm_start else earlier) as reader:
+            spec = _spec_of_data(reader, config.env, source)
             make_policy, policy = _policy(config, spec, earlier, source, warm_start)
-            dataset = Dataset(
-                reader, spec, config.env.clip_reward, lambda steps: report("reading steps", steps, reader.total_steps)
-            )
-        for piece in dataset.pieces:
-            policy.calibrate(to_device(piece, "cpu"))
+            dataset, sample = _read(config, reader, spec, policy, report)
     if warm_start:
         warm_start.load_into(policy)
-    return Task(source, make_policy, policy, dataset, source and _eval_source(config, policy.spec), warm_start)
+    return Task(source, make_policy, policy, dataset, source and _eval_source(config, policy.spec), warm_start, sample)
 
 
 def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[Arrays]:
-    """Each piece is dropped once it is handed over. A second replay actor gets them from the files again."""
-    if sum(len(piece["step"]) for piece in dataset.pieces) < dataset.rows:
-        dataset.pieces.clear()
-        with Watchdog(config.run.patience, "Reading the dataset") as watchdog, open_dataset(config.dataset) as reader:
-            again = Dataset(reader, spec, config.env.clip_reward, lambda _: watchdog.feed())
+    """Each piece is dropped once it is handed over. If they are not all there, they come from the files again."""
+    if sum(len(piece["step"]) for piece in dataset.pieces) == dataset.rows:
+        while dataset.pieces:
+            yield dataset.pieces.popleft()
+        return
+
+    def read_again() -> Iterator[Arrays]:
+        with open_dataset(config.dataset, spec) as reader:
+            again = Dataset(reader, spec, config.env.clip_reward, lazy=True)
+            yield from again.unread
         if again.checksum != dataset.checksum:
             raise RunFailure("The data in dataset.path has changed since the run began.")
-        dataset = again
-    while dataset.pieces:
-        yield dataset.pieces.popleft()
+
+    dataset.pieces.clear()
+    yield from each_within(config.run.patience, "Reading the dataset", read_again())
 
 
-def _spec_of_data(reader: Reader, env: EnvConfig) -> Spec:
+def _spec_of_data(reader: Reader, env: EnvConfig, source: Source | None) -> Spec:
+    if source:
+        if (spec := source.probe()).team:
+            raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
+        return reader.named(spec.with_critic("own"))
     spec = reader.spec(env.frame_stack)
-    return Spec(with_keys(spec.observations, env.observation_keys), spec.actions, spec.masked, spec.frames)
+    observations = with_keys(spec.observations, [] if spec.columns else env.observation_keys)
+    return Spec(observations, spec.actions, spec.masked, spec.frames, columns=spec.columns)
+
+
+def _read(
+    config: Config, reader: Reader, spec: Spec, policy: Policy, report: Callable[[str, int, int], None]
+) -> tuple[Dataset, Arrays | None]:
+    """Goes through the data once. What is to live on disk is not kept, but read again when there is a place for it."""
+    total, on_disk = reader.total_steps, config.replay.directory
+    check_room_for_data(total * row_bytes(layout_of(policy)), on_disk)
+    dataset = Dataset(reader, spec, config.env.clip_reward, lambda steps: report("reading steps", steps, total), True)
+    sample = None if config.env.name else EpisodeSample(total, _SAMPLED_STEPS)
+    for piece in dataset.unread:
+        policy.calibrate(to_device(piece, "cpu"))
+        if sample:
+            sample.add(piece)
+        if not on_disk:
+            dataset.pieces.append(piece)
+    return dataset, _if_estimable(sample.rows, spec, dataset) if sample else None
+
+
+def _if_estimable(rows: Arrays, spec: Spec, dataset: Dataset) -> Arrays | None:
+    try:
+        check_estimable(rows, spec)
+    except BadInput as error:
+        dataset.notices.append(f"The run will show no estimate of its policy's value. {error}")
+        return None
+    return rows
 
 
 def _as_before(spec: Spec, earlier: Spec | None) -> Spec:
@@ -116,10 +158,12 @@ def _policy(
 def _check_mode(config: Config, has_env: bool) -> None:
     run, offline_updates = config.run, config.dataset.offline_updates
     if not kind_of(config.algorithm.experience(config.model)).takes_datasets:
-        raise BadInput(f"{config.algorithm.name} learns only from its own play, not from dataset.path. Use CQL.")
+        raise BadInput(f"{config.algorithm.name} learns only from its own play, not from dataset.path. Use iql.")
     if config.model.memory != "none":
         raise BadInput("A dataset holds no recurrent state, so model.memory must be none. Try env.frame_stack.")
     data = config.dataset
+    if data.columns != ColumnsConfig() and Path(str(data.path)).suffix.lower() not in TABLES:
+        raise BadInput(f"dataset.columns is for a .csv or .parquet table, not for {data.path}.")
     if has_env and (data.action_count or data.action_low or data.action_high or data.observation_count):
         raise BadInput("The environment gives the spaces. To use those in dataset.*, set env.id=null.")
     if not (config.env.id or config.env.factory) and offline_updates is not None:

@@ -27,7 +27,7 @@ def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
     """The `best` or `latest` policy of a run. Before the first evaluation, the best is the latest."""
     folder = RunFolder.of_run(run)
     file, config = stored_policy(folder, which)[1], stored_request(folder).config()
-    return config, _policy_of(folder, config, file)
+    return config, policy_of(folder, config, file)
 
 
 def environment_of(config: Config, policy: Policy) -> Source:
@@ -56,7 +56,7 @@ def evaluate(
     folder = RunFolder.of_run(run)
     which, file = stored_policy(folder, which)
     config, given = _conditions(folder, episodes, overrides or {})
-    policy = _policy_of(folder, config, file)
+    policy = policy_of(folder, config, file)
     source = environment_of(config, policy)
     named = config.actors.device if config.eval.device == "auto" else config.eval.device
     wanted = evaluates_on_gpu(source, policy, config.model) if named == "auto" else named == "cuda"
@@ -89,7 +89,7 @@ def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple
     return config, given
 
 
-def _policy_of(folder: RunFolder, config: Config, file: PolicyFile) -> Policy:
+def policy_of(folder: RunFolder, config: Config, file: PolicyFile) -> Policy:
     policy = config.algorithm.policy(file.spec, config.model).eval()
     try:
         file.weights.copy_into(policy)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from dataclasses import fields
 
 from stampede.service.plan import Plan
 from stampede.settings import Unused, unused_if
@@ -22,12 +23,16 @@ def _unused(plan: Plan) -> Unused:
     config, model = plan.config, plan.config.model
     on_gpu = ("learner.compile", "learner.capture", "learner.bf16", "learner.tf32")
     of_play = ("capacity", "warmup", "samples_per_insert", "slack", "alpha", "beta", "beta_end")
+    of_evaluation = [
+        f"eval.{key.name}" for key in fields(config.eval) if key.name != "every_seconds" or not plan.sample
+    ]
+    of_evaluation.append("eval.env_kwargs.")
     return (
         plan.learner.experience.unused_settings
         | config.algorithm.unused_settings(plan.spec, model)
         | {f"algorithm.{name}": f"{config.algorithm.name} does not use it" for name in config.algorithm.retired}
         | unused_if(not plan.dataset, "there is no dataset.path", "dataset.")
-        | unused_if(not plan.source, "there is no environment to evaluate in", "eval.")
+        | unused_if(not plan.source, "there is no environment to evaluate in", *of_evaluation)
         | unused_if(
             not config.actors.count,
             "the run learns from data alone",

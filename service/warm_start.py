@@ -29,7 +29,7 @@ class WarmStart:
             saved = checkpoints.read_best() if checkpoints.has_best else checkpoints.read_learner()
         except BadInput as error:
             raise BadInput(f"run.init_from: {error}") from None
-        self._name = folder.name
+        self._name, self.spec = folder.name, self._file.spec
         self.state: Arrays = saved.state if saved else {}
         self._keeps_critics, self._has_own_critic = True, False
 
@@ -61,9 +61,9 @@ class WarmStart:
 
     def spec_for(self, spec: Spec) -> Spec:
         """The earlier one: the weights depend on its bounds, and on the places of its agents."""
-        if not spec.fits(self._file.spec):
-            raise self._misfit(f"its spaces are {self._file.spec}, and here they are {spec}")
-        return self._file.spec.with_columns(spec.columns or self._file.spec.columns)
+        if not spec.fits(self.spec):
+            raise self._misfit(f"its spaces are {self.spec}, and here they are {spec}")
+        return self.spec.with_columns(self.spec.columns or spec.columns)
 
     def load_into(self, policy: Policy) -> None:
         own, earlier = Weights.of(policy, 0), self._file.weights.arrays

@@ -11,12 +11,14 @@ from stampede.errors import BadInput, RunFailure
 if TYPE_CHECKING:
     from stampede.service.api import (
         Callback,
+        Estimate,
         Player,
         Score,
         Summary,
         TeamPlayer,
         TensorEnv,
         compare,
+        estimate,
         evaluate,
         export,
         load_policy,
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadInput",
     "Callback",
+    "Estimate",
     "Player",
     "RunFailure",
     "Score",
@@ -35,6 +38,7 @@ __all__ = [
     "TeamPlayer",
     "TensorEnv",
     "compare",
+    "estimate",
     "evaluate",
     "export",
     "load_policy",

@@ -136,6 +136,11 @@ def conservative_gap(values: Tensor, data_value: Tensor, temperature: float = 1.
     return temperature * (values / temperature).logsumexp(-1) - data_value
 
 
+def expectile_loss(error: Tensor, expectile: float) -> Tensor:
+    """The squared error, which counts `expectile` above 0 and the rest below (Kostrikov et al. 2022)."""
+    return torch.where(error > 0, expectile, 1 - expectile) * error.square()
+
+
 def soft_target(
     batch: Mapping[str, Tensor], next_q: Tensor, entropy_bonus: Tensor | float, gamma: float, n: int
 ) -> Tensor:

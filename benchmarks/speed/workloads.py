@@ -48,6 +48,8 @@ class Workload:
 
 _ALL = ["sb3", "torchrl", "rllib"]
 _NOT_STICKY = {"repeat_action_probability": 0.0}
+_NATURE = "model.image_encoder=nature actors.total_envs=168 actors.chunk=24 actors.overlap=null"
+_AHEAD = "algorithm.max_lag=1 actors.total_envs=56 actors.chunk=64"
 _TENSOR_CARTPOLE = "stampede.envs.batched.classic:CartPole"
 _AS_PEERS = (
     "model.activation=tanh algorithm.normalize_observations=false algorithm.desired_kl=null algorithm.entropy=0.01 "
@@ -71,8 +73,8 @@ def _on_device(
 WORKLOADS = {
     "dqn-cartpole": Workload("dqn-cartpole", "CartPole-v1", [120, 84], 128, 12.8, 475, _ALL),
     "dqn-pong": Workload("dqn-atari", "ALE/Pong-v5", [512], 512, 8, 18, _ALL, _NOT_STICKY),
-    "ppo-pong": Workload("ppo-atari", "ALE/Pong-v5", [512], 512, 4, 18, _ALL, _NOT_STICKY),
-    "ppo-cheetah": Workload("ppo-mujoco", "HalfCheetah-v5", [64, 64], 256, 10, 4000, _ALL),
+    "ppo-pong": Workload("ppo-atari", "ALE/Pong-v5", [512], 512, 4, 18, _ALL, _NOT_STICKY, settings=_NATURE),
+    "ppo-cheetah": Workload("ppo-mujoco", "HalfCheetah-v5", [64, 64], 256, 10, 4000, _ALL, settings=_AHEAD),
     "cql-cheetah": Workload("cql-mujoco", "HalfCheetah-v5", [256, 256, 256], 256, 0, None, ["torchrl"]),
     "tensor-cartpole": _on_device(_TENSOR_CARTPOLE, [64, 64], (4096, 32), 32_768, 4, 475, ["jax_scan", "rsl_rl"]),
     "tensor-cartpole-wide": _on_device(

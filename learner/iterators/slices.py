@@ -118,7 +118,8 @@ def slice_iterator(plan: TablePlan, clock: Clock, device: torch.device) -> Batch
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
     mirror = plan.config.mirror
     if mirror is None:
-        mirror = plan.bytes <= (_LARGEST_CPU_MIRROR if room is None else room / 2)
+        on_cpu = 0 if plan.config.directory else _LARGEST_CPU_MIRROR
+        mirror = plan.bytes <= (on_cpu if room is None else room / 2)
     elif mirror and room is not None and plan.bytes > room:
         raise BadInput(
             f"The learner's table needs {plan.bytes / 1e9:.1f} GB on the GPU, which has {room / 1e9:.1f} GB "

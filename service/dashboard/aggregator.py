@@ -4,10 +4,12 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from stampede.actors.evaluator import Evaluated
+from stampede.actors.evaluation import Score
 from stampede.actors.report import Report, Total, own_memory
 from stampede.envs.info import MOST_KEYS
+from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters
+from stampede.policies.weights import Weights
 from stampede.service.dashboard.bottleneck import Waits
 
 Row = dict[str, float]
@@ -73,16 +75,24 @@ class MetricsAggregator:
         self._totals[key] = self._totals[key].plus(total)
 
 
-def evaluation_row(evaluated: Evaluated) -> Row:
-    score = evaluated.score
+def evaluation_row(score: Score, weights: Weights) -> Row:
     row = {
         "eval/return": score.return_mean,
         "eval/return_std": score.return_std,
         "eval/length": score.length_mean,
         "eval/episodes": score.episodes,
         "eval/cut_episodes": score.cut_episodes,
-        "eval/policy_steps": evaluated.weights.env_steps,
-        "eval/policy_updates": evaluated.weights.updates,
+        "eval/policy_steps": weights.env_steps,
+        "eval/policy_updates": weights.updates,
     }
     row |= {f"eval/agent_return/{agent}": mean for agent, mean in score.agent_returns.items()}
     return row | {f"eval/info/{name}": mean for name, mean in score.info.items()}
+
+
+def estimate_row(estimate: Estimate, weights: Weights) -> Row:
+    return {
+        "estimate/policy_value": estimate.policy_value,
+        "estimate/data_value": estimate.data_value,
+        "estimate/uncovered": estimate.uncovered,
+        "eval/policy_updates": weights.updates,
+    }

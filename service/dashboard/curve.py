@@ -10,27 +10,30 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LINES = {"train/return": "training", "eval/return": "evaluation", "dataset/return": "dataset"}
+_RETURNS = {"train/return": "training", "eval/return": "evaluation", "dataset/return": "dataset"}
+_VALUES = {"estimate/policy_value": "policy, estimated", "estimate/data_value": "logged"}
 EVALUATION_AXES = {"env_steps": "eval/policy_steps", "updates": "eval/policy_updates"}
 """An evaluation is drawn where its policy was published, not where the run was when it ended."""
 
-_OF_POLICY = ("eval/", "estimate/")
+OF_POLICY = ("eval/", "estimate/")
 _MOST_POINTS = 4000
 
 
 def place_of(row: Mapping[str, float], key: str, axis: str) -> float:
     """Where on `axis` a row's `key` is drawn."""
-    return row.get(EVALUATION_AXES.get(axis, axis), row[axis]) if key.startswith(_OF_POLICY) else row[axis]
+    return row.get(EVALUATION_AXES.get(axis, axis), row[axis]) if key.startswith(OF_POLICY) else row[axis]
 
 
 class Curve:
-    def __init__(self, title: str, axis: str) -> None:
+    def __init__(self, title: str, axis: str, estimated: bool = False) -> None:
+        """A run whose policy is `estimated` has discounted values in place of returns."""
         self._title, self._axis = title, axis
-        self._points: dict[str, list[tuple[float, float]]] = {key: [] for key in _LINES}
+        self._lines, self._quantity = (_VALUES, "discounted value") if estimated else (_RETURNS, "return")
+        self._points: dict[str, list[tuple[float, float]]] = {key: [] for key in self._lines}
 
     def add(self, row: Mapping[str, float]) -> None:
         """A long run is thinned to points that are evenly spaced along its axis."""
-        for key in _LINES.keys() & row.keys():
+        for key in self._lines.keys() & row.keys():
             points = self._points[key]
             points.append((place_of(row, key, self._axis), row[key]))
             if len(points) >= _MOST_POINTS:
@@ -56,9 +59,9 @@ class Curve:
 
         self._canvas = FigureCanvasAgg(Figure(figsize=(8, 4.5), layout="constrained"))
         axes = self._canvas.figure.subplots()
-        for key, label in _LINES.items():
-            axes.plot([], [], label=label, marker="." if key == "eval/return" else None)
+        for key, label in self._lines.items():
+            axes.plot([], [], label=label, marker="." if key.startswith(OF_POLICY) else None)
         axes.set_title(self._title, parse_math=False)
-        axes.set(xlabel="environment steps" if self._axis == "env_steps" else self._axis, ylabel="return")
+        axes.set(xlabel="environment steps" if self._axis == "env_steps" else self._axis, ylabel=self._quantity)
         axes.grid(alpha=0.3)
         return axes

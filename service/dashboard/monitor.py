@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from stampede.actors.evaluator import Evaluated
+from stampede.actors.evaluation import Score
 from stampede.actors.report import Report
 from stampede.envs.info import MOST_KEYS
+from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress
-from stampede.service.dashboard.aggregator import MetricsAggregator, Row, evaluation_row
+from stampede.policies.weights import Weights
+from stampede.service.dashboard.aggregator import MetricsAggregator, Row, estimate_row, evaluation_row
 from stampede.service.dashboard.curve import Curve
 from stampede.service.dashboard.diagnostics import Diagnostics
 from stampede.service.dashboard.display import Display
@@ -48,7 +50,7 @@ class Monitor:
         self._on_row, self._evaluations = on_row, 0
         self._latest: Row = {}
         self._last_result: Result | None = None
-        curve = Curve(plan.source.name if plan.source else plan.config.name, axis_of(plan.config))
+        curve = Curve(plan.source.name if plan.source else plan.config.name, axis_of(plan.config), bool(plan.sample))
         metrics, best_return = MetricsFile(folder), -math.inf
         for row in itertools.chain(metrics.sample(), metrics.tail()):
             curve.add(row)
@@ -103,15 +105,18 @@ class Monitor:
             self.add_actor(progress.acting)
             self._aggregator.add_levels(progress.replay)
 
-    def add_evaluation(self, evaluated: Evaluated, result: Result | None) -> None:
+    def add_evaluation(self, score: Score, weights: Weights, result: Result | None, video: bytes | None) -> None:
         """Logs it as a row of its own."""
         self._evaluations, self._last_result = self._evaluations + 1, result
-        self._diagnostics.check_evaluation(evaluated.score, result)
-        row = self._log(evaluation_row(evaluated) | {"eval/number": self._evaluations})
-        if video := evaluated.video:
+        self._diagnostics.check_evaluation(score, result)
+        row = self._log(evaluation_row(score, weights) | {"eval/number": self._evaluations})
+        if video:
             name = f"videos/{row[axis_of(self._plan.config)]:012}.mp4"
             self._writer.write("a video", lambda: self._folder.write(name, video))
             self._wandb.log_video(video, row)
+
+    def add_estimate(self, estimate: Estimate, weights: Weights) -> None:
+        self._log(estimate_row(estimate, weights))
 
     def log(self, object_store_bytes: float) -> None:
         if self._aggregator.dropped_info:

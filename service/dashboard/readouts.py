@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stampede.actors.evaluation import Score
+    from stampede.estimation.estimate import Estimate
     from stampede.service.files.folder import Summary
     from stampede.service.objective import Result
 
@@ -43,6 +44,8 @@ def describe_summary(summary: "Summary") -> Iterator[str]:
             f"The best was picked from {summary.evaluations:,} evaluations, so luck flatters its score. "
             f"For a fair one: stampede eval {shlex.quote(summary.run_dir)}"
         )
+    if summary.dataset_return is not None and not latest:
+        yield f"To see what the policy is worth by the logs: stampede estimate {shlex.quote(summary.run_dir)}"
     yield f"Folder: {summary.run_dir}"
 
 
@@ -59,6 +62,18 @@ def describe_score(score: "Score") -> Iterator[str]:
     yield f"Return {figure(score.return_mean)}{spread}."
     yield from (f"  agent {name}: {figure(mean)}" for name, mean in score.agent_returns.items())
     yield from (f"  info/{name}: {figure(mean)}" for name, mean in score.info.items())
+
+
+def describe_estimate(estimate: "Estimate") -> Iterator[str]:
+    yield (
+        f"The {estimate.policy} policy{_age(estimate.env_steps, estimate.updates)}, from the first states of "
+        f"{_episodes(estimate.episodes)}, over up to {estimate.horizon:,} steps with the discount {estimate.gamma:g}:"
+    )
+    low, high = figure(estimate.policy_value_low), figure(estimate.policy_value_high)
+    yield f"Estimated value: {figure(estimate.policy_value)}, likely between {low} and {high}."
+    yield f"Value of the logged behaviour: {figure(estimate.data_value)}."
+    yield f"Verdict: {estimate.verdict}."
+    yield from (f"Warning: {warning}" for warning in estimate.warnings)
 
 
 def _describe_result(result: "Result", objective: str) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stampede.service.config.schema import Config
-from stampede.service.dashboard.curve import EVALUATION_AXES
+from stampede.service.dashboard.curve import EVALUATION_AXES, OF_POLICY
 from stampede.service.files.storage import Storage
 
 _MOST_WAITING_ROWS = 10_000
@@ -109,7 +109,8 @@ class WandbLogger:
             self._say(f"wandb: {run.url}")
         # wandb's own step must never go back, so charts use our counter instead.
         run.define_metric("*", step_metric=axis_of(self._config))
-        run.define_metric("eval/*", step_metric=EVALUATION_AXES[axis_of(self._config)])
+        for prefix in OF_POLICY:
+            run.define_metric(f"{prefix}*", step_metric=EVALUATION_AXES[axis_of(self._config)])
         while job := self._jobs.get():
             job(run)
         run.summary.update(dict(self._summary))

@@ -5,13 +5,14 @@ from typing import Any
 
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
-from stampede.service.dashboard.curve import EVALUATION_AXES
+from stampede.service.dashboard.curve import EVALUATION_AXES, OF_POLICY
 from stampede.service.dashboard.wandb_logger import has_key, project_of
 
 SECTIONS = {
     "Learning": {
         "Return in evaluation": ["eval/return"],
         "Return in training": ["train/return", "dataset/return"],
+        "Value, estimated from logs": ["estimate/policy_value", "estimate/data_value"],
         "Episode length in evaluation": ["eval/length"],
         "Episode length in training": ["train/length"],
         "Loss": ["learner/loss"],
@@ -51,7 +52,7 @@ def save_workspace(project: str | None, entity: str | None, axis: str) -> str:
 
 
 def _axis_for(keys: list[str], axis: str) -> str:
-    return EVALUATION_AXES[axis] if keys[0].startswith("eval/") else axis
+    return EVALUATION_AXES[axis] if keys[0].startswith(OF_POLICY) else axis
 
 
 def _workspace(project: str, entity: str | None, axis: str) -> Any:

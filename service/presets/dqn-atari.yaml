@@ -11,12 +11,12 @@ model:
 algorithm:
   name: dqn
   n_step: 3
-  huber: null
   normalize_rewards: false
   target_every: 250
   epsilon: {end: 0.01, steps: 400_000}
 optimizer:
-  lr: 3e-4
+  lr: 2e-4
+  lr_end: 5e-5
   eps: 2e-5
 actors:
   total_envs: 224 # each takes a third of a second to make
@@ -26,7 +26,7 @@ replay:
   warmup: 50_000
   samples_per_insert: 16
   slack: 16_384
-  alpha: 0.5
+  alpha: 0.2
 learner:
   batch_size: 512
   bf16: true

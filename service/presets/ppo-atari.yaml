@@ -7,23 +7,26 @@ env:
 run:
   steps: 10_000_000
 model:
-  hidden: [512]
+  image_encoder: impala
+  impala_width: 1
+  hidden: [256]
 algorithm:
   name: ppo
   epochs: 4
-  clip: 0.15
+  clip: 0.1
   entropy: 0.01
   max_lag: 1
   shared_torso: true
   normalize_rewards: false
 optimizer:
-  lr: 4e-4
+  lr: 2.5e-4
   lr_end: 0
   eps: 1e-5
   max_grad_norm: 0.5
 actors:
-  total_envs: 168
-  chunk: 24
+  total_envs: 56
+  chunk: 64
+  overlap: false
 learner:
   batch_size: 256
   bf16: true

@@ -9,7 +9,6 @@ model:
 algorithm:
   name: ppo
   epochs: 10
-  max_lag: 1
   initial_std: 0.6
 optimizer:
   lr: 3e-4
@@ -17,8 +16,8 @@ optimizer:
   eps: 1e-5
   max_grad_norm: 0.5
 actors:
-  total_envs: 56
-  chunk: 64
+  total_envs: 28
+  chunk: 144
 learner:
   batch_size: 256
 eval:

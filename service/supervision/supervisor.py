@@ -13,6 +13,7 @@ from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
 from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
+from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker, Progress
 from stampede.service.callbacks import Callbacks
@@ -192,6 +193,9 @@ class Supervisor:
 
     def _hear_evaluator(self, saved: Saved, evaluated: Evaluated) -> None:
         run, score, objective = self._config.run, evaluated.score, self._checkpoints.objective
+        if isinstance(score, Estimate):  # too unsure to pick the best policy by
+            self._monitor.add_estimate(score, evaluated.weights)
+            return
         if result := objective.result_of(score, evaluated.weights):
             self._checkpoints.save_if_best(saved, result)
         if not (self._reached or self._stopped):
@@ -199,7 +203,7 @@ class Supervisor:
                 self._limit = "run.target_return"
             elif result and objective.reaches(result.objective, run.target_objective):
                 self._limit = "run.target_objective"
-        self._monitor.add_evaluation(evaluated, result)
+        self._monitor.add_evaluation(score, evaluated.weights, result, evaluated.video)
 
     def _keep(self, saved: Saved) -> None:
         self._save(saved)

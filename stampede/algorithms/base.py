@@ -61,6 +61,7 @@ class AlgorithmConfig(ABC):
 
     name: str = setting("dqn", "A built-in algorithm, or the name of your own module.")
 
+    needs_dataset: ClassVar[bool] = False  # because it can learn nothing from its own play
     retired: ClassVar[tuple[str, ...]] = ()
     """Keys that an earlier release had, and that never had an effect. They are still accepted."""
 

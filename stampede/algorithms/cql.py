@@ -33,7 +33,10 @@ from stampede.tensors import Tensors
 
 _LARGEST_MULTIPLIER = 1e6
 _FOR_DISCRETE = ("double", "dueling", "huber", "rescale_values")
-_FOR_BOX = ("draws", "temperature", "cloning_updates", "policy_lr", "target_entropy", "backup_entropy", "layer_norm")
+_FOR_BOX = (
+    *("draws", "temperature", "cloning_updates", "policy_lr"),
+    *("target_entropy", "backup_entropy", "max_q_backup", "layer_norm"),
+)
 
 
 @dataclass
@@ -59,6 +62,7 @@ class Config(AlgorithmConfig):
     policy_lr: float = setting(1e-4, "Box: for the policy and its entropy weight; `optimizer.lr` is the rest.", above=0)
     target_entropy: float | None = setting(None, "Box: `null` is minus the number of action dimensions.")
     backup_entropy: bool = setting(False, "Box: count the entropy bonus in the critics' targets.")
+    max_q_backup: bool = setting(False, "Box: the critics' targets take the best of `draws` next actions, not one.")
     layer_norm: bool = setting(False, "Box: normalise the critics' hidden layers, against diverging values.")
     normalize_observations: bool = setting(True, "Standardise vectors and grids by the dataset's statistics.")
     normalize_rewards: bool = setting(
@@ -71,6 +75,8 @@ class Config(AlgorithmConfig):
         if model.memory != "none":
             raise BadInput("CQL does not take model.memory. For a short history, use env.frame_stack.")
         spec = spec.with_critic("own")
+        if self.max_q_backup and self.backup_entropy:
+            raise BadInput("algorithm.max_q_backup takes the best action, so it does not go with backup_entropy.")
         if isinstance(spec.actions, spaces.Box):
             return SquashedPolicy(spec, model, self.normalize_observations)
         if not isinstance(spec.actions, spaces.Discrete):
@@ -158,9 +164,10 @@ class CQL(nn.Module):
             next_mean, next_log_std = self.policy(after, self.bf16)
             next_action, next_log_prob = squashed.draw(next_mean[:, None], next_log_std[:, None], noise["after"])
             slow = cast(TwinCritics, self.target.network)
-            next_q = slow(slow.features(self.policy.observations(after), self.bf16), next_action[:, :1], bf16=self.bf16)
+            tried = next_action[:, 1:] if config.max_q_backup else next_action[:, :1]
+            next_q = slow(slow.features(self.policy.observations(after), self.bf16), tried, bf16=self.bf16).amax(-1)
             bonus = -alpha * next_log_prob[:, 0] if config.backup_entropy else 0.0
-            target = losses.soft_target(batch, next_q[..., 0], bonus, config.gamma, config.n_step)
+            target = losses.soft_target(batch, next_q, bonus, config.gamma, config.n_step)
 
         # The data's action and all three sources of draws are scored at s.
         features = self.critics.features(self.policy.observations(now), self.bf16)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from stampede.envs.spec import Part, categories
+from stampede.datasets.config import DatasetConfig
+from stampede.envs.spec import Part, Space, categories
 from stampede.errors import BadInput
 from stampede.tensors import Array
 
@@ -21,6 +22,7 @@ class Column:
     key: str
     values: Any
     first_row: int = 0
+    places: Array | None = None  # each row's number, if they are not consecutive
 
     def numbers(self, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> Array:
         """Finite, of `shape` a row, and unchanged by the cast if `dtype` is a whole type."""
@@ -67,4 +69,18 @@ class Column:
         if not fine.all():
             place = tuple(np.argwhere(~fine)[0])
             value = np.reshape(self.values, fine.shape)[place]
-            raise BadInput(f"{self.origin}: {self.key}, row {self.first_row + place[0]}: {value} {problem}.")
+            row = self.first_row + place[0] if self.places is None else self.places[place[0]]
+            raise BadInput(f"{self.origin}: {self.key}, row {row}: {value} {problem}.")
+
+
+def given_actions(config: DatasetConfig, shape: tuple[int, ...]) -> Space | None:
+    """The action space that the settings describe, if they describe one."""
+    if not (config.action_low or config.action_high):
+        return spaces.Discrete(config.action_count) if config.action_count else None
+    if config.action_count or not (config.action_low and config.action_high):
+        raise BadInput("Set either dataset.action_count, or both dataset.action_low and dataset.action_high.")
+    try:
+        low, high = (np.full(shape, bound, np.float32) for bound in (config.action_low, config.action_high))
+        return spaces.Box(low, high)
+    except ValueError as error:
+        raise BadInput(f"dataset.action_low and action_high do not fit actions of shape {shape}: {error}") from None

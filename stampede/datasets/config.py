@@ -1,22 +1,36 @@
 """Which logged data a run learns from, and for how long."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stampede.settings import setting
 
 
 @dataclass
-class DatasetConfig:
-    """Logged data, for CQL or DQN."""
+class ColumnsConfig:
+    """Which columns of a CSV or Parquet table hold what. Each row is one decision."""
 
-    path: str | None = setting(None, "A Minari id or folder, or a D4RL-layout `.npz` or `.hdf5` file.")
+    episode: list[str] = setting([], "The column, or the columns, that name the episode.")
+    observations: list[str] = setting([], "What was known before the decision: numbers, flags or text.")
+    action: list[str] = setting([], "What was decided. Several columns of numbers make one Box action.")
+    reward: str | None = setting(None, "What the decision earned.")
+    time: str | None = setting(None, "Numbers or dates that order an episode's rows; `null` keeps the file's order.")
+    terminal: str | None = setting(None, "True where nothing can follow. Without it, an episode's last row is a cut.")
+    timeout: str | None = setting(None, "True where the episode was cut.")
+
+
+@dataclass
+class DatasetConfig:
+    """Logged data, for any algorithm but PPO."""
+
+    path: str | None = setting(None, "A `.csv` or `.parquet` table, a Minari id or folder, or a D4RL-layout file.")
     offline_updates: int | None = setting(
         None, "Updates on the dataset alone before actors start; `null` never starts them.", low=0
     )
     share: float = setting(0.5, "From then on, the share of each batch that is the dataset's.", low=0, high=1)
     clip_actions: bool = setting(False, "Clip logged actions to their bounds instead of refusing them.")
     timeouts_win: bool = setting(False, "A row with both `timeouts` and `terminals` set was cut, not terminated.")
-    action_count: int | None = setting(None, "For a D4RL file without an environment: Discrete actions.", low=1)
+    action_count: int | None = setting(None, "For a file without an environment: Discrete actions.", low=1)
     action_low: list[float] = setting([], "Or the lower bounds of Box actions: one number, or one for each.")
     action_high: list[float] = setting([], "Their upper bounds.")
     observation_count: int | None = setting(None, "The same for Discrete observations; otherwise a Box.", low=1)
+    columns: ColumnsConfig = field(default_factory=ColumnsConfig)

@@ -15,9 +15,9 @@ from typing import IO, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from stampede.datasets.checks import Column
+from stampede.datasets.checks import Column, given_actions
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.reader import PIECE_BYTES, Steps
+from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
 from stampede.envs.spec import OBSERVATION, Space, Spec
 from stampede.errors import BadInput, nearest
 from stampede.importing import import_extra
@@ -35,7 +35,7 @@ class _Stored(NamedTuple):
     read: Callable[[int, int], Array]  # rows from start to stop, asked for in order
 
 
-class D4RLReader:
+class D4RLReader(Reader):
     def __init__(self, path: Path, config: DatasetConfig, files: contextlib.ExitStack) -> None:
         self._origin, self._config = str(path), config
         with self._readable("the list of keys"):
@@ -73,7 +73,12 @@ class D4RLReader:
             observations = spaces.Box(0, 255, stored.shape[1:], np.uint8)
         else:
             observations = spaces.Box(-np.inf, np.inf, stored.shape[1:])
-        return Spec(observations, self._action_space(), frames=frames)
+        if (actions := given_actions(config, self._stored["actions"].shape[1:] or (1,))) is None:
+            raise BadInput(
+                f"{self._origin} does not say which actions exist, and the data may not show them all. Set env.id; "
+                "or dataset.action_count; or dataset.action_low and dataset.action_high."
+            )
+        return Spec(observations, actions, frames=frames)
 
     def steps(self, spec: Spec) -> Iterator[Steps]:
         if spec.masked or [part.key for part in spec.parts] != [OBSERVATION]:
@@ -142,22 +147,6 @@ class D4RLReader:
                     values = stored.read(start, min(start + rows, self.total_steps))
                 block[key] = checks.get(key, Column.flags)(Column(self._origin, key, values, start))
             yield block
-
-    def _action_space(self) -> Space:
-        config = self._config
-        if config.action_count and not (config.action_low or config.action_high):
-            return spaces.Discrete(config.action_count)
-        if config.action_count or not (config.action_low and config.action_high):
-            raise BadInput(
-                f"{self._origin} does not say which actions exist, and the data may not show them all. Set env.id; "
-                "or dataset.action_count; or dataset.action_low and dataset.action_high."
-            )
-        shape = self._stored["actions"].shape[1:] or (1,)
-        try:
-            low, high = (np.full(shape, bound, np.float32) for bound in (config.action_low, config.action_high))
-            return spaces.Box(low, high)
-        except ValueError as error:
-            raise BadInput(f"dataset.action_low and action_high do not fit actions of shape {shape}: {error}") from None
 
     @contextlib.contextmanager
     def _readable(self, what: str) -> Iterator[None]:

@@ -14,11 +14,15 @@ from stampede.datasets.minari import MinariReader, minari_folder
 from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
+from stampede.importing import import_extra
 from stampede.tensors import Arrays
+
+TABLES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 @contextlib.contextmanager
-def open_dataset(config: DatasetConfig) -> Iterator[Reader]:
+def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator[Reader]:
+    """For a policy that is already `trained`, a table's names keep the meaning that they have for it."""
     name = str(config.path)
     path = minari_folder(name)
     with contextlib.ExitStack() as files:
@@ -27,17 +31,34 @@ def open_dataset(config: DatasetConfig) -> Iterator[Reader]:
         elif not path.exists():
             fetch = "" if path == Path(name).expanduser() else f" `minari download {name}` fetches a published one."
             raise BadInput(f"dataset.path: there is no file, folder or local Minari dataset {name}.{fetch}")
+        elif path.suffix.lower() in TABLES:
+            import_extra("pyarrow", "data")
+            from stampede.datasets.tables.reader import TableReader
+
+            yield TableReader(path, config, trained)
         elif path.suffix.lower() in (".npz", ".hdf5", ".h5"):
             yield D4RLReader(path, config, files)
         else:
-            raise BadInput(f"dataset.path: {path} must be a .npz, .hdf5 or .h5 file, or a Minari dataset.")
+            raise BadInput(
+                f"dataset.path: {path} must be a .npz, .hdf5, .h5, .csv, .tsv or .parquet file, or a Minari dataset."
+            )
 
 
 class Dataset:
     """`pieces` hold the rows, [time, 1, ...] each, in the layout of `actors.chunks`."""
 
-    def __init__(self, reader: Reader, spec: Spec, clip_reward: bool, report: Callable[[int], None]) -> None:
-        """Reads all of it, and `report`s the number of steps read as it goes."""
+    def __init__(
+        self,
+        reader: Reader,
+        spec: Spec,
+        clip_reward: bool,
+        report: Callable[[int], None] = lambda _: None,
+        lazy: bool = False,
+    ) -> None:
+        """Reads all of it, and `report`s the number of steps read as it goes.
+
+        If `lazy`, the caller does that by going through `unread`, and keeps what it likes.
+        """
         self.pieces: deque[Arrays] = deque()
         self.rows = self.steps = self.episodes = 0
         self._checksums: dict[str, int] = {}
@@ -45,12 +66,26 @@ class Dataset:
         self._clip_reward = clip_reward
         self._step, self._running_return, self._total_return = 0, 0.0, 0.0
         self._unfinished_returns: list[float] = []
+        self.unread = self._read(reader, spec, report)
+        if not lazy:
+            self.pieces.extend(self.unread)
 
+    @property
+    def mean_return(self) -> float:
+        """Of the finished episodes, or of the others if there are none."""
+        return self._total_return / self.episodes if self.episodes else float(np.mean(self._unfinished_returns))
+
+    @property
+    def checksum(self) -> int:
+        """Of the rows, however they are cut into pieces."""
+        return sum(self._checksums.values()) % 2**32
+
+    def _read(self, reader: Reader, spec: Spec, report: Callable[[int], None]) -> Iterator[Arrays]:
         waiting: list[Arrays] = []
         waiting_bytes = read = 0
         for steps in reader.steps(spec):
             if waiting_bytes >= PIECE_BYTES:
-                self._add_piece(waiting)
+                yield self._piece_of(waiting)
                 waiting, waiting_bytes = [], 0
             self._count_returns(steps)
             waiting.append(self._rows_of(steps))
@@ -65,17 +100,7 @@ class Dataset:
             raise BadInput("dataset.path: the data holds no step whose next observation is known.")
         # One row that continues no episode tells the sampler that the last one is over.
         stop = {key: np.zeros_like(array[:1]) for key, array in waiting[-1].items()} | {"final": np.ones(1, bool)}
-        self._add_piece([*waiting, stop])
-
-    @property
-    def mean_return(self) -> float:
-        """Of the finished episodes, or of the others if there are none."""
-        return self._total_return / self.episodes if self.episodes else float(np.mean(self._unfinished_returns))
-
-    @property
-    def checksum(self) -> int:
-        """Of the rows, however they are cut into pieces."""
-        return sum(self._checksums.values()) % 2**32
+        yield self._piece_of([*waiting, stop])
 
     def _rows_of(self, steps: Steps) -> Arrays:
         """Each episode gets a row for its final observation. If that is unknown, its last step serves as one."""
@@ -112,8 +137,9 @@ class Dataset:
             self._unfinished_returns.append(self._running_return)
             self._running_return = 0.0
 
-    def _add_piece(self, parts: list[Arrays]) -> None:
-        self.pieces.append({key: np.concatenate([part[key] for part in parts])[:, None] for key in parts[0]})
-        self.rows += len(self.pieces[-1]["step"])
-        for key, column in self.pieces[-1].items():
+    def _piece_of(self, parts: list[Arrays]) -> Arrays:
+        piece = {key: np.concatenate([part[key] for part in parts])[:, None] for key in parts[0]}
+        self.rows += len(piece["step"])
+        for key, column in piece.items():
             self._checksums[key] = zlib.crc32(np.ascontiguousarray(column).data, self._checksums.get(key, 0))
+        return piece

@@ -11,7 +11,7 @@ import numpy as np
 
 from stampede.datasets.checks import Column
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.reader import Steps
+from stampede.datasets.reader import Reader, Steps
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
@@ -31,7 +31,7 @@ def minari_folder(name: str) -> Path:
     return path
 
 
-class MinariReader:
+class MinariReader(Reader):
     def __init__(self, folder: Path, config: DatasetConfig) -> None:
         minari = import_extra("minari", "data")
         self._origin, self._config = str(folder), config

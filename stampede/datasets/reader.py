@@ -31,4 +31,8 @@ class Reader(Protocol):
     def spec(self, frames: int) -> Spec:
         """The spaces, for a run without an environment."""
 
+    def named(self, spec: Spec) -> Spec:
+        """An environment's spaces, with any names that the data has for them."""
+        return spec
+
     def steps(self, spec: Spec) -> Iterator[Steps]: ...

@@ -27,6 +27,10 @@ class Columns:
     choices: list[Any] = field(default_factory=list)  # what Discrete actions stand for, unless for themselves
 
     @property
+    def text_choices(self) -> list[str]:
+        return [choice for choice in self.choices if isinstance(choice, str)]
+
+    @property
     def space(self) -> spaces.Space[Any]:
         """Categories are a part of their own, so that they are one-hot and not standardised."""
         numbers = spaces.Box(-np.inf, np.inf, (len(self._places(text=False)),))

@@ -1,7 +1,8 @@
-"""Twin critics for continuous actions."""
+"""Twin critics of an observation and an action."""
 
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -50,3 +51,14 @@ class TwinCritics(nn.Module):
 
         inputs = torch.cat([held(features)[:, None].expand(-1, actions.shape[1], -1), actions], -1)
         return torch.stack([value(layers, inputs) for layers in self.twins])
+
+
+def action_size(spec: Spec) -> int:
+    return sum(spec.choices) or math.prod(spec.actions.shape or ())
+
+
+def action_features(spec: Spec, action: Tensor) -> Tensor:
+    """Stored actions as a critic takes them, [..., action_size]: a Discrete one is one-hot."""
+    if not spec.choices:
+        return action
+    return (action[..., None] == torch.arange(spec.choices[0], device=action.device)).float()

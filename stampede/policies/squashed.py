@@ -30,7 +30,7 @@ class SquashedPolicy(Policy):
         self.model = model
         self.bounds = Bounds(spec.actions, model.input_version)
         if not self.bounds.finite:
-            raise BadInput(f"SAC and CQL need finite action bounds, but the action space is {spec.actions}. Use PPO.")
+            raise BadInput(f"Only PPO takes infinite action bounds, and the action space is {spec.actions}.")
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.torso = Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.bounds.size)
@@ -59,6 +59,18 @@ class SquashedPolicy(Policy):
 
     def calibrate(self, rows: Tensors) -> None:
         self.observations.add(rows, ~rows["final"])
+
+    def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
+        """Half the squared distance from the best action to each `action`. [B, d] -> [B].
+
+        The log-probability would be ruled by the actions that lie on their bounds, where tanh's inverse is infinite.
+        The spread is fitted to the misses on the side, only so that the policy can go on to explore.
+        """
+        features = self.torso(self.observations(obs), None, bf16)[0]
+        mean, log_std = self.head(features).chunk(2, -1)[0], self.head(features.detach()).chunk(2, -1)[1]
+        squared = (mean.tanh() - action).square()
+        spread = (log_std.exp() - squared.detach().sqrt()).square()
+        return (squared + spread - spread.detach()).sum(-1) / 2
 
 
 def draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -34,6 +34,7 @@ class ReplayConfig:
         "Whether the learner draws from its own copy of the table. If not, the replay actor serves batches. "
         "`null` mirrors up to half of the GPU's memory, or 1 GB on a CPU.",
     )
+    directory: str | None = setting(None, "Keep the table and any dataset in files in this folder, not in memory.")
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,15 @@ class TablePlan:
 
     @property
     def bytes(self) -> int:
-        return (self.config.capacity + (self.logged.rows if self.logged else 0)) * (
-            row_bytes(self.sizes.layout) + _PRIORITY_BYTES
-        )
+        return self._rows * (row_bytes(self.sizes.layout) + _PRIORITY_BYTES)
+
+    @property
+    def bytes_in_memory(self) -> int:
+        return self._rows * _PRIORITY_BYTES if self.config.directory else self.bytes
+
+    @property
+    def _rows(self) -> int:
+        return self.config.capacity + (self.logged.rows if self.logged else 0)
 
     @property
     def served_block(self) -> int:
@@ -96,6 +103,5 @@ class TablePlan:
         return RateLimiter(config.samples_per_insert, self.sizes.batch_size, config.warmup, config.slack)
 
     def sized_sampler(self, lanes: int, depth: int, device: torch.device) -> SliceSampler:
-        return SliceSampler(
-            Table(self.sizes.layout, lanes, depth, self.sizes.frames, device), self.slices, self.config.alpha
-        )
+        table = Table(self.sizes.layout, lanes, depth, self.sizes.frames, device, self.config.directory)
+        return SliceSampler(table, self.slices, self.config.alpha)

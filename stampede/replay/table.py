@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stampede.envs.spec import is_observation
 from stampede.replay.chunks import Layout, row_bytes
+from stampede.replay.on_disk import mapped_columns
 from stampede.tensors import Tensors, select, torch_type
 
 
@@ -27,10 +28,16 @@ class Table:
     All methods have static shapes and read nothing back to the host.
     """
 
-    def __init__(self, layout: Layout, lanes: int, depth: int, frames: int, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, lanes: int, depth: int, frames: int, device: torch.device, directory: str | None = None
+    ) -> None:
+        """On a CPU, the rows are in files in `directory` if there is one."""
         self.lanes, self.depth, self.frames, self.device = lanes, depth, frames, device
         self.capacity, self.row_bytes = lanes * depth, row_bytes(layout)
-        self.columns = {key: zeros((self.capacity, *shape), dtype, device) for key, (shape, dtype) in layout.items()}
+        if directory and device.type == "cpu":
+            self.columns = mapped_columns(layout, self.capacity, directory)
+        else:
+            self.columns = {key: zeros((self.capacity, *shape), kind, device) for key, (shape, kind) in layout.items()}
         self.head = torch.arange(lanes, device=device)  # the id that each lane writes next
         self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from stampede.actors.evaluation import Score
-from stampede.actors.evaluator import Evaluated
 from stampede.actors.report import Effort, Report
 from stampede.envs.vector import Episode
 from stampede.errors import BadInput
@@ -101,7 +100,7 @@ def test_a_video_has_a_moving_picture_for_each_step(tmp_path, preset, size):
 def test_the_first_evaluation_with_cut_episodes_is_pointed_out(tmp_path, capsys):
     monitor = monitor_for(tmp_path)
     for cut in (0, 3, 5):
-        monitor.add_evaluation(Evaluated(plan_for().learner.initial, Score(1, 0, 9, 8, cut, {}), None), Result(1, 1))
+        monitor.add_evaluation(Score(1, 0, 9, 8, cut, {}), plan_for().learner.initial, Result(1, 1), None)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "episodes" in line]
     assert line.startswith("3 of an evaluation's 8 episodes did not end by eval.max_steps")
 

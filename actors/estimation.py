@@ -1,0 +1,47 @@
+"""Judging a policy by logged episodes, where there is no environment to play."""
+
+import torch
+from torch import Tensor
+
+from stampede.actors.evaluation import Stepwise
+from stampede.algorithms.base import AlgorithmConfig
+from stampede.datasets.checks import Column
+from stampede.estimation.estimate import UPDATES, Estimate, estimate_value
+from stampede.estimation.fqe import FittedQ
+from stampede.estimation.logs import Logs
+from stampede.policies.base import Policy
+from stampede.seeds import derive_seed, seed_globals
+from stampede.tensors import Arrays, Tensors
+
+_UPDATES_TO_FOLLOW = 300  # a policy that has changed a little
+
+
+class Estimation:
+    """Stands in for an `Evaluation`. Its `fits` are kept, so that each later estimate is quick."""
+
+    def __init__(self, rows: Arrays, gamma: float, policy: Policy, fits: int = 1) -> None:
+        self.policy, self._logs = policy.eval(), Logs(rows, policy.spec.with_critic("own"), gamma)
+        self._count, self._fits = fits, list[FittedQ]()
+
+    def play(self, seed: int) -> Stepwise[Estimate]:
+        seed_globals(derive_seed(seed, "estimate"))
+        updates = _UPDATES_TO_FOLLOW if self._fits else UPDATES
+        fits = self._fits or [FittedQ(self._logs) for _ in range(self._count)]
+        estimate = yield from estimate_value(self._logs, self._logs.of_each_row(self._choose), fits, updates)
+        self._fits = fits
+        return estimate
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
+    def _choose(self, obs: Tensors) -> Tensor:
+        """By way of the environment's units, since each kind of policy stores its actions in its own."""
+        policy = self.policy
+        commands = policy.command(policy.exploit(obs, None)[0])
+        actions = Column("The policy", "action", commands.numpy()).actions(policy.spec.actions, clip=True)
+        return torch.tensor(actions, dtype=self._logs.rows["action"].dtype)
+
+
+def discount_of(algorithm: AlgorithmConfig) -> float:
+    """Behaviour cloning has none of its own."""
+    return getattr(algorithm, "gamma", 0.99)

@@ -1,0 +1,177 @@
+"""Checks estimates from logs against the truth from simulators, for rules from poor to good on two tasks.
+
+    python -m benchmarks.estimates --seeds 0 1 2 --output benchmarks/results/estimates.jsonl
+    python -m benchmarks.estimates --method d3rlpy
+
+Each seed makes new logs. The truth is the rule's discounted return from the logs' first states. d3rlpy knows no
+horizon, so its truth is played until the discount is spent.
+"""
+
+import argparse
+import functools
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from benchmarks.origin import origin
+from examples.warehouse.inventory import Inventory, rule
+from stampede.actors.evaluation import to_the_end
+from stampede.datasets.config import DatasetConfig
+from stampede.datasets.dataset import Dataset, open_dataset
+from stampede.datasets.episodes import EpisodeSample
+from stampede.envs.spec import Spec
+from stampede.estimation.estimate import FITS, estimate_value
+from stampede.estimation.fqe import FittedQ
+from stampede.estimation.logs import Logs
+
+GAMMA, STEPS = 0.99, 20_000
+_FOR_EVER = 700  # steps
+
+
+def swing_up(observation: np.ndarray, strength: float) -> np.ndarray:
+    """Pumps energy into the pendulum and catches it at the top, with that share of the motor's torque."""
+    cos, sin, speed = np.moveaxis(observation, -1, 0)
+    pump = np.where(speed < 0, -1, 1) * (15 - speed**2 / 2 - 15 * cos)
+    torque = np.where(cos > 0.9, -10 * np.arctan2(sin, cos) - 2 * speed, pump)
+    return np.clip(torque, -2 * strength, 2 * strength)[..., None].astype(np.float32)
+
+
+def order_up_to(observation: np.ndarray, level: int) -> np.ndarray:
+    return np.apply_along_axis(rule, -1, observation, level)
+
+
+class Task(NamedTuple):
+    make: Callable[[], gym.Env]
+    length: int
+    rule: Callable
+    settings: list[float]  # of the rules that are estimated
+    logged: Callable  # an action from an observation, a generator and the episode's number
+
+
+def _careless_buyer(observation: np.ndarray, rng: np.random.Generator, _: int) -> int:
+    return rng.integers(9) if rng.random() < 0.3 else rule(observation, 250)
+
+
+def _shaky_hands(observation: np.ndarray, rng: np.random.Generator, episode: int) -> np.ndarray:
+    return np.clip(swing_up(observation, (0.15, 0.4, 0.7, 1)[episode % 4]) + rng.normal(0, 0.5), -2, 2)
+
+
+TASKS = {
+    "inventory": Task(
+        lambda: Inventory(days=10**6), 100, order_up_to, [150, 200, 250, 300, 350, 400, 450, 550], _careless_buyer
+    ),
+    "pendulum": Task(
+        lambda: gym.make("Pendulum-v1").unwrapped,
+        200,
+        swing_up,
+        [0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.7, 1],
+        _shaky_hands,
+    ),
+}
+
+
+def make_log(task: Task, seed: int) -> dict[str, np.ndarray]:
+    env, rng, steps = task.make(), np.random.default_rng(seed), []
+    for episode in range(STEPS // task.length):
+        observation = env.reset(seed=1000 * seed + episode)[0]
+        for step in range(task.length):
+            after, reward, *_ = env.step(action := task.logged(observation, rng, episode))
+            steps.append((observation, action, reward, after, False, step == task.length - 1))
+            observation = after
+    keys = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    return dict(zip(keys, map(np.array, zip(*steps, strict=True)), strict=True))
+
+
+def truth(task: Task, act: Callable, seed: int, horizon: int) -> float:
+    envs, total = [task.make() for _ in range(STEPS // task.length)], 0.0
+    observations = [env.reset(seed=1000 * seed + episode)[0] for episode, env in enumerate(envs)]
+    for env in envs:
+        env.np_random = env.np_random.spawn(1)[0]  # the same first state, and other luck than the logs had
+    for step in range(horizon):
+        actions = act(np.array(observations))
+        observations, rewards, *_ = zip(*(env.step(a) for env, a in zip(envs, actions, strict=True)), strict=True)
+        total += GAMMA**step * np.mean(rewards)
+    return float(total)
+
+
+def by_stampede(task: Task, log: dict[str, np.ndarray], act: Callable) -> dict:
+    env, sample = task.make(), EpisodeSample(STEPS, STEPS)
+    spec = Spec(env.observation_space, env.action_space)
+    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
+        np.savez(file.name, **log)
+        with open_dataset(DatasetConfig(file.name)) as reader:
+            for piece in Dataset(reader, spec, False).pieces:
+                sample.add(piece)
+    logs = Logs(sample.rows, spec, GAMMA)
+    chosen = torch.tensor(act(logs.rows["observation"].numpy()))
+    fits = [FittedQ(logs) for _ in range(FITS)]
+    found = to_the_end(estimate_value(logs, chosen if spec.choices else chosen / 2, fits))
+    kept = ("data_value", "verdict", "uncovered")
+    interval = [found.policy_value_low, found.policy_value_high]
+    return {"estimate": found.policy_value, "interval": interval, **{key: getattr(found, key) for key in kept}}
+
+
+def by_d3rlpy(task: Task, log: dict[str, np.ndarray], act: Callable, updates: int = 30_000) -> dict:
+    """Its default network, with its scalers, and a rate and a target interval with which it settles in that time."""
+    import d3rlpy
+
+    discrete, scalers = isinstance(task.make().action_space, gym.spaces.Discrete), d3rlpy.preprocessing
+    data = d3rlpy.dataset.MDPDataset(*(log[key] for key in log if key != "next_observations"))
+    mean, std, unit = log["observations"].mean(0), log["observations"].std(0), log["rewards"].std()
+    config = d3rlpy.ope.FQEConfig(
+        learning_rate=1e-3,
+        gamma=GAMMA,
+        target_update_interval=50,
+        observation_scaler=scalers.StandardObservationScaler(mean, std, eps=0),
+        reward_scaler=scalers.MultiplyRewardScaler(1 / unit),
+    )
+
+    def best_action(scaled: torch.Tensor) -> torch.Tensor:
+        raw = scaled.numpy() * std + mean
+        return torch.tensor(act(raw.round() if discrete else raw))
+
+    policy = SimpleNamespace(impl=SimpleNamespace(predict_best_action=best_action))
+    fqe = (d3rlpy.ope.DiscreteFQE if discrete else d3rlpy.ope.FQE)(policy, config)
+    fqe.fit(data, updates, updates, logger_adapter=d3rlpy.logging.NoopAdapterFactory(), show_progress=False)
+    first = log["observations"][:: task.length]
+    return {"estimate": float(unit * fqe.predict_value(first, act(first)).mean())}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--method", choices=("stampede", "d3rlpy"), default="stampede")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--output", type=Path, default=Path("runs", "estimates.jsonl"))
+    parser.add_argument("--commit", help="by default, git's")
+    options = parser.parse_args()
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    where = origin(options.commit)
+    torch.set_num_threads(1)
+    for seed in options.seeds:
+        for name in options.tasks:
+            task, ours = TASKS[name], options.method == "stampede"
+            log = make_log(task, seed)
+            for setting in task.settings:
+                act = functools.partial(lambda rule, setting, obs: rule(obs, setting), task.rule, setting)
+                torch.manual_seed(seed)
+                began = time.process_time()
+                result = (by_stampede if ours else by_d3rlpy)(task, log, act)
+                result |= {"seconds": round(time.process_time() - began, 1)}
+                result |= {"truth": truth(task, act, seed, task.length if ours else _FOR_EVER)}
+                row = {"method": options.method, "task": name, "rule": setting, "seed": seed} | result
+                print(row, flush=True)
+                with options.output.open("a") as file:
+                    print(json.dumps(row | where), file=file)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""What a stored policy is worth by logged data, without an environment."""
+
+import dataclasses
+from pathlib import Path
+
+from stampede.actors.estimation import Estimation, discount_of
+from stampede.actors.evaluation import to_the_end
+from stampede.datasets.config import DatasetConfig
+from stampede.datasets.dataset import Dataset, open_dataset
+from stampede.datasets.episodes import EpisodeSample
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.estimation.estimate import FITS, Estimate
+from stampede.seeds import own_random_state
+from stampede.service.config.load import Overrides, Request, read_overrides
+from stampede.service.files.folder import RunFolder
+from stampede.service.files.stored import stored_policy, stored_request
+from stampede.service.trained import policy_of
+from stampede.tensors import Arrays
+
+_SAMPLED_STEPS = 50_000
+
+
+def estimate(
+    run: str | Path,
+    gamma: float | None = None,
+    seed: int = 0,
+    which: str = "best",
+    overrides: Overrides | None = None,
+) -> Estimate:
+    """The policy's discounted value from the logged episodes' first states, beside that of the logged behaviour.
+
+    `gamma` is by default the run's. `overrides` change settings under `dataset`, to name other logs than the run's.
+    """
+    if gamma is not None and not 0 <= gamma <= 1:
+        raise BadInput(f"gamma must lie between 0 and 1, unlike {gamma}.")
+    folder = RunFolder.of_run(run)
+    (which, file), stored = stored_policy(folder, which), stored_request(folder)
+    config, logs = stored.config(), _logs(stored, overrides or {})
+    with own_random_state():
+        policy = policy_of(folder, config, file)
+        if policy.memory_size or policy.spec.team:
+            raise BadInput("An estimate takes the policy of one agent, without model.memory.")
+        rows = _sample(logs, policy.spec.with_critic("own"))
+        estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS)
+        found = to_the_end(estimation.play(seed))
+    weights = file.weights
+    return dataclasses.replace(found, policy=which, env_steps=weights.env_steps, updates=weights.updates or None)
+
+
+def _logs(stored: Request, overrides: Overrides) -> DatasetConfig:
+    changes = read_overrides(overrides)
+    logs = dataclasses.replace(stored, overrides=changes).config().dataset
+    for key in sorted(key for key, *_ in changes if not key.startswith("dataset.")):
+        raise BadInput(f"{key} has no effect on an estimate, which takes settings under dataset.")
+    if logs.path is None:
+        raise BadInput("This run had no dataset. Name the logs to estimate from with dataset.path=FILE.")
+    return logs
+
+
+def _sample(logs: DatasetConfig, spec: Spec) -> Arrays:
+    """With the rewards as they were logged, even if training clipped them."""
+    with open_dataset(logs, spec) as reader:
+        sample = EpisodeSample(reader.total_steps, _SAMPLED_STEPS)
+        for piece in Dataset(reader, spec if spec.columns else reader.named(spec), False, lazy=True).unread:
+            sample.add(piece)
+    return sample.rows

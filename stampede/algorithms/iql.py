@@ -1,0 +1,112 @@
+"""Implicit Q-learning (Kostrikov et al. 2022), for Discrete or Box actions.
+
+It never asks for the value of an action that the data lacks. A state's value is an upper expectile of its logged
+actions' values, and the policy copies the logged actions, each weighted by how much better than that it is.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from stampede import losses
+from stampede.algorithms.base import AlgorithmConfig, Tools, Update
+from stampede.algorithms.target import Target
+from stampede.envs.spec import Spec, is_policy_input
+from stampede.networks.config import ModelConfig
+from stampede.networks.critics import TwinCritics, action_features, action_size
+from stampede.networks.normalizer import RewardNormalizer
+from stampede.networks.torso import Torso
+from stampede.optim import Adam, step_together
+from stampede.policies.base import Policy
+from stampede.policies.categorical import CategoricalPolicy, cloning_policy
+from stampede.policies.squashed import SquashedPolicy
+from stampede.replay.sampler import Slices
+from stampede.settings import Unused, setting
+from stampede.tensors import Tensors
+
+_LARGEST_WEIGHT = 100
+
+
+@dataclass
+class Config(AlgorithmConfig):
+    """Implicit Q-learning."""
+
+    needs_dataset: ClassVar = True
+
+    gamma: float = setting(0.99, "Discount.", low=0, high=1)
+    expectile: float = setting(0.7, "0.5 values the logged behaviour, and more its better actions.", low=0.5, high=1)
+    beta: float = setting(3.0, "An action's weight is exp(beta * advantage); 0 is behaviour cloning.", low=0)
+    normalize_advantages: bool = setting(True, "Measure advantages in their own spread, so that `beta` has no unit.")
+    target_tau: float = setting(0.005, "How far the target critics move with each update.", above=0, high=1)
+    layer_norm: bool = setting(True, "Normalise the critics' hidden layers, against diverging values.")
+    normalize_observations: bool = setting(True, "Standardise vectors and grids by the dataset's statistics.")
+    normalize_rewards: bool = setting(True, "Divide rewards by their running root mean square.")
+
+    def policy(self, spec: Spec, model: ModelConfig) -> Policy:
+        return cloning_policy("IQL", spec, model, self.normalize_observations)
+
+    def experience(self, model: ModelConfig) -> Slices:
+        return Slices.n_step(1)
+
+    def build(self, policy: Policy, tools: Tools) -> "IQL":
+        assert isinstance(policy, CategoricalPolicy | SquashedPolicy)
+        return IQL(self, policy, tools)
+
+    def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
+        return {"model.distribution": "it is PPO's"}
+
+
+class IQL(nn.Module):
+    """All three losses are computed from the same weights, and each reaches only its own parameters."""
+
+    def __init__(self, config: Config, policy: CategoricalPolicy | SquashedPolicy, tools: Tools) -> None:
+        super().__init__()
+        self.config, self.policy, self.bf16 = config, policy, tools.bf16
+        spec, device = policy.spec, policy.clock.progress.device
+        self.critics = TwinCritics(spec, policy.model, action_size(spec), config.layer_norm).to(device)
+        torso = Torso(spec, policy.model)
+        self.value = nn.ModuleDict({"torso": torso, "head": nn.Linear(torso.width, 1)}).to(device)
+        self.rewards = RewardNormalizer(config.normalize_rewards).to(device)
+
+        groups = self.critics.parameters(), self.value.parameters(), policy.parameters()
+        optimizers = [Adam(parameters, tools.optimizer, policy.clock, tools.speedups) for parameters in groups]
+        self.optimizer, self.value_optimizer, self.policy_optimizer = optimizers
+        self.target = Target(self.critics, self.optimizer, 1, config.target_tau, tools.speedups)
+        self._normalize, self._loss = tools.speedups.compile(self.rewards.normalize), tools.speedups.compile(self.loss)
+        self._step = step_together(optimizers, tools.speedups)
+
+    def update(self, batch: Tensors) -> Update:
+        batch, scale = self._normalize(batch)
+        loss, errors, metrics = self._loss(batch)
+        finite, grad_norm, lr = self._step(loss)
+        self.target.follow(finite)
+        return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
+        return losses.weighted_total(*self.losses(batch), batch["weight"])
+
+    def losses(self, batch: Tensors) -> tuple[Tensors, Tensors]:
+        """Each loss for each sample, [B], by what it trains; and notes."""
+        config, bf16, logged = self.config, self.bf16, batch["action"][:, 0]
+        obs = {key: value for key, value in batch.items() if is_policy_input(key)}
+        normalized, action = self.policy.observations(obs), action_features(self.policy.spec, logged)[:, None]
+        now = {key: value[:, 0] for key, value in normalized.items()}
+        value, next_value = self.value["head"](self.value["torso"](normalized, None, bf16)[0])[..., 0].unbind(1)
+        with torch.no_grad():
+            slow = cast(TwinCritics, self.target.network)
+            slow_q = slow(slow.features(now, bf16), action, bf16=bf16)[..., 0].amin(0)
+            target = losses.soft_target(batch, next_value[None], 0.0, config.gamma, 1)
+            advantage = slow_q - value
+            unit = advantage.std(correction=0) + 1e-6 if config.normalize_advantages else 1
+            weight = (config.beta * advantage / unit).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
+
+        q = self.critics(self.critics.features(now, bf16), action, bf16=bf16)[..., 0]  # [2, B]
+        terms = {
+            "critic": (q - target).square().sum(0),
+            "value": losses.expectile_loss(slow_q - value, config.expectile),
+            "policy": weight * self.policy.cloning_loss({key: each[:, 0] for key, each in obs.items()}, logged, bf16),
+        }
+        return terms, {"q": q, "advantage_weight": weight, "td_error": (q - target).abs().mean(0)}

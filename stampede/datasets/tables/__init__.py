@@ -1,0 +1,1 @@
+"""CSV and Parquet files with a row for each logged decision."""

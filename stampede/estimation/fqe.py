@@ -1,0 +1,104 @@
+"""Fitted Q evaluation (Le et al. 2019) over a fixed horizon.
+
+A network is fitted to the policy's action values by temporal differences. Its last layer is then fitted anew by least
+squares, once for each step of the horizon, backwards. That is exact where gradient descent would leave a small bias at
+each step, and it tells how much each episode has moved the result (the infinitesimal jackknife; Efron 1982).
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stampede.capture.graph import Speedups
+from stampede.estimation.logs import Logs, blocks
+from stampede.networks.critics import action_features, action_size
+from stampede.optim import Adam, OptimizerConfig
+from stampede.policies.base import Clock
+
+_WIDTH, _BATCH = 128, 256
+_WAVES = 384  # random Fourier features (Rahimi and Recht 2007), for the detail that the network's features miss
+_WAVE_NUMBER = 2.5
+_OPTIMIZER = OptimizerConfig(lr=3e-3, lr_end=1e-4)
+_SHORTER = (0.0, 0.6, 0.85, 0.95)  # discounts whose values are learnt too, so that the features suit every horizon
+_RIDGE = 1e-7
+_ON_POLICY_WEIGHT, _NEAR = 8, 0.2  # of a step whose action is about that near the policy's, since only those recur
+
+
+class Values(NamedTuple):
+    """[episode] each."""
+
+    first: Tensor  # of its first state
+    influence: Tensor  # what its steps have added to the mean of those
+
+
+class FittedQ(nn.Module):
+    def __init__(self, logs: Logs) -> None:
+        super().__init__()
+        self._logs, observed = logs, logs.inputs.shape[1]
+        inputs = observed + action_size(logs.spec)
+        self.layers = nn.Sequential(nn.Linear(inputs, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU())
+        self._discounts = torch.tensor([*(each for each in _SHORTER if each < logs.gamma), min(logs.gamma, 0.99)])
+        self.head, self.next_state = nn.Linear(_WIDTH, len(self._discounts)), nn.Linear(_WIDTH, observed)
+        self._frequencies = torch.randn(inputs, _WAVES) * torch.rand(_WAVES) * _WAVE_NUMBER / observed**0.5
+        self._phases = 2 * torch.pi * torch.rand(_WAVES)
+        self._clock = Clock()
+        self._optimizer = Adam(self.parameters(), _OPTIMIZER, self._clock, Speedups("eval"))
+
+    def fit(self, chosen: Tensor, updates: int) -> Iterator[None]:
+        """`chosen` is the policy's action in each row. Yields after each update."""
+        logs, rows, discount = self._logs, self._logs.rows, self._discounts
+        mean, spread = rows["reward"][logs.steps].mean(), rows["reward"][logs.steps].std(correction=0)
+        scale = torch.maximum(spread, mean.abs() / 10) + 1e-12
+        size = (1 - discount.square()).rsqrt()  # of a sum of independent rewards
+        for update in range(updates):
+            self._clock.set(0, update / updates)
+            index = logs.steps[torch.randint(len(logs.steps), (_BATCH,))]
+            terminated = rows["terminated"][index, None]
+            with torch.no_grad():
+                # Values are learnt as their distance from what the mean reward would give for ever.
+                after = self.head(self.layers(self._inputs(index + 1, chosen))) * size
+                after = torch.where(terminated, -mean / scale / (1 - discount), after)
+                target = ((rows["reward"][index, None] - mean) / scale + discount * after) / size
+            features = self.layers(self._inputs(index, rows["action"]))
+            misses = (self.next_state(features) - logs.inputs[index + 1]) * ~terminated
+            self._optimizer.step((self.head(features) - target).square().mean() + misses.square().mean())
+            yield
+
+    def values(self, chosen: Tensor) -> Values:
+        logs = self._logs
+        sums = sum(now.T @ others for _, now, others in self._products(chosen))
+        assert isinstance(sums, Tensor)
+        gram, others = sums.requires_grad_().tensor_split([len(sums)], 1)
+        ridge = _RIDGE * gram.diagonal().mean().detach() * torch.eye(len(gram))
+        transition, reward = torch.linalg.solve(gram + ridge, others).tensor_split([-1], 1)
+
+        layers = [torch.zeros_like(reward)]  # for 0, 1, 2 ... steps to go
+        for _ in range(int(logs.horizons.max())):
+            layers.append(reward + logs.gamma * (transition @ layers[-1]))
+        first = (self._features(logs.starts, chosen) * torch.cat(layers, 1).T[logs.horizons]).sum(1)
+
+        (slope,), influence = torch.autograd.grad(first.mean(), sums), torch.zeros_like(first)
+        for index, now, others in self._products(chosen):
+            influence.index_add_(0, logs.episode[index], (now @ slope * others).sum(1))
+        return Values(first.detach(), influence)
+
+    def _products(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Blocks of steps, their weighted features, and what is summed with those: them, the next, and the reward."""
+        logs, rows = self._logs, self._logs.rows
+        for index in blocks(logs.steps):
+            now = self._features(index, rows["action"])
+            after = self._features(index + 1, chosen) * ~rows["terminated"][index, None]
+            nearness = (-(logs.distance(rows["action"][index], chosen[index]) / _NEAR).square() / 2).exp()
+            weight = 1 + (_ON_POLICY_WEIGHT - 1) * nearness[:, None]
+            yield index, weight * now, torch.cat([now, after, rows["reward"][index, None]], 1)
+
+    @torch.no_grad()
+    def _features(self, index: Tensor, actions: Tensor) -> Tensor:
+        inputs = self._inputs(index, actions)
+        waves = (inputs @ self._frequencies + self._phases).cos()
+        return torch.cat([self.layers(inputs), waves, torch.ones(len(index), 1)], 1).double()
+
+    def _inputs(self, index: Tensor, actions: Tensor) -> Tensor:
+        return torch.cat([self._logs.inputs[index], action_features(self._logs.spec, actions[index])], 1)

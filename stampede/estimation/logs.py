@@ -1,0 +1,89 @@
+"""Logged episodes in the form that estimates are made from."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from stampede.envs.spec import Spec, categories, is_observation, is_policy_input
+from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
+from stampede.networks.normalizer import ObservationNormalizer
+from stampede.networks.torso import Torso
+from stampede.replay.table import frame_ages
+from stampede.tensors import Arrays, Tensors, to_device
+
+_NEGLIGIBLE = 1e-4  # a discount
+_LONGEST_HORIZON = 10_000
+_BLOCK = 2048  # rows
+_MOST_INPUTS = 2000
+
+
+class Logs:
+    """`steps` are the rows that a next one follows. `starts`, `horizons` and `returns` are each episode's.
+
+    A cut episode's horizon is its length. One that terminated could have lasted as long as the longest.
+    `inputs` is each row's observation as one standardised vector.
+    """
+
+    def __init__(self, rows: Arrays, spec: Spec, gamma: float) -> None:
+        check_estimable(rows, spec)
+        self.spec, self.gamma, self.rows = spec, gamma, to_device(rows, "cpu")
+        step, acted = rows["step"], ~rows["final"] | rows["truncated"]  # a cut's last reward is known
+        episode, first = np.cumsum(step == 0) - 1, np.flatnonzero(step == 0)
+        longest = _LONGEST_HORIZON if gamma >= 1 else np.ceil(np.log(_NEGLIGIBLE) / np.log(max(gamma, 1e-9)))
+        longest = int(min(longest, _LONGEST_HORIZON))
+        lengths, real = np.bincount(episode, acted), acted[first]
+        returns = np.bincount(episode, (acted & (step < longest)) * rows["reward"] * gamma ** step.astype(float))
+        horizons = np.where(np.bincount(episode, rows["terminated"]) > 0, lengths.max(), lengths).clip(max=longest)
+
+        self.starts, self.returns = torch.tensor(first[real]), torch.tensor(returns[real])
+        self.horizons = torch.tensor(horizons[real]).long()
+        self.steps = torch.tensor(np.flatnonzero(~rows["final"]))
+        self.episode = torch.tensor((np.cumsum(real) - 1)[episode])  # of each row
+
+        model = ModelConfig(hidden=[], vectors=[part.key for part in spec.parts if not part.categorical])
+        normalizer, flatten = ObservationNormalizer(spec, True, model), Torso(spec, model)
+        normalizer.add(self.rows, ~self.rows["final"])
+        self.inputs = self.of_each_row(lambda obs: flatten(normalizer(obs), None)[0])
+
+    def distance(self, action: Tensor, other: Tensor) -> Tensor:
+        """Between stored actions: 0 or 1 for choices, and the root mean square for amounts, whose range is 2."""
+        return (action != other).float() if self.spec.choices else (action - other).square().mean(-1).sqrt()
+
+    def possible_values(self) -> tuple[float, float]:
+        """The least and the most that the logged rewards could add up to."""
+        rewards = self.rows["reward"][self.steps]
+        steps = float((self.gamma ** torch.arange(int(self.horizons.max()))).cumsum(0)[self.horizons - 1].mean())
+        fewest = 1 if self.rows["terminated"].any() else steps
+        sums = [float(reward) * count for reward in rewards.aminmax() for count in (fewest, steps)]
+        return min(sums), max(sums)
+
+    def obs(self, index: Tensor) -> Tensors:
+        """As a policy sees them, with their frames stacked."""
+        frames = self.spec.frames
+        stacked = index[:, None] - frame_ages(self.rows["step"][index], frames) if frames > 1 else index
+        wanted = (key for key in self.rows if is_policy_input(key))
+        return {key: self.rows[key][stacked if is_observation(key) else index] for key in wanted}
+
+    @torch.no_grad()
+    def of_each_row(self, function: Callable[[Tensors], Tensor]) -> Tensor:
+        return torch.cat([function(self.obs(index)) for index in blocks(torch.arange(len(self.episode)))])
+
+
+def check_estimable(rows: Arrays, spec: Spec) -> None:
+    sizes = (categories(part.space)[1].sum() if part.categorical else np.prod(part.shape) for part in spec.parts)
+    if (size := spec.frames * int(sum(sizes))) > _MOST_INPUTS:
+        raise BadInput(f"An estimate takes observations of up to {_MOST_INPUTS:,} numbers, but these have {size:,}.")
+    if not isinstance(space := spec.actions, spaces.Discrete) and not (
+        isinstance(space, spaces.Box) and space.is_bounded()
+    ):
+        raise BadInput(f"An estimate takes Discrete actions or a Box with finite bounds, but these are {space}.")
+    if rows["final"].all():
+        raise BadInput("An estimate needs steps whose next observation is known, and the sampled episodes have none.")
+
+
+def blocks(index: Tensor) -> Iterator[Tensor]:
+    return iter(index.split(_BLOCK))
