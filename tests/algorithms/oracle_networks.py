@@ -1,4 +1,4 @@
-"""Our actor and critics in the form that TorchRL's losses take, for SAC and CQL alike."""
+"""Our actor and critics in the form that TorchRL's losses take, for SAC, CQL and IQL alike."""
 
 import copy
 

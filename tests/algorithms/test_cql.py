@@ -74,6 +74,9 @@ def plain_losses(cql, batch, noise, sample):
 
     next_action, next_log_prob = draw(after, noise["after"][sample, 0])
     value = min(q_of(cql.target.network, twin, after, next_action) for twin in (0, 1))
+    if config.max_q_backup:
+        tried = [draw(after, each)[0] for each in noise["after"][sample, 1:]]
+        value = min(max(q_of(cql.target.network, twin, after, action) for action in tried) for twin in (0, 1))
     value = value - config.backup_entropy * alpha * next_log_prob
     target = batch["reward"][sample, 0] + (0 if batch["terminated"][sample] else config.gamma * value)
 
@@ -109,7 +112,7 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize("config", [*VARIANTS, {"layer_norm": True}])
+@pytest.mark.parametrize("config", [*VARIANTS, {"layer_norm": True}, {"max_q_backup": True}])
 def test_per_sample_losses_and_gradients_match_a_plain_float64_loop(config):
     cql, batch = cql_for(**config), batch_of()
     noise = cql.draw_noise(B)

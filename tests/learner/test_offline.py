@@ -1,5 +1,8 @@
 """A dataset in the replay actor: alone, and then beside played steps."""
 
+from types import SimpleNamespace
+
+import psutil
 import pytest
 import torch
 
@@ -104,7 +107,7 @@ def test_the_penalty_keeps_the_policy_on_the_datas_action(tmp_path):
         ("r2d2-memory", {}, "no recurrent state"),
         ("cql-pendulum", {"run__updates": None}, r"Set run\.updates or run\.seconds"),
         ("cql-pendulum", {"env__id": None, "dataset__offline_updates": 5}, r"needs env\.id"),
-        ("cql-pendulum", {"env__id": None, "run__target_return": 5}, "needs an environment"),
+        ("cql-pendulum", {"env__id": None, "run__target_return": 5}, "need an environment"),
         ("cql-pendulum", {"dataset__offline_updates": 1e6}, "before it goes online"),
         ("cql-cartpole", {"algorithm__gap_threshold": 5}, "is for Box actions"),
     ],
@@ -112,3 +115,23 @@ def test_the_penalty_keeps_the_policy_on_the_datas_action(tmp_path):
 def test_settings_that_cannot_work_with_a_dataset_are_refused(path, preset, overrides, message):
     with pytest.raises(BadInput, match=message):
         plan_for(preset, dataset__path=path, **overrides)
+
+
+def test_on_disk_a_run_learns_the_same_and_leaves_no_files(path, tmp_path):
+    states = []
+    for directory in (None, tmp_path / "tables"):
+        torch.manual_seed(0)
+        run = LocalRun(blended(path, "cpu", replay__directory=directory and str(directory), replay__mirror=False))
+        run.learn()
+        states.append(state_of(run.run(3).learner.state))
+        mapped = [each.path for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path))]
+        assert bool(mapped) == bool(directory)
+    assert_same_state(*states)
+    assert list(directory.iterdir()) == []
+
+
+def test_a_dataset_that_memory_cannot_hold_is_refused_unless_it_is_to_live_on_disk(path, tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1000))
+    with pytest.raises(BadInput, match=r"Set replay\.directory to keep it on disk"):
+        plan_for("cql-pendulum", dataset__path=path)
+    assert not plan_for("cql-pendulum", dataset__path=path, replay__directory=str(tmp_path)).dataset.pieces

@@ -34,7 +34,7 @@ def read_columns(path: Path, names: Sequence[str]) -> dict[str, Cells]:
         advice = " Save it as UTF-8." if "UTF8" in str(error) else ""
         raise BadInput(f"Cannot read {path}: {str(error).splitlines()[0]:.300}.{advice}") from None
     columns = {name: Cells.of(str(path), name, column, rows) for name, column in zip(names, table, strict=True)}
-    empty = np.logical_and.reduce([pc.is_null(cells.values).to_numpy() for cells in columns.values()])
+    empty = np.logical_and.reduce([np.asarray(pc.is_null(cells.values)) for cells in columns.values()])
     if empty.all():
         raise BadInput(f"{path} has no rows below its header.")
     return {name: cells.without(empty) for name, cells in columns.items()} if empty.any() else columns
@@ -56,6 +56,8 @@ def _csv(path: Path, file: IO[bytes], names: Sequence[str]) -> tuple[list[Any], 
     _check_size(path, _MEMORY_FOR_A_BYTE * path.stat().st_size)
     number, delimiter, header = _find_header(path, file, names)
     places = [str(header.index(find_column(name, header, str(path)))) for name in names]
+    if file.tell() == path.stat().st_size:
+        return [pa.array([], pa.string())] * len(names), np.empty(0, int)
     blank: list[int] = []
     ragged: list[Any] = []
 

@@ -1,0 +1,162 @@
+"""IQL and behaviour cloning, which share their policies and their cloning loss."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from stampede.capture.graph import Speedups
+from stampede.errors import BadInput
+from stampede.player import Player
+from tests.algorithms.oracle_networks import Critic, copy_critics
+from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
+from tests.logs import clean_log, saved
+
+B = 12
+SPACES = {True: {"dataset__action_count": 2}, False: {"dataset__action_low": -2, "dataset__action_high": 2}}
+either_space = pytest.mark.parametrize("discrete", [True, False])
+either_preset = pytest.mark.parametrize("preset", ["iql", "bc"])
+
+
+def plan_on(folder, preset, discrete, log=None, **settings):
+    path = saved(folder, log or clean_log([30, 20], ["timeouts", "terminals"], discrete=discrete))
+    return plan_for(preset, dataset__path=path, model__widen=False, **SPACES[discrete] | settings)
+
+
+def iql_and_batch(folder, discrete, **config):
+    settings = {"normalize_observations": False, "normalize_advantages": False} | config
+    plan = plan_on(folder, "iql", discrete, **{f"algorithm__{key}": value for key, value in settings.items()})
+    iql = learner_for(plan).algorithm
+    iql.target.weights.mul_(0.7)
+    return iql, {
+        "observation": torch.randn(B, 2, 3 + discrete),
+        "step": torch.ones(B, 2),
+        "action": torch.randint(2, (B, 1)) if discrete else torch.rand(B, 1, 1) * 1.8 - 0.9,
+        "reward": torch.randn(B, 1),
+        "terminated": torch.arange(B)[:, None] % 3 == 1,
+        "mask": torch.ones(B, 1, dtype=torch.bool),
+        "weight": torch.ones(B),
+    }
+
+
+class UnitGaussian(nn.Module):
+    """Around our best action. Its log-probability is minus our cloning loss, but for a constant."""
+
+    def __init__(self, policy):
+        super().__init__()
+        self.layers, self.head = policy.torso.layers, policy.head
+
+    def forward(self, observation):
+        mean = self.head(self.layers(observation)).chunk(2, -1)[0].tanh()
+        return mean, torch.full_like(mean, (2 * torch.pi) ** -0.5)
+
+
+@either_space
+def test_losses_match_torchrl(tmp_path, discrete):
+    objectives = pytest.importorskip("torchrl.objectives")
+    from tensordict import TensorDict
+    from tensordict.nn import TensorDictModule
+    from torchrl.modules import IndependentNormal, OneHotCategorical, ProbabilisticActor, ValueOperator
+
+    iql, batch = iql_and_batch(tmp_path, discrete, expectile=0.8, beta=2)
+    if discrete:
+        network, keys, kind = nn.Sequential(iql.policy.torso.layers, iql.policy.actor), ["logits"], OneHotCategorical
+    else:
+        network, keys, kind = UnitGaussian(iql.policy), ["loc", "scale"], IndependentNormal
+    loss = objectives.IQLLoss(
+        ProbabilisticActor(TensorDictModule(network, ["observation"], keys), keys, distribution_class=kind),
+        ValueOperator(Critic(iql.critics, layer_norm=True), ["observation", "action"]),
+        ValueOperator(copy.deepcopy(nn.Sequential(iql.value["torso"].layers, iql.value["head"])), ["observation"]),
+        loss_function="l2",
+        temperature=2,
+        expectile=0.8,
+        reduction="none",
+        scalar_output_mode="exclude",
+    )
+    objectives.SoftUpdate(loss, eps=0.5)
+    copy_critics(iql, loss)
+    action = nn.functional.one_hot(batch["action"][:, 0]).float() if discrete else batch["action"][:, 0]
+    after = {"observation": batch["observation"][:, 1], "done": batch["terminated"]}
+    after |= {key: batch[key] for key in ("reward", "terminated")}
+    expected = loss(TensorDict({"observation": batch["observation"][:, 0], "action": action, "next": after}, B))
+
+    terms, _ = iql.losses(batch)
+    torch.testing.assert_close(terms["critic"], expected["loss_qvalue"])
+    torch.testing.assert_close(terms["value"], expected["loss_value"])
+    # With that spread the constant is 0, and the squared distance counts 2 pi times.
+    torch.testing.assert_close(terms["policy"] * (1 if discrete else 2 * torch.pi), expected["loss_actor"])
+
+
+@either_space
+def test_each_loss_reaches_only_its_own_parameters(tmp_path, discrete):
+    iql, batch = iql_and_batch(tmp_path, discrete)
+    groups = {"critic": iql.critics, "value": iql.value, "policy": iql.policy}
+    for name, term in iql.losses(batch)[0].items():
+        iql.zero_grad()
+        term.sum().backward(retain_graph=True)
+        moved = {
+            key for key, part in groups.items() if any(p.grad is not None and p.grad.any() for p in part.parameters())
+        }
+        assert moved == {name}
+
+
+@either_space
+@pytest.mark.parametrize("unit", [1e-3, 1e5])
+def test_in_any_units_iql_takes_the_better_action_and_cloning_the_usual_one(tmp_path, discrete, unit):
+    """One decision in four is the high action. It pays where the first number is positive, and costs elsewhere."""
+    rng, count = np.random.default_rng(0), 400
+    sign, high = rng.choice([-1, 1], count), rng.random(count) < 0.25
+    log = {
+        "observations": (unit * (sign + 5.0))[:, None],
+        "actions": high.astype(int) if discrete else 2.0 * high[:, None] - 1,
+        "rewards": unit * (3 + sign * high),
+        "terminals": np.ones(count, bool),
+    }
+    played = {}
+    for preset in ("iql", "bc"):
+        settings = {"run__updates": 250, "optimizer__lr": 0.01, "learner__batch_size": 64}
+        run = LocalRun(plan_on(tmp_path, preset, discrete, log, **settings))
+        run.learn()
+        played[preset] = (Player(run.learner.policy).act(unit * np.array([[4.0], [6.0]])).ravel() > 0).tolist()
+    assert played == {"iql": [False, True], "bc": [False, False]}
+
+
+@either_preset
+@either_space
+def test_captured_updates_equal_eager_ones(tmp_path, preset, discrete, device, capturing):
+    plan = plan_on(tmp_path, preset, discrete, device=device)
+    eager, captured = LocalRun(plan, Speedups("learner")), LocalRun(plan, capturing).learner
+    for _ in range(3):  # the dataset's index and rows, then a block
+        message = eager.store.take()
+        for learner in (eager.learner, captured):
+            torch.manual_seed(1)
+            learner.learn(message)
+    assert captured.algorithm.optimizer.steps == 32
+    assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+@either_preset
+@either_space
+def test_compiled_updates_pass_the_audit_and_train(tmp_path, preset, discrete):
+    torch.compiler.reset()
+    run = LocalRun(plan_on(tmp_path, preset, discrete, device="cuda", run__updates=64))
+    run.learn()
+    assert run.learner.algorithm.optimizer.steps == 64
+
+
+@either_preset
+def test_a_checkpoint_brings_back_all_of_the_learner(tmp_path, preset):
+    run = LocalRun(plan := plan_on(tmp_path, preset, False, run__updates=40))
+    run.learn()
+    resumed = LocalRun(plan, saved=run.save()).learner
+    assert_same_state(state_of(resumed.algorithm), state_of(run.learner.algorithm))
+    assert resumed.algorithm.optimizer.steps == 40
+
+
+@either_preset
+def test_without_a_dataset_they_are_refused(preset):
+    with pytest.raises(BadInput, match=r"learns from logged data. Set dataset.path"):
+        plan_for(preset, env__id="CartPole-v1")

@@ -1,0 +1,133 @@
+"""Estimates on a task whose values are known by hand.
+
+A walker in a corridor of five cells starts at the left end, steps left or right, and is paid the number of the cell
+that it leaves.
+"""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import stampede
+from stampede.actors.evaluation import to_the_end
+from stampede.datasets.config import DatasetConfig
+from stampede.datasets.dataset import Dataset, open_dataset
+from stampede.datasets.episodes import EpisodeSample
+from stampede.envs.spec import Spec
+from stampede.estimation.estimate import estimate_value
+from stampede.estimation.fqe import FittedQ
+from stampede.estimation.logs import Logs
+from tests.harness import logged, saved_run, train_briefly
+from tests.logs import clean_log, saved
+
+GAMMA, LENGTH = 0.9, 8
+SPEC = Spec(spaces.Box(0, 4, (1,)), spaces.Discrete(2))
+
+
+def walks(episodes=60, rightwards=0.6, ends_at=None):
+    rng, steps = np.random.default_rng(0), []
+    for _ in range(episodes):
+        cell = 0
+        for step in range(LENGTH):
+            action = int(rng.random() < rightwards)
+            after = np.clip(cell + 2 * action - 1, 0, 4)
+            steps.append(([float(cell)], action, cell, [float(after)], after == ends_at, step == LENGTH - 1))
+            if (cell := after) == ends_at:
+                break
+    keys = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    return dict(zip(keys, map(np.array, zip(*steps, strict=True)), strict=True))
+
+
+def sample_of(folder, log, most=10_000, spec=SPEC):
+    sample = EpisodeSample(len(log["rewards"]), most)
+    with open_dataset(DatasetConfig(saved(folder, log))) as reader:
+        for piece in Dataset(reader, spec, False).pieces:
+            sample.add(piece)
+    return sample.rows
+
+
+def estimate_of(folder, log, action):
+    logs = Logs(sample_of(folder, log), SPEC, GAMMA)
+    chosen = torch.full_like(logs.rows["action"], action)
+    return to_the_end(estimate_value(logs, chosen, [FittedQ(logs), FittedQ(logs)], updates=10))
+
+
+def discounted(rewards):
+    return sum(GAMMA**step * reward for step, reward in enumerate(rewards))
+
+
+@pytest.mark.parametrize(
+    ("action", "ends_at", "rewards", "verdict"),
+    [(1, None, [0, 1, 2, 3, 4, 4, 4, 4], "better"), (0, None, [0] * 8, "worse"), (1, 2, [0, 1], "worse")],
+)
+def test_the_value_covers_the_logged_horizon_and_stops_at_a_termination(tmp_path, action, ends_at, rewards, verdict):
+    log = walks(ends_at=ends_at)
+    found = estimate_of(tmp_path, log, action)
+    assert found.policy_value == pytest.approx(discounted(rewards), abs=0.02)
+    assert found.policy_value_low <= found.policy_value <= found.policy_value_high
+    episodes = np.split(log["rewards"], np.flatnonzero(log["terminals"] | log["timeouts"])[:-1] + 1)
+    assert found.data_value == pytest.approx(np.mean([discounted(episode) for episode in episodes]))
+    assert (found.verdict, found.horizon, found.episodes, found.warnings) == (verdict, LENGTH, 60, [])
+
+
+def test_noisy_rewards_widen_the_interval_to_their_standard_error(tmp_path):
+    """Each step is a whole episode here, so the estimate is a mean of rewards."""
+    rewards = np.random.default_rng(0).normal(5, 2, 400)
+    log = {"observations": np.zeros((400, 1)), "actions": np.arange(400) % 2, "rewards": rewards}
+    found = estimate_of(tmp_path, log | {"terminals": np.ones(400, bool)}, 1)
+    assert found.policy_value == pytest.approx(rewards[1::2].mean(), abs=1e-3)
+    assert found.policy_value_high - found.policy_value == pytest.approx(2.5 * rewards[1::2].std() / 200**0.5, rel=0.01)
+    assert found.verdict == "cannot tell"
+
+
+@pytest.mark.parametrize(
+    ("log", "warning"), [(walks(rightwards=1), "the logs hardly cover"), (walks(episodes=9), "needs 10 episodes")]
+)
+def test_logs_that_cannot_tell_give_a_warning_and_no_verdict(tmp_path, log, warning):
+    found = estimate_of(tmp_path, log, 0)
+    assert (found.verdict, warning in " ".join(found.warnings)) == ("cannot tell", True)
+
+
+def test_a_sample_has_whole_episodes_from_all_over_the_data(tmp_path):
+    spec = Spec(spaces.Box(-np.inf, np.inf, (3,)), spaces.Box(-2, 2, (1,)))
+    rows = sample_of(tmp_path, clean_log([5] * 100, ["timeouts"] * 100), 100, spec)
+    numbers = rows["observation"][~rows["final"], 0].reshape(-1, 5)
+    assert (numbers % 100 == np.arange(5)).all()
+    assert (18 <= len(numbers) <= 22, numbers.min() < 1000, numbers.max() > 9000) == (True, True, True)
+
+
+@pytest.fixture
+def quick_fits(monkeypatch):
+    monkeypatch.setattr("stampede.actors.estimation.UPDATES", 10)
+
+
+@pytest.mark.usefixtures("quick_fits")
+def test_a_run_without_an_environment_shows_the_estimate_that_the_command_gives(tmp_path):
+    settings = {"dataset__path": saved(tmp_path, walks(rightwards=0.7)), "dataset__action_count": 2}
+    summary = train_briefly(
+        tmp_path / "run", "bc", None, run__steps=None, run__updates=300, optimizer__lr=0.01, **settings
+    )
+    rightwards = sum(0.99**step * min(step, 4) for step in range(LENGTH))
+    assert logged(tmp_path / "run", "estimate/policy_value")[-1] == pytest.approx(rightwards, rel=0.01)
+    assert (summary.best, summary.evaluations) == (None, 0)
+
+    found = stampede.estimate(summary.run_dir)
+    assert (found.policy_value, found.verdict) == (pytest.approx(rightwards, rel=0.01), "better")
+    assert (found.data_value, found.updates) == (logged(tmp_path / "run", "estimate/data_value")[-1], 300)
+    held_out = {"dataset.path": saved(tmp_path, walks(20), "other.npz")}
+    assert stampede.estimate(summary.run_dir, gamma=0.5, overrides=held_out).episodes == 20
+
+
+@pytest.mark.usefixtures("quick_fits")
+def test_a_policy_that_learnt_by_playing_is_estimated_in_the_environments_units(tmp_path):
+    """Each logged step is an episode, and pays its torque. So the value is the policy's mean torque."""
+    saved_run(tmp_path / "run", "ppo-pendulum")
+    with pytest.raises(stampede.BadInput, match="had no dataset"):
+        stampede.estimate(tmp_path / "run")
+    torques = np.linspace(-2, 2, 201)
+    log = {"observations": np.ones((201, 3)), "actions": torques, "rewards": torques, "terminals": np.ones(201, bool)}
+    found = stampede.estimate(tmp_path / "run", overrides={"dataset.path": saved(tmp_path, log)})
+    assert found.policy_value == pytest.approx(stampede.load_policy(tmp_path / "run").act(np.ones(3))[0], abs=2e-3)
+    with pytest.raises(stampede.BadInput, match="seed has no effect on an estimate"):
+        stampede.estimate(tmp_path / "run", overrides={"seed": 1})
