@@ -1,66 +1,95 @@
-"""Time and memory of reading a float64 dataset of HalfCheetah's sizes into a replay table: python benchmarks/load.py"""
+"""Time and memory of reading a dataset, and the update rate with it in memory or on disk.
 
+    python -m benchmarks.load --formats csv parquet npz hdf5 --steps 1e6 1e7
+    python -m benchmarks.load --formats hdf5 --steps 1e7 --columns 200 --updates 2000 --on-disk --cap 2
+
+Numbers are random. Each measurement has a new process. `--cap` limits its own memory (RLIMIT_DATA) to that many GB, which
+does not count the system's cache of files.
+"""
+
+import argparse
+import itertools
+import json
 import multiprocessing
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 
-from stampede.replay.buffer import ReplayBuffer
-from stampede.replay.chunks import DATASET, Chunk
+import stampede
+from benchmarks.origin import origin
 from stampede.service.config.load import load_config
-from stampede.service.placement import Resources
-from stampede.service.plan import plan_run
 from stampede.service.task import inspect_task
 
+_EPISODE = 1000  # steps
 
-def write(path: Path, steps: int) -> None:
-    rng = np.random.default_rng(0)
-    observations = rng.random((steps + 1, 17))
-    log = {
-        "observations": observations[:-1],
-        "next_observations": observations[1:],
-        "actions": rng.random((steps, 6)),
-        "rewards": rng.random(steps),
-        "terminals": np.zeros(steps, bool),
-        "timeouts": np.arange(steps) % 1000 == 999,
-    }
+
+def write(path: Path, steps: int, columns: int) -> dict:
+    """Returns the settings that name it. A table's episodes are interleaved, and have text for names."""
+    rng, index = np.random.default_rng(0), np.arange(steps)
+    observations, actions, rewards = rng.random((steps, columns), np.float32), index % 4, rng.random(steps, np.float32)
+    if path.suffix in (".csv", ".parquet"):
+        numbers = {f"x{place}": column for place, column in enumerate(observations.T)}
+        day, shop = np.divmod(index, steps // _EPISODE)
+        table = pa.table(numbers | {"shop": np.char.add("S", shop.astype(str)), "day": day, "a": actions, "r": rewards})
+        (pyarrow.csv.write_csv if path.suffix == ".csv" else pyarrow.parquet.write_table)(table, path)
+        named = {"episode": "shop", "time": "day", "observations": list(numbers), "action": "a", "reward": "r"}
+        return {"dataset.path": path} | {f"dataset.columns.{key}": value for key, value in named.items()}
+    log = {"observations": observations, "actions": actions, "rewards": rewards}
+    log |= {"terminals": index % _EPISODE == _EPISODE - 1}
     if path.suffix == ".npz":
         np.savez(path, **log)
     else:
         with h5py.File(path, "w") as file:
             file.update(log)
+    return {"dataset.path": path, "dataset.action_count": 4}
 
 
-def load(path: Path, steps: int) -> None:
-    def peak_megabytes() -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+def read(settings: dict) -> dict:
+    config = load_config("iql", settings)
+    before, began = _peak_megabytes(), time.monotonic()
+    inspect_task(config)
+    return {"seconds": round(time.monotonic() - began, 1), "added_mb": round(_peak_megabytes() - before)}
 
-    settings = {"env.id": None, "dataset.path": path, "dataset.action_low": -1, "dataset.action_high": 1}
-    config = load_config("cql-mujoco", settings)
-    before, began = peak_megabytes(), time.monotonic()
-    plan = plan_run(config, inspect_task(config), Resources(2, 0, 1e12))
-    read, grown = time.monotonic() - began, peak_megabytes() - before
-    buffer = ReplayBuffer(plan.learner.experience.table, seed=0)
-    while plan.dataset.pieces:
-        buffer.insert(Chunk(DATASET, 0, 0, plan.dataset.pieces.popleft()))
-    print(
-        f"{path.suffix:6}{steps:>11,} steps, file {path.stat().st_size / 1e6:5.0f} MB: read in {read:4.1f} s with "
-        f"{grown:5.0f} MB more at the peak; in the table after {time.monotonic() - began:4.1f} s",
-        flush=True,
-    )
+
+def train(settings: dict, cap: float | None) -> dict:
+    if cap:
+        resource.setrlimit(resource.RLIMIT_DATA, (int(cap * 1e9),) * 2)
+    summary = stampede.train("iql", settings | {"run.backend": "local", "wandb.mode": "disabled"})
+    return {"updates_per_second": round(summary.updates_per_second, 1), "startup": round(summary.startup_seconds, 1)}
+
+
+def _peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--formats", nargs="+", choices=("csv", "parquet", "npz", "hdf5"), required=True)
+    parser.add_argument("--steps", type=float, nargs="+", default=[1e6])
+    parser.add_argument("--columns", type=int, default=10, help="of an observation")
+    parser.add_argument("--updates", type=int, help="train instead of only reading")
+    parser.add_argument("--on-disk", action="store_true")
+    parser.add_argument("--cap", type=float)
+    options, where = parser.parse_args(), origin()
+    asked = {key: getattr(options, key) for key in ("columns", "on_disk", "cap")}
+    for kind, steps in itertools.product(options.formats, map(int, options.steps)):
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+        with pool, tempfile.TemporaryDirectory() as folder:
+            settings = pool.submit(write, path := Path(folder, f"log.{kind}"), steps, options.columns).result()
+            settings |= {"replay.directory": folder if options.on_disk else None, "run.dir": Path(folder, "run")}
+            settings |= {"run.updates": options.updates or 1, "eval.every_seconds": 1e9}
+            job = pool.submit(train, settings, options.cap) if options.updates else pool.submit(read, settings)
+            result = {"format": kind, "steps": steps, "file_mb": round(path.stat().st_size / 1e6)} | job.result()
+        print(json.dumps(asked | result | where), flush=True)
 
 
 if __name__ == "__main__":
-    for name in ("log.npz", "log.hdf5"):
-        for steps in (1_000_000, 10_000_000):
-            with tempfile.TemporaryDirectory() as folder:
-                for job in (write, load):  # each in a new process, which has a peak of its own
-                    process = multiprocessing.get_context("spawn").Process(target=job, args=(Path(folder, name), steps))
-                    process.start()
-                    process.join()
-                    if process.exitcode:
-                        raise SystemExit(1)
+    main()

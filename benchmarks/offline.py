@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import yaml
+
 import stampede
 from benchmarks.origin import origin
 from examples.warehouse.inventory import mean_profit
@@ -58,7 +60,7 @@ def make_data(task: str, folder: Path) -> list[str]:
 
 def measure(task: str, data: list[str], train: str, seed: int, folder: Path) -> dict:
     preset, *words = train.split()
-    settings = dict(word.split("=", 1) for word in [*data, *words])
+    settings = {key: yaml.safe_load(value) for key, value in (word.split("=", 1) for word in [*data, *words])}
     began = time.monotonic()
     summary = stampede.train(preset, _QUIET | {"eval.every_seconds": 1e9, "seed": seed, "run.dir": folder} | settings)
     result = {"seconds": round(time.monotonic() - began, 1), "updates": summary.updates}

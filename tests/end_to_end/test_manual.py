@@ -1,0 +1,77 @@
+"""The manual's worked examples, block by block as they stand there, but with small budgets."""
+
+import functools
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import stampede
+from stampede.service.cli import app
+from tests.end_to_end.commands import ROOT, STAMPEDE
+
+QUICK = {"run.backend": "local", "wandb.mode": "disabled", "model.hidden": [32]}
+
+
+@pytest.fixture
+def follow(commands, monkeypatch, capsys):
+    """Runs in this process, which saves each command its imports. Only a sweep, which starts Ray, has its own."""
+    shutil.copytree(ROOT / "examples" / "warehouse", commands.folder, dirs_exist_ok=True)
+    monkeypatch.chdir(commands.folder)
+    monkeypatch.syspath_prepend(commands.folder)
+
+    def run_line(line, settings):
+        program, command, *words = shlex.split(line, comments=True)
+        words += [f"{key}={value}" for key, value in settings.items()] * (command in ("train", "sweep"))
+        if program == "python" or command == "sweep":
+            return commands.run([*([sys.executable] if program == "python" else STAMPEDE), command, *words])
+        result = CliRunner().invoke(app, [command, *words], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    def follow(page, budget, languages=("sh", "python")):
+        """Returns what was printed, and the Python blocks' variables."""
+        settings, output, names = QUICK | budget, "", {"__name__": "__main__"}
+        monkeypatch.setattr(stampede, "train", functools.partial(_train_with, settings, stampede.train), raising=False)
+        for language, code in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S):
+            if language == "yaml":
+                assert any(code in path.read_text() for path in commands.folder.glob("*.yaml"))
+            elif language in languages and language == "sh":
+                output += "".join(run_line(line, settings) for line in code.splitlines())
+            elif language in languages:
+                exec(code, names)
+        return output + capsys.readouterr().out, names
+
+    yield follow
+    sys.modules.pop("inventory", None)
+
+
+def _train_with(settings, train, source, overrides, *callbacks):
+    return train(source, overrides | settings, *callbacks)
+
+
+def test_from_a_table_to_an_exported_policy_and_its_estimate(follow, monkeypatch):
+    monkeypatch.setattr("stampede.actors.estimation.UPDATES", 150)
+    monkeypatch.setattr("stampede.service.estimate.FITS", 2)
+    output, names = follow("tables.md", {"run.updates": 600, "optimizer.lr": 0.01, "eval.every_seconds": 1000})
+    assert "20,000 rows in 200 episodes" in output and "estimated value" in output
+    assert "Value of the logged behaviour: 753,524.\nVerdict: better." in output
+    assert names["order"] in range(150, 401, 50)  # the shelves are nearly empty before the busiest days
+
+
+def test_the_tutorial(follow, commands):
+    budget = {"run.steps": 1500, "replay.warmup": 200, "replay.samples_per_insert": 8, "eval.episodes": 2}
+    output, names = follow("tutorial.md", budget | {"run.log_seconds": 0.01, "eval.every_seconds": 1000})
+    assert "The rule earns 1,529,275 cents" in output and "info/fill_rate" in output
+    assert all((commands.folder / name).exists() for name in ("runs/discounts/best.yaml", "discounts.png"))
+    assert '["set_demand", [1.5], {}]' in (commands.folder / "runs" / "busy" / "callbacks.json").read_text()
+    player = stampede.load_policy("runs/busy")
+    assert names["profit"] == pytest.approx(names["mean_profit"](player.act, demand=1.5), rel=0.01)
+
+
+def test_the_tensor_environment_learns(follow, commands):
+    follow("gpu-environments.md", {"run.dir": commands.run_dir, "learner.batch_size": 512}, ["python"])
+    assert commands.summary["eval_return"] > -3  # standing still earns -10
