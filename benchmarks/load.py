@@ -3,8 +3,8 @@
     python -m benchmarks.load --formats csv parquet npz hdf5 --steps 1e6 1e7
     python -m benchmarks.load --formats hdf5 --steps 1e7 --columns 200 --updates 2000 --on-disk --cap 2
 
-Numbers are random. Each measurement has a new process. `--cap` limits its own memory (RLIMIT_DATA) to that many GB, which
-does not count the system's cache of files.
+Numbers are random. Each measurement has a new process. `--cap` limits its own memory (RLIMIT_DATA) to that many GB,
+which does not count the system's cache of files.
 """
 
 import argparse

@@ -52,7 +52,7 @@ class Columns:
         """A row or a batch of rows, by column name or in the columns' order. Other columns are left out."""
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
             return np.stack([self.encode(row) for row in given])
-        if hasattr(given, "keys"):  # as a pandas Series and a DataFrame have too
+        if named := hasattr(given, "keys"):  # as a pandas Series and a DataFrame have too
             keys = list(given.keys())
             columns = [np.asarray(given[find_column(name, keys, "The row")], object) for name in self.observations]
         else:
@@ -63,18 +63,21 @@ class Columns:
         if len({column.shape for column in columns}) > 1:
             raise BadInput("The columns must be single values, or lists of one length.")
         number = np.vectorize(self._number, otypes=[float])
-        return np.stack([number(name, column) for name, column in zip(self.observations, columns, strict=True)], -1)
+        return np.stack(
+            [number(name, column, named) for name, column in zip(self.observations, columns, strict=True)], -1
+        )
 
     def _places(self, text: bool) -> list[int]:
         return [place for place, name in enumerate(self.observations) if (name in self.categories) == text]
 
-    def _number(self, name: str, value: Any) -> float:
+    def _number(self, name: str, value: Any, named: bool) -> float:
+        """Only in an array does a number stand for the category with that index."""
         text = str(value).strip()
         if names := self.categories.get(name):
+            if not (named or isinstance(value, str)) and value in range(len(names)):
+                return value
             if text in names:
                 return names.index(text)
-            if not isinstance(value, str) and value in range(len(names)):
-                return value
             raise BadInput(f"{name} is {value!r}, but the logs had only {', '.join(names):.300}.{nearest(text, names)}")
         with contextlib.suppress(TypeError, ValueError):
             if np.isfinite(number := float(FLAGS.get(text.lower(), value))):

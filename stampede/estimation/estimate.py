@@ -13,6 +13,7 @@ from stampede.estimation.logs import Logs
 FITS, UPDATES = 5, 1500
 FEWEST_EPISODES = 10
 SOME_UNCOVERED, MOST_UNCOVERED = 0.1, 0.3
+_LARGE_MISS = 0.1
 _DEVIATIONS = 2.5  # to each side; more than 2, since a few fits tell their own spread only roughly
 
 
@@ -49,11 +50,13 @@ def estimate_value(
     means, episodes = first.mean(1).clamp(least, most), len(logs.starts)
     value, data_value = float(means.quantile(0.5)), float(logs.returns.mean())
 
-    # The doubt has two sources: which steps happened to be logged, and how a fit generalises from them.
+    # The doubt has three sources: which steps happened to be logged, how a fit generalises from them, and by how much
+    # the method misses the one value that is known.
+    miss = abs(float(fits[0].values(logs.rows["action"]).first.mean().nan_to_num(1e30)) - data_value)
     between_fits = means.var() if len(fits) > 1 else 0
     gain = first - logs.returns  # in which the luck of an episode's first state cancels
     of_value, of_gain = (
-        _DEVIATIONS * float((moved.square().sum(1).quantile(0.5) + between_fits).sqrt())
+        miss + _DEVIATIONS * float((moved.square().sum(1).quantile(0.5) + between_fits).sqrt())
         for moved in (influence, influence + (gain - gain.mean(1, keepdim=True)) / episodes)
     )
     uncovered = uncovered_share(logs, chosen)
@@ -62,6 +65,13 @@ def estimate_value(
     verdict = ("better" if value > data_value else "worse") if clear and believed else "cannot tell"
     low, high, horizon = max(least, value - of_value), min(most, value + of_value), int(logs.horizons.max())
     warnings = _warnings(episodes, uncovered)
+    if high - low > 0.9 * (most - least) > 0:
+        warnings.append("The logs are too few or too narrow for the fit to settle, so the value is only a guess.")
+    elif miss > _LARGE_MISS * abs(data_value) and miss > of_value / 2:
+        warnings.append(
+            f"The same method misses the logged behaviour's own value by {miss:,.3g}, so the interval is wide. "
+            "The observations may lack something that matters."
+        )
     return Estimate(value, low, high, data_value, verdict, uncovered, episodes, horizon, logs.gamma, warnings)
 
 

@@ -22,7 +22,9 @@ _WAVES = 384  # random Fourier features (Rahimi and Recht 2007), for the detail 
 _WAVE_NUMBER = 2.5
 _OPTIMIZER = OptimizerConfig(lr=3e-3, lr_end=1e-4)
 _SHORTER = (0.0, 0.6, 0.85, 0.95)  # discounts whose values are learnt too, so that the features suit every horizon
-_RIDGE = 1e-7
+_STEPS_FOR_A_FEATURE = 10  # or least squares would learn small logs by heart
+_RIDGES = (1e-7, 1e-5, 1e-3, 1e-1)  # the first is taken with which no error grows too much over the horizon
+_MOST_GROWTH = 3
 _ON_POLICY_WEIGHT, _NEAR = 8, 0.2  # of a step whose action is about that near the policy's, since only those recur
 
 
@@ -43,6 +45,7 @@ class FittedQ(nn.Module):
         self.head, self.next_state = nn.Linear(_WIDTH, len(self._discounts)), nn.Linear(_WIDTH, observed)
         self._frequencies = torch.randn(inputs, _WAVES) * torch.rand(_WAVES) * _WAVE_NUMBER / observed**0.5
         self._phases = 2 * torch.pi * torch.rand(_WAVES)
+        self._size = 1 + min(_WIDTH + _WAVES, len(logs.steps) // _STEPS_FOR_A_FEATURE)
         self._clock = Clock()
         self._optimizer = Adam(self.parameters(), _OPTIMIZER, self._clock, Speedups("eval"))
 
@@ -67,12 +70,19 @@ class FittedQ(nn.Module):
             yield
 
     def values(self, chosen: Tensor) -> Values:
-        logs = self._logs
-        sums = sum(now.T @ others for _, now, others in self._products(chosen))
-        assert isinstance(sums, Tensor)
-        gram, others = sums.requires_grad_().tensor_split([len(sums)], 1)
-        ridge = _RIDGE * gram.diagonal().mean().detach() * torch.eye(len(gram))
-        transition, reward = torch.linalg.solve(gram + ridge, others).tensor_split([-1], 1)
+        logs, size = self._logs, self._size
+        sums = torch.zeros(2, size, 2 * size + 1, dtype=torch.float64)
+        for group, _, now, others in self._products(chosen):
+            sums[group] += now.T @ others
+        gram, following, rewards = sums.requires_grad_().tensor_split([size, -1], 2)
+        for strength in _RIDGES:
+            ridge = strength * gram.sum(0).diagonal().mean().detach() * torch.eye(size)
+            ridge[0, 0] *= _RIDGES[0] / strength  # the constant is spared, or values would shrink towards 0
+            transition = torch.linalg.solve(gram[0] + ridge, following[0])
+            growth = logs.gamma * torch.linalg.eigvals(transition.detach().nan_to_num()).abs().max()
+            if growth ** logs.horizons.max() < _MOST_GROWTH:
+                break
+        reward = torch.linalg.solve(gram.sum(0) + ridge, rewards.sum(0))
 
         layers = [torch.zeros_like(reward)]  # for 0, 1, 2 ... steps to go
         for _ in range(int(logs.horizons.max())):
@@ -80,25 +90,29 @@ class FittedQ(nn.Module):
         first = (self._features(logs.starts, chosen) * torch.cat(layers, 1).T[logs.horizons]).sum(1)
 
         (slope,), influence = torch.autograd.grad(first.mean(), sums), torch.zeros_like(first)
-        for index, now, others in self._products(chosen):
-            influence.index_add_(0, logs.episode[index], (now @ slope * others).sum(1))
+        for group, index, now, others in self._products(chosen):
+            influence.index_add_(0, logs.episode[index], (now @ slope[group] * others).sum(1))
         return Values(first.detach(), influence)
 
-    def _products(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Blocks of steps, their weighted features, and what is summed with those: them, the next, and the reward."""
+    def _products(self, chosen: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        """Blocks of rows, their weighted features, and what is summed with those: them, the next, and the reward.
+
+        Group 0 counts for transitions and rewards. The rest of each row's weight is in group 1, for rewards alone.
+        """
         logs, rows = self._logs, self._logs.rows
-        for index in blocks(logs.steps):
-            now = self._features(index, rows["action"])
-            after = self._features(index + 1, chosen) * ~rows["terminated"][index, None]
-            nearness = (-(logs.distance(rows["action"][index], chosen[index]) / _NEAR).square() / 2).exp()
-            weight = 1 + (_ON_POLICY_WEIGHT - 1) * nearness[:, None]
-            yield index, weight * now, torch.cat([now, after, rows["reward"][index, None]], 1)
+        for group, share in enumerate((logs.transition_weights, 1 - logs.transition_weights)):
+            for index in blocks(logs.acted[share[logs.acted] > 0]):
+                now = self._features(index, rows["action"])
+                after = self._features(index + ~rows["final"][index], chosen) * ~rows["terminated"][index, None]
+                nearness = (-(logs.distance(rows["action"][index], chosen[index]) / _NEAR).square() / 2).exp()
+                weight = share[index] * (1 + (_ON_POLICY_WEIGHT - 1) * nearness)
+                yield group, index, weight[:, None] * now, torch.cat([now, after, rows["reward"][index, None]], 1)
 
     @torch.no_grad()
     def _features(self, index: Tensor, actions: Tensor) -> Tensor:
         inputs = self._inputs(index, actions)
         waves = (inputs @ self._frequencies + self._phases).cos()
-        return torch.cat([self.layers(inputs), waves, torch.ones(len(index), 1)], 1).double()
+        return torch.cat([torch.ones(len(index), 1), self.layers(inputs), waves], 1)[:, : self._size].double()
 
     def _inputs(self, index: Tensor, actions: Tensor) -> Tensor:
         return torch.cat([self._logs.inputs[index], action_features(self._logs.spec, actions[index])], 1)

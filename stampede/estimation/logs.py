@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stampede.envs.spec import Spec, categories, is_observation, is_policy_input
 from stampede.errors import BadInput
+from stampede.estimation.censoring import horizons, transition_weights
 from stampede.networks.config import ModelConfig
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.torso import Torso
@@ -16,38 +17,40 @@ from stampede.replay.table import frame_ages
 from stampede.tensors import Arrays, Tensors, to_device
 
 _NEGLIGIBLE = 1e-4  # a discount
-_LONGEST_HORIZON = 10_000
 _BLOCK = 2048  # rows
 _MOST_INPUTS = 2000
 
 
 class Logs:
-    """`steps` are the rows that a next one follows. `starts`, `horizons` and `returns` are each episode's.
+    """`steps` are the rows that a next one follows, and `acted` adds the last rows of cut episodes.
 
-    A cut episode's horizon is its length. One that terminated could have lasted as long as the longest.
-    `inputs` is each row's observation as one standardised vector.
+    `starts`, `horizons` and `returns` are each episode's. `inputs` is each row's observation as one standardised
+    vector. Where episodes terminate it also has the step's number, since an ending may depend on nothing else.
     """
 
     def __init__(self, rows: Arrays, spec: Spec, gamma: float) -> None:
         check_estimable(rows, spec)
-        self.spec, self.gamma, self.rows = spec, gamma, to_device(rows, "cpu")
+        self.spec, self.gamma, self.rows = spec, float(gamma), to_device(rows, "cpu")
         step, acted = rows["step"], ~rows["final"] | rows["truncated"]  # a cut's last reward is known
         episode, first = np.cumsum(step == 0) - 1, np.flatnonzero(step == 0)
-        longest = _LONGEST_HORIZON if gamma >= 1 else np.ceil(np.log(_NEGLIGIBLE) / np.log(max(gamma, 1e-9)))
-        longest = int(min(longest, _LONGEST_HORIZON))
-        lengths, real = np.bincount(episode, acted), acted[first]
+        longest = len(step) if gamma >= 1 else int(np.ceil(np.log(_NEGLIGIBLE) / np.log(max(gamma, 1e-9))))
+        lengths, real = np.bincount(episode, acted).astype(int), acted[first]
         returns = np.bincount(episode, (acted & (step < longest)) * rows["reward"] * gamma ** step.astype(float))
-        horizons = np.where(np.bincount(episode, rows["terminated"]) > 0, lengths.max(), lengths).clip(max=longest)
+        terminated = np.bincount(episode, rows["terminated"]) > 0
 
         self.starts, self.returns = torch.tensor(first[real]), torch.tensor(returns[real])
-        self.horizons = torch.tensor(horizons[real]).long()
-        self.steps = torch.tensor(np.flatnonzero(~rows["final"]))
+        self.horizons = torch.tensor(horizons(lengths[real], terminated[real]).clip(max=longest))
+        self.steps, self.acted = (torch.tensor(np.flatnonzero(chosen)) for chosen in (~rows["final"], acted))
         self.episode = torch.tensor((np.cumsum(real) - 1)[episode])  # of each row
+        self.transition_weights = torch.tensor(transition_weights(rows))
 
         model = ModelConfig(hidden=[], vectors=[part.key for part in spec.parts if not part.categorical])
         normalizer, flatten = ObservationNormalizer(spec, True, model), Torso(spec, model)
         normalizer.add(self.rows, ~self.rows["final"])
         self.inputs = self.of_each_row(lambda obs: flatten(normalizer(obs), None)[0])
+        if (self.transition_weights * self.rows["terminated"]).any():
+            time = (step - step[acted].mean()) / (step[acted].std() or 1)
+            self.inputs = torch.cat([self.inputs, torch.tensor(time).float()[:, None]], 1)
 
     def distance(self, action: Tensor, other: Tensor) -> Tensor:
         """Between stored actions: 0 or 1 for choices, and the root mean square for amounts, whose range is 2."""
@@ -55,7 +58,7 @@ class Logs:
 
     def possible_values(self) -> tuple[float, float]:
         """The least and the most that the logged rewards could add up to."""
-        rewards = self.rows["reward"][self.steps]
+        rewards = self.rows["reward"][self.acted]
         steps = float((self.gamma ** torch.arange(int(self.horizons.max()))).cumsum(0)[self.horizons - 1].mean())
         fewest = 1 if self.rows["terminated"].any() else steps
         sums = [float(reward) * count for reward in rewards.aminmax() for count in (fewest, steps)]

@@ -120,9 +120,12 @@ SAVED = {
     "dates by day": text_of(_dates("%d.%m.%Y")),
     "dates by month": text_of(_dates("%m/%d/%Y")),
     "timestamps": text_of(_dates("%Y-%m-%dT08:00:00Z")),
+    "timestamps in UTC": text_of(_dates("%Y-%m-%d 08:00:00 UTC")),
+    "years of two digits": text_of(changed("day", ["30.12.99", "31.12.99", "01.01.00", "30.12.99", "31.12.99"])),
     "times as numbers": text_of(changed("day", ["9", "10", "11", "9", "10"])[::-1]),
     "other columns": text_of([[*row, "two\nlines, and é"] for row in ROWS], [*HEADER, "notes"]),
     "Parquet": _typed_table(),
+    "UUIDs": _typed_table().set_column(0, "shop", pa.array([b"\xff" * 16] * 2 + [b"\xfe" * 16] * 3, pa.uuid())),
 }
 
 
@@ -152,6 +155,16 @@ REFUSED = {
     "has no column profit. Did you mean profits?": text_of().replace("profit", "profits"),
     "has 2 columns that could be profit": text_of([[*row, "0"] for row in ROWS], [*HEADER, "profit"]),
     "row 7: it has 2 cells, but the header has 8": text_of([*ROWS, ["Total", "17.5"]]),
+    "row 3, column profit: '1.200' may have a decimal point or a thousands": text_of(
+        changed("profit", ["950", "1.200", "12.500", "1", "2"], changed("in_stock", _comma)), delimiter=";"
+    ),
+    "row 2, column in_stock: 'NA' is not a plain number": text_of(changed("in_stock", ["NA", "1.5", "NA", "NA", "2"])),
+    "'11.2023' may be a number or a date": text_of(
+        changed("day", ["11.2023", "12.2023", "01.2024", "1.2024", "2.2024"])
+    ),
+    "row 3: a quote is not closed": text_of(
+        [[*row, "big" if row is ROWS[1] else ""] for row in ROWS], [*HEADER, "notes"]
+    ).replace("big", '"big'),
     "has no rows below its header": text_of([]),
     "has no column in_stock": "",
     "is not UTF-8 text": text_of().encode("utf-16"),
@@ -186,6 +199,7 @@ def test_columns_that_cannot_work_are_refused(read, columns, message):
     [
         ("1 2 3 3 2", spaces.Discrete(3, start=1), [], [0, 1, 2]),
         ("0 50 200 0 0", spaces.Discrete(3), [0, 50, 200], [0, 1, 2]),
+        ("40012345 40012346 40012349 40012345 40012345", spaces.Discrete(3), [40012345, 40012346, 40012349], [0, 1, 2]),
         ("0.5 1 2.5 1.25 1.5", spaces.Box(0.5, 2.5, (1,)), [], [[-1], [-0.5], [1]]),
     ],
 )
@@ -206,6 +220,28 @@ def test_names_keep_the_meaning_that_they_have_for_a_trained_policy(read):
     trained = read(text_of(changed("decision", ["0", "50", "200", "0", "0"])))[0]
     with pytest.raises(BadInput, match=r"decision, row 4: 100.0 is not among the policy's actions"):
         read(text_of(changed("decision", ["0", "50", "100", "0", "0"])), trained)
+
+
+def test_a_few_amounts_beyond_a_trained_policys_bounds_are_clipped_and_many_are_refused(read):
+    def table(amounts):
+        return text_of([["a", day, 1, "sun", 1, amount, 0, 0] for day, amount in enumerate(amounts)])
+
+    trained = read(table(np.linspace(1, 2, 100)))[0]
+    assert read(table([2.1, *np.linspace(1, 2, 99)]), trained)[1]["action"][:2] == [[1], [-1]]
+    with pytest.raises(BadInput, match="is outside Box"):
+        read(table(np.linspace(1, 3, 100)), trained)
+
+
+def test_a_row_by_names_takes_categories_by_name_and_an_array_also_by_index(read):
+    columns = read(text_of())[0].columns
+    for row in (
+        {"Open": "TRUE", "weather": "sun", "in_stock": 2, "notes": ""},
+        [2, "sun", True],
+        np.array([2.0, 1, 1]),
+    ):
+        assert columns.encode(row).tolist() == [2, 1, 1]
+    with pytest.raises(BadInput, match="weather is 1, but the logs had only rain, sun"):
+        columns.encode({"open": 1, "weather": 1, "in_stock": 2})
 
 
 def test_a_table_that_memory_cannot_hold_is_refused_before_it_is_read(read, monkeypatch):

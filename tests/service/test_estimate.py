@@ -47,8 +47,8 @@ def sample_of(folder, log, most=10_000, spec=SPEC):
     return sample.rows
 
 
-def estimate_of(folder, log, action):
-    logs = Logs(sample_of(folder, log), SPEC, GAMMA)
+def estimate_of(folder, log, action, gamma=GAMMA):
+    logs = Logs(sample_of(folder, log), SPEC, gamma)
     chosen = torch.full_like(logs.rows["action"], action)
     return to_the_end(estimate_value(logs, chosen, [FittedQ(logs), FittedQ(logs)], updates=10))
 
@@ -94,7 +94,41 @@ def test_a_sample_has_whole_episodes_from_all_over_the_data(tmp_path):
     rows = sample_of(tmp_path, clean_log([5] * 100, ["timeouts"] * 100), 100, spec)
     numbers = rows["observation"][~rows["final"], 0].reshape(-1, 5)
     assert (numbers % 100 == np.arange(5)).all()
-    assert (18 <= len(numbers) <= 22, numbers.min() < 1000, numbers.max() > 9000) == (True, True, True)
+    assert (25 <= len(numbers) <= 30, numbers.min() < 1000, numbers.max() > 9000) == (True, True, True)
+
+
+def test_long_episodes_are_cut_so_that_ten_fit_the_sample(tmp_path):
+    logs = Logs(sample_of(tmp_path, walks(episodes=12), most=40), SPEC, GAMMA)
+    assert (len(logs.starts) >= 10, set(logs.horizons.tolist())) == (True, {4})
+
+
+def _churn(rng, count, cut_after, chance):
+    lives, cuts = rng.geometric(chance, count), rng.choice(cut_after, count)
+    return np.minimum(lives, cuts), lives <= cuts
+
+
+ENDINGS = {
+    "all terminate at one length": lambda rng: (np.full(100, 30), np.ones(100, bool)),
+    "all terminate at about one length": lambda rng: (rng.integers(8, 13, 300), np.ones(300, bool)),
+    "customers join at different times": lambda rng: _churn(rng, 700, range(1, 37), 0.05),
+    "short logs of customers who leave": lambda rng: _churn(rng, 2000, [3], 0.2),
+    "all are cut": lambda rng: (np.full(500, 5), np.zeros(500, bool)),
+    "a small table": lambda rng: (np.full(20, 6), np.zeros(20, bool)),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_where_actions_change_nothing_the_policy_is_worth_what_the_logs_earned(tmp_path, ending):
+    """As in a table, what followed an episode's last row is unknown. That row pays more than the others."""
+    lengths, terminated = ENDINGS[ending](rng := np.random.default_rng(0))
+    last, count = np.isin(np.arange(lengths.sum()), lengths.cumsum() - 1), lengths.sum()
+    terminals = last & terminated.repeat(lengths)
+    log = {"observations": rng.uniform(0, 4, (count, 1)), "actions": rng.integers(2, size=count), "rewards": 1.0 + last}
+    if terminated.any() and not terminated.all():
+        log["rewards"] = 1.0 + terminals
+    found = estimate_of(tmp_path, log | {"terminals": terminals, "timeouts": last & ~terminals}, 1, gamma=1)
+    assert (found.policy_value, found.verdict) == (pytest.approx(found.data_value, rel=0.06), "cannot tell")
+    assert found.policy_value_low <= found.data_value <= found.policy_value_high
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,12 +16,16 @@ from stampede.tensors import Array
 
 MOST_CATEGORIES = 1000
 _MISSING = ["null", "\\n", "nan", "n/a", "#n/a", "<na>", "nat"]  # in lower case. `none` and `NA` may be names.
+_MISSING_NUMBER = ["na", "none", "-", "--", "?", "."]
 _FLAG_PAIRS = ({"yes", "no"}, {"t", "f"}, {"y", "n"})  # beside true and false
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _WITH_COMMA = r"^[-+]?\d+,\d+([eE][-+]?\d+)?$"
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
+_DOTTED_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
+_DATE_LIKE_NUMBER = r"^((0?[1-9]|1[0-2])\.|[0-3]?\d[0-3]\d)(19|20)\d\d$"  # 11.2023 and 30012024
 _LIKE_A_NUMBER = r"^[-+(−$€£ ]*\d[\d.,' \x{a0}]*([eE][-+]?\d+)?[%$€£) ]*$"  # noqa: RUF001
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%d-%b-%Y", "%Y-%m")
+_UNSURE_SEPARATOR = "may have a decimal {} or a thousands separator. Save numbers as in 1234.5"
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
 
@@ -32,6 +37,7 @@ class Cells:
     name: str
     values: Any
     rows: Array
+    dot_is_decimal: bool = True  # if not, 1.200 could be more than a thousand
 
     @classmethod
     def of(cls, origin: str, name: str, values: Any, rows: Array) -> "Cells":
@@ -39,6 +45,12 @@ class Cells:
         kind = values.type
         if pa.types.is_nested(kind):
             raise BadInput(f"{origin}: {name} holds {kind} values. Give each number a column of its own.")
+        if isinstance(kind, pa.BaseExtensionType):  # such as a UUID
+            return cls.of(origin, name, values.cast(kind.storage_type), rows)
+        if pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind):
+            known = pc.unique(values.drop_null())
+            texts = pa.array([each.decode(errors="backslashreplace") for each in known.to_pylist()], pa.string())
+            values = pc.take(texts, pc.index_in(values, known))
         if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_timestamp(kind)):
             values = pc.utf8_trim_whitespace(values.cast(pa.string()))
             values = pc.if_else(pc.equal(values, ""), None, values)
@@ -55,14 +67,18 @@ class Cells:
         words = set(pc.unique(pc.utf8_lower(known))[:5].to_pylist())
         if any(words <= pair for pair in _FLAG_PAIRS):
             return False
-        numeric = pc.or_(pc.match_substring_regex(known, _LIKE_A_NUMBER), _is_in(known, [*_MISSING, "true", "false"]))
-        return bool(pc.mean(numeric).as_py() <= 0.5)
+        numeric = pc.match_substring_regex(known, _LIKE_A_NUMBER)
+        if pc.any(numeric).as_py() and pc.all(pc.or_(numeric, _is_in(known, _MISSING + _MISSING_NUMBER))).as_py():
+            return False
+        return bool(pc.mean(pc.or_(numeric, _is_in(known, [*_MISSING, "true", "false"]))).as_py() <= 0.5)
 
     def numbers(self) -> Array:
         """Flags count as 0 and 1, and a comma may be the decimal point."""
         self._require_present()
         if pa.types.is_timestamp(self.values.type):
             raise BadInput(f"{self.origin}: {self.name} holds times. Derive numbers from them, such as the weekday.")
+        if not self.dot_is_decimal and _all_match(dotted := _with_dot(self.values), _DOTTED_THOUSANDS):
+            self.require(pc.invert(pc.is_in(self.values, dotted[:1])), _UNSURE_SEPARATOR.format("point"))
         numbers = self._plain_numbers()
         numbers = self._written_numbers() if numbers is None else numbers
         with np.errstate(over="ignore"):
@@ -98,6 +114,9 @@ class Cells:
         values = self.values
         if values.type != pa.string():
             return (values if pa.types.is_floating(values.type) else values.cast(pa.int64())).to_numpy()
+        if _all_match(values[:1], _DATE_LIKE_NUMBER) and _all_match(values, _DATE_LIKE_NUMBER):
+            self.refuse(0, "may be a number or a date. Save dates as in 2024-12-31")
+        values = pc.replace_substring(values, " UTC", "Z")
         for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
             with contextlib.suppress(pa.ArrowInvalid):
                 return values.cast(kind).cast(pa.int64()).to_numpy()
@@ -133,17 +152,17 @@ class Cells:
         if pc.any(comma).as_py():
             unsure = pc.all(pc.match_substring_regex(text.filter(comma), _THOUSANDS)).as_py()
             if unsure or pc.any(pc.match_substring(text, ".")).as_py():
-                self.refuse(
-                    int(np.asarray(comma).argmax()),
-                    "may have a decimal comma or a thousands separator. Save numbers as in 1234.5",
-                )
+                self.refuse(int(np.asarray(comma).argmax()), _UNSURE_SEPARATOR.format("comma"))
         return pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy()
 
     def _written_dates(self) -> Array:
         """As a spreadsheet shows them. Which of day and month comes first must be plain, or make no difference."""
         codes, names = self.codes(None)
+        year = "%Y" if _all_match(names[:1], r"\d{4}") else "%y"
         readings = [
-            pc.coalesce(*(pc.strptime(names, date + clock, "s", error_is_null=True) for clock in _CLOCKS))
+            pc.coalesce(
+                *(pc.strptime(names, date.replace("%Y", year) + clock, "s", error_is_null=True) for clock in _CLOCKS)
+            )
             for date in _DATES
         ]
         nearest = min(readings, key=lambda reading: reading.null_count)
@@ -153,6 +172,24 @@ class Cells:
             same = first.argsort(kind="stable").argsort() == other.argsort(kind="stable").argsort()
             self.require(same[codes], "may begin with the day or with the month. Save dates as in 2024-12-31")
         return first[codes]
+
+
+def dot_is_decimal(columns: Iterable[Cells], delimiter: str) -> bool:
+    """By a file's first rows. Semicolons suggest decimal commas, unless a number shows otherwise."""
+    text = pa.chunked_array([chunk for cells in columns for chunk in cells.values[:1000].chunks], pa.string())
+    if pc.any(pc.match_substring_regex(text, _WITH_COMMA)).as_py():
+        return False
+    numbers = _with_dot(text.filter(pc.match_substring_regex(text, _NUMBER)))
+    return delimiter != ";" or (len(numbers) > 0 and not _all_match(numbers, _DOTTED_THOUSANDS))
+
+
+def _with_dot(text: Any) -> Any:
+    return text.filter(pc.match_substring(text, "."))
+
+
+def _all_match(text: Any, pattern: str) -> bool:
+    """False if there is no text."""
+    return bool(pc.all(pc.match_substring_regex(text, pattern)).as_py())
 
 
 def _is_in(text: Any, words: list[str]) -> Any:

@@ -1,6 +1,7 @@
 """Finding the wanted columns in a file as a database or a spreadsheet has saved it."""
 
 import csv
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,10 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from stampede.datasets.tables.cells import Cells
+from stampede.datasets.tables.cells import Cells, dot_is_decimal
 from stampede.envs.columns import find_column, plain
 from stampede.errors import BadInput
-from stampede.tensors import Array
 
 _HEADER_LINES = 50  # among which the header is looked for
 _LONGEST_LINE = 1 << 20  # bytes
@@ -29,18 +29,17 @@ def read_columns(path: Path, names: Sequence[str]) -> dict[str, Cells]:
     """By the names that were asked for, without the rows in which all of them are empty."""
     try:
         with path.open("rb") as file:
-            table, rows = _parquet(path, file, names) if path.suffix.lower() == ".parquet" else _csv(path, file, names)
+            columns = _parquet(path, file, names) if path.suffix.lower() == ".parquet" else _csv(path, file, names)
     except (OSError, csv.Error, pa.ArrowException) as error:
         advice = " Save it as UTF-8." if "UTF8" in str(error) else ""
         raise BadInput(f"Cannot read {path}: {str(error).splitlines()[0]:.300}.{advice}") from None
-    columns = {name: Cells.of(str(path), name, column, rows) for name, column in zip(names, table, strict=True)}
     empty = np.logical_and.reduce([np.asarray(pc.is_null(cells.values)) for cells in columns.values()])
     if empty.all():
         raise BadInput(f"{path} has no rows below its header.")
     return {name: cells.without(empty) for name, cells in columns.items()} if empty.any() else columns
 
 
-def _parquet(path: Path, file: IO[bytes], names: Sequence[str]) -> tuple[list[Any], Array]:
+def _parquet(path: Path, file: IO[bytes], names: Sequence[str]) -> dict[str, Cells]:
     parquet = pyarrow.parquet.ParquetFile(file)
     found, rows = (
         [find_column(name, parquet.schema_arrow.names, str(path)) for name in names],
@@ -48,16 +47,17 @@ def _parquet(path: Path, file: IO[bytes], names: Sequence[str]) -> tuple[list[An
     )
     _check_size(path, _MEMORY_FOR_A_CELL * rows * len(names))
     table = parquet.read(list(dict.fromkeys(found)))
-    return [table[name] for name in found], np.arange(1, rows + 1)
+    numbers = np.arange(1, rows + 1)
+    return {name: Cells.of(str(path), name, table[own], numbers) for name, own in zip(names, found, strict=True)}
 
 
-def _csv(path: Path, file: IO[bytes], names: Sequence[str]) -> tuple[list[Any], Array]:
+def _csv(path: Path, file: IO[bytes], names: Sequence[str]) -> dict[str, Cells]:
     """Every cell is read as text, and rows are numbered as a spreadsheet shows them."""
     _check_size(path, _MEMORY_FOR_A_BYTE * path.stat().st_size)
     number, delimiter, header = _find_header(path, file, names)
     places = [str(header.index(find_column(name, header, str(path)))) for name in names]
-    if file.tell() == path.stat().st_size:
-        return [pa.array([], pa.string())] * len(names), np.empty(0, int)
+    if (start := file.tell()) == path.stat().st_size:
+        raise BadInput(f"{path} has no rows below its header.")
     blank: list[int] = []
     ragged: list[Any] = []
 
@@ -87,7 +87,23 @@ def _csv(path: Path, file: IO[bytes], names: Sequence[str]) -> tuple[list[Any], 
             f"{len(header)}. Is it a footer, or does a {delimiter!r} in a value lack quotes? {ragged[0].text!r:.200}"
         ) from None
     rows = number + 1 + np.delete(np.arange(len(table) + len(blank)), blank)
-    return [table[place] for place in places], rows
+    file.seek(start)
+    if sum(block.count(b"\n") for block in iter(lambda: file.read(_LONGEST_LINE), b"")) > len(table) + len(blank):
+        _check_quotes(path, number, delimiter)
+    columns = {name: Cells.of(str(path), name, table[place], rows) for name, place in zip(names, places, strict=True)}
+    decimal = dot_is_decimal(columns.values(), delimiter)
+    return {name: dataclasses.replace(cells, dot_is_decimal=decimal) for name, cells in columns.items()}
+
+
+def _check_quotes(path: Path, header: int, delimiter: str) -> None:
+    """For a file in which a value spans lines. Arrow lets a quote that is never closed swallow the rows after it."""
+    row = header
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        try:
+            for _ in csv.reader(itertools.islice(file, header, None), delimiter=delimiter, strict=True):
+                row += 1
+        except csv.Error:
+            raise BadInput(f"{path}, row {row + 1}: a quote is not closed where its value ends.") from None
 
 
 def _find_header(path: Path, file: IO[bytes], names: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -21,6 +21,7 @@ from stampede.tensors import Array, Arrays
 MOST_COLUMNS = 1000
 _MOST_CHOICES = 32  # different numbers in a column of actions; with more, it is a range
 _USES_OF_A_CHOICE = 10  # on average, unless they are whole numbers
+_MOST_CLIPPED = 0.02  # of the rows
 _MOST_SHOWN = 32
 
 
@@ -45,14 +46,16 @@ class TableReader(Reader):
         self._observed = np.empty((len(order), len(names.observations)), np.float32)
         for place, (name, own) in enumerate(zip(names.observations, columns.observations, strict=True)):
             self._observed[:, place] = _values(cells[name], columns.categories.get(own, []))[order]
-        actions = [_values(cells[name], columns.text_choices)[order] for name in names.action]
-        self._actions = np.stack(actions, 1).astype(np.float32)
+        actions = np.stack([_values(cells[name], columns.text_choices)[order] for name in names.action], 1)
+        self._actions = actions.astype(np.float64 if (actions % 1 == 0).all() else np.float32)  # codes stay exact
 
     def spec(self, frames: int) -> Spec:
+        actions = given_actions(self._config, self._actions.shape[1:])
         if trained := self._trained:
+            if actions not in (None, trained.actions):
+                raise BadInput(f"The trained policy has the actions {trained.actions}, but dataset.* gives {actions}.")
             return Spec(trained.observations, trained.actions, frames=frames, columns=trained.columns)
-        columns = self._columns
-        actions, choices = given_actions(self._config, self._actions.shape[1:]), columns.choices
+        columns, choices = self._columns, self._columns.choices
         if choices and actions:
             raise BadInput(f"{columns.actions[0]} holds text, so dataset.action_count and the bounds do not apply.")
         if not actions:
@@ -80,19 +83,27 @@ class TableReader(Reader):
         assert spec.columns
         actions: Array = self._actions
         if spec.columns.choices and not spec.columns.text_choices:
-            choices, logged = np.array(spec.columns.choices, np.float32), self._column(spec.columns.actions, actions)
+            choices, logged = np.array(spec.columns.choices, actions.dtype), self._column(spec.columns.actions, actions)
             logged.require(np.isin(actions, choices), f"is not among the policy's actions, {spec.columns.choices}")
             actions = np.searchsorted(choices, actions)
         self.notices += self._describe(spec.columns, spec.actions)
+        clip = self._config.clip_actions or self._barely_exceeds(spec.actions)
         length = max(1, PIECE_BYTES // (self._observed[0].nbytes + 32))
         for start in range(0, self.total_steps, length):
             rows = slice(start, start + length)
             observed, last, terminated = self._parts(spec, rows), self._last[rows], self._terminated[rows]
-            action = self._column(spec.columns.actions, actions, rows).actions(spec.actions, self._config.clip_actions)
+            action = self._column(spec.columns.actions, actions, rows).actions(spec.actions, clip)
             # A table has no row for what followed an episode's last decision.
             yield Steps(
                 observed, observed, action, self._reward[rows], terminated, last, last, last & ~terminated, False
             )
+
+    def _barely_exceeds(self, space: Space) -> bool:
+        """A trained policy's bounds may be the extremes of one table, which a few rows of another are bound to pass."""
+        if not (self._trained and isinstance(space, spaces.Box)):
+            return False
+        outside = (self._actions < space.low.ravel()) | (self._actions > space.high.ravel())
+        return bool(outside.any(1).mean() <= _MOST_CLIPPED)
 
     def _parts(self, spec: Spec, rows: slice) -> Arrays:
         if not self._columns.categories:
@@ -149,7 +160,10 @@ class TableReader(Reader):
             yield f"  {name} has {len(names):,} categories: {_listed(names)}."
         if isinstance(space, spaces.Discrete):
             values, counts = np.unique(self._actions, return_counts=True)
-            names = [columns.choices[int(value)] if columns.text_choices else f"{value:g}" for value in values]
+            names = [
+                columns.choices[int(value)] if columns.text_choices else np.format_float_positional(value, trim="-")
+                for value in values
+            ]
             shares = [f"{name} {count / self.total_steps:.1%}" for name, count in zip(names, counts, strict=True)]
             yield f"  {columns.actions[0]} is one of {space.n} actions, with these shares: {_listed(shares)}."
             return
@@ -205,7 +219,7 @@ def _actions_in(logged: Array) -> tuple[Space, list[Any]]:
     whole = bool((values == values.round()).all())
     few = len(values) <= _MOST_CHOICES and (whole or len(logged) >= _USES_OF_A_CHOICE * len(values))
     if logged.shape[1] > 1 or not few:
-        return spaces.Box(logged.min(0), logged.max(0)), []
+        return spaces.Box(logged.min(0).astype(np.float32), logged.max(0).astype(np.float32)), []
     if whole and values[-1] - values[0] == len(values) - 1:
         return spaces.Discrete(len(values), start=int(values[0])), []
     return spaces.Discrete(len(values)), [int(value) if whole else float(str(value)) for value in values]
