@@ -42,10 +42,11 @@ class Moments(nn.Module):
 
     def winsorized(self, samples: Tensor, counted: Tensor) -> Tensor:
         """`samples`, with those that lie far beyond both their batch and all earlier ones pulled in."""
-        ordered = torch.where(counted.view(-1, *[1] * self.mean.ndim), samples, torch.inf).sort(0).values
-        last = (counted.sum() - 1).clamp(min=0)
+        last, most = (counted.sum() - 1).clamp(min=0), min(len(samples), int(len(samples) * _TAIL) + 2)
         tail = torch.minimum((last * _TAIL).ceil().long(), last // 4)
-        low, high = ordered.index_select(0, torch.stack([tail, last - tail])).double().nan_to_num(0, 0, 0)
+        ends = torch.where(counted.view(-1, *[1] * self.mean.ndim), torch.stack([-samples, samples]), -torch.inf)
+        ends = ends.topk(most, 1).values.index_select(1, tail[None])[:, 0].double().nan_to_num(0, 0, 0)
+        low, high = -ends[0], ends[1]
         low, high, reach = low - 3 * (high - low), high + 3 * (high - low), _ORDINARY * self.variance.sqrt()
         low = torch.where(self.count > 0, torch.minimum(low, self.mean - reach), low)
         high = torch.where(self.count > 0, torch.maximum(high, self.mean + reach), high)
