@@ -110,7 +110,7 @@ def test_it_explores_the_whole_range_at_first_however_large_the_observations():
     ("env", "kwargs", "settings", "message"),
     [
         ("Sampled", {}, {}, "SAC needs Box actions"),
-        ("Sampled", {"actions": "unbounded"}, {}, "need finite action bounds"),
+        ("Sampled", {"actions": "unbounded"}, {}, "Only PPO takes infinite action bounds"),
         ("Sampled", {"actions": "vector"}, {"model__memory": "gru"}, r"does not take model\.memory"),
         ("Relay", {"continuous": True}, {}, "does not take a team"),
     ],

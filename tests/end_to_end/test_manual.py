@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import stampede
 from stampede.service.cli import app
 from tests.end_to_end.commands import ROOT, STAMPEDE
+from tests.harness import logged
 
 QUICK = {"run.backend": "local", "wandb.mode": "disabled", "model.hidden": [32]}
 
@@ -26,6 +27,7 @@ def follow(commands, monkeypatch, capsys):
     def run_line(line, settings):
         program, command, *words = shlex.split(line, comments=True)
         words += [f"{key}={value}" for key, value in settings.items()] * (command in ("train", "sweep"))
+        words += ["--seeds", "1"] * (command == "sweep")
         if program == "python" or command == "sweep":
             return commands.run([*([sys.executable] if program == "python" else STAMPEDE), command, *words])
         result = CliRunner().invoke(app, [command, *words], catch_exceptions=False)
@@ -57,7 +59,8 @@ def test_from_a_table_to_an_exported_policy_and_its_estimate(follow, monkeypatch
     monkeypatch.setattr("stampede.actors.estimation.UPDATES", 150)
     monkeypatch.setattr("stampede.service.estimate.FITS", 2)
     output, names = follow("tables.md", {"run.updates": 600, "optimizer.lr": 0.01, "eval.every_seconds": 1000})
-    assert "20,000 rows in 200 episodes" in output and "estimated value" in output
+    assert "20,000 rows in 200 episodes" in output
+    assert logged("runs/logs", "estimate/policy_value")[-1] > logged("runs/logs", "estimate/data_value")[-1]
     assert "Value of the logged behaviour: 753,524.\nVerdict: better." in output
     assert names["order"] in range(150, 401, 50)  # the shelves are nearly empty before the busiest days
 

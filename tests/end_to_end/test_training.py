@@ -39,7 +39,8 @@ def test_dqn_with_two_actors_learns_and_leaves_a_whole_record(commands):
     logged, documented = set().union(*rows), (ROOT / "docs" / "dashboards.md").read_text()
     assert {key for key in logged if f"`{key}`" not in documented} == set()
     charted = {key for charts in SECTIONS.values() for keys in charts.values() for key in keys}
-    assert charted - logged == {"dataset/return", "actors/action_spread", "learner/policy_lag"}  # CQL's and PPO's
+    of_datasets = {"dataset/return", "estimate/policy_value", "estimate/data_value"}
+    assert charted - logged == of_datasets | {"actors/action_spread", "learner/policy_lag"}  # and PPO's
     assert output.count("wandb is offline") == 1
 
     score = commands.evaluate("--episodes", "30")
