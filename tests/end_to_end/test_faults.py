@@ -50,6 +50,7 @@ def test_dqn_outlives_every_role_and_its_dataset_is_read_again(commands, tmp_pat
     assert [commands.column(f"restarts/{role}")[-1] for role in ("actors", "learner", "replay", "evaluator")] == [1] * 4
 
 
+@pytest.mark.thorough
 def test_ppo_outlives_a_crash_a_hang_and_a_frozen_learner_and_is_saved_when_it_fails(commands, tmp_path):
     (orders := tmp_path / "orders").mkdir()
     words = f"env.factory=tests.envs:Sabotaged env.kwargs.folder={orders}"

@@ -16,6 +16,7 @@ def ranking(output):
 
 
 @needs_ray_start
+@pytest.mark.thorough
 def test_a_sweep_ranks_its_trials_stops_a_poor_one_and_survives_a_failed_one(commands, ray_head):
     words = f"sweep {SMALL} run.steps=6000 run.log_seconds=0.1 --grid env.kwargs.level=2,3,text,0 --dir sweep --cpus 1"
     output = commands.run([*STAMPEDE, *words.split()], **ray_head)

@@ -56,6 +56,7 @@ def test_ppo_with_lag_reaches_its_target(commands):
     assert 0 < max(commands.column("learner/policy_lag")) <= 1
 
 
+@pytest.mark.thorough
 def test_a_team_learns_with_lag_and_resumes_to_its_target_with_its_agents_in_another_order(commands):
     words = "env.factory=tests.envs:Relay model.agents=separate actors.envs=4 learner.batch_size=128"
     commands.train(f"mappo-spread {LOCAL} {QUIET} {words} run.steps=8000 run.log_seconds=0.2 eval.every_seconds=2")
@@ -74,6 +75,7 @@ def test_a_team_learns_with_lag_and_resumes_to_its_target_with_its_agents_in_ano
 
 
 @needs_ray_start
+@pytest.mark.thorough
 def test_served_batches_on_a_cluster_that_was_already_running(commands, ray_head):
     shutil.copytree(ROOT / "examples" / "warehouse", commands.folder, dirs_exist_ok=True)
     large = "model.hidden=[600,600] run.log_seconds=0.2"  # so that weights travel by reference
