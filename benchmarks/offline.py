@@ -4,7 +4,7 @@
     python -m benchmarks.offline pendulum --train cql-pendulum 'cql-pendulum algorithm.max_q_backup=true'
 
 The score is the last policy's mean return over 100 fresh episodes, so no evaluation has helped to pick it. The data is
-kept in `--data`, and is made only once. `hopper` and `walker2d` want a GPU.
+kept in `--data`, where a recording is made only once. `hopper` and `walker2d` want a GPU.
 """
 
 import argparse
