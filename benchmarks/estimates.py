@@ -25,8 +25,8 @@ from benchmarks.origin import origin
 from examples.warehouse.inventory import Inventory, rule
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.dataset import Dataset, open_dataset
-from stampede.datasets.episodes import EpisodeSample
+from stampede.datasets.dataset import open_dataset
+from stampede.datasets.episodes import sample_episodes
 from stampede.envs.spec import Spec
 from stampede.estimation.estimate import FITS, estimate_value
 from stampede.estimation.fqe import FittedQ
@@ -103,14 +103,12 @@ def truth(task: Task, act: Callable, seed: int, horizon: int) -> float:
 
 
 def by_stampede(task: Task, log: dict[str, np.ndarray], act: Callable) -> dict:
-    env, sample = task.make(), EpisodeSample(STEPS, STEPS)
+    env = task.make()
     spec = Spec(env.observation_space, env.action_space)
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:
         np.savez(file.name, **log)
         with open_dataset(DatasetConfig(file.name)) as reader:
-            for piece in Dataset(reader, spec, False).pieces:
-                sample.add(piece)
-    logs = Logs(sample.rows, spec, GAMMA)
+            logs = Logs(sample_episodes(reader, spec, STEPS), spec, GAMMA)
     chosen = torch.tensor(act(logs.rows["observation"].numpy()))
     fits = [FittedQ(logs) for _ in range(FITS)]
     found = to_the_end(estimate_value(logs, chosen if spec.choices else chosen / 2, fits))
@@ -120,7 +118,7 @@ def by_stampede(task: Task, log: dict[str, np.ndarray], act: Callable) -> dict:
 
 
 def by_d3rlpy(task: Task, log: dict[str, np.ndarray], act: Callable, updates: int = 30_000) -> dict:
-    """Its default network, with its scalers, and a rate and a target interval with which it settles in that time."""
+    """Its default network, with its scalers. Its rate and target interval are not tuned."""
     import d3rlpy
 
     discrete, scalers = isinstance(task.make().action_space, gym.spaces.Discrete), d3rlpy.preprocessing

@@ -6,9 +6,8 @@ from pathlib import Path
 from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.dataset import Dataset, open_dataset
-from stampede.datasets.episodes import EpisodeSample
-from stampede.envs.spec import Spec
+from stampede.datasets.dataset import open_dataset
+from stampede.datasets.episodes import sample_episodes
 from stampede.errors import BadInput
 from stampede.estimation.estimate import FITS, Estimate
 from stampede.seeds import own_random_state
@@ -16,7 +15,6 @@ from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
 from stampede.service.trained import policy_of
-from stampede.tensors import Arrays
 
 _SAMPLED_STEPS = 50_000
 
@@ -41,7 +39,9 @@ def estimate(
         policy = policy_of(folder, config, file)
         if policy.memory_size or policy.spec.team:
             raise BadInput("An estimate takes the policy of one agent, without model.memory.")
-        rows = _sample(logs, policy.spec.with_critic("own"))
+        spec = policy.spec.with_critic("own")
+        with open_dataset(logs, spec) as reader:
+            rows = sample_episodes(reader, spec if spec.columns else reader.named(spec), _SAMPLED_STEPS)
         estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS)
         found = to_the_end(estimation.play(seed))
     weights = file.weights
@@ -56,12 +56,3 @@ def _logs(stored: Request, overrides: Overrides) -> DatasetConfig:
     if logs.path is None:
         raise BadInput("This run had no dataset. Name the logs to estimate from with dataset.path=FILE.")
     return logs
-
-
-def _sample(logs: DatasetConfig, spec: Spec) -> Arrays:
-    """With the rewards as they were logged, even if training clipped them."""
-    with open_dataset(logs, spec) as reader:
-        sample = EpisodeSample(reader.total_steps, _SAMPLED_STEPS)
-        for piece in Dataset(reader, spec if spec.columns else reader.named(spec), False, lazy=True).unread:
-            sample.add(piece)
-    return sample.rows

@@ -43,7 +43,7 @@ def describe_output(name: str, spec: Spec) -> dict[str, Any]:
     described = {"meaning": "The best action, in the units of these columns.", "columns": columns.actions}
     if not columns.choices:
         return described | _range(spec.actions)
-    if isinstance(columns.choices[0], str):
+    if columns.text_choices:
         return described | {"meaning": "The best action, as its index among the names.", "names": columns.choices}
     return described | {"values": columns.choices}
 

@@ -160,6 +160,17 @@ def assert_same_state(actual, expected, **tolerance):
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance or {"rtol": 0, "atol": 0})
 
 
+def assert_captured_offline_updates_equal_eager_ones(plan, capturing):
+    eager, captured = LocalRun(plan, Speedups("learner")), LocalRun(plan, capturing).learner
+    for _ in range(3):  # the dataset's index and rows, then a block
+        message = eager.store.take()
+        for learner in (eager.learner, captured):
+            torch.manual_seed(1)
+            learner.learn(message)
+    assert captured.algorithm.optimizer.steps == 32
+    assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
+
+
 def saved_run(path, *args, **overrides):
     run = LocalRun(plan_for(*args, run__dir=str(path), **overrides)).run(2)
     folder = RunFolder(path)

@@ -7,11 +7,17 @@ import pytest
 import torch
 from torch import nn
 
-from stampede.capture.graph import Speedups
 from stampede.errors import BadInput
 from stampede.player import Player
 from tests.algorithms.oracle_networks import Critic, copy_critics
-from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
+from tests.harness import (
+    LocalRun,
+    assert_captured_offline_updates_equal_eager_ones,
+    assert_same_state,
+    learner_for,
+    plan_for,
+    state_of,
+)
 from tests.logs import clean_log, saved
 
 B = 12
@@ -127,14 +133,7 @@ def test_in_any_units_iql_takes_the_better_action_and_cloning_the_usual_one(tmp_
 @either_space
 def test_captured_updates_equal_eager_ones(tmp_path, preset, discrete, device, capturing):
     plan = plan_on(tmp_path, preset, discrete, device=device)
-    eager, captured = LocalRun(plan, Speedups("learner")), LocalRun(plan, capturing).learner
-    for _ in range(3):  # the dataset's index and rows, then a block
-        message = eager.store.take()
-        for learner in (eager.learner, captured):
-            torch.manual_seed(1)
-            learner.learn(message)
-    assert captured.algorithm.optimizer.steps == 32
-    assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
+    assert_captured_offline_updates_equal_eager_ones(plan, capturing)
 
 
 @pytest.mark.gpu

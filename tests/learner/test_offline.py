@@ -6,9 +6,14 @@ import psutil
 import pytest
 import torch
 
-from stampede.capture.graph import Speedups
 from stampede.errors import BadInput
-from tests.harness import LocalRun, assert_same_state, plan_for, state_of
+from tests.harness import (
+    LocalRun,
+    assert_captured_offline_updates_equal_eager_ones,
+    assert_same_state,
+    plan_for,
+    state_of,
+)
 from tests.logs import clean_log, saved
 
 
@@ -55,14 +60,7 @@ def test_captured_offline_updates_equal_eager_ones(path, device, capturing):
     plan = plan_for(
         "cql-pendulum", device=device, dataset__path=path, algorithm__gap_threshold=1, algorithm__cloning_updates=9
     )
-    eager, captured = LocalRun(plan, Speedups("learner")), LocalRun(plan, capturing).learner
-    for _ in range(3):  # the dataset's index and rows, then a block
-        message = eager.store.take()
-        for learner in (eager.learner, captured):
-            torch.manual_seed(1)
-            learner.learn(message)
-    assert captured.algorithm.optimizer.steps == 32
-    assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
+    assert_captured_offline_updates_equal_eager_ones(plan, capturing)
 
 
 def test_schedules_follow_the_time_in_an_offline_run_that_only_time_ends(path):

@@ -12,8 +12,8 @@ from gymnasium import spaces
 import stampede
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.dataset import Dataset, open_dataset
-from stampede.datasets.episodes import EpisodeSample
+from stampede.datasets.dataset import open_dataset
+from stampede.datasets.episodes import sample_episodes
 from stampede.envs.spec import Spec
 from stampede.estimation.estimate import estimate_value
 from stampede.estimation.fqe import FittedQ
@@ -40,11 +40,8 @@ def walks(episodes=60, rightwards=0.6, ends_at=None):
 
 
 def sample_of(folder, log, most=10_000, spec=SPEC):
-    sample = EpisodeSample(len(log["rewards"]), most)
     with open_dataset(DatasetConfig(saved(folder, log))) as reader:
-        for piece in Dataset(reader, spec, False).pieces:
-            sample.add(piece)
-    return sample.rows
+        return sample_episodes(reader, spec, most)
 
 
 def estimate_of(folder, log, action, gamma=GAMMA):

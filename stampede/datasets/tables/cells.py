@@ -120,7 +120,7 @@ class Cells:
         for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
             with contextlib.suppress(pa.ArrowInvalid):
                 return values.cast(kind).cast(pa.int64()).to_numpy()
-        if pc.match_substring_regex(values[:1], f"{_NUMBER}|{_WITH_COMMA}")[0].as_py():
+        if _all_match(values[:1], f"{_NUMBER}|{_WITH_COMMA}"):
             return self.numbers()
         return self._written_dates()
 
@@ -150,7 +150,7 @@ class Cells:
         text, comma = pc.coalesce(flag, text), pc.match_substring_regex(text, _WITH_COMMA)
         self.require(pc.or_(comma, pc.match_substring_regex(text, _NUMBER)), "is not a plain number")
         if pc.any(comma).as_py():
-            unsure = pc.all(pc.match_substring_regex(text.filter(comma), _THOUSANDS)).as_py()
+            unsure = _all_match(text.filter(comma), _THOUSANDS)
             if unsure or pc.any(pc.match_substring(text, ".")).as_py():
                 self.refuse(int(np.asarray(comma).argmax()), _UNSURE_SEPARATOR.format("comma"))
         return pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy()
