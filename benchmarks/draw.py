@@ -5,6 +5,7 @@ import timeit
 import numpy as np
 import torch
 
+from benchmarks.result_file import ResultFile, parser_for
 from stampede.replay.sampler import Slices, SliceSampler
 from stampede.replay.table import Table
 
@@ -32,7 +33,8 @@ def microseconds(capacity: int) -> float:
     return min(timeit.repeat(lambda: sampler.update(sampler.draw(BATCH)["id"], errors), number=200, repeat=7)) / 200e-6
 
 
-if __name__ == "__main__":
+def main() -> None:
+    results = ResultFile(parser_for("draw", __doc__).parse_args())
     torch.set_num_threads(1)
     for capacity in (10_000, 100_000, 1_000_000, 10_000_000):
-        print(f"{capacity:>12,} rows  {microseconds(capacity):6.0f} µs")
+        results.add({"rows": capacity, "batch": BATCH, "microseconds": round(microseconds(capacity))})

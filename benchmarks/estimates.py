@@ -1,19 +1,16 @@
 """Checks estimates from logs against the truth from simulators, for rules from poor to good on two tasks.
 
-    python -m benchmarks.estimates --seeds 0 1 2 --output benchmarks/results/estimates.jsonl
-    python -m benchmarks.estimates --method d3rlpy
+    python -m benchmarks estimates --seeds 0 1 2 --output benchmarks/results/estimates.jsonl
+    python -m benchmarks estimates --method d3rlpy
 
 Each seed makes new logs. The truth is the rule's discounted return from the logs' first states. d3rlpy knows no
 horizon, so its truth is played until the discount is spent.
 """
 
-import argparse
 import functools
-import json
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -21,7 +18,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.origin import origin
+from benchmarks.result_file import ResultFile, parser_for
 from examples.warehouse.inventory import Inventory, rule
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
@@ -144,15 +141,12 @@ def by_d3rlpy(task: Task, log: dict[str, np.ndarray], act: Callable, updates: in
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for("estimates", __doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--method", choices=("stampede", "d3rlpy"), default="stampede")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--output", type=Path, default=Path("runs", "estimates.jsonl"))
-    parser.add_argument("--commit", help="by default, git's")
     options = parser.parse_args()
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    where = origin(options.commit)
+    results = ResultFile(options)
     torch.set_num_threads(1)
     for seed in options.seeds:
         for name in options.tasks:
@@ -165,11 +159,4 @@ def main() -> None:
                 result = (by_stampede if ours else by_d3rlpy)(task, log, act)
                 result |= {"seconds": round(time.process_time() - began, 1)}
                 result |= {"truth": truth(task, act, seed, task.length if ours else _FOR_EVER)}
-                row = {"method": options.method, "task": name, "rule": setting, "seed": seed} | result
-                print(row, flush=True)
-                with options.output.open("a") as file:
-                    print(json.dumps(row | where), file=file)
-
-
-if __name__ == "__main__":
-    main()
+                results.add({"method": options.method, "task": name, "rule": setting, "seed": seed} | result)

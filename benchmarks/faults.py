@@ -1,8 +1,6 @@
-"""Harms real runs, and prints one JSON line of results for each trial. Exits 1 if a run did not get over it.
+"""Harms real runs, and exits 1 if one does not get over it.
 
-    python benchmarks/faults.py kills|sigkills|memory|soak|pause [key=value ...]
-
-The settings go to every run, as in `learner.device=cuda`.
+python -m benchmarks faults kills --set learner.device=cuda
 """
 
 import collections
@@ -18,17 +16,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import safetensors
+
+from benchmarks.result_file import ResultFile, parser_for
 
 ENDLESS = "run.steps=null run.target_return=null"
 
 
 class Run:
-    def __init__(self, folder: Path, words: str) -> None:
-        self.folder, self._words, self._log = folder, words.split() + sys.argv[2:], folder.with_suffix(".log")
+    def __init__(self, folder: Path, words: str, settings: str) -> None:
+        self.folder, self._words, self._log = folder, f"{words} {settings}".split(), folder.with_suffix(".log")
         self.start()
 
     def start(self, words: str = "") -> None:
@@ -37,7 +39,7 @@ class Run:
         with self._log.open("w") as log:
             self.process = subprocess.Popen([sys.executable, "-m", "stampede", *command, *words.split()], stdout=log)
 
-    def wait(self, condition, every: float = 0.1):
+    def wait(self, condition: Callable[[], Any], every: float = 0.1) -> Any:
         """The condition's first true value, or None if the run ends before."""
         while self.process.poll() is None:
             with contextlib.suppress(FileNotFoundError, LookupError):
@@ -84,14 +86,16 @@ class Run:
         return any(self.folder.glob("checkpoints/learner-*.partial")) or any(unfinished)
 
 
-def kills(scratch: Path, total: int = int(os.environ.get("KILLS", 30))):
+def kills(scratch: Path, settings: str, total: int = 30) -> Iterator[dict]:
     """SIGKILL to one role after another, up to five in each run, all before the run has reached its target."""
     victims = ["actor 0", "learner", "replay actor", "actor 1", "evaluator"]
     for seed, preset in enumerate(itertools.cycle(["dqn-cartpole", "ppo-cartpole"])):
         if not total:
             return
         run = Run(
-            scratch / str(seed), f"{preset} seed={seed} actors.count=2 run.log_seconds=0.2 checkpoint.every_seconds=1"
+            scratch / str(seed),
+            f"{preset} seed={seed} actors.count=2 run.log_seconds=0.2 checkpoint.every_seconds=1",
+            settings,
         )
         killed = {}
         for victim in random.sample(victims, min(5, total)) if run.wait_for_updates() else ():
@@ -100,7 +104,7 @@ def kills(scratch: Path, total: int = int(os.environ.get("KILLS", 30))):
                 os.kill(pid := run.read("roles.json")[victim]["pid"], signal.SIGKILL)
             began = time.monotonic()
 
-            def is_back(run=run, victim=victim, pid=pid):
+            def is_back(run: Run = run, victim: str = victim, pid: int = pid) -> bool:
                 return (role := run.read("roles.json")[victim])["pid"] != pid and role["ready"]
 
             if not run.wait(is_back):  # the others reached the target meanwhile
@@ -111,9 +115,9 @@ def kills(scratch: Path, total: int = int(os.environ.get("KILLS", 30))):
         yield {"preset": preset, "seconds_to_return": killed, "return": summary["best_eval_return"], "met": met}
 
 
-def sigkills(scratch: Path, total: int = int(os.environ.get("KILLS", 20))):
+def sigkills(scratch: Path, settings: str, total: int = 20) -> Iterator[dict]:
     """SIGKILL to every process of one run, again and again; every other time while it writes a checkpoint."""
-    run = Run(scratch / "run", f"dqn-cartpole {ENDLESS} run.log_seconds=0.2 checkpoint.every_seconds=0.5")
+    run = Run(scratch / "run", f"dqn-cartpole {ENDLESS} run.log_seconds=0.2 checkpoint.every_seconds=0.5", settings)
     run.wait_for_updates()
     run.wait(lambda: any(run.folder.glob("checkpoints/replay-*/index.safetensors")))
     before = 0
@@ -139,10 +143,10 @@ def sigkills(scratch: Path, total: int = int(os.environ.get("KILLS", 20))):
     yield {"return": run.summary()["eval_return"], "met": run.summary()["status"] == "finished"}
 
 
-def memory(scratch: Path):
+def memory(scratch: Path, settings: str) -> Iterator[dict]:
     """Twenty minutes in which the actors could play many times faster than the learner learns."""
     slow = "replay.samples_per_insert=64 replay.capacity=20000 actors.count=2 eval.every_seconds=30"
-    run = Run(scratch / "run", f"dqn-cartpole {ENDLESS} run.seconds=1200 {slow}")
+    run = Run(scratch / "run", f"dqn-cartpole {ENDLESS} run.seconds=1200 {slow}", settings)
     status = run.summary()["status"]
     rows = [row for row in run.rows() if row.get("replay/rows", 0) >= 20000]
     fifths = collections.defaultdict(list)
@@ -154,14 +158,16 @@ def memory(scratch: Path):
     yield {"full_after_seconds": round(rows[0]["seconds"]), **fifths, "met": flat and status == "finished"}
 
 
-def soak(scratch: Path, minutes: int = int(os.environ.get("MINUTES", 60))):
+def soak(scratch: Path, settings: str, minutes: int = 60) -> Iterator[dict]:
     """Checkpoints every 10 s, evaluations, and SIGKILL to another role every three minutes.
 
     Each process's own memory in MB and its open files, and the folders' sizes in MB, at the end of each quarter.
     """
     os.environ["RAY_TMPDIR"] = str(scratch)
     run = Run(
-        scratch / "run", f"dqn-cartpole {ENDLESS} actors.count=2 checkpoint.every_seconds=10 eval.every_seconds=20"
+        scratch / "run",
+        f"dqn-cartpole {ENDLESS} actors.count=2 checkpoint.every_seconds=10 eval.every_seconds=20",
+        settings,
     )
     run.wait_for_updates()
     victims = itertools.cycle(["actor 0", "learner", "replay actor", "actor 1", "evaluator"])
@@ -200,9 +206,9 @@ def _usage(run: Run, scratch: Path, roles: dict) -> dict:
     return usage
 
 
-def pause(scratch: Path):
+def pause(scratch: Path, settings: str) -> Iterator[dict]:
     """Saves a full table of a million Atari steps while training goes on. Wants a GPU."""
-    run = Run(scratch / "run", f"dqn-atari {ENDLESS} run.log_seconds=0.5 checkpoint.every_seconds=150")
+    run = Run(scratch / "run", f"dqn-atari {ENDLESS} run.log_seconds=0.5 checkpoint.every_seconds=150", settings)
     run.wait(run.is_saving)
     first, began = len(run.rows()), time.monotonic()
     run.wait(lambda: not run.is_saving())
@@ -227,16 +233,13 @@ def _rate(rows: list[dict]) -> int:
 
 def main() -> int:
     trials = {function.__name__: function for function in (kills, sigkills, memory, soak, pause)}
-    if not sys.argv[1:] or sys.argv[1] not in trials:
-        sys.exit(__doc__)
+    parser = parser_for("faults", __doc__)
+    parser.add_argument("trial", choices=trials)
+    parser.add_argument("--set", default="", help="settings for every run")
+    results, missed = ResultFile(options := parser.parse_args()), False
     random.seed(0)
-    missed = False
     with tempfile.TemporaryDirectory() as scratch:
-        for result in trials[sys.argv[1]](Path(scratch)):
-            print(json.dumps(result), flush=True)
+        for result in trials[options.trial](Path(scratch), options.set):
+            results.add({"trial": options.trial, "variant": options.set} | result)
             missed |= not result["met"]
     return int(missed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

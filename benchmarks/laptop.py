@@ -1,7 +1,5 @@
 """CartPole to 475 on a CPU: Stampede's whole command, on both backends, against Stable-Baselines3's.
 
-    python benchmarks/laptop.py [dqn] [ppo]
-
 Stable-Baselines3 has the tuned settings of RL Baselines3 Zoo. Its evaluations are like Stampede's, but off the clock.
 """
 
@@ -15,10 +13,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.result_file import ResultFile, parser_for
+
 SCORE, EPISODES, SEEDS = 475, 50, range(3)
 
 
-def sb3(algorithm: str, seed: str) -> None:
+def sb3(algorithm: str, seed: int) -> None:
     """Prints the seconds that its evaluations took, and whether one reached the score."""
     import torch
     from stable_baselines3 import DQN, PPO
@@ -39,7 +39,7 @@ def sb3(algorithm: str, seed: str) -> None:
         tuned |= {"target_update_interval": 10, "train_freq": 256, "gradient_steps": 128}
         tuned |= {"exploration_fraction": 0.16, "exploration_final_eps": 0.04}
         tuned |= {"policy_kwargs": {"net_arch": [256, 256]}}
-    model = kind("MlpPolicy", make_vec_env("CartPole-v1", envs), seed=int(seed), device="cpu", **tuned)
+    model = kind("MlpPolicy", make_vec_env("CartPole-v1", envs), seed=seed, device="cpu", **tuned)
     judge, unpaid, best = make_vec_env("CartPole-v1", EPISODES), 0.0, 0.0
 
     def go_on(*_: object) -> bool:
@@ -82,18 +82,16 @@ def first_update(algorithm: str) -> float:
 
 def compare(algorithm: str, seed: int) -> dict[str, float]:
     """Whoever spends its budget without the score takes for ever."""
-    theirs, printed = timed(__file__, "sb3", algorithm, seed)
+    theirs, printed = timed("-c", f"from benchmarks.laptop import sb3; sb3({algorithm!r}, {seed})")
     unpaid, reached = json.loads(printed)
     ours = {backend: stampede(algorithm, seed, backend) for backend in ("local", "ray")}
     return ours | {"sb3": theirs - unpaid if reached else math.inf, "local_first_update": first_update(algorithm)}
 
 
-if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["sb3", algorithm, seed]:
-            sb3(algorithm, seed)
-        case algorithms:
-            for algorithm in algorithms or ["dqn", "ppo"]:
-                for seed in SEEDS:
-                    seconds = {name: round(value, 1) for name, value in compare(algorithm, seed).items()}
-                    print(json.dumps({"algorithm": algorithm, "seed": seed} | seconds), flush=True)
+def main() -> None:
+    parser = parser_for("laptop", __doc__)
+    parser.add_argument("algorithm", choices=("dqn", "ppo"))
+    results = ResultFile(options := parser.parse_args())
+    for seed in SEEDS:
+        seconds = {name: round(value, 1) for name, value in compare(options.algorithm, seed).items()}
+        results.add({"algorithm": options.algorithm, "seed": seed} | seconds)

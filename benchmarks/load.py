@@ -1,15 +1,13 @@
 """Time and memory of reading a dataset, and the update rate with it in memory or on disk.
 
-    python -m benchmarks.load --formats csv parquet npz hdf5 --steps 1e6 1e7
-    python -m benchmarks.load --formats hdf5 --steps 1e7 --columns 200 --updates 2000 --on-disk --cap 2
+    python -m benchmarks load --formats csv parquet npz hdf5 --steps 1e6 1e7
+    python -m benchmarks load --formats hdf5 --steps 1e7 --columns 200 --updates 2000 --on-disk --cap 2
 
 Numbers are random. Each measurement has a new process. `--cap` limits its own memory (RLIMIT_DATA) to that many GB,
 which does not count the system's cache of files.
 """
 
-import argparse
 import itertools
-import json
 import multiprocessing
 import resource
 import tempfile
@@ -24,7 +22,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 import stampede
-from benchmarks.origin import origin
+from benchmarks.result_file import ResultFile, parser_for
 from stampede.service.config.load import load_config
 from stampede.service.task import inspect_task
 
@@ -71,14 +69,14 @@ def _peak_megabytes() -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for("load", __doc__)
     parser.add_argument("--formats", nargs="+", choices=("csv", "parquet", "npz", "hdf5"), required=True)
     parser.add_argument("--steps", type=float, nargs="+", default=[1e6])
     parser.add_argument("--columns", type=int, default=10, help="of an observation")
     parser.add_argument("--updates", type=int, help="train instead of only reading")
     parser.add_argument("--on-disk", action="store_true")
     parser.add_argument("--cap", type=float)
-    options, where = parser.parse_args(), origin()
+    results = ResultFile(options := parser.parse_args())
     asked = {key: getattr(options, key) for key in ("columns", "on_disk", "cap")}
     for kind, steps in itertools.product(options.formats, map(int, options.steps)):
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
@@ -88,8 +86,4 @@ def main() -> None:
             settings |= {"run.updates": options.updates or 1, "eval.every_seconds": 1e9}
             job = pool.submit(train, settings, options.cap) if options.updates else pool.submit(read, settings)
             result = {"format": kind, "steps": steps, "file_mb": round(path.stat().st_size / 1e6)} | job.result()
-        print(json.dumps(asked | result | where), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        results.add(asked | result)

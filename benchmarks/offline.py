@@ -1,13 +1,12 @@
 """Makes a dataset, trains presets on it, and appends one line for each run to a result file.
 
-    python -m benchmarks.offline warehouse --train iql bc --seeds 0 1 2 --output benchmarks/results/offline.jsonl
-    python -m benchmarks.offline pendulum --train cql-pendulum 'cql-pendulum algorithm.max_q_backup=true'
+    python -m benchmarks offline warehouse --train iql bc --seeds 0 1 2 --output benchmarks/results/offline.jsonl
+    python -m benchmarks offline pendulum --train cql-pendulum 'cql-pendulum algorithm.max_q_backup=true'
 
 The score is the last policy's mean return over 100 fresh episodes, so no evaluation has helped to pick it. The data is
 kept in `--data`, where a recording is made only once. `hopper` and `walker2d` want a GPU.
 """
 
-import argparse
 import itertools
 import json
 import subprocess
@@ -20,7 +19,7 @@ from typing import NamedTuple
 import yaml
 
 import stampede
-from benchmarks.origin import origin
+from benchmarks.result_file import ResultFile, parser_for
 from examples.warehouse.inventory import mean_profit
 
 _WAREHOUSE = Path(__file__).parents[1] / "examples" / "warehouse"
@@ -77,22 +76,14 @@ def measure(task: str, data: list[str], train: str, seed: int, folder: Path) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for("offline", __doc__)
     parser.add_argument("task", choices=["warehouse", *RECORDINGS])
     parser.add_argument("--train", nargs="+", default=["iql", "bc"], help="a preset and settings, in one string each")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--data", type=Path, default=Path("runs", "data"))
-    parser.add_argument("--commit", help="by default, git's")
-    parser.add_argument("--output", type=Path, default=Path("runs", "offline.jsonl"))
     options = parser.parse_args()
-    where, data = origin(options.commit), make_data(options.task, options.data.resolve())
-    options.output.parent.mkdir(parents=True, exist_ok=True)
+    results, data = ResultFile(options), make_data(options.task, options.data.resolve())
     for seed, train in itertools.product(options.seeds, options.train):
         with tempfile.TemporaryDirectory() as folder:
             result = measure(options.task, data, train, seed, Path(folder))
-        with options.output.open("a") as file:
-            print(json.dumps({"task": options.task, "train": train, "seed": seed} | result | where), file=file)
-
-
-if __name__ == "__main__":
-    main()
+        results.add({"task": options.task, "train": train, "seed": seed} | result)

@@ -1,13 +1,12 @@
 """Trains a preset on several tasks, and appends one line for each run to a result file.
 
-    python -m benchmarks.scores ppo --tasks LunarLander-v3 doorkey --seeds 0 1 2 --output benchmarks/results/ppo.jsonl
-    python -m benchmarks.scores dqn --tasks Acrobot-v1 inventory --jobs 2 --variants '' 'algorithm.n_step=1'
+    python -m benchmarks scores ppo --tasks LunarLander-v3 doorkey --seeds 0 1 2 --output benchmarks/results/ppo.jsonl
+    python -m benchmarks scores dqn --tasks Acrobot-v1 inventory --jobs 2 --variants '' 'algorithm.n_step=1'
 
 A line has the settings, the machine, the commit, the curve of evaluations, and the score: the last policy's evaluation.
 Seconds count from the command. Runs that share the machine (`--jobs`) give true curves by steps, but not by time.
 """
 
-import argparse
 import itertools
 import json
 import subprocess
@@ -19,10 +18,11 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.origin import origin
+from benchmarks.result_file import ResultFile, parser_for
 
 ROOT = Path(__file__).parents[1]
 TASKS = {
+    "own": [],  # the preset's
     "doorkey": ["env.id=minigrid:MiniGrid-DoorKey-5x5-v0", "env.observation_keys=image"],
     "inventory": ["env.factory=examples.warehouse.inventory:Inventory"],
     "inventory-box": ["env.factory=examples.warehouse.inventory:Inventory", "env.kwargs.continuous=true"],
@@ -52,7 +52,7 @@ def measure(preset: str, task: str, settings: str, seed: int, timeout: float) ->
             except subprocess.TimeoutExpired:
                 process.terminate()
                 output = process.communicate()[0]
-        if process.returncode:
+        if not Path(folder, "summary.json").exists() or process.returncode > 0:  # a signal may have hit only its exit
             return result | {"failed": output[-3000:]}
         return result | outcome(Path(folder), time.monotonic() - began)
 
@@ -81,19 +81,16 @@ def outcome(folder: Path, seconds: float) -> dict:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for("scores", __doc__)
     parser.add_argument("preset")
-    parser.add_argument("--tasks", nargs="+", required=True, help=f"Gymnasium ids, or {', '.join(TASKS)}")
+    parser.add_argument("--tasks", nargs="+", default=["own"], help=f"Gymnasium ids, or {', '.join(TASKS)}")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--variants", nargs="+", default=[""], help="settings, one string for each variant")
     parser.add_argument("--set", default="", help="settings for all of them")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--timeout", type=float, default=3600, help="seconds for each run")
-    parser.add_argument("--commit", help="by default, git's")
-    parser.add_argument("--output", type=Path, default=Path("runs", "scores.jsonl"))
     options = parser.parse_args()
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    where, failed = origin(options.commit) | {"jobs": options.jobs}, False
+    results, failed = ResultFile(options), False
 
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = [
@@ -101,16 +98,10 @@ def main() -> int:
             for seed, task, variant in itertools.product(options.seeds, options.tasks, options.variants)
         ]
         for run in as_completed(runs):
-            result = run.result() | where
+            result = run.result() | {"jobs": options.jobs}
             failed |= "failed" in result
-            with options.output.open("a") as file:
-                print(json.dumps(result), file=file)
             returns = " ".join(f"{point[2]:.4g}" for point in result.get("evaluations", [])[-10:])
             variant = result["variant"].removeprefix(options.set).strip()
             ending = result.get("failed") or f"{result['env_steps']:,} steps in {result['seconds']:.0f} s: {returns}"
-            print(result["task"], f"[{variant}]", f"seed {result['seed']},", ending, flush=True)
+            results.add(result, f"{result['task']} [{variant}] seed {result['seed']}, {ending}")
     return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

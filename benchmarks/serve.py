@@ -6,6 +6,7 @@ import time
 import numpy as np
 import torch
 
+from benchmarks.result_file import ResultFile, parser_for
 from stampede.actors.replay_server import ReplayServer
 from stampede.replay.chunks import Chunk, dummy_rows
 from stampede.replay.store import LearnerStatus
@@ -40,11 +41,12 @@ def batches_per_second(server: Process, seconds: float = 5) -> float:
     return batches / (time.monotonic() - began)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    results = ResultFile(parser_for("serve", __doc__).parse_args())
     torch.set_num_threads(1)
     config = load_config("dqn-atari", SETTINGS.split())
     with contextlib.ExitStack() as stack:
         backend = RayBackend(stack)
         plan = plan_run(config, inspect_task(config), backend.resources)
         server = filled(plan, stack.enter_context(backend.start()))
-        print(*(f"{batches_per_second(server):.0f}" for _ in range(4)), "batches/s")
+        results.add({"batches_per_second": [round(batches_per_second(server)) for _ in range(4)]})

@@ -50,7 +50,9 @@ def plan_of(kind, device, **more):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_captured_updates_equal_eager_ones_from_the_very_start(kind, device, capturing):
+def test_captured_updates_equal_eager_ones_from_the_very_start(kind, device, capturing, monkeypatch):
+    # cuDNN sums gradients in a changing order. Now and then that tips a ReLU or a minimum, which Adam magnifies.
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     plan = plan_of(kind, device)
     eager, captured = LocalRun(plan, PLAIN), LocalRun(plan, capturing).learner
     assert_same_state(state_of(captured.state), state_of(eager.learner.state))  # no warm-up call was an update

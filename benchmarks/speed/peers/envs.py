@@ -17,12 +17,16 @@ WORKERS = max(1, CORES - 2)
 
 
 def vector(workload: Workload) -> VectorEnv:
-    """It resets in the step that ends an episode. Pong's rewards are -1, 0 and 1, so clipping changes no score."""
+    """Pong's rewards are -1, 0 and 1, so clipping changes no score.
+
+    It resets in the step that ends an episode. Only CartPole's native class, which Stampede uses too, resets a step
+    later, so a peer counts one idle step in each episode as work done.
+    """
     same_step = {"autoreset_mode": AutoresetMode.SAME_STEP}
     if workload.pixels:
         return gym.make_vec(workload.env, 16 * CORES, num_threads=CORES, **same_step, **workload.env_kwargs)
     if workload.env.startswith("CartPole"):  # a message to another process costs more than its steps
-        return gym.make_vec(workload.env, 64, "sync", same_step, **workload.env_kwargs)
+        return gym.make_vec(workload.env, 128, "vector_entry_point", **workload.env_kwargs)
     return Spread(gym.make_vec(workload.env, 32, "sync", same_step, **workload.env_kwargs), WORKERS)
 
 

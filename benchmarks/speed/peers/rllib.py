@@ -1,6 +1,7 @@
 """RLlib: a learner on the GPU, and an environment runner on each spare core, or four for DQN, whose learner is slower.
 
-On Pong it runs APPO, its fastest kind of PPO, which overlaps playing and learning.
+On Pong it runs APPO, its fastest kind of PPO, which overlaps playing and learning. Aggregator actors build its
+batches. They wait in a queue, because the circular buffer drops those that the learner has no time for.
 """
 
 import gymnasium as gym
@@ -14,6 +15,8 @@ from benchmarks.speed.meter import Meter, assignment
 from benchmarks.speed.peers.envs import WORKERS
 from benchmarks.speed.workloads import Workload
 from stampede.service.launchers import cluster
+
+_AGGREGATORS = min(2, WORKERS - 1)
 
 
 def make_env(workload: Workload) -> gym.Env:
@@ -46,8 +49,9 @@ def config_for(workload: Workload) -> AlgorithmConfig:
     if workload.pixels:
         return (
             APPOConfig()
-            .env_runners(num_env_runners=WORKERS, num_envs_per_env_runner=8, rollout_fragment_length=32)
-            .training(train_batch_size_per_learner=size, circular_buffer_iterations_per_batch=int(ratio))
+            .env_runners(num_env_runners=WORKERS - _AGGREGATORS, num_envs_per_env_runner=8, rollout_fragment_length=32)
+            .learners(num_aggregator_actors_per_learner=_AGGREGATORS)
+            .training(train_batch_size_per_learner=size, use_circular_buffer=False, num_epochs=int(ratio))
         )
     return (
         PPOConfig()

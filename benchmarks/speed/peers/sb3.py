@@ -9,16 +9,15 @@ import torch
 from gymnasium.vector import VectorEnv
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, VecNormalize
 
 from benchmarks.speed.meter import Meter, assignment
-from benchmarks.speed.peers.envs import WORKERS, vector
+from benchmarks.speed.peers.envs import vector
 from benchmarks.speed.workloads import Workload
 
 
 class Native(DummyVecEnv):
-    """ALE's threaded vector environment, which is several times faster than SB3's own Atari wrappers."""
+    """The vector environment that the other peers get. SB3's own step in Python, or take a process for each copy."""
 
     def __init__(self, envs: VectorEnv) -> None:
         self.native, self.envs = envs, [gym.Env()] * envs.num_envs
@@ -33,11 +32,8 @@ class Native(DummyVecEnv):
 
 
 def environments(workload: Workload) -> VecEnv:
-    if workload.pixels:
-        return VecMonitor(Native(vector(workload)))
-    if workload.algorithm == "dqn":
-        return make_vec_env(workload.env, 40)
-    return VecNormalize(make_vec_env(workload.env, WORKERS, vec_env_cls=SubprocVecEnv))
+    envs = VecMonitor(Native(vector(workload)))
+    return envs if workload.pixels or workload.algorithm == "dqn" else VecNormalize(envs)
 
 
 def model_for(workload: Workload, seed: int) -> BaseAlgorithm:
@@ -51,7 +47,7 @@ def model_for(workload: Workload, seed: int) -> BaseAlgorithm:
         "seed": seed,
     }
     if workload.algorithm == "ppo":
-        return PPO(**common, n_steps=32 if pixels else 256, n_epochs=int(workload.samples_per_step))
+        return PPO(**common, n_steps=32 if pixels else 8, n_epochs=int(workload.samples_per_step))
     updates = round(envs.num_envs * workload.samples_per_step / workload.batch_size)
     return DQN(
         **common,

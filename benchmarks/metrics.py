@@ -1,9 +1,10 @@
-"""How long a resume takes to read its earlier metrics, by the run's age: `python benchmarks/old_metrics.py`."""
+"""How long a resume takes to read its earlier metrics, by the run's age."""
 
 import json
 import tempfile
 import time
 
+from benchmarks.result_file import ResultFile, parser_for
 from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.files.storage import Storage
 
@@ -11,6 +12,7 @@ BYTES_A_WEEK = 330_000_000
 
 
 def main() -> None:
+    results = ResultFile(parser_for("metrics", __doc__).parse_args())
     row = json.dumps({"env_steps": 1} | {f"learner/metric_{index}": 1 / 3 for index in range(26)}).encode() + b"\n"
     with tempfile.TemporaryDirectory() as name:
         folder = Storage(name)
@@ -19,8 +21,4 @@ def main() -> None:
                 file.write(row * (BYTES_A_WEEK // len(row)))
             began, metrics = time.monotonic(), MetricsFile(folder)
             rows = len([*metrics.sample(), *metrics.tail()])
-            print(f"week {week}: {rows:,} rows read in {time.monotonic() - began:.2f} s")
-
-
-if __name__ == "__main__":
-    main()
+            results.add({"weeks": week, "rows_read": rows, "seconds": round(time.monotonic() - began, 2)})

@@ -1,6 +1,6 @@
-"""Runs Stampede, its peers and the ceilings, one after the other, and writes JSON and a plot for each workload.
+"""Runs Stampede, its peers and the ceilings, one after the other, and plots each workload beside the result file.
 
-    python -m benchmarks.speed dqn-pong --seconds 30 [--only stampede sb3 'served actors.count=4']
+    python -m benchmarks speed dqn-pong --seconds 30 [--only stampede sb3 'served actors.count=4']
 
 Peers need `pip install -r benchmarks/speed/peers/requirements.txt`.
 """
@@ -9,13 +9,11 @@ import argparse
 import contextlib
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
+from benchmarks.result_file import ResultFile, parser_for
 from benchmarks.speed.contenders import CEILINGS, VARIANTS, command, everyone
 from benchmarks.speed.plot import plot
 from benchmarks.speed.stopwatch import Contender, Result, hold_when_ready
@@ -48,7 +46,7 @@ def race(options: argparse.Namespace) -> Iterator[tuple[str, str, Result]]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for("speed", __doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--seconds", type=float, default=30, help="for each contender, from its first update")
     parser.add_argument("--until-score", type=float, default=0, metavar="SECONDS", help="Stampede's longest try")
@@ -59,22 +57,15 @@ def main() -> int:
         help="saves minutes: all but plain `stampede` start at once, wait frozen for their turn, and give only rates",
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output", type=Path, default=Path("runs", "speed"), help="a folder")
-    options = parser.parse_args()
-    options.output.mkdir(parents=True, exist_ok=True)
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    machine = f"{card}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
+    file = ResultFile(options := parser.parse_args())
+    method = {key: getattr(options, key) for key in ("seconds", "start_together", "seed")}
 
     results: dict[str, dict[str, Result]] = {work: {} for work in options.workloads}
     for work, name, result in race(options):
         results[work][name] = result
-        print(work, name, json.dumps({key: value for key, value in result.items() if key != "curves"}), flush=True)
-        report = {"command": sys.argv[1:], "machine": machine, "results": results[work]}
-        (options.output / f"{work}.json").write_text(json.dumps(report))
+        shown = json.dumps({key: value for key, value in result.items() if key != "curves"})
+        file.add({"workload": work, "contender": name} | method | result, f"{work} {name} {shown}")
     for work, own in results.items():
-        plot(f"{work}: {machine}", f"{WORKLOADS[work].unit}_per_second", own).savefig(options.output / f"{work}.png")
+        figure = plot(f"{work}: {file.machine}", f"{WORKLOADS[work].unit}_per_second", own)
+        figure.savefig(file.path.with_name(f"{work}.png"))
     return int(any("failed" in result for own in results.values() for result in own.values()))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,0 +1,23 @@
+"""The one entry point of the benchmarks: python -m benchmarks NAME [--help]"""
+
+import importlib
+import sys
+
+BENCHMARKS = {
+    "scores": ("scores", "what a preset learns on several tasks"),
+    "offline": ("offline", "what a preset learns from logged data"),
+    "estimates": ("estimates", "how near estimates from logs come to the truth"),
+    "speed": ("speed.race", "steps a second, beside other libraries"),
+    "laptop": ("laptop", "seconds to solve CartPole on a CPU, beside Stable-Baselines3"),
+    "faults": ("faults", "how runs get over killed processes, and what they use over an hour"),
+    "load": ("load", "time and memory of reading datasets"),
+    "draw": ("draw", "the time of a prioritized draw, by the table's size"),
+    "serve": ("serve", "the Atari batches that a replay actor serves each second"),
+    "metrics": ("metrics", "how long a resume reads its metrics, by the run's age"),
+    "report": ("report", "rewrites the tables and pictures of the docs from benchmarks/results"),
+}
+
+if __name__ == "__main__":
+    if not sys.argv[1:] or sys.argv[1] not in BENCHMARKS:
+        sys.exit("\n".join([__doc__, *(f"  {name:10} {about}" for name, (_, about) in BENCHMARKS.items())]))
+    sys.exit(importlib.import_module(f"benchmarks.{BENCHMARKS[sys.argv.pop(1)][0]}").main())

@@ -1,0 +1,196 @@
+"""Rewrites the tables and pictures of the docs from the files in benchmarks/results.
+
+In a page, a table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a function in `TABLES`.
+"""
+
+import collections
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from statistics import correlation, fmean, median
+
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
+_CHANGES_LEARNING = ("algorithm.", "model.", "optimizer.", "replay.", "learner.")
+_HEADLINES = [
+    ("iqn-atari", "ALE/Breakout-v5"),
+    ("ppo-atari", "pong-not-sticky"),
+    ("sac-mujoco", "Walker2d-v5"),
+    ("ppo", "LunarLander-v3"),
+]
+_TASK_NAMES = {"pong-not-sticky": "Pong without sticky actions", "doorkey": "MiniGrid DoorKey 5x5"}
+
+Results = list[dict]
+Rows = Iterable[Sequence[object]]
+
+
+def read(pattern: str) -> Results:
+    files = sorted((ROOT / "benchmarks" / "results").glob(f"{pattern}.jsonl"))
+    results = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    return sorted(results, key=lambda result: result.get("seed", 0))
+
+
+def grouped(results: Results, *keys: str) -> dict[tuple, Results]:
+    groups = collections.defaultdict(list)
+    for result in results:
+        groups[tuple(result[key] for key in keys)].append(result)
+    return dict(sorted(groups.items()))
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def listed(results: Results, key: str) -> str:
+    return " / ".join(number(result[key]) for result in results)
+
+
+def task_of(result: dict) -> str:
+    env = result["settings"]["env"]
+    return _TASK_NAMES.get(result["task"]) or re.sub(r"^.*[/:]|-v\d+$", "", env["id"] or env["factory"])
+
+
+def steps_of(result: dict) -> str:
+    steps = result["env_steps"]
+    return f"{steps / 1e6:.2g}M" if steps >= 1e6 else f"{steps / 1e3:.0f}k"
+
+
+def machine_of(result: dict) -> str:
+    machine = result["machine"].removeprefix("NVIDIA ").removeprefix("no GPU, ")
+    return machine + (f", {result['jobs']} runs at once" if result.get("jobs", 1) > 1 else "")
+
+
+def headlines() -> Rows:
+    yield "preset", "task", "score, by seed", "seconds", "machine"
+    groups = grouped(read("scores/*"), "preset", "task")
+    for preset, task in _HEADLINES:
+        runs = groups[preset, task]
+        yield f"`{preset}`", task_of(runs[0]), listed(runs, "score"), listed(runs, "seconds"), machine_of(runs[0])
+
+
+def scores() -> Rows:
+    yield "preset", "task", "steps", "episodes", "score", "seconds", "machine"
+    for (preset, _, variant), runs in grouped(read("scores/*"), "preset", "task", "variant").items():
+        name = " ".join([preset, *(word for word in variant.split() if word.startswith(_CHANGES_LEARNING))])
+        longest = max(runs, key=lambda run: run["env_steps"])
+        budget = task_of(longest), steps_of(longest), longest["episodes"]
+        yield f"`{name}`", *budget, listed(runs, "score"), listed(runs, "seconds"), machine_of(longest)
+
+
+def actors() -> Rows:
+    yield "preset", "task", "steps", "seeds", "actors", "mean evaluation after each quarter"
+    for (preset, *_), runs in grouped(read("actors"), "preset", "task", "variant").items():
+        quarters = zip(*(run["evaluations"] for run in runs), strict=False)
+        means = " / ".join(number(fmean(score for *_, score in quarter)) for quarter in quarters)
+        yield (
+            f"`{preset}`",
+            task_of(runs[0]),
+            steps_of(runs[0]),
+            len(runs),
+            runs[0]["settings"]["actors"]["count"],
+            means,
+        )
+
+
+def offline() -> Rows:
+    yield "data", "its return", "preset", "score", "seconds", "machine"
+    for (task, train), runs in grouped(read("offline"), "task", "train").items():
+        data_return = number(runs[0]["data_return"])
+        yield task, data_return, f"`{train}`", listed(runs, "score"), listed(runs, "seconds"), machine_of(runs[0])
+
+
+def estimates() -> Rows:
+    yield "task", "method", "median error", "largest", "within 10%", "rank correlation", "truth in interval", "seconds"
+    for (task, method), runs in grouped(read("estimates"), "task", "method").items():
+        errors = [abs(run["estimate"] / run["truth"] - 1) for run in runs]
+        held = [run["interval"][0] <= run["truth"] <= run["interval"][1] for run in runs if "interval" in run]
+        ranks = fmean(_rank_correlation(own) for own in grouped(runs, "seed").values())
+        accuracy = f"{median(errors):.1%}", f"{max(errors):.1%}", _count([error <= 0.1 for error in errors])
+        yield task, method, *accuracy, f"{ranks:.2f}", _count(held), number(median(run["seconds"] for run in runs))
+
+
+def reading() -> Rows:
+    yield "format", "steps", "seconds", "memory added, MB"
+    for (kind, steps), runs in grouped([run for run in read("load") if "added_mb" in run], "format", "steps").items():
+        yield kind, number(steps), listed(runs, "seconds"), listed(runs, "added_mb")
+
+
+def on_disk() -> Rows:
+    yield "data, MB", "kept", "cap on memory, GB", "updates a second"
+    for run in (run for run in read("load") if "updates_per_second" in run):
+        kept = "on disk" if run["on_disk"] else "in memory"
+        yield number(run["file_mb"]), kept, number(run["cap"]) if run["cap"] else "", number(run["updates_per_second"])
+
+
+def laptop() -> Rows:
+    yield "algorithm", "local backend", "Ray", "Stable-Baselines3", "the local backend's first update"
+    for (algorithm,), runs in grouped(read("laptop"), "algorithm").items():
+        yield algorithm.upper(), *(listed(runs, key) for key in ("local", "ray", "sb3", "local_first_update"))
+
+
+def kills() -> Rows:
+    yield "killed", "times", "seconds until it is back", "runs that got over it"
+    trials = grouped(read("faults"), "trial")
+    events = [
+        {"role": role.rstrip(" 01"), "seconds": seconds, "met": run["met"]}
+        for run in trials["kills",]
+        for role, seconds in run["seconds_to_return"].items()
+    ]
+    for (role,), own in grouped(events, "role").items():
+        seconds = [event["seconds"] for event in own]
+        yield role, len(own), f"{min(seconds):.0f} to {max(seconds):.0f}", _count([event["met"] for event in own])
+    jobs = [run for run in trials["sigkills",] if "killed_at" in run]
+    writing = sum(run["mid_checkpoint"] for run in jobs)
+    yield "the whole job", f"{len(jobs)}, of which {writing} during a write", "", _count([run["met"] for run in jobs])
+
+
+def soak() -> Rows:
+    yield "process or folder", "MB", "open files"
+    (run,) = grouped(read("faults"), "trial")["soak",]
+    for key in sorted(key for key in run if ": MB" in key):
+        name = key.partition(":")[0]
+        yield name, *(" / ".join(map(number, run.get(each, ()))) for each in (key, f"{name}: files"))
+
+
+TABLES: dict[str, Callable[[], Rows]] = {
+    table.__name__: table
+    for table in (headlines, scores, actors, offline, estimates, reading, on_disk, laptop, kills, soak)
+}
+
+
+def rewritten(page: str) -> str:
+    def table(match: re.Match[str]) -> str:
+        head, *rows = (f"| {' | '.join(map(str, row))} |" for row in TABLES[match[1]]())
+        return "\n".join(
+            [f"<!-- {match[1]} -->", "", head, "|---" * (head.count("|") - 1) + "|", *rows, "", "<!-- end -->"]
+        )
+
+    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", table, page, flags=re.S)
+
+
+def learning_curves() -> Figure:
+    figure, groups = Figure(figsize=(12, 3), layout="constrained"), grouped(read("scores/*"), "preset", "task")
+    for axes, key in zip(figure.subplots(1, len(_HEADLINES)), _HEADLINES, strict=True):
+        for run in groups[key]:
+            axes.plot(*zip(*(point[1:] for point in run["evaluations"]), strict=True), "o-", markersize=3)
+        axes.set(title=f"{key[0]}\n{task_of(groups[key][0])}", xlabel="seconds from the command", xlim=(0, None))
+    figure.supylabel("evaluation")
+    return figure
+
+
+def main() -> None:
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text(encoding="utf-8")), encoding="utf-8")
+    learning_curves().savefig(ROOT / "docs" / "figures" / "scores.png")
+
+
+def _count(flags: list[bool]) -> str:
+    return f"{sum(flags)} of {len(flags)}" if flags else ""
+
+
+def _rank_correlation(runs: Results) -> float:
+    columns = ([run[key] for run in runs] for key in ("estimate", "truth"))
+    return correlation(*([sorted(column).index(value) for value in column] for column in columns))
