@@ -14,7 +14,7 @@ from stampede.actors.rollout import rollout
 from stampede.actors.video import MOST_FRAMES, Camera
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import VectorSource
-from stampede.envs.info import MOST_KEYS, mean_measures
+from stampede.envs.info import MOST_KEYS, values_by_key
 from stampede.envs.source import Source
 from stampede.envs.vector import Envs, Episode
 from stampede.networks.config import ModelConfig
@@ -54,22 +54,35 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class Score:
+    """The result of an evaluation."""
+
     return_mean: float
     return_std: float
     length_mean: float
     episodes: int
     cut_episodes: int
-    agent_returns: dict[str, float]  # in a team, whose return is their sum
-    info: dict[str, float] = field(default_factory=dict)  # means of the numbers and flags in the episodes' last infos
-    returns: list[float] = field(default_factory=list)  # of each episode, in an order that only the seed decides
-    # Of a stored policy: whether it is the run's best or its latest, and how long it had been trained.
+    """How many did not end by `eval.max_steps` or `eval.max_idle_steps`."""
+    agent_returns: dict[str, float]
+    """Each agent's part of a team's return."""
+    info: dict[str, float] = field(default_factory=dict)
+    """Means of the numbers and flags in the episodes' last infos."""
+    returns: list[float] = field(default_factory=list)
+    """Each episode's return, in an order that only the seed decides."""
+    info_values: dict[str, list[float]] = field(default_factory=dict)
+    """What each mean in `info` is of. An episode is left out if it lacks the key, or its value is not finite."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The conditions under which it was played."""
     policy: str | None = field(default=None, compare=False)
+    """Whether it is the run's `best` or `latest` policy. `env_steps` and `updates` say how long that had trained."""
     env_steps: int | None = field(default=None, compare=False)
     updates: int | None = field(default=None, compare=False)
 
     def value_of(self, objective: str) -> float | None:
-        """None if no episode had it."""
-        return self.return_mean if objective == "return" else self.info.get(objective.removeprefix("info/"))
+        """None unless every episode that ended had it. A mean of the others could hide nearly all failures."""
+        if objective == "return":
+            return self.return_mean
+        key = objective.removeprefix("info/")
+        return self.info.get(key) if len(self.info_values.get(key, ())) >= self.episodes - self.cut_episodes else None
 
 
 class Evaluation:
@@ -98,9 +111,10 @@ class Evaluation:
         scores, team = np.array([episode.scores for episode in played]), self.policy.spec.team
         returns, length = scores.sum(1), float(np.mean([episode.length for episode in played]))
         by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
-        info = dict(itertools.islice(mean_measures(episode.info for episode in played).items(), MOST_KEYS))
+        values = dict(itertools.islice(values_by_key(episode.info for episode in played).items(), MOST_KEYS))
+        info = {key: float(np.mean(own)) for key, own in values.items()}
         mean, spread = float(returns.mean()), float(returns.std())
-        return Score(mean, spread, length, len(played), cut, by_agent, info, returns.tolist())
+        return Score(mean, spread, length, len(played), cut, by_agent, info, returns.tolist(), values)
 
     def film(self, seed: int) -> Stepwise[bytes]:
         """One episode, or its first `MOST_FRAMES` steps, as an MP4."""

@@ -13,7 +13,7 @@ from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import RunFolder, Summary
 
 MOST_CALLS = 1_000_000
-_FILE = "callbacks.json"
+_FILES = {"latest": "callbacks.json", "best": "checkpoints/callbacks-best.json"}
 
 
 class Callback:
@@ -84,21 +84,31 @@ class EnvCalls:
         if failure := self._failure:
             old = failure.call in self.made[: self._inherited]
             self.made = [call for call in self.made if old or call != failure.call]
-            remedy = f"\nIt was made before this resume. Mend the environment, or take it out of {_FILE}." * old
+            remedy = (
+                f"\nIt was made before this resume. Mend the environment, or take it out of {_FILES['latest']}." * old
+            )
             raise RunFailure(f"call_envs({failure.call.method!r}) failed: {failure.cause.rstrip()}{remedy}")
 
 
 class Callbacks:
     """Those of one start of a run, and the file with what they leave for the next."""
 
-    def __init__(self, callbacks: Sequence[Callback], config: Config, folder: RunFolder, resumed: bool) -> None:
-        """`config` has its counts filled in."""
-        self._callbacks, self._folder = callbacks, folder
-        saved = folder.read_json(_FILE) if resumed and folder.exists(_FILE) else {}
+    def __init__(
+        self,
+        callbacks: Sequence[Callback],
+        config: Config,
+        folder: RunFolder,
+        resumed: bool,
+        start_from: str = "latest",
+    ) -> None:
+        """`config` has its counts filled in. `start_from` is the `latest` checkpoint or the `best`."""
+        self._callbacks, self._folder, file = callbacks, folder, _FILES[start_from]
+        self._has_file = resumed and folder.exists(_FILES["latest"])  # which must not go stale
+        saved = folder.read_json(file) if resumed and folder.exists(file) else {}
         try:
             self.calls = EnvCalls([EnvCall(*call) for call in saved.get("calls", ())], bool(config.actors.count))
         except (TypeError, AttributeError) as error:
-            raise BadInput(f"{folder.describe(_FILE)} is damaged: {error}") from None
+            raise BadInput(f"{folder.describe(file)} is damaged: {error}") from None
         self.run = Run(config, folder, resumed, self.calls, saved.get("state", {}))
         self._names = [type(callback).__name__ for callback in callbacks]
         self.warnings = [
@@ -107,7 +117,8 @@ class Callbacks:
             if name not in self._names
         ]
 
-    def on_start(self) -> None:
+    def on_start(self, progress: float) -> None:
+        self.run.progress = progress
         for callback in self._callbacks:
             callback.on_start(self.run)
 
@@ -125,11 +136,13 @@ class Callbacks:
         for callback in self._callbacks:
             callback.on_end(self.run)
 
-    def save(self, writer: AsyncWriter, folder: RunFolder | None = None) -> None:
-        if self._callbacks or self.calls.made:
+    def save(self, writer: AsyncWriter, folder: RunFolder | None = None, which: str = "latest") -> None:
+        """For the `latest` checkpoint or the `best`."""
+        file, folder = _FILES[which], folder or self._folder
+        if self._has_file or self._callbacks or self.calls.made:
             state = json.loads(_as_json(self.run.state, "The values in run.state"))
             saved = {"callbacks": self._names, "state": state, "calls": self.calls.made.copy()}
-            writer.write(_FILE, lambda: (folder or self._folder).write(_FILE, json.dumps(saved).encode()))
+            writer.write(file, lambda: folder.write(file, json.dumps(saved).encode()))
 
 
 def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callback]:
@@ -144,6 +157,16 @@ def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callbac
 
 def _as_json(value: Any, what: str) -> str:
     try:
+        _check_keys(value)
         return json.dumps(value, default=lambda array: array.tolist())
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"{what} must be numbers, text, lists, arrays or dictionaries of these: {error}") from None
+
+
+def _check_keys(value: Any) -> None:
+    """JSON would turn the key 1 into "1" without a word."""
+    for key in value if isinstance(value, dict) else ():
+        if not isinstance(key, str):
+            raise TypeError(f"the key {key!r} is not text")
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        _check_keys(inner)

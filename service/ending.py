@@ -1,6 +1,7 @@
 """The end of a run, however it comes: the summary, the last writes, and the rescue of weights that were not written."""
 
 import contextlib
+import threading
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
@@ -10,13 +11,14 @@ from stampede.service.callbacks import Callbacks
 from stampede.service.config.load import to_yaml
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
-from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.files.checkpoint_manager import SECONDS_IN_A_HURRY, CheckpointManager
 from stampede.service.files.folder import CONFIG, SUMMARY, RunFolder
 from stampede.service.files.identity import Identity
 from stampede.service.signals import StopRequest
 from stampede.service.watchdog import Watchdog
 
 _SECONDS_TO_WRITE = 10
+_TICK = 0.25  # seconds
 
 
 @dataclass
@@ -35,7 +37,9 @@ class Ending:
     reason: str = "an unexpected exit"
 
     def __enter__(self) -> Self:
-        self._first = self.checkpoints.saved
+        self._first, self._ended, self._rescuing = self.checkpoints.saved, threading.Event(), threading.Lock()
+        self._rescued: object = None
+        threading.Thread(target=self._rescue_after_a_signal, name="rescue", daemon=True).start()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> bool:
@@ -43,17 +47,18 @@ class Ending:
             self.status, self.reason = "stopped", self.stop.signal or "SIGINT"
         elif isinstance(error, Exception):
             self.status, self.reason = "failed", str(error) or type(error).__name__
+        if self.status != "finished":
             self._restore_config()
         try:
             self._write_out()
         finally:
-            if self.checkpoints.unwritten:
-                self.monitor.display.say(self._rescue())
+            self._ended.set()
+            self._rescue()
         self.callbacks.on_end(self.summary)
         return isinstance(error, KeyboardInterrupt)
 
     def _restore_config(self) -> None:
-        """If a resume fails before its first checkpoint, its new settings may be the cause."""
+        """If a resume fails or is stopped before its first checkpoint, its new settings may be the cause."""
         if (earlier := self.earlier_config) and self.checkpoints.saved is self._first:
             self.checkpoints.writer.write(CONFIG, lambda: self.folder.write(CONFIG, earlier))
             self.monitor.display.say(f"No checkpoint was made, so {CONFIG} keeps the settings from before this resume.")
@@ -72,7 +77,25 @@ class Ending:
             self.summary = monitor.write_summary(self.status, self.reason, checkpoints.best_on_disk)
             checkpoints.close(patience)
 
-    def _rescue(self) -> str:
+    def _rescue_after_a_signal(self) -> None:
+        """The main thread may be waiting for a stalled disk, and a scheduler's SIGKILL will not wait for it."""
+        waited = 0.0
+        while not self._ended.wait(_TICK):
+            waited = waited + _TICK if self.stop.signal and self.checkpoints.unwritten else 0
+            if waited > SECONDS_IN_A_HURRY:
+                self._rescue()
+
+    def _rescue(self) -> None:
+        weights = self.checkpoints.saved and self.checkpoints.saved.counters, self.checkpoints.best
+        if self.checkpoints.unwritten and self._rescuing.acquire(timeout=2 * _SECONDS_TO_WRITE):
+            try:
+                if weights != self._rescued:
+                    self._rescued = weights
+                    self.monitor.display.say(self._copy_to_this_machine())
+            finally:
+                self._rescuing.release()
+
+    def _copy_to_this_machine(self) -> str:
         """Puts what the run's folder would not take into one on this machine, and returns what to tell the user."""
         try:
             with Watchdog(_SECONDS_TO_WRITE, "Writing"):
@@ -86,8 +109,8 @@ class Ending:
         if copy.unwritten:
             return f"The newest weights could not be saved in {refuge.name} either."
         return (
-            f"The newest weights did not reach {self.folder.name}. They are in {refuge.name}, which opens as any run "
-            "does."
+            f"The newest weights have not reached {self.folder.name}. They are in {refuge.name}, which opens as any "
+            "run does."
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stampede.actors.evaluation import EvalConfig, Score
+from stampede.envs.info import MOST_KEYS
 from stampede.errors import BadInput, nearest
 from stampede.policies.weights import Weights
 
@@ -33,19 +34,21 @@ class Objective:
         self._seen = False
 
     def result_of(self, score: Score, weights: Weights) -> Result | None:
-        """None if no episode gave the objective. If the first episodes to end do not, its name is wrong."""
+        """None if an episode lacked the objective. If all of the first episodes to end do, its name is wrong."""
         value = score.value_of(self.name)
+        self._seen |= value is not None or self.name.removeprefix("info/") in score.info
         if value is not None:
-            self._seen = True
             return Result(
                 value, score.return_mean, score.return_std, score.episodes, weights.env_steps, weights.updates
             )
         if self._seen or score.cut_episodes == score.episodes:
             return None
         known = [f"info/{name}" for name in score.info]
+        limit = f" Only the first {MOST_KEYS} are read." * (len(known) == MOST_KEYS)
         raise BadInput(
             f"eval.objective is {self.name}, but the episodes' last infos have {', '.join(known) or 'no numbers'}."
-            f"{nearest(self.name, known)} It must be there whenever an episode ends. Resume with another objective."
+            f"{limit or nearest(self.name, known)} It must be there whenever an episode ends. Resume with another "
+            "objective."
         )
 
     def reaches(self, value: float, goal: float | None) -> bool:

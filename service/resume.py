@@ -10,14 +10,16 @@ from stampede.service.files.folder import CONFIG, RunFolder, Summary
 from stampede.service.files.identity import refusal
 from stampede.service.files.stored import stored_request
 from stampede.service.objective import Objective
+from stampede.service.watchdog import Watchdog
 
 
 def resumed_request(run: str | Path, overrides: Overrides) -> Request:
     changes = read_overrides(overrides)
     if any(entry.key == "run.dir" for entry in changes):
         raise BadInput("run.dir cannot change when a run resumes. Move or copy its folder, and resume that.")
-    folder = RunFolder.of_run(run)
-    stored = stored_request(folder)
+    patience = Request("run", [], [], [each for each in changes if each.key == "run.patience"]).config().run.patience
+    with Watchdog(patience, "Reading the run"):
+        stored = stored_request(folder := RunFolder.of_run(run))
     for entry in changes:
         if entry.key == "algorithm.name" and entry.node.value != (name := stored.config().algorithm.name):
             raise refusal(entry.key, name, entry.node.value)  # or the old algorithm's keys would be blamed
@@ -34,9 +36,10 @@ def as_stored(request: Request) -> Request:
     if not (asked.run.resume and asked.run.dir):
         return request
     folder = RunFolder(asked.run.dir)
-    if not folder.exists(CONFIG) or folder.never_began:
-        return request
-    stored = stored_request(folder)
+    with Watchdog(asked.run.patience, "Reading the run"):
+        if not folder.exists(CONFIG) or folder.never_began:
+            return request
+        stored = stored_request(folder)
     before = stored.config()
     for key, was, now in (
         ("algorithm.name", before.algorithm.name, asked.algorithm.name),
@@ -53,13 +56,13 @@ def as_stored(request: Request) -> Request:
 
 
 def already_finished(folder: RunFolder, config: Config) -> Summary | None:
-    """The run's summary, if it ended at a limit that still stands."""
+    """The run's summary, if it ended at a limit that still stands, and its policies are judged as before."""
     summary = folder.read_summary()
     if summary is None or summary.status != "finished":
         return None
     limit, stored = summary.reason.removeprefix("run."), stored_request(folder).config()
     before, now, objective = getattr(stored.run, limit), getattr(config.run, limit), Objective(config.eval)
-    if limit.startswith("target_") and objective.criteria != Objective(stored.eval).criteria:
+    if objective.criteria != Objective(stored.eval).criteria:
         return None
     if limit == "target_objective":
         return summary if summary.best and objective.reaches(summary.best.objective, now) else None

@@ -8,6 +8,7 @@ import torch
 
 from stampede.actors.evaluation import Evaluation, Score, evaluates_on_gpu, to_the_end
 from stampede.envs.batched.source import source_for
+from stampede.envs.repeatable import is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
@@ -20,6 +21,7 @@ from stampede.service.files.storage import write_output
 from stampede.service.files.stored import stored_policy, stored_request
 
 _OF_EVALUATION = ("env.", "eval.", "model.encoder")
+_OF_TRAINING = ("eval.objective", "eval.minimize", "eval.every_", "eval.video_seconds")
 _BATCH = 50  # environments
 
 
@@ -63,13 +65,14 @@ def evaluate(
     settings = dataclasses.replace(config.eval, device="cuda" if wanted and torch.cuda.is_available() else "cpu")
     if settings.same_episodes and source.batched and "eval.envs" not in given:
         settings.envs = _BATCH  # a batch's episodes may depend on its size
+    if settings.same_episodes and not is_repeatable(source.on(settings.device), policy.spec.with_critic("own")):
+        print(f"Warning: the seed does not decide the episodes, because {why_not_repeatable(source)}")
     with own_random_state(), contextlib.closing(Evaluation(settings, source, policy)) as play:
         if video is not None:
             write_output(video, to_the_end(play.film(seed)))
         score = play.score(seed)
-    return dataclasses.replace(
-        score, policy=which, env_steps=file.weights.env_steps, updates=file.weights.updates or None
-    )
+    steps, updates = file.weights.env_steps, file.weights.updates or None
+    return dataclasses.replace(score, env_kwargs=config.env.kwargs, policy=which, env_steps=steps, updates=updates)
 
 
 def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple[Config, set[str]]:
@@ -77,11 +80,14 @@ def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple
     stored, changes = stored_request(folder), read_overrides(overrides)
     config = stored.config()
     # What the run had for evaluation comes before the overrides, so that they win over it.
-    evaluated = {"env.kwargs": config.env.with_kwargs(config.eval.env_kwargs).kwargs, "eval.env_kwargs": {}}
+    kept = {} if any(key == "eval.env_kwargs" for key, *_ in changes) else config.eval.env_kwargs
+    evaluated = {"env.kwargs": config.env.with_kwargs(kept).kwargs, "eval.env_kwargs": {}}
     base = stored.base + read_overrides(evaluated | {"eval.episodes": episodes})
     changed, given = dataclasses.replace(stored, base=base, overrides=changes).config(), {key for key, *_ in changes}
-    for key in sorted(key for key in given if not key.startswith(_OF_EVALUATION)):
-        raise BadInput(f"{key} has no effect on an evaluation, which takes settings under env and eval.")
+    for key in sorted(key for key in given if not key.startswith(_OF_EVALUATION) or key.startswith(_OF_TRAINING)):
+        raise BadInput(
+            f"{key} has no effect on an evaluation, which takes those under env and eval that say how to play."
+        )
     if "env.observation_keys" not in given:  # which naming another environment has dropped
         changed.env.observation_keys = config.env.observation_keys
     config.env, config.eval = changed.env.with_kwargs(changed.eval.env_kwargs), changed.eval

@@ -1,11 +1,12 @@
 """One start of a run, from a checked config to its summary."""
 
 import contextlib
+import os
 import time
 from collections.abc import Collection, Sequence
 
 from stampede.actors.video import Camera
-from stampede.envs.repeatable import is_repeatable
+from stampede.envs.repeatable import is_repeatable, why_not_repeatable
 from stampede.errors import BadInput
 from stampede.importing import import_extra
 from stampede.learner.saved import Counters
@@ -34,6 +35,8 @@ from stampede.service.task import Task, inspect_task
 from stampede.service.unused import unused_settings
 from stampede.service.warm_start import WarmStart
 from stampede.service.watchdog import Watchdog
+
+_OF_UPDATES = ("optimizer.", "learner.", "replay.")
 
 
 def run_request(request: Request, resume: str | None = None, callbacks: Sequence[Callback] = ()) -> Summary:
@@ -69,10 +72,14 @@ def run_training(
                 folder.check_free()  # another run may have been quicker
                 identity = Identity.new(config, task)
             checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, display.say, objective, start_from)
-            hooks, first = Callbacks(callbacks, plan.config, folder, bool(identity.starts)), checkpoints.saved
+            hooks, first = (
+                Callbacks(callbacks, plan.config, folder, bool(identity.starts), start_from),
+                checkpoints.saved,
+            )
             stop = stack.enter_context(stop_requests())
             move_in(folder, config, identity)
-            checkpoints.secure_start()
+            if copied := checkpoints.secure_start(any(key.startswith(_OF_UPDATES) for key in given)):
+                hooks.save(checkpoints.writer, which=copied)
             display.say("\n".join([*introduction(plan, identity.starts, first), f"Folder: {folder.name}"]))
             for warning in (*unused_settings(plan, given), *hooks.warnings):
                 display.say(warning)
@@ -80,7 +87,7 @@ def run_training(
             monitor = Monitor(plan, identity.id, folder, checkpoints.writer, display, counters, began, hooks.on_metrics)
 
         with Ending(config, folder, identity, earlier_config, checkpoints, monitor, hooks, stop) as ending:
-            hooks.on_start()
+            hooks.on_start(monitor.progress)
             launcher = stack.enter_context(backend.start())
             group = WorkerGroup(plan, launcher, checkpoints, display, identity.starts, hooks.calls)
             ending.status, ending.reason = Supervisor(plan.config, group, checkpoints, monitor, stop, hooks).run()
@@ -115,7 +122,7 @@ def _warm_start(config: Config, given: Collection[str], resumed: RunFolder | Non
 def _backend(config: Config, stack: contextlib.ExitStack, display: Display) -> Backend:
     if config.run.backend == "local":
         display.make_way_for_debuggers()
-        return LocalBackend()
+        return LocalBackend(config.run.patience)
     from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
 
     return RayBackend(stack)
@@ -135,11 +142,12 @@ def _inspect(
         identity.check_data(task)
     if config.model.encoder:
         check_user_encoder(task.policy.spec, config.model.encoder, config.model.encoder_kwargs)
-    if task.source and config.run.lockstep and not is_repeatable(task.source, task.policy.spec):
-        task.source.notices.append(
-            f"Warning: run.lockstep cannot repeat this run, because two copies of {task.source.name} with one seed "
-            "play differently. Draw its random numbers from self.np_random, or seed its generator in reset()."
-        )
+    if task.source and config.run.lockstep:
+        if not is_repeatable(task.source, task.policy.spec):
+            cause = why_not_repeatable(task.source)
+            task.source.notices.append(f"Warning: run.lockstep cannot repeat this run, because {cause}")
+        if not os.environ.get("PYTHONHASHSEED", "").isdigit():
+            task.source.notices.append("If the environment loops over a set, run.lockstep also needs PYTHONHASHSEED=0.")
     if task.source and config.eval.video_seconds is not None:
         Camera(task.eval_source or task.source, task.policy.spec).envs.close()
     return task

@@ -1,11 +1,13 @@
 """A bound on what the driver itself waits for: the user's code, and reads from the disk."""
 
+import contextlib
+import math
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Self, TypeVar
 
 from stampede.errors import RunFailure
@@ -30,6 +32,21 @@ class Watchdog:
     def feed(self) -> None:
         self._idle = 0
 
+    def rest(self) -> None:
+        """Until it is fed again."""
+        self._idle = -math.inf
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For one that rests at other times. It is far cheaper than a new one."""
+        self.feed()
+        try:
+            yield
+        except _Stalled as stalled:
+            raise self._failure(stalled) from None
+        finally:
+            self.rest()
+
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # the only one that a signal can interrupt
             self._handler = signal.signal(signal.SIGALRM, self._interrupt)
@@ -42,12 +59,15 @@ class Watchdog:
             self._thread.join()
             signal.signal(signal.SIGALRM, self._handler)
         if isinstance(error, _Stalled):
-            while isinstance(error.__context__, _Stalled):  # after a `reset` that hangs, `close` may hang too
-                error = error.__context__
-            where = "".join(traceback.format_tb(error.__traceback__)[-4:-1]).rstrip()
-            raise RunFailure(
-                f"{self._what} has made no progress for run.patience={self._patience:g} seconds. It was here:\n{where}"
-            ) from None
+            raise self._failure(error) from None
+
+    def _failure(self, stalled: _Stalled) -> RunFailure:
+        while isinstance(stalled.__context__, _Stalled):  # after a `reset` that hangs, `close` may hang too
+            stalled = stalled.__context__
+        where = "".join(traceback.format_tb(stalled.__traceback__)[-4:-1]).rstrip()
+        return RunFailure(
+            f"{self._what} has made no progress for run.patience={self._patience:g} seconds. It was here:\n{where}"
+        )
 
     def _watch(self) -> None:
         main = threading.main_thread().ident or 0
@@ -61,11 +81,14 @@ class Watchdog:
                     where = "".join(traceback.format_stack(sys._current_frames()[main])[-3:])
                     print(f"{self._what} is stuck in a call that cannot be interrupted:\n{where}", file=sys.stderr)
 
-    def _interrupt(self, *_: object) -> None:
-        self._unanswered = 0
-        if "bdb" in sys.modules and sys.gettrace():
-            self.feed()
-        elif not self._ended.is_set():
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        ours, self._unanswered = self._unanswered, 0
+        if not ours:  # an alarm of the user's
+            if callable(self._handler):
+                self._handler(number, frame)
+        elif "bdb" in sys.modules and sys.gettrace():
+            self._idle = min(self._idle, 0)
+        elif not self._ended.is_set() and self._idle > -math.inf:
             raise _Stalled
 
 

@@ -73,7 +73,8 @@ def import_callable(path: str, key: str) -> Any:
     if is_transient(name):
         raise BadInput(
             f"{key} was given as the Python object {name.partition('@')[0]}, which only its own process knows. "
-            f"Give {key} again among the overrides: the object itself, or its `module:name` once it is in a file."
+            f"Give {key} again among the overrides. Or move it into a file, and write its `module:name` into the "
+            "run's config.yaml."
         )
     if not name:
         raise BadInput(f"{key}: {path!r} must have the form module:name.")

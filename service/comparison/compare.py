@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,10 @@ _MOST_LINES = 10  # that colours can tell apart
 
 
 def compare(
-    runs: Sequence[str | Path], output: str | Path | None = None, metric: str | None = None, axis: str | None = None
+    runs: Sequence[str | Path] | str | Path,
+    output: str | Path | None = None,
+    metric: str | None = None,
+    axis: str | None = None,
 ) -> str:
     """Draws `metric` over `axis` into the file `output`, and returns the table. Seeds become a mean and a band.
 
@@ -35,7 +39,7 @@ def compare(
     kind = Path(output or "a.png").suffix.lower().removeprefix(".")
     if kind not in _FORMATS:
         raise BadInput(f"The picture's name must end in .png, .svg or .pdf, unlike {output}.")
-    if not 0 < len(folders := folders_of(runs)) <= MOST_RUNS:
+    if not 0 < len(folders := folders_of([runs] if isinstance(runs, str | Path) else runs)) <= MOST_RUNS:
         raise BadInput(f"A comparison takes from 1 to {MOST_RUNS:,} runs, not {len(folders):,}.")
     config = stored_request(folders[0]).config()
     own = f"eval/{config.eval.objective}" if config.env.name else "estimate/policy_value"
@@ -47,7 +51,8 @@ def compare(
     curves = [[curve for each in group.folders if len(curve := curve_of(each, metric, axis))] for group in groups]
     if not any(curves):
         raise _not_logged(metric, folders[0])
-    sign = 1 if config.eval.minimize and metric == own else -1
+    objectives = (stored_request(folder).config().eval for folder in folders)
+    sign = 1 if any(each.minimize and metric == f"eval/{each.objective}" for each in objectives) else -1
     ranks = [np.mean([sign * curve[-1, 1] for curve in own] or np.inf) for own in curves]
     ranked = [(groups[index], curves[index]) for index in np.argsort(ranks, kind="stable")]
     if output:
@@ -58,14 +63,31 @@ def compare(
 def _table(ranked: list[tuple[Group, list[Array]]], metric: str, axis: str) -> str:
     """A row for each setting, since runs of different presets differ in many."""
     groups, curves = zip(*ranked, strict=True)
+    unfinished = [_unfinished(group) for group in groups]
     rows = [
         ["", *(_name(group) for group in groups)],
-        ["seeds", *(str(len(own)) for own in curves)],
+        ["seeds", *(_seeds(group) for group in groups)],
         [f"last {metric}", *(mean_and_spread([curve[-1, 1] for curve in own]) for own in curves)],
-        [f"at {axis}", *(f"{np.mean([curve[-1, 0] for curve in own]):,.0f}" if own else "" for own in curves)],
+        [f"at {axis}", *(_span([curve[-1, 0] for curve in own]) for own in curves)],
+        *([["unfinished", *unfinished]] if any(unfinished) else []),
         *([name, *(group.settings[name] for group in groups)] for name in groups[0].settings),
     ]
     return table(rows if len(rows) > len(groups) else zip(*rows, strict=True))
+
+
+def _seeds(group: Group) -> str:
+    seeds, runs = len({stored_request(folder).config().seed for folder in group.folders}), len(group.folders)
+    return f"{seeds}" + f" in {runs} runs" * (runs > seeds)
+
+
+def _span(places: list[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{place:,.0f}" for place in sorted(places)[:1] + sorted(places)[-1:]))
+
+
+def _unfinished(group: Group) -> str:
+    summaries = filter(None, (folder.read_summary() for folder in group.folders))
+    counts = Counter(summary.status for summary in summaries if summary.status != "finished")
+    return ", ".join(f"{count} {status}" for status, count in counts.items())
 
 
 def _picture(ranked: list[tuple[Group, list[Array]]], metric: str, axis: str, kind: str) -> bytes:

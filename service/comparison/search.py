@@ -12,7 +12,7 @@ import yaml
 
 from stampede.errors import BadInput
 from stampede.service.config.schema import Config, keys
-from stampede.service.config.text import parse, read_words
+from stampede.service.config.text import FREE_FORM, parse, read_words
 
 MOST_RUNS = 1000
 _RUNGS = (0.3, 0.6)  # shares of the budget
@@ -45,6 +45,7 @@ class Search:
             raise BadInput(f"The sweep would have {runs:,} runs, but may have at most {MOST_RUNS:,}.")
 
         whole, chance = {key.name for key in keys(config) if key.type is int}, random.Random(config.seed)
+        whole |= {key for key, ends in map(_values, (*self.uniform, *self.log_uniform)) if _written_whole(key, ends)}
         drawn = [[_draw(chance, *each, each[0] in whole) for each in ranges] for _ in range(samples)]
         trials = ((*point, *sample) for sample in drawn for point in itertools.product(*grid))
         return [list(trial) for trial in dict.fromkeys(trials)]
@@ -80,6 +81,8 @@ def _values(word: str) -> tuple[str, list[str]]:
     if not node.value:
         raise BadInput(f"{word!r} has no values.")
     written = (text[item.start_mark.index : item.end_mark.index] for item in node.value)
+    if entry.key.startswith(FREE_FORM):  # where quotes decide the type
+        return entry.key, list(written)
     return entry.key, [
         item.value if isinstance(item, yaml.ScalarNode) else own for item, own in zip(node.value, written, strict=True)
     ]
@@ -94,6 +97,11 @@ def _range(word: str, log: int) -> tuple[str, float, float]:
     except ValueError:
         raise BadInput(f"{word!r} must be key=low,high with {'0 < ' * log}low < high.") from None
     return key, low, high
+
+
+def _written_whole(key: str, ends: list[str]) -> bool:
+    """The user's own arguments have no declared type, so the ends of the range give it."""
+    return key.startswith(FREE_FORM) and all(end.lstrip("-").isdigit() for end in ends)
 
 
 def _draw(chance: random.Random, key: str, low: float, high: float, log: int, whole: bool) -> str:

@@ -17,6 +17,7 @@ from stampede.service.dashboard.readouts import figure, table
 from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.objective import Objective
 from stampede.service.task import inspect_task
+from stampede.service.warm_start import WarmStart
 
 BEST = "best.yaml"
 BY_SWEEP = "the sweep"  # the reason of a run that it has stopped
@@ -94,7 +95,9 @@ class Sweep:
         yield table(rows)
         status, scores = results[best := ranked[0]]
         if status == "finished" and scores:
-            config = self._with(self.trials[best]).config()
+            config = (request := self._with(self.trials[best])).config()
+            if config.run.init_from:  # in a whole config, every setting would count as the user's own
+                WarmStart(config.run.init_from).inherit(config, request.given(config))
             self.folder.write(BEST, to_yaml(config).encode())
             yield f"Best: {' '.join(self.trials[best]) or best}. The whole config is in {self.folder.describe(BEST)}."
             if len(ranked) > 1:

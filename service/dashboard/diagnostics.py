@@ -72,7 +72,10 @@ class Diagnostics:
     def check_evaluation(self, score: Score, result: Result | None) -> None:
         objective = self._plan.config.eval.objective
         if result is None:
-            self.say_once("objective", f"Warning: an evaluation gave no {objective}, so its policy cannot be the best.")
+            self.say_once(
+                "objective",
+                f"Warning: episodes of an evaluation gave no finite {objective}, so its policy cannot be the best.",
+            )
         best_return = self._best_return = max(self._best_return, score.return_mean)
         self._worst_return = min(self._worst_return, score.return_mean)
         loss, range_seen = best_return - score.return_mean, best_return - self._worst_return

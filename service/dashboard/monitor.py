@@ -163,6 +163,10 @@ class Monitor:
             file.close(patience)
 
     @property
+    def progress(self) -> float:
+        return self._plan.learner.budget.progress(*self.counters[:2], self.seconds_trained)
+
+    @property
     def _seconds(self) -> float:
         return self._earlier.get("seconds", 0) + time.monotonic() - self._began
 
@@ -179,9 +183,8 @@ class Monitor:
         self._latest |= row
         for logger in self._loggers:
             logger.log(row)
-        progress = self._plan.learner.budget.progress(steps, updates, self.seconds_trained)
-        self.display.show(row, progress, self._plan.config.eval.objective)
-        self._on_row(row, progress)
+        self.display.show(row, self.progress, self._plan.config.eval.objective)
+        self._on_row(row, self.progress)
         return row
 
     def _write_json(self, name: str, value: Any) -> None:

@@ -61,7 +61,12 @@ def describe_score(score: "Score") -> Iterator[str]:
         )
     yield f"Return {figure(score.return_mean)}{spread}."
     yield from (f"  agent {name}: {figure(mean)}" for name, mean in score.agent_returns.items())
-    yield from (f"  info/{name}: {figure(mean)}" for name, mean in score.info.items())
+    for name, values in score.info_values.items():
+        spread = f", from {figure(min(values))} to {figure(max(values))}" * (min(values) < max(values))
+        among = f", in the {_episodes(len(values))} with a finite value" * (len(values) < score.episodes)
+        yield f"  info/{name}: {figure(score.info[name])}{spread}{among}"
+    if score.env_kwargs:
+        yield f"The conditions were {' '.join(f'env.kwargs.{key}={value}' for key, value in score.env_kwargs.items())}"
 
 
 def describe_estimate(estimate: "Estimate") -> Iterator[str]:

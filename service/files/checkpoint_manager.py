@@ -19,8 +19,9 @@ from stampede.service.objective import Objective, Result
 from stampede.tensors import Arrays
 
 _LEARNER, _BEST, _BEST_CHECKPOINT = "the learner's checkpoint", "the best policy", "the best policy's checkpoint"
+_LATEST = "the latest policy"
 _SECONDS_OF_OUTAGE = 60  # that the end of a run waits out
-_SECONDS_IN_A_HURRY = 5  # a scheduler's SIGKILL follows its SIGTERM soon, and the weights must be rescued before it
+SECONDS_IN_A_HURRY = 5  # a scheduler's SIGKILL follows its SIGTERM soon, and the weights must be rescued before it
 _SHARE_FOR_REPLAY = 0.1  # of the run's time, at most
 
 
@@ -53,15 +54,23 @@ class CheckpointManager:
         except Damaged as damage:
             say(f"Warning: {damage}. The next evaluated policy replaces it.")
         self._written_best: Result | None = self.best
+        self._inherited_best: Result | None = self.best
         self.writer, self._replay_writer = AsyncWriter(say), AsyncWriter(say, retries=False)
         self._next_replay, self._closed = -math.inf, False
 
-    def secure_start(self) -> None:
-        """Keeps the checkpoint that a resumed run starts from."""
+    def secure_start(self, new_settings: bool = False) -> str | None:
+        """Keeps the checkpoint that a resumed run starts from. Returns which it has become, if it was copied.
+
+        `new_settings` must not displace every sound checkpoint. So unless an evaluation has picked a best one, the
+        last from before them stands in for it.
+        """
         if (first := self.saved) and self._start_from == "best":
             self.save_learner(first)  # or a kill would bring back the one that the user has left
-        elif first and not self._checkpoints.has_best:  # new settings must not displace every sound checkpoint
+            return "latest"
+        if first and (not self._checkpoints.has_best or (new_settings and not (self.best or self.former_best))):
             self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(first))
+            return "best"
+        return None
 
     @property
     def replay_is_due(self) -> bool:
@@ -74,7 +83,8 @@ class CheckpointManager:
     @property
     def unwritten(self) -> bool:
         """Whether the newest checkpoint or the best policy is only in memory."""
-        return self.written is not self.saved or self._written_best is not self.best
+        failed = any(name in self.writer.failures for name in (_LATEST, _BEST_CHECKPOINT))
+        return failed or self.written is not self.saved or self._written_best is not self.best
 
     def read_replay(self) -> Iterator[Arrays | None]:
         return self._checkpoints.read_replay() if self._keeps_replay else iter(())
@@ -86,7 +96,7 @@ class CheckpointManager:
 
         self.saved, latest = saved, PolicyFile(saved.weights, self._spec)
         self.writer.write(_LEARNER, job)
-        self.writer.write("the latest policy", lambda: latest.write(self._folder, "latest"))
+        self.writer.write(_LATEST, lambda: latest.write(self._folder, "latest"))
 
     def save_replay(self, pieces: Iterator[Arrays]) -> None:
         def while_open() -> Iterator[Arrays]:
@@ -103,16 +113,22 @@ class CheckpointManager:
         if self._keeps_replay:
             self._replay_writer.write("the replay table", job)
 
-    def save_if_best(self, saved: Saved, result: Result) -> None:
+    def save_if_best(self, saved: Saved, result: Result) -> bool:
+        """A tie wins, but not over an earlier start's policy: new settings may have ruined one that scores the same."""
+
         def job() -> None:
             file = PolicyFile(saved.weights, self._spec, result.return_mean, result, self.objective.criteria)
             file.write(self._folder, "best")
             self._written_best = result
 
-        if self.best is None or self.objective.reaches(result.objective, self.best.objective):
-            self._best_saved, self.best = saved, result
-            self.writer.write(_BEST, job)
-            self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(saved))
+        if best := self.best:
+            ties_with_earlier = best is self._inherited_best and result.objective == best.objective
+            if ties_with_earlier or not self.objective.reaches(result.objective, best.objective):
+                return False
+        self._best_saved, self.best = saved, result
+        self.writer.write(_BEST, job)
+        self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(saved))
+        return True
 
     def copied_to(self, folder: Storage) -> "CheckpointManager":
         """One that is writing what this one has in memory to another folder."""
@@ -126,8 +142,8 @@ class CheckpointManager:
     def finish(self, patience: float, hurry: bool = False) -> None:
         """Waits for the last checkpoint."""
         self._replay_writer.wait(patience)
-        self.writer.wait(patience, _SECONDS_IN_A_HURRY if hurry else _SECONDS_OF_OUTAGE)
-        if error := self.writer.failures.get(_LEARNER):
+        self.writer.wait(patience, SECONDS_IN_A_HURRY if hurry else _SECONDS_OF_OUTAGE)
+        if error := self.writer.failures.get(_LEARNER) or self.writer.failures.get(_LATEST):
             raise RunFailure(f"The last checkpoint could not be saved: {error}. Any earlier one is kept.")
 
     def close(self, patience: float) -> None:

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,33 +21,42 @@ import torch
 from stampede.actors.replay_server import ReplayServer
 from stampede.actors.rpc import Deferred, Died, Future, NotReady
 from stampede.actors.worker import Worker
+from stampede.errors import RunFailure
 from stampede.seeds import global_random_state, set_global_random_state
 from stampede.service.placement import Resources, Share, usable_cpus
+from stampede.service.watchdog import Watchdog
 
 _IDLE_SECONDS = 0.01
 
 
 class LocalBackend:
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
         self.resources = Resources(usable_cpus(), torch.cuda.device_count(), psutil.virtual_memory().total)
 
     @contextlib.contextmanager
     def start(self) -> Iterator["LocalLauncher"]:
         """Torch computes on one thread, as in a role's own process. Its settings are the caller's again afterwards."""
-        cudnn, launcher = torch.backends.cudnn, LocalLauncher()
+        cudnn, watchdog = torch.backends.cudnn, Watchdog(self._patience, "The run")
+        launcher = LocalLauncher(watchdog.watching)
         threads, benchmark, deterministic = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
         torch.set_num_threads(1)
-        try:
-            yield launcher
-        finally:
-            torch.set_num_threads(threads)
-            cudnn.benchmark, cudnn.deterministic = benchmark, deterministic
-            for worker in launcher.workers:
-                worker.kill()
+        with watchdog:
+            watchdog.rest()
+            try:
+                yield launcher
+            finally:
+                torch.set_num_threads(threads)
+                cudnn.benchmark, cudnn.deterministic = benchmark, deterministic
+                for worker in launcher.workers:
+                    with contextlib.suppress(RunFailure), watchdog.watching():
+                        worker.kill()
 
 
 class LocalLauncher:
-    def __init__(self) -> None:
+    def __init__(self, bounded: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext) -> None:
+        """Each turn is taken inside `bounded`, which ends one that hangs."""
+        self._bounded = bounded
         self.workers: list[LocalWorker] = []
         self._running: LocalWorker | None = None
 
@@ -73,7 +83,8 @@ class LocalLauncher:
                 worker.answers.popleft()()
         for worker in workers:
             self._running = worker
-            worker.run_next_call()
+            with self._bounded():
+                worker.run_next_call()
 
     def _defer(self, answer: Callable[[], None]) -> None:
         assert self._running

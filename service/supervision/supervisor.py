@@ -196,8 +196,9 @@ class Supervisor:
         if isinstance(score, Estimate):  # too unsure to pick the best policy by
             self._monitor.add_estimate(score, evaluated.weights)
             return
-        if result := objective.result_of(score, evaluated.weights):
-            self._checkpoints.save_if_best(saved, result)
+        result = objective.result_of(score, evaluated.weights)
+        if result and self._checkpoints.save_if_best(saved, result):
+            self._callbacks.save(self._checkpoints.writer, which="best")
         if not (self._reached or self._stopped):
             if run.target_return is not None and score.return_mean >= run.target_return:
                 self._limit = "run.target_return"

@@ -41,13 +41,17 @@ def measures_at(info: Any, ended: np.ndarray) -> dict[int, Measures]:
     }
 
 
-def mean_measures(each: Iterable[Mapping[str, float]]) -> Measures:
-    """Each key's mean over those that have it."""
+def values_by_key(each: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
     values = defaultdict(list)
     for measures in each:
         for name, value in measures.items():
             values[name].append(value)
-    return {name: float(np.mean(found)) for name, found in values.items()}
+    return values
+
+
+def mean_measures(each: Iterable[Mapping[str, float]]) -> Measures:
+    """Each key's mean over those that have it."""
+    return {name: float(np.mean(found)) for name, found in values_by_key(each).items()}
 
 
 def is_numeric_array(value: Any) -> bool:

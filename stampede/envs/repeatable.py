@@ -1,4 +1,4 @@
-"""Whether an environment does the same again from the same seed, as `run.lockstep` needs."""
+"""Whether an environment does the same again from the same seed, as `run.lockstep` and comparisons need."""
 
 import contextlib
 
@@ -19,10 +19,17 @@ def is_repeatable(source: Source, spec: Spec) -> bool:
     return all(np.array_equal(first[key], second[key]) for first, second in pairs for key in first)
 
 
+def why_not_repeatable(source: Source) -> str:
+    return (
+        f"two copies of {source.name} with one seed play differently. Draw its random numbers from self.np_random, or "
+        "seed its generator in reset()."
+    )
+
+
 def _play(source: Source, spec: Spec) -> list[Arrays]:
     seed_globals(0)
     spec.actions.seed(0)
-    with contextlib.closing(Envs(source, spec, 1, 0, "the check of run.lockstep")) as envs:
+    with contextlib.closing(Envs(source, spec, 1, 0, "the check of its seeding")) as envs:
         seen = [envs.obs]
         for _ in range(_STEPS):
             commands = np.array([spec.actions.sample() for _ in range(envs.lanes)])

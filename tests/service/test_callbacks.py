@@ -125,8 +125,21 @@ def test_a_call_that_fails_ends_the_run_by_name_and_does_not_fail_its_resume(tmp
     [
         (Curriculum, "must be an instance"),
         (Acting(lambda run: run.call_envs("set_level", object())), "arguments of set_level must be numbers"),
+        (Acting(lambda run: run.state.update(levels=[{0: 1}])), "the key 0 is not text"),
     ],
 )
 def test_what_cannot_be_a_callback_or_be_saved_is_refused(tmp_path, callback, message):
     with pytest.raises(BadInput, match=message):
         train_briefly(tmp_path, callbacks=[callback])
+
+
+def test_a_resume_from_the_best_policy_takes_state_calls_and_progress_back_too(tmp_path):
+    settings = {"eval__objective": "info/cost", "eval__minimize": True, "eval__every_steps": 100, "eval__sample": True}
+    settings |= {"algorithm__epsilon__steps": 500, "eval__episodes": 20, "run__steps": 1000, "replay__slack": 64}
+    best = train_briefly(tmp_path, callbacks=[Curriculum([650])], **settings).best
+    assert best.env_steps < 600 and logged(tmp_path, "train/info/level")[-1] == 3
+
+    seen, rows = [], len(logged(tmp_path, "train/info/level"))
+    stampede.resume(tmp_path, {}, "best", [Acting(lambda run: seen.extend([dict(run.state), run.progress]))])
+    assert seen == [{}, pytest.approx(best.env_steps / 1000)]
+    assert set(logged(tmp_path, "train/info/level")[rows:]) == {1}

@@ -1,5 +1,6 @@
 """Comparing runs, and the parts of a sweep that need no cluster."""
 
+import dataclasses
 import json
 import re
 
@@ -13,6 +14,8 @@ from stampede.service.comparison.search import MedianStopping, Search
 from stampede.service.comparison.sweep import Sweep
 from stampede.service.config.load import Request, load_config, to_yaml
 from stampede.service.files.folder import RunFolder
+from stampede.service.training import run_request
+from tests.harness import train_briefly
 
 
 def stored(folder, scores, preset="ppo-cartpole", **settings):
@@ -46,6 +49,14 @@ def test_seeds_are_grouped_and_only_the_settings_that_differ_are_listed(tmp_path
         stampede.compare(runs, metric="eval/retrun")
 
 
+def test_runs_that_are_no_equal_seeds_are_marked(tmp_path):
+    runs = [stored(tmp_path / "whole", [(2000, 9)]), stored(tmp_path / "broken", [(10, 1)])]
+    summary = dict.fromkeys(field.name for field in dataclasses.fields(stampede.Summary)) | {"status": "failed"}
+    RunFolder(runs[1]).write_json("summary.json", summary)
+    assert all(text in stampede.compare(runs) for text in ("1 in 2 runs", "10 to 2,000", "1 failed"))
+    assert "failed" not in stampede.compare(str(runs[0]))
+
+
 def test_a_curve_follows_the_run_back_to_its_checkpoint(tmp_path):
     run = RunFolder(stored(tmp_path / "run", [(10, 1), (20, 2), (30, 3), (20, 7), (25, 8)]))
     assert curve_of(run, "eval/return", "env_steps").tolist() == [[10, 1], [20, 7], [25, 8]]
@@ -58,6 +69,7 @@ def test_a_curve_follows_the_run_back_to_its_checkpoint(tmp_path):
         ("optimizer.lr=[1e-3, null]", ["1e-3", "null"]),
         ("model.hidden=[8,8],[16]", ["[8,8]", "[16]"]),
         ("model.hidden=[[8,8],[16]]", ["[8,8]", "[16]"]),
+        ('env.kwargs.code="01",1', ['"01"', "1"]),
         ("env.factory=sim:small,sim:large", ["sim:small", "sim:large"]),
     ],
 )
@@ -74,6 +86,23 @@ def test_draws_keep_to_their_range_and_type_and_more_samples_only_add_trials():
     assert (len(configs), trials(20)[:6]) == (40, trials(3))
     assert all(2 <= each.algorithm.epochs <= 9 and 1e-5 <= each.optimizer.lr <= 0.1 for each in configs)
     assert 10 < sum(each.optimizer.lr < 1e-3 for each in configs) < 30
+
+
+def test_a_range_of_the_user_s_own_argument_has_the_type_of_its_ends():
+    search = Search(uniform=["env.kwargs.days=10,100", "env.kwargs.demand=1.0,2"])
+    drawn = [load_config("ppo", words).env.kwargs for words in search.trials(load_config("ppo"))]
+    assert {(type(each["days"]), type(each["demand"])) for each in drawn} == {(int, float)}
+
+
+def test_the_best_config_of_a_warm_started_sweep_trains_as_its_trial_did(tmp_path):
+    first = train_briefly(tmp_path / "first", model__activation="tanh").run_dir
+    settings = {"env.factory": "tests.envs:Dial", "run.init_from": first, "wandb.mode": "disabled"}
+    request = Request.read("dqn", settings | {"run.steps": 200, "replay.warmup": 100, "eval.episodes": 1})
+    sweep = Sweep(request, Search(["optimizer.lr=1e-4"]), str(tmp_path / "sweep"), stops_early=False)
+    run_request(sweep.runs[0].request)
+    assert "Best: optimizer.lr=1e-4" in "".join(sweep.report())
+    best, trial = load_config(tmp_path / "sweep" / "best.yaml"), load_config(f"{sweep.runs[0].folder}/config.yaml")
+    assert (best.model, best.algorithm) == (trial.model, trial.algorithm)
 
 
 def test_only_a_trial_below_the_median_of_enough_others_is_stopped():

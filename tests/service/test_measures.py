@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -39,6 +40,36 @@ def test_keys_past_the_limit_are_dropped_with_a_notice(tmp_path, capsys):
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert sum("/info/" in key for key in set().union(*rows)) == 2 * MOST_KEYS
     assert f"Only the first {MOST_KEYS} numbers" in capsys.readouterr().out
+
+
+def test_a_measure_that_some_episodes_lack_says_so_and_picks_no_best_policy(tmp_path, capsys):
+    class Failing(Dial):
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": 1 if self.luck > 0 else float("inf")}
+
+    settings = {"eval__objective": "info/cost", "eval__minimize": True, "eval__episodes": 20}
+    assert train_briefly(tmp_path, env__factory=Failing, **settings).best is None
+    assert "gave no finite info/cost" in capsys.readouterr().out
+    score = stampede.evaluate(tmp_path, 40)
+    assert 5 < (count := len(score.info_values["cost"])) < 35
+    assert f"  info/cost: 1.00, in the {count} episodes with a finite value" in describe_score(score)
+
+
+def test_an_evaluation_warns_if_its_seed_does_not_reach_the_environment(trained, capsys):
+    class Unseeded(Dial):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, np.random.default_rng().normal(), *rest
+
+    stampede.evaluate(trained.run_dir, 1)
+    assert "Warning" not in capsys.readouterr().out
+    stampede.evaluate(trained.run_dir, 1, overrides={"env.factory": Unseeded})
+    assert "the seed does not decide the episodes" in capsys.readouterr().out
+
+
+def test_a_finished_run_is_judged_again_by_a_new_objective(tmp_path):
+    train_briefly(tmp_path)
+    assert stampede.resume(tmp_path, {"eval.objective": "info/level"}).best.objective == 1
 
 
 def test_the_objective_picks_the_best_policy_and_the_readouts_say_what_each_score_is(trained):
@@ -91,6 +122,8 @@ def test_overrides_change_the_conditions_and_win_over_the_run_s_own(trained):
         return stampede.evaluate(trained.run_dir, 2, overrides=overrides).info["level"]
 
     assert [level({}), level({"env.kwargs.level": 5}), level(["eval.env_kwargs.level=7"])] == [3, 5, 7]
+    assert level({"eval.env_kwargs": {}}) == 1
+    assert "The conditions were env.kwargs.level=3" in describe_score(stampede.evaluate(trained.run_dir, 1))
     assert stampede.evaluate(trained.run_dir, overrides={"eval.episodes": 3}).episodes == 3
     with pytest.raises(BadInput, match=r"optimizer\.lr has no effect on an evaluation"):
         level({"optimizer.lr": 1})

@@ -3,6 +3,7 @@
 import errno
 import re
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -12,13 +13,16 @@ import stampede
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.learner import Learner
-from stampede.service import signals
+from stampede.service import ending, signals
 from stampede.service.files import checkpoint_manager
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
+from stampede.service.watchdog import Watchdog
+from tests.envs import Constant
 from tests.harness import SMALL
+from tests.logs import clean_log, saved
 
 BRIEF = SMALL | {"run.backend": "local", "run.updates": 20, "eval.episodes": 2, "wandb.mode": "disabled"}
 
@@ -52,6 +56,31 @@ def test_a_run_goes_on_from_its_best_policy(train, capsys):
     assert Checkpoints(RunFolder(run), 2, print).read_best().counters.updates == 60
 
 
+def test_a_resume_that_is_interrupted_before_a_checkpoint_leaves_the_settings_as_they_were(train):
+    class Interrupting(stampede.Callback):
+        def on_start(self, run):
+            signal.raise_signal(signal.SIGINT)
+
+    run = train().run_dir
+    assert stampede.resume(run, {"optimizer.lr": 1e4, "run.updates": 99}, callbacks=[Interrupting()]).interrupted
+    assert stored_request(RunFolder(run)).config().optimizer.lr < 1
+
+
+def test_a_ruined_policy_that_ties_does_not_displace_the_best_checkpoint(train):
+    run = train(**{"env.factory": "tests.envs:Constant"}).run_dir
+    assert stampede.resume(run, {"optimizer.lr": 30, "run.updates": 40}).latest.updates == 40
+    assert Checkpoints(RunFolder(run), 2, print).read_best().counters.updates == 20
+
+
+def test_without_evaluations_the_last_checkpoint_before_new_settings_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("stampede.service.task._if_estimable", lambda *_: None)
+    data = {"dataset.path": saved(tmp_path, clean_log(discrete=True)), "dataset.action_count": 2}
+    run = stampede.train("bc", BRIEF | data | {"run.dir": tmp_path / "run"}).run_dir
+    for settings in ({"run.updates": 40}, {"run.updates": 60, "optimizer.lr": 30}, {"run.updates": 80}):
+        stampede.resume(run, settings)
+    assert Checkpoints(RunFolder(run), 2, print).read_best().counters.updates == 40
+
+
 def test_settings_that_fail_an_actor_at_once_are_not_kept_either(train, monkeypatch):
     run = train().run_dir
     monkeypatch.setattr(Envs, "step", lambda *_: 1 / 0)
@@ -77,6 +106,41 @@ def test_weights_that_the_folder_will_not_take_are_kept_on_this_machine(train, t
     assert stampede.evaluate(refuge, episodes=1).episodes == 1
     stampede.resume(refuge, {"run.updates": 21})
     assert "checkpoint at update 20" in capsys.readouterr().out
+
+
+def test_a_run_whose_latest_policy_alone_is_not_written_has_failed(train, tmp_path, monkeypatch, capsys):
+    def full(storage, name, data, write=Storage.write):
+        if storage.local == tmp_path / "run" and "policy-latest" in name:
+            raise OSError(errno.ENOSPC, "No space left")
+        write(storage, name, data)
+
+    monkeypatch.setattr(Storage, "write", full)
+    monkeypatch.setattr(checkpoint_manager, "_SECONDS_OF_OUTAGE", 0)
+    with pytest.raises(RunFailure, match="No space left"):
+        train()
+    assert "They are in" in capsys.readouterr().out
+
+
+def test_after_a_signal_weights_are_rescued_while_the_disk_still_stalls(train, tmp_path, monkeypatch):
+    rescued, in_time = threading.Event(), []
+
+    def stalled(storage, name, data, write=Storage.write):
+        if storage.local == tmp_path / "run" and name.endswith("safetensors") and not in_time:
+            in_time.append(rescued.wait(20))
+        write(storage, name, data)
+        if storage.local != tmp_path / "run" and "policy-latest" in name:
+            rescued.set()
+
+    def signalled(learner, message, learn=Learner.learn):
+        if learner.updates and not sent:
+            sent.append(signal.raise_signal(signal.SIGTERM))
+        return learn(learner, message)
+
+    sent = []
+    monkeypatch.setattr(Storage, "write", stalled)
+    monkeypatch.setattr(Learner, "learn", signalled)
+    monkeypatch.setattr(ending, "SECONDS_IN_A_HURRY", 0.3)
+    assert train(**{"run.updates": None}).interrupted and set(in_time) == {True}
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
@@ -110,6 +174,34 @@ def test_an_environment_that_hangs_at_the_start_is_named(train, methods):
         RunFailure, match=rf"(?s)no progress for run\.patience=0\.5 seconds.*envs\.py.* in {methods[0]}"
     ):
         train(**settings)
+
+
+def test_an_environment_that_hangs_later_on_the_local_backend_is_named(train):
+    class Tiring(Constant):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            time.sleep(60 * (self.steps > 5))
+            return super().step(action)
+
+    with pytest.raises(RunFailure, match=r"(?s)no progress for run\.patience=2 seconds.* in step"):
+        train(**{"env.factory": Tiring, "run.patience": 2})
+
+
+def test_the_user_s_own_alarm_still_reaches_its_handler():
+    heard = []
+    before = signal.signal(signal.SIGALRM, lambda *_: heard.append(True))
+    with Watchdog(60, "A test"):
+        signal.raise_signal(signal.SIGALRM)
+    signal.signal(signal.SIGALRM, before)
+    assert heard
+
+
+def test_the_first_read_of_a_resume_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(Storage, "exists", lambda *_: time.sleep(60))
+    with pytest.raises(RunFailure, match="Reading the run has made no progress"):
+        stampede.resume(tmp_path, {"run.patience": 0.3})
 
 
 def test_a_read_from_a_stalled_disk_is_bounded(train, monkeypatch):
