@@ -53,10 +53,11 @@ class Collector:
         policy: Policy,
         seed: int,
         whole: bool = False,
+        bounds: BoundsCheck | None = None,
     ) -> None:
         self._config, self.index, self._spec, self._whole = config, index, policy.spec, whole
         seed_globals(derive_seed(seed, "simulators", index))
-        self.bounds = BoundsCheck(policy.spec)
+        self.bounds = bounds or BoundsCheck(policy.spec)
         names = [f"actor {index}", f"actor {index}'s second half"][: 1 + bool(config.overlap)]
         self._groups = [
             Envs(source, policy.spec, config.envs // len(names), derive_seed(seed, name), name) for name in names

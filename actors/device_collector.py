@@ -17,6 +17,7 @@ from stampede.envs.batched.base import BatchStep, Observed
 from stampede.envs.batched.observed import FINAL, Reader
 from stampede.envs.batched.source import VectorSource
 from stampede.envs.batched.tensor_env import TensorEnv
+from stampede.envs.bounds import BoundsCheck
 from stampede.envs.dummy import random_observations
 from stampede.envs.observed import Misfit
 from stampede.envs.spec import MASK, is_observation
@@ -28,7 +29,7 @@ from stampede.policies.base import Policy
 from stampede.replay.chunks import newest_frames
 from stampede.replay.rollout import Rollout
 from stampede.seeds import seed_globals
-from stampede.tensors import Buffers, Tensors, select, to_device, torch_type
+from stampede.tensors import Buffers, Tensors, select, to_device, to_host, torch_type
 
 _FAULT = "fault: "
 _NO_FINAL_OBSERVATIONS = (
@@ -44,12 +45,20 @@ class DeviceCollector(nn.Module):
     """
 
     def __init__(
-        self, config: ActorsConfig, source: VectorSource, policy: Policy, rollout: Rollout, seed: int, tf32: bool
+        self,
+        config: ActorsConfig,
+        source: VectorSource,
+        policy: Policy,
+        rollout: Rollout,
+        seed: int,
+        tf32: bool,
+        bounds: BoundsCheck,
     ) -> None:
         super().__init__()
         device, self._spec, self._rollout = rollout.device, policy.spec, rollout
         self._name, self._clip_reward, self._tf32 = source.name, source.config.clip_reward, tf32
         self._speedups = Speedups.on(device, "actors", config.compile, config.capture)
+        self._bounds, self._chunks = bounds, 0
         self.warnings: dict[str, str] = {}
         seed_globals(seed)
         self.batch = source.on(device.type).make_batch(config.envs)
@@ -215,6 +224,10 @@ class DeviceCollector(nn.Module):
             raise RunFailure(f"In {where} of {self._name}, {name.removeprefix(_FAULT)}.")
         if sums.get("guessed"):
             self.warnings["final observations"] = _NO_FINAL_OBSERVATIONS.format(self._name)
+        self._chunks += 1
+        if self._chunks.bit_count() == 1:  # ever more rarely, because it reads the device
+            self._bounds.check(to_host(self.obs.read()), ~self.final.numpy(force=True))
+            self.warnings |= self._bounds.warnings
         return int(sums["steps"])
 
     def _look_for_faults(self, tensors: Tensors) -> None:

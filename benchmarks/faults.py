@@ -131,12 +131,17 @@ def sigkills(scratch: Path, settings: str, total: int = 20) -> Iterator[dict]:
         mid_checkpoint, reached = run.is_saving(), run.rows()[-1]["updates"]
         with safetensors.safe_open(max(run.checkpoints()), "np") as newest:
             saved = json.loads(newest.metadata()["notes"])["counters"]
+        with safetensors.safe_open(max(run.folder.glob("checkpoints/replay-*/index.safetensors")), "np") as index:
+            heads, depth = index.get_tensor("head"), index.get_tensor("depth")
+        rows = int((heads // len(heads)).clip(max=depth).sum())
         run.start()
         run.wait(lambda: run.read("roles.json"))
         trains, said = run.wait_for_updates(), run.output()
         resumed = int(re.search(r"and ([\d,]+) updates\.", said)[1].replace(",", ""))
         whole = f"Resuming at {saved['env_steps']:,} steps and {saved['updates']:,} updates" in said
-        met = trains and whole and resumed > before and "table is back" in said and "damaged" not in said
+        met = (
+            trains and whole and resumed > before and f"checkpoint with {rows:,} rows" in said and "damaged" not in said
+        )
         yield {"mid_checkpoint": mid_checkpoint, "killed_at": reached, "resumed_at": (before := resumed), "met": met}
     run.stop()
     run.start("run.target_return=500 run.seconds=600")

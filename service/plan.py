@@ -11,6 +11,7 @@ from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import EvalConfig, Evaluation, evaluates_on_gpu
 from stampede.datasets.dataset import Dataset
 from stampede.envs.batched.source import VectorSource
+from stampede.envs.bounds import BoundsCheck
 from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
@@ -42,6 +43,7 @@ class Plan:
     source: Source | None
     policy: Policy  # as the run starts out
     dataset: Dataset | None
+    bounds: BoundsCheck
     learner: LearnerPlan
     actor_share: Share
     learner_share: Share
@@ -68,14 +70,15 @@ class Plan:
         assert isinstance(self.source, VectorSource)
         config = self.config
         seed, tf32 = derive_seed(config.seed, f"batch, start {start}", incarnation), config.learner.uses_tf32
-        return functools.partial(DeviceCollector, config.actors, self.source, seed=seed, tf32=tf32)
+        return functools.partial(DeviceCollector, config.actors, self.source, seed=seed, tf32=tf32, bounds=self.bounds)
 
     def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[[], Collector]:
         """Each `start` of the run and each `incarnation` of the actor plays other episodes."""
         assert self.source
         config, whole = self.config, self.learner.experience.whole_chunks
         seed = derive_seed(config.seed, f"start {start}", incarnation) if start or incarnation else config.seed
-        return functools.partial(_collector, config.actors, index, self.source, self.learner.make_policy, seed, whole)
+        make_policy = self.learner.make_policy
+        return functools.partial(_collector, config.actors, index, self.source, make_policy, seed, whole, self.bounds)
 
     def make_evaluation(self) -> Callable[[], Evaluation | Estimation]:
         config = self.config
@@ -117,7 +120,10 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         experience.draws_statistics and not task.dataset and config.model.input_version > 1,
     )
     eval_source = _threaded(task.eval_source, config.actors)[0]
-    return Plan(config, source, task.policy, task.dataset, learning, *shares, eval_source, task.warm_start, task.sample)
+    bounds = BoundsCheck(task.declared)
+    return Plan(
+        config, source, task.policy, task.dataset, bounds, learning, *shares, eval_source, task.warm_start, task.sample
+    )
 
 
 def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:
@@ -198,9 +204,15 @@ def _experience(config: Config, task: Task, colocated: bool) -> Experience:
 
 
 def _collector(
-    config: ActorsConfig, index: int, source: Source, make_policy: Callable[[], Policy], seed: int, whole: bool
+    config: ActorsConfig,
+    index: int,
+    source: Source,
+    make_policy: Callable[[], Policy],
+    seed: int,
+    whole: bool,
+    bounds: BoundsCheck,
 ) -> Collector:
-    return Collector(config, index, source, make_policy(), seed, whole)
+    return Collector(config, index, source, make_policy(), seed, whole, bounds)
 
 
 def _evaluation(config: EvalConfig, source: Source, make_policy: Callable[[], Policy], capture: bool) -> Evaluation:

@@ -37,6 +37,7 @@ class Task:
     make_policy: Callable[[], Policy]
     policy: Policy  # as the run starts out
     dataset: Dataset | None
+    declared: Spec  # after a resume or a warm start, the policy's own may have other bounds
     eval_source: Source | None = None  # if evaluation has other conditions
     warm_start: WarmStart | None = None
     sample: Arrays | None = None  # of the dataset's episodes, for estimates where there is no environment
@@ -55,7 +56,7 @@ def inspect_task(
         if config.algorithm.needs_dataset:
             raise BadInput(f"{config.algorithm.name} learns from logged data. Set dataset.path.")
         source = source_for(config.env)
-        make_policy, policy = _policy(config, source.probe(), earlier, source, warm_start)
+        make_policy, policy = _policy(config, spec := source.probe(), earlier, source, warm_start)
     else:
         _check_mode(config, has_env := config.env.name is not None)
         source = source_for(config.env) if has_env else None
@@ -65,7 +66,8 @@ def inspect_task(
             dataset, sample = _read(config, reader, spec, policy, report)
     if warm_start:
         warm_start.load_into(policy)
-    return Task(source, make_policy, policy, dataset, source and _eval_source(config, policy.spec), warm_start, sample)
+    eval_source = source and _eval_source(config, policy.spec)
+    return Task(source, make_policy, policy, dataset, spec, eval_source, warm_start, sample)
 
 
 def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[Arrays]:

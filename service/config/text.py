@@ -112,7 +112,7 @@ def read_mapping(values: Mapping[str, Any]) -> list[Entry]:
     """Python values by dotted key, or nested."""
     try:
         text = write(values)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise BadInput(f"Settings must be numbers, text, paths, lists or dictionaries: {error}") from None
     root = parse(text, "The settings")
     assert isinstance(root, yaml.MappingNode)
@@ -130,7 +130,11 @@ def parse(text: str | bytes, where: str) -> yaml.Node | None:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > DEEPEST_NESTING:
                 raise BadInput(f"{where} nests deeper than {DEEPEST_NESTING} levels.")
-            if isinstance(event, yaml.ScalarEvent) and not event.style and _HUGE_NUMBER.fullmatch(event.value):
+            if (
+                isinstance(event, yaml.ScalarEvent)
+                and (event.tag or not event.style)
+                and _HUGE_NUMBER.fullmatch(event.value)
+            ):
                 raise BadInput(f"{where} has a number of more than {MOST_DIGITS:,} digits.")
             if isinstance(event, yaml.AliasEvent):
                 raise BadInput(f"{where} uses the YAML alias *{event.anchor}. Write the value out.")

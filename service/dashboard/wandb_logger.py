@@ -127,6 +127,22 @@ def project_of(name: str | None, wandb: Any) -> str:
     return re.sub(r"[/\\#?%:]", "-", name or wandb.setup().settings.project or "stampede")[:128]
 
 
+def own_variables() -> dict[str, str]:
+    """What wandb's settings are here, as the variables that make another process keep to them."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    settings = wandb.setup().settings
+    mode = "offline" if settings.mode == "online" and not has_key(wandb) else settings.mode
+    variables = {
+        "WANDB_BASE_URL": settings.base_url,
+        "WANDB_PROJECT": settings.project,
+        "WANDB_ENTITY": settings.entity,
+    }
+    wandb.teardown()  # or the workers of an embedded cluster would inherit its process
+    return {name: value for name, value in (variables | {"WANDB_MODE": mode}).items() if value and value != "online"}
+
+
 def has_key(wandb: Any) -> bool:
     """Whether wandb finds a login. Nobody is prompted, and nothing is sent."""
     settings = wandb.setup().settings

@@ -24,24 +24,32 @@ CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 class Summary:
     """How a run ended, as written to summary.json."""
 
-    status: str  # finished, stopped or failed
-    reason: str  # the limit that was reached, the signal or a callback's reason, or the error
+    status: str
+    """`finished`, `stopped` or `failed`."""
+    reason: str
+    """The limit that was reached, the signal, a callback's reason, or the error."""
     run_dir: str
     env_steps: int
     updates: int
     seconds: float
     startup_seconds: float | None
-    steps_per_second: float  # from the first update on, as is the next
+    steps_per_second: float
+    """Both speeds count from the first update."""
     updates_per_second: float
-    eval_return: float | None  # of the last evaluation
-    best_eval_return: float | None  # of the evaluation that picked the best policy
+    eval_return: float | None
+    """The return of the `latest` evaluation."""
+    best_eval_return: float | None
+    """The return of the `best` evaluation."""
     dataset_return: float | None
     restarts: int
+    """How many processes were replaced."""
     bottleneck: str | None
     objective: str = "return"
     evaluations: int = 0
-    latest: Result | None = None  # the last evaluation
-    best: Result | None = None  # picked from all evaluations, so it is likely to flatter its policy
+    latest: Result | None = None
+    """The last evaluation, with its steps and episodes."""
+    best: Result | None = None
+    """The evaluation that picked the best policy. It is the luckiest of many, so it is likely to flatter."""
 
     @property
     def interrupted(self) -> bool:

@@ -18,6 +18,7 @@ from ray import tune
 from stampede.errors import BadInput, RunFailure
 from stampede.service.callbacks import Callback, Run
 from stampede.service.comparison.sweep import BY_SWEEP, Sweep, SweptRun
+from stampede.service.dashboard.wandb_logger import own_variables
 from stampede.service.files.folder import RunFolder
 from stampede.service.launchers import cluster
 from stampede.service.objective import Objective
@@ -25,6 +26,7 @@ from stampede.service.signals import StopRequest, stop_requests
 from stampede.service.training import run_request
 
 _QUIET_TUNE = {
+    "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
@@ -36,6 +38,8 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
     """Returns the signal that stopped it, if one did."""
     with contextlib.ExitStack() as stack:
         stop, address = stack.enter_context(stop_requests()), cluster.address()
+        logs = any(run.request.config().wandb.mode != "disabled" for run in runs)
+        variables = own_variables() if logs else {}
         if not ray.is_initialized():
             stack.enter_context(cluster.joined(address) if address else cluster.embedded(cluster.machine()))
         if not any(
@@ -44,7 +48,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
             raise BadInput(f"No node has the {cpus:g} CPUs and {gpus:g} GPUs that each run is to get.")
         stack.enter_context(cluster.variables(_QUIET_TUNE))
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-        trainable = tune.with_parameters(_Trial, runs=runs, folder=Path.cwd())
+        trainable = tune.with_parameters(_Trial, runs=runs, folder=Path.cwd(), variables=variables)
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.
         place = sweep.folder.describe("tune") if sweep.folder.remote else str(sweep.folder.local / "tune")
         judge = _Judge(sweep, runs, stop)
@@ -98,7 +102,10 @@ class _Reporter(Callback):
 class _Trial(tune.Trainable):
     """Trains in a thread. Unlike a function, it is waited for when Tune stops it, and so leaves a checkpoint."""
 
-    def setup(self, config: dict[str, Any], runs: Sequence[SweptRun] = (), folder: Path = Path()) -> None:
+    def setup(
+        self, config: dict[str, Any], runs: Sequence[SweptRun] = (), folder: Path = Path(), variables: Any = ()
+    ) -> None:
+        os.environ.update(variables)  # where metrics may go is for the user's shell to say, not for the cluster
         self._run, self._reporter = runs[config["run"]], _Reporter()
         self._thread = threading.Thread(target=self._train, daemon=True)
         with contextlib.suppress(OSError):  # relative paths are the driver's, on every node that has its folder

@@ -200,6 +200,7 @@ class D4RLReader(Reader):
 
 
 def _blank_rows_at_end(block: Arrays, before: int) -> int:
-    """Actions are left out, because zero is no longer zero once they are scaled. `before` ended the block before."""
-    used = np.any([values.reshape(len(values), -1).any(1) for key, values in block.items() if key != "actions"], 0)
+    """`before` ended the block before. Scaled actions do not count, nor a flag that marks the buffer's last row."""
+    columns = (block[key] for key in ("observations", "next_observations", "rewards") if key in block)
+    used = np.any([values.reshape(len(values), -1).any(1) for values in columns], 0)
     return int(used[::-1].argmax()) if used.any() else before + len(used)

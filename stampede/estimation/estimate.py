@@ -24,11 +24,15 @@ class Estimate:
     policy_value: float
     policy_value_low: float
     policy_value_high: float
-    data_value: float  # what the logged episodes earned
-    verdict: str  # better, worse, or cannot tell
-    uncovered: float  # the share of logged states in which the logs hardly have the policy's action
+    data_value: float
+    """What the logged episodes earned."""
+    verdict: str
+    """`better`, `worse` or `cannot tell`."""
+    uncovered: float
+    """The share of logged states in which the logs hardly have the policy's action."""
     episodes: int
-    horizon: int  # the longest
+    horizon: int
+    """The most steps that any episode's value covers."""
     gamma: float
     warnings: list[str]
     # Of a stored policy, as for a `Score`.

@@ -213,6 +213,7 @@ def test_unused_rows_and_unknown_arrays_are_pointed_out(tmp_path):
     log = clean_log()
     assert not [notice for notice in plan_with(saved(tmp_path, log)).dataset.notices if "Warning" in notice]
     padded = {key: np.concatenate([values, np.zeros_like(values[:1]).repeat(50, 0)]) for key, values in log.items()}
+    padded["terminals"][-1] = True
     said = " ".join(plan_with(saved(tmp_path, padded | {"obs_next": padded["observations"]})).dataset.notices)
     assert "nothing is learnt from obs_next" in said
     assert "the last 50 rows are zeros" in said and f"only the first {len(log['rewards'])}" in said

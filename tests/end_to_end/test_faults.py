@@ -116,3 +116,12 @@ def test_a_raylet_that_dies_ends_the_run_with_a_sentence_and_a_summary(commands)
     next(each for each in marked_processes(commands.mark) if each.name() == "raylet").kill()
     output = commands.finish(process, status=1)
     assert (commands.summary["status"], "Traceback" in output) == ("failed", False), output
+
+
+@pytest.mark.thorough
+def test_sigterm_while_ray_starts_is_a_stop(commands):
+    process = commands.start(commands.train_command(f"dqn-cartpole {QUIET}"))
+    commands.wait_until(process, lambda: any("gcs" in each.name() for each in psutil.Process(process.pid).children()))
+    process.terminate()
+    assert "Traceback" not in commands.finish(process)
+    assert (commands.summary["status"], commands.summary["reason"]) == ("stopped", "SIGTERM")

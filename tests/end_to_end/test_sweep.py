@@ -7,6 +7,7 @@ import pytest
 from stampede.service.config.load import load_config
 from stampede.service.files.folder import RunFolder
 from tests.end_to_end.commands import QUIET, STAMPEDE, needs_ray_start
+from tests.wandb_files import wandb_records
 
 SMALL = f"ppo-cartpole env.factory=tests.envs:Dial actors.envs=4 actors.chunk=16 eval.episodes=2 {QUIET}"
 
@@ -46,3 +47,12 @@ def test_a_sweep_on_its_own_cluster_is_interrupted_and_goes_on_with_more_seeds(c
     assert starts == [1, 0]
     assert "0 of its 4 runs to go" in commands.run([*words, "--seeds", "2"])
     assert "env.kwargs.level" in commands.run([*STAMPEDE, "compare", "sweep", "--output", "sweep.png"])
+
+
+@needs_ray_start
+@pytest.mark.thorough
+def test_wandb_s_settings_in_the_shell_hold_for_trials_on_a_cluster(commands, ray_head):
+    words = f"sweep {SMALL} wandb.mode=auto run.steps=200 --grid env.kwargs.level=1 --dir sweep"
+    commands.run([*STAMPEDE, *words.split()], **ray_head, WANDB_MODE="offline", WANDB_PROJECT="mine")
+    records = wandb_records(commands.folder / "sweep" / "trial-000-seed-0")
+    assert next(record.run.project for record in records if record.HasField("run")) == "mine"

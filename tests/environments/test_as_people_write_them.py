@@ -3,18 +3,20 @@
 import random
 
 import gymnasium as gym
+import minari
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 import stampede
+from stampede.envs.batched.classic import Pendulum
 from stampede.envs.repeatable import is_repeatable
 from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from tests.envs import Constant
-from tests.harness import SMALL, collector_for, plan_for
+from tests.harness import SMALL, collector_for, plan_for, train_briefly
 
 HERE = "tests.environments.test_as_people_write_them"
 
@@ -108,3 +110,49 @@ def test_observations_far_outside_their_box_get_one_warning(tmp_path, capsys, sc
     run = {"run.backend": "local", "run.steps": 500, "run.dir": tmp_path, "wandb.mode": "disabled", "actors.count": 2}
     stampede.train("dqn-cartpole", SMALL | env | run)
     assert capsys.readouterr().out.count("Warning: observation has had the value") == warnings
+
+
+class Picky(gym.Env):
+    """Its mask has an array for each element of the action."""
+
+    masks = spaces.Tuple([spaces.MultiBinary(3), spaces.MultiBinary(4)])
+    observation_space = spaces.Dict(x=spaces.Box(0, 1, (2,)), action_mask=masks)
+    action_space = spaces.MultiDiscrete([3, 4])
+
+    def reset(self, *, seed=None, options=None):
+        return {"x": np.ones(2, np.float32), "action_mask": (np.int8([1, 1, 0]), np.int8([0, 1, 1, 0]))}, {}
+
+    def step(self, action):
+        assert action[0] < 2 and action[1] in (1, 2)
+        return self.reset()[0], float(action.sum()), True, False, {}
+
+
+class OfX(torch.nn.Linear):
+    def __init__(self, space):
+        super().__init__(2, 8)
+
+    def forward(self, observation):
+        return super().forward(observation["x"])
+
+
+def test_a_tuple_of_masks_holds_with_an_encoder_and_is_recorded_as_it_was(tmp_path):
+    run = train_briefly(tmp_path / "run", "ppo-cartpole", env__factory=Picky, model__encoder=OfX, run__steps=100)
+    episode = minari.MinariDataset(stampede.record(run.run_dir, 2, tmp_path / "data-v0") / "data")[0]
+    assert [mask[0].tolist() for mask in episode.observations["action_mask"]] == [[1, 1, 0], [0, 1, 1, 0]]
+
+
+def test_a_batch_on_the_device_is_checked_against_its_bounds_too(tmp_path, capsys):
+    def narrow(num_envs, device):
+        batch = Pendulum(num_envs, device)
+        batch.single_observation_space = spaces.Box(-0.01, 0.01, (3,))
+        return batch
+
+    train_briefly(tmp_path, "ppo-vector", env=None, env__vector_factory=narrow, run__steps=100, eval__max_steps=2)
+    assert capsys.readouterr().out.count("far outside the Box") == 1
+
+
+@pytest.mark.parametrize(("hash_seed", "said"), [("random", True), ("0", False)])
+def test_lockstep_says_that_the_order_of_sets_is_not_seeded(tmp_path, capsys, monkeypatch, hash_seed, said):
+    monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
+    train_briefly(tmp_path, run__lockstep=True, run__steps=100)
+    assert ("needs PYTHONHASHSEED=0" in capsys.readouterr().out) == said

@@ -8,7 +8,9 @@ from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
+from stampede.service.dashboard.introduction import introduction
 from tests.envs import Constant, Relay
+from tests.harness import plan_for
 
 
 def relay(critic="own", count=1, frame_stack=1, **kwargs):
@@ -60,6 +62,16 @@ def test_every_lane_holds_what_a_centralised_critic_sees():
 def test_all_observations_stand_in_for_a_state_that_the_team_lacks():
     rows = play(relay("state", fault="stateless"), 5)
     assert (rows["state.2"] == rows["observation"][2]).all()
+    plan = plan_for("mappo-spread", "Relay", {"fault": "stateless"})
+    assert any("The team has no state()" in line for line in introduction(plan, 0, None))
+
+
+def test_a_misshapen_state_is_blamed_on_no_agent(monkeypatch):
+    envs = relay("state")
+    monkeypatch.setattr(Relay, "state", lambda self: np.zeros(77, np.float32))
+    with pytest.raises(RunFailure, match=r"state.*77") as caught:
+        play(envs, 1)
+    assert "early" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -187,3 +187,11 @@ def test_a_huge_number_is_refused(tmp_path, key, number):
     for source, words in ((tmp_path / "big.yaml", []), ("ppo", [f"{key}={number}"])):
         with pytest.raises(BadInput):
             to_yaml(load_config(source, words))
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"seed": 16**5000}, [f"env.kwargs.a=!!int '0x{'f' * 5000}'"]], ids=["from Python", "tagged"]
+)
+def test_so_is_one_from_python_or_with_a_tag(overrides):
+    with pytest.raises(BadInput, match="digits"):
+        load_config("dqn", overrides)

@@ -1,9 +1,12 @@
 import pytest
+import yaml
 
+from stampede.errors import BadInput
 from stampede.service.config.load import load_config
 from stampede.service.placement import Resources, Share, actor_count, beside_gpu, cpu_share, gpu_shares
 from stampede.service.plan import plan_run
 from stampede.service.task import inspect_task
+from tests.end_to_end.commands import ROOT
 
 
 def test_actors_fill_the_machine_but_for_two_cpus():
@@ -50,3 +53,14 @@ def test_gpu_actors_fit_on_the_one_node_that_the_learner_leaves_them():
 @pytest.mark.parametrize("share", [Share(1, 0), Share(1, 1), Share(1, 1 / 15)])
 def test_a_share_that_fits_beside_its_gpu_is_kept(share):
     assert beside_gpu(share, cpus_per_gpu=16) == share
+
+
+def test_a_table_must_leave_room_for_the_processes_and_the_rayjob_s_head_has_it():
+    config = load_config("dqn-atari", ["model.hidden=[8]"])
+    task = inspect_task(config)
+    with pytest.raises(BadInput, match=r"would need 7\.\d GB of memory, but the largest node has 8\.6 GB"):
+        plan_run(config, task, Resources(16, 0, 8 * 2**30))
+    _, job = yaml.safe_load_all((ROOT / "deploy" / "rayjob.yaml").read_text())
+    (head,) = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    memory = int(head["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30
+    assert plan_run(config, task, Resources(16, 0, memory)).learner.experience.bytes > 7e9

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from stampede.service.config.load import load_config
-from stampede.service.dashboard.wandb_logger import WandbLogger
+from stampede.service.dashboard.wandb_logger import WandbLogger, own_variables
 from stampede.service.files.storage import Storage
 from tests.wandb_files import wandb_history, wandb_records
 
@@ -83,3 +83,15 @@ def test_wandb_s_variables_decide_what_the_config_leaves_open(tmp_path, monkeypa
     track(tmp_path, *ours)
     run = next(record.run for record in wandb_records(tmp_path) if record.HasField("run"))
     assert (run.project, run.display_name) == (project, "named")
+
+
+@pytest.mark.parametrize(
+    ("shell", "mode"),
+    [({"WANDB_MODE": "disabled"}, "disabled"), ({}, "offline"), ({"WANDB_API_KEY": "0" * 40}, None)],
+)
+def test_a_sweep_s_trials_are_told_what_the_user_s_shell_allows(refusing_server, monkeypatch, shell, mode):
+    for name, value in (shell | {"WANDB_PROJECT": "mine"}).items():
+        monkeypatch.setenv(name, value)
+    told = own_variables()
+    assert (told.get("WANDB_MODE"), told["WANDB_PROJECT"], refusing_server.calls) == (mode, "mine", 0)
+    assert told["WANDB_BASE_URL"].endswith(f":{refusing_server.server_port}")

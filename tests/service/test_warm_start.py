@@ -1,5 +1,6 @@
 import shutil
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -9,6 +10,7 @@ from stampede.service.config.load import load_config
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from tests.end_to_end.commands import ROOT
+from tests.envs import Dial
 from tests.harness import logged, train_briefly
 from tests.logs import clean_log, saved
 
@@ -85,3 +87,14 @@ def test_a_run_of_the_first_release_can_be_started_from(tmp_path, name):
     run = train_briefly(tmp_path, name, run__init_from=first, **env | FROZEN).run_dir
     observations = np.random.default_rng(0).normal(size=(50, *stampede.load_policy(run).policy.spec.parts[0].shape))
     np.testing.assert_allclose(*(stampede.load_policy(each).act(observations) for each in (run, first)), atol=0.3)
+
+
+@pytest.mark.parametrize(("high", "warned"), [(100, False), (1, True)])
+def test_observations_are_checked_against_the_bounds_of_the_new_simulator(tmp_path, capsys, high, warned):
+    def simulator(value, high):
+        space = gym.spaces.Box(0, high, (1,))
+        return lambda: gym.wrappers.TransformObservation(Dial(), lambda _: np.float32([value]), space)
+
+    train_briefly(tmp_path / "first", env__factory=simulator(1, 1), run__steps=128)
+    train_briefly(tmp_path / "run", env__factory=simulator(100, high), run__init_from=tmp_path / "first", **FROZEN)
+    assert ("observation has had the value 100, far outside" in capsys.readouterr().out) == warned
