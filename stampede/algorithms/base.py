@@ -53,6 +53,7 @@ class Tools:
     speedups: Speedups
     bf16: bool
     lanes: int  # in the whole run
+    minibatches: int = 1  # that a chunk from every actor fills
 
 
 @dataclass

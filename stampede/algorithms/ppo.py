@@ -27,8 +27,8 @@ _LARGEST_IMPORTANCE = 2.0
 # Rounding between devices stays far below the first; one iteration's learning moves log-probs past it.
 _LOG_PROB_TOLERANCE = 0.02
 _TOLERATED_SHARE = 0.01
-# The adaptive learning rate of Rudin et al. 2022:
-_RATE_STEP = 1.5
+# The adaptive learning rate of Rudin et al. 2022, whose iterations have 20 updates:
+_RATE_STEP, _RATE_STEPS = 1.5, 20
 _RATES = 1e-5, 1e-2
 
 
@@ -100,6 +100,8 @@ class PPO(nn.Module):
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
         # Of the configured rate, so that a run which resumes with another one feels that.
         self.rate_factor = nn.Buffer(torch.ones((), device=device), persistent=config.desired_kl is not None)
+        # Divergence starts from 0 in each iteration. With many updates, full steps would raise the rate far too high.
+        self._rate_step = _RATE_STEP ** min(1, _RATE_STEPS / (config.epochs * tools.minibatches))
         self._speedups = tools.speedups
         self._loss, self._adapt_rate = tools.speedups.compile(self.loss), tools.speedups.compile(self.adapt_rate)
 
@@ -125,8 +127,8 @@ class PPO(nn.Module):
 
     def adapt_rate(self, kl: Tensor) -> Tensor:
         """Falls above twice the desired divergence, and rises below half of it."""
-        desired, configured = self.config.desired_kl or 0, self.optimizer.config.lr
-        change = torch.where(kl > 2 * desired, 1 / _RATE_STEP, torch.where(kl < desired / 2, _RATE_STEP, 1))
+        desired, configured, step = self.config.desired_kl or 0, self.optimizer.config.lr, self._rate_step
+        change = torch.where(kl > 2 * desired, 1 / step, torch.where(kl < desired / 2, step, 1))
         change = torch.where(self.diverged, 1, change)
         self.rate_factor.mul_(change).clamp_(min(1, _RATES[0] / configured), max(1, _RATES[1] / configured))
         return configured * self.rate_factor

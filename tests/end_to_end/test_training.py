@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 import socket
 import sys
 
@@ -110,3 +112,14 @@ def test_the_python_example_trains_and_its_policy_opens_without_ray(commands, ex
     (run,) = (commands.folder / "runs").iterdir()
     script = "import sys; from stampede import load_policy; load_policy(sys.argv[1]); print('ray' in sys.modules)"
     assert commands.run([sys.executable, "-c", script, run]) == "False\n"
+
+
+@pytest.mark.thorough
+def test_a_batch_of_environments_trains_on_ray_and_outlives_its_learner(commands):
+    words = "actors.envs=64 learner.batch_size=512 run.steps=null run.target_return=200 eval.every_seconds=1"
+    process = commands.start(commands.train_command(f"ppo-vector {QUIET} {words} run.log_seconds=0.1"))
+    commands.wait_until(process, lambda: commands.column("updates")[-1])
+    assert set(commands.roles) == {"learner", "evaluator"}
+    os.kill(commands.roles["learner"]["pid"], signal.SIGKILL)
+    commands.finish(process)
+    assert (commands.summary["reason"], commands.summary["restarts"]) == ("run.target_return", 1)

@@ -12,7 +12,7 @@ from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.service.export import Standalone
-from tests.harness import assert_same_state, plan_for, state_of, with_speedups
+from tests.harness import assert_same_state, learner_for, plan_for, state_of, with_speedups
 
 LIBRARIES = {
     "numpy, next step": ("numpy_vector", {}),
@@ -214,7 +214,9 @@ def test_vmas_is_played_as_a_team(kwargs, device, capturing):
 
 
 def test_the_rate_follows_the_divergence():
-    ppo = worker_for(plan_of("ppo", "Tensors", algorithm__desired_kl=0.01, optimizer__lr=1e-3)).learner.algorithm
+    ppo = worker_for(
+        plan_of("ppo", "Tensors", algorithm__desired_kl=0.01, algorithm__epochs=5, optimizer__lr=1e-3)
+    ).learner.algorithm
     rates = [
         ppo.adapt_rate(torch.tensor(kl)).item() for kl in [0.01, 0.001, 0.03, 0.03, torch.nan, *[1] * 20, *[0] * 30]
     ]
@@ -222,6 +224,13 @@ def test_the_rate_follows_the_divergence():
     np.testing.assert_allclose([min(rates), max(rates)], [1e-5, 1e-2], rtol=1e-5)
     batch = worker_for(plan_of("ppo", "Tensors"), chunks=1).learner.iterator.draw()
     assert ppo.update(batch | {"old_log_prob": batch["old_log_prob"] - 1}).metrics["lr"] == pytest.approx(1e-2 / 1.5)
+
+
+def test_many_updates_in_an_iteration_move_the_rate_no_further_than_twenty():
+    settings = {"algorithm__desired_kl": 0.01, "algorithm__epochs": 20, "optimizer__lr": 1e-6}
+    ppo = learner_for(plan_for("ppo-cartpole", **settings)).algorithm  # with 4 minibatches
+    rates = [ppo.adapt_rate(torch.tensor(0.0)).item() for _ in range(80)]
+    assert rates[-1] == pytest.approx(1e-6 * 1.5**20, rel=1e-3)
 
 
 def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
