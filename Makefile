@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs site
 
 demo: $(VENV)/.installed
 	$(BIN)/stampede train dqn-cartpole
@@ -20,6 +20,10 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m stampede.service.config.reference > docs/configuration.md
+	$(BIN)/python -m benchmarks report
+
+site: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

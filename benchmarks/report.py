@@ -115,7 +115,7 @@ def estimates() -> Rows:
 def reading() -> Rows:
     yield "format", "steps", "seconds", "memory added, MB"
     for (kind, steps), runs in grouped([run for run in read("load") if "added_mb" in run], "format", "steps").items():
-        yield kind, number(steps), listed(runs, "seconds"), listed(runs, "added_mb")
+        yield kind.upper(), number(steps), listed(runs, "seconds"), listed(runs, "added_mb")
 
 
 def on_disk() -> Rows:
@@ -133,16 +133,16 @@ def laptop() -> Rows:
 
 def kills() -> Rows:
     yield "killed", "times", "seconds until it is back", "runs that got over it"
-    trials = grouped(read("faults"), "trial")
+    trials = read("faults")
     events = [
         {"role": role.rstrip(" 01"), "seconds": seconds, "met": run["met"]}
-        for run in trials["kills",]
-        for role, seconds in run["seconds_to_return"].items()
+        for run in trials
+        for role, seconds in run.get("seconds_to_return", {}).items()
     ]
     for (role,), own in grouped(events, "role").items():
         seconds = [event["seconds"] for event in own]
         yield role, len(own), f"{min(seconds):.0f} to {max(seconds):.0f}", _count([event["met"] for event in own])
-    jobs = [run for run in trials["sigkills",] if "killed_at" in run]
+    jobs = [run for run in trials if "killed_at" in run]
     writing = sum(run["mid_checkpoint"] for run in jobs)
     yield "the whole job", f"{len(jobs)}, of which {writing} during a write", "", _count([run["met"] for run in jobs])
 
@@ -151,7 +151,7 @@ def soak() -> Rows:
     yield "process or folder", "MB", "open files"
     (run,) = grouped(read("faults"), "trial")["soak",]
     for key in sorted(key for key in run if ": MB" in key):
-        name = key.partition(":")[0]
+        name = key.rpartition(": ")[0]
         yield name, *(" / ".join(map(number, run.get(each, ()))) for each in (key, f"{name}: files"))
 
 

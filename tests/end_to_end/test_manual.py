@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import stampede
+from stampede.service.api import train
 from stampede.service.cli import app
 from tests.end_to_end.commands import ROOT, STAMPEDE
 from tests.harness import logged
@@ -37,12 +38,12 @@ def follow(commands, monkeypatch, capsys):
     def follow(page, budget, languages=("sh", "python")):
         """Returns what was printed, and the Python blocks' variables."""
         settings, output, names = QUICK | budget, "", {"__name__": "__main__"}
-        monkeypatch.setattr(stampede, "train", functools.partial(_train_with, settings, stampede.train), raising=False)
+        monkeypatch.setattr(stampede, "train", functools.partial(_train_with, settings, train), raising=False)
         for language, code in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S):
-            if language == "yaml":
+            if language == "yaml" and "sh" in languages:
                 assert any(code in path.read_text() for path in commands.folder.glob("*.yaml"))
             elif language in languages and language == "sh":
-                output += "".join(run_line(line, settings) for line in code.splitlines())
+                output += "".join(run_line(line, settings) for line in code.splitlines() if "make " not in line)
             elif language in languages:
                 exec(code, names)
         return output + capsys.readouterr().out, names
@@ -78,3 +79,26 @@ def test_the_tutorial(follow, commands):
 def test_the_tensor_environment_learns(follow, commands):
     follow("gpu-environments.md", {"run.dir": commands.run_dir, "learner.batch_size": 512}, ["python"])
     assert commands.summary["eval_return"] > -3  # standing still earns -10
+
+
+TINY = {"run.steps": 300, "replay.warmup": 200, "eval.episodes": 1, "eval.max_steps": 20}
+
+
+def test_the_readme_and_then_the_page_on_export(follow):
+    output, _ = follow("../README.md", TINY)
+    assert re.search(r"It scores -20, and begins with action [012]\.", output)
+    _, names = follow("export.md", TINY)
+    assert names["ended"] and names["action"].shape == (32,)
+
+
+@pytest.mark.parametrize(
+    ("page", "holds"),
+    [
+        ("running.md", lambda names: names["score"].episodes == 20),
+        ("migrating.md", lambda names: names["action"] in range(3)),
+        ("troubleshooting.md", lambda names: set(names["env"].return_queue) == {-200}),
+        ("capture.md", lambda names: "Encoder" in str(stampede.load_policy(names["summary"].run_dir).policy)),
+    ],
+)
+def test_the_python_of_a_page(follow, page, holds):
+    assert holds(follow(page, TINY, ["python"])[1])
