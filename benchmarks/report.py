@@ -4,6 +4,8 @@ In a page, a table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME
 """
 
 import collections
+import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -12,9 +14,10 @@ from statistics import correlation, fmean, median
 
 from matplotlib.figure import Figure
 
+from stampede.service.config.load import load_config
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
-_CHANGES_LEARNING = ("algorithm.", "model.", "optimizer.", "replay.", "learner.")
 _HEADLINES = [
     ("iqn-atari", "ALE/Breakout-v5"),
     ("ppo-atari", "pong-not-sticky"),
@@ -48,6 +51,18 @@ def listed(results: Results, key: str) -> str:
     return " / ".join(number(result[key]) for result in results)
 
 
+def name_of(result: dict) -> str:
+    """The preset, and how the run's learning differed from what that preset is today."""
+    today = _settings_of(result["preset"])
+    changes = (
+        f"{section}.{key}={json.dumps(value)}"
+        for section in ("algorithm", "optimizer", "replay")
+        for key, value in result["settings"][section].items()
+        if today[section].get(key, value) != value
+    )
+    return " ".join([result["preset"], *changes])
+
+
 def task_of(result: dict) -> str:
     env = result["settings"]["env"]
     return _TASK_NAMES.get(result["task"]) or re.sub(r"^.*[/:]|-v\d+$", "", env["id"] or env["factory"])
@@ -73,8 +88,8 @@ def headlines() -> Rows:
 
 def scores() -> Rows:
     yield "preset", "task", "steps", "episodes", "score", "seconds", "machine"
-    for (preset, _, variant), runs in grouped(read("scores/*"), "preset", "task", "variant").items():
-        name = " ".join([preset, *(word for word in variant.split() if word.startswith(_CHANGES_LEARNING))])
+    named = [run | {"name": name_of(run)} for run in read("scores/*")]
+    for (name, _), runs in grouped(named, "name", "task").items():
         longest = max(runs, key=lambda run: run["env_steps"])
         budget = task_of(longest), steps_of(longest), longest["episodes"]
         yield f"`{name}`", *budget, listed(runs, "score"), listed(runs, "seconds"), machine_of(longest)
@@ -185,6 +200,11 @@ def main() -> None:
     for page in PAGES:
         page.write_text(rewritten(page.read_text(encoding="utf-8")), encoding="utf-8")
     learning_curves().savefig(ROOT / "docs" / "figures" / "scores.png")
+
+
+@functools.cache
+def _settings_of(preset: str) -> dict:
+    return dataclasses.asdict(load_config(preset))
 
 
 def _count(flags: list[bool]) -> str:
