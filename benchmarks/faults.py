@@ -54,6 +54,7 @@ class Run:
 
     def kill_all(self) -> None:
         driver = psutil.Process(self.process.pid)
+        driver.suspend()  # or it would finish its write while its children are looked for
         processes = [driver, *driver.children(recursive=True)]
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
