@@ -98,7 +98,7 @@ class RayLauncher:
     def _launch(self, name: str, host: type, share: Share, place: Any, *args: Any) -> "RayProcess":
         """Ray shows `name` in its dashboard, and before the lines that the process prints."""
         # Ray's head would keep a record of each call, which costs it over 100 MB an hour.
-        remote: Any = ray.remote(enable_task_events=False)(type(name, (host,), {}))
+        remote = cast(Any, ray.remote)(enable_task_events=False)(type(name, (host,), {}))
         actor = remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place).remote(*args)
         self._launched.add(process := RayProcess(actor))
         return process
