@@ -82,7 +82,6 @@ class Config(AlgorithmConfig):
             | unused_if(discrete, "the actions are not a Box", "algorithm.initial_std", "model.distribution")
             | unused_if(model.memory == "none", "model.memory is none", "algorithm.sequence")
             | unused_if(not spec.team, "the environment is not a team", "algorithm.critic")
-            | unused_if(self.desired_kl is not None, "algorithm.desired_kl sets the rate", "optimizer.lr_end")
         )
 
 
@@ -98,7 +97,7 @@ class PPO(nn.Module):
         # Not saved: episodes begin anew when a run resumes, perhaps in other lanes.
         self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
-        # Of the configured rate, so that a run which resumes with another one feels that.
+        # Of the scheduled rate, so that a run which resumes with another one feels that.
         self.rate_factor = nn.Buffer(torch.ones((), device=device), persistent=config.desired_kl is not None)
         # Divergence starts from 0 in each iteration. With many updates, full steps would raise the rate far too high.
         self._rate_step = _RATE_STEP ** min(1, _RATE_STEPS / (config.epochs * tools.minibatches))
@@ -126,12 +125,13 @@ class PPO(nn.Module):
         return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite)
 
     def adapt_rate(self, kl: Tensor) -> Tensor:
-        """Falls above twice the desired divergence, and rises below half of it."""
-        desired, configured, step = self.config.desired_kl or 0, self.optimizer.config.lr, self._rate_step
+        """Falls above twice the desired divergence, and rises below half of it, but never above a schedule."""
+        desired, configured, step = self.config.desired_kl or 0, self.optimizer.config, self._rate_step
+        most = max(1, _RATES[1] / configured.lr) if configured.lr_end is None else 1
         change = torch.where(kl > 2 * desired, 1 / step, torch.where(kl < desired / 2, step, 1))
         change = torch.where(self.diverged, 1, change)
-        self.rate_factor.mul_(change).clamp_(min(1, _RATES[0] / configured), max(1, _RATES[1] / configured))
-        return configured * self.rate_factor
+        self.rate_factor.mul_(change).clamp_(min(1, _RATES[0] / configured.lr), most)
+        return self.policy.clock.anneal(configured.lr, configured.lr_end) * self.rate_factor
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         config, policy, real = self.config, self.policy, ~batch["final"]

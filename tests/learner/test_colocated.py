@@ -214,9 +214,8 @@ def test_vmas_is_played_as_a_team(kwargs, device, capturing):
 
 
 def test_the_rate_follows_the_divergence():
-    ppo = worker_for(
-        plan_of("ppo", "Tensors", algorithm__desired_kl=0.01, algorithm__epochs=5, optimizer__lr=1e-3)
-    ).learner.algorithm
+    settings = {"algorithm__desired_kl": 0.01, "algorithm__epochs": 5, "optimizer__lr": 1e-3, "optimizer__lr_end": None}
+    ppo = worker_for(plan_of("ppo", "Tensors", **settings)).learner.algorithm
     rates = [
         ppo.adapt_rate(torch.tensor(kl)).item() for kl in [0.01, 0.001, 0.03, 0.03, torch.nan, *[1] * 20, *[0] * 30]
     ]
@@ -228,9 +227,17 @@ def test_the_rate_follows_the_divergence():
 
 def test_many_updates_in_an_iteration_move_the_rate_no_further_than_twenty():
     settings = {"algorithm__desired_kl": 0.01, "algorithm__epochs": 20, "optimizer__lr": 1e-6}
-    ppo = learner_for(plan_for("ppo-cartpole", **settings)).algorithm  # with 4 minibatches
+    ppo = learner_for(plan_for("ppo-cartpole", **settings, optimizer__lr_end=None)).algorithm  # with 4 minibatches
     rates = [ppo.adapt_rate(torch.tensor(0.0)).item() for _ in range(80)]
     assert rates[-1] == pytest.approx(1e-6 * 1.5**20, rel=1e-3)
+
+
+def test_an_adaptive_rate_stays_below_its_schedule():
+    settings = {"algorithm__desired_kl": 0.01, "algorithm__epochs": 5, "optimizer__lr": 1e-3, "optimizer__lr_end": 0}
+    ppo = learner_for(plan_for("ppo-cartpole", **settings)).algorithm
+    ppo.policy.clock.progress.fill_(0.4)
+    rates = [ppo.adapt_rate(torch.tensor(kl)).item() for kl in (0.0, 1.0, 0.0, 0.0)]
+    np.testing.assert_allclose(rates, [6e-4, 4e-4, 6e-4, 6e-4], rtol=1e-5)
 
 
 def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
@@ -246,6 +253,8 @@ def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
     score = stampede.evaluate(run, episodes=8)
     assert (score.length_mean, score.cut_episodes) == (2.5, 0)
     assert stampede.export(run, tmp_path / "policy.pt2") == "policy float32[batch, 4] -> action"
+    torch.export.load(tmp_path / "policy.pt2", extra_files=(notes := {"stampede.json": ""}))
+    assert json.loads(notes["stampede.json"])["origin"]["policy"] == "best"
     assert stampede.load_policy(run).act({"policy": np.zeros(4)}).shape == (1,)
 
 
