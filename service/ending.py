@@ -38,6 +38,7 @@ class Ending:
 
     def __enter__(self) -> Self:
         self._first, self._ended, self._rescuing = self.checkpoints.saved, threading.Event(), threading.Lock()
+        self._tried: object = None
         self._rescued: object = None
         threading.Thread(target=self._rescue_after_a_signal, name="rescue", daemon=True).start()
         return self
@@ -83,35 +84,35 @@ class Ending:
         while not self._ended.wait(_TICK):
             waited = waited + _TICK if self.stop.signal and self.checkpoints.unwritten else 0
             if waited > SECONDS_IN_A_HURRY:
-                self._rescue()
+                self._rescue(again=False)
 
-    def _rescue(self) -> None:
+    def _rescue(self, again: bool = True) -> None:
+        """`again` also tries weights for which it has failed before."""
         weights = self.checkpoints.saved and self.checkpoints.saved.counters, self.checkpoints.best
         if self.checkpoints.unwritten and self._rescuing.acquire(timeout=2 * _SECONDS_TO_WRITE):
             try:
-                if weights != self._rescued:
-                    self._rescued = weights
-                    self.monitor.display.say(self._copy_to_this_machine())
+                if weights != (self._rescued if again else self._tried):
+                    self._tried = weights
+                    refuge, self._rescued = self._copy_to_this_machine(), weights
+                    self.monitor.display.say(
+                        f"The newest weights have not reached {self.folder.name}. They are in {refuge.name}, which "
+                        "opens as any run does."
+                    )
+            except (BadInput, RunFailure) as error:
+                self.monitor.display.say(f"The newest weights could not be saved on this machine either: {error}")
             finally:
                 self._rescuing.release()
 
-    def _copy_to_this_machine(self) -> str:
-        """Puts what the run's folder would not take into one on this machine, and returns what to tell the user."""
-        try:
-            with Watchdog(_SECONDS_TO_WRITE, "Writing"):
-                refuge = RunFolder(self.folder.cache / f"rescued-{self.identity.id}-{self.identity.starts}")
-                move_in(refuge, self.config, self.identity)
-                copy = self.checkpoints.copied_to(refuge)
-                self.callbacks.save(copy.writer, refuge)
-                copy.close(_SECONDS_TO_WRITE)
-        except (BadInput, RunFailure) as error:
-            return f"The newest weights could not be saved on this machine either: {error}"
+    def _copy_to_this_machine(self) -> RunFolder:
+        refuge = RunFolder(self.folder.cache / f"rescued-{self.identity.id}-{self.identity.starts}")
+        with Watchdog(_SECONDS_TO_WRITE, "Writing"):
+            move_in(refuge, self.config, self.identity)
+            copy = self.checkpoints.copied_to(refuge)
+            self.callbacks.save(copy.writer, refuge)
+            copy.close(_SECONDS_TO_WRITE)
         if copy.unwritten:
-            return f"The newest weights could not be saved in {refuge.name} either."
-        return (
-            f"The newest weights have not reached {self.folder.name}. They are in {refuge.name}, which opens as any "
-            "run does."
-        )
+            raise RunFailure(f"Cannot write to {refuge.name}.")
+        return refuge
 
 
 def move_in(folder: RunFolder, config: Config, identity: Identity) -> None:

@@ -16,6 +16,7 @@ import ray
 from ray import tune
 
 from stampede.errors import BadInput, RunFailure
+from stampede.service import watchdog
 from stampede.service.callbacks import Callback, Run
 from stampede.service.comparison.sweep import BY_SWEEP, Sweep, SweptRun
 from stampede.service.dashboard.wandb_logger import own_variables
@@ -119,12 +120,13 @@ class _Trial(tune.Trainable):
         try:
             return self._reporter.results.get(timeout=_SECONDS_BETWEEN_STEPS)
         except queue.Empty:
-            return {}
+            where = watchdog.stuck.get(self._thread)
+            return {"done": True, "error": where, "warnings": []} if where else {}
 
     def cleanup(self) -> None:
         self._reporter.stopping = True
-        if self._thread.is_alive():
-            self._thread.join()
+        while self._thread.is_alive() and self._thread not in watchdog.stuck:
+            self._thread.join(_SECONDS_BETWEEN_STEPS)
 
     def _train(self) -> None:
         error = None

@@ -56,3 +56,11 @@ def test_wandb_s_settings_in_the_shell_hold_for_trials_on_a_cluster(commands, ra
     commands.run([*STAMPEDE, *words.split()], **ray_head, WANDB_MODE="offline", WANDB_PROJECT="mine")
     records = wandb_records(commands.folder / "sweep" / "trial-000-seed-0")
     assert next(record.run.project for record in records if record.HasField("run")) == "mine"
+
+
+@needs_ray_start
+@pytest.mark.thorough
+def test_a_sweep_gives_up_a_run_that_hangs_and_goes_on(commands, ray_head):
+    words = f"sweep {SMALL} env.factory=tests.envs:Hanging run.patience=10 run.steps=200 --dir sweep"
+    output = commands.run([*STAMPEDE, *words.split(), "--grid", "env.kwargs.methods=[close],[]"], **ray_head)
+    assert [row[3] for row in ranking(output)] == ["finished", "failed"] and "no progress" in output

@@ -5,6 +5,7 @@ import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import stampede
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.learner import Learner
-from stampede.service import ending, signals
+from stampede.service import ending, signals, watchdog
 from stampede.service.files import checkpoint_manager
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
@@ -30,7 +31,8 @@ BRIEF = SMALL | {"run.backend": "local", "run.updates": 20, "eval.episodes": 2, 
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    return lambda **more: stampede.train("dqn-cartpole", BRIEF | {"run.dir": str(tmp_path / "run")} | more)
+    settings = BRIEF | {"run.dir": str(tmp_path / "run")}
+    return lambda *callbacks, **more: stampede.train("dqn-cartpole", settings | more, *callbacks)
 
 
 def test_a_resume_that_fails_at_once_leaves_the_settings_as_they_were(train, capsys):
@@ -89,16 +91,23 @@ def test_settings_that_fail_an_actor_at_once_are_not_kept_either(train, monkeypa
     assert stored_request(RunFolder(run)).config().run.updates == 20
 
 
-def test_weights_that_the_folder_will_not_take_are_kept_on_this_machine(train, tmp_path, monkeypatch, capsys):
-    write = Storage.write
+@pytest.fixture
+def no_space_for(tmp_path, monkeypatch):
+    """Makes the run's folder refuse the files that have this text in their names."""
+    refused = []
 
-    def full(storage, name, data):
-        if storage.local == tmp_path / "run" and name.endswith("safetensors"):
+    def full(storage, name, data, write=Storage.write):
+        if storage.local == tmp_path / "run" and any(text in name for text in refused):
             raise OSError(errno.ENOSPC, "No space left")
         write(storage, name, data)
 
     monkeypatch.setattr(Storage, "write", full)
     monkeypatch.setattr(checkpoint_manager, "_SECONDS_OF_OUTAGE", 0)
+    return refused.append
+
+
+def test_weights_that_the_folder_will_not_take_are_kept_on_this_machine(train, tmp_path, no_space_for, capsys):
+    no_space_for("safetensors")
     with pytest.raises(RunFailure, match="No space left"):
         train()
     assert RunFolder(tmp_path / "run").read_json("summary.json")["best_eval_return"] is None
@@ -108,17 +117,31 @@ def test_weights_that_the_folder_will_not_take_are_kept_on_this_machine(train, t
     assert "checkpoint at update 20" in capsys.readouterr().out
 
 
-def test_a_run_whose_latest_policy_alone_is_not_written_has_failed(train, tmp_path, monkeypatch, capsys):
-    def full(storage, name, data, write=Storage.write):
-        if storage.local == tmp_path / "run" and "policy-latest" in name:
-            raise OSError(errno.ENOSPC, "No space left")
-        write(storage, name, data)
-
-    monkeypatch.setattr(Storage, "write", full)
-    monkeypatch.setattr(checkpoint_manager, "_SECONDS_OF_OUTAGE", 0)
+def test_a_run_whose_latest_policy_alone_is_not_written_has_failed(train, no_space_for, capsys):
+    no_space_for("policy-latest")
     with pytest.raises(RunFailure, match="No space left"):
         train()
     assert "They are in" in capsys.readouterr().out
+
+
+def test_a_rescue_that_fails_after_a_signal_is_tried_again_at_the_end(train, no_space_for, monkeypatch, capsys):
+    class Stopping(stampede.Callback):
+        def on_metrics(self, run, row):
+            if row["updates"] and not sent:
+                sent.append(signal.raise_signal(signal.SIGTERM))
+
+    def once_broken(*arguments):
+        monkeypatch.setattr(ending, "move_in", move_in)
+        raise BadInput("no room")
+
+    sent, move_in = [], ending.move_in
+    no_space_for("safetensors")
+    monkeypatch.setattr(ending, "move_in", once_broken)
+    monkeypatch.setattr(ending, "SECONDS_IN_A_HURRY", 0)
+    monkeypatch.setattr(checkpoint_manager, "SECONDS_IN_A_HURRY", 1)
+    with pytest.raises(RunFailure, match="No space left"):
+        train([Stopping()], **{"run.updates": None, "run.log_seconds": 0.1})
+    assert re.search(r"(?s)no room.*They are in", capsys.readouterr().out)
 
 
 def test_after_a_signal_weights_are_rescued_while_the_disk_still_stalls(train, tmp_path, monkeypatch):
@@ -174,6 +197,27 @@ def test_an_environment_that_hangs_at_the_start_is_named(train, methods):
         RunFailure, match=rf"(?s)no progress for run\.patience=0\.5 seconds.*envs\.py.* in {methods[0]}"
     ):
         train(**settings)
+
+
+def test_a_hang_is_bounded_in_another_thread_too(train):
+    settings = {"env.factory": "tests.envs:Hanging", "env.kwargs.methods": ["reset"], "run.patience": 0.5}
+    with ThreadPoolExecutor() as pool, pytest.raises(RunFailure, match=r"(?s)no progress.*envs\.py.* in reset"):
+        pool.submit(train, **settings).result(20)
+
+
+def test_a_thread_that_cannot_be_interrupted_is_known_to_be_stuck():
+    def blocked():
+        with pytest.raises(RunFailure), Watchdog(0.1, "A test"):
+            lock.acquire(timeout=20)
+            time.sleep(0)
+
+    with (lock := threading.Lock()):
+        (thread := threading.Thread(target=blocked)).start()
+        while thread.is_alive() and thread not in watchdog.stuck:
+            time.sleep(0.05)
+        assert "in blocked" in watchdog.stuck[thread]
+    thread.join()
+    assert thread not in watchdog.stuck
 
 
 def test_an_environment_that_hangs_later_on_the_local_backend_is_named(train):
