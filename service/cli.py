@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import gc
 import json
+import os
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -133,8 +134,11 @@ def export(
 ) -> None:
     """Write a run's policy as a file that runs without Stampede."""
     from stampede.service import export as exporting
+    from stampede.service.files.folder import RunFolder
+    from stampede.service.files.stored import stored_policy
 
-    print(f"Wrote {output}: {exporting.export(run, output, policy)}")
+    policy = stored_policy(RunFolder.of_run(run), policy)[0]
+    print(f"Wrote {output}, with the {policy} policy: {exporting.export(run, output, policy)}")
 
 
 @app.command()
@@ -186,7 +190,17 @@ def _train(request: "Request", resume: str | None) -> None:
     from stampede.service.dashboard.readouts import describe_summary
     from stampede.service.training import run_request
 
+    _start_over_if_unrepeatable(request)
     print("\n".join(describe_summary(run_request(request, resume))))
+
+
+def _start_over_if_unrepeatable(request: "Request") -> None:
+    """A local run in lockstep plays in this very process, which therefore needs a hash seed."""
+    from stampede.seeds import hash_seed
+
+    run = request.config().run
+    if run.lockstep and run.backend == "local" and not hash_seed():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
 
 
 def main() -> None:

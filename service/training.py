@@ -1,7 +1,6 @@
 """One start of a run, from a checked config to its summary."""
 
 import contextlib
-import os
 import time
 from collections.abc import Collection, Sequence
 
@@ -11,6 +10,7 @@ from stampede.errors import BadInput
 from stampede.importing import import_extra
 from stampede.learner.saved import Counters
 from stampede.networks.user_encoder import check_user_encoder
+from stampede.seeds import hash_seed
 from stampede.service.callbacks import Callback, Callbacks, callbacks_of
 from stampede.service.config.load import Request
 from stampede.service.config.schema import Config
@@ -125,7 +125,7 @@ def _backend(config: Config, stack: contextlib.ExitStack, display: Display) -> B
         return LocalBackend(config.run.patience)
     from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
 
-    return RayBackend(stack)
+    return RayBackend(stack, {"PYTHONHASHSEED": hash_seed() or "0"} if config.run.lockstep else None)
 
 
 def _inspect(
@@ -146,7 +146,7 @@ def _inspect(
         if not is_repeatable(task.source, task.policy.spec):
             cause = why_not_repeatable(task.source)
             task.source.notices.append(f"Warning: run.lockstep cannot repeat this run, because {cause}")
-        if not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        if config.run.backend == "local" and not hash_seed():
             task.source.notices.append("If the environment loops over a set, run.lockstep also needs PYTHONHASHSEED=0.")
     if task.source and config.eval.video_seconds is not None:
         Camera(task.eval_source or task.source, task.policy.spec).envs.close()

@@ -1,6 +1,7 @@
 """Independent random streams from the run's one seed."""
 
 import contextlib
+import os
 import random
 import zlib
 from collections.abc import Iterator
@@ -18,6 +19,12 @@ def derive_seed(seed: int, purpose: str, index: int = 0) -> int:
     """
     entropy = [seed, zlib.crc32(purpose.encode()), index]
     return int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 2
+
+
+def hash_seed() -> str | None:
+    """Without one, each process orders a set of strings differently. Python takes it only when it starts."""
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    return seed if seed.isdigit() else None
 
 
 def seed_globals(seed: int) -> None:

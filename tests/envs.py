@@ -449,3 +449,10 @@ class MaskedRelay(Relay):
 
     def infos(self):
         return {agent: {"action_mask": self.MASKS[agent]} for agent in self.agents}
+
+
+class ShiftedByHash(gym.RewardWrapper):
+    """Depends on the process, as the order of a set of strings does."""
+
+    def reward(self, reward):
+        return reward + hash("text") % 1000 / 1000

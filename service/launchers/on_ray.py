@@ -29,11 +29,11 @@ _LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can repor
 
 class RayBackend:
     """The cluster that this process is connected to; or the one in RAY_ADDRESS, which is joined at once and left with
-    `stack`; or else an embedded one.
+    `stack`; or else an embedded one. The roles' processes start with these environment `variables`.
     """
 
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self._connected, self._address = ray.is_initialized(), cluster.address()
+    def __init__(self, stack: contextlib.ExitStack, variables: dict[str, str] | None = None) -> None:
+        self._connected, self._address, self._variables = ray.is_initialized(), cluster.address(), variables
         self._reserved = cluster.reserved_for_caller() if self._connected else None
         if self._connected:
             self.resources = self._reserved or cluster.free()
@@ -43,7 +43,7 @@ class RayBackend:
     @contextlib.contextmanager
     def start(self) -> Iterator["RayLauncher"]:
         with contextlib.nullcontext() if self._connected or self._address else cluster.embedded(self.resources):
-            launcher = RayLauncher(beside_caller=self._reserved is not None)
+            launcher = RayLauncher(self._reserved is not None, self._variables)
             try:
                 yield launcher
             finally:
@@ -64,8 +64,9 @@ class RayBackend:
 class RayLauncher:
     """`beside_caller` is for a caller that has reserved the run's CPUs and GPU itself. Its roles reserve none."""
 
-    def __init__(self, beside_caller: bool = False) -> None:
+    def __init__(self, beside_caller: bool = False, variables: dict[str, str] | None = None) -> None:
         self._cpus_per_gpu, self._beside_caller = cluster.cpus_per_gpu(), beside_caller
+        self._options = {"runtime_env": {"env_vars": variables}} if variables else {}
         self._launched: weakref.WeakSet[RayProcess] = weakref.WeakSet()
 
     def launch_server(self, memory: int) -> "RayProcess":
@@ -98,7 +99,7 @@ class RayLauncher:
     def _launch(self, name: str, host: type, share: Share, place: Any, *args: Any) -> "RayProcess":
         """Ray shows `name` in its dashboard, and before the lines that the process prints."""
         # Ray's head would keep a record of each call, which costs it over 100 MB an hour.
-        remote = cast(Any, ray.remote)(enable_task_events=False)(type(name, (host,), {}))
+        remote = cast(Any, ray.remote)(enable_task_events=False, **self._options)(type(name, (host,), {}))
         actor = remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place).remote(*args)
         self._launched.add(process := RayProcess(actor))
         return process
