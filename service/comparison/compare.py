@@ -16,7 +16,6 @@ from stampede.service.dashboard.wandb_logger import axis_of
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsReader
 from stampede.service.files.storage import write_output
-from stampede.service.files.stored import stored_request
 from stampede.tensors import Array
 
 MOST_RUNS = 1000
@@ -41,17 +40,17 @@ def compare(
         raise BadInput(f"The picture's name must end in .png, .svg or .pdf, unlike {output}.")
     if not 0 < len(folders := folders_of([runs] if isinstance(runs, str | Path) else runs)) <= MOST_RUNS:
         raise BadInput(f"A comparison takes from 1 to {MOST_RUNS:,} runs, not {len(folders):,}.")
-    config = stored_request(folders[0]).config()
+    groups = grouped(folders)
+    config = groups[0].configs[0]
     own = f"eval/{config.eval.objective}" if config.env.name else "estimate/policy_value"
     metric, axis = metric or own, axis or axis_of(config)
     if axis not in _AXES:
         raise BadInput(f"The axis must be one of {', '.join(_AXES)}, not {axis}.")
 
-    groups = grouped(folders)
     curves = [[curve for each in group.folders if len(curve := curve_of(each, metric, axis))] for group in groups]
     if not any(curves):
         raise _not_logged(metric, folders[0])
-    objectives = (stored_request(folder).config().eval for folder in folders)
+    objectives = (each.eval for group in groups for each in group.configs)
     sign = 1 if any(each.minimize and metric == f"eval/{each.objective}" for each in objectives) else -1
     ranks = [np.mean([sign * curve[-1, 1] for curve in own] or np.inf) for own in curves]
     ranked = [(groups[index], curves[index]) for index in np.argsort(ranks, kind="stable")]
@@ -66,7 +65,7 @@ def _table(ranked: list[tuple[Group, list[Array]]], metric: str, axis: str) -> s
     unfinished = [_unfinished(group) for group in groups]
     rows = [
         ["", *(_name(group) for group in groups)],
-        ["seeds", *(_seeds(group) for group in groups)],
+        ["seeds", *(_seeds(group, own) for group, own in ranked)],
         [f"last {metric}", *(mean_and_spread([curve[-1, 1] for curve in own]) for own in curves)],
         [f"at {axis}", *(_span([curve[-1, 0] for curve in own]) for own in curves)],
         *([["unfinished", *unfinished]] if any(unfinished) else []),
@@ -75,9 +74,9 @@ def _table(ranked: list[tuple[Group, list[Array]]], metric: str, axis: str) -> s
     return table(rows if len(rows) > len(groups) else zip(*rows, strict=True))
 
 
-def _seeds(group: Group) -> str:
-    seeds, runs = len({stored_request(folder).config().seed for folder in group.folders}), len(group.folders)
-    return f"{seeds}" + f" in {runs} runs" * (runs > seeds)
+def _seeds(group: Group, curves: list[Array]) -> str:
+    seeds, runs = len({config.seed for config in group.configs}), len(group.configs)
+    return f"{seeds}" + f" in {runs} runs" * (runs > seeds) + f", {len(curves)} with a curve" * (len(curves) < runs)
 
 
 def _span(places: list[float]) -> str:

@@ -1,7 +1,6 @@
 """Stored runs, grouped by their settings. The runs of a group differ only in their seeds."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stampede.service.config.schema import keys
+from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.curve import place_of
 from stampede.service.dashboard.readouts import figure
 from stampede.service.files.folder import CONFIG, RunFolder
@@ -29,6 +28,7 @@ _INCIDENTAL = (
 class Group:
     settings: dict[str, str]  # those in which the groups differ
     folders: list[RunFolder]
+    configs: list[Config]
 
 
 def folders_of(runs: Iterable[str | Path]) -> list[RunFolder]:
@@ -45,13 +45,17 @@ def folders_of(runs: Iterable[str | Path]) -> list[RunFolder]:
 
 def grouped(folders: Sequence[RunFolder]) -> list[Group]:
     """A setting that only some of the algorithms have counts as differing only among those."""
-    all_settings = [_settings(folder) for folder in folders]
+    configs = [stored_request(folder).config() for folder in folders]
+    all_settings = [_settings(config) for config in configs]
     names = dict.fromkeys(name for settings in all_settings for name in settings)
     differing = [name for name in names if len({_value(each, name) for each in all_settings} - {""}) > 1]
-    groups = defaultdict(list)
-    for folder, settings in zip(folders, all_settings, strict=True):
-        groups[tuple(_value(settings, name) for name in differing)].append(folder)
-    return [Group(dict(zip(differing, values, strict=True)), own) for values, own in groups.items()]
+    groups: dict[tuple[str, ...], Group] = {}
+    for folder, config, settings in zip(folders, configs, all_settings, strict=True):
+        own = {name: _value(settings, name) for name in differing}
+        group = groups.setdefault(tuple(own.values()), Group(own, [], []))
+        group.folders.append(folder)
+        group.configs.append(config)
+    return list(groups.values())
 
 
 def curve_of(folder: RunFolder, metric: str, axis: str) -> Array:
@@ -71,9 +75,9 @@ def mean_and_spread(values: Sequence[float]) -> str:
     return figure(float(np.mean(values))) + spread if values else "none"
 
 
-def _settings(folder: RunFolder) -> dict[str, Any]:
+def _settings(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for key in (key for key in keys(stored_request(folder).config()) if not key.name.startswith(_INCIDENTAL)):
+    for key in (key for key in keys(config) if not key.name.startswith(_INCIDENTAL)):
         if isinstance(key.default, dict):
             settings |= {f"{key.name}.{name}": value for name, value in key.default.items()}
         else:

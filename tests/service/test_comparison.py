@@ -55,6 +55,7 @@ def test_runs_that_are_no_equal_seeds_are_marked(tmp_path):
     RunFolder(runs[1]).write_json("summary.json", summary)
     assert all(text in stampede.compare(runs) for text in ("1 in 2 runs", "10 to 2,000", "1 failed"))
     assert "failed" not in stampede.compare(str(runs[0]))
+    assert "2, 1 with a curve" in stampede.compare([runs[0], stored(tmp_path / "empty", [], seed=1)])
 
 
 def test_a_curve_follows_the_run_back_to_its_checkpoint(tmp_path):
