@@ -8,7 +8,7 @@ import queue
 import re
 import shlex
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,16 +67,9 @@ class WandbLogger:
         mode = self._config.wandb.mode
         if mode == "disabled":
             return
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        shared = "WANDB_SERVICE" in os.environ  # then wandb's process is the caller's, and must live on
         try:
-            import wandb  # takes a second, which this thread can spare
-
-            try:
+            with _wandb() as wandb:  # its import takes a second, which this thread can spare
                 self._track(wandb)
-            finally:
-                if not shared:
-                    wandb.teardown()
         except Exception as error:
             self._say(f"wandb failed, and training goes on without it: {error}")
 
@@ -129,17 +122,14 @@ def project_of(name: str | None, wandb: Any) -> str:
 
 def own_variables() -> dict[str, str]:
     """What wandb's settings are here, as the variables that make another process keep to them."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
-
-    settings = wandb.setup().settings
-    mode = "offline" if settings.mode == "online" and not has_key(wandb) else settings.mode
+    with _wandb() as wandb:
+        settings = wandb.setup().settings
+        mode = "offline" if settings.mode == "online" and not has_key(wandb) else settings.mode
     variables = {
         "WANDB_BASE_URL": settings.base_url,
         "WANDB_PROJECT": settings.project,
         "WANDB_ENTITY": settings.entity,
     }
-    wandb.teardown()  # or the workers of an embedded cluster would inherit its process
     return {name: value for name, value in (variables | {"WANDB_MODE": mode}).items() if value and value != "online"}
 
 
@@ -152,3 +142,17 @@ def has_key(wandb: Any) -> bool:
         return bool(settings.api_key or wandb.login(prompt=False, verify=False))
     finally:
         settings.mode, settings.silent = before
+
+
+@contextlib.contextmanager
+def _wandb() -> Iterator[Any]:
+    """Afterwards wandb's process ends, or Ray's workers would inherit it. If it is the caller's, it lives on."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    shared = "WANDB_SERVICE" in os.environ
+    import wandb
+
+    try:
+        yield wandb
+    finally:
+        if not shared:
+            wandb.teardown()
