@@ -81,7 +81,7 @@ class Learner:
         plan.initial.copy_into(self.policy)
         of_algorithm = speedups.compiled_if(can_be_compiled(self.policy, training=True))
         sizes, bf16 = plan.experience.sizes, config.bf16 and device.type == "cuda"
-        self._tools = Tools(plan.optimizer, of_algorithm, bf16, sizes.lanes, max(1, sizes.rows // sizes.batch_size))
+        self._tools = Tools(plan.optimizer, of_algorithm, bf16, sizes.lanes, sizes.minibatches)
         self.algorithm = plan.algorithm.build(self.policy, self._tools)
         self.iterator = plan.experience.make_iterator(self.algorithm, self.policy.clock, device)
         self._accumulator = MetricAccumulator(device)

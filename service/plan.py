@@ -43,7 +43,7 @@ class Plan:
     source: Source | None
     policy: Policy  # as the run starts out
     dataset: Dataset | None
-    bounds: BoundsCheck
+    declared: Spec  # by the environment, whose bounds may not be those of a warm start
     learner: LearnerPlan
     actor_share: Share
     learner_share: Share
@@ -70,15 +70,16 @@ class Plan:
         assert isinstance(self.source, VectorSource)
         config = self.config
         seed, tf32 = derive_seed(config.seed, f"batch, start {start}", incarnation), config.learner.uses_tf32
-        return functools.partial(DeviceCollector, config.actors, self.source, seed=seed, tf32=tf32, bounds=self.bounds)
+        bounds = BoundsCheck(self.declared)
+        return functools.partial(DeviceCollector, config.actors, self.source, seed=seed, tf32=tf32, bounds=bounds)
 
     def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[[], Collector]:
         """Each `start` of the run and each `incarnation` of the actor plays other episodes."""
         assert self.source
         config, whole = self.config, self.learner.experience.whole_chunks
         seed = derive_seed(config.seed, f"start {start}", incarnation) if start or incarnation else config.seed
-        make_policy = self.learner.make_policy
-        return functools.partial(_collector, config.actors, index, self.source, make_policy, seed, whole, self.bounds)
+        make_policy, bounds = self.learner.make_policy, BoundsCheck(self.declared)
+        return functools.partial(_collector, config.actors, index, self.source, make_policy, seed, whole, bounds)
 
     def make_evaluation(self) -> Callable[[], Evaluation | Estimation]:
         config = self.config
@@ -120,10 +121,8 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         experience.draws_statistics and not task.dataset and config.model.input_version > 1,
     )
     eval_source = _threaded(task.eval_source, config.actors)[0]
-    bounds = BoundsCheck(task.declared)
-    return Plan(
-        config, source, task.policy, task.dataset, bounds, learning, *shares, eval_source, task.warm_start, task.sample
-    )
+    policy, dataset, declared = task.policy, task.dataset, task.declared
+    return Plan(config, source, policy, dataset, declared, learning, *shares, eval_source, task.warm_start, task.sample)
 
 
 def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:

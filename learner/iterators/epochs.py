@@ -23,7 +23,7 @@ class EpochIterator(BatchIterator):
         self.rollout = Rollout(plan, device)
         # All minibatches have one size. The few sequences that this leaves over differ from epoch to epoch.
         self.sequences = plan.sizes.rows // plan.rollouts.sequence
-        self.minibatches = min(self.sequences, max(1, plan.sizes.rows // plan.sizes.batch_size))
+        self.minibatches = min(self.sequences, plan.sizes.minibatches)
         shape = plan.rollouts.epochs * self.minibatches, self.sequences // self.minibatches
         self.order = nn.Buffer(torch.zeros(shape, dtype=torch.int64, device=device))
         self.cursor = nn.Buffer(torch.zeros(1, dtype=torch.int64, device=device))

@@ -66,6 +66,11 @@ class Sizes:
         """In one chunk from every actor."""
         return self.lanes * self.chunk
 
+    @property
+    def minibatches(self) -> int:
+        """That those rows fill."""
+        return max(1, self.rows // self.batch_size)
+
 
 def newest_frames(spec: Spec, obs: dict[str, Rows]) -> dict[str, Rows]:
     """`obs` as it is stored."""

@@ -8,6 +8,7 @@ import pytest
 
 from stampede.service.dashboard.workspace import SECTIONS
 from tests.end_to_end.commands import LOCAL, QUIET, ROOT, add_namesakes, needs_ray_start
+from tests.harness import train_briefly
 from tests.wandb_files import wandb_history, wandb_summary
 
 
@@ -88,6 +89,27 @@ def test_served_batches_on_a_cluster_that_was_already_running(commands, ray_head
     assert "batches that the replay actor serves" in output
     assert (commands.summary["reason"], commands.summary["updates"]) == ("run.updates", 70)
     assert commands.column("replay/highest_priority")[-1] > 1
+
+
+@needs_ray_start
+@pytest.mark.thorough
+@pytest.mark.parametrize("cluster", ["embedded", "running"])
+def test_a_warm_start_with_a_curriculum_an_objective_and_other_conditions_outlives_an_actor(commands, request, cluster):
+    joining = request.getfixturevalue("ray_head") if cluster == "running" else {}
+    earlier = train_briefly(commands.folder / "earlier").run_dir
+    words = f"dqn env.factory=tests.envs:Dial run.init_from={earlier} optimizer.lr=1e-12 optimizer.lr_end=null {QUIET}"
+    words += " callbacks=[tests.service.test_callbacks:Curriculum] run.steps=null run.log_seconds=0.2 actors.count=1"
+    words += " eval.objective=info/cost eval.env_kwargs.level=5 eval.episodes=2 eval.every_seconds=1"
+    process = commands.start(commands.train_command(words), **joining)
+    commands.wait_until(process, lambda: commands.column("train/info/level")[-1] == 3)
+    os.kill(pid := commands.roles["actor 0"]["pid"], signal.SIGKILL)
+    commands.wait_until(process, lambda: commands.roles["actor 0"]["pid"] != pid and commands.roles["actor 0"]["ready"])
+    commands.wait_for_more(process)
+    process.send_signal(signal.SIGINT)
+    commands.finish(process)
+    assert commands.column("train/info/level")[-1] == 3
+    assert (set(commands.column("eval/info/level")), set(commands.column("eval/return"))) == ({5}, {20})
+    assert (commands.summary["best"]["objective"], commands.summary["restarts"]) == (4, 1)
 
 
 @needs_ray_start
