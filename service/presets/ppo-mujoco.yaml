@@ -9,7 +9,8 @@ model:
 algorithm:
   name: ppo
   epochs: 10
-  initial_std: 0.6
+  initial_std: 0.5
+  desired_kl: 0.015
 optimizer:
   lr: 3e-4
   lr_end: 0
