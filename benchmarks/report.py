@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
 _HEADLINES = [
     ("iqn-atari", "ALE/Breakout-v5"),
     ("ppo-atari", "pong-not-sticky"),
-    ("sac-mujoco", "Walker2d-v5"),
+    ("sac-mujoco", "HalfCheetah-v5"),
     ("ppo", "LunarLander-v3"),
 ]
 _TASK_NAMES = {"pong-not-sticky": "Pong without sticky actions", "doorkey": "MiniGrid DoorKey 5x5"}

@@ -2,12 +2,11 @@
 env:
   id: HalfCheetah-v5
 run:
-  steps: 1_000_000
+  steps: 1_200_000
 model:
   hidden: [256, 256]
 algorithm:
   name: sac
-  n_step: 3
   critic_width: 2
   target_tau: 0.01
 optimizer:
@@ -28,6 +27,6 @@ learner:
   tf32: true
   publish_every: 256
 eval:
-  every_steps: 100_000
+  every_steps: 200_000
   episodes: 20
   envs: 20
