@@ -71,3 +71,9 @@ def slice_error(errors: Tensor, mask: Tensor, eta: float) -> Tensor:
     """
     errors = torch.where(mask, errors.abs(), 0)
     return eta * errors.amax(-1) + (1 - eta) * errors.sum(-1) / mask.sum(-1).clamp(min=1)
+
+
+def last_equal(ids: Tensor) -> Tensor:
+    """For each id, the place of the last one that equals it. [B] -> [B]."""
+    places = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+    return torch.where(ids[:, None] == ids, places, 0).amax(1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stampede.envs.spec import is_policy_input
-from stampede.replay.priorities import SumTree
+from stampede.replay.priorities import SumTree, last_equal
 from stampede.replay.table import Table
 from stampede.tensors import Tensors
 
@@ -105,8 +105,13 @@ class SliceSampler(nn.Module):
         return batch
 
     def update(self, ids: Tensor, errors: Tensor) -> None:
-        """Gives the slices `ids` the priority |error| ** alpha. With alpha 0, they have that already."""
+        """Gives the slices `ids` the priority |error| ** alpha. With alpha 0, they have that already.
+
+        A slice that was drawn twice has two errors if the loss draws noise. The last one counts.
+        """
         if self.alpha:
+            if ids.is_cuda:  # which writes in no fixed order
+                errors = errors[last_equal(ids)]
             self.assign(ids, (errors.double().abs() + _SMALLEST_ERROR) ** self.alpha)
 
     def assign(self, ids: Tensor, priority: Tensor) -> None:

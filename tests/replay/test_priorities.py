@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stampede.replay.priorities import SumTree, importance_weights, slice_error
+from stampede.replay.priorities import SumTree, importance_weights, last_equal, slice_error
 
 
 @pytest.mark.parametrize("size", [1, 5, 3000, 100_000])
@@ -43,6 +43,10 @@ def test_ten_times_the_capacity_at_most_doubles_the_work_of_a_draw(size):
         return counted.elements
 
     assert work(10 * size) <= 2 * work(size)
+
+
+def test_equal_ids_all_point_to_their_last():
+    assert last_equal(torch.tensor([7, 3, 7, -1, 3, 7])).tolist() == [5, 4, 5, 3, 4, 5]
 
 
 def test_importance_weights_by_hand():

@@ -155,6 +155,12 @@ def test_slices_are_drawn_in_proportion_to_absolute_error_to_the_alpha(device):
     assert shares.tolist() == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.01)
 
 
+def test_the_last_error_of_a_slice_that_was_drawn_many_times_counts(device):
+    sampler = sampler_with([4], Slices(1), device=device)
+    sampler.update(torch.arange(2000, device=device) % 4, torch.arange(2000.0, device=device))
+    assert sampler.tree.leaves[:4].tolist() == pytest.approx([1996, 1997, 1998, 1999])
+
+
 def test_new_slices_enter_at_the_highest_priority_with_alpha_applied_once():
     sampler = sampler_with([2], Slices(1), alpha=0.5)
     sampler.update(torch.tensor([0, 1]), torch.tensor([81.0, 4.0]))
