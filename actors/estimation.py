@@ -6,26 +6,28 @@ from torch import Tensor
 from stampede.actors.evaluation import Stepwise
 from stampede.algorithms.base import AlgorithmConfig
 from stampede.datasets.checks import Column
-from stampede.estimation.estimate import UPDATES, Estimate, estimate_value
+from stampede.estimation.estimate import Estimate, estimate_value
 from stampede.estimation.fqe import FittedQ
 from stampede.estimation.logs import Logs
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, seed_globals
 from stampede.tensors import Arrays, Tensors
 
-_UPDATES_TO_FOLLOW = 300  # a policy that has changed a little
+# For the curve of a run, whose learner may need the same core:
+_FIRST_UPDATES = 1000
+_UPDATES_TO_FOLLOW = 200  # a policy that has changed a little
 
 
 class Estimation:
     """Stands in for an `Evaluation`. Its `fits` are kept, so that each later estimate is quick."""
 
-    def __init__(self, rows: Arrays, gamma: float, policy: Policy, fits: int = 1) -> None:
+    def __init__(self, rows: Arrays, gamma: float, policy: Policy, fits: int = 1, updates: int | None = None) -> None:
         self.policy, self._logs = policy.eval(), Logs(rows, policy.spec.with_critic("own"), gamma)
-        self._count, self._fits = fits, list[FittedQ]()
+        self._count, self._updates, self._fits = fits, updates or _FIRST_UPDATES, list[FittedQ]()
 
     def play(self, seed: int) -> Stepwise[Estimate]:
         seed_globals(derive_seed(seed, "estimate"))
-        updates = _UPDATES_TO_FOLLOW if self._fits else UPDATES
+        updates = _UPDATES_TO_FOLLOW if self._fits else self._updates
         fits = self._fits or [FittedQ(self._logs) for _ in range(self._count)]
         estimate = yield from estimate_value(self._logs, self._logs.of_each_row(self._choose), fits, updates)
         self._fits = fits

@@ -9,7 +9,7 @@ from stampede.datasets.config import DatasetConfig
 from stampede.datasets.dataset import open_dataset
 from stampede.datasets.episodes import sample_episodes
 from stampede.errors import BadInput
-from stampede.estimation.estimate import FITS, Estimate
+from stampede.estimation.estimate import FITS, UPDATES, Estimate
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
@@ -42,7 +42,7 @@ def estimate(
         spec = policy.spec.with_critic("own")
         with open_dataset(logs, spec) as reader:
             rows = sample_episodes(reader, spec if spec.columns else reader.named(spec), _SAMPLED_STEPS)
-        estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS)
+        estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS, UPDATES)
         found = to_the_end(estimation.play(seed))
     weights = file.weights
     return dataclasses.replace(found, policy=which, env_steps=weights.env_steps, updates=weights.updates or None)

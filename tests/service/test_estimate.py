@@ -130,7 +130,8 @@ def test_where_actions_change_nothing_the_policy_is_worth_what_the_logs_earned(t
 
 @pytest.fixture
 def quick_fits(monkeypatch):
-    monkeypatch.setattr("stampede.actors.estimation.UPDATES", 10)
+    monkeypatch.setattr("stampede.actors.estimation._FIRST_UPDATES", 10)
+    monkeypatch.setattr("stampede.service.estimate.UPDATES", 10)
 
 
 @pytest.mark.usefixtures("quick_fits")
