@@ -148,6 +148,7 @@ class Evaluation:
             playing &= ~stuck
             if not playing.any():
                 break
+            envs.pause(~playing)
             yield None
         cut += map(envs.episode, np.flatnonzero(playing).tolist())
         return ended, cut

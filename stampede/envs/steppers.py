@@ -101,13 +101,15 @@ class LoopStepper:
     def __init__(self, envs: list[Env], spec: Spec, counts_lives: bool = False) -> None:
         self._envs, self._spec, self._counts_lives = envs, spec, counts_lives
         self.absent = np.zeros(len(envs), bool)
+        self.paused: Array = np.zeros(len(envs), bool)
+        """Until the next `reset`, these only repeat their observations."""
 
     def reset(self, seed: int, first: int = 0) -> Arrays:
         observed = blank(self._spec, len(self._envs))
         for index, env in enumerate(self._envs):
             _seed_generators(env, derive_seed(seed, "generators", first + index))
             write_observation(self._spec, observed, index, *env.reset(seed=derive_seed(seed, "env", first + index)))
-        self.absent[:] = False
+        self.absent[:], self.paused, self._observed = False, np.zeros_like(self.paused), observed
         return observed
 
     def call(self, call: EnvCall) -> None:
@@ -121,6 +123,10 @@ class LoopStepper:
         for index, env in enumerate(self._envs):
             if self.absent[index]:
                 observation, info = env.reset()
+            elif self.paused[index]:
+                for key, values in out.observed.items():
+                    values[index] = self._observed[key][index]
+                continue
             else:
                 result = env.step(commands[index])
                 if len(result) != 5:
@@ -132,7 +138,7 @@ class LoopStepper:
             write_observation(self._spec, out.observed, index, observation, info)
             if lives is not None:
                 lives[index] = info.get(LIVES, 0)
-        self.absent = out.terminated | out.truncated
+        self.absent, self._observed = out.terminated | out.truncated, out.observed
         return out._replace(lives=lives, measures=measures)
 
     def render(self) -> Any:

@@ -11,6 +11,7 @@ from stampede.envs.info import Measures, mean_measures
 from stampede.envs.observed import Misfit, check_observed, stack_frames
 from stampede.envs.source import Source
 from stampede.envs.spec import STATE, Spec
+from stampede.envs.steppers import LoopStepper
 from stampede.errors import RunFailure
 from stampede.tensors import Array, Arrays
 
@@ -79,6 +80,11 @@ class Envs:
             reward = reward.clip(-1, 1)
         self.seconds_stepping += time.monotonic() - began
         return {"reward": reward, "terminated": terminated, "truncated": truncated, "final": was_final}
+
+    def pause(self, envs: Array) -> None:
+        """What these do is of no interest until the next `reset`. Those that are stepped one by one are spared."""
+        if isinstance(self._stepper, LoopStepper):
+            self._stepper.paused = envs
 
     def episode(self, env: int) -> Episode:
         """As far as it has come."""

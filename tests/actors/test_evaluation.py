@@ -22,6 +22,12 @@ def test_short_episodes_are_not_favoured():
     assert (score.return_mean, score.return_std, score.episodes) == (11, 9, 8)
 
 
+def test_an_environment_whose_episode_has_ended_is_not_stepped_again(monkeypatch):
+    evaluation, steps = evaluation_of(plan_for(env__factory=f"{__name__}:uneven"), episodes=8, envs=4), []
+    monkeypatch.setattr(Echo, "step", lambda env, action, step=Echo.step: steps.append(1) or step(env, action))
+    assert evaluation.score(0).length_mean * 8 == len(steps)
+
+
 def test_exactly_the_wanted_number_of_episodes_is_played():
     assert evaluation_of(plan_for(env="Echo"), episodes=7, envs=3).score(0).episodes == 7
 
