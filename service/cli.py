@@ -7,6 +7,7 @@ import gc
 import json
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -190,20 +191,22 @@ def _train(request: "Request", resume: str | None) -> None:
     from stampede.service.dashboard.readouts import describe_summary
     from stampede.service.training import run_request
 
-    _start_over_if_unrepeatable(request)
     print("\n".join(describe_summary(run_request(request, resume))))
 
 
-def _start_over_if_unrepeatable(request: "Request") -> None:
-    """A local run in lockstep plays in this very process, which therefore needs a hash seed."""
-    from stampede.seeds import hash_seed
+def _start_over_with_a_hash_seed() -> None:
+    """Without one, a simulator that loops over a set of strings plays differently in each process.
 
-    run = request.config().run
-    if run.lockstep and run.backend == "local" and not hash_seed():
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
+    Python takes it only when it starts. A script or a debugger that has called `main` is not ours to start again.
+    """
+    words = sys.orig_argv[1:]
+    ours = words[:2] in (["-m", "stampede"], ["-m", "service"]) or (words and Path(words[0]).name == "stampede")
+    if ours and "PYTHONHASHSEED" not in os.environ:
+        os.execve(sys.executable, [sys.executable, *words], os.environ | {"PYTHONHASHSEED": "0"})
 
 
 def main() -> None:
+    _start_over_with_a_hash_seed()
     atexit.register(gc.freeze)  # searching torch's modules for garbage would add a second or two to the exit
     try:
         app(prog_name="stampede")

@@ -146,8 +146,8 @@ def _inspect(
         if not is_repeatable(task.source, task.policy.spec):
             cause = why_not_repeatable(task.source)
             task.source.notices.append(f"Warning: run.lockstep cannot repeat this run, because {cause}")
-        if config.run.backend == "local" and not hash_seed():
-            task.source.notices.append("If the environment loops over a set, run.lockstep also needs PYTHONHASHSEED=0.")
+        if not hash_seed():
+            task.source.notices.append("Warning: if the environment uses sets, run.lockstep needs PYTHONHASHSEED=0.")
     if task.source and config.eval.video_seconds is not None:
         Camera(task.eval_source or task.source, task.policy.spec).envs.close()
     return task

@@ -68,11 +68,11 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
 )
 def test_in_lockstep_both_backends_end_with_identical_weights(commands, words):
     ends = []
+    commands.environment.pop("PYTHONHASHSEED", None)
     for backend in ("ray", "local"):
         commands.run_dir = commands.folder / backend
         commands.train(
-            f"{words} {ENDLESS} {QUIET} run.backend={backend} run.lockstep=true actors.count=2 run.steps=5000",
-            PYTHONHASHSEED="random",
+            f"{words} {ENDLESS} {QUIET} run.backend={backend} run.lockstep=true actors.count=2 run.steps=5000"
         )
         ends.append(newest(commands.run_dir))
     assert ends[0][0][:2] == ends[1][0][:2] > (5000, 50)
