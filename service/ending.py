@@ -40,6 +40,7 @@ class Ending:
         self._first, self._ended, self._rescuing = self.checkpoints.saved, threading.Event(), threading.Lock()
         self._tried: object = None
         self._rescued: object = None
+        self._failed_rescues = 0
         threading.Thread(target=self._rescue_after_a_signal, name="rescue", daemon=True).start()
         return self
 
@@ -99,12 +100,15 @@ class Ending:
                         "opens as any run does."
                     )
             except (BadInput, RunFailure) as error:
+                self._failed_rescues += 1
                 self.monitor.display.say(f"The newest weights could not be saved on this machine either: {error}")
             finally:
                 self._rescuing.release()
 
     def _copy_to_this_machine(self) -> RunFolder:
-        refuge = RunFolder(self.folder.cache / f"rescued-{self.identity.id}-{self.identity.starts}")
+        """Each try after a failed one has a new folder, since that one's files may be half there."""
+        name = f"rescued-{self.identity.id}-{self.identity.starts}-{self._failed_rescues}"
+        refuge = RunFolder(self.folder.cache / name)
         with Watchdog(_SECONDS_TO_WRITE, "Writing"):
             move_in(refuge, self.config, self.identity)
             copy = self.checkpoints.copied_to(refuge)

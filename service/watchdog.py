@@ -82,17 +82,18 @@ class Watchdog:
         return f"{self._what} has made no progress for run.patience={self._patience:g} seconds. It was here:\n{where}"
 
     def _watch(self) -> None:
-        thread = self._watched.ident or 0
+        thread, place = self._watched.ident or 0, None
         while not self._ended.wait(_TICK):
             self._idle += _TICK
             if self._idle <= self._patience:
                 continue
             frame = sys._current_frames()[thread]
-            if "bdb" in sys.modules and any(each.f_trace for each, _ in traceback.walk_stack(frame)):
+            if _is_debugged(frame):
                 self._idle = min(self._idle, 0)
                 continue
             self._idle -= min(2, self._patience)  # whatever cleans up gets a moment
-            self._tries += 1
+            before, place = place, (frame, frame.f_lasti)
+            self._tries = self._tries + 1 if place == before else 1
             if self._tries == _TRIES_BEFORE_NOTICE:
                 stuck[self._watched] = self._describe(traceback.extract_stack(frame))
                 print(f"{stuck[self._watched]}\nThat call cannot be interrupted.", file=sys.stderr)
@@ -103,12 +104,18 @@ class Watchdog:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Stalled))
 
     def _on_alarm(self, number: int, frame: FrameType | None) -> None:
-        ours, self._alarmed, self._tries = self._alarmed, False, 0
+        ours, self._alarmed = self._alarmed, False
         if not ours:  # an alarm of the user's
             if callable(self._handler):
                 self._handler(number, frame)
         elif not self._ended.is_set() and self._idle > -math.inf:
             raise _Stalled
+
+
+def _is_debugged(frame: FrameType) -> bool:
+    """Whether its thread stands still in pdb, or in an editor's debugger."""
+    modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+    return any(module == "bdb" or "pydevd" in module for module in modules)
 
 
 def each_within(patience: float, what: str, items: Iterator[T]) -> Iterator[T]:

@@ -18,6 +18,7 @@ from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.objective import Objective
 from stampede.service.task import inspect_task
 from stampede.service.warm_start import WarmStart
+from stampede.service.watchdog import Watchdog
 
 BEST = "best.yaml"
 BY_SWEEP = "the sweep"  # the reason of a run that it has stopped
@@ -117,10 +118,12 @@ class Sweep:
             raise BadInput("A sweep takes --dir in place of run.dir, and needs an environment to evaluate in.")
         for config in configs:
             try:
-                callbacks_of(config)
-                inspect_task(config)  # also imports the user's modules, which a cluster is then sent
+                with Watchdog(config.run.patience, "The start") as watchdog:
+                    callbacks_of(config)
+                    # This also imports the user's modules, which a cluster is then sent.
+                    inspect_task(config, lambda *_: watchdog.feed())
                 return
-            except BadInput as error:
+            except (BadInput, RunFailure) as error:
                 errors.append(error)
         raise errors[0]
 

@@ -5,6 +5,7 @@ import pty
 import select
 import subprocess
 import sys
+import time
 import traceback
 
 import pytest
@@ -77,6 +78,29 @@ def test_breakpoints_stop_in_the_terminal_with_no_bar_in_the_way(commands):
         os.write(terminal, b"continue\n")
     read_until("Finished (run.updates)")
     assert (process.wait(60), answers) == (0, ["LOSS", "ENCODER", "ENVIRONMENT"])
+
+
+DEBUGGED = """
+import time
+from stampede.service.watchdog import Watchdog
+
+def step():
+    with Watchdog(0.3, "The step"):
+        breakpoint()
+        print("goes", "on")
+        time.sleep(20)
+
+step()
+"""
+
+
+def test_a_stop_in_the_debugger_is_no_hang_but_a_hang_after_it_is():
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    process = subprocess.Popen([sys.executable, "-c", DEBUGGED], text=True, **pipes)
+    process.stdout.readline()
+    time.sleep(1)
+    output, error = process.communicate("continue\n", timeout=60)
+    assert "goes on" in output and "The step has made no progress" in error
 
 
 def test_an_exception_arrives_with_its_own_traceback_and_the_run_is_marked_failed(commands):

@@ -62,5 +62,5 @@ def test_wandb_s_settings_in_the_shell_hold_for_trials_on_a_cluster(commands, ra
 @pytest.mark.thorough
 def test_a_sweep_gives_up_a_run_that_hangs_and_goes_on(commands, ray_head):
     words = f"sweep {SMALL} env.factory=tests.envs:Hanging run.patience=10 run.steps=200 --dir sweep"
-    output = commands.run([*STAMPEDE, *words.split(), "--grid", "env.kwargs.methods=[close],[]"], **ray_head)
+    output = commands.run([*STAMPEDE, *words.split(), "--grid", "env.kwargs.methods=[],[close]"], **ray_head)
     assert [row[3] for row in ranking(output)] == ["finished", "failed"] and "no progress" in output

@@ -129,3 +129,9 @@ def test_a_bad_search_is_refused_before_anything_is_written(tmp_path, search, me
     with pytest.raises(BadInput, match=message):
         Sweep(Request.read("ppo-cartpole"), search, str(tmp_path / "sweep"), stops_early=True)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_sweep_whose_environment_hangs_at_its_start_says_so(tmp_path):
+    words = ["env.factory=tests.envs:Hanging", "env.kwargs.methods=[reset]", "run.patience=0.3"]
+    with pytest.raises(stampede.RunFailure, match="no progress"):
+        Sweep(Request.read("ppo-cartpole", words), Search(["optimizer.lr=0.1"]), str(tmp_path), stops_early=True)

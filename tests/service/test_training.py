@@ -1,5 +1,6 @@
 """A start of a run as a whole, on the local backend: what survives its faults."""
 
+import contextlib
 import errno
 import re
 import signal
@@ -218,6 +219,22 @@ def test_a_thread_that_cannot_be_interrupted_is_known_to_be_stuck():
         assert "in blocked" in watchdog.stuck[thread]
     thread.join()
     assert thread not in watchdog.stuck
+
+
+def test_a_thread_that_answers_each_interruption_is_not_stuck():
+    def stubborn():
+        with Watchdog(0.1, "A test"):
+            for _ in range(4):
+                with contextlib.suppress(BaseException):
+                    wait()
+            return threading.current_thread() in watchdog.stuck
+
+    def wait():
+        while True:
+            time.sleep(0.01)
+
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(stubborn).result(20) is False
 
 
 def test_an_environment_that_hangs_later_on_the_local_backend_is_named(train):
