@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 _FAN = 32
 _WIDEST_TOP = 2048
+_MOST_COMPARED = 4096  # ids; up to here, comparing all pairs in one kernel needs little time and memory
 
 
 class SumTree(nn.Module):
@@ -75,5 +76,8 @@ def slice_error(errors: Tensor, mask: Tensor, eta: float) -> Tensor:
 
 def last_equal(ids: Tensor) -> Tensor:
     """For each id, the place of the last one that equals it. [B] -> [B]."""
+    if len(ids) > _MOST_COMPARED:
+        ordered, order = ids.sort(stable=True)
+        return order[torch.searchsorted(ordered, ids, right=True) - 1]
     places = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
     return torch.where(ids[:, None] == ids, places, 0).amax(1)

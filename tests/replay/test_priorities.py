@@ -45,8 +45,11 @@ def test_ten_times_the_capacity_at_most_doubles_the_work_of_a_draw(size):
     assert work(10 * size) <= 2 * work(size)
 
 
-def test_equal_ids_all_point_to_their_last():
-    assert last_equal(torch.tensor([7, 3, 7, -1, 3, 7])).tolist() == [5, 4, 5, 3, 4, 5]
+@pytest.mark.parametrize("count", [50, 5000])
+def test_equal_ids_all_point_to_their_last(count, device):
+    ids = torch.randint(-1, 30, (count,), device=device)
+    last = {each: place for place, each in enumerate(ids.tolist())}
+    assert last_equal(ids).tolist() == [last[each] for each in ids.tolist()]
 
 
 def test_importance_weights_by_hand():
