@@ -93,9 +93,9 @@ def free() -> Resources:
 
 def reserved_for_caller() -> Resources | None:
     """If this process is itself a Ray task or actor, such as a trial of Ray Tune: what it was given on its node."""
-    context = ray.get_runtime_context()
-    if context.worker.mode != ray.WORKER_MODE:
+    if not ray_internals.is_worker():
         return None
+    context = ray.get_runtime_context()
     cpus = max(1, context.get_assigned_resources().get("CPU", 0))
     return Resources(cpus, min(1, len(ray.get_gpu_ids())), _by_node("memory")[context.get_node_id()])
 

@@ -31,6 +31,7 @@ CALLED = {
     "cpus": "ray._private.utils:get_num_cpus",
     "memory": "ray._common.utils:get_system_memory",
     "token": "ray._raylet:AuthenticationTokenLoader",
+    "worker": "ray._private.worker:global_worker",
 }
 
 
@@ -51,6 +52,11 @@ def cpus() -> int:
 
 def memory() -> int:
     return find(CALLED["memory"])()
+
+
+def is_worker() -> bool:
+    """Whether this process runs a task or an actor."""
+    return bool(find(CALLED["worker"]).mode == ray.WORKER_MODE)
 
 
 def forget_token() -> None:

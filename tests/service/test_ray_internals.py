@@ -9,6 +9,10 @@ def test_ray_still_has_the_private_part(path):
     assert ray_internals.find(path) is not None
 
 
+def test_a_driver_is_no_worker():
+    assert not ray_internals.is_worker()
+
+
 def test_patches_hold_only_inside():
     def current():
         return [ray_internals.find(path) for path in ray_internals.PATCHES]
