@@ -112,8 +112,8 @@ def actors() -> Rows:
 
 def offline() -> Rows:
     yield "data", "its return", "preset", "score", "seconds", "machine"
-    for (task, train), runs in grouped(read("offline"), "task", "train").items():
-        data_return = number(runs[0]["data_return"])
+    rounded = [run | {"data": number(run["data_return"])} for run in read("offline")]
+    for (task, data_return, train), runs in grouped(rounded, "task", "data", "train").items():
         yield task, data_return, f"`{train}`", listed(runs, "score"), listed(runs, "seconds"), machine_of(runs[0])
 
 
@@ -170,9 +170,15 @@ def soak() -> Rows:
         yield name, *(" / ".join(map(number, run.get(each, ()))) for each in (key, f"{name}: files"))
 
 
+def age() -> Rows:
+    yield "weeks of metrics", "rows read", "seconds"
+    for run in (run for run in read("metrics") if run["weeks"] in (1, 5, 10)):
+        yield run["weeks"], number(run["rows_read"]), number(run["seconds"])
+
+
 TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
-    for table in (headlines, scores, actors, offline, estimates, reading, on_disk, laptop, kills, soak)
+    for table in (headlines, scores, actors, offline, estimates, reading, on_disk, laptop, kills, soak, age)
 }
 
 
