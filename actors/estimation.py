@@ -14,8 +14,8 @@ from stampede.seeds import derive_seed, seed_globals
 from stampede.tensors import Arrays, Tensors
 
 # For the curve of a run, whose learner may need the same core:
-_FIRST_UPDATES = 1000
-_UPDATES_TO_FOLLOW = 200  # a policy that has changed a little
+_FIRST_UPDATES = 1500
+_UPDATES_TO_FOLLOW = 300  # a policy that has changed a little
 
 
 class Estimation:

@@ -11,7 +11,7 @@ from stampede.estimation.coverage import uncovered_share
 from stampede.estimation.fqe import FittedQ, Values
 from stampede.estimation.logs import Logs
 
-FITS, UPDATES = 5, 4000
+FITS, UPDATES = 5, 10_000
 SOME_UNCOVERED, MOST_UNCOVERED = 0.1, 0.3
 _LARGE_MISS = 0.1
 _DEVIATIONS = 2.5  # to each side; more than 2, since a few fits tell their own spread only roughly

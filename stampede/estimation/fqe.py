@@ -17,8 +17,8 @@ from stampede.networks.critics import action_features, action_size
 from stampede.optim import Adam, OptimizerConfig
 from stampede.policies.base import Clock
 
-_WIDTH, _BATCH = 256, 256
-_WAVES = 256  # random Fourier features (Rahimi and Recht 2007), for the detail that the network's features miss
+_WIDTH, _BATCH = 128, 256
+_WAVES = 384  # random Fourier features (Rahimi and Recht 2007), for the detail that the network's features miss
 _WAVE_NUMBER = 2.5
 _OPTIMIZER = OptimizerConfig(lr=3e-3, lr_end=1e-4)
 _SHORTER = (0.0, 0.6, 0.85, 0.95)  # discounts whose values are learnt too, so that the features suit every horizon
