@@ -84,6 +84,7 @@ def estimate(
     from stampede.service.dashboard.readouts import describe_estimate
 
     with contextlib.redirect_stdout(sys.stderr):
+        print("Fitting the policy's values takes a minute or two.")
         result = estimating.estimate(run, gamma, seed, policy, overrides)
     print(json.dumps(dataclasses.asdict(result)) if as_json else "\n".join(describe_estimate(result)))
 

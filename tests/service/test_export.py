@@ -70,9 +70,14 @@ print(json.dumps(results))
 """
 
 
-def test_files_of_every_algorithm_give_the_policy_s_actions_in_a_fresh_process(tmp_path):
+USUAL = ["r2d2 masked in a dict", "ppo nested and stacked", "a team with separate weights", "sac"]
+
+
+@pytest.mark.parametrize("names", [USUAL, pytest.param(sorted(RUNS.keys() - USUAL), marks=pytest.mark.thorough)])
+def test_files_of_every_algorithm_give_the_policy_s_actions_in_a_fresh_process(tmp_path, names):
     expected = {}
-    for name, (preset, env, kwargs, overrides) in RUNS.items():
+    for name in names:
+        preset, env, kwargs, overrides = RUNS[name]
         run, _ = saved_run(tmp_path / name, preset, env, kwargs, optimizer__lr=0.01, **overrides)
         policy = run.learner.policy.eval()
         run.weights.copy_into(policy)
