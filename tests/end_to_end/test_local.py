@@ -111,6 +111,12 @@ def test_an_exception_arrives_with_its_own_traceback_and_the_run_is_marked_faile
     assert (commands.summary["status"], commands.summary["restarts"]) == ("failed", 0)
 
 
+def test_a_script_that_calls_the_command_s_main_is_not_started_over(commands):
+    commands.environment.pop("PYTHONHASHSEED", None)
+    script = "from stampede.service.cli import main; print('began', flush=True); main()"
+    assert commands.run([sys.executable, "-c", script, "--help"]).count("began") == 1
+
+
 def test_ray_is_never_imported(commands):
     train = f"stampede.train('ppo-cartpole', {BRIEF | {'wandb.mode': 'offline'}})"
     script = f"import sys, stampede; {train}; print('ray' in sys.modules)"
