@@ -74,10 +74,13 @@ def project(tmp_path):
 @needs_ray_start
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not can_contain(), reason="needs ip, wget and namespaces")
-def test_the_compose_cluster_trains_outlives_a_node_and_takes_a_job(project):
+@pytest.mark.parametrize("loses_a_node", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_compose_cluster_trains_and_takes_a_job(project, loses_a_node):
     project.up("trainer")
     (trainer,), run = project.of("trainer"), run_in(project, "maze")
-    a_lost_workers_actor_returns_with_it(project, trainer, run)
+    each_role_is_on_its_node(project, trainer, run)
+    if loses_a_node:
+        a_lost_workers_actor_returns_with_it(project, trainer, run)
     trainer.stop()
     assert (run.summary["status"], run.summary["reason"]) == ("stopped", "SIGTERM")
 
@@ -102,13 +105,16 @@ def test_a_trainer_and_a_job_each_stop_and_resume_and_a_bad_job_is_told_why(proj
     a_failing_job_fails_with_the_cause(jobs, run_in(project, "broken"))
 
 
-def a_lost_workers_actor_returns_with_it(project, trainer, run):
+def each_role_is_on_its_node(project, trainer, run):
     wait_for_learning(trainer, run)
-    workers, learner = {worker.address: worker for worker in project.of("worker")}, run.roles["learner"]
-    assert {learner["node"], run.roles["actor 0"]["node"]} == set(workers)
+    workers = {worker.address for worker in project.of("worker")}
+    assert {run.roles["learner"]["node"], run.roles["actor 0"]["node"]} == workers
     assert run.roles["replay actor"]["node"] == trainer.address
     assert run.roles["evaluator"]["node"] in workers
 
+
+def a_lost_workers_actor_returns_with_it(project, trainer, run):
+    workers, learner = {worker.address: worker for worker in project.of("worker")}, run.roles["learner"]
     lost = workers[run.roles["actor 0"]["node"]]
     lost.kill()
     trainer.wait_until(lambda: "actor 0" not in run.roles)
