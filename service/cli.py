@@ -137,9 +137,9 @@ def export(
     """Write a run's policy as a file that runs without Stampede."""
     from stampede.service import export as exporting
     from stampede.service.files.folder import RunFolder
-    from stampede.service.files.stored import stored_policy
+    from stampede.service.files.stored import which_policy
 
-    policy = stored_policy(RunFolder.of_run(run), policy)[0]
+    policy = which_policy(RunFolder.of_run(run), policy)
     print(f"Wrote {output}, with the {policy} policy: {exporting.export(run, output, policy)}")
 
 

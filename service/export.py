@@ -25,7 +25,7 @@ from stampede.importing import import_extra
 from stampede.policies.base import Policy
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import write_output
-from stampede.service.files.stored import stored_policy
+from stampede.service.files.stored import which_policy
 from stampede.service.signature import MEMORY, describe_array, describe_input, describe_output
 from stampede.service.trained import open_policy
 from stampede.tensors import Array, Arrays, Tensors, to_device, torch_type
@@ -115,7 +115,7 @@ def export(run: str | Path, output: str | Path, which: str = "best") -> str:
     suffix = Path(output).suffix.lower()
     if suffix not in (".onnx", ".pt2"):
         raise BadInput(f"The output's name must end in .onnx or .pt2, unlike {output}.")
-    which = stored_policy(RunFolder.of_run(run), which)[0]
+    which = which_policy(RunFolder.of_run(run), which)
     config, policy = open_policy(run, which)
     trained_on = {"environment": config.env.name, "wrappers": config.env.wrappers, "algorithm": config.algorithm.name}
     origin = trained_on | {"policy": which, "env_steps": int(policy.clock.env_steps)}

@@ -21,10 +21,16 @@ def stored_request(folder: RunFolder) -> Request:
 
 
 def stored_policy(folder: RunFolder, which: str) -> tuple[str, PolicyFile]:
-    """The `best` or `latest` policy, and which it is: before the first evaluation, the best is the latest."""
+    """Which policy it is, and its file."""
+    which = which_policy(folder, which)
+    return which, PolicyFile.read(folder, which)
+
+
+def which_policy(folder: RunFolder, which: str) -> str:
+    """`best` or `latest`: before the first evaluation, the best is the latest."""
     if which not in ("best", "latest"):
         raise BadInput(f"The policy must be best or latest, not {which!r}.")
     for name in (which, "latest"):
         if folder.exists(PolicyFile.name(name)):
-            return name, PolicyFile.read(folder, name)
+            return name
     raise BadInput(f"{folder.name} has not saved its {which} policy yet.")
