@@ -5,10 +5,12 @@ agent's result; gradients then reach that copy alone.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from stampede.networks.dense import Dense
 
 
-class Head(nn.Linear):
+class Head(Dense):
     """A last layer, with a block of outputs for each of `copies` agents."""
 
     def __init__(self, inputs: int, outputs: int, copies: int) -> None:
