@@ -37,7 +37,7 @@ def race(options: argparse.Namespace) -> Iterator[tuple[str, str, Result]]:
         held = {entry: start(*entry, **_IN_A_CROWD) for entry in crowd}
         hold_when_ready(held.values())
         for work, name in sorted(entries, key=lambda entry: entry not in held):
-            patience = options.until_score if name.startswith("stampede") and WORKLOADS[work].score else 0
+            patience = options.until_score if WORKLOADS[work].score and (work, name) not in held else 0
             contender = held.get((work, name)) or start(work, name)
             result = contender.measure(options.seconds, WORKLOADS[work].score, patience)
             if steps := result.get("env_steps_per_second"):  # too few, if a contender plays more than it learns from
@@ -49,7 +49,7 @@ def main() -> int:
     parser = parser_for("speed", __doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--seconds", type=float, default=30, help="for each contender, from its first update")
-    parser.add_argument("--until-score", type=float, default=0, metavar="SECONDS", help="Stampede's longest try")
+    parser.add_argument("--until-score", type=float, default=0, metavar="SECONDS", help="the longest try for it")
     parser.add_argument("--only", nargs="+", help=f"peers, or with any settings {', '.join([*CEILINGS, *VARIANTS])}")
     parser.add_argument(
         "--start-together",

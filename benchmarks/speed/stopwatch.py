@@ -47,7 +47,7 @@ class Contender:
 
     def measure(self, seconds: float, score: float | None, patience: float = 0) -> Result:
         """Lets it work for `seconds` from its first update, and ends it. It gets longer if it reports rarely, and
-        up to `patience` while no evaluation has reached `score`.
+        up to `patience` while its training episodes have not reached `score`.
 
         Times count from the command. One that was held has only rates.
         """
@@ -60,7 +60,7 @@ class Contender:
         first_update = time.monotonic()
         while self._running and (rows := self._rows()):
             due = 6 * seconds if len(_moves(rows[unmeasured:])) < _FEWEST_ROWS else seconds
-            if time.monotonic() > first_update + max(due, 0 if _reached(rows, "eval/return", score) else patience):
+            if time.monotonic() > first_update + max(due, 0 if _reached(rows, "train/return", score) else patience):
                 break
             time.sleep(0.5)
         rows, failed = self._rows()[unmeasured:], self._process.poll()

@@ -90,4 +90,14 @@ WORKLOADS = {
         ["torchrl_mappo"],
         "algorithm.critic=observations algorithm.initial_std=0.6",
     ),
+    "playground-cheetah": Workload(
+        "ppo-vector",
+        "benchmarks.speed.peers.envs:cheetah_run",
+        [256, 256],
+        12_288,
+        5,
+        400,
+        ["rsl_rl"],
+        batch=(2048, 24),
+    ),
 }

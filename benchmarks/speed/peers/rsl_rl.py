@@ -1,6 +1,7 @@
-"""rsl_rl's PPO, with compiled networks and TF32, on the tensor CartPole with its step compiled too.
+"""rsl_rl's PPO, with compiled networks and TF32.
 
-It has no discrete actions, so the sign of one Gaussian action chooses the push.
+The tensor CartPole's step is compiled too. rsl_rl has no discrete actions, so the sign of one Gaussian action chooses
+the push.
 """
 
 import torch
@@ -9,24 +10,26 @@ from rsl_rl.runners import OnPolicyRunner
 from tensordict import TensorDict
 
 from benchmarks.speed.meter import assignment
+from benchmarks.speed.peers.envs import cheetah_run
+from benchmarks.speed.workloads import Workload
 from stampede.envs.batched.classic import CartPole
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 
 
-class Env(VecEnv):
+class Poles(VecEnv):
     num_actions, max_episode_length, device, cfg = 1, 500, DEVICE, None
 
     def __init__(self, num_envs: int) -> None:
         self.num_envs, self.physics = num_envs, CartPole(num_envs, DEVICE)
         self.state = self.physics.initial()["motion"]
         self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=DEVICE)
-        self.ended = torch.zeros(2, device=DEVICE)  # steps and episodes
+        self.ended = torch.zeros(2, device=DEVICE)  # the sum of returns, and episodes
         self.advance = torch.compile(self.advance, disable=not GPU)
 
     def get_observations(self) -> TensorDict:
-        return TensorDict({"policy": self.state}, [self.num_envs])
+        return TensorDict({"state": self.state}, [self.num_envs])
 
     def advance(self, state, length, ended, actions):
         after, reward, fallen = self.physics.transition({"motion": state}, (actions[:, 0] > 0).long())
@@ -42,29 +45,50 @@ class Env(VecEnv):
         return self.get_observations(), reward, done, {"time_outs": cut}
 
 
+class Cheetahs:
+    def __init__(self, num_envs: int) -> None:
+        self.env = cheetah_run(num_envs, DEVICE)
+        self.returns, self.ended = torch.zeros(num_envs, device=DEVICE), torch.zeros(2, device=DEVICE)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.env, name)
+
+    def step(self, actions: torch.Tensor):
+        _, reward, done, _ = stepped = self.env.step(actions)
+        self.ended = self.ended + torch.stack([((self.returns + reward) * done).sum(), done.sum()])
+        self.returns = (self.returns + reward) * (1 - done)
+        return stepped
+
+
+def config_for(workload: Workload, minibatches: int, locomotion: bool) -> dict:
+    """For locomotion it has its usual settings, which `ppo-vector` has too."""
+    model = {"class_name": "MLPModel", "hidden_dims": workload.hidden}
+    model |= {"activation": "elu", "obs_normalization": True} if locomotion else {"activation": "tanh"}
+    plain = {"schedule": "fixed", "max_grad_norm": 0.5, "use_clipped_value_loss": False}
+    work = {"num_learning_epochs": int(workload.samples_per_step), "num_mini_batches": minibatches}
+    return {
+        "num_steps_per_env": workload.batch[1],
+        "save_interval": 10**9,
+        "obs_groups": {"actor": ["state"], "critic": ["state"]},
+        "torch_compile_mode": "default" if GPU else None,
+        "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
+        "critic": model,
+        "algorithm": {"class_name": "PPO"} | work | ({"entropy_coef": 0.005} if locomotion else plain),
+    }
+
+
 if __name__ == "__main__":
     workload, meter, options = assignment()
     torch.manual_seed(options.seed)
     torch.set_float32_matmul_precision("high")
-    (envs, steps), epochs = workload.batch, int(workload.samples_per_step)
-    minibatches, model = envs * steps // workload.batch_size, {"class_name": "MLPModel", "activation": "tanh"}
-    model["hidden_dims"] = workload.hidden
-    config = {
-        "num_steps_per_env": steps,
-        "save_interval": 10**9,
-        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
-        "torch_compile_mode": "default" if GPU else None,
-        "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
-        "critic": model,
-        "algorithm": {"class_name": "PPO", "num_learning_epochs": epochs, "num_mini_batches": minibatches},
-    }
-    config["algorithm"] |= {"schedule": "fixed", "max_grad_norm": 0.5, "use_clipped_value_loss": False}
-    runner = OnPolicyRunner(env := Env(envs), config, device=DEVICE)
+    (envs, steps), locomotion = workload.batch, workload.env.endswith("cheetah_run")
+    minibatches, env = envs * steps // workload.batch_size, (Cheetahs if locomotion else Poles)(envs)
+    runner = OnPolicyRunner(env, config_for(workload, minibatches, locomotion), device=DEVICE)
 
     def report(_, iteration: int, *__) -> None:
-        (length, episodes), env.ended = env.ended.tolist(), torch.zeros(2, device=DEVICE)
-        meter.note([length / episodes] if episodes else [])
-        meter.count((iteration + 1) * envs * steps, (iteration + 1) * epochs * minibatches)
+        (returns, episodes), env.ended = env.ended.tolist(), torch.zeros(2, device=DEVICE)
+        meter.note([returns / episodes] if episodes else [])
+        meter.count((iteration + 1) * envs * steps, (iteration + 1) * workload.samples_per_step * minibatches)
 
     runner.iteration_callbacks.append(report)
     runner.learn(10**9)
