@@ -5,12 +5,10 @@ agent's result; gradients then reach that copy alone.
 """
 
 import torch
-from torch import Tensor
-
-from stampede.networks.dense import Dense
+from torch import Tensor, nn
 
 
-class Head(Dense):
+class Head(nn.Linear):
     """A last layer, with a block of outputs for each of `copies` agents."""
 
     def __init__(self, inputs: int, outputs: int, copies: int) -> None:

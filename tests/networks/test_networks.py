@@ -7,7 +7,6 @@ from stampede.envs.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
-from stampede.networks.dense import Dense
 from stampede.networks.encoders import Encoder, FoldedConv2d
 from stampede.networks.memory import Memory
 from stampede.networks.normalizer import Moments
@@ -100,13 +99,3 @@ def test_a_folded_convolution_gives_the_plain_one_s_outputs_and_gradients(shape,
     outputs = layer.folded(pictures), nn.functional.conv2d(pictures, layer.weight, layer.bias, stride=4)
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), [*layer.parameters()]) for each in outputs))
-
-
-@pytest.mark.parametrize("sizes", [(4, 64), (64, 1)])
-def test_a_narrow_layer_as_a_sum_gives_the_plain_one_s_outputs_and_gradients(sizes, device):
-    layer = Dense(*sizes).to(device, torch.float64)
-    inputs = torch.randn(5, 3, sizes[0], dtype=torch.float64, device=device, requires_grad=True)
-    outputs = layer.summed(inputs), nn.functional.linear(inputs, layer.weight, layer.bias)
-    torch.testing.assert_close(*outputs)
-    gradients = (torch.autograd.grad(each.square().sum(), [inputs, *layer.parameters()]) for each in outputs)
-    torch.testing.assert_close(*gradients)
