@@ -1,5 +1,6 @@
 """The learner: captures an algorithm's update together with its batch iterator, audits it, and runs it in blocks."""
 
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -38,6 +39,7 @@ class LearnerConfig:
     batch_size: int = setting(128, "Slices in each update; for PPO, steps.", low=1, high=1 << 20)
     compile: bool = setting(True, "Compile the update on a GPU.")
     capture: bool = setting(True, "Replay the update as a CUDA graph on a GPU.")
+    autotune: bool = setting(False, "Compiling also times matrix kernels and takes the fastest, in about a minute.")
     bf16: bool = setting(False, "Run the encoder and the dense layers in bfloat16 on a GPU.")
     tf32: bool = setting(False, "Multiply an update's float32 matrices on a GPU's tensor cores, to three digits.")
     publish_every: int | None = setting(
@@ -73,7 +75,8 @@ class Learner:
         config = self._config = plan.config
         self._budget, self._seed = plan.budget, plan.seed
         device = torch.device(config.device)
-        speedups = self._speedups = Speedups.on(device, "learner", config.compile, config.capture)
+        speedups = Speedups.on(device, "learner", config.compile, config.capture)
+        speedups = self._speedups = dataclasses.replace(speedups, autotune=config.autotune)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not plan.lockstep, plan.lockstep
         torch.manual_seed(derive_seed(plan.seed, "learner"))
 

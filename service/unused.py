@@ -21,7 +21,7 @@ def unused_settings(plan: Plan, given: Collection[str]) -> Iterator[str]:
 
 def _unused(plan: Plan) -> Unused:
     config, model = plan.config, plan.config.model
-    on_gpu = ("learner.compile", "learner.capture", "learner.bf16", "learner.tf32")
+    on_gpu = ("learner.compile", "learner.capture", "learner.autotune", "learner.bf16", "learner.tf32")
     of_play = ("capacity", "warmup", "samples_per_insert", "slack", "alpha", "beta", "beta_end")
     of_evaluation = [
         f"eval.{key.name}" for key in fields(config.eval) if key.name != "every_seconds" or not plan.sample

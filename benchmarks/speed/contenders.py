@@ -13,6 +13,7 @@ VARIANTS = {
     "no-compile": "actors.compile=false learner.compile=false",
     "no-capture": "actors.capture=false learner.capture=false",
     "eager": "actors.compile=false learner.compile=false actors.capture=false learner.capture=false",
+    "autotune": "learner.autotune=true",
     "served": "replay.mirror=false",
     "no-overlap": "actors.overlap=false",
 }

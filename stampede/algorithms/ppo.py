@@ -5,6 +5,7 @@ corrected twice: advantages by V-trace, and the loss by the decoupled objective 
 clips against the weights that the iteration began with and weighs each step by its importance ratio.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from stampede import losses
 from stampede.algorithms.base import AlgorithmConfig, Tools, Update
+from stampede.capture.streams import side_by_side
 from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.networks.config import ModelConfig
@@ -102,7 +104,9 @@ class PPO(nn.Module):
         # Divergence starts from 0 in each iteration. With many updates, full steps would raise the rate far too high.
         self._rate_step = _RATE_STEP ** min(1, _RATE_STEPS / (config.epochs * tools.minibatches))
         self._speedups = tools.speedups
-        self._loss, self._adapt_rate = tools.speedups.compile(self.loss), tools.speedups.compile(self.adapt_rate)
+        self._adapt_rate = tools.speedups.compile(self.adapt_rate)
+        branches = policy.separate and tools.speedups.recorder
+        self._loss = self._loss_in_branches(device) if branches else tools.speedups.compile(self.loss)
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> tuple[Tensors, Tensors]:
@@ -134,23 +138,8 @@ class PPO(nn.Module):
         return self.policy.clock.anneal(configured.lr, configured.lr_end) * self.rate_factor
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
-        config, policy, real = self.config, self.policy, ~batch["final"]
-        outputs, value, _ = policy(batch, batch.get("memory"), self.bf16)
-        log_prob = policy.distribution.log_prob(outputs, batch.get(MASK), batch["action"])
-        log_ratio = torch.where(real, log_prob - batch["old_log_prob"], 0)
-        clip = policy.clock.anneal(config.clip, config.clip_end)
-
-        terms = {
-            "policy_loss": batch["importance"] * losses.clipped_surrogate(log_ratio, batch["advantage"], clip),
-            "value_loss": losses.value_loss(value, batch["old_value"], batch["value_target"], config.value_clip),
-            "entropy": policy.distribution.entropy(outputs, batch.get(MASK)),
-            "kl": log_ratio.detach().expm1() - log_ratio.detach(),
-            "clipped": (log_ratio.expm1().abs() > clip).float(),
-        }
-        means = {name: masked_mean(term, real) for name, term in terms.items()}
-        bonus = policy.clock.anneal(config.entropy, config.entropy_end) * means["entropy"]
-        loss = means["policy_loss"] + config.value_weight * means["value_loss"] - bonus
-        return loss, {name: mean.detach() for name, mean in ({"loss": loss} | means).items()}
+        outputs, value, _ = self.policy(batch, batch.get("memory"), self.bf16)
+        return _summed(self._actor_loss(batch, outputs), self._critic_loss(batch, value))
 
     def conclude(self, rollout: Rollout) -> None:
         """Statistics move only now, so that the whole iteration saw observations as the actors did."""
@@ -167,6 +156,40 @@ class PPO(nn.Module):
                 "of the batch, and no state outside its parameters and buffers."
             )
         return notes
+
+    def _actor_loss(self, batch: Tensors, outputs: Tensor) -> tuple[Tensor, Tensors]:
+        config, policy, real = self.config, self.policy, ~batch["final"]
+        log_prob = policy.distribution.log_prob(outputs, batch.get(MASK), batch["action"])
+        log_ratio = torch.where(real, log_prob - batch["old_log_prob"], 0)
+        clip = policy.clock.anneal(config.clip, config.clip_end)
+        terms = {
+            "policy_loss": batch["importance"] * losses.clipped_surrogate(log_ratio, batch["advantage"], clip),
+            "entropy": policy.distribution.entropy(outputs, batch.get(MASK)),
+            "kl": log_ratio.detach().expm1() - log_ratio.detach(),
+            "clipped": (log_ratio.expm1().abs() > clip).float(),
+        }
+        means = {name: masked_mean(term, real) for name, term in terms.items()}
+        bonus = policy.clock.anneal(config.entropy, config.entropy_end) * means["entropy"]
+        return means["policy_loss"] - bonus, {name: mean.detach() for name, mean in means.items()}
+
+    def _critic_loss(self, batch: Tensors, value: Tensor) -> tuple[Tensor, Tensors]:
+        errors = losses.value_loss(value, batch["old_value"], batch["value_target"], self.config.value_clip)
+        mean = masked_mean(errors, ~batch["final"])
+        return self.config.value_weight * mean, {"value_loss": mean.detach()}
+
+    def _loss_in_branches(self, device: torch.device) -> Callable[[Tensors], tuple[Tensor, Tensors]]:
+        """The same as `loss`, with actor and critic running at once."""
+
+        @self._speedups.compile
+        def actor(batch: Tensors) -> tuple[Tensor, Tensors]:
+            return self._actor_loss(batch, self.policy.actor_outputs(batch, batch.get("memory"), self.bf16)[0])
+
+        @self._speedups.compile
+        def critic(batch: Tensors) -> tuple[Tensor, Tensors]:
+            return self._critic_loss(batch, self.policy.value(batch, None, self.bf16))
+
+        both = side_by_side(actor, critic, device)
+        return lambda batch: _summed(*both(batch))
 
     def _assess(self, rollout: Rollout) -> Tensors:
         """`value` [T + 1, lanes], `log_prob`, and the discounted `returns` so far; with them any `final_value`."""
@@ -231,6 +254,11 @@ class PPO(nn.Module):
             "log_prob_error": masked_mean(drift.abs(), checked),
             "log_prob_mismatches": masked_mean((drift.abs() > _LOG_PROB_TOLERANCE).float(), checked),
         }
+
+
+def _summed(actor: tuple[Tensor, Tensors], critic: tuple[Tensor, Tensors]) -> tuple[Tensor, Tensors]:
+    loss = actor[0] + critic[0]
+    return loss, {"loss": loss.detach()} | actor[1] | critic[1]
 
 
 def _ended(rows: Tensors) -> Tensor:

@@ -60,6 +60,7 @@ class Speedups:
     compiled: bool = False
     recorder: Recorder | None = None
     compile_threads: int | None = None  # None leaves it to torch, which starts a pool of processes
+    autotune: bool = False
 
     @classmethod
     def on(
@@ -76,6 +77,7 @@ class Speedups:
             return function
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # that is the user's choice: `tf32`
         options = _COMPILER_OPTIONS | ({"compile_threads": self.compile_threads} if self.compile_threads else {})
+        options |= {"max_autotune_gemm": True} if self.autotune else {}
         return cast(F, torch.compile(function, dynamic=False, options=options))
 
 

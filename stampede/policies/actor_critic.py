@@ -54,33 +54,38 @@ class ActorCritic(Policy):
             memory = torch.cat([memory, critics], -1)
         return self._head(features, obs), self.critic(critic_features, obs.get(AGENT)).squeeze(-1), memory
 
-    def value(self, obs: Tensors, memory: Tensor | None) -> Tensor:
+    @property
+    def separate(self) -> bool:
+        """Whether `value` and `actor_outputs` have no work in common."""
+        return self.critic_torso is not None and not self.critic_memory
+
+    def value(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> Tensor:
         """Runs the actor's torso only where the critic shares it."""
         if self.critic_torso is None or self.critic_memory:
-            return self(obs, memory)[1]
-        return self.critic(self.critic_torso(self.observations(obs), None)[0], obs.get(AGENT)).squeeze(-1)
+            return self(obs, memory, bf16)[1]
+        return self.critic(self.critic_torso(self.observations(obs), None, bf16)[0], obs.get(AGENT)).squeeze(-1)
+
+    def actor_outputs(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Runs the critic only to keep its memory going."""
+        if self.critic_memory:
+            outputs, _, memory = self(obs, memory, bf16)
+            return outputs, memory
+        features, memory = self.torso(self.observations(obs), memory, bf16)
+        return self._head(features, obs), memory
 
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
-        outputs, memory = self._actor_outputs(obs, memory)
+        outputs, memory = self.actor_outputs(obs, memory)
         action = self.distribution.sample(outputs, obs.get(MASK))
         log_prob = self.distribution.log_prob(outputs, obs.get(MASK), action)
         spread = self.distribution.spread(action, self.distribution.best(outputs, obs.get(MASK)))
         return Decision({"action": action, "log_prob": log_prob}, {"action_spread": spread}, memory)
 
     def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        outputs, memory = self._actor_outputs(obs, memory)
+        outputs, memory = self.actor_outputs(obs, memory)
         return self.distribution.best(outputs, obs.get(MASK)), memory
 
     def command(self, action: Tensor) -> Tensor:
         return self.distribution.command(action)
-
-    def _actor_outputs(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The learner computes the values, so the critic only runs here to keep its memory going."""
-        if self.critic_memory:
-            outputs, _, memory = self(obs, memory)
-            return outputs, memory
-        features, memory = self.torso(self.observations(obs), memory)
-        return self._head(features, obs), memory
 
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:
         return self.distribution.complete(self.actor(features, obs.get(AGENT)), obs.get(AGENT))

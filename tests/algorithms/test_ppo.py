@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from stampede.actors.replay_server import Published
+from stampede.capture.graph import Speedups
 from stampede.errors import RunFailure
 from stampede.policies.weights import Weights
-from tests.harness import LocalRun, assert_same_state, plan_for, state_of
+from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 
 
 def run_for(preset="ppo-cartpole", *args, speedups=None, **overrides):
@@ -118,6 +119,20 @@ def test_minibatches_reproduce_the_actors_log_probs(settings, device, capturing)
     batch, policy = run.learner.iterator.draw(), run.learner.policy
     log_prob = policy.distribution.log_prob(policy(batch, batch.get("memory"))[0], None, batch["action"])
     torch.testing.assert_close(log_prob, batch["log_prob"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("preset", ["ppo-cartpole", "ppo-pendulum"])
+def test_actor_and_critic_in_branches_of_a_graph_learn_as_they_do_in_turn(preset, device, capturing):
+    settings = {"algorithm__entropy": 0.1, "algorithm__value_weight": 2, "actors__device": "cpu"}
+    plan = plan_for(preset, device=device, algorithm__epochs=2, **settings)
+    run = LocalRun(plan)
+    run.collect()
+    iteration, learners = run.store.take(), [learner_for(plan, each) for each in (capturing, Speedups("learner"))]
+    for learner in learners:
+        torch.manual_seed(0)
+        learner.learn(iteration)
+    torch.testing.assert_close(*(dict(learner.policy.named_parameters()) for learner in learners))
+    assert learners[0].take_metrics() == pytest.approx(learners[1].take_metrics(), abs=1e-5)
 
 
 def test_an_actor_that_plays_other_weights_than_it_claims_stops_the_run():
