@@ -14,7 +14,7 @@ from stampede.envs.spec import MASK, Spec, categories
 from stampede.envs.vector import Envs
 from stampede.policies.base import Policy
 from stampede.replay.chunks import newest_frames
-from stampede.seeds import derive_seed
+from stampede.seeds import derive_seed, seed_globals
 from stampede.tensors import Array, Arrays
 
 
@@ -41,6 +41,7 @@ def record_episodes(
     They come in rounds of one from each environment, so that stopping early favours no length.
     """
     rng, spec = np.random.default_rng(derive_seed(seed, "recording noise")), policy.spec
+    seed_globals(derive_seed(seed, "recording draws"))
     for played in itertools.count(step=envs.count):
         envs.reset(derive_seed(seed, "recording", played))
         epsilon = np.take(epsilons, range(played, played + envs.count), mode="wrap")

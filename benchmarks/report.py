@@ -14,6 +14,7 @@ from statistics import correlation, fmean, median
 
 from matplotlib.figure import Figure
 
+from benchmarks.speed.contenders import CEILINGS
 from stampede.service.config.load import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +26,18 @@ _HEADLINES = [
     ("ppo", "LunarLander-v3"),
 ]
 _TASK_NAMES = {"pong-not-sticky": "Pong without sticky actions", "doorkey": "MiniGrid DoorKey 5x5"}
+_CONTENDERS = {
+    "stampede": "**Stampede**",
+    "autotune": "**Stampede** with `learner.autotune`",
+    "jax_scan": "JAX",
+    "rllib": "RLlib",
+    "rsl_rl": "rsl_rl",
+    "sb3": "Stable-Baselines3",
+    "torchrl": "TorchRL",
+    "torchrl_mappo": "TorchRL",
+    "environments": "ceiling: the environments",
+    "update": "ceiling: the update",
+}
 
 Results = list[dict]
 Rows = Iterable[Sequence[object]]
@@ -73,9 +86,10 @@ def steps_of(result: dict) -> str:
     return f"{steps / 1e6:.2g}M" if steps >= 1e6 else f"{steps / 1e3:.0f}k"
 
 
-def machine_of(result: dict) -> str:
-    machine = result["machine"].removeprefix("NVIDIA ").removeprefix("no GPU, ")
-    return machine + (f", {result['jobs']} runs at once" if result.get("jobs", 1) > 1 else "")
+def machine_of(runs: Results) -> str:
+    machine = runs[0]["machine"].removeprefix("NVIDIA ").removeprefix("no GPU, ")
+    jobs = " or ".join(map(str, sorted({run.get("jobs", 1) for run in runs})))
+    return machine if jobs == "1" else f"{machine}, {jobs} runs at once"
 
 
 def headlines() -> Rows:
@@ -83,7 +97,7 @@ def headlines() -> Rows:
     groups = grouped(read("scores/*"), "preset", "task")
     for preset, task in _HEADLINES:
         runs = groups[preset, task]
-        yield f"`{preset}`", task_of(runs[0]), listed(runs, "score"), listed(runs, "seconds"), machine_of(runs[0])
+        yield f"`{preset}`", task_of(runs[0]), listed(runs, "score"), listed(runs, "seconds"), machine_of(runs)
 
 
 def scores() -> Rows:
@@ -92,7 +106,7 @@ def scores() -> Rows:
     for (name, _), runs in grouped(named, "name", "task").items():
         longest = max(runs, key=lambda run: run["env_steps"])
         budget = task_of(longest), steps_of(longest), longest["episodes"]
-        yield f"`{name}`", *budget, listed(runs, "score"), listed(runs, "seconds"), machine_of(longest)
+        yield f"`{name}`", *budget, listed(runs, "score"), listed(runs, "seconds"), machine_of(runs)
 
 
 def actors() -> Rows:
@@ -114,7 +128,7 @@ def offline() -> Rows:
     yield "data", "its return", "preset", "score", "seconds", "machine"
     rounded = [run | {"data": number(run["data_return"])} for run in read("offline")]
     for (task, data_return, train), runs in grouped(rounded, "task", "data", "train").items():
-        yield task, data_return, f"`{train}`", listed(runs, "score"), listed(runs, "seconds"), machine_of(runs[0])
+        yield task, data_return, f"`{train}`", listed(runs, "score"), listed(runs, "seconds"), machine_of(runs)
 
 
 def estimates() -> Rows:
@@ -138,6 +152,14 @@ def on_disk() -> Rows:
     for run in (run for run in read("load") if "updates_per_second" in run):
         kept = "on disk" if run["on_disk"] else "in memory"
         yield number(run["file_mb"]), kept, number(run["cap"]) if run["cap"] else "", number(run["updates_per_second"])
+
+
+def speed() -> Rows:
+    yield "workload", "contender", "steps a second", "seconds to the first update"
+    for (workload,), runs in grouped(read("speed"), "workload").items():
+        for run in sorted(runs, key=lambda run: (run["contender"] in CEILINGS, -run["env_steps_per_second"])):
+            rate, start = float(f"{run['env_steps_per_second']:.3g}"), run.get("seconds_to_first_update")
+            yield f"`{workload}`", _CONTENDERS[run["contender"]], number(rate), number(start) if start else ""
 
 
 def laptop() -> Rows:
@@ -178,7 +200,7 @@ def age() -> Rows:
 
 TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
-    for table in (headlines, scores, actors, offline, estimates, reading, on_disk, laptop, kills, soak, age)
+    for table in (headlines, scores, actors, offline, estimates, reading, on_disk, speed, laptop, kills, soak, age)
 }
 
 

@@ -110,7 +110,7 @@ class Callbacks:
         except (TypeError, AttributeError) as error:
             raise BadInput(f"{folder.describe(file)} is damaged: {error}") from None
         self.run = Run(config, folder, resumed, self.calls, saved.get("state", {}))
-        self._names = [type(callback).__name__ for callback in callbacks]
+        self._names = [type(each).__name__ for each in callbacks if not type(each).__module__.startswith("stampede.")]
         self.warnings = [
             f"Warning: the run had the callback {name}, and goes on without it. Its calls of call_envs still hold."
             for name in saved.get("callbacks", ())

@@ -9,7 +9,7 @@ import torch
 
 from stampede.datasets.config import ColumnsConfig
 from stampede.datasets.dataset import TABLES, Dataset, open_dataset
-from stampede.datasets.episodes import EpisodeSample
+from stampede.datasets.episodes import EpisodeSample, sample_episodes
 from stampede.datasets.reader import Reader
 from stampede.envs.batched.source import source_for
 from stampede.envs.source import EnvConfig, Source
@@ -104,7 +104,8 @@ def _read(
     """Goes through the data once. What is to live on disk is not kept, but read again when there is a place for it."""
     total, on_disk = reader.total_steps, config.replay.directory
     check_room_for_data(total * row_bytes(layout_of(policy)), on_disk)
-    dataset = Dataset(reader, spec, config.env.clip_reward, lambda steps: report("reading steps", steps, total), True)
+    clipped = config.env.clip_reward
+    dataset = Dataset(reader, spec, clipped, lambda steps: report("reading steps", steps, total), lazy=True)
     sample = None if config.env.name else EpisodeSample(total, _SAMPLED_STEPS)
     for piece in dataset.unread:
         policy.calibrate(to_device(piece, "cpu"))
@@ -112,7 +113,12 @@ def _read(
             sample.add(piece)
         if not on_disk:
             dataset.pieces.append(piece)
-    return dataset, _if_estimable(sample.rows, spec, dataset) if sample else None
+    if not sample:
+        return dataset, None
+    if clipped:  # but estimates are of the whole rewards
+        with open_dataset(config.dataset, spec) as again:
+            return dataset, _if_estimable(sample_episodes(again, spec, _SAMPLED_STEPS), spec, dataset)
+    return dataset, _if_estimable(sample.rows, spec, dataset)
 
 
 def _if_estimable(rows: Arrays, spec: Spec, dataset: Dataset) -> Arrays | None:

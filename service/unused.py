@@ -26,7 +26,6 @@ def _unused(plan: Plan) -> Unused:
     of_evaluation = [
         f"eval.{key.name}" for key in fields(config.eval) if key.name != "every_seconds" or not plan.sample
     ]
-    of_evaluation.append("eval.env_kwargs.")
     return (
         plan.learner.experience.unused_settings
         | config.algorithm.unused_settings(plan.spec, model)

@@ -18,15 +18,16 @@ from stampede.tensors import Arrays
 # Beside all of `model`, these decide what an algorithm's stored weights mean.
 _OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")
 _OF_CRITICS = ("critic_width", "layer_norm", "normalize_rewards", "rescale_values")
+_MAY_DIFFER = ("widen", "normalize_observations", *_OF_CRITICS)
 
 
 class WarmStart:
     def __init__(self, run: str) -> None:
         try:
             folder = RunFolder.of_run(run)
-            self._config, (_, self._file) = stored_request(folder).config(), stored_policy(folder, "best")
+            self._config, (which, self._file) = stored_request(folder).config(), stored_policy(folder, "best")
             checkpoints = Checkpoints(folder, 1, print)
-            saved = checkpoints.read_best() if checkpoints.has_best else checkpoints.read_learner()
+            saved = checkpoints.read_best() if which == "best" and checkpoints.has_best else checkpoints.read_learner()
         except BadInput as error:
             raise BadInput(f"run.init_from: {error}") from None
         self._name, self.spec = folder.name, self._file.spec
@@ -47,17 +48,18 @@ class WarmStart:
             value = standardises if name == "normalize_observations" else earlier[key.name]
             if key.name not in given:
                 setattr(getattr(config, section), name, value)
-            elif key.default == value or is_transient(value) or name in ("widen", "normalize_observations"):
-                continue
-            elif name in _OF_CRITICS:
-                self._keeps_critics = False
-            else:
+            elif key.default != value and not (is_transient(value) or name in _MAY_DIFFER):
                 raise self._misfit(f"{key.name} was {value} there, and is {key.default} here. Leave it out")
         config.model.widen = False
         epsilon: Any = getattr(config.algorithm, "epsilon", None)
         if epsilon and not {"algorithm.epsilon.start", "algorithm.epsilon.steps"} & set(given):
             epsilon.steps = 0
-        self.state = self.state if self._keeps_critics else {}
+
+    def drop_unfit_critics(self, config: Config) -> None:
+        """Values that were learnt under other settings would mean something else here."""
+        there, here = vars(self._config.algorithm), vars(config.algorithm)
+        if any(there[name] != here[name] for name in _OF_CRITICS if name in there and name in here):
+            self._keeps_critics, self.state = False, {}
 
     def spec_for(self, spec: Spec) -> Spec:
         """The earlier one: the weights depend on its bounds, and on the places of its agents."""

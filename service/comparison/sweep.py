@@ -151,9 +151,8 @@ class Sweep:
     def _settings(self) -> dict[str, str]:
         """Those that the user gave. The preset's may be retuned."""
         config = self._request.config()
-        given = ["name.", *(f"{key}." for key in self._request.given(config))]
-        named = (key for key in keys(config) if any(own.startswith(f"{key.name}.") for own in given))
-        return {key.name: str(key.default) for key in named}
+        given = {"name", *self._request.given(config)}
+        return {key.name: str(key.default) for key in keys(config) if key.name in given}
 
     def _with(self, words: list[str]) -> Request:
         return dataclasses.replace(self._request, overrides=self._request.overrides + read_overrides(words))

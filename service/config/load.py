@@ -85,11 +85,11 @@ class Request:
         return config
 
     def given(self, config: Config) -> list[str]:
-        """The keys that the user set. A file may list every key, so there a default does not count."""
+        """The settings that the user set, wholly or in part. A file may list all, so a default there does not count."""
         pairs = zip(keys(config), keys(defaults(config.algorithm.name)), strict=True)
         changed = {key.name for key, default in pairs if key.default != default.default}
-        given = [entry.key for entry in self.file if entry.key in changed] + [entry.key for entry in self.overrides]
-        return list(dict.fromkeys(given))
+        in_file, overridden = ([_setting_of(entry.key) for entry in layer] for layer in (self.file, self.overrides))
+        return list(dict.fromkeys([key for key in in_file if key in changed] + overridden))
 
 
 def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
@@ -103,6 +103,10 @@ def read_overrides(overrides: Overrides) -> list[Entry]:
 def to_yaml(config: Config) -> str:
     """Text that `load_config` reads back to an equal config."""
     return write(dataclasses.asdict(config))
+
+
+def _setting_of(key: str) -> str:
+    return next((prefix.removesuffix(".") for prefix in FREE_FORM if key.startswith(prefix)), key)
 
 
 def _with_names(value: Any, key: str = "") -> Any:

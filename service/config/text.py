@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number, `064` as 64, and dates and `12:30` as text, as YAML 1.2 does. Refuses repeated keys."""
+    """Reads `1e-3` as a number, `064` as 64, and dates and `12:30` as text. Refuses repeated keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
@@ -145,9 +145,12 @@ def parse(text: str | bytes, where: str) -> yaml.Node | None:
 
 def free_value(entry: Entry) -> Any:
     """The value as YAML reads it, for keys without a type of their own."""
-    node = parse(entry.node.value, entry.key) if entry.node.tag == "word" else entry.node
+    typed = entry.node.tag == "word"
+    if typed and entry.node.value == "None":
+        raise BadInput(f"""{entry.key}=None is ambiguous. Write null for no value, or "'None'" for the text.""")
+    node = parse(entry.node.value, entry.key) if typed else entry.node
     try:
-        return None if node is None else _Loader("").construct_document(node)
+        return entry.node.value if node is None else _Loader("").construct_document(node)  # such as #fff
     except (yaml.YAMLError, ValueError, LookupError) as error:
         raise _broken(entry.origin + entry.key, error) from None
 

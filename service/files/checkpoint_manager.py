@@ -1,5 +1,6 @@
 """Keeping a run's checkpoints and policies up to date, in the background."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from stampede.actors.evaluation import EvalConfig
 from stampede.envs.spec import Spec
-from stampede.errors import RunFailure
+from stampede.errors import BadInput, RunFailure
 from stampede.learner.saved import Saved
 from stampede.service.config.schema import CheckpointConfig
 from stampede.service.files.async_writer import AsyncWriter
@@ -47,22 +48,25 @@ class CheckpointManager:
         self.written = self.saved
         self.objective = objective or Objective(EvalConfig())
         self.best: Result | None = None
-        self.former_best: Saved | None = None  # which was picked by other criteria, and has to be evaluated again
+        self.former_best: Saved | None = None  # whose score no longer holds, so that it has to be evaluated again
         self._best_saved: Saved | None = None
         try:
             self._read_best()
         except Damaged as damage:
-            say(f"Warning: {damage}. The next evaluated policy replaces it.")
+            with contextlib.suppress(BadInput):
+                self.former_best = self._checkpoints.read_best()
+            successor = "The best checkpoint's policy" if self.former_best else "The next evaluated policy"
+            say(f"Warning: {damage}. {successor} replaces it.")
         self._written_best: Result | None = self.best
         self._inherited_best: Result | None = self.best
         self.writer, self._replay_writer = AsyncWriter(say), AsyncWriter(say, retries=False)
         self._next_replay, self._closed = -math.inf, False
 
     def secure_start(self, new_settings: bool = False) -> str | None:
-        """Keeps the checkpoint that a resumed run starts from. Returns which it has become, if it was copied.
+        """Makes sure that the checkpoint from which a run resumes is not lost. Returns the name of any copy of it.
 
-        `new_settings` must not displace every sound checkpoint. So unless an evaluation has picked a best one, the
-        last from before them stands in for it.
+        A start from the best checkpoint saves that as the `latest`. Any other is copied to `best` if there is no such
+        checkpoint, or if `new_settings` could ruin all later ones and no evaluation has picked a best one.
         """
         if (first := self.saved) and self._start_from == "best":
             self.save_learner(first)  # or a kill would bring back the one that the user has left

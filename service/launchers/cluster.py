@@ -56,17 +56,14 @@ def embedded(resources: Resources) -> Iterator[None]:
         environment["RAY_TMPDIR"] = "/tmp"
     check_usable()
     with variables(environment), ray_internals.patched():
-        others, leaders = set(psutil.Process().children(recursive=True)), set()
         ray_internals.forget_token()
-        try:
-            _start(resources)
-            leaders = {child.pid for child in set(psutil.Process().children()) - others}
+        others = set(psutil.Process().children())
+        with contextlib.ExitStack() as stack:
+            try:
+                _start(resources)
+            finally:  # later children are the user's own, such as a callback's upload
+                stack.callback(_shut_down, set(psutil.Process().children()) - others)
             yield
-        finally:
-            started = set(psutil.Process().children(recursive=True)) - others
-            ray.shutdown()
-            ray_internals.forget_token()
-            _end(started | _in_sessions(leaders))
 
 
 @contextlib.contextmanager
@@ -177,18 +174,17 @@ def _is_imported_from(path: Path) -> bool:
     return any(place and Path(place).resolve() == path.resolve() for place in places)
 
 
-def _in_sessions(leaders: set[int]) -> set[psutil.Process]:
+def _shut_down(leaders: set[psutil.Process]) -> None:
     """Each of Ray's processes leads a session. The workers of one that has died are still in it."""
-    members = set()
-    for process in psutil.process_iter():
-        with contextlib.suppress(OSError):
-            if os.getsid(process.pid) in leaders:
-                members.add(process)
-    return members
-
-
-def _end(processes: set[psutil.Process]) -> None:
-    for process in processes:
+    members, sessions = set(leaders), {leader.pid for leader in leaders}
+    for leader in leaders:
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=1)
+            members.update(leader.children(recursive=True))
+    ray.shutdown()
+    ray_internals.forget_token()
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.NoSuchProcess):
+            if process in members or os.getsid(process.pid) in sessions:
+                process.kill()
+                members.add(process)
+    psutil.wait_procs(members, timeout=1)

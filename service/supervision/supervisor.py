@@ -1,4 +1,4 @@
-"""The course of a run: work, logs, checkpoints and evaluations, up to its end. No rollout passes through here."""
+"""The course of a run: work, logs, checkpoints and evaluations, up to its end."""
 
 import contextlib
 import math
@@ -47,7 +47,7 @@ class Supervisor:
         self._finished: int | None = None  # the learner's incarnation, if it has spent its steps or updates
         self._final: Saved | None = None
         self._moved_at = 0.0
-        self._evaluations = EvaluationSchedule(config.eval, group, self._hear_evaluator)
+        self._evaluations = EvaluationSchedule(config.eval, group, self._on_evaluation)
         self._noticed: set[tuple[str, int]] = set()
         self._due = dict.fromkeys(["log", "report", "checkpoint"], 0.0)
 
@@ -85,7 +85,7 @@ class Supervisor:
                 self._hand_out_work()
             elif learner.ready and asked != learner.incarnation:
                 asked = learner.incarnation
-                learner.expect(learner.process.call(LearnerWorker.save), self._keep_final)
+                learner.expect(learner.process.call(LearnerWorker.save), self._on_final_checkpoint)
             if self._is_due("log"):
                 self._postpone("log", config.run.log_seconds)
                 monitor.log(self._group.launcher.object_store_bytes())
@@ -104,7 +104,7 @@ class Supervisor:
         replay, learner = group.replay, group.learner
         if learner.ready and self._is_due("checkpoint"):
             self._postpone("checkpoint", config.checkpoint.every_seconds)
-            learner.expect(learner.process.call(LearnerWorker.save), self._keep)
+            learner.expect(learner.process.call(LearnerWorker.save), self._on_checkpoint)
         self._evaluations.begin_if_due(monitor.counters.env_steps)
         self._evaluations.go_on()
         if replay and not replay.ready:
@@ -112,15 +112,17 @@ class Supervisor:
         if replay and not replay.calls and self._is_due("report"):
             self._postpone("report", min(1, config.run.log_seconds))
             replay.expect(replay.process.call(ReplayServer.report), monitor.add_replay)
-        self._keep_busy(learner, LearnerWorker.work, self._hear_learner)
+        self._keep_busy(learner, LearnerWorker.work, self._on_learner_report)
         for actor in group.actors:
-            self._keep_busy(actor, Actor.work, self._hear_actor)
+            self._keep_busy(actor, Actor.work, self._on_actor_report)
 
-    def _keep_busy(self, role: WorkerHandle, work: Callable[[Any, Handle], Any], hear: Callable[[Any], None]) -> None:
+    def _keep_busy(
+        self, role: WorkerHandle, work: Callable[[Any, Handle], Any], on_report: Callable[[Any], None]
+    ) -> None:
         """A second interval is always queued, so that the role never waits for us."""
         server: Any = self._group.replay and self._group.replay.process
-        while role.ready and list(role.calls.values()).count(hear) < 2:
-            role.expect(role.process.call(work, server), hear)
+        while role.ready and list(role.calls.values()).count(on_report) < 2:
+            role.expect(role.process.call(work, server), on_report)
 
     def _finish(self, ending: tuple[str, str]) -> None:
         """Writes the summary early too: `ray job stop` leaves three seconds, and a large table may need more."""
@@ -133,7 +135,7 @@ class Supervisor:
             group.save_table()
         if self._final and group.replay and group.replay.ready:
             group.replay.expect(group.replay.process.call(ReplayServer.report), monitor.add_replay)
-        self._hear_out()
+        self._drain()
         monitor.log(group.launcher.object_store_bytes())
         if self._final and group.evaluator and self._limit not in _TARGETS:
             self._evaluate_final(group.evaluator, self._final)
@@ -141,13 +143,13 @@ class Supervisor:
         for role in group.roles:
             if role.ready and role is not group.replay:
                 role.expect(role.process.call(Worker.close))
-        self._hear_out()
+        self._drain()
         self._callbacks.calls.check()
         self._callbacks.save(self._checkpoints.writer)  # with what they made of the last rows
         self._checkpoints.finish(self._config.run.patience, hurry=bool(self._signal))
         self._announce_checkpoint()
 
-    def _hear_out(self) -> None:
+    def _drain(self) -> None:
         """Lets the calls under way end, but not for long: all that matters is saved."""
         group = self._group
         deadline = group.now + _SECONDS_TO_CLOSE
@@ -155,9 +157,14 @@ class Supervisor:
             group.poll()
 
     def _evaluate_final(self, evaluator: WorkerHandle, final: Saved) -> None:
+        if self._evaluations.pending is self._checkpoints.former_best:  # or the final policy would replace it
+            self._await_evaluation(evaluator, "the earlier best policy")
         self._evaluations.begin_final(final)
+        self._await_evaluation(evaluator, "the final policy")
+
+    def _await_evaluation(self, evaluator: WorkerHandle, of: str) -> None:
         if self._evaluations.pending and not self._signal:
-            self._display.status("evaluating the final policy")
+            self._display.status(f"evaluating {of}")
         while self._evaluations.pending and not self._signal:
             self._evaluations.go_on()
             self._moved_at = max(self._moved_at, evaluator.heard_at)
@@ -179,19 +186,19 @@ class Supervisor:
         out_of_updates = self._monitor.counters.updates >= (self._config.run.updates or math.inf)
         return "run.updates" if out_of_updates else "run.steps"
 
-    def _hear_learner(self, progress: Progress) -> None:
+    def _on_learner_report(self, progress: Progress) -> None:
         if progress.counters[:2] != self._monitor.counters[:2]:
             self._moved_at = self._group.now
         self._monitor.add_learner(progress)
         if progress.finished:
             self._finished = self._group.learner.incarnation
 
-    def _hear_actor(self, report: Report) -> None:
+    def _on_actor_report(self, report: Report) -> None:
         if report.mid_chunk:  # slow environments, whose steps the learner has yet to see
             self._moved_at = self._group.now
         self._monitor.add_actor(report)
 
-    def _hear_evaluator(self, saved: Saved, evaluated: Evaluated) -> None:
+    def _on_evaluation(self, saved: Saved, evaluated: Evaluated) -> None:
         run, score, objective = self._config.run, evaluated.score, self._checkpoints.objective
         if isinstance(score, Estimate):  # too unsure to pick the best policy by
             self._monitor.add_estimate(score, evaluated.weights)
@@ -206,13 +213,13 @@ class Supervisor:
                 self._limit = "run.target_objective"
         self._monitor.add_evaluation(score, evaluated.weights, result, evaluated.video)
 
-    def _keep(self, saved: Saved) -> None:
+    def _on_checkpoint(self, saved: Saved) -> None:
         self._save(saved)
         self._monitor.flush()
         if self._checkpoints.replay_is_due:
             self._group.save_table()
 
-    def _keep_final(self, saved: Saved) -> None:
+    def _on_final_checkpoint(self, saved: Saved) -> None:
         self._final = saved
         self._save(saved)
 
@@ -240,13 +247,13 @@ class Supervisor:
         finally:
             places = {role.name: role.placed | {"ready": role.ready} for role in group.roles if role.placed}
             self._monitor.add_roles(places, group.restarts)
-        homeless = [role for role in group.roles if role.calls and not role.placed]
-        for role in homeless:
+        unscheduled = [role for role in group.roles if role.calls and not role.placed]
+        for role in unscheduled:
             if role.seconds_silent > _SECONDS_BEFORE_NOTICE and (role.name, role.incarnation) not in self._noticed:
                 self._noticed.add((role.name, role.incarnation))
                 self._display.say(f"The {role.name} is slow to start, or waiting for room in the cluster.")
         if any(role.placed and not role.ready for role in group.roles):  # a role that starts has its own bound
             self._moved_at = group.now
         if group.now > self._moved_at + patience:
-            cause = f": the cluster has no room for the {homeless[0].name}" if homeless else ""
+            cause = f": the cluster has no room for the {unscheduled[0].name}" if unscheduled else ""
             raise RunFailure(f"Training has made no progress for run.patience={patience:g} seconds{cause}.")

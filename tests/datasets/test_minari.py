@@ -1,5 +1,6 @@
 """Datasets that Minari wrote, and recordings that Minari reads."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -133,6 +134,20 @@ def test_a_recording_trains_cql_with_or_without_its_environment(tmp_path, env, k
     run.learn()
     assert run.learner.algorithm.optimizer.steps == 5
     assert env == "Masked" or minari.MinariDataset(folder / "data").observation_space == NESTED
+
+
+class Gambling(gym.RewardWrapper):
+    def reward(self, _):
+        return np.random.random()
+
+
+def test_the_seed_of_a_recording_reaches_a_simulator_s_global_generator(tmp_path):
+    saved_run(tmp_path / "run", "dqn-cartpole", "Dial", env__wrappers=[Gambling])
+    folders = [
+        record(tmp_path / "run", 4, tmp_path / name, seed=seed) for name, seed in zip("abc", [1, 1, 2], strict=True)
+    ]
+    first, again, other = (minari.MinariDataset(folder / "data")[0].rewards.tolist() for folder in folders)
+    assert first == again != other
 
 
 def test_a_recording_overwrites_nothing_and_a_failed_one_leaves_nothing(tmp_path):

@@ -106,6 +106,17 @@ def test_the_best_config_of_a_warm_started_sweep_trains_as_its_trial_did(tmp_pat
     assert (best.model, best.algorithm) == (trial.model, trial.algorithm)
 
 
+def test_a_sweep_does_not_go_on_with_other_arguments_in_its_file(tmp_path):
+    def sweep(level):
+        (file := tmp_path / "dial.yaml").write_text(f"env: {{factory: 'tests.envs:Dial', kwargs: {{level: {level}}}}}")
+        return Sweep(Request.read(file), Search(["optimizer.lr=1e-4"]), str(tmp_path / "sweep"), stops_early=False)
+
+    sweep(2)._save()
+    assert len(sweep(2).runs) == 1
+    with pytest.raises(BadInput, match="a sweep with other settings"):
+        sweep(3)
+
+
 def test_only_a_trial_below_the_median_of_enough_others_is_stopped():
     rule = MedianStopping()
     for trial, progress, best in [("a", 0.3, 9), ("b", 0.3, 1), ("c", 0.2, 0), ("c", 0.4, 6), ("d", 0.3, 5)]:

@@ -76,6 +76,7 @@ def test_overrides_beat_the_file_which_beats_its_base(load):
         ("run.steps", "not key=value"),
         ("algorithm.name=ppo", "which ppo does not have. Start from a preset for ppo"),
         ("env.wrappers.TimeLimit=3", "begin with a dash"),
+        ("env.kwargs.mode=None", "ambiguous. Write null for no value"),
         ("run=5", "run is a section"),
         ("env.kwargs..=1", r"env\.kwargs has no keys inside it"),
     ],
@@ -144,6 +145,10 @@ def test_every_setting_is_documented(algorithm):
 def test_the_reference_page_is_up_to_date():
     page = Path(__file__).parents[2] / "docs" / "configuration.md"
     assert page.read_text(encoding="utf-8") == reference(), "run `make docs`"
+
+
+def test_a_colour_on_the_command_line_is_no_comment():
+    assert load_config("dqn", ["env.kwargs.colour=#fff"]).env.kwargs == {"colour": "#fff"}
 
 
 def test_a_time_of_day_is_text(load):

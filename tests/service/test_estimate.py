@@ -18,7 +18,7 @@ from stampede.envs.spec import Spec
 from stampede.estimation.estimate import estimate_value
 from stampede.estimation.fqe import FittedQ
 from stampede.estimation.logs import Logs
-from tests.harness import logged, saved_run, train_briefly
+from tests.harness import logged, plan_for, saved_run, train_briefly
 from tests.logs import clean_log, saved
 
 GAMMA, LENGTH = 0.9, 8
@@ -149,6 +149,11 @@ def test_a_run_without_an_environment_shows_the_estimate_that_the_command_gives(
     assert (found.data_value, found.updates) == (logged(tmp_path / "run", "estimate/data_value")[-1], 300)
     held_out = {"dataset.path": saved(tmp_path, walks(20), "other.npz")}
     assert stampede.estimate(summary.run_dir, gamma=0.5, overrides=held_out).episodes == 20
+
+
+def test_a_run_that_clips_rewards_estimates_the_whole_ones(tmp_path):
+    settings = {"dataset__path": saved(tmp_path, walks()), "dataset__action_count": 2, "env__clip_reward": True}
+    assert plan_for("bc", **settings).sample["reward"].max() == 4
 
 
 @pytest.mark.usefixtures("quick_fits")

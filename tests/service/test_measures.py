@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -115,6 +116,19 @@ def test_with_other_criteria_the_earlier_best_policy_is_scored_again_and_can_sta
     after = stampede.resume(tmp_path, {"eval.env_kwargs.length": 40, "run.steps": 900}).best
     assert (after.env_steps, after.updates) == (before.env_steps, before.updates)
     assert after.objective > 5 * before.objective
+
+
+def test_the_final_policy_waits_until_the_earlier_best_is_scored_again(tmp_path):
+    before = train_briefly(tmp_path, eval__objective="info/cost", eval__minimize=True, **OFTEN).best
+    with mock.patch("stampede.actors.worker.INTERVAL_SECONDS", 1e-3):  # so that the evaluation outlasts the training
+        after = stampede.resume(tmp_path, {"eval.env_kwargs.length": 200}).best
+    assert (after.env_steps, after.updates) == (before.env_steps, before.updates)
+
+
+def test_a_damaged_best_policy_is_taken_from_its_checkpoint(tmp_path):
+    before = train_briefly(tmp_path, eval__objective="info/cost", eval__minimize=True, **OFTEN).best
+    (tmp_path / "checkpoints" / "policy-best.safetensors").write_bytes(b"torn")
+    assert stampede.resume(tmp_path, {"run.steps": 900}).best.updates == before.updates
 
 
 def test_overrides_change_the_conditions_and_win_over_the_run_s_own(trained):

@@ -1,5 +1,7 @@
 """Where Ray lets roles run. The GPUs here are only numbers to it."""
 
+import subprocess
+
 import pytest
 
 from stampede.actors.rpc import NotReady
@@ -21,3 +23,10 @@ def test_a_learner_on_the_cpu_leaves_room_for_every_actor_on_the_gpu_and_for_the
         launcher = RayLauncher()
         roles = [launcher.launch_worker(Worker, share) for share in (Share(1), Share(1, 0.5), Share(1, 0.5), Share())]
         assert len({role.locate().result(60)["pid"] for role in roles}) == 4
+
+
+def test_a_process_that_the_user_starts_during_a_run_outlives_the_cluster():
+    with cluster.embedded(Resources(0, 0, 0)):
+        upload = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    upload.communicate()
+    assert upload.returncode == 0

@@ -9,6 +9,7 @@ from stampede.errors import BadInput
 from stampede.service.config.load import load_config
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
+from stampede.service.warm_start import WarmStart
 from tests.end_to_end.commands import ROOT
 from tests.envs import Dial
 from tests.harness import logged, train_briefly
@@ -63,11 +64,21 @@ def test_critics_that_do_not_fit_start_anew(tmp_path, capsys):
     assert "any critic starts anew" in capsys.readouterr().out
 
 
+def test_without_a_best_policy_the_critics_are_the_latest_too(tmp_path):
+    first = train_briefly(tmp_path / "first", "sac", **BOX).run_dir
+    stand_in = (best := tmp_path / "first" / "checkpoints" / "learner-best.safetensors").read_bytes()
+    stampede.resume(first, {"run.steps": 900})
+    best.write_bytes(stand_in)
+    best.with_name("policy-best.safetensors").unlink()
+    assert WarmStart(first).state["optimizer.steps"] == logged(first, "updates")[-1]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"model__hidden": [32]}, r"model.hidden was \[16\] there, and is \[32\] here"),
         ({"model__activation": "relu"}, "model.activation was tanh there"),
+        ({"model__encoder_kwargs": {"width": 8}}, r"model.encoder_kwargs was \{\} there"),
         ({"algorithm__dueling": False}, "algorithm.dueling was True there"),
         ({"env": "Echo"}, r"its spaces are observation float32\[1\] .* here they are observation float32\[4\]"),
         ({"preset": "ppo"}, r"the network's actor.* is missing in its dqn policy"),
