@@ -91,7 +91,9 @@ class Collector:
         return chunk
 
     def start_over(self) -> None:
-        """After a chunk may have been lost: no later row then seems to follow a stored one. Asks for weights, too."""
+        """Resets every environment after a chunk may have been lost, so that replay cannot join new rows to an old
+        episode. The next permit then brings weights.
+        """
         self._restarts, self._unfinished = self._restarts + 1, None
         for group, envs in enumerate(self._groups):
             envs.reset(derive_seed(self._seed, f"envs {group}", self._restarts))

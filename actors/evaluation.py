@@ -154,8 +154,8 @@ class Evaluation:
         return ended, cut
 
     def _inference_for(self, envs: Envs) -> InferencePolicy:
-        """Captured on a GPU, but not compiled: that would take longer than it saves. Drawn actions stray the least
-        that any actor's do.
+        """Captured on a GPU, but not compiled: that would take longer than it saves. With `eval.sample`, every lane
+        has rank 1, which explores least.
         """
         device = torch.device("cuda" if self._config.device == "cuda" else "cpu")
         speedups = Speedups.on(device, "actors", compile=False, capture=self._capture)

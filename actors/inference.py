@@ -18,7 +18,10 @@ REPORTED = "reported/"
 
 
 class StatefulPolicy(nn.Module):
-    """Acts in groups of lanes, whose places in the run are `rank` [group, lane] (see `Policy.explore`)."""
+    """A policy with each lane's recurrent and exploration state.
+
+    `rank` [group, lane] is each lane's place from 0 to 1 among the run's environments, and sets how much it explores.
+    """
 
     def __init__(self, policy: Policy, rank: Tensor, explore: bool = True) -> None:
         super().__init__()

@@ -81,7 +81,7 @@ class ReplayServer:
         effort = Effort(seconds, min(seconds, max(0, seconds - busy)), own_memory())
         return Report(effort, {"policy_lag": self._lag} | self.store.metrics())
 
-    # From the actors and the evaluator.
+    # From the actors.
 
     def next_permit(self, actor: int, incarnation: int, version: int, chunk: Chunk | None) -> Deferred[Permit]:
         """Takes the chunk of `actor`'s last permit, and waits a while for its next."""

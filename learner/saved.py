@@ -98,7 +98,7 @@ def _moments(algorithm: nn.Module, policy: Policy) -> dict[str, Tensors]:
 
 
 def _name_flat_moments(algorithm: nn.Module, policy: Policy, saved: Tensors) -> None:
-    """Format 1 holds each moment flat, in the order that the parameters had. The stored runs in the tests pin that."""
+    """Migrates format 1, which holds each of Adam's moments as one flat array in the order of the parameters."""
     for flat, parts in _moments(algorithm, policy).items():
         sizes = [part.numel() for part in parts.values()]
         if flat in saved and len(saved[flat]) == sum(sizes):

@@ -36,7 +36,7 @@ def usable_cpus() -> int:
 
 
 def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1, total_envs: int | None = None) -> int:
-    """Unless told, leaves one CPU to the learner and one to replay, evaluation and the driver.
+    """Unless told, gives each actor `cpus_each`, and leaves one CPU to the learner and one to all other roles.
 
     Of that many or fewer, it takes the most that can share out `total_envs` about evenly.
     """

@@ -147,7 +147,7 @@ def _colocate(config: Config, task: Task, resources: Resources) -> None:
 
 
 def _actor_count(config: Config, resources: Resources, cpus_each: int) -> int:
-    """More actors are no faster in one process. In lockstep they must be Ray's, though, to give Ray's weights."""
+    """The local backend has one actor. In lockstep it has as many as Ray would, so that both give the same weights."""
     if config.run.backend == "local" and not config.run.lockstep:
         return config.actors.count or 1
     return placement.actor_count(config.actors.count, resources, cpus_each, config.actors.total_envs)
@@ -164,8 +164,8 @@ def _shares(config: Config, count: int, evaluated: bool, resources: Resources) -
 def _threaded(source: Source | None, actors: ActorsConfig) -> tuple[Source | None, int]:
     """The environment as it is played, and the CPUs that an actor then keeps busy.
 
-    Half as many actors start much sooner and take half as much of the GPU's memory. Their threads outnumber the
-    CPUs, since they rest while their actor calls the policy. A policy on the CPU would make that rest too long.
+    With a policy on a GPU, ALE gets four threads and counts as two CPUs, which halves the number of actors. They then
+    start sooner and take less of the GPU's memory. The threads may outnumber the CPUs, since they rest in policy calls.
     """
     if isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda":
         return source.with_threads(4), 2

@@ -105,12 +105,12 @@ def advantages(
     """Generalised advantages (Schulman et al. 2016) and value targets. value [T + 1, B], all else [T, B].
 
     Wherever play has `ended` the trace is cut, but a truncated episode still bootstraps, from the next row: its
-    true final observation. `trust` is min(1, pi / mu) for steps that an older policy mu played, which makes
-    this V-trace (Espeholt et al. 2018); at 1 it is plain GAE.
+    true final observation. `trust` is the truncated importance weight min(1, pi / mu) of steps that an older policy mu
+    played, which makes this V-trace (Espeholt et al. 2018); at 1 it is plain GAE.
     """
-    surprise = reward + gamma * torch.where(terminated, 0, value[1:]) - value[:-1]
+    td_error = reward + gamma * torch.where(terminated, 0, value[1:]) - value[:-1]
     carry = torch.where(ended, 0, gamma * lam * trust.roll(-1, 0))
-    advantage = discounted_sums(surprise, carry)
+    advantage = discounted_sums(td_error, carry)
     return advantage, value[:-1] + trust * advantage
 
 
@@ -149,15 +149,15 @@ def soft_target(
     return returns[:, 0] + discount[:, 0] * (next_q.amin(0) + entropy_bonus)
 
 
-def alpha_loss(log_alpha: Tensor, entropy: Tensor, wanted: float) -> Tensor:
-    """Lowers the entropy's weight while the entropy is above `wanted`, and raises it otherwise. [1], [B] -> [B]."""
-    return log_alpha * (entropy.detach() - wanted)
+def alpha_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+    """Lowers the entropy's weight while the entropy is above its target, and raises it otherwise. [1], [B] -> [B]."""
+    return log_alpha * (entropy.detach() - target_entropy)
 
 
 def weighted_total(
-    terms: Mapping[str, Tensor], notes: Mapping[str, Tensor], weight: Tensor
+    terms: Mapping[str, Tensor], diagnostics: Mapping[str, Tensor], weight: Tensor
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The sum of per-sample losses [B] under their importance weights, the note `td_error`, and the means of all."""
+    """The sum of per-sample losses [B] under their importance weights, each `td_error`, and the means of all."""
     loss = (weight * sum(terms.values())).mean()
-    metrics = {f"{name}_loss": term for name, term in terms.items()} | dict(notes) | {"loss": loss}
-    return loss, notes["td_error"].detach(), {name: value.detach().mean() for name, value in metrics.items()}
+    metrics = {f"{name}_loss": term for name, term in terms.items()} | dict(diagnostics) | {"loss": loss}
+    return loss, diagnostics["td_error"].detach(), {name: value.detach().mean() for name, value in metrics.items()}

@@ -33,7 +33,7 @@ class Player:
         """The action for what the environment returned. `info` is needed if the action mask is in it.
 
         A batch, as a vector environment gives it, gets a batch of actions. A policy that learnt from a table also
-        takes a row or a DataFrame by column names, and gives its actions as the table had them.
+        takes a row or a DataFrame by column names, and gives text actions by their names.
         """
         spec, columns = self._spec, self._spec.columns
         if columns:

@@ -89,7 +89,7 @@ class ArrayVector(gym.vector.VectorEnv):
         return *map(self.own, (counters.state, counters.reward, terminated, truncated)), info
 
 
-def rsl_rl(num_envs, device, final_obs=True):
+def rsl_rl(num_envs, device, final_obs=True, clip=1):
     from rsl_rl.env import VecEnv
     from tensordict import TensorDict
 
@@ -97,7 +97,7 @@ def rsl_rl(num_envs, device, final_obs=True):
         return TensorDict({"policy": state, "critic": 10 * state[:, 2:3]}, [num_envs])
 
     class Env(Counters, VecEnv):
-        num_actions, clip_actions = 1, 1
+        num_actions, clip_actions = 1, clip
 
         def get_observations(self):
             return groups(self.state)
@@ -146,6 +146,8 @@ class Faulty(Tensors):
     def __init__(self, num_envs, device, fault):
         super().__init__(num_envs, device)
         self.fault = fault
+        if fault == "rounded":
+            self.single_observation_space = spaces.Box(0, 255, (4,), np.uint8)
 
     def initial(self):
         state = super().initial()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stampede.capture.graph import Speedups
 from stampede.envs.spec import Spec
+from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.optim import OptimizerConfig
 from stampede.policies.base import Policy
@@ -81,3 +82,11 @@ class AlgorithmConfig(ABC):
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         """Those that have no effect with these spaces and this model. A user who gives one is warned."""
         return {}
+
+
+def check_single_agent_without_memory(name: str, spec: Spec, model: ModelConfig) -> None:
+    """For the algorithm of that `name`, which learns from single transitions."""
+    if spec.team:
+        raise BadInput(f"{name} does not take a team of agents. Use PPO or DQN.")
+    if model.memory != "none":
+        raise BadInput(f"{name} does not take model.memory. For a short history, use env.frame_stack.")

@@ -4,18 +4,22 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
-from stampede.algorithms.base import AlgorithmConfig, Tools, Update
-from stampede.envs.spec import Spec, is_policy_input
+from stampede.algorithms.base import AlgorithmConfig, Tools, Update, check_single_agent_without_memory
+from stampede.envs.spec import Spec, policy_inputs
+from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.optim import Adam
 from stampede.policies.base import Policy
-from stampede.policies.categorical import CategoricalPolicy, cloning_policy
+from stampede.policies.categorical import CategoricalPolicy
 from stampede.policies.squashed import SquashedPolicy
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
+
+UNUSED_IN_CLONING = {"model.distribution": "it is PPO's", "env.critic_keys": "only PPO and SAC have such a critic"}
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Config(AlgorithmConfig):
         return BC(policy, tools)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
-        return {"model.distribution": "it is PPO's"}
+        return UNUSED_IN_CLONING
 
 
 class BC(nn.Module):
@@ -55,5 +59,13 @@ class BC(nn.Module):
         )
 
     def loss(self, batch: Tensors) -> Tensor:
-        obs = {key: value[:, 0] for key, value in batch.items() if is_policy_input(key)}
-        return self.policy.cloning_loss(obs, batch["action"][:, 0], self.bf16).mean()
+        return self.policy.cloning_loss(policy_inputs(batch, 0), batch["action"][:, 0], self.bf16).mean()
+
+
+def cloning_policy(name: str, spec: Spec, model: ModelConfig, normalize: bool) -> CategoricalPolicy | SquashedPolicy:
+    """One with a `cloning_loss`, for the algorithm of that `name`."""
+    check_single_agent_without_memory(name, spec, model)
+    if not isinstance(spec.actions, spaces.Discrete | spaces.Box):
+        raise BadInput(f"{name} needs Discrete or Box actions, but the action space is {spec.actions}.")
+    kind = SquashedPolicy if isinstance(spec.actions, spaces.Box) else CategoricalPolicy
+    return kind(spec.with_critic("own"), model, normalize)

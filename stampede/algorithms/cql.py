@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from stampede import losses
 from stampede.algorithms import dqn
-from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
+from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update, check_single_agent_without_memory
 from stampede.algorithms.target import Target
-from stampede.envs.spec import Spec, is_policy_input
+from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.critics import TwinCritics
@@ -28,7 +28,7 @@ from stampede.policies.base import Policy
 from stampede.policies.q import EpsilonConfig, QPolicy
 from stampede.policies.squashed import SquashedPolicy
 from stampede.replay.sampler import Slices
-from stampede.settings import Unused, setting
+from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors
 
 _LARGEST_MULTIPLIER = 1e6
@@ -70,10 +70,7 @@ class Config(AlgorithmConfig):
     )
 
     def policy(self, spec: Spec, model: ModelConfig) -> Policy:
-        if spec.team:
-            raise BadInput("CQL does not take a team of agents. Use PPO or DQN.")
-        if model.memory != "none":
-            raise BadInput("CQL does not take model.memory. For a short history, use env.frame_stack.")
+        check_single_agent_without_memory("CQL", spec, model)
         spec = spec.with_critic("own")
         if self.max_q_backup and self.backup_entropy:
             raise BadInput("algorithm.max_q_backup takes the best action, so it does not go with backup_entropy.")
@@ -102,7 +99,10 @@ class Config(AlgorithmConfig):
             unused = self.epsilon.unused_settings() | {
                 f"algorithm.{name}": "the actions are Discrete" for name in _FOR_BOX
             }
-        return unused | {"model.distribution": "it is PPO's"}
+            raw = bool(model.encoder) or model.input_version == 1
+            why = "with Discrete actions, model.encoder and model.input_version=1 get raw observations"
+            unused |= unused_if(raw, why, "algorithm.normalize_observations")
+        return unused | {"model.distribution": "it is PPO's", "env.critic_keys": "only PPO and SAC have such a critic"}
 
     def _as_dqn(self) -> dqn.Config:
         shared = ("gamma", "n_step", "target_every", "target_tau", "normalize_rewards", *_FOR_DISCRETE)
@@ -153,24 +153,25 @@ class CQL(nn.Module):
         return losses.weighted_total(*self.losses(batch, noise), batch["weight"])
 
     def losses(self, batch: Tensors, noise: Tensors) -> tuple[Tensors, Tensors]:
-        """Each loss for each sample, [B], by what it trains; and detached notes."""
+        """Each loss for each sample, [B], by what it trains; and detached diagnostics."""
         config, alpha = self.config, self.log_alpha.detach().exp()
-        now, after = ({key: value[:, end] for key, value in batch.items() if is_policy_input(key)} for end in (0, 1))
+        obs, next_obs = policy_inputs(batch, 0), policy_inputs(batch, 1)
         data_action = batch["action"][:, 0]
 
-        mean, log_std = self.policy(now, self.bf16)
+        mean, log_std = self.policy(obs, self.bf16)
         action, log_prob = squashed.draw(mean[:, None], log_std[:, None], noise["now"])  # [B, 1 + N, ...]
         with torch.no_grad():
-            next_mean, next_log_std = self.policy(after, self.bf16)
+            next_mean, next_log_std = self.policy(next_obs, self.bf16)
             next_action, next_log_prob = squashed.draw(next_mean[:, None], next_log_std[:, None], noise["after"])
-            slow = cast(TwinCritics, self.target.network)
+            target_critics = cast(TwinCritics, self.target.network)
+            next_features = target_critics.features(self.policy.observations(next_obs), self.bf16)
             tried = next_action[:, 1:] if config.max_q_backup else next_action[:, :1]
-            next_q = slow(slow.features(self.policy.observations(after), self.bf16), tried, bf16=self.bf16).amax(-1)
+            next_q = target_critics(next_features, tried, bf16=self.bf16).amax(-1)
             bonus = -alpha * next_log_prob[:, 0] if config.backup_entropy else 0.0
             target = losses.soft_target(batch, next_q, bonus, config.gamma, config.n_step)
 
         # The data's action and all three sources of draws are scored at s.
-        features = self.critics.features(self.policy.observations(now), self.bf16)
+        features = self.critics.features(self.policy.observations(obs), self.bf16)
         scored = torch.cat([data_action[:, None], noise["uniform"], action[:, 1:].detach(), next_action[:, 1:]], 1)
         q = self.critics(features, scored, bf16=self.bf16)
         q_data, q_drawn = q[..., 0], q[..., 1:]  # [2, B], [2, B, 3N]
@@ -180,20 +181,20 @@ class CQL(nn.Module):
 
         q_own = self.critics(features, action[:, :1], frozen=True, bf16=self.bf16).amin(0)[:, 0]
         cloning = self.optimizer.steps < config.cloning_updates
-        aim = torch.where(cloning, squashed.log_prob_of(data_action, mean, log_std), q_own)
+        objective = torch.where(cloning, squashed.log_prob_of(data_action, mean, log_std), q_own)
         entropy = -log_prob[:, 0]
-        wanted_entropy = -self.size if config.target_entropy is None else config.target_entropy
+        target_entropy = -self.size if config.target_entropy is None else config.target_entropy
 
         terms = {
             "critic": (q_data - target).square().sum(0),
             "conservative": gap.sum(0),
-            "policy": -alpha * entropy - aim,
-            "alpha": losses.alpha_loss(self.log_alpha, entropy, wanted_entropy),
+            "policy": -alpha * entropy - objective,
+            "alpha": losses.alpha_loss(self.log_alpha, entropy, target_entropy),
         }
-        notes = {"q": q_data, "q_policy": q_own, "gap": gap, "entropy": entropy, "alpha": alpha}
+        diagnostics = {"q": q_data, "q_policy": q_own, "gap": gap, "entropy": entropy, "alpha": alpha}
         if config.gap_threshold is not None:
-            multiplier = notes["multiplier"] = self.log_multiplier.exp().clamp(max=_LARGEST_MULTIPLIER)
+            multiplier = diagnostics["multiplier"] = self.log_multiplier.exp().clamp(max=_LARGEST_MULTIPLIER)
             terms["conservative"] = multiplier.detach() * (gap - config.gap_threshold).sum(0)
             terms["multiplier"] = -multiplier * (gap.detach().mean(0) - config.gap_threshold)
-        notes["td_error"] = (q_data - target).abs().mean(0)
-        return terms, {name: note.detach() for name, note in notes.items()}
+        diagnostics["td_error"] = (q_data - target).abs().mean(0)
+        return terms, {name: value.detach() for name, value in diagnostics.items()}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stampede import losses
 from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
 from stampede.algorithms.target import Target
-from stampede.envs.spec import MASK, Spec, is_policy_input
+from stampede.envs.spec import MASK, Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.normalizer import RewardNormalizer
@@ -60,7 +60,7 @@ class Config(AlgorithmConfig):
         if self.quantiles and (not model.hidden or model.copies(spec) > 1):
             raise BadInput("algorithm.quantiles needs a layer in model.hidden, and one network for all agents.")
         normalize = self.normalize_observations
-        if normalize is None:  # an encoder or an update of the user's own was written for raw observations
+        if normalize is None:  # a user's own encoder or update expects raw observations
             normalize = not model.encoder and type(self).build is Config.build and model.input_version > 1
         elif normalize and model.input_version == 1:
             raise BadInput("DQN standardises observations only with model.input_version=2.")
@@ -122,7 +122,7 @@ class DQN(nn.Module):
         returns, discount, steps = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
         action, mask = action[:, : steps.shape[1]], mask[:, : steps.shape[1]]  # [B, K]
 
-        values, value_after = self._unroll(batch, steps) if recurrent else self._look_at_ends(batch)
+        values, value_after = self._unroll(batch, steps) if recurrent else self._values_and_bootstrap(batch)
         if config.munchausen:
             returns = returns + config.munchausen * self._munchausen_bonus(batch, action)
         if config.rescale_values:
@@ -147,12 +147,12 @@ class DQN(nn.Module):
             metrics["gap"] = gap.mean()
         return loss, errors, {name: value.detach() for name, value in ({"loss": loss} | metrics).items()}
 
-    def _look_at_ends(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+    def _values_and_bootstrap(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         """Action values at the slice's first observation, [B, N, A], and the value of its last, [B, N].
 
         N is the number of quantiles, or 1.
         """
-        config, online, last = self.config, self.policy.network, _obs(batch, 1, 2)
+        config, online, last = self.config, self.policy.network, policy_inputs(batch, slice(1, 2))
         with torch.no_grad():
             evaluator = self._values(self.target.network, batch, end=1)
             if config.munchausen is not None:
@@ -163,32 +163,28 @@ class DQN(nn.Module):
         return self._values(online, batch, end=0), value_after
 
     def _values(self, network: Any, batch: Tensors, end: int) -> Tensor:
-        obs = _obs(batch, end, end + 1)
+        obs = policy_inputs(batch, slice(end, end + 1))
         if not self.config.quantiles:
             return network(obs, None, self.bf16)[0]
         return network.quantiles(obs, batch["fractions"][:, end : end + 1], self.bf16)[:, 0]
 
     @torch.no_grad()
     def _munchausen_bonus(self, batch: Tensors, action: Tensor) -> Tensor:
-        first = _obs(batch, 0, 1)
+        first = policy_inputs(batch, slice(0, 1))
         values = self.target.network(first, None, self.bf16)[0]
         return losses.munchausen_bonus(values, action, first.get(MASK), self.config.temperature)
 
     def _unroll(self, batch: Tensors, steps: Tensor) -> tuple[Tensor, Tensor]:
         """Action values at the K steps after burn-in, [B, K, A], and the values `steps` later, [B, K]."""
         online, target, burn_in = self.policy.network, self.target.network, self.config.burn_in
-        memory, obs = batch["memory"], _obs(batch, burn_in, None)
+        memory, obs = batch["memory"], policy_inputs(batch, slice(burn_in, None))
         with torch.no_grad():
             # Left padding repeats the episode's first row, at which memory resets, so it needs no mask.
-            evaluator = target(_obs(batch, 0, None), memory, self.bf16)[0][:, burn_in:]
+            evaluator = target(policy_inputs(batch, slice(0, None)), memory, self.bf16)[0][:, burn_in:]
             if burn_in:
-                _, memory = online(_obs(batch, 0, burn_in), memory, self.bf16)
+                _, memory = online(policy_inputs(batch, slice(0, burn_in)), memory, self.bf16)
         q, _ = online(obs, memory, self.bf16)
         selector = q.detach() if self.config.double else evaluator
         values = losses.double_q(only_legal(selector, obs.get(MASK)), evaluator)
         count = steps.shape[1]
         return q[:, :count], values.gather(1, torch.arange(count, device=steps.device) + steps)
-
-
-def _obs(batch: Tensors, start: int, stop: int | None) -> Tensors:
-    return {key: value[:, start:stop] for key, value in batch.items() if is_policy_input(key)}

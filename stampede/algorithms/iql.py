@@ -13,15 +13,16 @@ from torch import Tensor, nn
 
 from stampede import losses
 from stampede.algorithms.base import AlgorithmConfig, Tools, Update
+from stampede.algorithms.bc import UNUSED_IN_CLONING, cloning_policy
 from stampede.algorithms.target import Target
-from stampede.envs.spec import Spec, is_policy_input
+from stampede.envs.spec import Spec, policy_inputs
 from stampede.networks.config import ModelConfig
 from stampede.networks.critics import TwinCritics, action_features, action_size
 from stampede.networks.normalizer import RewardNormalizer
 from stampede.networks.torso import Torso
 from stampede.optim import Adam, step_together
 from stampede.policies.base import Policy
-from stampede.policies.categorical import CategoricalPolicy, cloning_policy
+from stampede.policies.categorical import CategoricalPolicy
 from stampede.policies.squashed import SquashedPolicy
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting
@@ -56,7 +57,7 @@ class Config(AlgorithmConfig):
         return IQL(self, policy, tools)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
-        return {"model.distribution": "it is PPO's"}
+        return UNUSED_IN_CLONING
 
 
 class IQL(nn.Module):
@@ -89,24 +90,23 @@ class IQL(nn.Module):
         return losses.weighted_total(*self.losses(batch), batch["weight"])
 
     def losses(self, batch: Tensors) -> tuple[Tensors, Tensors]:
-        """Each loss for each sample, [B], by what it trains; and notes."""
+        """Each loss for each sample, [B], by what it trains; and diagnostics."""
         config, bf16, logged = self.config, self.bf16, batch["action"][:, 0]
-        obs = {key: value for key, value in batch.items() if is_policy_input(key)}
-        normalized, action = self.policy.observations(obs), action_features(self.policy.spec, logged)[:, None]
-        now = {key: value[:, 0] for key, value in normalized.items()}
+        normalized, action = self.policy.observations(batch), action_features(self.policy.spec, logged)[:, None]
+        obs = policy_inputs(normalized, 0)
         value, next_value = self.value["head"](self.value["torso"](normalized, None, bf16)[0])[..., 0].unbind(1)
         with torch.no_grad():
-            slow = cast(TwinCritics, self.target.network)
-            slow_q = slow(slow.features(now, bf16), action, bf16=bf16)[..., 0].amin(0)
+            target_critics = cast(TwinCritics, self.target.network)
+            target_q = target_critics(target_critics.features(obs, bf16), action, bf16=bf16)[..., 0].amin(0)
             target = losses.soft_target(batch, next_value[None], 0.0, config.gamma, 1)
-            advantage = slow_q - value
+            advantage = target_q - value
             unit = advantage.std(correction=0) + 1e-6 if config.normalize_advantages else 1
             weight = (config.beta * advantage / unit).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
 
-        q = self.critics(self.critics.features(now, bf16), action, bf16=bf16)[..., 0]  # [2, B]
+        q = self.critics(self.critics.features(obs, bf16), action, bf16=bf16)[..., 0]  # [2, B]
         terms = {
             "critic": (q - target).square().sum(0),
-            "value": losses.expectile_loss(slow_q - value, config.expectile),
-            "policy": weight * self.policy.cloning_loss({key: each[:, 0] for key, each in obs.items()}, logged, bf16),
+            "value": losses.expectile_loss(target_q - value, config.expectile),
+            "policy": weight * self.policy.cloning_loss(policy_inputs(batch, 0), logged, bf16),
         }
         return terms, {"q": q, "advantage_weight": weight, "td_error": (q - target).abs().mean(0)}

@@ -99,9 +99,9 @@ class PPO(nn.Module):
         # Not saved: episodes begin anew when a run resumes, perhaps in other lanes.
         self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
-        # Of the scheduled rate, so that a run which resumes with another one feels that.
+        # Multiplies the scheduled learning rate, so that a new `optimizer.lr` still takes effect on a resume.
         self.rate_factor = nn.Buffer(torch.ones((), device=device), persistent=config.desired_kl is not None)
-        # Divergence starts from 0 in each iteration. With many updates, full steps would raise the rate far too high.
+        # The KL starts at 0 in each iteration, which raises the rate. So with many updates, each change is smaller.
         self._rate_step = _RATE_STEP ** min(1, _RATE_STEPS / (config.epochs * tools.minibatches))
         self._speedups = tools.speedups
         self._adapt_rate = tools.speedups.compile(self.adapt_rate)
@@ -209,7 +209,7 @@ class PPO(nn.Module):
         return {"log_prob": torch.cat(log_probs, 1), "value": torch.cat(values, 1)}
 
     def _assess_own(self, rollout: Rollout) -> Tensors:
-        """These very weights have played, so log-probs serve only as a check, and the first step's are enough."""
+        """These weights chose the actions, so the stored log-probs hold. The first step's are redone as a check."""
         steps = rollout.single_steps(0)
         log_prob, _ = self._log_prob_and_value({key: value[: rollout.lanes] for key, value in steps.items()})
         value = self.policy.value(steps, steps.get("memory"))
@@ -230,10 +230,10 @@ class PPO(nn.Module):
     def _columns(self, rollout: Rollout, assessed: Tensors, reward: Tensor) -> tuple[Tensors, Tensors]:
         config, rows, value = self.config, rollout.rows, assessed["value"]
         real, terminated = ~rows["final"], rows["terminated"]
-        drift = assessed["log_prob"] - rows["log_prob"][: len(assessed["log_prob"])]
-        checked = (real & rollout.fresh)[: len(drift)]
+        difference = assessed["log_prob"] - rows["log_prob"][: len(assessed["log_prob"])]
+        checked = (real & rollout.fresh)[: len(difference)]
         # Where the versions match, the actor's log-prob is the old policy's by definition.
-        log_importance = torch.where(rollout.fresh, 0, drift).expand_as(reward)
+        log_importance = torch.where(rollout.fresh, 0, difference).expand_as(reward)
         importance = log_importance.exp().clamp(max=_LARGEST_IMPORTANCE)
         if "final_value" in assessed:  # the next row is another episode's, so the bootstrap joins the reward
             reward = reward + config.gamma * torch.where(rows["truncated"] & ~terminated, assessed["final_value"], 0)
@@ -251,8 +251,8 @@ class PPO(nn.Module):
         return columns, {
             "explained_variance": 1 - _variance(advantage, real) / (_variance(target, real) + 1e-8),
             "checked": checked.any().float(),
-            "log_prob_error": masked_mean(drift.abs(), checked),
-            "log_prob_mismatches": masked_mean((drift.abs() > _LOG_PROB_TOLERANCE).float(), checked),
+            "log_prob_error": masked_mean(difference.abs(), checked),
+            "log_prob_mismatches": masked_mean((difference.abs() > _LOG_PROB_TOLERANCE).float(), checked),
         }
 
 

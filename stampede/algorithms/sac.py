@@ -10,9 +10,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede import losses
-from stampede.algorithms.base import AlgorithmConfig, Tools, Update
+from stampede.algorithms.base import AlgorithmConfig, Tools, Update, check_single_agent_without_memory
 from stampede.algorithms.target import Target
-from stampede.envs.spec import Spec, is_policy_input
+from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.critics import TwinCritics
@@ -46,10 +46,7 @@ class Config(AlgorithmConfig):
     def policy(self, spec: Spec, model: ModelConfig) -> SquashedPolicy:
         if not isinstance(spec.actions, spaces.Box):
             raise BadInput(f"SAC needs Box actions, but the action space is {spec.actions}. Use DQN or PPO.")
-        if spec.team:
-            raise BadInput("SAC does not take a team of agents. Use PPO.")
-        if model.memory != "none":
-            raise BadInput("SAC does not take model.memory. For a short history, use env.frame_stack.")
+        check_single_agent_without_memory("SAC", spec, model)
         if model.input_version == 1:
             raise BadInput("SAC needs model.input_version=2.")
         policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps)
@@ -100,33 +97,32 @@ class SAC(nn.Module):
         return losses.weighted_total(*self.losses(batch, noise), batch["weight"])
 
     def losses(self, batch: Tensors, noise: Tensor) -> tuple[Tensors, Tensors]:
-        """Each loss for each sample, [B], by what it trains; and notes. `noise` [B, 2, d] is for s and for s'."""
+        """Each loss for each sample, [B], by what it trains; and diagnostics. `noise` [B, 2, d] is for s and for s'."""
         config, alpha, bf16 = self.config, self.log_alpha.detach().exp(), self.bf16
-        obs = {key: value for key, value in batch.items() if is_policy_input(key)}
-        mean, log_std = self.policy(obs, bf16)  # at s and at s' in one pass
+        mean, log_std = self.policy(batch, bf16)  # at s and at s' in one pass
         action, log_prob = squashed.draw(mean, log_std, noise)
-        normalized = self.policy.observations(obs)
-        now, after = ({key: value[:, end] for key, value in normalized.items()} for end in (0, 1))
+        normalized = self.policy.observations(batch)
+        obs, next_obs = policy_inputs(normalized, 0), policy_inputs(normalized, 1)
         with torch.no_grad():
-            slow = cast(TwinCritics, self.target.network)
-            next_q = slow(slow.features(after, bf16), action[:, 1:], bf16=bf16)[..., 0]
+            target_critics = cast(TwinCritics, self.target.network)
+            next_q = target_critics(target_critics.features(next_obs, bf16), action[:, 1:], bf16=bf16)[..., 0]
             target = losses.soft_target(batch, next_q, -alpha * log_prob[:, 1], config.gamma, config.n_step)
 
-        features = self.critics.features(now, bf16)
+        features = self.critics.features(obs, bf16)
         q = self.critics(features, batch["action"][:, :1], bf16=bf16)[..., 0]  # [2, B]
         q_policy = self.critics(features, action[:, :1], frozen=True, bf16=bf16).amin(0)[:, 0]
         entropy = -log_prob[:, 0]
-        wanted_entropy = -self.size / 2 if config.target_entropy is None else config.target_entropy
+        target_entropy = -self.size / 2 if config.target_entropy is None else config.target_entropy
         terms = {
             "critic": (q - target).square().sum(0),
             "policy": -alpha * entropy - q_policy,
-            "alpha": losses.alpha_loss(self.log_alpha, entropy, wanted_entropy),
+            "alpha": losses.alpha_loss(self.log_alpha, entropy, target_entropy),
         }
-        notes = {
+        diagnostics = {
             "q": q,
             "q_policy": q_policy,
             "entropy": entropy,
             "alpha": alpha,
             "td_error": (q - target).abs().mean(0),
         }
-        return terms, notes
+        return terms, diagnostics

@@ -45,7 +45,7 @@ def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator
 
 
 class Dataset:
-    """`pieces` hold the rows, [time, 1, ...] each, in the layout of `actors.chunks`."""
+    """`pieces` hold the rows, [time, 1, ...] each, in the layout of `stampede.replay.chunks`."""
 
     def __init__(
         self,

@@ -247,11 +247,18 @@ def _missing_dependency(name: str, error: Exception) -> BadInput:
     return BadInput(f"{name} lacks a dependency: {error}")
 
 
+def loses_steps(vector_class: Any) -> bool:
+    """In this class of Gymnasium 1.4.0, each reset of one environment makes all the others lose a step."""
+    names = [kind.__name__ for kind in getattr(vector_class, "__mro__", ())]
+    return "FunctionalJaxVectorEnv" in names and gym.__version__ == "1.4.0"
+
+
 def _native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> functools.partial[NativeEnvs] | None:
     """Makes the registered vector class, unless there is none or it does not take `kwargs`."""
     if registered.vector_entry_point is None or registered.additional_wrappers:
         return None
-    if not set(kwargs) <= set(inspect.signature(_creator(registered.vector_entry_point)).parameters):
+    creator = _creator(registered.vector_entry_point)
+    if loses_steps(creator) or not set(kwargs) <= set(inspect.signature(creator).parameters):
         return None
     if atari.is_atari(registered):
         return functools.partial(atari.make_vector, registered, **kwargs)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from stampede.envs.columns import Columns
 from stampede.errors import BadInput, nearest
-from stampede.tensors import Array
+from stampede.tensors import Array, Tensors
 
 OBSERVATION = "observation"
 MASK = "action_mask"
@@ -232,6 +232,11 @@ def is_observation(key: str) -> bool:
 def is_policy_input(key: str) -> bool:
     """Whether `key` is among what a policy is shown."""
     return key in (MASK, AGENT, "step") or is_observation(key)
+
+
+def policy_inputs(batch: Tensors, time: int | slice) -> Tensors:
+    """What a policy is shown at that `time` of each slice."""
+    return {key: value[:, time] for key, value in batch.items() if is_policy_input(key)}
 
 
 def _parts(space: Space, path: tuple[str | int, ...], root: str) -> Iterator[Part]:

@@ -1,4 +1,4 @@
-"""Ways to step many environments at once and get flat arrays back. `team.py` has one more.
+"""Ways to step many environments at once and get flat arrays back. `team.py` and `batched/stepper.py` have more.
 
 All reset as Gymnasium's next-step mode does: the step that ends an episode returns its final observation,
 and the following step ignores its action and returns the first observation of a new episode.

@@ -18,10 +18,10 @@ from stampede.optim import Adam, OptimizerConfig
 from stampede.policies.base import Clock
 
 _WIDTH, _BATCH = 128, 256
-_WAVES = 384  # random Fourier features (Rahimi and Recht 2007), for the detail that the network's features miss
-_WAVE_NUMBER = 2.5
+_FOURIER_FEATURES = 384  # for the detail that the network's features miss (Rahimi and Recht 2007)
+_FREQUENCY = 2.5
 _OPTIMIZER = OptimizerConfig(lr=3e-3, lr_end=1e-4)
-_SHORTER = (0.0, 0.6, 0.85, 0.95)  # discounts whose values are learnt too, so that the features suit every horizon
+_AUXILIARY_DISCOUNTS = (0.0, 0.6, 0.85, 0.95)  # learnt too, so that the features suit every horizon
 _STEPS_FOR_A_FEATURE = 10  # or least squares would learn small logs by heart
 _RIDGES = (1e-7, 1e-5, 1e-3, 1e-1)  # the first is taken with which no error grows too much over the horizon
 _MOST_GROWTH = 3
@@ -41,11 +41,15 @@ class FittedQ(nn.Module):
         self._logs, observed = logs, logs.inputs.shape[1]
         inputs = observed + action_size(logs.spec)
         self.layers = nn.Sequential(nn.Linear(inputs, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU())
-        self._discounts = torch.tensor([*(each for each in _SHORTER if each < logs.gamma), min(logs.gamma, 0.99)])
+        self._discounts = torch.tensor(
+            [*(each for each in _AUXILIARY_DISCOUNTS if each < logs.gamma), min(logs.gamma, 0.99)]
+        )
         self.head, self.next_state = nn.Linear(_WIDTH, len(self._discounts)), nn.Linear(_WIDTH, observed)
-        self._frequencies = torch.randn(inputs, _WAVES) * torch.rand(_WAVES) * _WAVE_NUMBER / observed**0.5
-        self._phases = 2 * torch.pi * torch.rand(_WAVES)
-        self._size = 1 + min(_WIDTH + _WAVES, len(logs.steps) // _STEPS_FOR_A_FEATURE)
+        self._frequencies = (
+            torch.randn(inputs, _FOURIER_FEATURES) * torch.rand(_FOURIER_FEATURES) * _FREQUENCY / observed**0.5
+        )
+        self._phases = 2 * torch.pi * torch.rand(_FOURIER_FEATURES)
+        self._size = 1 + min(_WIDTH + _FOURIER_FEATURES, len(logs.steps) // _STEPS_FOR_A_FEATURE)
         self._clock = Clock()
         self._optimizer = Adam(self.parameters(), _OPTIMIZER, self._clock, Speedups("eval"))
 
@@ -65,11 +69,17 @@ class FittedQ(nn.Module):
                 after = torch.where(terminated, -mean / scale / (1 - discount), after)
                 target = ((rows["reward"][index, None] - mean) / scale + discount * after) / size
             features = self.layers(self._inputs(index, rows["action"]))
-            misses = (self.next_state(features) - logs.inputs[index + 1]) * ~terminated
-            self._optimizer.step((self.head(features) - target).square().mean() + misses.square().mean())
+            state_error = (self.next_state(features) - logs.inputs[index + 1]) * ~terminated
+            self._optimizer.step((self.head(features) - target).square().mean() + state_error.square().mean())
             yield
 
     def values(self, chosen: Tensor) -> Values:
+        """Least-squares temporal differences on fixed features.
+
+        Regression gives a matrix `transition` from a step's features to the next one's, and weights for its `reward`.
+        The weights for k steps to go are then reward + gamma * transition @ those for k - 1. An episode's influence is
+        the gradient of the mean value by the regression's sums, applied to that episode's own terms of them.
+        """
         logs, size = self._logs, self._size
         sums = torch.zeros(2, size, 2 * size + 1, dtype=torch.float64)
         for group, _, now, others in self._products(chosen):
@@ -111,8 +121,8 @@ class FittedQ(nn.Module):
     @torch.no_grad()
     def _features(self, index: Tensor, actions: Tensor) -> Tensor:
         inputs = self._inputs(index, actions)
-        waves = (inputs @ self._frequencies + self._phases).cos()
-        return torch.cat([torch.ones(len(index), 1), self.layers(inputs), waves], 1)[:, : self._size].double()
+        fourier = (inputs @ self._frequencies + self._phases).cos()
+        return torch.cat([torch.ones(len(index), 1), self.layers(inputs), fourier], 1)[:, : self._size].double()
 
     def _inputs(self, index: Tensor, actions: Tensor) -> Tensor:
         return torch.cat([self._logs.inputs[index], action_features(self._logs.spec, actions[index])], 1)

@@ -36,7 +36,7 @@ def input_for(part: Part, model: ModelConfig) -> Input:
     if part.categorical:
         return Input("categories")
     chosen = chosen_kinds(model).get(part.key)
-    # A user's encoder was written for what it has always been given.
+    # A user's encoder gets the first version's scaling, unless the user has chosen the part's kind.
     if not chosen and (model.input_version == 1 or model.encoder):
         return _first_input(part)
 

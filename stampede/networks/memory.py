@@ -20,25 +20,25 @@ class Memory(nn.Module):
         self.from_input = nn.Linear(inputs, gates)
         self.from_state = nn.Linear(width, gates)
         with torch.no_grad():
-            self.from_input.bias[width : 2 * width] += 1  # the gate that keeps the state starts open
+            self.from_input.bias[width : 2 * width] += 1  # the forget gate, or a GRU's update gate, keeps the state
 
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """inputs [B, L, inputs], state [B, state_size], first [B, L] -> outputs [B, L, width], state."""
         outputs = []
-        for projected, forget in zip(self.from_input(inputs).unbind(1), first.unbind(1), strict=True):
-            state = torch.where(forget[:, None], 0, state)
+        for projected, begins in zip(self.from_input(inputs).unbind(1), first.unbind(1), strict=True):
+            state = torch.where(begins[:, None], 0, state)
             state = self._lstm(projected, state) if self.lstm else self._gru(projected, state)
             outputs.append(state[:, : self.width])
         return torch.stack(outputs, dim=1), state
 
     def _lstm(self, projected: Tensor, state: Tensor) -> Tensor:
         hidden, cell = state.chunk(2, dim=-1)
-        write, keep, candidate, read = (projected + self.from_state(hidden)).chunk(4, dim=-1)
-        cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
-        return torch.cat([read.sigmoid() * cell.tanh(), cell], dim=-1)
+        input_gate, forget_gate, candidate, output_gate = (projected + self.from_state(hidden)).chunk(4, dim=-1)
+        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        return torch.cat([output_gate.sigmoid() * cell.tanh(), cell], dim=-1)
 
     def _gru(self, projected: Tensor, state: Tensor) -> Tensor:
-        reset, keep, candidate = projected.chunk(3, dim=-1)
-        state_reset, state_keep, state_candidate = self.from_state(state).chunk(3, dim=-1)
+        reset, update, candidate = projected.chunk(3, dim=-1)
+        state_reset, state_update, state_candidate = self.from_state(state).chunk(3, dim=-1)
         candidate = (candidate + (reset + state_reset).sigmoid() * state_candidate).tanh()
-        return torch.lerp(candidate, state, (keep + state_keep).sigmoid())
+        return torch.lerp(candidate, state, (update + state_update).sigmoid())

@@ -10,13 +10,12 @@ from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import input_for
 from stampede.tensors import Tensors
 
-# In standard deviations:
-_LINEAR = 5.0  # beyond it, a standardised value grows only by its logarithm
-_CLIP = 10.0  # the first input version clips there instead
-_ORDINARY = 10.0  # a sample this near the mean is no outlier
-_TAIL = 0.01  # nor is one near the range of its batch without this share at either end
-_CELLS = 16  # of each grid, that count toward its channels' statistics
-_PRIME = 1_000_003  # as a stride, it reaches all cells evenly
+_LINEAR = 5.0  # standard deviations, beyond which a standardised value grows only by its logarithm
+_CLIP = 10.0  # standard deviations, at which `model.input_version=1` clips instead
+_ORDINARY = 10.0  # standard deviations; a sample this near the mean is never an outlier
+_TAIL = 0.01  # the share of a batch, at either end, that does not count toward its range
+_CELLS = 16  # how many of a grid's cells count toward its channels' statistics
+_PRIME = 1_000_003  # the stride between those cells, which reaches all of them evenly
 _LARGEST_REWARD = 10.0
 
 
@@ -41,7 +40,10 @@ class Moments(nn.Module):
         self.variance.mul_(1 - weight.sum() / total).add_(spread - shift.square()).clamp_(min=0)
 
     def winsorized(self, samples: Tensor, counted: Tensor) -> Tensor:
-        """`samples`, with those that lie far beyond both their batch and all earlier ones pulled in."""
+        """Clamps each feature to its batch's range without the tails, widened by three times that range on each side.
+
+        No bound comes nearer to the running mean than `_ORDINARY` standard deviations.
+        """
         last, most = (counted.sum() - 1).clamp(min=0), min(len(samples), int(len(samples) * _TAIL) + 2)
         tail = torch.minimum((last * _TAIL).ceil().long(), last // 4)
         ends = torch.where(counted.view(-1, *[1] * self.mean.ndim), torch.stack([-samples, samples]), -torch.inf)

@@ -65,7 +65,7 @@ class Policy(nn.Module, ABC):
         """`action` in the environment's own shape and units."""
 
     def calibrate(self, rows: Tensors) -> None:
-        """Sees each piece of a dataset before training, to take statistics from it."""
+        """Sees each piece of a dataset before training, to take statistics from it. Online, the learner does."""
 
     def exploration(self, obs: Tensors) -> Tensor:
         """What `explore` has carried to this step: zeros where an episode begins."""

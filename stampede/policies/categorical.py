@@ -1,16 +1,13 @@
 """A policy over Discrete actions that has no values of its own."""
 
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede.envs.spec import MASK, Spec
-from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.distributions import Categorical
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.torso import Torso
 from stampede.policies.base import Decision, Policy
-from stampede.policies.squashed import SquashedPolicy
 from stampede.tensors import Tensors
 
 
@@ -42,15 +39,3 @@ class CategoricalPolicy(Policy):
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         """Minus the log-probability of each `action`. [B] -> [B]."""
         return -self.distribution.log_prob(self(obs, bf16), obs.get(MASK), action[..., None])
-
-
-def cloning_policy(name: str, spec: Spec, model: ModelConfig, normalize: bool) -> CategoricalPolicy | SquashedPolicy:
-    """One with a `cloning_loss`, for the algorithm of that `name`."""
-    if spec.team:
-        raise BadInput(f"{name} does not take a team of agents. Use PPO or DQN.")
-    if model.memory != "none":
-        raise BadInput(f"{name} does not take model.memory. For a short history, use env.frame_stack.")
-    if not isinstance(spec.actions, spaces.Discrete | spaces.Box):
-        raise BadInput(f"{name} needs Discrete or Box actions, but the action space is {spec.actions}.")
-    kind = SquashedPolicy if isinstance(spec.actions, spaces.Box) else CategoricalPolicy
-    return kind(spec.with_critic("own"), model, normalize)

@@ -89,7 +89,9 @@ class QPolicy(Policy):
     ) -> None:
         super().__init__(spec)
         if not isinstance(spec.actions, spaces.Discrete):
-            raise BadInput(f"DQN needs Discrete actions, but the action space is {spec.actions}. Use PPO.")
+            raise BadInput(
+                f"DQN needs Discrete actions, but the action space is {spec.actions}. Use PPO, or SAC for a Box."
+            )
         self.first_action = int(spec.actions.start)
         self.schedule = epsilon
         self.observations = ObservationNormalizer(spec, normalize, model)

@@ -20,8 +20,9 @@ _EDGE = 1e-6  # a logged action on its bound is scored this far inside it
 class SquashedPolicy(Policy):
     """Actions are stored flat, with the bounds at -1 and 1.
 
-    The noise of the run's environments lasts from 1 to about `noise_steps` steps. Each draw is still the policy's own,
-    and together they are close to pink noise (Eberhard et al. 2023).
+    Exploration noise is autoregressive. Its correlation lasts from 1 step in the run's first environment to
+    `noise_steps` in its last, which together is close to pink noise (Eberhard et al. 2023). Each step's noise is still
+    standard normal.
     """
 
     def __init__(self, spec: Spec, model: ModelConfig, normalize: bool, noise_steps: int = 1) -> None:
@@ -64,7 +65,8 @@ class SquashedPolicy(Policy):
         """Half the squared distance from the best action to each `action`. [B, d] -> [B].
 
         The log-probability would be ruled by the actions that lie on their bounds, where tanh's inverse is infinite.
-        The spread is fitted to the misses on the side, only so that the policy can go on to explore.
+        The standard deviation is fitted to the errors, only so that the policy can go on to explore. That adds to the
+        gradient, and not to the value of the loss.
         """
         features = self.torso(self.observations(obs), None, bf16)[0]
         mean, log_std = self.head(features).chunk(2, -1)[0], self.head(features.detach()).chunk(2, -1)[1]

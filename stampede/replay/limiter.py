@@ -53,7 +53,8 @@ class RateLimiter:
     def resume(self, inserted: int, held: int, under_way: int) -> None:
         """Carries on at `inserted` steps with a table of `held` rows, and actors that play `under_way` at once.
 
-        A table that was lost warms up again. A debt that these settings could not have run up is written off.
+        A table that was lost warms up again. The learner owes the samples that were earned and not yet used. Whatever
+        part of that debt these settings could not have run up is `written_off`.
         """
         self.inserted, self.written_off = inserted, 0
         owed, held = self._samples_owed, min(held, inserted)

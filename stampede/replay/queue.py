@@ -9,7 +9,7 @@ from stampede.replay.store import LearnerStatus, Store
 
 
 class RolloutQueue(Store):
-    """Has a seat for each actor. Its n-th iteration is the n-th chunk of every seat.
+    """Has a queue of chunks, called a seat, for each actor. Its n-th iteration is the n-th chunk of every seat.
 
     The learner publishes once for each iteration, so it learns from the n-th with its n-th weights.
     An actor may collect that chunk once there are the weights of `max_lag` iterations earlier. With 0,

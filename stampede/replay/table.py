@@ -25,7 +25,7 @@ class Table:
     So the row after `id` is `id + lanes`, no walk from row to row can change lanes, and an id tells by
     itself whether its row has been overwritten.
 
-    All methods have static shapes and read nothing back to the host.
+    All methods have static shapes. Only `size`, and `append` while a snapshot is open, read anything back to the host.
     """
 
     def __init__(

@@ -105,6 +105,16 @@ def test_a_native_form_that_resets_in_the_same_step_is_passed_over(monkeypatch):
     assert [obs["observation"][0, 2] for obs, _ in played] == [0, 1, 2, 3, 4, 5, 0]
 
 
+def test_gymnasium_s_jax_vector_class_that_loses_steps_is_passed_over(monkeypatch):
+    class FunctionalJaxVectorEnv(SyncVectorEnv):
+        def __init__(self, num_envs):
+            super().__init__([Echo] * num_envs)
+
+    registered = gym.envs.registration.EnvSpec("Jax-v0", Echo, vector_entry_point=FunctionalJaxVectorEnv)
+    monkeypatch.setitem(gym.registry, "Jax-v0", registered)
+    assert EnvSource(EnvConfig(id="Jax-v0")).batched == (gym.__version__ != "1.4.0")
+
+
 def test_an_id_registered_in_this_process_only_works_in_another(monkeypatch):
     monkeypatch.setitem(gym.registry, "Here-v0", gym.envs.registration.EnvSpec("Here-v0", "tests.envs:Constant"))
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).make().action_space)"

@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import stampede
+from stampede.envs.batched.torchrl import TorchRLBatch
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.colocated import ColocatedWorker
@@ -180,6 +182,7 @@ def test_a_reset_that_is_drawn_outside_torch_fails_the_audit(device, capturing):
         ("Faulty", {"fault": "nan"}, r"In \d+ of the last 64 steps of .*, observation is NaN or infinite"),
         ("Faulty", {"fault": "type"}, r"gives action as torch.int64\[4\], but initial\(\) as torch.float32\[4\]"),
         ("Faulty", {"fault": "reward"}, r"one reward and one boolean for each environment, not torch.float32\[4, 1\]"),
+        ("Faulty", {"fault": "rounded"}, "observation is given as torch.float32, but its space has torch.uint8"),
         ("ArrayVector", {"mode": None}, r'say when in metadata\["autoreset_mode"\]'),
         ("numpy_vector", {"mode": "Disabled"}, "must reset ended episodes itself"),
         ("Tensors", {"num_envs": 3}, "Set actors.envs"),
@@ -190,6 +193,21 @@ def test_a_reset_that_is_drawn_outside_torch_fails_the_audit(device, capturing):
 def test_what_cannot_be_trained_on_is_named(name, kwargs, message):
     with pytest.raises((BadInput, RunFailure), match=message):
         worker_for(plan_of("ppo", name, kwargs), chunks=1)
+
+
+@pytest.mark.parametrize(("clip", "bound"), [(1, 1), (100, np.inf), (None, np.inf)])
+def test_only_a_narrow_clip_of_rsl_rl_bounds_the_actions(clip, bound):
+    assert plan_of("ppo", "rsl_rl", {"clip": clip}).spec.actions.high == bound
+
+
+def test_several_one_hot_actions_of_torchrl_are_refused():
+    from torchrl.data import Composite, MultiOneHot
+
+    actions = {"action": MultiOneHot([3, 2], shape=(4, 5))}
+    env = SimpleNamespace(action_keys=["action"], action_key="action", full_action_spec=actions)
+    env.observation_spec = Composite(shape=(4,))
+    with pytest.raises(BadInput, match="Make them a MultiCategorical"):
+        TorchRLBatch(env)
 
 
 @pytest.mark.parametrize("kwargs", [{}, {"continuous_actions": False, "dict_spaces": True}])

@@ -76,4 +76,6 @@ class Reader:
         tensor, shape = as_tensor(array), (self._lanes, *shape)
         if tensor.shape not in (shape, (*shape, 1)):
             raise Misfit(0, f"{name} has shape {tuple(tensor.shape)} instead of {shape}")
+        if tensor.is_floating_point() and not (dtype.is_floating_point or dtype == torch.bool):
+            raise Misfit(0, f"{name} is given as {tensor.dtype}, but its space has {dtype}, which would round it")
         return tensor.to(self._device, dtype).reshape(shape)

@@ -22,7 +22,9 @@ class RslRlBatch(BatchedEnv):
         observation = env.get_observations()
         if not isinstance(observation, Mapping):
             raise BadInput(f"{type(env).__name__}.get_observations() must give a TensorDict, as from rsl_rl 3.0 on.")
-        bound = float(getattr(env, "clip_actions", None) or np.inf)
+        # A wide clip, such as 100, is a safety limit that the environment applies itself, and not the actions' scale.
+        clip = float(getattr(env, "clip_actions", None) or np.inf)
+        bound = clip if clip <= 1 else np.inf
         self.observation_space = space_of(observation)
         self.action_space = spaces.Box(-bound, bound, (env.num_actions,))
 

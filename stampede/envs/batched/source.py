@@ -16,7 +16,7 @@ from stampede.envs.batched.rsl_rl import RslRlBatch
 from stampede.envs.batched.stepper import BatchStepper
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.batched.torchrl import TorchRLBatch
-from stampede.envs.source import EnvConfig, EnvSource, Source
+from stampede.envs.source import EnvConfig, EnvSource, Source, loses_steps
 from stampede.envs.spec import MASK, Spec, Team, split_keys
 from stampede.envs.wrappers import running_vector_statistics, wrapper_for
 from stampede.errors import BadInput
@@ -106,10 +106,7 @@ class VectorSource:
         yield from running_vector_statistics(env)
         if self.config.terminal_on_life_loss:
             yield "env.terminal_on_life_loss has no effect with env.vector_factory."
-        kinds = [
-            kind.__name__ for kind in type(env.unwrapped if isinstance(env, gym.vector.VectorEnv) else env).__mro__
-        ]
-        if "FunctionalJaxVectorEnv" in kinds and gym.__version__ == "1.4.0":
+        if isinstance(env, gym.vector.VectorEnv) and loses_steps(type(env.unwrapped)):
             yield (
                 "Warning: in Gymnasium 1.4.0's FunctionalJaxVectorEnv, each reset of one environment makes all the "
                 "others lose a step, so the policy learns from wrong dynamics. Use another version or class."

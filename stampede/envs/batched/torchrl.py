@@ -24,7 +24,9 @@ class TorchRLBatch(BatchedEnv):
             )
         observed, action = env.observation_spec.items(), env.full_action_spec[env.action_key]
         self.observation_space = spaces.Dict({key: _space(spec) for key, spec in observed if key not in _BOOKKEEPING})
-        self._one_hot = type(action).__name__ == "OneHot"
+        self._one_hot = "OneHot" in _kinds(action)
+        if "MultiOneHot" in _kinds(action) or (self._one_hot and action.ndim > 2):
+            raise BadInput("The TorchRL environment takes several one-hot actions. Make them a MultiCategorical.")
         self.action_space = spaces.Discrete(action.shape[-1]) if self._one_hot else _space(action)
         self._action = action.zero()
 
@@ -47,9 +49,13 @@ class TorchRLBatch(BatchedEnv):
         self.env.close(raise_if_closed=False)  # a batch counts as closed until its first reset
 
 
+def _kinds(spec: Any) -> set[str]:
+    return {kind.__name__ for kind in type(spec).__mro__}
+
+
 def _space(spec: Any) -> Space:
     """Of one environment."""
-    kinds, shape = {kind.__name__ for kind in type(spec).__mro__}, tuple(spec.shape[1:])
+    kinds, shape = _kinds(spec), tuple(spec.shape[1:])
     if "Composite" in kinds:
         return spaces.Dict({key: _space(inner) for key, inner in spec.items()})
     if "NonTensor" in kinds:
