@@ -227,6 +227,7 @@ class DeviceCollector(nn.Module):
         self._chunks += 1
         if self._chunks.bit_count() == 1:  # ever more rarely, because it reads the device
             self._bounds.check(to_host(self.obs.read()), ~self.final.numpy(force=True))
+            self._bounds.check_rewards(self._rollout.rows["reward"].numpy(force=True))
             self.warnings |= self._bounds.warnings
         return int(sums["steps"])
 

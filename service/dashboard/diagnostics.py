@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from stampede.actors.evaluation import Score
 from stampede.actors.report import Effort
-from stampede.envs.vector import Episode
 from stampede.learner.statistics import OUTLIER
 from stampede.learner.worker import Progress
 from stampede.service.dashboard.bottleneck import Waits, name_bottleneck
@@ -13,8 +12,6 @@ from stampede.service.objective import Result
 from stampede.service.plan import Plan
 
 _SECONDS_TO_JUDGE = 20  # over which the bottleneck is named
-_FEWEST_EPISODES = 20
-_REWARD_JUMP = 1e5
 _LARGEST_RATE = 0.1  # Adam moves each weight by about the rate at every update, and few weights are larger than this
 _FALLS = 2  # evaluations in a row
 
@@ -25,7 +22,6 @@ class Diagnostics:
         self._plan, self._say = plan, say
         self._waits, self._believable_q = Waits(), _believable_q(plan)
         self._told: set[str] = set()
-        self._episodes, self._largest_score = 0, 0.0
         self._best_return, self._worst_return, self._falls = best_return, math.inf, 0
         self.bottleneck: str | None = None
         if (rate := plan.config.optimizer.lr) >= _LARGEST_RATE:
@@ -57,17 +53,6 @@ class Diagnostics:
                 f"Warning: Q on the data is {q:,.0f} at update {counters.updates:,}, far beyond any return that "
                 "its rewards allow. The values are diverging: expect later policies to be worse than the best one.",
             )
-
-    def check_episodes(self, episodes: list[Episode]) -> None:
-        for episode in episodes:
-            if self._episodes >= _FEWEST_EPISODES and abs(episode.score) > _REWARD_JUMP * self._largest_score > 0:
-                self.say_once(
-                    "reward",
-                    f"Warning: an episode has scored {episode.score:.3g}, where none before was beyond "
-                    f"{self._largest_score:.3g}. Beside such a reward, the others are too small to learn from. Check "
-                    "the environment for a placeholder or an overflow, or set env.clip_reward=true.",
-                )
-            self._episodes, self._largest_score = self._episodes + 1, max(self._largest_score, abs(episode.score))
 
     def check_evaluation(self, score: Score, result: Result | None) -> None:
         objective = self._plan.config.eval.objective

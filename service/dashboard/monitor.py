@@ -90,7 +90,6 @@ class Monitor:
 
     def add_actor(self, report: Report) -> None:
         self._add("actors", report)
-        self._diagnostics.check_episodes(report.episodes)
         for topic, warning in report.warnings.items():
             self._diagnostics.say_once(topic, warning)
 

@@ -11,6 +11,7 @@ from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 
 from stampede.envs.steppers import Env, NativeEnvs
+from stampede.errors import BadInput
 
 # With one of these, the user has taken the preprocessing in hand.
 _PREPROCESSORS = (
@@ -19,7 +20,12 @@ _PREPROCESSORS = (
     wrappers.MaxAndSkipObservation,
     wrappers.ResizeObservation,
 )
-_ABOUT_LIVES = {"episodic_life": "restarts the whole game", "life_loss_info": "ends the episode and its score"}
+# Keywords of ALE with which returns are not game scores: what each does, and the setting to take instead.
+_SPOIL_SCORES = {
+    "episodic_life": ("restarts the whole game at each lost life", "terminal_on_life_loss"),
+    "life_loss_info": ("ends the episode and its score at each lost life", "terminal_on_life_loss"),
+    "reward_clipping": ("clips the reported rewards too", "clip_reward"),
+}
 
 
 def is_atari(registered: EnvSpec) -> bool:
@@ -51,13 +57,17 @@ def make_single(
     grayscale: bool = True,
     use_fire_reset: bool = True,
     num_threads: int = 1,
+    max_episode_steps: int | None = None,
     **kwargs: Any,
 ) -> Env:
     """Takes the vector class's keywords for preprocessing, and has its defaults."""
+    if kwargs.get("continuous"):
+        raise BadInput("Continuous Atari actions are preprocessed only by ALE's vector class, which takes no wrappers.")
     env = gym.make(registered, frameskip=1, **kwargs)
     env = wrappers.AtariPreprocessing(env, noop_max, frameskip, (img_width, img_height), grayscale_obs=grayscale)
-    fires = use_fire_reset and env.get_wrapper_attr("get_action_meanings")()[1] == "FIRE"
-    return _FireOnReset(env) if fires and isinstance(env.action_space, gym.spaces.Discrete) else env
+    if use_fire_reset and env.get_wrapper_attr("get_action_meanings")()[1] == "FIRE":
+        env = _FireOnReset(env)
+    return wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
 
 
 def game_keywords(kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,11 +84,9 @@ def describe(registered: EnvSpec, kwargs: Mapping[str, Any], preprocessed: bool)
     size = f"{settings.get('img_height', 84)}x{settings.get('img_width', 84)}"
     colour = "grey" if settings.get("grayscale", True) else "colour"
     yield f"Atari: {size} {colour} frames, {kwargs.get('frameskip', 4)} emulator frames a step, {sticky}."
-    for name in filter(kwargs.get, _ABOUT_LIVES):
-        yield (
-            f"Warning: env.kwargs.{name} {_ABOUT_LIVES[name]} at each lost life, so returns are not game scores. "
-            "Set env.terminal_on_life_loss=true instead."
-        )
+    for name, (effect, instead) in _SPOIL_SCORES.items():
+        if kwargs.get(name):
+            yield f"Warning: env.kwargs.{name} {effect}, so returns are not game scores. Set env.{instead}=true."
 
 
 class _FireOnReset(gym.Wrapper[Any, Any, Any, Any]):

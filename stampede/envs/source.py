@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import importlib.util
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -204,9 +204,21 @@ class EnvSource:
                     self.first_observation = copy.deepcopy(observation)
                     if config.terminal_on_life_loss and LIVES not in info:
                         self.notices.append(f"env.terminal_on_life_loss has no effect: the info has no `{LIVES}`.")
-                    self.notices += () if isinstance(env, VectorEnv) else running_statistics(env)
+                    self.notices += self._notices(env)
                     return Spec(observations, actions, MASK in info, config.frame_stack, privileged=privileged)
         raise BadInput(f"{self.name}: reset() must return (observation, info), as Gymnasium's does.")
+
+    def _notices(self, env: Env | NativeEnvs) -> Iterator[str]:
+        config = self.config
+        stacked = (
+            config.kwargs.get("stack_num", 1) > 1 if isinstance(env, VectorEnv) else env.has_wrapper_attr("stack_size")
+        )
+        if stacked and config.frame_stack > 1:
+            yield "Warning: the environment stacks frames, and env.frame_stack stacks those again. Set that to 1."
+        if config.factory and hasattr(env.unwrapped, "ale"):
+            yield "Atari: Stampede adds no preprocessing to an env.factory, so the policy sees what that gives."
+        if not isinstance(env, VectorEnv):
+            yield from running_statistics(env)
 
 
 def _merged(values: Any, changes: Any) -> Any:

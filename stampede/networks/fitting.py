@@ -12,6 +12,7 @@ from stampede.envs.spec import Part, Spec, categories, state_parts
 from stampede.errors import BadInput, nearest
 from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import chosen_kinds, input_for, sides_of
+from stampede.tensors import Array
 
 _LARGEST_CODE = 31
 _WIDTH_FOR_EACH_NUMBER = 4
@@ -22,8 +23,10 @@ _WIDEST = 256
 def fitted(model: ModelConfig, spec: Spec, example: Any) -> ModelConfig:
     """`example` is an observation, or None."""
     _check_chosen_kinds(model, spec)
-    codes = [part.key for part in spec.parts if _holds_codes(part, model, example)]
-    model = dataclasses.replace(model, grids=model.grids + codes)
+    shown = _guessed_pictures(model, spec, example)
+    windows = [part.key for part, first in shown if _is_window(first)]
+    codes = [part.key for part, first in shown if part.key not in windows and _holds_codes(part, model, first)]
+    model = dataclasses.replace(model, vectors=model.vectors + windows, grids=model.grids + codes)
     if model.widen:
         least = _width_for(spec)
         model = dataclasses.replace(model, hidden=[max(least, width) for width in model.hidden], widen=False)
@@ -38,14 +41,27 @@ def is_large(policy: nn.Module, model: ModelConfig) -> bool:
     )
 
 
-def _holds_codes(part: Part, model: ModelConfig, example: Any) -> bool:
+def _guessed_pictures(model: ModelConfig, spec: Spec, example: Any) -> list[tuple[Part, Array]]:
+    """The parts that their spaces alone would send through convolutions, each with its `example`."""
+    if example is None or model.encoder or model.input_version == 1:
+        return []
+    pictures = []
+    for part in spec.parts:
+        if input_for(part, model).kind in ("image", "grid") and part.key not in chosen_kinds(model):
+            with contextlib.suppress(KeyError, IndexError, TypeError, ValueError):  # the actors will name the fault
+                pictures.append((part, np.asarray(part.pick(example), float).reshape(part.shape)))
+    return pictures
+
+
+def _is_window(first: Array) -> bool:
+    """Whether it is one row of features again and again, which is how `FrameStackObservation` begins an episode."""
+    return first.ndim == 2 and bool((first == first[0]).all() and np.ptp(first[0]) > 0)
+
+
+def _holds_codes(part: Part, model: ModelConfig, first: Array) -> bool:
     """Whether a map of small codes is declared like a picture. A dark picture does no worse as a grid."""
     how = input_for(part, model)
-    if how.kind != "image" or how.scale != 1 / 255 or model.encoder or model.input_version == 1:
-        return False
-    with contextlib.suppress(KeyError, IndexError, TypeError):  # the actors will say what is wrong with it
-        return part.key not in model.images and bool(0 < np.max(part.pick(example)) <= _LARGEST_CODE)
-    return False
+    return how.kind == "image" and how.scale == 1 / 255 and bool(0 < first.max() <= _LARGEST_CODE)
 
 
 def _width_for(spec: Spec) -> int:

@@ -15,6 +15,7 @@ from stampede.networks.config import ModelConfig
 SMALLEST_PICTURE = 36  # pixels a side, which the Nature CNN needs
 _SMALLEST_GRID = 5  # cells a side, of an array that has channels and one small range for all its cells
 _SMALLEST_FIELD = 16  # of any other array; below it, rows by features are likelier than a picture
+_WIDEST_TABLE = 64  # floats with two unequal sides, of which one is shorter than this, are rows by features
 _FEWEST_CELLS = 64  # on fewer, dense layers learn as well as convolutions, and many times faster
 _MOST_CHANNELS = 16
 _COLOURS = (1, 3, 4)
@@ -81,6 +82,8 @@ def is_flat(part: Part) -> bool:
 
 def _guess(part: Part, sides: tuple[int, ...]) -> str:
     if len(sides) not in (2, 3) or math.prod(sides) < _FEWEST_CELLS:
+        return "vector"
+    if len(part.shape) == 2 and part.dtype.kind == "f" and sides[0] != sides[1] and min(sides) < _WIDEST_TABLE:
         return "vector"
     low, high = _range(part)
     space = part.space

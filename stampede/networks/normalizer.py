@@ -13,6 +13,7 @@ from stampede.tensors import Tensors
 _LINEAR = 5.0  # standard deviations, beyond which a standardised value grows only by its logarithm
 _CLIP = 10.0  # standard deviations, at which `model.input_version=1` clips instead
 _ORDINARY = 10.0  # standard deviations; a sample this near the mean is never an outlier
+_FAR = 100.0  # standard deviations; a sample beyond this is an outlier, unless most of its batch is there too
 _TAIL = 0.01  # the share of a batch, at either end, that does not count toward its range
 _CELLS = 16  # how many of a grid's cells count toward its channels' statistics
 _PRIME = 1_000_003  # the stride between those cells, which reaches all of them evenly
@@ -22,8 +23,9 @@ _LARGEST_REWARD = 10.0
 class Moments(nn.Module):
     """The mean and variance of all samples so far (Chan et al. 1979). Before the first: 0 and 1."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], epsilon: float = 1e-8) -> None:
         super().__init__()
+        self.epsilon = epsilon
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
@@ -38,6 +40,13 @@ class Moments(nn.Module):
         spread = (weight * offset.square()).sum(0) / total
         self.mean.add_(shift)
         self.variance.mul_(1 - weight.sum() / total).add_(spread - shift.square()).clamp_(min=0)
+
+    def without_bursts(self, samples: Tensor, counted: Tensor) -> Tensor:
+        """Clamps samples that are `_FAR` from the running mean to `_ORDINARY`, unless they are most of their batch."""
+        offset, std = samples.double() - self.mean, self.variance.sqrt()
+        far = (offset.abs() > _FAR * std) & self.varied & (self.count > 0) & counted.view(-1, *[1] * self.mean.ndim)
+        burst = far & (2 * far.sum(0) < counted.sum())
+        return torch.where(burst, self.mean + offset.sign() * _ORDINARY * std, samples)
 
     def winsorized(self, samples: Tensor, counted: Tensor) -> Tensor:
         """Clamps each feature to its batch's range without the tails, widened by three times that range on each side.
@@ -60,7 +69,7 @@ class Moments(nn.Module):
 
     def standardise(self, x: Tensor) -> Tensor:
         """What has never varied is left at its size: the least change in it would otherwise look enormous."""
-        return ((x - self.mean) * torch.where(self.varied, self.variance + 1e-8, 1).rsqrt()).float()
+        return ((x - self.mean) * torch.where(self.varied, self.variance + self.epsilon, 1).rsqrt()).float()
 
     def scale(self, x: Tensor) -> Tensor:
         """`x` over the spread, which counts as at least a tenth of the mean. Nothing is clipped."""
@@ -78,12 +87,11 @@ class ObservationNormalizer(nn.Module):
             (part, how) for part in spec.all_parts if enabled and (how := input_for(part, model)).standardised
         ]
         self.keys, self.clips = [part.key for part, _ in self.parts], model.input_version == 1
-        self.moments = nn.ModuleList(
-            Moments(
-                tuple(n if axis in how.channel_axes or not how.by_channel else 1 for axis, n in enumerate(part.shape))
-            )
+        shapes = (
+            tuple(n if axis in how.channel_axes or not how.by_channel else 1 for axis, n in enumerate(part.shape))
             for part, how in self.parts
         )
+        self.moments = nn.ModuleList(Moments(shape, 1e-8 if self.clips else 1e-16) for shape in shapes)
         self.farthest = nn.Buffer(torch.zeros(len(self.parts)), persistent=False)
         """For each part, the most standard deviations by which a sample has missed the mean."""
 
@@ -105,7 +113,7 @@ class ObservationNormalizer(nn.Module):
                     cells.reshape(-1, *moments.mean.shape),
                     weight[:, None].expand(cells.shape[:2]).flatten(),
                 )
-            moments.add(moments.winsorized(samples, weight), weight)
+            moments.add(moments.winsorized(moments.without_bursts(samples, weight), weight), weight)
             distance = torch.where(moments.varied, moments.standardise(samples).abs(), 0)
             self.farthest[index] = torch.maximum(self.farthest[index], distance.amax())
 

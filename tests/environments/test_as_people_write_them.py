@@ -1,5 +1,6 @@
 """Environments with the habits of ordinary simulators."""
 
+import itertools
 import random
 
 import gymnasium as gym
@@ -15,7 +16,7 @@ from stampede.envs.repeatable import is_repeatable
 from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
-from tests.envs import Constant
+from tests.envs import Constant, Dial
 from tests.harness import SMALL, collector_for, plan_for, train_briefly
 
 HERE = "tests.environments.test_as_people_write_them"
@@ -102,6 +103,17 @@ def test_the_seed_reaches_every_generator_that_it_can_and_any_other_is_noticed(s
     (first, repeatable), (again, _), (other, _) = played(0), played(0), played(1)
     assert (first == again) == repeatable == (source != "own")
     assert first != other
+
+
+@pytest.mark.parametrize(("spike", "clip", "warnings"), [(-100, False, 0), (-1e4, False, 1), (1e9, True, 0)])
+def test_a_reward_that_dwarfs_all_others_gets_one_warning(tmp_path, capsys, spike, clip, warnings):
+    steps = itertools.count()
+
+    def make():
+        return gym.wrappers.TransformReward(Dial(), lambda reward: spike if next(steps) == 3 else reward)
+
+    train_briefly(tmp_path, env__factory=make, env__clip_reward=clip, run__steps=200)
+    assert capsys.readouterr().out.count("Warning: a reward has had the size") == warnings
 
 
 @pytest.mark.parametrize(("scale", "warnings"), [(1.5, 0), (500, 1)])

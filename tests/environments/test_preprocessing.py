@@ -78,6 +78,11 @@ def test_a_wrapper_with_running_statistics_is_named_and_no_other(config, named):
 
 
 COUNTED = ["gymnasium.wrappers:RecordEpisodeStatistics"]
+STACKED = {"gymnasium.wrappers:FrameStackObservation": {"stack_size": 2}}
+
+
+def breakout():
+    return gym.make("ale_py:ALE/Breakout-v5")
 
 
 @pytest.mark.parametrize(
@@ -90,11 +95,21 @@ COUNTED = ["gymnasium.wrappers:RecordEpisodeStatistics"]
         ({"wrappers": ["gymnasium.wrappers:GrayscaleObservation"]}, (210, 160), "adds no preprocessing"),
         ({"wrappers": COUNTED, "atari_preprocessing": False}, (210, 160, 3), "adds no preprocessing"),
         ({"kwargs": {"episodic_life": True}}, (84, 84), "restarts the whole game at each lost life"),
+        ({"kwargs": {"reward_clipping": True}}, (84, 84), "Set env.clip_reward=true"),
+        ({"kwargs": {"stack_num": 4}, "frame_stack": 4}, (4, 84, 84), "stacks those again"),
+        ({"wrappers": [STACKED], "frame_stack": 4}, (2, 84, 84), "stacks those again"),
+        ({"id": None, "factory": f"{__name__}:breakout"}, (210, 160, 3), "no preprocessing to an env.factory"),
     ],
 )
 def test_atari_keeps_its_preprocessing_and_says_what_the_policy_sees(config, shape, said):
-    source = EnvSource(EnvConfig(id="ALE/Breakout-v5", **config))
+    source = EnvSource(EnvConfig(**{"id": "ALE/Breakout-v5"} | config))
     assert (source.probe().parts[0].shape, said in source.notices[-1]) == (shape, True)
+
+
+def test_a_time_limit_on_atari_counts_steps_and_not_frames():
+    env = EnvSource(EnvConfig(id="ALE/Breakout-v5", kwargs={"max_episode_steps": 10})).make()
+    env.reset(seed=0)
+    assert [env.step(0)[3] for _ in range(10)] == [False] * 9 + [True]
 
 
 @pytest.mark.parametrize("wrappers", [[], COUNTED])

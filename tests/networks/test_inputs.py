@@ -71,6 +71,9 @@ def grey_with_axis(env):
         (spaces.Box(-np.inf, np.inf, (64, 40)), [], "vector", (), True),
         (spaces.Box(-np.inf, np.inf, (8, 9)), [stack(4)], "vector", (), True),
         (spaces.Box(0, 255, (128,), np.uint8), [stack(8)], "vector", (), True),
+        (spaces.Box(0, 1, (64, 40)), [], "vector", (), True),
+        (spaces.Box(0, 100, (60, 20)), [], "vector", (), True),
+        (RGB, [wrappers.GrayscaleObservation, floats, unit], "image", (96, 96), False),
         (spaces.Box(0, 1e6, (30, 20)), [], "vector", (), True),
         (spaces.Box(-1e5, 1e5, (10, 8)), [stack(4)], "vector", (), True),
         (CODES, [], "vector", (), True),
@@ -132,6 +135,14 @@ def test_a_large_map_of_small_codes_is_told_from_a_picture_by_its_first_observat
     assert input_for(spec.parts[0], fitted(ModelConfig(), spec, np.full(RGB.shape, largest))).kind == kind
 
 
+@pytest.mark.parametrize("features", [spaces.Box(0, 1, (40,)), SENSORS])
+def test_a_square_window_of_stacked_vectors_is_told_by_its_first_observation(features):
+    spec = spec_of(wrapped(features, stack(features.shape[0])))
+    first = np.stack([features.sample()] * features.shape[0])
+    assert input_for(spec.parts[0], fitted(ModelConfig(), spec, first)).kind == "vector"
+    assert input_for(spec.parts[0], fitted(ModelConfig(), spec, first.T)).kind != "vector"
+
+
 def test_the_user_s_choice_beats_the_guess_and_the_introduction_says_what_holds():
     def lines(**settings):
         plan = plan_for("ppo-cartpole", "Sampled", {"observations": "nested"}, **settings)
@@ -175,6 +186,23 @@ def test_one_outlier_leaves_the_statistics_sound_and_is_noticed(batch, value, ro
     assert normalizer.moments[0].variance.sqrt().tolist() == pytest.approx([2] * 17, rel=0.25)
     assert normalizer.farthest > 1e7
     assert normalizer({"observation": samples})["observation"].abs().max() < 100
+
+
+@given(st.integers(1, 3), st.sampled_from([1e4, -1e9]), st.integers(3, 30))
+def test_so_does_a_burst_of_them(batch, value, length):
+    normalizer, samples = ObservationNormalizer(spec_of(SENSORS), True), 5 + 2 * torch.randn(4, 200, 17)
+    samples[batch, :length, 3] = value
+    for each in samples:
+        normalizer.add({"observation": each}, torch.ones(200, dtype=torch.bool))
+    assert normalizer.moments[0].variance.sqrt().max() < 6
+    assert normalizer.farthest > 1000
+
+
+@pytest.mark.parametrize("size", [1e-7, 1, 1e9])
+def test_observations_of_any_size_come_out_alike(size):
+    normalizer, samples = ObservationNormalizer(spec_of(SENSORS), True), {"observation": size * torch.randn(500, 17)}
+    normalizer.add(samples, torch.ones(500, dtype=torch.bool))
+    assert normalizer(samples)["observation"].std().item() == pytest.approx(1, abs=0.05)
 
 
 def test_a_lasting_change_of_scale_is_followed():

@@ -7,7 +7,6 @@ import pytest
 
 from stampede.actors.evaluation import Score
 from stampede.actors.report import Effort, Report
-from stampede.envs.vector import Episode
 from stampede.errors import BadInput
 from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress
@@ -134,10 +133,3 @@ def test_an_evaluation_is_drawn_at_the_steps_of_its_policy():
     curve = Curve("CartPole", "env_steps")
     curve.add({"env_steps": 900, "eval/policy_steps": 100, "eval/return": 5})
     assert curve._points["eval/return"] == [(100, 5)]
-
-
-def test_a_reward_that_dwarfs_all_others_is_warned_of(tmp_path, capsys):
-    scores = [0.001, 500, *range(30), 9000, -1e9, 1e20]
-    monitor_for(tmp_path).add_actor(Report(Effort(1, 0, 0), {}, [Episode(0, [score], 1) for score in scores]))
-    (line,) = capsys.readouterr().out.splitlines()
-    assert line.startswith("Warning: an episode has scored -1e+09, where none before was beyond 9e+03")
