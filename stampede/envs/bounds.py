@@ -38,7 +38,8 @@ class BoundsCheck:
 
     def check_rewards(self, rewards: Array) -> None:
         sizes = np.abs(rewards[rewards != 0], dtype=np.float32)
-        self._reward_sizes += np.bincount(np.frexp(sizes)[1] - _LEAST_EXPONENT, minlength=_EXPONENTS)
+        added = np.bincount(np.frexp(sizes)[1] - _LEAST_EXPONENT, minlength=_EXPONENTS)
+        self._reward_sizes = self._reward_sizes + added  # not in place: what Ray has sent is read-only
         self._largest_reward = max(self._largest_reward, sizes.max(initial=0))
         counts = self._reward_sizes.cumsum()
         usual = 2.0 ** (np.searchsorted(counts, int(0.99 * counts[-1])) + _LEAST_EXPONENT)

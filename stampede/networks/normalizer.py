@@ -15,6 +15,7 @@ _CLIP = 10.0  # standard deviations, at which `model.input_version=1` clips inst
 _ORDINARY = 10.0  # standard deviations; a sample this near the mean is never an outlier
 _FAR = 100.0  # standard deviations; a sample beyond this is an outlier, unless most of its batch is there too
 _TAIL = 0.01  # the share of a batch, at either end, that does not count toward its range
+_RANKED = 127  # about so many samples of a batch give its quartiles
 _CELLS = 16  # how many of a grid's cells count toward its channels' statistics
 _PRIME = 1_000_003  # the stride between those cells, which reaches all of them evenly
 _LARGEST_REWARD = 10.0
@@ -42,11 +43,18 @@ class Moments(nn.Module):
         self.variance.mul_(1 - weight.sum() / total).add_(spread - shift.square()).clamp_(min=0)
 
     def without_bursts(self, samples: Tensor, counted: Tensor) -> Tensor:
-        """Clamps samples that are `_FAR` from the running mean to `_ORDINARY`, unless they are most of their batch."""
-        offset, std = samples.double() - self.mean, self.variance.sqrt()
-        far = (offset.abs() > _FAR * std) & self.varied & (self.count > 0) & counted.view(-1, *[1] * self.mean.ndim)
+        """Clamps samples that are `_FAR` from the mean to `_ORDINARY`, unless they are most of their batch.
+
+        Until there are statistics, the batch's median and interquartile range stand in for them.
+        """
+        ordered = samples[:: max(1, len(samples) // _RANKED)].double().sort(0).values
+        lower, median, upper = (ordered[len(ordered) * quarter // 4] for quarter in (1, 2, 3))
+        known = self.varied & (self.count > 0)
+        mean, std = torch.where(known, self.mean, median), torch.where(known, self.variance.sqrt(), upper - lower)
+        far = ((samples - mean).abs() > _FAR * std) & _varies(mean, std.square())
+        far = far & counted.view(-1, *[1] * self.mean.ndim)
         burst = far & (2 * far.sum(0) < counted.sum())
-        return torch.where(burst, self.mean + offset.sign() * _ORDINARY * std, samples)
+        return torch.where(burst, mean + (samples - mean).sign() * _ORDINARY * std, samples)
 
     def winsorized(self, samples: Tensor, counted: Tensor) -> Tensor:
         """Clamps each feature to its batch's range without the tails, widened by three times that range on each side.
@@ -65,7 +73,7 @@ class Moments(nn.Module):
 
     @property
     def varied(self) -> Tensor:
-        return self.variance > 1e-12 * (self.mean.square() + 1e-4)
+        return _varies(self.mean, self.variance)
 
     def standardise(self, x: Tensor) -> Tensor:
         """What has never varied is left at its size: the least change in it would otherwise look enormous."""
@@ -75,6 +83,11 @@ class Moments(nn.Module):
         """`x` over the spread, which counts as at least a tenth of the mean. Nothing is clipped."""
         square = self.variance + self.mean.square() / 100
         return (x * torch.where(square > 0, square, 1).rsqrt()).float()
+
+
+def _varies(mean: Tensor, variance: Tensor) -> Tensor:
+    """By more than rounding."""
+    return variance > 1e-12 * (mean.square() + 1e-4)
 
 
 class ObservationNormalizer(nn.Module):

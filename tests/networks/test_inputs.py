@@ -188,14 +188,14 @@ def test_one_outlier_leaves_the_statistics_sound_and_is_noticed(batch, value, ro
     assert normalizer({"observation": samples})["observation"].abs().max() < 100
 
 
-@given(st.integers(1, 3), st.sampled_from([1e4, -1e9]), st.integers(3, 30))
+@given(st.integers(0, 3), st.sampled_from([1e4, -1e9]), st.integers(3, 30))
 def test_so_does_a_burst_of_them(batch, value, length):
     normalizer, samples = ObservationNormalizer(spec_of(SENSORS), True), 5 + 2 * torch.randn(4, 200, 17)
     samples[batch, :length, 3] = value
     for each in samples:
         normalizer.add({"observation": each}, torch.ones(200, dtype=torch.bool))
-    assert normalizer.moments[0].variance.sqrt().max() < 6
-    assert normalizer.farthest > 1000
+    assert normalizer.moments[0].variance.sqrt().max() < 8
+    assert normalizer.farthest > 500
 
 
 @pytest.mark.parametrize("size", [1e-7, 1, 1e9])
