@@ -122,7 +122,7 @@ class DeviceCollector(nn.Module):
         if same_step:
             self._store_final(stepped, self._newest(before), truncated & ~terminated)
         elif MASK in observed:
-            observed[MASK] = _with_a_move(observed[MASK], ended)
+            observed[MASK] = _with_legal_action(observed[MASK], ended)
         self._look_for_faults(observed | {"reward": reward})
         self.statistics.add("steps", playing)
         self.statistics.add_step(reward, before["step"] + 1, ended)
@@ -138,9 +138,9 @@ class DeviceCollector(nn.Module):
     def _store_final(self, stepped: Tensors, acted_on: Tensors, cut: Tensor) -> None:
         """Only an episode that was `cut` bootstraps from its final observation."""
         final = {key: select(cut, stepped[FINAL + key], acted_on[key]) for key in self._keys}
-        final |= {MASK: _with_a_move(final[MASK], cut)} if MASK in final else {}
+        final |= {MASK: _with_legal_action(final[MASK], cut)} if MASK in final else {}
         self._look_for_faults({key: value for key, value in final.items() if key != MASK})
-        self.statistics.add("guessed", cut & stepped["guessed"])
+        self.statistics.add("lacks_final", cut & stepped["lacks_final"])
         final, stored = self._reader.with_team(final), self._rollout.final_observations
         self._write(stored, {key: final[key] for key in stored})
 
@@ -181,7 +181,7 @@ class DeviceCollector(nn.Module):
             stepped = self._reader.stepped(played)
             if self.batch.same_step:
                 known = any(key.startswith(FINAL) for key in stepped)
-                store.inputs["guessed"].fill_(not known)
+                store.inputs["lacks_final"].fill_(not known)
                 stepped = {FINAL + key: self._newest(self.obs.read())[key] for key in self._keys} | stepped
             torch._foreach_copy_([store.inputs[key] for key in stepped], list(stepped.values()))
             self.statistics.add_info(played.last_info, store.replay()["ended"])
@@ -215,14 +215,14 @@ class DeviceCollector(nn.Module):
         frames = [self._newest(to_device(random_observations(self._spec, lanes, rng), device)) for _ in range(2)]
         flags = torch.rand(3, lanes, device=device) < 0.25
         step = {"reward": torch.randn(lanes, device=device), "terminated": flags[0], "truncated": flags[1]}
-        final = {FINAL + key: frames[1][key] for key in self._keys} | {"guessed": flags[2]}
+        final = {FINAL + key: frames[1][key] for key in self._keys} | {"lacks_final": flags[2]}
         return step | {key: frames[0][key].contiguous() for key in self._keys} | (final if self.batch.same_step else {})
 
     def _review(self, sums: dict[str, float]) -> int:
-        for name in (name for name, count in sums.items() if count and name.startswith(_FAULT)):
+        if name := next((name for name, count in sums.items() if count and name.startswith(_FAULT)), None):
             where = f"{sums[name]:,.0f} of the last {self._rollout.length * self._rollout.lanes:,} steps"
             raise RunFailure(f"In {where} of {self._name}, {name.removeprefix(_FAULT)}.")
-        if sums.get("guessed"):
+        if sums.get("lacks_final"):
             self.warnings["final observations"] = _NO_FINAL_OBSERVATIONS.format(self._name)
         self._chunks += 1
         if self._chunks.bit_count() == 1:  # ever more rarely, because it reads the device
@@ -260,6 +260,6 @@ class DeviceCollector(nn.Module):
             raise RunFailure(f"In {self._name}, {misfit.problem}.") from None
 
 
-def _with_a_move(mask: Tensor, ended: Tensor) -> Tensor:
+def _with_legal_action(mask: Tensor, ended: Tensor) -> Tensor:
     """An ended episode need not offer one."""
     return mask | (ended & ~mask.any(1))[:, None]

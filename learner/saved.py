@@ -23,6 +23,10 @@ class Counters(NamedTuple):
     skipped: int = 0
     seconds: float = 0  # of training
 
+    @property
+    def steps_and_updates(self) -> tuple[int, int]:
+        return self.env_steps, self.updates
+
 
 @dataclass(frozen=True)
 class Saved:

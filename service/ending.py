@@ -110,7 +110,7 @@ class Ending:
         name = f"rescued-{self.identity.id}-{self.identity.starts}-{self._failed_rescues}"
         refuge = RunFolder(self.folder.cache / name)
         with Watchdog(_SECONDS_TO_WRITE, "Writing"):
-            move_in(refuge, self.config, self.identity)
+            write_run_files(refuge, self.config, self.identity)
             copy = self.checkpoints.copied_to(refuge)
             self.callbacks.save(copy.writer, refuge)
             copy.close(_SECONDS_TO_WRITE)
@@ -119,8 +119,8 @@ class Ending:
         return refuge
 
 
-def move_in(folder: RunFolder, config: Config, identity: Identity) -> None:
-    """config.yaml makes it a run's folder, so it comes after run.json."""
+def write_run_files(folder: RunFolder, config: Config, identity: Identity) -> None:
+    """For a start or a rescue. config.yaml makes it a run's folder, so it comes after run.json."""
     try:
         identity.write(folder)
         folder.remove(SUMMARY)

@@ -51,8 +51,8 @@ def estimate(
 def _logs(stored: Request, overrides: Overrides) -> DatasetConfig:
     changes = read_overrides(overrides)
     logs = dataclasses.replace(stored, overrides=changes).config().dataset
-    for key in sorted(key for key, *_ in changes if not key.startswith("dataset.")):
-        raise BadInput(f"{key} has no effect on an estimate, which takes settings under dataset.")
+    if unused := [key for key, *_ in changes if not key.startswith("dataset.")]:
+        raise BadInput(f"{min(unused)} has no effect on an estimate, which takes settings under dataset.")
     if logs.path is None:
         raise BadInput("This run had no dataset. Name the logs to estimate from with dataset.path=FILE.")
     return logs

@@ -84,9 +84,9 @@ def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple
     evaluated = {"env.kwargs": config.env.with_kwargs(kept).kwargs, "eval.env_kwargs": {}}
     base = stored.base + read_overrides(evaluated | {"eval.episodes": episodes})
     changed, given = dataclasses.replace(stored, base=base, overrides=changes).config(), {key for key, *_ in changes}
-    for key in sorted(key for key in given if not key.startswith(_OF_EVALUATION) or key.startswith(_OF_TRAINING)):
+    if unused := [key for key in given if not key.startswith(_OF_EVALUATION) or key.startswith(_OF_TRAINING)]:
         raise BadInput(
-            f"{key} has no effect on an evaluation, which takes those under env and eval that say how to play."
+            f"{min(unused)} has no effect on an evaluation, which takes those under env and eval that say how to play."
         )
     if "env.observation_keys" not in given:  # which naming another environment has dropped
         changed.env.observation_keys = config.env.observation_keys

@@ -17,7 +17,7 @@ from stampede.service.config.schema import Config
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.introduction import introduction
 from stampede.service.dashboard.monitor import Monitor
-from stampede.service.ending import Ending, move_in
+from stampede.service.ending import Ending, write_run_files
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.files.folder import CONFIG, RunFolder, Summary
 from stampede.service.files.identity import Identity
@@ -77,7 +77,7 @@ def run_training(
                 checkpoints.saved,
             )
             stop = stack.enter_context(stop_requests())
-            move_in(folder, config, identity)
+            write_run_files(folder, config, identity)
             if copied := checkpoints.secure_start(any(key.startswith(_OF_UPDATES) for key in given)):
                 hooks.save(checkpoints.writer, which=copied)
             display.say("\n".join([*introduction(plan, identity.starts, first), f"Folder: {folder.name}"]))

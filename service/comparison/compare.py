@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from stampede.errors import BadInput, nearest
-from stampede.service.comparison.groups import Group, curve_of, folders_of, grouped, mean_and_spread
+from stampede.service.comparison.groups import MOST_RUNS, Group, curve_of, folders_of, grouped, mean_and_spread
+from stampede.service.dashboard.axes import axis_of
 from stampede.service.dashboard.readouts import table
-from stampede.service.dashboard.wandb_logger import axis_of
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsReader
 from stampede.service.files.storage import write_output
 from stampede.tensors import Array
 
-MOST_RUNS = 1000
 _AXES = {"env_steps": "environment steps", "updates": "updates", "seconds": "seconds"}
 _FORMATS = ("png", "svg", "pdf")
 _MOST_POINTS = 500
@@ -122,7 +121,7 @@ def _aligned(curves: list[Array]) -> tuple[Array, Array]:
 
 
 def _name(group: Group) -> str:
-    return group.folders[0].name.rstrip("/").rpartition("/")[2] + ", ..." * (len(group.folders) > 1)
+    return group.folders[0].basename + ", ..." * (len(group.folders) > 1)
 
 
 def _label(group: Group, seeds: int) -> str:

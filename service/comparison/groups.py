@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from stampede.service.config.schema import Config, keys
-from stampede.service.dashboard.curve import place_of
+from stampede.service.dashboard.axes import place_of
 from stampede.service.dashboard.readouts import figure
 from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.metrics_file import MetricsReader
 from stampede.service.files.stored import stored_request
 from stampede.tensors import Array
 
+MOST_RUNS = 1000  # in a comparison, and so in a sweep
 SWEEP = "sweep.json"
 # These change nothing of what is learnt.
 _INCIDENTAL = (

@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 
 from stampede.errors import BadInput
+from stampede.service.comparison.groups import MOST_RUNS
 from stampede.service.config.schema import Config, keys
 from stampede.service.config.text import FREE_FORM, parse, read_words
 
-MOST_RUNS = 1000
 _RUNGS = (0.3, 0.6)  # shares of the budget
 _FEWEST_RIVALS = 2
 
@@ -36,9 +36,9 @@ class Search:
             (*_range(word, log), log) for log, words in enumerate((self.uniform, self.log_uniform)) for word in words
         ]
         names = [_values(word)[0] for word in (*self.grid, *self.uniform, *self.log_uniform)]
-        for name in (name for name in names if names.count(name) > 1 or name in ("seed", "run.dir")):
+        if refused := [name for name in names if names.count(name) > 1 or name in ("seed", "run.dir")]:
             raise BadInput(
-                f"{name} cannot be searched: it is given twice, or the sweep sets it. See --seeds and --dir."
+                f"{refused[0]} cannot be searched: it is given twice, or the sweep sets it. See --seeds and --dir."
             )
         samples = self.samples if ranges else 1
         if (runs := math.prod(map(len, grid)) * samples * self.seeds) > MOST_RUNS:

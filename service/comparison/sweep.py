@@ -161,7 +161,7 @@ class Sweep:
         """On the local backend a run takes one core and starts at once, so that is the default here."""
         request = self._with(self.trials[trial])
         config, folder = request.config(), self.folder.describe(f"{trial}-seed-{seed}")
-        defaults = {"run.backend": "local", "wandb.group": self.folder.name.rstrip("/").rpartition("/")[2]}
+        defaults = {"run.backend": "local", "wandb.group": self.folder.basename}
         if config.run.steps and not {"eval.every_seconds", "eval.every_steps"} & set(request.given(config)):
             defaults["eval.every_steps"] = str(max(1, config.run.steps // _EVALUATIONS))
         own = {"seed": config.seed + seed, "run.dir": folder, "run.resume": True}

@@ -21,8 +21,8 @@ from stampede.service.config.text import (
     DEEPEST_NESTING,
     FREE_FORM,
     Entry,
+    check_limits,
     free_value,
-    parse,
     read_file,
     read_mapping,
     read_words,
@@ -81,7 +81,7 @@ class Request:
             if entry.key not in passed_over:
                 _assign(typed, entry, known)
         config = cast(Config, OmegaConf.to_object(typed))
-        parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # must open again
+        check_limits(to_yaml(config).encode(), "The whole config, as its run would save it,")  # must open again
         return config
 
     def given(self, config: Config) -> list[str]:

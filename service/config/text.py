@@ -120,6 +120,14 @@ def read_mapping(values: Mapping[str, Any]) -> list[Entry]:
 
 
 def parse(text: str | bytes, where: str) -> yaml.Node | None:
+    check_limits(text, where)
+    try:
+        return yaml.compose(text, _Loader)
+    except yaml.YAMLError as error:
+        raise _broken(where, error) from None
+
+
+def check_limits(text: str | bytes, where: str) -> None:
     if len(text) > LARGEST_FILE:
         raise BadInput(f"{where} is larger than the {LARGEST_FILE:,} bytes that a config file may have.")
     try:
@@ -138,7 +146,6 @@ def parse(text: str | bytes, where: str) -> yaml.Node | None:
                 raise BadInput(f"{where} has a number of more than {MOST_DIGITS:,} digits.")
             if isinstance(event, yaml.AliasEvent):
                 raise BadInput(f"{where} uses the YAML alias *{event.anchor}. Write the value out.")
-        return yaml.compose(text, _Loader)
     except yaml.YAMLError as error:
         raise _broken(where, error) from None
 

@@ -7,21 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from stampede.service.dashboard.axes import OF_POLICY, place_of
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _RETURNS = {"train/return": "training", "eval/return": "evaluation", "dataset/return": "dataset"}
 _VALUES = {"estimate/policy_value": "policy, estimated", "estimate/data_value": "logged"}
-EVALUATION_AXES = {"env_steps": "eval/policy_steps", "updates": "eval/policy_updates"}
-"""An evaluation is drawn where its policy was published, not where the run was when it ended."""
-
-OF_POLICY = ("eval/", "estimate/")
 _MOST_POINTS = 4000
-
-
-def place_of(row: Mapping[str, float], key: str, axis: str) -> float:
-    """Where on `axis` a row's `key` is drawn."""
-    return row.get(EVALUATION_AXES.get(axis, axis), row[axis]) if key.startswith(OF_POLICY) else row[axis]
 
 
 class Curve:

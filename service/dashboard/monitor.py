@@ -15,11 +15,12 @@ from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress
 from stampede.policies.weights import Weights
 from stampede.service.dashboard.aggregator import MetricsAggregator, Row, estimate_row, evaluation_row
+from stampede.service.dashboard.axes import axis_of
 from stampede.service.dashboard.curve import Curve
 from stampede.service.dashboard.diagnostics import Diagnostics
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.loggers import CurveLogger, FileLogger, Logger
-from stampede.service.dashboard.wandb_logger import WandbLogger, axis_of
+from stampede.service.dashboard.wandb_logger import WandbLogger
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.event_file import EventFile
 from stampede.service.files.folder import METRICS, SUMMARY, RunFolder, Summary
@@ -163,7 +164,7 @@ class Monitor:
 
     @property
     def progress(self) -> float:
-        return self._plan.learner.budget.progress(*self.counters[:2], self.seconds_trained)
+        return self._plan.learner.budget.progress(*self.counters.steps_and_updates, self.seconds_trained)
 
     @property
     def _seconds(self) -> float:
@@ -175,7 +176,7 @@ class Monitor:
             self._diagnostics.add_effort(role, report.effort)
 
     def _log(self, values: Row) -> Row:
-        steps, updates = self.counters[:2]
+        steps, updates = self.counters.steps_and_updates
         row = {"env_steps": steps, "updates": updates, "seconds": self._seconds, **values}
         if self._plan.dataset:
             row["dataset/return"] = self._plan.dataset.mean_return

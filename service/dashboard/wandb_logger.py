@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stampede.service.config.schema import Config
-from stampede.service.dashboard.curve import EVALUATION_AXES, OF_POLICY
+from stampede.service.dashboard.axes import EVALUATION_AXES, OF_POLICY, axis_of
 from stampede.service.files.storage import Storage
 
 _MOST_WAITING_ROWS = 10_000
@@ -89,7 +89,7 @@ class WandbLogger:
             project=project_of(config.project, wandb),
             entity=config.entity,
             group=config.group,
-            name=theirs.run_name or self._folder.name.rstrip("/").rpartition("/")[2],
+            name=theirs.run_name or self._folder.basename,
             dir=os.environ.get("WANDB_DIR") or self._folder.local,
             config=dataclasses.asdict(self._config),
             reinit="create_new",
@@ -108,11 +108,6 @@ class WandbLogger:
             job(run)
         run.summary.update(dict(self._summary))
         run.finish(exit_code=int(self._summary["status"] == "failed"))
-
-
-def axis_of(config: Config) -> str:
-    """What charts are drawn over."""
-    return "updates" if config.dataset.path else "env_steps"
 
 
 def project_of(name: str | None, wandb: Any) -> str:

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from stampede.service.dashboard.curve import place_of
+from stampede.service.dashboard.axes import place_of
 from stampede.service.files.metrics_file import SEGMENT_BYTES, append_whole
 from stampede.service.files.storage import Storage
 

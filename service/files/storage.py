@@ -53,6 +53,10 @@ class Storage:
         moved = self._first_place and self._first_place != self.local and self.local.exists()
         return str(self.local) if moved else self._name
 
+    @property
+    def basename(self) -> str:
+        return self.name.rstrip("/").rpartition("/")[2]
+
     def describe(self, name: str) -> str:
         return posixpath.join(self.name, name)
 

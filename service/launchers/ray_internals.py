@@ -24,7 +24,7 @@ PATCHES: dict[str, Callable[[Any], Any]] = {
     "ray._private.node:Node.start_monitor": lambda _: lambda *_, **__: None,
     "ray._private.utils:get_dashboard_dependency_error": lambda _: ImportError,
     # Ray must stay up for the last checkpoint, so signals are the driver's alone to act on.
-    "ray._private.services:ConsolePopen": lambda popen: _deaf(popen),
+    "ray._private.services:ConsolePopen": lambda popen: _ignoring_stop_signals(popen),
     "ray._private.utils:set_sigterm_handler": lambda _: lambda _: None,
 }
 CALLED = {
@@ -73,13 +73,13 @@ def find(path: str) -> Any:
         ) from None
 
 
-def _deaf(popen: Any) -> type:
+def _ignoring_stop_signals(popen: Any) -> type:
     """For processes that outlive a signal to the driver's group, as from `timeout`, or to every process, as from Slurm.
 
     Ray's workers inherit the blocked signals.
     """
 
-    class DeafProcess(popen):  # type: ignore[misc]
+    class Process(popen):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             try:
@@ -90,7 +90,7 @@ def _deaf(popen: Any) -> type:
         def terminate(self) -> None:
             self.kill()
 
-    return DeafProcess
+    return Process
 
 
 def _owner_and_name(path: str) -> tuple[Any, str]:

@@ -12,10 +12,10 @@ from stampede.service.supervision.group import WorkerGroup
 
 
 class EvaluationSchedule:
-    """`hear` gets each result with its checkpoint."""
+    """`on_result` gets each result with its checkpoint."""
 
-    def __init__(self, config: EvalConfig, group: WorkerGroup, hear: Callable[[Saved, Evaluated], None]) -> None:
-        self._config, self._group, self._hear = config, group, hear
+    def __init__(self, config: EvalConfig, group: WorkerGroup, on_result: Callable[[Saved, Evaluated], None]) -> None:
+        self._config, self._group, self._on_result = config, group, on_result
         self._plays = group.actors or not group.replay  # or else the run takes no steps
         self.pending: Saved | None = None  # which is being evaluated
         self._scored_updates: int | None = None
@@ -68,4 +68,4 @@ class EvaluationSchedule:
             self.postpone(saved.counters.env_steps)
             if evaluated.video:
                 self._film_at = time.monotonic() + (self._config.video_seconds or 0)
-            self._hear(saved, evaluated)
+            self._on_result(saved, evaluated)

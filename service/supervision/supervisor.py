@@ -14,7 +14,7 @@ from stampede.actors.rpc import Handle
 from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
 from stampede.estimation.estimate import Estimate
-from stampede.learner.saved import Saved
+from stampede.learner.saved import Counters, Saved
 from stampede.learner.worker import LearnerWorker, Progress
 from stampede.service.callbacks import Callbacks
 from stampede.service.config.schema import Config
@@ -94,7 +94,8 @@ class Supervisor:
     def _rescue(self) -> None:
         """Keeps what a sound learner has learnt when another role has failed the run."""
         learner, newest = self._group.learner, self._checkpoints.saved
-        if learner.ready and self._monitor.counters[:2] != (newest.counters[:2] if newest else (0, 0)):
+        kept = newest.counters if newest else Counters()
+        if learner.ready and self._monitor.counters.steps_and_updates != kept.steps_and_updates:
             with contextlib.suppress(Exception):  # which must not hide the first failure
                 saved = learner.process.call(LearnerWorker.save).result(self._config.faults.silence)
                 self._save(saved)
@@ -187,7 +188,7 @@ class Supervisor:
         return "run.updates" if out_of_updates else "run.steps"
 
     def _on_learner_report(self, progress: Progress) -> None:
-        if progress.counters[:2] != self._monitor.counters[:2]:
+        if progress.counters.steps_and_updates != self._monitor.counters.steps_and_updates:
             self._moved_at = self._group.now
         self._monitor.add_learner(progress)
         if progress.finished:

@@ -195,7 +195,8 @@ def with_keys(observations: Space, keys: Sequence[str], setting: str = "env.obse
     if not isinstance(observations, spaces.Dict):
         raise BadInput(f"{setting} needs a Dict observation, but it is {observations}.")
     known = list(map(str, observations.spaces))
-    for key in (key for key in keys if key not in known):
+    if missing := [key for key in keys if key not in known]:
+        key = missing[0]
         raise BadInput(f"{setting}: there is no key {key} among {', '.join(known)}.{nearest(key, known)}")
     return spaces.Dict([(key, space) for key, space in observations.spaces.items() if str(key) in (*keys, MASK)])
 

@@ -1,6 +1,6 @@
 """Logged episodes in the form that estimates are made from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -88,5 +88,5 @@ def check_estimable(rows: Arrays, spec: Spec) -> None:
         raise BadInput("An estimate needs steps whose next observation is known, and the sampled episodes have none.")
 
 
-def blocks(index: Tensor) -> Iterator[Tensor]:
-    return iter(index.split(_BLOCK))
+def blocks(index: Tensor) -> tuple[Tensor, ...]:
+    return index.split(_BLOCK)

@@ -7,7 +7,7 @@ from torch import nn
 
 from stampede.replay.chunks import DATASET, Chunk
 from stampede.replay.sampler import SliceSampler
-from stampede.tensors import Tensors, to_device
+from stampede.tensors import Tensors, select, to_device
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,4 @@ class MixedReplay(nn.Module):
         # Drawing both in full keeps the shapes, and so the graph, the same before and after actors start.
         place = torch.arange(count, device=self.offline.device) % self.batch_size
         chosen = self.offline | (place < self.logged.per_batch)
-        return {
-            key: torch.where(chosen.view(-1, *[1] * (played.ndim - 1)), logged[key], played)
-            for key, played in self.played.draw(count).items()
-        }
+        return {key: select(chosen, logged[key], played) for key, played in self.played.draw(count).items()}

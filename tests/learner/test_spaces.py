@@ -75,7 +75,10 @@ def two_values(space):
     return starts, starts + sizes - 1
 
 
-@pytest.mark.parametrize(("observations", "part"), PARTS)
+@pytest.mark.parametrize(
+    ("observations", "part"),
+    [pytest.param(*each, marks=() if each[0] == "nested" else pytest.mark.thorough) for each in PARTS],
+)
 def test_dqn_learns_from_every_part_of_an_observation(observations, part):
     settings = {"algorithm__n_step": 1, "replay__samples_per_insert": 8, "optimizer__lr": 3e-3}
     plan = plan_for(

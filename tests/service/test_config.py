@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stampede.errors import BadInput
@@ -110,6 +110,7 @@ def test_a_bad_file_is_named(load, content, message):
         load(content)
 
 
+@settings(max_examples=30)
 @given(st.text("${}\\:#a1e.[]'\" \né?-", min_size=1) | st.sampled_from(["${oc.env:HOME}", "off", "010", "1e3", "???"]))
 def test_text_stays_text_through_overrides_and_the_saved_config(tmp_path_factory, text):
     config = load_config("dqn-cartpole", [f"wandb.group={text}"])

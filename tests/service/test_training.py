@@ -132,12 +132,12 @@ def test_a_rescue_that_fails_after_a_signal_is_tried_again_at_the_end(train, no_
                 sent.append(signal.raise_signal(signal.SIGTERM))
 
     def once_broken(*arguments):
-        monkeypatch.setattr(ending, "move_in", move_in)
+        monkeypatch.setattr(ending, "write_run_files", write_run_files)
         raise BadInput("no room")
 
-    sent, move_in = [], ending.move_in
+    sent, write_run_files = [], ending.write_run_files
     no_space_for("safetensors")
-    monkeypatch.setattr(ending, "move_in", once_broken)
+    monkeypatch.setattr(ending, "write_run_files", once_broken)
     monkeypatch.setattr(ending, "SECONDS_IN_A_HURRY", 0)
     monkeypatch.setattr(checkpoint_manager, "SECONDS_IN_A_HURRY", 1)
     with pytest.raises(RunFailure, match="No space left"):

@@ -95,7 +95,15 @@ class TableReader(Reader):
             action = self._column(spec.columns.actions, actions, rows).actions(spec.actions, clip)
             # A table has no row for what followed an episode's last decision.
             yield Steps(
-                observed, observed, action, self._reward[rows], terminated, last, last, last & ~terminated, False
+                observed,
+                observed,
+                action,
+                self._reward[rows],
+                terminated,
+                ended=last,
+                finished=last,
+                blind=last & ~terminated,
+                abandoned=False,
             )
 
     def _barely_exceeds(self, space: Space) -> bool:
@@ -178,10 +186,10 @@ def _wanted(names: ColumnsConfig, path: Path) -> list[str]:
     learnt = [*names.observations, *names.action, str(names.reward)]
     if len(learnt) > MOST_COLUMNS:
         raise BadInput(f"dataset.columns names {len(learnt):,} columns, but may name at most {MOST_COLUMNS:,}.")
-    for name in (name for name in learnt if learnt.count(name) > 1):
+    if twice := [name for name in learnt if learnt.count(name) > 1]:
         raise BadInput(
-            f"dataset.columns names {name} twice among the observations, the action and the reward. An observation "
-            "must be known before the decision."
+            f"dataset.columns names {twice[0]} twice among the observations, the action and the reward. An "
+            "observation must be known before the decision."
         )
     others = filter(None, [names.time, names.terminal, names.timeout])
     return list(dict.fromkeys([*learnt, *names.episode, *others]))

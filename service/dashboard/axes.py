@@ -1,0 +1,18 @@
+"""What charts are drawn over, and where on that axis a metric belongs."""
+
+from collections.abc import Mapping
+
+from stampede.service.config.schema import Config
+
+EVALUATION_AXES = {"env_steps": "eval/policy_steps", "updates": "eval/policy_updates"}
+"""An evaluation is drawn where its policy was published, not where the run was when it ended."""
+
+OF_POLICY = ("eval/", "estimate/")
+
+
+def axis_of(config: Config) -> str:
+    return "updates" if config.dataset.path else "env_steps"
+
+
+def place_of(row: Mapping[str, float], key: str, axis: str) -> float:
+    return row.get(EVALUATION_AXES.get(axis, axis), row[axis]) if key.startswith(OF_POLICY) else row[axis]
