@@ -5,7 +5,7 @@ from typing import Any
 
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
-from stampede.service.dashboard.curve import EVALUATION_AXES, OF_POLICY
+from stampede.service.dashboard.axes import EVALUATION_AXES, OF_POLICY
 from stampede.service.dashboard.wandb_logger import has_key, project_of
 
 SECTIONS = {
