@@ -40,7 +40,8 @@ class RslRlBatch(BatchedEnv):
         return Observed(self.env.get_observations())
 
     def step(self, action: Tensor) -> BatchStep:
-        observation, reward, done, extras = self.env.step(action.to(self.env.device, copy=True))
+        device = getattr(self.env, "device", action.device)  # which Playground's wrapper may lack
+        observation, reward, done, extras = self.env.step(action.to(device, copy=True))
         done = done.bool()
         truncated = done & extras["time_outs"].bool() if "time_outs" in extras else torch.zeros_like(done)
         final, log = Observed(extras.get("final_obs")), extras.get("log", extras.get("episode", NOTHING))
