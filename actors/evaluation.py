@@ -47,7 +47,7 @@ class EvalConfig:
     same_episodes: bool = setting(
         True, "A seed gives the same episodes whatever `envs` is. Runs of the first release keep false."
     )
-    max_steps: int = setting(27_000, "An episode that has not ended by then is cut, and scored as it is.", low=1)
+    max_steps: int = setting(27_000, "An episode that has not ended by then is truncated, and scored as it is.", low=1)
     max_idle_steps: int | None = setting(None, "So is one that has had no reward for this long; `null` never.", low=1)
     video_seconds: float | None = setting(None, "Least time between videos; `null` makes none.", low=0)
 

@@ -9,7 +9,7 @@ BENCHMARKS = {
     "estimates": ("estimates", "how near estimates from logs come to the truth"),
     "speed": ("speed.race", "steps a second, beside other libraries"),
     "laptop": ("laptop", "seconds to solve CartPole on a CPU, beside Stable-Baselines3"),
-    "faults": ("faults", "how runs get over killed processes, and what they use over an hour"),
+    "faults": ("faults", "how runs recover from killed processes, and what they use over an hour"),
     "load": ("load", "time and memory of reading datasets"),
     "draw": ("draw", "the time of a prioritized draw, by the table's size"),
     "serve": ("serve", "the Atari batches that a replay actor serves each second"),

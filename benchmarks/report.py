@@ -169,7 +169,7 @@ def laptop() -> Rows:
 
 
 def kills() -> Rows:
-    yield "killed", "times", "seconds until it is back", "runs that got over it"
+    yield "killed", "times", "seconds until it is back", "runs that recovered"
     trials = read("faults")
     events = [
         {"role": role.rstrip(" 01"), "seconds": seconds, "met": run["met"]}

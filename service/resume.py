@@ -48,7 +48,9 @@ def as_stored(request: Request) -> Request:
         if was != now:
             raise refusal(key, was, now)
     fitted = {"model.widen", "model.hidden"} if asked.model.widen else set()  # to the task, when the run began
-    fitted |= {"model.grids"} if set(asked.model.grids) <= set(before.model.grids) else set()
+    for kind in ("vectors", "grids"):  # to which the first observation may have added parts
+        if set(getattr(asked.model, kind)) <= set(getattr(before.model, kind)):
+            fitted.add(f"model.{kind}")
     file, overrides = (
         [entry for entry in layer if entry.key not in fitted] for layer in (request.file, request.overrides)
     )

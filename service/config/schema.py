@@ -49,7 +49,7 @@ class CheckpointConfig:
 
     every_seconds: float = setting(60.0, "Time between checkpoints.", above=0)
     keep: int = setting(2, "How many of the newest are kept.", low=1)
-    replay: bool = setting(True, "Save the replay table too. Without it, a resumed run warms up again.")
+    replay: bool = setting(True, "Save the replay buffer too. Without it, a resumed run warms up again.")
 
 
 @dataclass

@@ -36,7 +36,7 @@ _RATES = 1e-5, 1e-2
 
 @dataclass
 class Config(AlgorithmConfig):
-    """PPO. An iteration learns from `actors.chunk` rows of each environment and agent."""
+    """PPO. An iteration learns from `actors.chunk` steps of each environment and agent."""
 
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     gae_lambda: float = setting(0.95, "How far advantages look ahead.", low=0, high=1)

@@ -14,8 +14,10 @@ class ColumnsConfig:
     action: list[str] = setting([], "What was decided. Several columns of numbers make one Box action.")
     reward: str | None = setting(None, "What the decision earned.")
     time: str | None = setting(None, "Numbers or dates that order an episode's rows; `null` keeps the file's order.")
-    terminal: str | None = setting(None, "True where nothing can follow. Without it, an episode's last row is a cut.")
-    timeout: str | None = setting(None, "True where the episode was cut.")
+    terminal: str | None = setting(
+        None, "True where nothing can follow. Without it, an episode's last row is truncated."
+    )
+    timeout: str | None = setting(None, "True where the episode was truncated.")
 
 
 @dataclass
@@ -28,7 +30,7 @@ class DatasetConfig:
     )
     share: float = setting(0.5, "From then on, the share of each batch that is the dataset's.", low=0, high=1)
     clip_actions: bool = setting(False, "Clip logged actions to their bounds instead of refusing them.")
-    timeouts_win: bool = setting(False, "A row with both `timeouts` and `terminals` set was cut, not terminated.")
+    timeouts_win: bool = setting(False, "A row with both `timeouts` and `terminals` set was truncated, not terminated.")
     action_count: int | None = setting(None, "For a file without an environment: Discrete actions.", low=1)
     action_low: list[float] = setting([], "Or the lower bounds of Box actions: one number, or one for each.")
     action_high: list[float] = setting([], "Their upper bounds.")

@@ -20,7 +20,7 @@ _PRIORITY_BYTES = 9  # a float64 leaf, and its share of the sums above it
 
 @dataclass
 class ReplayConfig:
-    """The prioritized replay table. PPO does not use it."""
+    """The prioritized replay buffer. PPO does not use it."""
 
     capacity: int = setting(100_000, "Rows, shared evenly among all environments and their agents.", low=1)
     warmup: int = setting(1000, "Steps collected before the first update.", low=1)
@@ -31,10 +31,10 @@ class ReplayConfig:
     beta_end: float = setting(1.0, "The same when the run's budget is spent.", low=0, high=1)
     mirror: bool | None = setting(
         None,
-        "Whether the learner draws from its own copy of the table. If not, the replay actor serves batches. "
+        "Whether the learner draws from its own copy of the buffer. If not, the replay actor serves batches. "
         "`null` mirrors up to half of the GPU's memory, or 1 GB on a CPU.",
     )
-    directory: str | None = setting(None, "Keep the table and any dataset in files in this folder, not in memory.")
+    directory: str | None = setting(None, "Keep the buffer and any dataset in files in this folder, not in memory.")
 
 
 @dataclass(frozen=True)

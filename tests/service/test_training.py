@@ -9,6 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 import stampede
@@ -16,13 +18,14 @@ from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.learner import Learner
 from stampede.service import ending, signals, watchdog
+from stampede.service.config.load import load_config
 from stampede.service.files import checkpoint_manager
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
 from stampede.service.watchdog import Watchdog
-from tests.envs import Constant
+from tests.envs import Constant, Dial
 from tests.harness import SMALL
 from tests.logs import clean_log, saved
 
@@ -272,3 +275,16 @@ def test_a_read_from_a_stalled_disk_is_bounded(train, monkeypatch):
     )
     with pytest.raises(RunFailure, match="Reading replay has made no progress"):
         stampede.resume(run, {"run.updates": 40, "run.patience": 3})
+
+
+def with_a_window():
+    space = gym.spaces.Dict(rows=gym.spaces.Box(0, 16, (16,)), other=gym.spaces.Box(0, 1, (2,)))
+    shown = {"rows": np.arange(16, dtype=np.float32), "other": np.zeros(2, np.float32)}
+    return gym.wrappers.FrameStackObservation(gym.wrappers.TransformObservation(Dial(), lambda _: shown, space), 16)
+
+
+def test_the_same_command_resumes_a_run_that_has_added_to_the_user_s_list_of_vectors(tmp_path):
+    settings = {"env__factory": with_a_window, "model__vectors": ["observation.other"], "run__resume": True}
+    train_briefly(tmp_path, run__steps=64, **settings)
+    assert load_config(tmp_path / "config.yaml").model.vectors == ["observation.other", "observation.rows"]
+    assert train_briefly(tmp_path, run__steps=128, **settings).env_steps >= 128
