@@ -26,7 +26,7 @@ from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
 from stampede.service.watchdog import Watchdog
 from tests.envs import Constant, Dial
-from tests.harness import SMALL
+from tests.harness import SMALL, train_briefly
 from tests.logs import clean_log, saved
 
 BRIEF = SMALL | {"run.backend": "local", "run.updates": 20, "eval.episodes": 2, "wandb.mode": "disabled"}
