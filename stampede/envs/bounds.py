@@ -1,4 +1,6 @@
-"""Noticing observations far outside the Box that their environment declares, and rewards far beyond all others."""
+"""Noticing observations whose range does not suit their Box, and rewards far beyond all others."""
+
+from collections.abc import Collection
 
 import numpy as np
 from gymnasium import spaces
@@ -6,16 +8,24 @@ from gymnasium import spaces
 from stampede.envs.spec import Spec
 from stampede.tensors import Array, Arrays
 
+LARGEST_CODE = 31
+"""Bytes that stay this small are codes, as in MiniGrid, and not brightness."""
+
+_LOOKS = 16  # at the observations, after which their range is judged
+_FEWEST_LEVELS = 32  # that rounding must leave of a number's range
 _LEAST_EXPONENT, _EXPONENTS = -150, 300  # of two, in a float32
 _FEWEST_REWARDS = 20
 _DOUBLINGS = 12  # by which a reward must exceed 99% of the others
 
 
 class BoundsCheck:
-    """Far is by more than the Box's width. `warnings` has one for each part that has been so, and one for rewards."""
+    """`warnings` has at most one for each part, and one for rewards. `pictures` are the parts divided by 255."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, pictures: Collection[str] = ()) -> None:
         self.warnings: dict[str, str] = {}
+        self._pictures, self._looks = pictures, 0
+        self._rounded = [part.key for part in spec.parts if not np.can_cast(str(part.space.dtype), part.dtype)]
+        self._seen: dict[str, Array] = {}  # the least and the greatest value of each number
         self._reward_sizes = np.zeros(_EXPONENTS, int)  # how many have had each exponent
         self._largest_reward = 0.0
         self._limits: dict[str, tuple[Array, Array]] = {}
@@ -28,6 +38,9 @@ class BoundsCheck:
                         self._limits[part.key] = low - width, high + width
 
     def check(self, obs: Arrays, playing: Array) -> None:
+        """Far outside a Box is by more than its width."""
+        if self._looks < _LOOKS and playing.any():
+            self._look(obs, playing)
         for key, (low, high) in self._limits.items():
             values = obs[key][playing]
             if key not in self.warnings and (outside := values[(values < low) | (values > high)]).size:
@@ -50,3 +63,30 @@ class BoundsCheck:
                 f"{usual:.3g}. Beside it they may be too small to learn from. Check the environment for a placeholder "
                 "or an overflow, make that reward smaller, or set env.clip_reward=true.",
             )
+
+    def _look(self, obs: Arrays, playing: Array) -> None:
+        self._looks += 1
+        for key in {*self._pictures, *self._rounded}:
+            values = obs[key][playing].reshape(playing.sum(), -1)
+            values = np.concatenate([values, self._seen.pop(key, values)])
+            low, high = values.min(0), values.max(0)
+            if self._looks < _LOOKS:
+                self._seen[key] = np.stack([low, high])
+            elif key in self._pictures and 0 < high.max() <= LARGEST_CODE:
+                self.warnings[key] = (
+                    f"Warning: {key} is taken for a picture and divided by 255, but has not exceeded {high.max():g}. "
+                    f"If it holds codes, start a new run with model.grids={key}."
+                )
+            elif key in self._rounded and (warning := rounding_warning(key, low, high)):
+                self.warnings[key] = warning
+
+
+def rounding_warning(name: str, low: Array, high: Array) -> str | None:
+    """For numbers, such as timestamps, that are so large beside their range that float32 blurs their changes."""
+    step = np.spacing(np.abs(high, dtype=np.float32))
+    if not (blurred := (step > 1) & (high - low < _FEWEST_LEVELS * step)).any():
+        return None
+    return (
+        f"Warning: a value of {name} stays near {high[blurred][0]:.4g}, where it is rounded to multiples of "
+        f"{step[blurred][0]:g}. If smaller changes matter, subtract that offset."
+    )

@@ -124,6 +124,51 @@ def test_observations_far_outside_their_box_get_one_warning(tmp_path, capsys, sc
     assert capsys.readouterr().out.count("Warning: observation has had the value") == warnings
 
 
+def showing(space, observation_at):
+    """An environment whose observation depends on the episode's step."""
+
+    class Shows(gym.Env):
+        observation_space, action_space = space, spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.steps = itertools.count(1)
+            return np.full(space.shape, observation_at(0), space.dtype), {}
+
+        def step(self, action):
+            step = next(self.steps)
+            return np.full(space.shape, observation_at(step), space.dtype), 1.0, step == 7, False, {}
+
+    return Shows
+
+
+def warnings_of(env, **overrides):
+    collector = collector_for(plan_for(env__factory=env, actors__chunk=2, **overrides))
+    for _ in range(16):
+        collector.collect()
+    return "".join(collector.bounds.warnings.values())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "offset", "change", "warned"),
+    [
+        (np.float64, 1.7e9, 1, True),
+        (np.int64, -1.7e9, 60, True),
+        (np.float64, 1.7e9, 3600, False),
+        (np.float64, 1e6, 0, False),
+        (np.float32, 1.7e9, 1, False),  # the environment has rounded it itself
+    ],
+)
+def test_changes_that_float32_blurs_get_a_warning(dtype, offset, change, warned):
+    env = showing(spaces.Box(-1e12, 1e12, (2,), dtype), lambda step: [step, offset + change * step])
+    assert ("rounded to multiples of 128" in warnings_of(env)) == warned
+
+
+@pytest.mark.parametrize(("value", "images", "warned"), [(5, [], True), (200, [], False), (5, ["observation"], False)])
+def test_codes_that_appear_after_a_blank_first_observation_get_a_warning(value, images, warned):
+    env = showing(spaces.Box(0, 255, (36, 36), np.uint8), lambda step: value * (step > 0))
+    assert ("model.grids=observation" in warnings_of(env, model__images=images)) == warned
+
+
 class Picky(gym.Env):
     """Its mask has an array for each element of the action."""
 
