@@ -30,6 +30,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install $(TORCH) -e .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install -e '.[dev]'
-	touch $@
+$(VENV)/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install $(TORCH) -e '.[dev]'
+	touch $@ $(VENV)/.installed

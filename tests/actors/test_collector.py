@@ -56,7 +56,7 @@ def test_random_actions_follow_the_schedule_that_comes_with_the_weights(device, 
         assert epsilon == 0 or len(np.unique(chunk.rows["action"], axis=0)) == 50  # no draw repeats
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_the_ladder_gives_each_environment_of_the_run_its_own_epsilon(overlap):
     ladder = {"kind": "ladder", "steps": 0, "base": 0.5, "spread": 3}
     actors = {"count": 2, "envs": 2, "chunk": 3000, "overlap": overlap}

@@ -23,11 +23,29 @@ def replaced(commands, process, role, harm=signal.SIGKILL):
     commands.wait_for_more(process)
 
 
-def test_dqn_outlives_every_role_and_its_dataset_is_read_again(commands, tmp_path):
+def long_tmpdir(tmp_path):
+    """As a scheduler gives to each job. Ray's sockets do not fit under it."""
+    (scratch := tmp_path / ("scratch" * 12)).mkdir()
+    return str(scratch)
+
+
+def stopped_by_a_scheduler(commands, process, name):
+    """Signals every process of the run, which must save its last update and leave none behind."""
+    everything = marked_processes(commands.mark)
+    for doomed in everything:
+        doomed.send_signal(signal.Signals[name])
+    output, error = process.communicate(timeout=60)
+    assert (process.returncode, commands.summary["reason"], "received at" in error) == (0, name, False), output + error
+    assert Checkpoints(Storage(commands.run_dir), 2, print).read_learner().counters[1] == commands.summary["updates"]
+    assert commands.summary["status"] == "stopped"
+    assert psutil.wait_procs(everything, timeout=5)[1] == []
+    return output
+
+
+def test_dqn_outlives_every_role_reads_its_dataset_again_and_is_stopped_by_a_scheduler(commands, tmp_path):
     data = f"dataset.path={saved(tmp_path, clean_log(discrete=True))} dataset.offline_updates=20"
-    process = commands.start(
-        commands.train_command(f"cql-cartpole {data} {ENDLESS} eval.every_seconds=1 eval.episodes=1 eval.max_steps=20")
-    )
+    words = f"cql-cartpole {data} {ENDLESS} eval.every_seconds=1 eval.episodes=1 eval.max_steps=20"
+    process = commands.start(commands.train_command(words), TMPDIR=long_tmpdir(tmp_path))
     commands.wait_until(process, lambda: commands.column("updates")[-1] > 50 and commands.column("replay/rows")[-1])
     commands.wait_until(process, lambda: list(commands.run_dir.glob("checkpoints/replay-*/index.safetensors")))
 
@@ -41,9 +59,7 @@ def test_dqn_outlives_every_role_and_its_dataset_is_read_again(commands, tmp_pat
     commands.wait_until(process, lambda: len(commands.column("eval/return")) > evaluations)
     commands.wait_for_more(process, "env_steps")
 
-    os.killpg(process.pid, signal.SIGTERM)  # as `timeout` and a shell's `kill %1` do
-    output = commands.finish(process)
-    assert (commands.summary["status"], commands.summary["reason"]) == ("stopped", "SIGTERM")
+    output = stopped_by_a_scheduler(commands, process, "SIGTERM")
     assert "It goes on from the checkpoint" in output and "The replay table is back" in output
     assert commands.column("actors/weight_version")[-1] > version
     assert commands.column("learner/dataset_share")[-1] == 0.5
@@ -93,19 +109,14 @@ def test_an_environment_that_always_fails_ends_the_run_with_the_cause(commands, 
     assert (commands.summary["status"], commands.summary["restarts"]) == ("failed", restarts)
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGHUP", marks=pytest.mark.thorough)])
-def test_a_signal_to_every_process_leaves_a_checkpoint_under_a_scheduler_s_long_tmpdir(commands, tmp_path, name):
-    (scratch := tmp_path / ("scratch" * 12)).mkdir()
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_to_every_process_leaves_the_replay_table(commands, name):
     words = f"dqn-cartpole run.steps=null run.target_return=null run.log_seconds=0.2 {QUIET}"
-    process = commands.start(commands.train_command(words), TMPDIR=str(scratch))
+    process = commands.start(commands.train_command(words))
     commands.wait_for_more(process)
-    everything = marked_processes(commands.mark)
-    for doomed in everything:
-        doomed.send_signal(signal.Signals[name])
-    output, error = process.communicate(timeout=60)
-    assert (process.returncode, commands.summary["reason"], "received at" in error) == (0, name, False), output + error
+    stopped_by_a_scheduler(commands, process, name)
     assert list(commands.run_dir.glob("checkpoints/replay-*/index.safetensors"))
-    assert psutil.wait_procs(everything, timeout=5)[1] == []
 
 
 @pytest.mark.thorough

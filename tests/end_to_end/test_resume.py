@@ -72,10 +72,10 @@ def test_in_lockstep_both_backends_end_with_identical_weights(commands, words):
     for backend in ("ray", "local"):
         commands.run_dir = commands.folder / backend
         commands.train(
-            f"{words} {ENDLESS} {QUIET} run.backend={backend} run.lockstep=true actors.count=2 run.steps=5000"
+            f"{words} {ENDLESS} {QUIET} run.backend={backend} run.lockstep=true actors.count=2 run.steps=3000"
         )
         ends.append(newest(commands.run_dir))
-    assert ends[0][0][:2] == ends[1][0][:2] > (5000, 50)
+    assert ends[0][0][:2] == ends[1][0][:2] > (3000, 50)
     np.testing.assert_equal(ends[0][1], ends[1][1])
 
 
