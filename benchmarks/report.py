@@ -25,7 +25,22 @@ _HEADLINES = [
     ("sac-mujoco", "HalfCheetah-v5"),
     ("ppo", "LunarLander-v3"),
 ]
-_TASK_NAMES = {"pong-not-sticky": "Pong without sticky actions", "doorkey": "MiniGrid DoorKey 5x5"}
+_TASK_NAMES = {
+    "pong-not-sticky": "Pong without sticky actions",
+    "doorkey": "MiniGrid DoorKey 5x5",
+    "inventory-box": "Inventory with Box actions",
+}
+_THRESHOLDS = {  # Gymnasium's `reward_threshold`
+    "Acrobot": -100,
+    "CartPole": 475,
+    "FrozenLake8x8": 0.85,
+    "InvertedDoublePendulum": 9100,
+    "LunarLanderContinuous": 200,
+    "MountainCar": -110,
+    "MountainCarContinuous": 90,
+    "Reacher": -3.75,
+    "Taxi": 8,
+}
 _CONTENDERS = {
     "stampede": "**Stampede**",
     "autotune": "**Stampede** with `learner.autotune`",
@@ -107,6 +122,16 @@ def scores() -> Rows:
         longest = max(runs, key=lambda run: run["env_steps"])
         budget = task_of(longest), steps_of(longest), longest["episodes"]
         yield f"`{name}`", *budget, listed(runs, "score"), listed(runs, "seconds"), machine_of(runs)
+
+
+def general() -> Rows:
+    results = [run | {"name": task_of(run), "score": round(run["score"], 2) + 0} for run in read("general")]
+    presets = grouped(results, "preset")
+    yield "task", "solved at", *(f"`{preset}`, {steps_of(runs[0])} steps" for (preset,), runs in presets.items())
+    for (task,), runs in grouped(results, "name").items():
+        own = grouped(runs, "preset")
+        solved = number(_THRESHOLDS[task]) if task in _THRESHOLDS else ""
+        yield task, solved, *(listed(own.get(preset, []), "score") for preset in presets)
 
 
 def actors() -> Rows:
@@ -198,10 +223,9 @@ def age() -> Rows:
         yield run["weeks"], number(run["rows_read"]), number(run["seconds"])
 
 
-TABLES: dict[str, Callable[[], Rows]] = {
-    table.__name__: table
-    for table in (headlines, scores, actors, offline, estimates, reading, on_disk, speed, laptop, kills, soak, age)
-}
+_OF_LEARNING = headlines, scores, general, actors, offline, estimates
+_OF_RESOURCES = reading, on_disk, speed, laptop, kills, soak, age
+TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
 
 def rewritten(page: str) -> str:
