@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from gymnasium import spaces
+
 from stampede.importing import is_transient
 from stampede.learner.saved import Saved
 from stampede.learner.statistics import normalizers_of
+from stampede.networks.distributions import Bounds
 from stampede.networks.inputs import input_for, sides_of
 from stampede.service.config.schema import keys
 from stampede.service.plan import Plan
@@ -20,6 +23,7 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
     if (team := plan.spec.team) and team.critic != getattr(config.algorithm, "critic", team.critic):
         yield "The team has no state(), so the critic sees all agents' observations instead."
     yield from _inputs(plan)
+    yield from _open_actions(plan)
     for key in (key.name for key in keys(config) if key.name != "name" and is_transient(key.default)):
         yield (
             f"{key} holds a Python object that other processes cannot import. To resume or evaluate this run in "
@@ -72,3 +76,12 @@ def _inputs(plan: Plan) -> Iterator[str]:
     for part in () if plan.spec.team else plan.spec.state_parts:
         name = ".".join(map(str, part.path))
         yield f"  {name}: for the critic alone. To change that: env.critic_keys, env.observation_keys."
+
+
+def _open_actions(plan: Plan) -> Iterator[str]:
+    """Without both bounds, nothing says how large a sensible action is."""
+    actions = plan.declared.actions
+    if isinstance(actions, spaces.Box) and not actions.is_bounded():
+        short = Bounds(actions, plan.config.model.input_version).finite
+        explored = f"up to the last value of {actions.dtype}" if short else "in steps of about 1"
+        yield f"  An action with an infinite bound is explored {explored}. To change that, give its Box both bounds."

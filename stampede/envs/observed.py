@@ -76,7 +76,9 @@ def store(room: Array, value: Any, key: str, lane: int) -> None:
 def shaped(value: Any, shape: tuple[int, ...], name: str, lane: int) -> Any:
     """Assignment alone would broadcast a wrong shape silently."""
     if np.shape(value) != shape:
-        raise Misfit(lane, f"{name} has shape {np.shape(value)} instead of {shape}")
+        stacked = name == MASK and np.ndim(value) > len(shape)
+        advice = ". If a wrapper stacks frames, use env.frame_stack in its place" if stacked else ""
+        raise Misfit(lane, f"{name} has shape {np.shape(value)} instead of {shape}{advice}")
     return value
 
 

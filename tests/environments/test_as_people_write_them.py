@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import gymnasium as gym
 import minari
@@ -15,7 +16,8 @@ from stampede.envs.batched.classic import Pendulum
 from stampede.envs.repeatable import is_repeatable
 from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.vector import Envs
-from stampede.errors import BadInput
+from stampede.errors import BadInput, RunFailure
+from stampede.service.dashboard.introduction import introduction
 from tests.envs import Constant, Dial
 from tests.harness import SMALL, collector_for, plan_for, train_briefly
 
@@ -167,6 +169,27 @@ def test_changes_that_float32_blurs_get_a_warning(dtype, offset, change, warned)
 def test_codes_that_appear_after_a_blank_first_observation_get_a_warning(value, images, warned):
     env = showing(spaces.Box(0, 255, (36, 36), np.uint8), lambda step: value * (step > 0))
     assert ("model.grids=observation" in warnings_of(env, model__images=images)) == warned
+
+
+@pytest.mark.parametrize(
+    ("high", "dtype", "said"),
+    [
+        (np.inf, np.int16, ["up to the last value of int16"]),
+        (np.inf, np.float32, ["in steps of about 1"]),
+        (9, int, []),
+    ],
+)
+def test_the_run_says_how_an_action_with_an_infinite_bound_is_explored(high, dtype, said):
+    env = showing(spaces.Box(0, 9, (1,)), lambda step: step)
+    env.action_space = spaces.Box(0, high, (1,), dtype)
+    lines = "".join(introduction(plan_for("ppo", env__factory=env), 0, None))
+    assert re.findall(r"infinite bound is explored (.*?)\.", lines) == said
+
+
+def test_a_mask_that_a_wrapper_has_stacked_is_refused_with_advice():
+    plan = plan_for(env="Masked", env__wrappers=[{"gymnasium.wrappers:FrameStackObservation": {"stack_size": 2}}])
+    with pytest.raises(RunFailure, match=r"action_mask has shape \(2, .* use env.frame_stack"):
+        collector_for(plan).collect()
 
 
 class Picky(gym.Env):
