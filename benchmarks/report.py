@@ -125,6 +125,7 @@ def scores() -> Rows:
 
 
 def general() -> Rows:
+    """Adding 0 turns a score that is rounded to -0 into 0."""
     results = [run | {"name": task_of(run), "score": round(run["score"], 2) + 0} for run in read("general")]
     presets = grouped(results, "preset")
     yield "task", "solved at", *(f"`{preset}`, {steps_of(runs[0])} steps" for (preset,), runs in presets.items())

@@ -17,6 +17,9 @@ from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
 
+UNUSED_OFFLINE = {"model.distribution": "it is PPO's", "env.critic_keys": "only PPO and SAC have such a critic"}
+"""Settings that CQL, IQL and behaviour cloning have no use for."""
+
 
 class Update(NamedTuple):
     metrics: Tensors  # scalars

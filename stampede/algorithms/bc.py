@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from stampede.algorithms.base import AlgorithmConfig, Tools, Update, check_single_agent_without_memory
+from stampede.algorithms.base import UNUSED_OFFLINE, AlgorithmConfig, Tools, Update, check_single_agent_without_memory
 from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
@@ -18,8 +18,6 @@ from stampede.policies.squashed import SquashedPolicy
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
-
-UNUSED_IN_CLONING = {"model.distribution": "it is PPO's", "env.critic_keys": "only PPO and SAC have such a critic"}
 
 
 @dataclass
@@ -41,7 +39,7 @@ class Config(AlgorithmConfig):
         return BC(policy, tools)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
-        return UNUSED_IN_CLONING
+        return UNUSED_OFFLINE
 
 
 class BC(nn.Module):

@@ -15,7 +15,14 @@ from torch import Tensor, nn
 
 from stampede import losses
 from stampede.algorithms import dqn
-from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update, check_single_agent_without_memory
+from stampede.algorithms.base import (
+    UNUSED_OFFLINE,
+    Algorithm,
+    AlgorithmConfig,
+    Tools,
+    Update,
+    check_single_agent_without_memory,
+)
 from stampede.algorithms.target import Target
 from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
@@ -102,7 +109,7 @@ class Config(AlgorithmConfig):
             raw = bool(model.encoder) or model.input_version == 1
             why = "with Discrete actions, model.encoder and model.input_version=1 get raw observations"
             unused |= unused_if(raw, why, "algorithm.normalize_observations")
-        return unused | {"model.distribution": "it is PPO's", "env.critic_keys": "only PPO and SAC have such a critic"}
+        return unused | UNUSED_OFFLINE
 
     def _as_dqn(self) -> dqn.Config:
         shared = ("gamma", "n_step", "target_every", "target_tau", "normalize_rewards", *_FOR_DISCRETE)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from stampede import losses
-from stampede.algorithms.base import AlgorithmConfig, Tools, Update
-from stampede.algorithms.bc import UNUSED_IN_CLONING, cloning_policy
+from stampede.algorithms.base import UNUSED_OFFLINE, AlgorithmConfig, Tools, Update
+from stampede.algorithms.bc import cloning_policy
 from stampede.algorithms.target import Target
 from stampede.envs.spec import Spec, policy_inputs
 from stampede.networks.config import ModelConfig
@@ -57,7 +57,7 @@ class Config(AlgorithmConfig):
         return IQL(self, policy, tools)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
-        return UNUSED_IN_CLONING
+        return UNUSED_OFFLINE
 
 
 class IQL(nn.Module):

@@ -47,7 +47,8 @@ class TableReader(Reader):
         self._observed = np.empty((len(order), len(names.observations)), np.float32)
         for place, (name, own) in enumerate(zip(names.observations, columns.observations, strict=True)):
             values = _values(cells[name], columns.categories.get(own, []))
-            self._observed[:, place], (low, high) = values[order], np.array([[values.min()], [values.max()]], float)
+            self._observed[:, place] = values[order]
+            low, high = np.array([[values.min()], [values.max()]], float)
             if low < high and (warning := rounding_warning(name, low, high)):
                 self.notices.append(warning)
         actions = np.stack([_values(cells[name], columns.text_choices)[order] for name in names.action], 1)
