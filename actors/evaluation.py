@@ -15,7 +15,7 @@ from stampede.actors.video import MOST_FRAMES, Camera
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import VectorSource
 from stampede.envs.info import MOST_KEYS, values_by_key
-from stampede.envs.source import Source
+from stampede.envs.source import EnvSource, Source
 from stampede.envs.vector import Envs, Episode
 from stampede.networks.config import ModelConfig
 from stampede.networks.fitting import is_large
@@ -88,6 +88,8 @@ class Score:
 class Evaluation:
     def __init__(self, config: EvalConfig, source: Source, policy: Policy, capture: bool = False) -> None:
         source = source.on(config.device)
+        if isinstance(source, EnvSource) and source.takes_threads:  # the end of a run waits for the longest game
+            source = source.with_threads(0)
         self._config, self._source, self._capture = config, source, capture
         self.policy = policy.eval()
         self._envs = Envs(source, policy.spec.with_critic("own"), min(config.envs, config.episodes), 0, "evaluation")

@@ -123,8 +123,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         config.run.lockstep,
         experience.draws_statistics and not task.dataset and config.model.input_version > 1,
     )
-    eval_source = _threaded(task.eval_source, config.actors)[0]
-    policy, dataset, declared = task.policy, task.dataset, task.declared
+    policy, dataset, declared, eval_source = task.policy, task.dataset, task.declared, task.eval_source
     return Plan(config, source, policy, dataset, declared, learning, *shares, eval_source, task.warm_start, task.sample)
 
 

@@ -141,6 +141,7 @@ class EnvSource:
         return is_vector and "num_threads" not in self.config.kwargs
 
     def with_threads(self, count: int) -> "EnvSource":
+        """With 0, ALE takes one for each game, up to the number of cores."""
         assert self._native and self.takes_threads
         source = copy.copy(self)
         source._native = functools.partial(self._native, num_threads=count)

@@ -1,7 +1,9 @@
 import copy
+import os
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 
 from stampede.actors.evaluation import EvalConfig, Evaluation
@@ -26,6 +28,15 @@ def test_an_environment_whose_episode_has_ended_is_not_stepped_again(monkeypatch
     evaluation, steps = evaluation_of(plan_for(env__factory=f"{__name__}:uneven"), episodes=8, envs=4), []
     monkeypatch.setattr(Echo, "step", lambda env, action, step=Echo.step: steps.append(1) or step(env, action))
     assert evaluation.score(0).length_mean * 8 == len(steps)
+
+
+@pytest.mark.parametrize(("kwargs", "threads"), [({}, min(3, os.cpu_count())), ({"num_threads": 1}, 1)])
+def test_atari_games_are_evaluated_side_by_side_unless_the_user_has_set_the_threads(kwargs, threads):
+    plan = plan_for(env__id="ALE/Pong-v5", env__kwargs=kwargs)
+    before = {thread.id for thread in psutil.Process().threads()}
+    evaluation = evaluation_of(plan, episodes=3)
+    assert len({thread.id for thread in psutil.Process().threads()} - before) == threads
+    evaluation.close()
 
 
 def test_exactly_the_wanted_number_of_episodes_is_played():
