@@ -62,6 +62,8 @@ def outcome(folder: Path, seconds: float) -> dict:
     config = yaml.safe_load((folder / "config.yaml").read_text())
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     late = seconds - summary["seconds"]  # what the run's own clock misses: Python's start and its exit
+    last_step = next(row["seconds"] for row in rows if row["env_steps"] == summary["env_steps"])
+    since_summary = time.time() - (folder / "summary.json").stat().st_mtime
 
     def curve(key: str, axis: str) -> list[list[float]]:
         points = [[row[axis], round(row["seconds"] + late, 1), round(row[key], 2)] for row in rows if key in row]
@@ -72,6 +74,7 @@ def outcome(folder: Path, seconds: float) -> dict:
         "score": summary["eval_return"] if summary["status"] == "finished" else None,
         "episodes": config["eval"]["episodes"],
         "seconds": round(seconds, 1),
+        "seconds_after_last_step": round(summary["seconds"] - last_step + since_summary, 1),  # less up to one log line
         **{key: round(summary[key], 1) if isinstance(summary[key], float) else summary[key] for key in kept},
         "evaluations": curve("eval/return", "eval/policy_steps"),  # steps, seconds, return
         "training": curve("train/return", "env_steps"),

@@ -10,6 +10,7 @@ from benchmarks.speed.workloads import WORKLOADS, Workload
 _ENDLESS = "run.updates=null run.target_return=null run.log_seconds=0.5"
 VARIANTS = {
     "stampede": "",
+    "cold": "",  # with an empty compile cache
     "no-compile": "actors.compile=false learner.compile=false",
     "no-capture": "actors.capture=false learner.capture=false",
     "eager": "actors.compile=false learner.compile=false actors.capture=false learner.capture=false",
@@ -48,6 +49,11 @@ def command(workload: str, contender: str, seed: int, folder: Path) -> list[str]
         words = [f"benchmarks.speed.peers.{name}", workload, folder, "--seed", seed]
         words += ["--dataset", dataset] if dataset else []
     return [sys.executable, "-m", *map(str, words)]
+
+
+def variables(contender: str, folder: Path) -> dict[str, str]:
+    """For its environment."""
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder.with_name("cache"))} if contender == "cold" else {}
 
 
 def _dummy_dataset(path: Path, steps: int = 100_000) -> Path:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.result_file import ResultFile, parser_for
-from benchmarks.speed.contenders import CEILINGS, VARIANTS, command, everyone
+from benchmarks.speed.contenders import CEILINGS, VARIANTS, command, everyone, variables
 from benchmarks.speed.plot import plot
 from benchmarks.speed.stopwatch import Contender, Result, hold_when_ready
 from benchmarks.speed.workloads import WORKLOADS
@@ -27,11 +27,10 @@ def race(options: argparse.Namespace) -> Iterator[tuple[str, str, Result]]:
     entries = [(work, name) for work in options.workloads for name in options.only or everyone(WORKLOADS[work])]
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
 
-        def start(work: str, name: str, **variables: str) -> Contender:
+        def start(work: str, name: str, **more: str) -> Contender:
             folder = Path(tempfile.mkdtemp(dir=scratch), "run")
-            return running.enter_context(
-                Contender(command(work, name, options.seed, folder), folder, os.environ | variables)
-            )
+            environment = os.environ | variables(name, folder) | more
+            return running.enter_context(Contender(command(work, name, options.seed, folder), folder, environment))
 
         crowd = [entry for entry in entries if options.start_together and entry[1] != "stampede"]
         held = {entry: start(*entry, **_IN_A_CROWD) for entry in crowd}
