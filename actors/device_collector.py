@@ -225,7 +225,7 @@ class DeviceCollector(nn.Module):
         if sums.get("lacks_final"):
             self.warnings["final observations"] = _NO_FINAL_OBSERVATIONS.format(self._name)
         self._chunks += 1
-        if self._chunks.bit_count() == 1:  # ever more rarely, because it reads the device
+        if not self._bounds.judged or self._chunks.bit_count() == 1:  # ever more rarely, since it reads the device
             self._bounds.check(to_host(self.obs.read()), ~self.final.numpy(force=True))
             self._bounds.check_rewards(self._rollout.rows["reward"].numpy(force=True))
             self.warnings |= self._bounds.warnings

@@ -37,9 +37,14 @@ class BoundsCheck:
                     if part.dtype.kind == "f" or width.min(initial=255) < 255:  # a picture's bytes cannot be
                         self._limits[part.key] = low - width, high + width
 
+    @property
+    def judged(self) -> bool:
+        """Whether it has looked often enough to know the observations' range."""
+        return self._looks >= _LOOKS
+
     def check(self, obs: Arrays, playing: Array) -> None:
         """Far outside a Box is by more than its width."""
-        if self._looks < _LOOKS and playing.any():
+        if not self.judged and playing.any():
             self._look(obs, playing)
         for key, (low, high) in self._limits.items():
             values = obs[key][playing]
@@ -70,7 +75,7 @@ class BoundsCheck:
             values = obs[key][playing].reshape(playing.sum(), -1)
             values = np.concatenate([values, self._seen.pop(key, values)])
             low, high = values.min(0), values.max(0)
-            if self._looks < _LOOKS:
+            if not self.judged:
                 self._seen[key] = np.stack([low, high])
             elif key in self._pictures and 0 < high.max() <= LARGEST_CODE:
                 self.warnings[key] = (

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -97,6 +98,19 @@ def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device
     torch.testing.assert_close(target[1, 1], rows["reward"][1, 1] + 0.5 * value, atol=1e-4, rtol=0)
     torch.testing.assert_close(target[0, 0], rows["reward"][0, 0])
     assert bool(worker.collector.warnings) != final_obs
+
+
+def late_poles(num_envs, device):
+    envs = gym.make_vec("CartPole-v1", num_envs, "sync")
+    space = gym.spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    return gym.wrappers.vector.TransformObservation(envs, lambda seen: seen + np.float64(1.8e9), None, space)
+
+
+def test_a_number_that_float32_blurs_is_warned_of_early():
+    worker = worker_for(plan_of("ppo", f"{__name__}:late_poles"))
+    for _ in range(16):
+        worker.collector.collect()()
+    assert "stays near 1.8e+09" in worker.collector.warnings["observation"]
 
 
 def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached():
