@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stampede.actors.report import Total
 from stampede.envs.batched.base import as_tensor
-from stampede.envs.info import MOST_KEYS, columns_of, is_numeric_array
+from stampede.envs.info import MOST_KEYS, columns_of, is_numeric_array, named_entries
 from stampede.tensors import Buffers, start_to_host
 
 _MOST_LOGGED = 4 * MOST_KEYS
@@ -50,14 +50,14 @@ class EpisodeStatistics(nn.Module):
                 )
 
     def add_log(self, log: Mapping[str, Any]) -> None:
-        """Numbers about the whole batch. Of an array, the mean counts."""
-        for key, value in log.items() if isinstance(log, Mapping) else ():
-            name = f"env/{str(key).strip('/')}"
+        """Numbers about the whole batch. Of an array, the mean of the lanes that have it counts."""
+        for key, value, given in named_entries(log):
+            name = f"env/{key.strip('/')}"
             if name in self._logged or len(self._logged) < _MOST_LOGGED:
                 if isinstance(value, int | float):
                     self._logged[name].append(torch.tensor(float(value)))
                 elif is_numeric_array(value):
-                    self._logged[name].append(as_tensor(value).float().mean())
+                    self._logged[name].append(as_tensor(value if given is None else value[given]).float().mean())
 
     def start_reading(self) -> Callable[[], dict[str, float]]:
         """Begins new sums. The result waits for those so far, keeps them for `take_totals`, and returns them."""

@@ -51,7 +51,8 @@ class Single(gym.Env):
     def step(self, action):
         self.state[2:] = self.state[2] + 1, action
         over, even = self.state[2] > self.state[0] % 4, self.state[0] % 2 == 0
-        return self.state.copy(), 1 + action, over and even, over and not even, {"steps": self.state[2], "name": "x"}
+        info = {"steps": self.state[2], "name": "x"} | ({"log": {"success": 1.0}} if over else {})
+        return self.state.copy(), 1 + action, over and even, over and not even, info
 
 
 def numpy_vector(num_envs, device, mode="NextStep"):
@@ -89,7 +90,7 @@ class ArrayVector(gym.vector.VectorEnv):
         return *map(self.own, (counters.state, counters.reward, terminated, truncated)), info
 
 
-def rsl_rl(num_envs, device, final_obs=True, clip=1):
+def rsl_rl(num_envs, device, final_obs=True, clip=1, column=False):
     from rsl_rl.env import VecEnv
     from tensordict import TensorDict
 
@@ -107,7 +108,8 @@ def rsl_rl(num_envs, device, final_obs=True, clip=1):
             self.restart(terminated | truncated)
             extras = {"time_outs": truncated, "log": {"/height": self.state[:, 0], "Curriculum/level": 3}}
             extras |= {"final_obs": groups(self.final)} if final_obs else {}
-            return self.get_observations(), self.reward, (terminated | truncated).long(), extras
+            done = (terminated | truncated).long()
+            return self.get_observations(), self.reward, done[:, None] if column else done, extras
 
     return Env(num_envs, device)
 
@@ -162,6 +164,10 @@ class Faulty(Tensors):
                 state["action"] = action
             case "reward":
                 reward = reward[:, None]
+            case "four":
+                return state, reward, terminated, terminated
+            case "bare":
+                state = state["step"]
         return state, reward, terminated
 
 

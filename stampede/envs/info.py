@@ -21,14 +21,14 @@ Measures = dict[str, float]
 
 def measures_of(info: Any) -> Measures:
     """Of one environment. There is one more than `MOST_KEYS` if it has too many."""
-    single = ((name, value) for name, value, _ in _entries(info) if _is_number(value, ()))
+    single = ((name, value) for name, value, _ in named_entries(info) if _is_number(value, ()))
     finite = ((name, number) for name, value in single if math.isfinite(number := _as_float(value)))
     return dict(itertools.islice(finite, MOST_KEYS + 1))
 
 
 def columns_of(info: Any, lanes: int) -> Iterator[tuple[str, Any, Any]]:
     """Of a vector environment: each name, its array of any library, and the lanes that have it, or None for all."""
-    columns = (entry for entry in _entries(info) if _is_number(entry[1], (lanes,)))
+    columns = (entry for entry in named_entries(info) if _is_number(entry[1], (lanes,)))
     return itertools.islice(columns, MOST_KEYS + 1)
 
 
@@ -61,7 +61,7 @@ def is_numeric_array(value: Any) -> bool:
     return getattr(getattr(value, "dtype", None), "kind", "O") in "biuf"
 
 
-def _entries(info: Any, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any, Any]]:
+def named_entries(info: Any, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any, Any]]:
     """Nested keys are joined by slashes. Beside KEY, a vector environment's _KEY says which lanes have it."""
     for key, value in info.items() if isinstance(info, Mapping) else ():
         if not isinstance(key, str | int) or str(key).startswith("_") or key in _NO_MEASURES:
@@ -69,7 +69,7 @@ def _entries(info: Any, prefix: str = "", depth: int = 1) -> Iterator[tuple[str,
         if not isinstance(value, Mapping):
             yield f"{prefix}{key}", value, info.get(f"_{key}")
         elif depth < _DEEPEST:
-            yield from _entries(value, f"{prefix}{key}/", depth + 1)
+            yield from named_entries(value, f"{prefix}{key}/", depth + 1)
 
 
 def _is_number(value: Any, shape: tuple[int, ...]) -> bool:

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import vector
+from torch import nn
 
 from stampede.envs.steppers import Env
 from stampede.importing import named_with_arguments
@@ -39,6 +40,10 @@ def running_statistics(env: Env) -> Iterator[str]:
 
 
 def running_vector_statistics(env: Any) -> Iterator[str]:
+    for part in env.modules() if isinstance(env, nn.Module) else ():  # TorchRL's transforms
+        if type(part).__name__.startswith("VecNorm") and not part.frozen:
+            kinds = {_REWARDS if "reward" in key else _OBSERVATIONS for key in cast(Any, part).in_keys}
+            yield from (warning.format(type(part).__name__) for warning in sorted(kinds))
     while isinstance(env, gym.vector.VectorWrapper):
         if isinstance(env, vector.NormalizeReward | vector.NormalizeObservation) and env.update_running_mean:
             yield (_REWARDS if isinstance(env, vector.NormalizeReward) else _OBSERVATIONS).format(type(env).__name__)

@@ -31,7 +31,10 @@ class SquashedPolicy(Policy):
         self.model = model
         self.bounds = Bounds(spec.actions, model.input_version)
         if not self.bounds.finite:
-            raise BadInput(f"Only PPO takes infinite action bounds, and the action space is {spec.actions}.")
+            raise BadInput(
+                f"Only PPO takes infinite action bounds, and the action space is {spec.actions}. Give that Box finite "
+                "bounds or, in an rsl_rl environment, set clip_actions to 1."
+            )
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.torso = Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.bounds.size)

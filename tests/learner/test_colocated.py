@@ -15,6 +15,7 @@ from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.service.export import Standalone
+from tests.batches import Tensors, torchrl
 from tests.harness import assert_same_state, learner_for, plan_for, state_of, with_speedups
 
 LIBRARIES = {
@@ -23,6 +24,7 @@ LIBRARIES = {
     "torch": ("ArrayVector", {}),
     "jax": ("ArrayVector", {"library": "jax"}),
     "rsl_rl": ("rsl_rl", {}),
+    "rsl_rl, dones in a column": ("rsl_rl", {"column": True}),
     "torchrl": ("torchrl", {}),
     "tensors": ("Tensors", {}),
 }
@@ -51,7 +53,7 @@ def vmas_spread(num_envs, device, **kwargs):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_the_table_holds_every_step_once_with_what_really_followed(library, device, capturing):
-    preset = "sac" if library == "rsl_rl" else "dqn-cartpole"
+    preset = "sac" if "rsl_rl" in library else "dqn-cartpole"
     plan = plan_of(preset, *LIBRARIES[library], device, algorithm__n_step=1, env__frame_stack=2, replay__warmup=10_000)
     worker = worker_for(plan, capturing, chunks=3)
     sampler, key = worker.learner.iterator.sampler, plan.spec.parts[0].key
@@ -73,8 +75,10 @@ def test_the_table_holds_every_step_once_with_what_really_followed(library, devi
     totals = worker.collector.statistics.take_totals()
     episodes = sum(48 // (length + (not plan.source.same_step)) for length in range(1, 5))
     assert totals["train/length"].terms == pytest.approx(episodes, abs=2)
-    if library not in ("rsl_rl", "torchrl"):
+    if not library.startswith(("rsl_rl", "torchrl")):
         assert totals["train/info/steps"] == totals["train/length"]
+    if library.startswith("numpy"):  # only the episodes that end report it
+        assert {name: total.sum / total.terms for name, total in totals.items() if "env/" in name} == {"env/success": 1}
     assert not worker.collector.warnings
 
 
@@ -161,6 +165,18 @@ def test_a_tensor_environment_is_learnt(preset, settings, device, capturing):
     assert evaluation.score(0).return_mean == 2
 
 
+class PaysTheOldState(Tensors):
+    def transition(self, state, action):
+        after, _, terminated = super().transition(state, action)
+        return after, state["step"], terminated
+
+
+def test_a_reward_that_is_a_part_of_the_old_state_keeps_its_value(device, capturing):
+    worker = worker_for(plan_of("ppo", f"{__name__}:PaysTheOldState", device=device), capturing, chunks=1)
+    rows = worker.store.rollout.rows
+    assert torch.equal(rows["reward"][~rows["final"]], rows["step"][:-1][~rows["final"]].float())
+
+
 def test_captured_resets_are_fresh_and_warm_up_leaves_no_trace(device, capturing):
     plan = plan_of("ppo", "stampede.envs.batched.classic:CartPole", device=device, actors__chunk=100)
     worker = worker_for(plan, capturing)
@@ -196,6 +212,8 @@ def test_a_reset_that_is_drawn_outside_torch_fails_the_audit(device, capturing):
         ("Faulty", {"fault": "nan"}, r"In \d+ of the last 64 steps of .*, observation is NaN or infinite"),
         ("Faulty", {"fault": "type"}, r"gives action as torch.int64\[4\], but initial\(\) as torch.float32\[4\]"),
         ("Faulty", {"fault": "reward"}, r"one reward and one boolean for each environment, not torch.float32\[4, 1\]"),
+        ("Faulty", {"fault": "four"}, "must give the next state as a dictionary, the reward, and whether"),
+        ("Faulty", {"fault": "bare"}, "must give the next state as a dictionary, the reward, and whether"),
         ("Faulty", {"fault": "rounded"}, "observation is given as torch.float32, but its space has torch.uint8"),
         ("ArrayVector", {"mode": None}, r'say when in metadata\["autoreset_mode"\]'),
         ("numpy_vector", {"mode": "Disabled"}, "must reset ended episodes itself"),
@@ -212,6 +230,35 @@ def test_what_cannot_be_trained_on_is_named(name, kwargs, message):
 @pytest.mark.parametrize(("clip", "bound"), [(1, 1), (100, np.inf), (None, np.inf)])
 def test_only_a_narrow_clip_of_rsl_rl_bounds_the_actions(clip, bound):
     assert plan_of("ppo", "rsl_rl", {"clip": clip}).spec.actions.high == bound
+
+
+def playground(num_envs, device):
+    from mujoco_playground import registry, wrapper_torch
+
+    env = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+    return wrapper_torch.RSLRLBraxWrapper(env, num_envs, seed=0, episode_length=5, action_repeat=1)
+
+
+def test_playground_has_bounded_actions_and_other_episodes_for_each_seed():
+    pytest.importorskip("mujoco_playground")
+    evaluation = plan_of("sac", f"{__name__}:playground", eval__envs=2, eval__episodes=4).make_evaluation()()
+    first, other, again = (evaluation.score(seed).returns for seed in (0, 1, 0))
+    assert first == again and len({*first, *other}) == 8
+
+
+def normalized(num_envs, device, library):
+    from torchrl.envs import VecNormV2
+
+    if library == "torchrl":
+        return torchrl(num_envs, device).append_transform(VecNormV2(["observation"], reduce_batch_dims=True))
+    return gym.wrappers.vector.NormalizeObservation(gym.make_vec("CartPole-v1", num_envs))
+
+
+@pytest.mark.filterwarnings("ignore:Support of VecNormV2")
+@pytest.mark.parametrize("library", ["gymnasium", "torchrl"])
+def test_running_statistics_in_a_batch_are_warned_of(library):
+    [notice] = plan_of("ppo", f"{__name__}:normalized", {"library": library}).source.notices
+    assert "keeps running statistics that are not saved" in notice
 
 
 def test_several_one_hot_actions_of_torchrl_are_refused():

@@ -20,7 +20,8 @@ def vector(workload: Workload) -> VectorEnv:
     """Pong's rewards are -1, 0 and 1, so clipping changes no score.
 
     It resets in the step that ends an episode. Only CartPole's native class, which Stampede uses too, resets a step
-    later, so a peer counts one idle step in each episode as work done.
+    later, so a peer counts one idle step in each episode as work done. The peers are given no final observations, which
+    spares them work and makes their values inexact at a time limit. So compare only their rates on these.
     """
     same_step = {"autoreset_mode": AutoresetMode.SAME_STEP}
     if workload.pixels:

@@ -38,7 +38,8 @@ class GymnasiumBatch(BatchedEnv):
         own = self._library.from_dlpack(action) if self._library else action
         observation, reward, terminated, truncated, info = self.env.step(own)
         final = Observed(self._final_observation(info), info.get("final_info", info)) if self.same_step else None
-        return BatchStep(Observed(observation, info), reward, terminated, truncated, final, info.get("log", NOTHING))
+        log = info.get("log") or (final.info.get("log", NOTHING) if final else NOTHING)
+        return BatchStep(Observed(observation, info), reward, terminated, truncated, final, log)
 
     def _final_observation(self, info: Mapping[str, Any]) -> Any:
         final = info.get("final_obs", info.get("final_observation"))

@@ -42,7 +42,21 @@ class RslRlBatch(BatchedEnv):
     def step(self, action: Tensor) -> BatchStep:
         device = getattr(self.env, "device", action.device)  # which Playground's wrapper may lack
         observation, reward, done, extras = self.env.step(action.to(device, copy=True))
-        done = done.bool()
-        truncated = done & extras["time_outs"].bool() if "time_outs" in extras else torch.zeros_like(done)
+        done = done.bool().flatten()
+        truncated = done & extras["time_outs"].bool().flatten() if "time_outs" in extras else torch.zeros_like(done)
         final, log = Observed(extras.get("final_obs")), extras.get("log", extras.get("episode", NOTHING))
         return BatchStep(Observed(observation), reward, done & ~truncated, truncated, final, log)
+
+
+class PlaygroundBatch(RslRlBatch):
+    """MuJoCo Playground's wrapper clips actions without saying so, and resets from keys that it has drawn once."""
+
+    def __init__(self, env: Any, make: Callable[[], Any]) -> None:
+        super().__init__(env, make)
+        self.action_space = spaces.Box(-1, 1, (env.num_actions,))
+
+    def reset(self, seed: int) -> Observed:
+        import jax
+
+        self.env.key_reset = jax.random.split(jax.random.fold_in(self.env.key, seed % 2**32), self.env.num_envs)
+        return Observed(self.env.reset())

@@ -12,7 +12,7 @@ import torch
 
 from stampede.envs.batched.base import BatchedEnv
 from stampede.envs.batched.gymnasium import GymnasiumBatch
-from stampede.envs.batched.rsl_rl import RslRlBatch
+from stampede.envs.batched.rsl_rl import PlaygroundBatch, RslRlBatch
 from stampede.envs.batched.stepper import BatchStepper
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.batched.torchrl import TorchRLBatch
@@ -69,7 +69,8 @@ class VectorSource:
 
             return VmasBatch(env)
         if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
-            return RslRlBatch(env, functools.partial(self._make, count))
+            kind = PlaygroundBatch if "mujoco_playground" in libraries else RslRlBatch
+            return kind(env, functools.partial(self._make, count))
         if hasattr(env, "single_observation_space"):
             return GymnasiumBatch(env)
         raise BadInput(

@@ -74,21 +74,23 @@ class TensorEnv(nn.Module, VectorEnv[Any, Tensor, Tensor], ABC):
 
     def advance(self, actions: Tensor, initial: Tensors) -> tuple[Any, Tensor, Tensor, Tensor, Tensors]:
         """A step, in which the episodes that had ended begin anew from `initial`."""
-        state, reward, terminated = self.transition(self.state.read(), actions)
-        self._check(state, reward, terminated)
+        state, reward, terminated = self._checked(self.transition(self.state.read(), actions))
         goes_on = ~self.ended
         state = {key: select(goes_on, state[key], first) for key, first in initial.items()}
         elapsed = (self.elapsed_steps + 1) * goes_on
-        terminated = terminated & goes_on
+        reward, terminated = torch.where(goes_on, reward, 0), terminated & goes_on  # they may be views of the old state
         truncated = elapsed >= self.max_episode_steps if self.max_episode_steps else torch.zeros_like(terminated)
         self.state.write(state)
         self.elapsed_steps.copy_(elapsed)
         self.ended.copy_(terminated | truncated)
-        return self.observation(state), torch.where(goes_on, reward, 0), terminated, truncated, self.info(state)
+        return self.observation(state), reward, terminated, truncated, self.info(state)
 
-    def _check(self, state: Tensors, reward: Tensor, terminated: Tensor) -> None:
+    def _checked(self, result: Any) -> tuple[Tensors, Tensor, Tensor]:
         """Copying would otherwise broadcast or round without a word."""
         name, before = f"{type(self).__name__}.transition()", self.state.read()
+        if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[0], Mapping)):
+            raise BadInput(f"{name} must give the next state as a dictionary, the reward, and whether it terminated.")
+        state, reward, terminated = result
         if state.keys() != before.keys():
             raise BadInput(f"{name} gives the state {list(state)}, but initial() gives {list(before)}.")
         for key, first in before.items():
@@ -99,6 +101,7 @@ class TensorEnv(nn.Module, VectorEnv[Any, Tensor, Tensor], ABC):
                 f"{name} must give one reward and one boolean for each environment, not {_kind(reward)} and "
                 f"{_kind(terminated)}."
             )
+        return state, reward, terminated
 
 
 def _kind(tensor: Tensor) -> str:
