@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -163,7 +164,8 @@ class _WorkerHost(_Host):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._role, method)(*args, **kwargs)
+        with _collecting_rarely() if method.startswith("start") else contextlib.nullcontext():
+            return getattr(self._role, method)(*args, **kwargs)
 
 
 class _ServerHost(_Host):
@@ -187,3 +189,14 @@ class _ServerHost(_Host):
     def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """The compiler's imports and traces make so many objects that looking for garbage would slow a start."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
