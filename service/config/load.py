@@ -180,7 +180,7 @@ def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
         if entry.origin.startswith(str(PRESETS)):
             name = known["algorithm.name"].default
             raise BadInput(f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}.")
-        same_ending = [name for name in known if name.endswith("." + entry.key.rpartition(".")[2])]
+        same_ending = [name for name in known if name.rpartition(".")[2] == entry.key.rpartition(".")[2]]
         hint = nearest(entry.key, same_ending) or nearest(entry.key.lower(), [*known, "base"])
         hint = hint or (f" Did you mean {same_ending[0]}?" if same_ending else "")
         raise BadInput(f"{entry.origin}There is no setting {ascii(entry.key)[1:-1]:.200}.{hint}")

@@ -57,6 +57,7 @@ def test_overrides_beat_the_file_which_beats_its_base(load):
     ("word", "message"),
     [
         ("run.stpes=5", r"no setting run\.stpes\. Did you mean run\.steps\?"),
+        ("run.seed=1", r"Did you mean seed\?"),
         ("lr=0.1", r"Did you mean optimizer\.lr\?"),
         ("algorithm.epochs=3", r"no setting algorithm\.epochs"),
         ("algorithm.name=dnq", r"no algorithm dnq\. Did you mean dqn\?"),
