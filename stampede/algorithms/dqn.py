@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from stampede import losses
 from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
 from stampede.algorithms.target import Target
-from stampede.envs.spec import MASK, Spec, policy_inputs
+from stampede.envs.spec import MASK, Spec, is_policy_input, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.normalizer import RewardNormalizer
@@ -32,6 +33,9 @@ class Config(AlgorithmConfig):
 
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     n_step: int = setting(3, "Rewards summed before bootstrapping.", low=1, high=1000)
+    cut_traces: float | None = setting(
+        None, "End that sum before an action whose value is this far below the best one's; `null` never.", low=0
+    )
     double: bool = setting(True, "Choose the next action with the online network.")
     dueling: bool = setting(True, "Separate value and advantage outputs.")
     huber: float | None = setting(1.0, "Errors beyond this count linearly; `null` squares all.", above=0)
@@ -68,7 +72,7 @@ class Config(AlgorithmConfig):
 
     def experience(self, model: ModelConfig) -> Slices:
         if model.memory == "none":
-            return Slices.n_step(self.n_step)
+            return Slices(self.n_step, right=self.n_step - 1, ends_only=self.cut_traces is None)
         ahead = self.sequence + self.n_step - 1
         return Slices(self.burn_in + ahead, left=self.burn_in, right=ahead - 1)
 
@@ -81,6 +85,7 @@ class Config(AlgorithmConfig):
         return (
             self.epsilon.unused_settings()
             | unused_if(model.memory == "none", "model.memory is none", *of_memory)
+            | unused_if(model.memory != "none", "model.memory is set", "algorithm.cut_traces")
             | unused_if(self.munchausen is None, "algorithm.munchausen is null", "algorithm.temperature")
             | unused_if(self.munchausen is not None, "Munchausen targets choose no action", "algorithm.double")
             | {"model.distribution": "it is PPO's", "env.critic_keys": "DQN acts on its critic"}
@@ -107,7 +112,24 @@ class DQN(nn.Module):
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
     def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
-        return self.rewards.normalize(self.policy.observations(batch))
+        """The batch as `loss` takes it, and the rewards' scale."""
+        config, batch = self.config, self.policy.observations(batch)
+        if config.cut_traces is not None and config.n_step > 1 and not self.policy.memory_size:
+            batch = self.cut_traces(batch, config.cut_traces)
+        return self.rewards.normalize(batch)
+
+    @torch.no_grad()
+    def cut_traces(self, batch: Tensors, tolerance: float) -> Tensors:
+        """Ends each slice before a later action that is clearly not the best, whose cost would otherwise be charged
+        to the first (Watkins 1989). Of its observations, the first and the last remain.
+        """
+        later = policy_inputs(batch, slice(1, -1))
+        values = only_legal(self.target.network(later, None, self.bf16)[0], later.get(MASK))
+        poor = values.amax(-1) - losses.pick(values, batch["action"][:, 1:]) > tolerance
+        kept = functional.pad(poor, (1, 0)).cumsum(1) == 0
+        slices, ends = torch.arange(len(kept), device=kept.device), functional.pad(kept.sum(1, keepdim=True), (1, 0))
+        observed = {key: value[slices[:, None], ends] for key, value in batch.items() if is_policy_input(key)}
+        return batch | observed | {"mask": batch["mask"] & kept}
 
     def draw_fractions(self, weight: Tensor) -> Tensors:
         """Which quantiles are learnt, and which are the targets: [B, 2, N]."""

@@ -41,6 +41,19 @@ def test_a_masked_action_is_not_bootstrapped_from():
     assert dqn_with_tables().loss(batch)[1].tolist() == pytest.approx([1.5, 0.5, 5])
 
 
+@pytest.mark.parametrize(
+    ("tolerance", "allowed", "targets"),
+    [(3.9, True, [1 + 4 / 2, 1.5, 2 + 4 / 2]), (4, True, [1.5, 1.5, 4]), (0, False, [1.5, 1.5, 4])],
+)
+def test_a_return_ends_before_an_action_that_is_clearly_not_the_best(tolerance, allowed, targets):
+    """The first slice's second action is worth 4 where the other, if it is allowed, is worth 8."""
+    dqn = dqn_with_tables(cut_traces=tolerance, normalize_rewards=False, normalize_observations=False)
+    seen = torch.tensor([[0.0, 1, 0], [0, 1, 1], [0, 1, 1]])[..., None]
+    batch = BATCH | {"observation": seen, "action_mask": torch.tensor([True, allowed]).expand(3, 3, 2)}
+    errors = dqn.loss(dqn.normalize(batch)[0])[1]
+    assert errors.tolist() == pytest.approx((torch.tensor(targets) - torch.tensor([2, 1, 1])).abs().tolist())
+
+
 def test_rescaled_targets_by_hand():
     target = losses.squash(1.5 + 0.25 * losses.unsquash(torch.tensor(4.0)))
     assert dqn_with_tables(rescale_values=True).loss(BATCH)[1][0] == pytest.approx(float(abs(2 - target)))

@@ -23,6 +23,7 @@ KINDS = {
         {"replay__mirror": False, "algorithm__target_every": 1, "algorithm__target_tau": 0.1},
     ),
     "dqn-dropout": ("dqn-cartpole", {"model__encoder": "tests.envs:RegularisedEncoder", "algorithm__target_every": 3}),
+    "dqn-cut": ("dqn-cartpole", {"algorithm__cut_traces": 0.01, "algorithm__target_every": 3}),
     "dqn-tf32": ("dqn-cartpole", {"learner__tf32": True}),
     "iqn": ("dqn-cartpole", {"algorithm__quantiles": 4, "algorithm__munchausen": 0.9, "algorithm__target_every": 3}),
     "sac": ("sac", {"env": "Sampled", "kwargs": {"observations": "nested", "actions": "vector"}}),
