@@ -131,7 +131,7 @@ class Collector:
         if self._whole:
             self._add_ends(columns, first_obs)
         stacked = {key: _by_time(column, self._width) for key, column in columns.items()}
-        self.bounds.check_rewards(stacked["reward"])
+        self.bounds.check_rewards(stacked)
         stepping = sum(envs.seconds_stepping for envs in self._groups) - stepped
         self._stepping_share = stepping / (time.monotonic() - began)
         yield Chunk(self.index, self.inference.version, int((~stacked["final"]).sum()), stacked)

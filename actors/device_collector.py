@@ -227,7 +227,8 @@ class DeviceCollector(nn.Module):
         self._chunks += 1
         if not self._bounds.judged or self._chunks.bit_count() == 1:  # ever more rarely, since it reads the device
             self._bounds.check(to_host(self.obs.read()), ~self.final.numpy(force=True))
-            self._bounds.check_rewards(self._rollout.rows["reward"].numpy(force=True))
+            outcome = {key: self._rollout.rows[key] for key in ("reward", "terminated", "truncated", "final")}
+            self._bounds.check_rewards(to_host(outcome))
             self.warnings |= self._bounds.warnings
         return int(sums["steps"])
 

@@ -1,4 +1,4 @@
-"""Noticing observations whose range does not suit their Box, and rewards far beyond all others."""
+"""Noticing observations whose range does not suit their Box, and rewards whose differences will be drowned."""
 
 from collections.abc import Collection
 
@@ -16,10 +16,12 @@ _FEWEST_LEVELS = 32  # that rounding must leave of a number's range
 _LEAST_EXPONENT, _EXPONENTS = -150, 300  # of two, in a float32
 _FEWEST_REWARDS = 20
 _DOUBLINGS = 12  # by which a reward must exceed 99% of the others
+_RECENT_STEPS = 1000
+_LARGEST_OFFSET = 10  # standard deviations of the rewards
 
 
 class BoundsCheck:
-    """`warnings` has at most one for each part, and one for rewards. `pictures` are the parts divided by 255."""
+    """`warnings` has at most one for each part, and two for rewards. `pictures` are the parts divided by 255."""
 
     def __init__(self, spec: Spec, pictures: Collection[str] = ()) -> None:
         self.warnings: dict[str, str] = {}
@@ -28,6 +30,7 @@ class BoundsCheck:
         self._seen: dict[str, Array] = {}  # the least and the greatest value of each number
         self._reward_sizes = np.zeros(_EXPONENTS, int)  # how many have had each exponent
         self._largest_reward = 0.0
+        self._recent: Array | None = np.zeros(0)  # rewards, until their offset is judged
         self._limits: dict[str, tuple[Array, Array]] = {}
         for part in spec.parts:
             if isinstance(part.space, spaces.Box):
@@ -54,7 +57,23 @@ class BoundsCheck:
                     "declares for it. Encoders and scaling are chosen from that Box, so correct its bounds."
                 )
 
-    def check_rewards(self, rewards: Array) -> None:
+    def check_rewards(self, rows: Arrays) -> None:
+        """`rows` have `reward`, `terminated`, `truncated` and `final`."""
+        rewards = rows["reward"][~rows["final"]]
+        self._check_largest(rewards)
+        if self._recent is None or rows["terminated"].any():  # a constant is then the pay for going on
+            self._recent = None
+            return
+        recent = self._recent = np.concatenate([self._recent, rewards])[-_RECENT_STEPS:]
+        if len(recent) == _RECENT_STEPS and rows["truncated"].any():
+            self._recent = None
+            if np.ptp(recent) and abs(recent.mean()) > _LARGEST_OFFSET * recent.std():
+                self.warnings["reward offset"] = (
+                    f"Warning: rewards stay near {recent.mean():.4g} and vary by only {recent.std():.2g}, which makes "
+                    "them hard to learn from. Unless the policy can end an episode early, subtract that constant."
+                )
+
+    def _check_largest(self, rewards: Array) -> None:
         sizes = np.abs(rewards[rewards != 0], dtype=np.float32)
         added = np.bincount(np.frexp(sizes)[1] - _LEAST_EXPONENT, minlength=_EXPONENTS)
         self._reward_sizes = self._reward_sizes + added  # not in place: what Ray has sent is read-only

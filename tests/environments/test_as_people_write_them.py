@@ -118,6 +118,22 @@ def test_a_reward_that_dwarfs_all_others_gets_one_warning(tmp_path, capsys, spik
     assert capsys.readouterr().out.count("Warning: a reward has had the size") == warnings
 
 
+@pytest.mark.parametrize(
+    ("offset", "noise", "terminates", "warned"),
+    [(-100, 1, False, True), (5, 1, False, False), (0.1, 0, False, False), (100, 1, True, False)],
+)
+def test_a_large_constant_in_rewards_is_warned_of_unless_episodes_terminate(offset, noise, terminates, warned):
+    def make():
+        return gym.wrappers.TransformReward(
+            Constant(terminates=terminates), lambda _: offset + noise * np.random.randn()
+        )
+
+    collector = collector_for(plan_for(env__factory=make, actors__chunk=100))
+    for _ in range(5):
+        collector.collect()
+    assert ["subtract that constant" in text for text in collector.bounds.warnings.values()] == [True] * warned
+
+
 @pytest.mark.parametrize(("scale", "warnings"), [(1.5, 0), (500, 1)])
 def test_observations_far_outside_their_box_get_one_warning(tmp_path, capsys, scale, warnings):
     env = {"env.factory": f"{HERE}:Drawing", "env.kwargs": {"source": "random", "scale": scale}, "eval.max_steps": 2}
