@@ -7,6 +7,7 @@ model:
 algorithm:
   name: dqn
   n_step: 3
+  cut_traces: 1
   huber: null
   target_every: 50
   epsilon: {end: 0.05, steps: 30_000, longest_repeat: 100}
