@@ -13,6 +13,7 @@ from stampede.errors import BadInput
 
 _CPU_SHARES = (1.0, 0.5, 0.25)
 _MEMORY_OF_PROCESSES = 2e9
+_MOST_THREADS = 4
 _UNEVEN = 0.05  # the share by which the environments may miss their number
 
 
@@ -51,6 +52,11 @@ def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1, to
 
 def envs_each(total_envs: int, actors: int) -> int:
     return max(1, round(total_envs / actors))
+
+
+def threads_each(actors: int, resources: Resources) -> int:
+    """For an actor's emulators. There are about two for each CPU, since they rest while the policy is called."""
+    return min(max(1, round(2 * resources.cpus / actors)), _MOST_THREADS)
 
 
 def device(wanted: str, key: str, resources: Resources, pays: bool = True) -> str:

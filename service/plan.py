@@ -132,12 +132,12 @@ def _place_actors(config: Config, task: Task, resources: Resources, offline: boo
     actors, evaluation, large = config.actors, config.eval, is_large(task.policy, config.model)
     actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources, large)
     evaluation.device = placement.device(evaluation.device, "eval.device", resources, actors.device == "cuda")
-    source, cpus_each = _threaded(task.source, actors)
-    actors.count = 0 if offline else _actor_count(config, resources, cpus_each)
+    threaded = _threaded(task.source, actors)
+    actors.count = 0 if offline else _actor_count(config, resources, cpus_each=2 if threaded else 1)
     if actors.count and actors.total_envs:
         actors.envs = placement.envs_each(actors.total_envs, actors.count)
     actors.overlap = _overlaps(actors)
-    return source
+    return threaded.with_threads(placement.threads_each(actors.count, resources)) if threaded else task.source
 
 
 def _colocate(config: Config, task: Task, resources: Resources) -> None:
@@ -163,15 +163,12 @@ def _shares(config: Config, count: int, evaluated: bool, resources: Resources) -
     return Share(cpus, gpus * actors), Share(cpus, learner_gpus), Share(0, gpus * evaluator)
 
 
-def _threaded(source: Source | None, actors: ActorsConfig) -> tuple[Source | None, int]:
-    """The environment as it is played, and the CPUs that an actor then keeps busy.
+def _threaded(source: Source | None, actors: ActorsConfig) -> EnvSource | None:
+    """The source, if it is ALE's and the policy is on a GPU.
 
-    With a policy on a GPU, ALE gets four threads and counts as two CPUs, which halves the number of actors. They then
-    start sooner and take less of the GPU's memory. The threads may outnumber the CPUs, since they rest in policy calls.
+    It then gets threads, and an actor counts as two CPUs. Fewer actors start sooner and take less of the GPU's memory.
     """
-    if isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda":
-        return source.with_threads(4), 2
-    return source, 1
+    return source if isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda" else None
 
 
 def _overlaps(actors: ActorsConfig) -> bool:

@@ -17,7 +17,8 @@ def test_actors_fill_the_machine_but_for_two_cpus():
     ("settings", "actors", "threads"),
     [
         ([], 7, 4),
-        (["actors.count=8"], 8, 4),
+        (["actors.count=2"], 2, 4),
+        (["actors.count=14"], 14, 2),
         (["actors.device=cpu"], 14, 1),
         (["env.kwargs.num_threads=2"], 14, 2),
         (["env.id=CartPole-v1"], 14, None),
