@@ -48,7 +48,7 @@ class Workload:
 
 _ALL = ["sb3", "torchrl", "rllib"]
 _NOT_STICKY = {"repeat_action_probability": 0.0}
-_NATURE = "model.image_encoder=nature actors.total_envs=168 actors.chunk=24 actors.overlap=null"
+_NATURE = "model.image_encoder=nature actors.total_envs=252 actors.chunk=32"
 _AHEAD = "algorithm.max_lag=1 algorithm.desired_kl=null actors.total_envs=56 actors.chunk=64"
 _TENSOR_CARTPOLE = "stampede.envs.batched.classic:CartPole"
 _AS_PEERS = (
