@@ -86,7 +86,7 @@ WORKLOADS = {
         (4096, 25),
         38_400,
         10,
-        -100,
+        -300,
         ["torchrl_mappo"],
         "algorithm.critic=observations algorithm.initial_std=0.6",
     ),

@@ -35,7 +35,9 @@ def fast(function: Callable) -> Callable:
     return CudaGraphModule(torch.compile(function), warmup=5) if GPU else function
 
 
-def updater(loss: objectives.LossModule, after: Callable[[], None] = lambda: None, lr: float = 3e-4) -> Callable:
+def updater(
+    loss: objectives.LossModule, after: Callable[[], None] = lambda: None, lr: float = 3e-4, max_norm: float = 0
+) -> Callable:
     """One optimizer for the sum of the losses."""
     optimizer = torch.optim.Adam(loss.parameters(), torch.tensor(lr, device=DEVICE), capturable=GPU)
 
@@ -43,6 +45,8 @@ def updater(loss: objectives.LossModule, after: Callable[[], None] = lambda: Non
         total = sum(value for key, value in loss(batch).items() if key.startswith("loss"))
         optimizer.zero_grad(set_to_none=True)
         total.backward()
+        if max_norm:
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm)
         optimizer.step()
         after()
         return total.detach()

@@ -6,7 +6,7 @@ import torch
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
 from torchrl import modules, objectives
-from torchrl.envs import VmasEnv
+from torchrl.envs import ExplorationType, VmasEnv, set_exploration_type
 
 from benchmarks.speed.meter import assignment
 from benchmarks.speed.peers.torchrl import DEVICE, updater
@@ -50,15 +50,15 @@ if __name__ == "__main__":
     ends = {name: ("agents", name) for name in ("done", "terminated")}
     loss.set_keys(reward=env.reward_key, action=env.action_key, value=VALUE, **ends)
     loss.make_value_estimator(objectives.ValueEstimators.GAE, gamma=0.99, lmbda=0.95)
-    update, updates = updater(loss, lr=1e-3), 0
+    update, updates = updater(loss, lr=1e-3, max_norm=0.5), 0
 
     for iteration in itertools.count(1):
-        with torch.no_grad():
+        with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
             rollout = env.rollout(steps, actor, break_when_any_done=False)
             reward = rollout["next", env.reward_key]
             meter.note([reward.sum() / envs])
-            for name, key in ends.items():
-                rollout["next", key] = rollout["next", name][..., None].expand_as(reward)
+            done = rollout["next", ends["done"]] = rollout["next", "done"][..., None].expand_as(reward)
+            rollout["next", ends["terminated"]] = torch.zeros_like(done)  # VmasEnv reports its time limit as an end
             rollout["next", env.reward_key] = reward / 20  # about the spread of the returns, which Stampede divides by
             loss.value_estimator(rollout)
             rollout["advantage"] = (rollout["advantage"] - rollout["advantage"].mean()) / rollout["advantage"].std()
