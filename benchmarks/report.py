@@ -15,6 +15,7 @@ from statistics import correlation, fmean, median
 from matplotlib.figure import Figure
 
 from benchmarks.speed.contenders import CEILINGS
+from benchmarks.speed.workloads import WORKLOADS
 from stampede.service.config.load import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +45,7 @@ _THRESHOLDS = {  # Gymnasium's `reward_threshold`
 _CONTENDERS = {
     "stampede": "**Stampede**",
     "autotune": "**Stampede** with `learner.autotune`",
+    "cold": "**Stampede** with an empty compile cache",
     "jax_scan": "JAX",
     "rllib": "RLlib",
     "rsl_rl": "rsl_rl",
@@ -102,7 +104,7 @@ def steps_of(result: dict) -> str:
 
 
 def machine_of(runs: Results) -> str:
-    machine = runs[0]["machine"].removeprefix("NVIDIA ").removeprefix("no GPU, ")
+    machine = runs[0]["machine"].removeprefix("NVIDIA ").removeprefix("no GPU, ").replace(" 80GB HBM3", "")
     jobs = " or ".join(map(str, sorted({run.get("jobs", 1) for run in runs})))
     return machine if jobs == "1" else f"{machine}, {jobs} runs at once"
 
@@ -181,11 +183,14 @@ def on_disk() -> Rows:
 
 
 def speed() -> Rows:
-    yield "workload", "contender", "steps a second", "seconds to the first update"
-    for (workload,), runs in grouped(read("speed"), "workload").items():
-        for run in sorted(runs, key=lambda run: (run["contender"] in CEILINGS, -run["env_steps_per_second"])):
-            rate, start = float(f"{run['env_steps_per_second']:.3g}"), run.get("seconds_to_first_update")
-            yield f"`{workload}`", _CONTENDERS[run["contender"]], number(rate), number(start) if start else ""
+    yield "workload", "card", "contender", "steps a second", "seconds to the first update", "seconds to the score"
+    for (name, machine), runs in grouped(read("speed"), "workload", "machine").items():
+        unit, card = WORKLOADS[name].unit, machine.split()[1].rstrip(",")
+        workload, rate = f"`{name}`{', in updates' * (unit == 'updates')}", f"{unit}_per_second"
+        for run in sorted(runs, key=lambda run: (run["contender"] in CEILINGS, -run[rate])):
+            times = (run.get(f"seconds_to_{key}") for key in ("first_update", "score_in_training"))
+            figures = float(f"{run[rate]:.3g}"), *times
+            yield workload, card, _CONTENDERS[run["contender"]], *(number(each) if each else "" for each in figures)
 
 
 def laptop() -> Rows:
