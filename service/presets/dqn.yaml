@@ -6,7 +6,7 @@ model:
   widen: true
 algorithm:
   name: dqn
-  n_step: 3
+  n_step: 6
   cut_traces: 1
   huber: null
   target_every: 50
