@@ -183,14 +183,14 @@ def on_disk() -> Rows:
 
 
 def speed() -> Rows:
-    yield "workload", "card", "contender", "steps a second", "seconds to the first update", "seconds to the score"
-    for (name, machine), runs in grouped(read("speed"), "workload", "machine").items():
-        unit, card = WORKLOADS[name].unit, machine.split()[1].rstrip(",")
+    yield "workload", "contender", "steps a second", "seconds to the first update", "seconds to the score", "machine"
+    for (name, _), runs in grouped(read("speed"), "workload", "machine").items():
+        unit = WORKLOADS[name].unit
         workload, rate = f"`{name}`{', in updates' * (unit == 'updates')}", f"{unit}_per_second"
         for run in sorted(runs, key=lambda run: (run["contender"] in CEILINGS, -run[rate])):
             times = (run.get(f"seconds_to_{key}") for key in ("first_update", "score_in_training"))
-            figures = float(f"{run[rate]:.3g}"), *times
-            yield workload, card, _CONTENDERS[run["contender"]], *(number(each) if each else "" for each in figures)
+            figures = (number(each) if each else "" for each in (float(f"{run[rate]:.3g}"), *times))
+            yield workload, _CONTENDERS[run["contender"]], *figures, machine_of(runs)
 
 
 def laptop() -> Rows:

@@ -72,7 +72,7 @@ class Config(AlgorithmConfig):
 
     def experience(self, model: ModelConfig) -> Slices:
         if model.memory == "none":
-            return Slices(self.n_step, right=self.n_step - 1, ends_only=self.cut_traces is None)
+            return Slices.n_step(self.n_step, ends_only=self.cut_traces is None)
         ahead = self.sequence + self.n_step - 1
         return Slices(self.burn_in + ahead, left=self.burn_in, right=ahead - 1)
 

@@ -34,9 +34,9 @@ class Slices:
             raise ValueError(f"The spans must leave a slice at least one real step: {self}")
 
     @classmethod
-    def n_step(cls, n: int) -> "Slices":
-        """n rewards and the observations on either side. The right span lets an episode's last step anchor one too."""
-        return cls(n, right=n - 1, ends_only=True)
+    def n_step(cls, n: int, ends_only: bool = True) -> "Slices":
+        """n rewards and the observations around them. The right span lets an episode's last step anchor one too."""
+        return cls(n, right=n - 1, ends_only=ends_only)
 
     def reach(self, frames: int) -> tuple[int, int]:
         """How many rows before and after its anchor a slice reads."""
