@@ -1,9 +1,9 @@
 """The `stampede` command. Torch and Ray are imported by the commands that need them, to keep `--help` quick."""
 
-import atexit
 import contextlib
 import dataclasses
 import gc
+import importlib
 import json
 import os
 import sys
@@ -34,6 +34,7 @@ app = typer.Typer(
 @app.command(context_settings={"ignore_unknown_options": True})
 def train(source: Source, overrides: Overrides = None) -> None:
     """Train, on the Ray cluster in RAY_ADDRESS, on an embedded one, or with run.backend=local in this process."""
+    _import_torch()
     from stampede.service.config.load import Request
 
     _train(Request.read(source, overrides or []), resume=None)
@@ -46,6 +47,7 @@ def resume(
     checkpoint: Annotated[str, typer.Option("--from", metavar="latest|best")] = "latest",
 ) -> None:
     """Go on with a run from its newest checkpoint, or from that of its best policy."""
+    _import_torch()
     from stampede.service.resume import resumed_request
 
     _train(resumed_request(run, overrides or []), resume=checkpoint)
@@ -195,6 +197,18 @@ def _train(request: "Request", resume: str | None) -> None:
     print("\n".join(describe_summary(run_request(request, resume))))
 
 
+def _import_torch() -> None:
+    """Hides its objects from the garbage collector, which would search them in vain at the start and at the exit.
+
+    The user's objects come later, and so are finalised as usual.
+    """
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("torch")
+        gc.freeze()
+        gc.enable()
+
+
 def _start_over_with_a_hash_seed() -> None:
     """Without one, a simulator that loops over a set of strings plays differently in each process.
 
@@ -208,7 +222,6 @@ def _start_over_with_a_hash_seed() -> None:
 
 def main() -> None:
     _start_over_with_a_hash_seed()
-    atexit.register(gc.freeze)  # searching torch's modules for garbage would add a second or two to the exit
     try:
         app(prog_name="stampede")
     except (BadInput, RunFailure) as error:

@@ -16,7 +16,7 @@ import stampede
 from stampede.service.config import load
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.storage import Storage
-from tests.end_to_end.commands import LOCAL
+from tests.end_to_end.commands import LOCAL, QUIET
 
 BRIEF = {"run.backend": "local", "run.updates": 5, "eval.episodes": 1, "wandb.mode": "disabled"}
 
@@ -115,6 +115,18 @@ def test_a_script_that_calls_the_command_s_main_is_not_started_over(commands):
     commands.environment.pop("PYTHONHASHSEED", None)
     script = "from stampede.service.cli import main; print('began', flush=True); main()"
     assert commands.run([sys.executable, "-c", script, "--help"]).count("began") == 1
+
+
+def test_a_file_that_the_environment_leaves_open_is_written_at_the_exit(commands):
+    (commands.folder / "logged.py").write_text(
+        "import gymnasium\n"
+        "LOG = open('log.txt', 'w')\n"
+        "def make():\n"
+        "    LOG.write('made ')\n"
+        "    return gymnasium.make('CartPole-v1')\n"
+    )
+    commands.train(f"ppo env.factory=logged:make run.updates=5 eval.episodes=1 {LOCAL} {QUIET}")
+    assert (commands.folder / "log.txt").read_text().startswith("made made")
 
 
 def test_ray_is_never_imported(commands):
