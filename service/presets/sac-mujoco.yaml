@@ -11,11 +11,11 @@ algorithm:
   target_tau: 0.01
 optimizer:
   lr: 6e-4
-  lr_end: 1e-4
+  lr_end: 1e-5 # so that the last policy has settled
 actors:
   total_envs: 32
   chunk: 32
-  count: 4
+  count: 8
 replay:
   capacity: 1_000_000
   warmup: 10_000
