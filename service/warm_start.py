@@ -18,7 +18,7 @@ from stampede.tensors import Arrays
 # Beside all of `model`, these decide what an algorithm's stored weights mean.
 _OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")
 _OF_CRITICS = ("critic_width", "layer_norm", "normalize_rewards", "rescale_values")
-_MAY_DIFFER = ("widen", "normalize_observations", *_OF_CRITICS)
+_MAY_DIFFER = ("model.widen", *(f"algorithm.{name}" for name in ("normalize_observations", *_OF_CRITICS)))
 
 
 class WarmStart:
@@ -48,7 +48,7 @@ class WarmStart:
             value = standardises if name == "normalize_observations" else earlier[key.name]
             if key.name not in given:
                 setattr(getattr(config, section), name, value)
-            elif key.default != value and not (is_transient(value) or name in _MAY_DIFFER):
+            elif key.default != value and not (is_transient(value) or key.name in _MAY_DIFFER):
                 raise self._misfit(f"{key.name} was {value} there, and is {key.default} here. Leave it out")
         config.model.widen = False
         epsilon: Any = getattr(config.algorithm, "epsilon", None)

@@ -18,6 +18,7 @@ class ModelConfig:
     hidden: list[int] = setting([256, 256], "Widths of the layers after the encoder.", low=1, high=16_384)
     widen: bool = setting(False, "Make those layers wider if the spaces are large. Setting `hidden` turns it off.")
     activation: str = setting("relu", "After each of those layers.", choices=tuple(ACTIVATIONS))
+    layer_norm: bool = setting(False, "Normalise each of those layers before its activation.")
     encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
     encoder_kwargs: dict[str, Any] = setting({}, "Arguments for that class, after the observation space.")
     vectors: list[str] = setting([], "Observation parts to flatten and standardise, whatever their shape.")
@@ -36,6 +37,10 @@ class ModelConfig:
     input_version: int = setting(
         2, "The rules by which observations are read and scaled. Runs of the first release keep 1.", low=1, high=2
     )
+
+    def dense_layer(self, inputs: int, width: int) -> list[nn.Module]:
+        norm = [nn.LayerNorm(width, elementwise_affine=False)] if self.layer_norm else []
+        return [nn.Linear(inputs, width), *norm, ACTIVATIONS[self.activation]()]
 
     def copies(self, spec: Spec) -> int:
         return spec.agents if self.agents == "separate" else 1

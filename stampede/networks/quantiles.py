@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from stampede.networks.config import ACTIVATIONS, ModelConfig
+from stampede.networks.config import ModelConfig
 from stampede.networks.precision import in_bf16
 
 _COSINES = 64
@@ -18,7 +18,7 @@ class QuantileLayer(nn.Module):
         self.frequencies = nn.Buffer(torch.pi * torch.arange(_COSINES), persistent=False)
         self.midpoints = nn.Buffer((torch.arange(count) + 0.5) / count, persistent=False)
         self.embedding = nn.Linear(_COSINES, inputs)
-        self.hidden = nn.Sequential(nn.Linear(inputs, self.width), ACTIVATIONS[model.activation]())
+        self.hidden = nn.Sequential(*model.dense_layer(inputs, self.width))
 
     def forward(self, features: Tensor, fractions: Tensor | None, bf16: bool = False) -> Tensor:
         """features [..., F], fractions [..., N] -> [..., N, width].

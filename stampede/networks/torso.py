@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import AGENT, Spec
 from stampede.errors import BadInput
-from stampede.networks.config import ACTIVATIONS, ModelConfig
+from stampede.networks.config import ModelConfig
 from stampede.networks.encoders import Encoder
 from stampede.networks.memory import Memory
 from stampede.networks.modes import evaluating
@@ -34,7 +34,7 @@ class Torso(nn.Module):
         )
         self.layers = nn.Sequential()
         for width in config.hidden:
-            self.layers.extend([nn.Linear(self.width, width), ACTIVATIONS[config.activation]()])
+            self.layers.extend(config.dense_layer(self.width, width))
             self.width = width
         self.memory = None
         self.memory_size = 0

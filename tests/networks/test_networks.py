@@ -11,6 +11,7 @@ from stampede.networks.encoders import Encoder, FoldedConv2d
 from stampede.networks.memory import Memory
 from stampede.networks.normalizer import Moments
 from stampede.networks.torso import Torso
+from stampede.policies.q import QNetwork
 from stampede.tensors import to_device
 from tests.envs import NESTED, SPACES
 
@@ -38,6 +39,18 @@ def test_each_shape_gets_a_fitting_encoder(shape, first_layer):
     encoder = Encoder(spec_of(spaces.Box(0, 1, shape)).parts, 1)
     found = [(type(layer), layer.in_channels) for layer in encoder.modules() if hasattr(layer, "in_channels")]
     assert next(iter(found), None) == first_layer
+
+
+@pytest.mark.parametrize("quantiles", [None, 4])
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_with_layer_norm_values_do_not_grow_with_the_hidden_weights(layer_norm, quantiles):
+    spec = spec_of(spaces.Box(-1, 1, (3,)))
+    network = QNetwork(spec, ModelConfig(hidden=[32, 32], layer_norm=layer_norm), True, quantiles)
+    obs = to_device(random_observations(spec, 5), "cpu")
+    before = network(obs, None)[0]
+    for name, parameter in network.named_parameters():
+        parameter.data *= 1 if name.startswith("head") or "embedding" in name else 10
+    assert torch.allclose(network(obs, None)[0], before, atol=1e-2) == layer_norm
 
 
 def test_both_channel_orders_give_the_same_features():

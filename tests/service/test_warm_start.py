@@ -78,6 +78,7 @@ def test_without_a_best_policy_the_critics_are_the_latest_too(tmp_path):
     [
         ({"model__hidden": [32]}, r"model.hidden was \[16\] there, and is \[32\] here"),
         ({"model__activation": "relu"}, "model.activation was tanh there"),
+        ({"model__layer_norm": True}, "model.layer_norm was False there"),
         ({"model__encoder_kwargs": {"width": 8}}, r"model.encoder_kwargs was \{\} there"),
         ({"algorithm__dueling": False}, "algorithm.dueling was True there"),
         ({"env": "Echo"}, r"its spaces are observation float32\[1\] .* here they are observation float32\[4\]"),
