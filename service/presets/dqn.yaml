@@ -4,6 +4,7 @@ run:
 model:
   hidden: [128, 128]
   widen: true
+  layer_norm: true
 algorithm:
   name: dqn
   n_step: 6

@@ -24,7 +24,7 @@ KINDS = {
     ),
     "dqn-dropout": ("dqn-cartpole", {"model__encoder": "tests.envs:RegularisedEncoder", "algorithm__target_every": 3}),
     "dqn-cut": ("dqn-cartpole", {"algorithm__cut_traces": 0.01, "algorithm__target_every": 3}),
-    "dqn-normalised": ("dqn", {"env__id": "CartPole-v1", "model__layer_norm": True}),
+    "dqn-general": ("dqn", {"env__id": "CartPole-v1"}),
     "dqn-tf32": ("dqn-cartpole", {"learner__tf32": True}),
     "iqn": ("dqn-cartpole", {"algorithm__quantiles": 4, "algorithm__munchausen": 0.9, "algorithm__target_every": 3}),
     "sac": ("sac", {"env": "Sampled", "kwargs": {"observations": "nested", "actions": "vector"}}),
