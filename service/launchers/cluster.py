@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def embedded(resources: Resources) -> Iterator[None]:
         # The raylet is often up before its object store, and would then sleep for a whole second.
         "RAY_raylet_client_connect_timeout_milliseconds": "20",
         "RAY_raylet_client_num_connect_attempts": "500",
+        "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # an agent's input ends when the raylet does
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
     }
     if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
@@ -190,4 +192,14 @@ def _shut_down(leaders: set[psutil.Process]) -> None:
             if process in members or os.getsid(process.pid) in sessions:
                 process.kill()
                 members.add(process)
-    psutil.wait_procs(members, timeout=1)
+    deadline = time.monotonic() + 1
+    while any(map(_is_alive, members)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """A zombie is not. In a container it may never be reaped."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

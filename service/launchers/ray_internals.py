@@ -20,9 +20,10 @@ PATCHES: dict[str, Callable[[Any], Any]] = {
     # Even with the dashboard and usage statistics off, Ray starts an API server whose only remaining
     # work is to ask cloud metadata addresses where it runs. No option prevents that.
     "ray._private.node:Node.start_api_server": lambda _: lambda *_, **__: None,
-    # Seconds of every start would go to an autoscaler, and to a dashboard agent that waits for a fixed port.
+    # Seconds of every start would go to an autoscaler, and to a dashboard agent that has nothing to serve.
     "ray._private.node:Node.start_monitor": lambda _: lambda *_, **__: None,
     "ray._private.utils:get_dashboard_dependency_error": lambda _: ImportError,
+    "ray._private.services:start_ray_process": lambda start: _without_dashboard_agent(start),
     # Ray must stay up for the last checkpoint, so signals are the driver's alone to act on.
     "ray._private.services:ConsolePopen": lambda popen: _ignoring_stop_signals(popen),
     "ray._private.utils:set_sigterm_handler": lambda _: lambda _: None,
@@ -71,6 +72,13 @@ def find(path: str) -> Any:
         raise RunFailure(
             f"Ray {ray.__version__} has no {path}, which Stampede relies on. Install the Ray that Stampede asks for."
         ) from None
+
+
+def _without_dashboard_agent(start: Callable[..., Any]) -> Callable[..., Any]:
+    """The raylet insists on an agent, and waits for its ports. `cat` stands in, and ends when the raylet does."""
+    ports = ("--metrics-agent-port", "--metrics_export_port", "--dashboard_agent_listen_port")
+    flags = ["--dashboard_agent_command=cat", *(f"{port}=-1" for port in ports)]
+    return lambda command, kind, **options: start(command + flags * (kind == "raylet"), kind, **options)
 
 
 def _ignoring_stop_signals(popen: Any) -> type:
