@@ -61,6 +61,9 @@ class Config(AlgorithmConfig):
         choices=("own", "state", "observations"),
     )
     initial_std: float = setting(1.0, "Of `normal` and `tanh_normal`, where the bounds are -1 and 1.", above=0)
+    noise_steps: int = setting(
+        1, "In some environments, exploration noise at first lasts about this many steps.", low=1, high=10_000
+    )
     sequence: int = setting(16, "With memory: steps that gradients flow through. Divides `actors.chunk`.", low=1)
 
     def policy(self, spec: Spec, model: ModelConfig) -> ActorCritic:
@@ -68,7 +71,8 @@ class Config(AlgorithmConfig):
         if spec.state_parts and self.shared_torso:
             cause = f"algorithm.critic={self.critic}" if spec.team else f"A critic that sees {spec.state_parts[0].key}"
             raise BadInput(f"{cause} needs a torso of its own. Set algorithm.shared_torso=false.")
-        return ActorCritic(spec, model, self.shared_torso, self.normalize_observations, self.initial_std)
+        normalize = self.normalize_observations
+        return ActorCritic(spec, model, self.shared_torso, normalize, self.initial_std, self.noise_steps)
 
     def experience(self, model: ModelConfig) -> Rollouts:
         return Rollouts(self.epochs, self.max_lag, 1 if model.memory == "none" else self.sequence)
@@ -79,8 +83,9 @@ class Config(AlgorithmConfig):
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         discrete = not isinstance(spec.actions, spaces.Box)
+        beta = model.distribution == "beta" and not discrete
         return (
-            unused_if(model.distribution == "beta", "model.distribution is beta", "algorithm.initial_std")
+            unused_if(beta, "model.distribution is beta", "algorithm.initial_std", "algorithm.noise_steps")
             | unused_if(discrete, "the actions are not a Box", "algorithm.initial_std", "model.distribution")
             | unused_if(model.memory == "none", "model.memory is none", "algorithm.sequence")
             | unused_if(not spec.team, "the environment is not a team", "algorithm.critic")

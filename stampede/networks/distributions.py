@@ -35,6 +35,10 @@ class Distribution(nn.Module, ABC):
     @abstractmethod
     def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
 
+    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+        """The sample that standard normal `noise` [..., width] gives."""
+        raise NotImplementedError
+
     @abstractmethod
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
 
@@ -70,6 +74,10 @@ class Categorical(Distribution):
         logits = self._logits(outputs, mask)
         gumbel = -(-torch.rand_like(logits).clamp(min=1e-20).log()).log()
         return (logits + gumbel).argmax(-1)
+
+    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+        uniform = torch.special.ndtr(noise).clamp(1e-20, 1 - 1e-7)
+        return self.best(outputs - (-uniform.log()).log(), mask)
 
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self._logits(outputs, mask).argmax(-1)
@@ -158,8 +166,12 @@ class Normal(_Continuous):
         return torch.cat([outputs, log_std.expand_as(outputs)], -1)
 
     def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        noise = torch.randn(*outputs.shape[:-1], self.size, dtype=outputs.dtype, device=outputs.device)
+        return self.sample_with(outputs, mask, noise)
+
+    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         mean, log_std = outputs.chunk(2, -1)
-        return mean + log_std.exp() * torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
+        return mean + log_std.exp() * noise
 
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return outputs[..., : self.size]

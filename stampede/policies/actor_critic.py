@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.networks.config import ModelConfig
-from stampede.networks.distributions import distribution_for
+from stampede.networks.distributions import Beta, distribution_for
 from stampede.networks.normalizer import Moments, ObservationNormalizer
 from stampede.networks.per_agent import Head
 from stampede.networks.torso import Torso, torso_for
 from stampede.policies.base import Decision, Policy
 from stampede.tensors import Tensors
+
+_CORRELATED_SHARE = 0.1  # of the budget
 
 
 class ActorCritic(Policy):
@@ -24,12 +26,16 @@ class ActorCritic(Policy):
 
     critic_prefixes = ("critic.", "critic_torso.", "returns.")
 
-    def __init__(self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float) -> None:
+    def __init__(
+        self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float, noise_steps: int = 1
+    ) -> None:
         super().__init__(spec)
         central, copies = bool(spec.state_parts), model.copies(spec)
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.returns = Moments(())  # of discounted returns, by whose spread the learner divides rewards
         self.distribution = distribution_for(spec.actions, model.distribution, std, copies, model.input_version)
+        correlated = noise_steps > 1 and not isinstance(self.distribution, Beta)
+        self.noise_steps, self.exploration_size = noise_steps, self.distribution.width * correlated
         self.torso = torso_for(spec, model)
         for_critic = dataclasses.replace(model, memory="none") if central else model
         self.critic_torso = None if shared else torso_for(spec, for_critic, central)
@@ -75,10 +81,10 @@ class ActorCritic(Policy):
 
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         outputs, memory = self.actor_outputs(obs, memory)
-        action = self.distribution.sample(outputs, obs.get(MASK))
+        action, noise = self._sample(outputs, obs, rank)
         log_prob = self.distribution.log_prob(outputs, obs.get(MASK), action)
         spread = self.distribution.spread(action, self.distribution.best(outputs, obs.get(MASK)))
-        return Decision({"action": action, "log_prob": log_prob}, {"action_spread": spread}, memory)
+        return Decision({"action": action, "log_prob": log_prob}, {"action_spread": spread}, memory, noise)
 
     def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         outputs, memory = self.actor_outputs(obs, memory)
@@ -86,6 +92,14 @@ class ActorCritic(Policy):
 
     def command(self, action: Tensor) -> Tensor:
         return self.distribution.command(action)
+
+    def _sample(self, outputs: Tensor, obs: Tensors, rank: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Correlated noise finds distant rewards, but biases the policy gradient. So it soon becomes white."""
+        if not self.exploration_size:
+            return self.distribution.sample(outputs, obs.get(MASK)), None
+        left = (1 - self.clock.progress / _CORRELATED_SHARE).clamp(min=0)
+        noise = self.correlated_noise(obs, rank, self.noise_steps**left)
+        return self.distribution.sample_with(outputs, obs.get(MASK), noise), noise
 
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:
         return self.distribution.complete(self.actor(features, obs.get(AGENT)), obs.get(AGENT))

@@ -72,6 +72,14 @@ class Policy(nn.Module, ABC):
         carried = obs.get(EXPLORATION, self.clock.progress.new_zeros(1, self.exploration_size))
         return torch.where(obs["step"][:, None] == 0, 0, carried)
 
+    def correlated_noise(self, obs: Tensors, rank: Tensor, steps: float | Tensor) -> Tensor:
+        """Standard normal, [B, exploration_size], and autoregressive. Its correlation lasts from 1 step in the run's
+        first environment to `steps` in its last, which together is close to pink noise (Eberhard et al. 2023).
+        """
+        kept = ((1 - steps**-rank) * (obs["step"] > 0))[:, None]
+        fresh = torch.randn(len(kept), self.exploration_size, device=kept.device)
+        return kept * self.exploration(obs) + (1 - kept.square()).sqrt() * fresh
+
     @torch.no_grad()
     def shake_weights(self) -> None:
         """For an audit: by a trained layer's size, since a layer that starts near zero hides all before it."""

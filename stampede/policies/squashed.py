@@ -18,12 +18,7 @@ _EDGE = 1e-6  # a logged action on its bound is scored this far inside it
 
 
 class SquashedPolicy(Policy):
-    """Actions are stored flat, with the bounds at -1 and 1.
-
-    Exploration noise is autoregressive. Its correlation lasts from 1 step in the run's first environment to
-    `noise_steps` in its last, which together is close to pink noise (Eberhard et al. 2023). Each step's noise is still
-    standard normal.
-    """
+    """Actions are stored flat, with the bounds at -1 and 1. Exploration noise lasts up to `noise_steps`."""
 
     def __init__(self, spec: Spec, model: ModelConfig, normalize: bool, noise_steps: int = 1) -> None:
         super().__init__(spec)
@@ -47,10 +42,7 @@ class SquashedPolicy(Policy):
 
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         mean, log_std = self(obs)
-        noise = torch.randn_like(mean)
-        if self.exploration_size:
-            kept = ((1 - self.noise_steps**-rank) * (obs["step"] > 0))[:, None]
-            noise = kept * self.exploration(obs) + (1 - kept.square()).sqrt() * noise
+        noise = self.correlated_noise(obs, rank, self.noise_steps) if self.exploration_size else torch.randn_like(mean)
         action, _ = draw(mean, log_std, noise)
         spread = {"action_spread": (action - mean.tanh()).abs().mean(-1)}
         return Decision({"action": action}, spread, None, noise if self.exploration_size else None)
