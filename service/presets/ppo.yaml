@@ -4,7 +4,7 @@ run:
 model:
   hidden: [64, 64]
   widen: true
-  activation: tanh
+  layer_norm: true
 algorithm:
   name: ppo
   gamma: 0.99
@@ -12,6 +12,7 @@ algorithm:
   entropy: 0.01
   entropy_end: 0
   initial_std: 0.6
+  noise_steps: 16
 optimizer:
   lr: 1e-3
   lr_end: 0
