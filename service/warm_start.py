@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+from stampede.algorithms import ppo
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import is_transient
@@ -54,6 +55,8 @@ class WarmStart:
         epsilon: Any = getattr(config.algorithm, "epsilon", None)
         if epsilon and not {"algorithm.epsilon.start", "algorithm.epsilon.steps"} & set(given):
             epsilon.steps = 0
+        if isinstance(config.algorithm, ppo.Config) and "algorithm.noise_steps" not in given:
+            config.algorithm.noise_steps = 1
 
     def drop_unfit_critics(self, config: Config) -> None:
         """Values that were learnt under other settings would mean something else here."""

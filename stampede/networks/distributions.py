@@ -35,10 +35,6 @@ class Distribution(nn.Module, ABC):
     @abstractmethod
     def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
 
-    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
-        """The sample that standard normal `noise` [..., width] gives."""
-        raise NotImplementedError
-
     @abstractmethod
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
 
@@ -76,6 +72,7 @@ class Categorical(Distribution):
         return (logits + gumbel).argmax(-1)
 
     def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+        """The sample that standard normal `noise` [..., width] gives."""
         uniform = torch.special.ndtr(noise).clamp(1e-20, 1 - 1e-7)
         return self.best(outputs - (-uniform.log()).log(), mask)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.networks.config import ModelConfig
-from stampede.networks.distributions import Beta, distribution_for
+from stampede.networks.distributions import Categorical, Normal, distribution_for
 from stampede.networks.normalizer import Moments, ObservationNormalizer
 from stampede.networks.per_agent import Head
 from stampede.networks.torso import Torso, torso_for
@@ -34,8 +34,7 @@ class ActorCritic(Policy):
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.returns = Moments(())  # of discounted returns, by whose spread the learner divides rewards
         self.distribution = distribution_for(spec.actions, model.distribution, std, copies, model.input_version)
-        correlated = noise_steps > 1 and not isinstance(self.distribution, Beta)
-        self.noise_steps, self.exploration_size = noise_steps, self.distribution.width * correlated
+        self.noise_steps, self.exploration_size = noise_steps, self.distribution.width * (noise_steps > 1)
         self.torso = torso_for(spec, model)
         for_critic = dataclasses.replace(model, memory="none") if central else model
         self.critic_torso = None if shared else torso_for(spec, for_critic, central)
@@ -95,7 +94,7 @@ class ActorCritic(Policy):
 
     def _sample(self, outputs: Tensor, obs: Tensors, rank: Tensor) -> tuple[Tensor, Tensor | None]:
         """Correlated noise finds distant rewards, but biases the policy gradient. So it soon becomes white."""
-        if not self.exploration_size:
+        if self.noise_steps == 1 or not isinstance(self.distribution, (Categorical, Normal)):
             return self.distribution.sample(outputs, obs.get(MASK)), None
         left = (1 - self.clock.progress / _CORRELATED_SHARE).clamp(min=0)
         noise = self.correlated_noise(obs, rank, self.noise_steps**left)

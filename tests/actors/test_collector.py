@@ -219,6 +219,23 @@ def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length
     assert (noise[1:] * noise[:-1]).mean(0) / noise.var(0) == pytest.approx([0, 0.9], abs=0.05)
 
 
+@pytest.mark.parametrize("box", [False, True])
+@pytest.mark.parametrize(("progress", "lasts"), [(0, True), (0.1, False)])
+def test_ppo_s_noise_lasts_only_early_in_a_run_and_leaves_each_step_s_distribution(
+    box, progress, lasts, device, capturing
+):
+    actors = {"envs": 2, "chunk": 3000}
+    plan = plan_for("ppo", "Constant", {"length": 9999, "box": box}, device, actors=actors, algorithm__noise_steps=10)
+    collector = collector_for(plan, capturing)
+    collector.inference.policy.clock.set(0, progress)
+    action = collector.collect().rows["action"][..., 0]
+    noise = action / 0.6 if box else 2.0 * action - 1  # either has mean 0 and spread 1 in a new policy
+    assert noise.mean(0).tolist() == pytest.approx([0, 0], abs=0.25)
+    assert noise.std(0).tolist() == pytest.approx([1, 1], abs=0.12)
+    correlation = (noise[1:] * noise[:-1]).mean(0) / noise.var(0)
+    assert abs(correlation[0]) < 0.06 and (correlation[1] > 0.6 if lasts else abs(correlation[1]) < 0.06)
+
+
 def test_a_chunk_that_is_broken_off_after_every_step_is_the_same_chunk():
     plan = plan_for(actors__overlap=True)
     whole, collector = collector_for(plan).collect(), collector_for(plan)

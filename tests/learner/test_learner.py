@@ -34,6 +34,7 @@ KINDS = {
     "cql-box": ("cql-pendulum", {"algorithm__cloning_updates": 10, "algorithm__draws": 3}),
     "cql-lagrange": ("cql-pendulum", {"algorithm__gap_threshold": 1, "algorithm__cloning_updates": 0}),
     "ppo-categorical": ("ppo-cartpole", {"algorithm__value_clip": 0.2, "algorithm__clip_end": 0.0}),
+    "ppo-general": ("ppo", {"env__id": "CartPole-v1"}),
     "ppo-normal": ("ppo-pendulum", {"algorithm__max_kl": 0.5}),
     "ppo-tanh": ("ppo-pendulum", {"model__distribution": "tanh_normal", "algorithm__entropy": 0.01}),
     "ppo-beta": ("ppo-pendulum", {"model__distribution": "beta", "algorithm__entropy": 0.01}),

@@ -12,13 +12,14 @@ from tests.envs import SPACES
 BOX = spaces.Box(-1, 1, (2,))
 
 
-def test_masked_choices_match_torch_and_are_never_drawn():
+@pytest.mark.parametrize("from_noise", [False, True])
+def test_masked_choices_match_torch_and_are_never_drawn(from_noise):
     own = distribution_for(spaces.MultiDiscrete([3, 2]), "normal", 1)
     outputs = torch.tensor([0.5, 9.0, -0.5, 0.0, 1.0]).repeat(20_000, 1)
     mask = torch.tensor([True, False, True, True, True]).repeat(20_000, 1)
     first = reference.Categorical(logits=torch.tensor([0.5, -torch.inf, -0.5]))
     second = reference.Categorical(logits=torch.tensor([0.0, 1.0]))
-    action = own.sample(outputs, mask)
+    action = own.sample_with(outputs, mask, torch.randn_like(outputs)) if from_noise else own.sample(outputs, mask)
 
     assert (action[:, 0].bincount() / 20_000).tolist() == pytest.approx(first.probs.tolist(), abs=0.01)
     assert (action[:, 1].bincount() / 20_000).tolist() == pytest.approx(second.probs.tolist(), abs=0.01)

@@ -56,6 +56,13 @@ def test_policy_normalisers_and_critics_come_along_but_no_optimizer_or_clock(tmp
     assert "starts with the earlier critics" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("given", "noise_steps"), [([], 1), (["algorithm.noise_steps"], 16)])
+def test_ppo_starts_without_correlated_noise_unless_that_is_asked_for(earlier, given, noise_steps):
+    config = load_config("ppo", ["env.id=CartPole-v1", "algorithm.noise_steps=16"])
+    WarmStart(earlier).inherit(config, given)
+    assert config.algorithm.noise_steps == noise_steps
+
+
 def test_critics_that_do_not_fit_start_anew(tmp_path, capsys):
     before = learner_of(train_briefly(tmp_path / "first", "sac", **BOX).run_dir)
     settings = BOX | FROZEN | {"run__init_from": tmp_path / "first", "algorithm__layer_norm": False}
