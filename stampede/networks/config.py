@@ -38,9 +38,5 @@ class ModelConfig:
         2, "The rules by which observations are read and scaled. Runs of the first release keep 1.", low=1, high=2
     )
 
-    def dense_layer(self, inputs: int, width: int) -> list[nn.Module]:
-        norm = [nn.LayerNorm(width, elementwise_affine=False)] if self.layer_norm else []
-        return [nn.Linear(inputs, width), *norm, ACTIVATIONS[self.activation]()]
-
     def copies(self, spec: Spec) -> int:
         return spec.agents if self.agents == "separate" else 1

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from stampede.networks.config import ModelConfig
 from stampede.networks.precision import in_bf16
+from stampede.networks.torso import dense_layer
 
 _COSINES = 64
 
@@ -18,7 +19,7 @@ class QuantileLayer(nn.Module):
         self.frequencies = nn.Buffer(torch.pi * torch.arange(_COSINES), persistent=False)
         self.midpoints = nn.Buffer((torch.arange(count) + 0.5) / count, persistent=False)
         self.embedding = nn.Linear(_COSINES, inputs)
-        self.hidden = nn.Sequential(*model.dense_layer(inputs, self.width))
+        self.hidden = nn.Sequential(*dense_layer(inputs, self.width, model))
 
     def forward(self, features: Tensor, fractions: Tensor | None, bf16: bool = False) -> Tensor:
         """features [..., F], fractions [..., N] -> [..., N, width].

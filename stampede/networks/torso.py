@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import AGENT, Spec
 from stampede.errors import BadInput
-from stampede.networks.config import ModelConfig
+from stampede.networks.config import ACTIVATIONS, ModelConfig
 from stampede.networks.encoders import Encoder
 from stampede.networks.memory import Memory
 from stampede.networks.modes import evaluating
@@ -34,7 +34,7 @@ class Torso(nn.Module):
         )
         self.layers = nn.Sequential()
         for width in config.hidden:
-            self.layers.extend(config.dense_layer(self.width, width))
+            self.layers.extend(dense_layer(self.width, width, config))
             self.width = width
         self.memory = None
         self.memory_size = 0
@@ -75,6 +75,11 @@ class Torsos(nn.Module):
         if self.memory_size:
             state = own(torch.stack(states, -2), agent.reshape(agent.shape[0], -1)[:, 0])
         return own(torch.stack(features, -2), agent), state
+
+
+def dense_layer(inputs: int, width: int, config: ModelConfig) -> list[nn.Module]:
+    norm = [nn.LayerNorm(width, elementwise_affine=False)] if config.layer_norm else []
+    return [nn.Linear(inputs, width), *norm, ACTIVATIONS[config.activation]()]
 
 
 def torso_for(spec: Spec, config: ModelConfig, central: bool = False) -> Torso | Torsos:
