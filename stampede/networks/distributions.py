@@ -68,13 +68,11 @@ class Categorical(Distribution):
 
     def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         logits = self._logits(outputs, mask)
-        gumbel = -(-torch.rand_like(logits).clamp(min=1e-20).log()).log()
-        return (logits + gumbel).argmax(-1)
+        return (logits + _gumbel(torch.rand_like(logits))).argmax(-1)
 
     def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         """The sample that standard normal `noise` [..., width] gives."""
-        uniform = torch.special.ndtr(noise).clamp(1e-20, 1 - 1e-7)
-        return self.best(outputs - (-uniform.log()).log(), mask)
+        return self.best(outputs + _gumbel(torch.special.ndtr(noise)), mask)
 
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self._logits(outputs, mask).argmax(-1)
@@ -98,6 +96,10 @@ class Categorical(Distribution):
         if len(self.index) == 1:
             return outputs[..., None, :]
         return torch.where(self.exists, outputs[..., self.index], _IMPOSSIBLE)
+
+
+def _gumbel(uniform: Tensor) -> Tensor:
+    return -(-uniform.clamp(1e-20, 1 - 1e-7).log()).log()
 
 
 class Bounds(nn.Module):

@@ -34,7 +34,9 @@ class ActorCritic(Policy):
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.returns = Moments(())  # of discounted returns, by whose spread the learner divides rewards
         self.distribution = distribution_for(spec.actions, model.distribution, std, copies, model.input_version)
-        self.noise_steps, self.exploration_size = noise_steps, self.distribution.width * (noise_steps > 1)
+        self.noise_steps = noise_steps
+        if noise_steps > 1 and isinstance(self.distribution, (Categorical, Normal)):
+            self.exploration_size = self.distribution.width
         self.torso = torso_for(spec, model)
         for_critic = dataclasses.replace(model, memory="none") if central else model
         self.critic_torso = None if shared else torso_for(spec, for_critic, central)
@@ -94,8 +96,9 @@ class ActorCritic(Policy):
 
     def _sample(self, outputs: Tensor, obs: Tensors, rank: Tensor) -> tuple[Tensor, Tensor | None]:
         """Correlated noise finds distant rewards, but biases the policy gradient. So it soon becomes white."""
-        if self.noise_steps == 1 or not isinstance(self.distribution, (Categorical, Normal)):
+        if not self.exploration_size:
             return self.distribution.sample(outputs, obs.get(MASK)), None
+        assert isinstance(self.distribution, (Categorical, Normal))
         left = (1 - self.clock.progress / _CORRELATED_SHARE).clamp(min=0)
         noise = self.correlated_noise(obs, rank, self.noise_steps**left)
         return self.distribution.sample_with(outputs, obs.get(MASK), noise), noise
