@@ -2,9 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
 
-from stampede.algorithms import ppo
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import is_transient
@@ -52,11 +50,7 @@ class WarmStart:
             elif key.default != value and not (is_transient(value) or key.name in _MAY_DIFFER):
                 raise self._misfit(f"{key.name} was {value} there, and is {key.default} here. Leave it out")
         config.model.widen = False
-        epsilon: Any = getattr(config.algorithm, "epsilon", None)
-        if epsilon and not {"algorithm.epsilon.start", "algorithm.epsilon.steps"} & set(given):
-            epsilon.steps = 0
-        if isinstance(config.algorithm, ppo.Config) and "algorithm.noise_steps" not in given:
-            config.algorithm.noise_steps = 1
+        config.algorithm.skip_early_exploration(given)
 
     def drop_unfit_critics(self, config: Config) -> None:
         """Values that were learnt under other settings would mean something else here."""

@@ -1,6 +1,7 @@
 """What an algorithm is. A module that defines a `Config` like this one can be named as `algorithm.name`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
@@ -85,6 +86,9 @@ class AlgorithmConfig(ABC):
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         """Those that have no effect with these spaces and this model. A user who gives one is warned."""
         return {}
+
+    def skip_early_exploration(self, given: Collection[str]) -> None:  # noqa: B027
+        """For a run that starts from a trained policy. It leaves the keys that the user has `given`."""
 
 
 def check_single_agent_without_memory(name: str, spec: Spec, model: ModelConfig) -> None:

@@ -5,7 +5,7 @@ DQN with that penalty.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar, cast
 
@@ -98,6 +98,9 @@ class Config(AlgorithmConfig):
             return dqn.DQN(self._as_dqn(), policy, tools, self.penalty)
         assert isinstance(policy, SquashedPolicy)
         return CQL(self, policy, tools)
+
+    def skip_early_exploration(self, given: Collection[str]) -> None:
+        self.epsilon.skip_annealing(given)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         if isinstance(spec.actions, spaces.Box):

@@ -4,6 +4,7 @@ With `model.memory` it is R2D2 (Kapturowski et al. 2019), with `quantiles` IQN (
 `munchausen` its targets are those of Vieillard et al. 2020.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +80,9 @@ class Config(AlgorithmConfig):
     def build(self, policy: Policy, tools: Tools) -> Algorithm:
         assert isinstance(policy, QPolicy)
         return DQN(self, policy, tools)
+
+    def skip_early_exploration(self, given: Collection[str]) -> None:
+        self.epsilon.skip_annealing(given)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         of_memory = ("algorithm.sequence", "algorithm.burn_in", "algorithm.priority_eta")

@@ -5,7 +5,7 @@ corrected twice: advantages by V-trace, and the loss by the decoupled objective 
 clips against the weights that the iteration began with and weighs each step by its importance ratio.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -80,6 +80,10 @@ class Config(AlgorithmConfig):
     def build(self, policy: Policy, tools: Tools) -> "PPO":
         assert isinstance(policy, ActorCritic)
         return PPO(self, policy, tools)
+
+    def skip_early_exploration(self, given: Collection[str]) -> None:
+        if "algorithm.noise_steps" not in given:
+            self.noise_steps = 1
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         discrete = not isinstance(spec.actions, spaces.Box)

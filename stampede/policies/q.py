@@ -1,6 +1,7 @@
 """Epsilon-greedy play over a Q-network."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +42,10 @@ class EpsilonConfig:
     def unused_settings(self) -> Unused:
         names = ("end",) if self.kind == "ladder" else ("base", "spread")
         return {f"algorithm.epsilon.{name}": f"algorithm.epsilon.kind is {self.kind}" for name in names}
+
+    def skip_annealing(self, given: Collection[str]) -> None:
+        if "algorithm.epsilon.start" not in given and "algorithm.epsilon.steps" not in given:
+            self.steps = 0
 
 
 class QNetwork(nn.Module):

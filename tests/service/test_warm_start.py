@@ -63,6 +63,14 @@ def test_ppo_starts_without_correlated_noise_unless_that_is_asked_for(earlier, g
     assert config.algorithm.noise_steps == noise_steps
 
 
+@pytest.mark.parametrize("preset", ["dqn", "cql-cartpole"])
+@pytest.mark.parametrize(("given", "steps"), [([], 0), (["algorithm.epsilon.start"], 77)])
+def test_epsilon_starts_at_its_end_unless_its_schedule_is_given(earlier, preset, given, steps):
+    config = load_config(preset, ["env.id=CartPole-v1", "algorithm.epsilon.steps=77"])
+    WarmStart(earlier).inherit(config, given)
+    assert config.algorithm.epsilon.steps == steps
+
+
 def test_critics_that_do_not_fit_start_anew(tmp_path, capsys):
     before = learner_of(train_briefly(tmp_path / "first", "sac", **BOX).run_dir)
     settings = BOX | FROZEN | {"run__init_from": tmp_path / "first", "algorithm__layer_norm": False}
