@@ -156,12 +156,11 @@ class Evaluation:
         return ended, cut
 
     def _inference_for(self, envs: Envs) -> InferencePolicy:
-        """Captured on a GPU, but not compiled: that would take longer than it saves. With `eval.sample`, every lane
-        has rank 1, which explores least.
-        """
+        """Captured on a GPU, but not compiled: that would take longer than it saves."""
         device = torch.device("cuda" if self._config.device == "cuda" else "cpu")
         speedups = Speedups.on(device, "actors", compile=False, capture=self._capture)
-        inference = InferencePolicy(self.policy, torch.ones(1, envs.lanes), device, speedups, self._config.sample)
+        rank = torch.full((1, envs.lanes), float(self.policy.evaluation_rank))
+        inference = InferencePolicy(self.policy, rank, device, speedups, self._config.sample)
         inference.audit()
         return inference
 

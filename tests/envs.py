@@ -59,6 +59,17 @@ class Constant(gym.Env):
         return np.ones(1, np.float32), 1.0, over and self.terminates, over and not self.terminates, {}
 
 
+class Swerves(Constant):
+    """Pays 1 for each action that differs from the one before."""
+
+    last = False
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        swerved, self.last = self.last != np.any(action > 0), np.any(action > 0)
+        return observation, float(swerved), *rest
+
+
 class Dial(Constant):
     """Pays `level` for action 1, which also costs 1. Its info tells the level that the episode began with."""
 

@@ -44,6 +44,7 @@ class Policy(nn.Module, ABC):
     """
 
     critic_prefixes: ClassVar[tuple[str, ...]] = ()  # of the entries in `state_dict()` that decide no action
+    evaluation_rank: ClassVar[float] = 0  # with which an evaluation explores, if it does: 0 has white noise
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()

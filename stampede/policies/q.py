@@ -83,6 +83,8 @@ class QNetwork(nn.Module):
 class QPolicy(Policy):
     """`network` takes observations that have been through `observations`."""
 
+    evaluation_rank = 1  # the ladder's lowest epsilon
+
     def __init__(
         self,
         spec: Spec,

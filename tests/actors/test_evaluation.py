@@ -98,3 +98,16 @@ def test_actions_are_drawn_only_on_request_and_the_seed_repeats_them(sample, dev
     best = Evaluation(EvalConfig(episodes=2), plan.source, copy.deepcopy(plan.policy).cpu()).score(0)
     assert evaluation.score(0) == evaluation.score(0)
     assert (evaluation.score(0) == best) != sample
+
+
+@pytest.mark.parametrize("preset", ["ppo", "sac"])
+def test_drawn_actions_have_white_noise_though_training_s_is_correlated(preset):
+    kwargs = {"length": 200, "box": preset == "sac"}
+    plan = plan_for(preset, "Swerves", kwargs, algorithm__noise_steps=30)
+    assert evaluation_of(plan, sample=True).score(0).return_mean == pytest.approx(100, abs=10)
+
+
+def test_drawn_actions_have_the_ladder_s_lowest_epsilon():
+    epsilon = {"kind": "ladder", "steps": 0, "base": 0.5, "spread": 20}
+    plan = plan_for(env="Swerves", kwargs={"length": 200}, algorithm__epsilon=epsilon)
+    assert evaluation_of(plan, sample=True).score(0).return_mean <= 1
