@@ -16,6 +16,7 @@ from stampede.policies.base import Decision, Policy
 from stampede.tensors import Tensors
 
 _CORRELATED_SHARE = 0.1  # of the budget
+_MOST_CORRELATED_STEPS = 1_000_000
 
 
 class ActorCritic(Policy):
@@ -99,8 +100,8 @@ class ActorCritic(Policy):
         if not self.exploration_size:
             return self.distribution.sample(outputs, obs.get(MASK)), None
         assert isinstance(self.distribution, (Categorical, Normal))
-        left = (1 - self.clock.progress / _CORRELATED_SHARE).clamp(min=0)
-        noise = self.correlated_noise(obs, rank, self.noise_steps**left)
+        spent = torch.maximum(self.clock.progress / _CORRELATED_SHARE, self.clock.env_steps / _MOST_CORRELATED_STEPS)
+        noise = self.correlated_noise(obs, rank, self.noise_steps ** (1 - spent).clamp(min=0))
         return self.distribution.sample_with(outputs, obs.get(MASK), noise), noise
 
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:

@@ -220,14 +220,14 @@ def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length
 
 
 @pytest.mark.parametrize("box", [False, True])
-@pytest.mark.parametrize(("progress", "lasts"), [(0, True), (0.1, False)])
+@pytest.mark.parametrize(("clock", "lasts"), [((0, 0), True), ((0, 0.1), False), ((10**6, 0), False)])
 def test_ppo_s_noise_lasts_only_early_in_a_run_and_leaves_each_step_s_distribution(
-    box, progress, lasts, device, capturing
+    box, clock, lasts, device, capturing
 ):
     actors = {"envs": 2, "chunk": 3000}
     plan = plan_for("ppo", "Constant", {"length": 9999, "box": box}, device, actors=actors, algorithm__noise_steps=10)
     collector = collector_for(plan, capturing)
-    collector.inference.policy.clock.set(0, progress)
+    collector.inference.policy.clock.set(*clock)
     action = collector.collect().rows["action"][..., 0]
     noise = action / 0.6 if box else 2.0 * action - 1  # either has mean 0 and spread 1 in a new policy
     assert noise.mean(0).tolist() == pytest.approx([0, 0], abs=0.25)
