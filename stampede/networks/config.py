@@ -18,7 +18,7 @@ class ModelConfig:
     hidden: list[int] = setting([256, 256], "Widths of the layers after the encoder.", low=1, high=16_384)
     widen: bool = setting(False, "Make those layers wider if the spaces are large. Setting `hidden` turns it off.")
     activation: str = setting("relu", "After each of those layers.", choices=tuple(ACTIVATIONS))
-    layer_norm: bool = setting(False, "Normalise each of those layers before its activation.")
+    layer_norm: bool = setting(False, "Normalise each of those layers. Twin critics have `algorithm.layer_norm`.")
     encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
     encoder_kwargs: dict[str, Any] = setting({}, "Arguments for that class, after the observation space.")
     vectors: list[str] = setting([], "Observation parts to flatten and standardise, whatever their shape.")

@@ -78,6 +78,8 @@ class Torsos(nn.Module):
 
 
 def dense_layer(inputs: int, width: int, config: ModelConfig) -> list[nn.Module]:
+    if config.layer_norm and width < 3:
+        raise BadInput(f"Layer norm would erase a layer of {width}. Widen model.hidden, or set model.layer_norm=false.")
     norm = [nn.LayerNorm(width, elementwise_affine=False)] if config.layer_norm else []
     return [nn.Linear(inputs, width), *norm, ACTIVATIONS[config.activation]()]
 

@@ -53,6 +53,11 @@ def test_with_layer_norm_values_do_not_grow_with_the_hidden_weights(layer_norm, 
     assert torch.allclose(network(obs, None)[0], before, atol=1e-2) == layer_norm
 
 
+def test_a_layer_that_is_too_narrow_for_layer_norm_is_refused():
+    with pytest.raises(BadInput, match="erase a layer of 1"):
+        Torso(spec_of(spaces.Box(-1, 1, (3,))), ModelConfig(hidden=[64, 1], layer_norm=True))
+
+
 def test_both_channel_orders_give_the_same_features():
     first, last = (Encoder(spec_of(spaces.Box(0, 255, shape, "uint8")).parts, 2) for shape in [(3, 9, 8), (9, 8, 3)])
     last.load_state_dict(first.state_dict())
