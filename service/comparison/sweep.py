@@ -12,12 +12,12 @@ from stampede.service.callbacks import callbacks_of
 from stampede.service.comparison.groups import SWEEP, mean_and_spread
 from stampede.service.comparison.search import MedianStopping, Search
 from stampede.service.config.load import Request, read_overrides, to_yaml
-from stampede.service.config.schema import keys
+from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.readouts import figure, table
 from stampede.service.files.folder import RunFolder, Summary
+from stampede.service.files.stored import stored_request
 from stampede.service.objective import Objective
 from stampede.service.task import inspect_task
-from stampede.service.warm_start import WarmStart
 from stampede.service.watchdog import Watchdog
 
 BEST = "best.yaml"
@@ -96,10 +96,7 @@ class Sweep:
         yield table(rows)
         status, scores = results[best := ranked[0]]
         if status == "finished" and scores:
-            config = (request := self._with(self.trials[best])).config()
-            if config.run.init_from:  # in a whole config, every setting would count as the user's own
-                WarmStart(config.run.init_from).inherit(config, request.given(config))
-            self.folder.write(BEST, to_yaml(config).encode())
+            self.folder.write(BEST, to_yaml(self._trained_config(best)).encode())
             yield f"Best: {' '.join(self.trials[best]) or best}. The whole config is in {self.folder.describe(BEST)}."
             if len(ranked) > 1:
                 yield "Luck helps the top of a ranking, so train it again with other seeds before you trust its score."
@@ -169,6 +166,14 @@ class Sweep:
             request, base=request.base + read_overrides(defaults), overrides=request.overrides + read_overrides(own)
         )
         return SweptRun(trial, seed, folder, request)
+
+    def _trained_config(self, trial: str) -> Config:
+        """That of its first run, whatever the preset is by now, without what `_run` added."""
+        folder = next(run.folder for run in self.runs if run.trial == trial)
+        config, asked = stored_request(RunFolder(folder)).config(), self._with(self.trials[trial]).config()
+        config.run = dataclasses.replace(config.run, dir=None, resume=False, backend=asked.run.backend)
+        config.wandb, config.eval.every_steps = asked.wandb, asked.eval.every_steps
+        return config
 
     def _result(self, trial: str) -> tuple[str, list[float]]:
         runs = [run for run in self.runs if run.trial == trial]

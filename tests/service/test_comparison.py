@@ -12,6 +12,7 @@ from stampede.errors import BadInput
 from stampede.service.comparison.groups import curve_of
 from stampede.service.comparison.search import MedianStopping, Search
 from stampede.service.comparison.sweep import Sweep
+from stampede.service.config import load
 from stampede.service.config.load import Request, load_config, to_yaml
 from stampede.service.files.folder import RunFolder
 from stampede.service.training import run_request
@@ -104,6 +105,21 @@ def test_the_best_config_of_a_warm_started_sweep_trains_as_its_trial_did(tmp_pat
     assert "Best: optimizer.lr=1e-4" in "".join(sweep.report())
     best, trial = load_config(tmp_path / "sweep" / "best.yaml"), load_config(f"{sweep.runs[0].folder}/config.yaml")
     assert (best.model, best.algorithm) == (trial.model, trial.algorithm)
+
+
+def test_the_best_config_is_the_one_that_was_trained_though_the_preset_has_changed(tmp_path, monkeypatch):
+    def sweep():
+        settings = {"env.factory": "tests.envs:Dial", "run.steps": 200, "replay.warmup": 100, "wandb.mode": "disabled"}
+        return Sweep(Request.read("dqn", settings), Search(["optimizer.lr=1e-4"]), str(tmp_path / "sweep"), False)
+
+    run_request((first := sweep()).runs[0].request)
+    first._save()
+    trained = first._with(["optimizer.lr=1e-4", "model.widen=false"]).config()  # a run stores its widths
+    (tmp_path / "dqn.yaml").write_text(load.presets()["dqn"].read_text().replace("n_step: 6", "n_step: 2"))
+    monkeypatch.setattr(load, "presets", lambda: {"dqn": tmp_path / "dqn.yaml"})
+    assert load_config("dqn").algorithm.n_step == 2
+    list(sweep().report())
+    assert load_config(tmp_path / "sweep" / "best.yaml") == trained
 
 
 def test_a_sweep_does_not_go_on_with_other_arguments_in_its_file(tmp_path):
