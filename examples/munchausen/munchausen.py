@@ -1,5 +1,6 @@
 """Munchausen DQN (Vieillard et al. 2020): soft Q-learning that also rewards an action for being likely."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -38,6 +39,9 @@ class Config(AlgorithmConfig):
 
     def build(self, policy: QPolicy, tools: Tools) -> "Munchausen":
         return Munchausen(self, policy, tools)
+
+    def skip_early_exploration(self, given: Collection[str]) -> None:
+        self.epsilon.skip_annealing(given)
 
 
 class Munchausen(nn.Module):
