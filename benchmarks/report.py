@@ -14,9 +14,10 @@ from statistics import correlation, fmean, median
 
 from matplotlib.figure import Figure
 
-from benchmarks.speed.contenders import CEILINGS
+from benchmarks.speed.contenders import CEILINGS, VARIANTS
 from benchmarks.speed.workloads import WORKLOADS
 from stampede.service.config.load import load_config
+from stampede.service.config.schema import Config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
@@ -44,7 +45,6 @@ _THRESHOLDS = {  # Gymnasium's `reward_threshold`
 }
 _CONTENDERS = {
     "stampede": "**Stampede**",
-    "autotune": "**Stampede** with `learner.autotune`",
     "cold": "**Stampede** with an empty compile cache",
     "jax_scan": "JAX",
     "rllib": "RLlib",
@@ -83,13 +83,13 @@ def listed(results: Results, key: str) -> str:
 
 def name_of(result: dict) -> str:
     """The preset, and how the run's learning differed from what that preset is today."""
-    today = _settings_of(result["preset"])
-    changes = (
-        f"{section}.{key}={json.dumps(value)}"
-        for section in ("algorithm", "optimizer", "replay")
-        for key, value in result["settings"][section].items()
-        if today[section].get(key, value) != value
-    )
+    today, changes = _config_of(result["preset"]), []
+    for name in ("model", "algorithm", "optimizer", "replay"):
+        section = getattr(today, name)
+        used = dataclasses.asdict(type(section)()) | result["settings"][name]  # a newer key had its default
+        for key, value in dataclasses.asdict(section).items():
+            if used[key] != value and not (today.model.widen and key in ("widen", "hidden")):
+                changes.append(f"{name}.{key}={json.dumps(used[key])}")
     return " ".join([result["preset"], *changes])
 
 
@@ -182,15 +182,23 @@ def on_disk() -> Rows:
         yield number(run["file_mb"]), kept, number(run["cap"]) if run["cap"] else "", number(run["updates_per_second"])
 
 
+def contender_of(result: dict) -> str:
+    name, *settings = result["contender"].split()
+    settings = [*VARIANTS.get(name, "").split(), *settings]
+    title = _CONTENDERS["stampede" if name in VARIANTS and name != "cold" else name]
+    return title + f" with `{' '.join(settings)}`" * bool(settings)
+
+
 def speed() -> Rows:
     yield "workload", "contender", "steps a second", "seconds to the first update", "seconds to the score", "machine"
-    for (name, _), runs in grouped(read("speed"), "workload", "machine").items():
+    measured = [run for run in read("speed") if "failed" not in run]
+    for (name, _), runs in grouped(measured, "workload", "machine").items():
         unit = WORKLOADS[name].unit
         workload, rate = f"`{name}`{', in updates' * (unit == 'updates')}", f"{unit}_per_second"
         for run in sorted(runs, key=lambda run: (run["contender"] in CEILINGS, -run[rate])):
             times = (run.get(f"seconds_to_{key}") for key in ("first_update", "score_in_training"))
             figures = (number(each) if each else "" for each in (float(f"{run[rate]:.3g}"), *times))
-            yield workload, _CONTENDERS[run["contender"]], *figures, machine_of(runs)
+            yield workload, contender_of(run), *figures, machine_of(runs)
 
 
 def laptop() -> Rows:
@@ -261,8 +269,8 @@ def main() -> None:
 
 
 @functools.cache
-def _settings_of(preset: str) -> dict:
-    return dataclasses.asdict(load_config(preset))
+def _config_of(preset: str) -> Config:
+    return load_config(preset)
 
 
 def _count(flags: list[bool]) -> str:
