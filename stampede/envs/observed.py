@@ -99,13 +99,13 @@ def check_observed(spec: Spec, arrays: Arrays, final: Array) -> None:
 
 def stack_frames(spec: Spec, observed: Arrays, step: Array, previous: Arrays) -> Arrays:
     """An episode's first frame stands in for those before it, as in `Table.gather`."""
-    frames = spec.frames
+    frames, stacked = spec.frames, observed | {"step": step}
     for part in spec.all_parts if frames > 1 else ():
         newest = observed[part.key][:, None]
         older = previous[part.key][:, 1:] if previous else newest.repeat(frames - 1, axis=1)
-        observed[part.key] = np.concatenate([older, newest], axis=1)
-        observed[part.key][step == 0] = newest[step == 0]
-    return observed | {"step": step}
+        stacked[part.key] = np.concatenate([older, newest], axis=1)
+        stacked[part.key][step == 0] = newest[step == 0]
+    return stacked
 
 
 def _require(fine: Array, problem: str) -> None:

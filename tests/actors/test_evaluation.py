@@ -111,3 +111,8 @@ def test_drawn_actions_have_the_ladder_s_lowest_epsilon():
     epsilon = {"kind": "ladder", "steps": 0, "base": 0.5, "spread": 20}
     plan = plan_for(env="Swerves", kwargs={"length": 200}, algorithm__epsilon=epsilon)
     assert evaluation_of(plan, sample=True).score(0).return_mean <= 1
+
+
+def test_stacked_frames_are_played_while_other_episodes_have_ended():
+    plan = plan_for(env__factory=f"{__name__}:uneven", env__frame_stack=3)
+    assert evaluation_of(plan, episodes=2, envs=2).score(0).length_mean == 11
