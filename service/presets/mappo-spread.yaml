@@ -15,6 +15,7 @@ algorithm:
   entropy: 0.01
   entropy_end: 0
   max_lag: 1
+  sequence: 13
 optimizer:
   lr: 3e-3
   lr_end: 0

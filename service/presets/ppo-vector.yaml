@@ -12,6 +12,7 @@ algorithm:
   epochs: 5
   entropy: 0.005
   desired_kl: 0.01
+  sequence: 24
 optimizer:
   lr: 1e-3
   max_grad_norm: 1

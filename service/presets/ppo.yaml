@@ -13,6 +13,7 @@ algorithm:
   entropy_end: 0
   initial_std: 0.6
   noise_steps: 16
+  sequence: 24
 optimizer:
   lr: 1e-3
   lr_end: 0

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stampede.actors.evaluation import EvalConfig, Evaluation
-from stampede.service.config.load import load_config
+from stampede.service.config.load import load_config, presets
 from stampede.service.dashboard.diagnostics import Diagnostics
 from stampede.service.placement import Resources
 from stampede.service.plan import plan_run
@@ -87,6 +87,12 @@ def test_a_round_of_chunks_has_the_same_steps_with_one_actor_as_with_many(preset
     counts, sizes = zip(*map(rows, (2, 7, 16, 64)), strict=True)
     assert counts[0] == 1 < counts[2]
     assert sizes == pytest.approx([sizes[0]] * 4, rel=0.05)
+
+
+@pytest.mark.parametrize("preset", [name for name in presets() if "ppo" in name])
+def test_a_preset_s_chunks_divide_into_the_sequences_that_memory_needs(preset):
+    config = load_config(preset)
+    assert config.actors.chunk % config.algorithm.sequence == 0
 
 
 def test_environments_for_each_actor_replace_the_preset_s_total():
