@@ -14,7 +14,7 @@ from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
-from stampede.service.trained import policy_of
+from stampede.service.trained import policy_of, threads_for
 
 _SAMPLED_STEPS = 50_000
 
@@ -43,7 +43,8 @@ def estimate(
         with open_dataset(logs, spec) as reader:
             rows = sample_episodes(reader, spec if spec.columns else reader.named(spec), _SAMPLED_STEPS)
         estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS, UPDATES)
-        found = to_the_end(estimation.play(seed))
+        with threads_for(config, policy):
+            found = to_the_end(estimation.play(seed))
     weights = file.weights
     return dataclasses.replace(found, policy=which, env_steps=weights.env_steps, updates=weights.updates or None)
 

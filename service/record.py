@@ -21,7 +21,7 @@ from stampede.errors import BadInput
 from stampede.importing import import_extra
 from stampede.seeds import own_random_state
 from stampede.service.dashboard.display import Display
-from stampede.service.trained import environment_of, open_policy
+from stampede.service.trained import environment_of, open_policy, threads_for
 
 _EPISODES_A_WRITE = 16
 
@@ -49,7 +49,13 @@ def record(
     source = environment_of(config, policy)
     envs = Envs(source, spec, config.eval.envs, 0, "recording")
 
-    with own_random_state(), contextlib.closing(envs), _staged(folder) as data, Display() as display:
+    with (
+        own_random_state(),
+        threads_for(config, policy),
+        contextlib.closing(envs),
+        _staged(folder) as data,
+        Display() as display,
+    ):
         storage = minari.dataset.minari_storage.MinariStorage.new(
             data, spec.observations, spec.actions, _recoverable(source), _format_for(spec), jpeg_encoding=False
         )

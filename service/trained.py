@@ -11,6 +11,7 @@ from stampede.envs.batched.source import source_for
 from stampede.envs.repeatable import is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
 from stampede.errors import BadInput
+from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, read_overrides
@@ -19,6 +20,7 @@ from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import write_output
 from stampede.service.files.stored import stored_policy, stored_request
+from stampede.threads import torch_threads
 
 _OF_EVALUATION = ("env.", "eval.", "model.encoder")
 _OF_TRAINING = ("eval.objective", "eval.minimize", "eval.every_", "eval.video_seconds")
@@ -39,6 +41,11 @@ def environment_of(config: Config, policy: Policy) -> Source:
     if not (spec := source.probe()).fits(policy.spec.with_critic("own")):
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
     return source
+
+
+def threads_for(config: Config, policy: Policy) -> contextlib.AbstractContextManager[None]:
+    """A small network gains little from more than one, and they wait for each other if a run has the cores."""
+    return torch_threads(torch.get_num_threads() if is_large(policy, config.model) else 1)
 
 
 def evaluate(
@@ -67,7 +74,11 @@ def evaluate(
         settings.envs = _BATCH  # a batch's episodes may depend on its size
     if settings.same_episodes and not is_repeatable(source.on(settings.device), policy.spec.with_critic("own")):
         print(f"Warning: the seed does not decide the episodes, because {why_not_repeatable(source)}")
-    with own_random_state(), contextlib.closing(Evaluation(settings, source, policy)) as play:
+    with (
+        own_random_state(),
+        threads_for(config, policy),
+        contextlib.closing(Evaluation(settings, source, policy)) as play,
+    ):
         if video is not None:
             write_output(video, to_the_end(play.film(seed)))
         score = play.score(seed)

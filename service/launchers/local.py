@@ -25,6 +25,7 @@ from stampede.errors import RunFailure
 from stampede.seeds import global_random_state, set_global_random_state
 from stampede.service.placement import Resources, Share, usable_cpus
 from stampede.service.watchdog import Watchdog
+from stampede.threads import torch_threads
 
 _IDLE_SECONDS = 0.01
 
@@ -39,14 +40,12 @@ class LocalBackend:
         """Torch computes on one thread, as in a role's own process. Its settings are the caller's again afterwards."""
         cudnn, watchdog = torch.backends.cudnn, Watchdog(self._patience, "The run")
         launcher = LocalLauncher(watchdog.watching)
-        threads, benchmark, deterministic = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
-        torch.set_num_threads(1)
-        with watchdog:
+        benchmark, deterministic = cudnn.benchmark, cudnn.deterministic
+        with torch_threads(1), watchdog:
             watchdog.rest()
             try:
                 yield launcher
             finally:
-                torch.set_num_threads(threads)
                 cudnn.benchmark, cudnn.deterministic = benchmark, deterministic
                 for worker in launcher.workers:
                     with contextlib.suppress(RunFailure), watchdog.watching():

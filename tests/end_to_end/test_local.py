@@ -13,10 +13,13 @@ import torch
 import yaml
 
 import stampede
+from stampede.policies.q import QPolicy
 from stampede.service.config import load
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.storage import Storage
+from stampede.threads import torch_threads
 from tests.end_to_end.commands import LOCAL, QUIET
+from tests.harness import train_briefly
 
 BRIEF = {"run.backend": "local", "run.updates": 5, "eval.episodes": 1, "wandb.mode": "disabled"}
 
@@ -133,6 +136,15 @@ def test_ray_is_never_imported(commands):
     train = f"stampede.train('ppo-cartpole', {BRIEF | {'wandb.mode': 'offline'}})"
     script = f"import sys, stampede; {train}; print('ray' in sys.modules)"
     assert commands.run([sys.executable, "-c", script], RAY_ADDRESS="127.0.0.1:1").endswith("\nFalse\n")
+
+
+@pytest.mark.parametrize("command", ["evaluate", "record"])
+def test_a_small_policy_is_played_on_one_thread(tmp_path, monkeypatch, command):
+    run, seen, exploit = train_briefly(tmp_path / "run").run_dir, set(), QPolicy.exploit
+    monkeypatch.setattr(QPolicy, "exploit", lambda *given: seen.add(torch.get_num_threads()) or exploit(*given))
+    with torch_threads(2):
+        stampede.evaluate(run, 2) if command == "evaluate" else stampede.record(run, 8, tmp_path / "logs")
+        assert (seen, torch.get_num_threads()) == ({1}, 2)
 
 
 def test_the_caller_s_random_numbers_and_threads_are_left_as_they_were(tmp_path):
