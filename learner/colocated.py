@@ -31,7 +31,7 @@ class ColocatedWorker(LearnerWorker):
     def start(self, plan: LearnerPlan, saved: Saved | None) -> str:
         description = super().start(plan, saved)
         self.store = plan.experience.make_device_store(self.learner.iterator)
-        return "its own table" if self.learner.iterator.mirrored else description
+        return "its own replay buffer" if self.learner.iterator.mirrored else description
 
     def start_acting(self, make_collector: Callable[[Policy, Rollout], DeviceCollector]) -> None:
         """Comes after any `restore`."""

@@ -36,7 +36,9 @@ class LearnerConfig:
     """The process that learns."""
 
     device: str = setting("auto", "Where updates run; `auto` takes a GPU if there is one.", choices=DEVICES)
-    batch_size: int = setting(128, "Slices in each update; for PPO, steps.", low=1, high=1 << 20)
+    batch_size: int = setting(
+        128, "Transitions in each update; off-policy with memory, sequences.", low=1, high=1 << 20
+    )
     compile: bool = setting(True, "Compile the update on a GPU.")
     capture: bool = setting(True, "Replay the update as a CUDA graph on a GPU.")
     autotune: bool = setting(False, "Compiling also times matrix kernels and takes the fastest, in about a minute.")

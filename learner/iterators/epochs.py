@@ -15,7 +15,7 @@ from stampede.tensors import Tensors
 
 
 class EpochIterator(BatchIterator):
-    description = "each iteration's own steps"
+    description = "fresh rollouts"
 
     def __init__(self, plan: RolloutPlan, algorithm: OnPolicyAlgorithm, device: torch.device) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ class MirrorIterator(BatchIterator):
     A store begins by sending a snapshot, which replaces whatever is here: the warm-up's rows, or a lost store's rows.
     """
 
-    description = "a mirror of the table"
+    description = "its own copy of the replay buffer"
     mirrored = True
 
     def __init__(self, plan: TablePlan, clock: Clock, device: torch.device) -> None:

@@ -32,7 +32,7 @@ def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
     local = config.run.backend == "local"
     learner, actors = waiting["learner"], waiting.get("actors", 1)
     if plan.colocated and learner > actors:
-        return f"Playing limits this run: it takes {learner:.0%} of the time, so raise actors.envs."
+        return f"The environments limit this run: they take {learner:.0%} of the time, so raise actors.envs."
     if plan.colocated:
         remedy = f"raise learner.batch_size or {advice['learning']}"
         return f"Learning limits this run: it takes {actors:.0%} of the time, so {remedy}."
@@ -47,7 +47,7 @@ def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
         remedy = (
             "set run.backend=ray" if local else "set run.lockstep=false" if config.run.lockstep else advice["waiting"]
         )
-        return f"Taking turns limits this run: actors wait {actors:.0%} and the learner {learner:.0%}, so {remedy}."
+        return f"Actors and learner wait for each other, {actors:.0%} and {learner:.0%} of the time, so {remedy}."
     if actors > learner:
         return (
             f"The learner limits this run: actors wait {actors:.0%} of the time, so raise learner.batch_size "

@@ -45,7 +45,7 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
     if plan.colocated:
         yield f"The learner plays {config.actors.envs:,} environments itself."
         if config.checkpoint.replay and not plan.saves_table and plan.learner.experience.takes_datasets:
-            yield "Its replay table is too large for checkpoints, so a run that resumes warms up again."
+            yield "Its replay buffer is too large for checkpoints, so a run that resumes warms up again."
     elif config.actors.count:
         yield f"Actors ({config.actors.device}): {config.actors.count}, with {config.actors.envs} environments each."
         total = config.actors.count * config.actors.envs
@@ -56,6 +56,7 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
 def _inputs(plan: Plan) -> Iterator[str]:
     """For each part of an observation: what it is taken for, how it is scaled, and the setting that changes that."""
     model = plan.config.model
+    switch = ["algorithm.normalize_observations"] * hasattr(plan.config.algorithm, "normalize_observations")
     standardised = {key for normalizer in normalizers_of(plan.policy) for key in normalizer.keys}
     for part in plan.spec.parts:
         how = input_for(part, model)
@@ -64,14 +65,14 @@ def _inputs(plan: Plan) -> Iterator[str]:
         else:
             scaling = "not scaled" if how.scale == 1 or model.encoder else f"divided by {1 / how.scale:g}"
         if model.encoder:
-            taken, change = f"given to {model.encoder}, {scaling}", "model.encoder, algorithm.normalize_observations"
+            taken, change = f"given to {model.encoder}, {scaling}", ", ".join(["model.encoder", *switch])
         elif part.categorical:
             taken, change = "categories, one-hot", "model.encoder"
         else:
             taken = _KINDS[how.kind].format("x".join(map(str, how.sides)) or math.prod(part.shape)) + f", {scaling}"
             others = [kind for kind in _KINDS if kind != how.kind] if len(sides_of(part)) in (2, 3) else []
             changes = [f"model.{kind}s={part.key}" for kind in others]
-            change = " or ".join(changes + ["algorithm.normalize_observations"] * how.standardised) or "model.encoder"
+            change = " or ".join(changes + switch * how.standardised) or "model.encoder"
         yield f"  {part.key}: {taken}. To change that: {change}."
     for part in () if plan.spec.team else plan.spec.state_parts:
         name = ".".join(map(str, part.path))

@@ -27,8 +27,9 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 
 
 def describe_summary(summary: "Summary") -> Iterator[str]:
+    steps = f"{summary.env_steps:,} steps, " if summary.env_steps else ""
     yield (
-        f"{summary.status.capitalize()} ({summary.reason}) after {summary.env_steps:,} steps, "
+        f"{summary.status.capitalize()} ({summary.reason}) after {steps}"
         f"{summary.updates:,} updates and {summary.seconds:,.0f} s."
     )
     latest, best = summary.latest, summary.best

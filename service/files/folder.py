@@ -85,7 +85,7 @@ class RunFolder(Storage):
         for name in () if self.never_began else ("checkpoints", METRICS, CONFIG, SUMMARY):
             if self.exists(name):
                 raise BadInput(
-                    f"The folder {self.name} is in use: it has a {name}. Set another run.dir, or see `stampede resume`."
+                    f"The folder {self.name} is in use: it holds {name}. Set another run.dir, or see `stampede resume`."
                 )
 
     @contextlib.contextmanager

@@ -143,7 +143,7 @@ class WorkerGroup:
         if (warm := self._plan.warm_start) and not saved:
             taken = yield role.process.call(LearnerWorker.warm_start, warm.state)
             origin = warm.describe_critics(taken)
-        self._display.say(f"The learner ({self._config.learner.device}) draws from {source}.{origin}")
+        self._display.say(f"The learner ({self._config.learner.device}) samples from {source}.{origin}")
 
     def _prepare_actor(self, index: int, role: WorkerHandle) -> Preparation:
         make_collector = self._plan.make_collector(index, self._start, role.incarnation)

@@ -38,7 +38,12 @@ class Config(AlgorithmConfig):
     needs_dataset: ClassVar = True
 
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
-    expectile: float = setting(0.7, "0.5 values the logged behaviour, and more its better actions.", low=0.5, high=1)
+    expectile: float = setting(
+        0.7,
+        "At 0.5, values are those of the logged behaviour. Above that, they favour its better actions.",
+        low=0.5,
+        high=1,
+    )
     beta: float = setting(3.0, "An action's weight is exp(beta * advantage); 0 is behaviour cloning.", low=0)
     normalize_advantages: bool = setting(True, "Measure advantages in their own spread, so that `beta` has no unit.")
     target_tau: float = setting(0.005, "How far the target critics move with each update.", above=0, high=1)

@@ -41,12 +41,12 @@ class Config(AlgorithmConfig):
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     gae_lambda: float = setting(0.95, "How far advantages look ahead.", low=0, high=1)
     epochs: int = setting(10, "Passes over each iteration's steps.", low=1, high=1000)
-    clip: float = setting(0.2, "The probability ratio stops counting this far from 1.", above=0)
+    clip: float = setting(0.2, "The clip range of the probability ratio.", above=0)
     clip_end: float | None = setting(None, "The same when the budget is spent; `null` keeps `clip`.", low=0)
     entropy: float = setting(0.0, "Weight of the entropy bonus.", low=0)
     entropy_end: float | None = setting(None, "The same when the budget is spent; `null` keeps `entropy`.", low=0)
     value_weight: float = setting(0.5, "Weight of the value loss.", low=0)
-    value_clip: float | None = setting(None, "Values stop counting this far from their old ones.", above=0)
+    value_clip: float | None = setting(None, "The clip range of the values; `null` does not clip.", above=0)
     max_kl: float | None = setting(None, "A minibatch that has diverged more ends the iteration.", above=0)
     desired_kl: float | None = setting(
         None, "Adapt the learning rate so that minibatches diverge by about this much; try 0.01.", above=0
@@ -62,7 +62,7 @@ class Config(AlgorithmConfig):
     )
     initial_std: float = setting(1.0, "Of `normal` and `tanh_normal`, where the bounds are -1 and 1.", above=0)
     noise_steps: int = setting(
-        1, "In some environments, exploration noise at first lasts about this many steps.", low=1, high=10_000
+        1, "The longest correlation time of early exploration noise, in steps; 1 is white noise.", low=1, high=10_000
     )
     sequence: int = setting(16, "With memory: steps that gradients flow through. Divides `actors.chunk`.", low=1)
 

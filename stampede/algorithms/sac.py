@@ -36,7 +36,7 @@ class Config(AlgorithmConfig):
     initial_alpha: float = setting(0.1, "The entropy's weight at the start.", above=0)
     target_entropy: float | None = setting(None, "`null` is minus half the number of action dimensions.")
     noise_steps: int = setting(
-        1, "In some environments, exploration noise lasts about this many steps.", low=1, high=10_000
+        1, "The longest correlation time of exploration noise, in steps; 1 is white noise.", low=1, high=10_000
     )
     critic_width: int = setting(1, "The critics' layers are this many times as wide as `model.hidden`.", low=1, high=16)
     layer_norm: bool = setting(True, "Normalise the critics' hidden layers, against diverging values.")

@@ -34,5 +34,7 @@ class DatasetConfig:
     action_count: int | None = setting(None, "For a file without an environment: Discrete actions.", low=1)
     action_low: list[float] = setting([], "Or the lower bounds of Box actions: one number, or one for each.")
     action_high: list[float] = setting([], "Their upper bounds.")
-    observation_count: int | None = setting(None, "The same for Discrete observations; otherwise a Box.", low=1)
+    observation_count: int | None = setting(
+        None, "Without an environment: the size of a Discrete observation space; `null` is a Box.", low=1
+    )
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)

@@ -24,7 +24,7 @@ class ReplayConfig:
 
     capacity: int = setting(100_000, "Rows, shared evenly among all environments and their agents.", low=1)
     warmup: int = setting(1000, "Steps collected before the first update.", low=1)
-    samples_per_insert: float = setting(8.0, "Slices trained on for each step collected.", above=0)
+    samples_per_insert: float = setting(8.0, "The replay ratio: samples trained on for each step collected.", above=0)
     slack: int = setting(1024, "Steps that actors may be ahead of that ratio before they wait.", low=1)
     alpha: float = setting(0.6, "Priority exponent; 0 draws uniformly.", low=0, high=1)
     beta: float = setting(0.4, "Exponent of the importance weights at the start.", low=0, high=1)

@@ -81,7 +81,7 @@ def test_a_clean_table_by_hand(read):
     }
     assert (dataset.episodes, dataset.mean_return) == (2, (14.5 + 3) / 2)
     told = " ".join(dataset.notices)
-    assert "5 rows in 2 episodes of 2 to 3 steps: 1 terminated and 1 cut" in told
+    assert "5 rows in 2 episodes of 2 to 3 steps: 1 terminated and 1 truncated" in told
     assert "buy 60.0%, sell 20.0%, wait 20.0%" in told
 
 

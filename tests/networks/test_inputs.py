@@ -18,6 +18,7 @@ from stampede.networks.inputs import input_for
 from stampede.networks.normalizer import Moments, ObservationNormalizer, RewardNormalizer
 from stampede.service.dashboard.introduction import introduction
 from stampede.tensors import to_device
+from tests.end_to_end.commands import ROOT
 from tests.harness import plan_for
 
 RGB = spaces.Box(0, 255, (96, 96, 3), np.uint8)
@@ -233,3 +234,9 @@ def test_rewards_of_any_size_come_out_alike(size):
 def test_a_rare_reward_comes_out_no_larger_than_ten():
     rewards = torch.eye(1000)[:, :1]
     assert RewardNormalizer(True).normalize({"reward": rewards, "mask": rewards >= 0})[0]["reward"].max() == 10
+
+
+def test_the_introduction_names_no_setting_that_the_algorithm_lacks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "munchausen")
+    said = "".join(introduction(plan_for(ROOT / "examples" / "munchausen" / "munchausen.yaml", "Constant"), 0, None))
+    assert "To change that" in said and "normalize_observations" not in said

@@ -166,7 +166,7 @@ class TableReader(Reader):
         span = " to ".join(f"{length:,}" for length in sorted({lengths.min(), lengths.max()}))
         yield (
             f"The table has {self.total_steps:,} rows in {len(starts):,} episodes of {span} "
-            f"steps: {terminated:,} terminated and {len(starts) - terminated:,} cut. Their returns "
+            f"steps: {terminated:,} terminated and {len(starts) - terminated:,} truncated. Their returns "
             f"range from {returns.min():,.1f} to {returns.max():,.1f}."
         )
         for name, names in columns.categories.items():
