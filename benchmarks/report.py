@@ -84,11 +84,12 @@ def listed(results: Results, key: str) -> str:
 def name_of(result: dict) -> str:
     """The preset, and how the run's learning differed from what that preset is today."""
     today, changes = _config_of(result["preset"]), []
+    irrelevant = ["widen", "hidden"] * today.model.widen + ["sequence"] * (today.model.memory == "none")
     for name in ("model", "algorithm", "optimizer", "replay"):
         section = getattr(today, name)
         used = dataclasses.asdict(type(section)()) | result["settings"][name]  # a newer key had its default
         for key, value in dataclasses.asdict(section).items():
-            if used[key] != value and not (today.model.widen and key in ("widen", "hidden")):
+            if used[key] != value and key not in irrelevant:
                 changes.append(f"{name}.{key}={json.dumps(used[key])}")
     return " ".join([result["preset"], *changes])
 
@@ -110,11 +111,19 @@ def machine_of(runs: Results) -> str:
 
 
 def headlines() -> Rows:
-    yield "preset", "task", "score, by seed", "seconds", "machine"
+    yield "preset", "task", "steps", "score, by seed", "seconds", "machine"
     groups = grouped(read("scores/*"), "preset", "task")
     for preset, task in _HEADLINES:
         runs = groups[preset, task]
-        yield f"`{preset}`", task_of(runs[0]), listed(runs, "score"), listed(runs, "seconds"), machine_of(runs)
+        machine = machine_of(runs) + ", `run.backend=local`" * ("run.backend=local" in runs[0]["variant"])
+        yield (
+            f"`{preset}`",
+            task_of(runs[0]),
+            steps_of(runs[0]),
+            listed(runs, "score"),
+            listed(runs, "seconds"),
+            machine,
+        )
 
 
 def scores() -> Rows:

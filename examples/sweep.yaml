@@ -18,7 +18,7 @@ parameters: # any of Stampede's settings
 command:
   - ${interpreter}
   - -m
-  - service
+  - stampede
   - train
   - ppo-pendulum
   - ${args_no_hyphens}

@@ -65,6 +65,7 @@ def test_from_a_table_to_an_exported_policy_and_its_estimate(follow, monkeypatch
     assert logged("runs/logs", "estimate/policy_value")[-1] > logged("runs/logs", "estimate/data_value")[-1]
     assert "Value of the logged behaviour: 753,524.\nVerdict: better." in output
     assert names["order"] in range(150, 401, 50)  # the shelves are nearly empty before the busiest days
+    assert names["orders"][0] == names["order"]
 
 
 def test_the_tutorial(follow, commands):
