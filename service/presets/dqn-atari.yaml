@@ -19,8 +19,9 @@ optimizer:
   lr_end: 5e-5
   eps: 2e-5
 actors:
-  total_envs: 224 # each takes a third of a second to make
+  total_envs: 224 # more would slow the start
   chunk: 32
+  overlap: false
 replay:
   capacity: 1_000_000
   warmup: 50_000
