@@ -49,7 +49,7 @@ class Workload:
 _ALL = ["sb3", "torchrl", "rllib"]
 _NOT_STICKY = {"repeat_action_probability": 0.0}
 _NATURE = "model.image_encoder=nature actors.total_envs=252 actors.chunk=32"
-_AHEAD = "algorithm.max_lag=1 algorithm.desired_kl=null actors.total_envs=56 actors.chunk=64"
+_AHEAD = "algorithm.max_lag=1 algorithm.desired_kl=null actors.envs=32 actors.chunk=32"
 _TENSOR_CARTPOLE = "stampede.envs.batched.classic:CartPole"
 _AS_PEERS = (
     "model.activation=tanh algorithm.normalize_observations=false algorithm.desired_kl=null algorithm.entropy=0.01 "
