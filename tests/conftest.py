@@ -38,6 +38,12 @@ def capturing(device):
     return Speedups("actors", recorder=record_cuda_graph if device.type == "cuda" else record_tape)
 
 
+@pytest.fixture
+def speedups(device, capturing):
+    """A run's own on a GPU, which compile too."""
+    return None if device.type == "cuda" else capturing
+
+
 def pytest_collection_modifyitems(items):
     """The longest test first, so that no core is left alone with it at the end."""
     items.sort(key=lambda item: "deploy" not in item.path.parts)

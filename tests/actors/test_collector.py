@@ -211,22 +211,20 @@ def test_a_repeat_ends_with_its_episode():
     assert (first[1:] == first[:-1]).mean() < 0.05
 
 
-def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length(device, capturing):
+def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length(device, speedups):
     actors = {"envs": 2, "chunk": 3000}
     plan = plan_for("sac", "Constant", {"length": 9999, "box": True}, device, actors=actors, algorithm__noise_steps=10)
-    noise = np.arctanh(collector_for(plan, capturing).collect().rows["action"][..., 0])
+    noise = np.arctanh(collector_for(plan, speedups).collect().rows["action"][..., 0])
     assert noise.std(0).tolist() == pytest.approx([1, 1], abs=0.12)
     assert (noise[1:] * noise[:-1]).mean(0) / noise.var(0) == pytest.approx([0, 0.9], abs=0.05)
 
 
 @pytest.mark.parametrize("box", [False, True])
 @pytest.mark.parametrize(("clock", "lasts"), [((0, 0), True), ((0, 0.1), False), ((10**6, 0), False)])
-def test_ppo_s_noise_lasts_only_early_in_a_run_and_leaves_each_step_s_distribution(
-    box, clock, lasts, device, capturing
-):
+def test_ppo_s_noise_lasts_only_early_in_a_run_and_leaves_each_step_s_distribution(box, clock, lasts, device, speedups):
     actors = {"envs": 2, "chunk": 3000}
     plan = plan_for("ppo", "Constant", {"length": 9999, "box": box}, device, actors=actors, algorithm__noise_steps=10)
-    collector = collector_for(plan, capturing)
+    collector = collector_for(plan, speedups)
     collector.inference.policy.clock.set(*clock)
     action = collector.collect().rows["action"][..., 0]
     noise = action / 0.6 if box else 2.0 * action - 1  # either has mean 0 and spread 1 in a new policy

@@ -10,11 +10,6 @@ from tests.harness import LocalRun, collector_for, learner_for, plan_for, state_
 SOUND = ["NormalizedEncoder", "BatchNormEncoder", "AttentionEncoder", "RecurrentEncoder", "FrozenEncoder"]
 
 
-@pytest.fixture
-def speedups(device, capturing):
-    return None if device.type == "cuda" else capturing
-
-
 def plan_with(encoder, preset="dqn-cartpole", device="cpu", **more):
     return plan_for(preset, device=device, model__encoder=f"tests.envs:{encoder}", **more)
 

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+import stampede
 from stampede.actors.evaluation import EvalConfig, Evaluation
 from stampede.service.config.load import load_config, presets
 from stampede.service.dashboard.diagnostics import Diagnostics
@@ -93,6 +94,25 @@ def test_a_round_of_chunks_has_the_same_steps_with_one_actor_as_with_many(preset
 def test_a_preset_s_chunks_divide_into_the_sequences_that_memory_needs(preset):
     config = load_config(preset)
     assert config.actors.chunk % config.algorithm.sequence == 0
+
+
+class Uneven(Gauge):
+    """Its episodes end at random."""
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward, self.np_random.random() < 0.2, False, {}
+
+
+@pytest.mark.parametrize(
+    ("preset", "remedy"),
+    [(preset, {"env.frame_stack": 4, "eval.sample": True}) for preset in ("ppo", "dqn", "sac")]
+    + [(preset, {"model.memory": "lstm"}) for preset in ("ppo", "dqn")],
+)
+def test_the_manual_s_remedies_work_with_a_general_preset_as_it_is(tmp_path, preset, remedy):
+    task = {"env.factory": Uneven, "env.kwargs.box": preset == "sac", "run.updates": 1, "run.dir": tmp_path}
+    summary = stampede.train(preset, task | remedy | {"run.backend": "local", "wandb.mode": "disabled"})
+    assert summary.status == "finished" and summary.eval_return > 1
 
 
 def test_environments_for_each_actor_replace_the_preset_s_total():
