@@ -226,7 +226,7 @@ def kills() -> Rows:
     ]
     for (role,), own in grouped(events, "role").items():
         seconds = [event["seconds"] for event in own]
-        yield role, len(own), f"{min(seconds):.0f} to {max(seconds):.0f}", _count([event["met"] for event in own])
+        yield role, len(own), f"{min(seconds)} to {max(seconds)}", _count([event["met"] for event in own])
     jobs = [run for run in trials if "killed_at" in run]
     writing = sum(run["mid_checkpoint"] for run in jobs)
     yield "the whole job", f"{len(jobs)}, of which {writing} during a write", "", _count([run["met"] for run in jobs])
