@@ -119,6 +119,7 @@ def test_a_number_that_float32_blurs_is_warned_of_early():
 
 def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached():
     settings = {"algorithm__gae_lambda": 0, "algorithm__normalize_rewards": False, "model__memory": "lstm"}
+    settings |= {"algorithm__sequence": 16}  # the harness's chunk
     plans = [plan_of("ppo", "numpy_vector", {"mode": mode}, **settings) for mode in ("NextStep", "SameStep")]
     targets = []
     for worker in map(worker_for, plans):
