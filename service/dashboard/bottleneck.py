@@ -27,7 +27,10 @@ class Waits:
 
 
 def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
-    """`waiting` has the shares of the `actors`, the `learner` and the `replay` actor, each from 0 to 1."""
+    """`waiting` has the shares of the `actors`, the `learner` and the `replay` actor, each from 0 to 1.
+
+    What comes before the sentence's colon has no figures, so it changes only when the limit moves.
+    """
     config, advice = plan.config, plan.learner.experience.advice
     local = config.run.backend == "local"
     learner, actors = waiting["learner"], waiting.get("actors", 1)
@@ -47,7 +50,7 @@ def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
         remedy = (
             "set run.backend=ray" if local else "set run.lockstep=false" if config.run.lockstep else advice["waiting"]
         )
-        return f"Actors and learner wait for each other, {actors:.0%} and {learner:.0%} of the time, so {remedy}."
+        return f"Actors and learner wait for each other: {actors:.0%} and {learner:.0%} of the time, so {remedy}."
     if actors > learner:
         return (
             f"The learner limits this run: actors wait {actors:.0%} of the time, so raise learner.batch_size "

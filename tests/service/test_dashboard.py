@@ -55,6 +55,16 @@ def test_waiting_is_weighed_by_time_and_the_sentence_comes_when_the_limit_moves(
     assert said == ["The learner limits this run", "The actors limit this run"]
 
 
+def test_roles_that_wait_for_each_other_are_named_once_though_their_shares_change(tmp_path, capsys):
+    monitor = monitor_for(tmp_path)
+    for updates, waited in enumerate([15, 18, 21], 1):
+        monitor.add_learner(progress(updates, 30, waited))
+        monitor.add_actor(Report(Effort(30, waited, 0), {}))
+        monitor.log(0)
+    monitor.close(monitor.write_summary("finished", "", None), patience=60)
+    assert capsys.readouterr().out.count("wait for each other") == 1
+
+
 @pytest.mark.parametrize(
     ("preset", "actors", "learner", "replay", "advice"),
     [
