@@ -148,11 +148,10 @@ def test_a_small_policy_is_played_on_one_thread(tmp_path, monkeypatch, command):
 
 
 def test_the_caller_s_random_numbers_and_threads_are_left_as_they_were(tmp_path):
-    torch.set_num_threads(2)
     before = torch.get_rng_state()
-    stampede.train("dqn-cartpole", BRIEF | {"run.dir": tmp_path})
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    with torch_threads(2):
+        stampede.train("dqn-cartpole", BRIEF | {"run.dir": tmp_path})
+        threads = torch.get_num_threads()
     assert (threads, torch.get_rng_state().equal(before)) == (2, True)
 
 
