@@ -12,11 +12,11 @@ model:
 algorithm:
   name: dqn
   gamma: 0.997
-  n_step: 3
+  n_step: 5
   quantiles: 8
   munchausen: 0.9
   normalize_rewards: false
-  target_every: 250
+  target_every: 100 # with n_step, how fast the value of doing nothing falls
   epsilon: {end: 0.01, steps: 300_000}
 optimizer:
   lr: 2.5e-4
