@@ -137,10 +137,11 @@ class DeviceCollector(nn.Module):
 
     def _store_final(self, stepped: Tensors, acted_on: Tensors, cut: Tensor) -> None:
         """Only an episode that was `cut` bootstraps from its final observation."""
-        final = {key: select(cut, stepped[FINAL + key], acted_on[key]) for key in self._keys}
+        final, blank = self._reader.final(stepped, acted_on)
+        final = {key: select(cut, value, acted_on[key]) for key, value in final.items()}
         final |= {MASK: _with_legal_action(final[MASK], cut)} if MASK in final else {}
         self._look_for_faults({key: value for key, value in final.items() if key != MASK})
-        self.statistics.add("lacks_final", cut & stepped["lacks_final"])
+        self.statistics.add("lacks_final", cut & (stepped["lacks_final"] | blank))
         final, stored = self._reader.with_team(final), self._rollout.final_observations
         self._write(stored, {key: final[key] for key in stored})
 

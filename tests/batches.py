@@ -121,6 +121,38 @@ def torchrl(num_envs, device):
     return TransformedEnv(SerialEnv(num_envs, makers, device=device), StepCounter())
 
 
+def torchrl_in_place(num_envs, device, final_obs=True):
+    """Without `final_obs` it has NaN in their place, as TorchRL's wrappers of Isaac Lab and mjlab do."""
+    from tensordict import TensorDict
+    from torchrl.data import Categorical, Composite, Unbounded
+    from torchrl.envs import EnvBase
+
+    counters = Counters(num_envs, device)
+
+    class Env(EnvBase):
+        def __init__(self):
+            super().__init__(device=device, batch_size=[num_envs])
+            flag = Categorical(2, (num_envs, 1), dtype=torch.bool)
+            self.observation_spec = Composite(observation=Unbounded((num_envs, 4)), shape=[num_envs])
+            self.action_spec, self.reward_spec = Categorical(2, (num_envs,)), Unbounded((num_envs, 1))
+            self.done_spec = Composite(done=flag, terminated=flag.clone(), truncated=flag.clone(), shape=[num_envs])
+
+        def _set_seed(self, seed):
+            pass
+
+        def _reset(self, given):
+            counters.restart(slice(None) if given is None else given["_reset"].flatten())
+            return TensorDict({"observation": counters.state}, [num_envs])
+
+        def _step(self, given):
+            terminated, truncated = (flags[:, None] for flags in counters.advance(given["action"]))
+            ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+            seen = counters.state if final_obs else torch.where(ends["done"], torch.nan, counters.state)
+            return TensorDict({"observation": seen, "reward": counters.reward[:, None]} | ends, [num_envs])
+
+    return Env()
+
+
 class Tensors(stampede.TensorEnv):
     def __init__(self, num_envs, device, box=False):
         super().__init__(num_envs, device, OBSERVATIONS, BOX if box else spaces.Discrete(2))

@@ -26,6 +26,7 @@ LIBRARIES = {
     "rsl_rl": ("rsl_rl", {}),
     "rsl_rl, dones in a column": ("rsl_rl", {"column": True}),
     "torchrl": ("torchrl", {}),
+    "torchrl, in place": ("torchrl_in_place", {}),
     "tensors": ("Tensors", {}),
 }
 
@@ -102,6 +103,16 @@ def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device
     torch.testing.assert_close(target[1, 1], rows["reward"][1, 1] + 0.5 * value, atol=1e-4, rtol=0)
     torch.testing.assert_close(target[0, 0], rows["reward"][0, 0])
     assert bool(worker.collector.warnings) != final_obs
+
+
+def test_a_final_observation_of_nan_counts_as_unknown_in_training_and_evaluation(device, capturing):
+    plan = plan_of("ppo-cartpole", "torchrl_in_place", {"final_obs": False}, device, eval__episodes=4, eval__envs=4)
+    worker = worker_for(plan, capturing, chunks=1)
+    rollout, key = worker.store.rollout, plan.spec.parts[0].key
+    cut = rollout.rows["truncated"]
+    assert cut.any() and torch.equal(rollout.final_observations[key][cut], rollout.rows[key][:-1][cut])
+    assert "no final observation" in worker.collector.warnings["final observations"]
+    assert plan.make_evaluation()().score(0).length_mean == 2.5
 
 
 def late_poles(num_envs, device):

@@ -10,7 +10,7 @@ from torch import Tensor
 from stampede.envs.batched.base import BatchStep, Observed, as_tensor
 from stampede.envs.observed import Misfit, entries
 from stampede.envs.spec import AGENT, MASK, Spec, categories
-from stampede.tensors import Tensors, torch_type
+from stampede.tensors import Tensors, select, torch_type
 
 FINAL = "final/"
 
@@ -44,6 +44,15 @@ class Reader:
         }
         final = self._given(step.final) if step.final and step.final.observation is not None else {}
         return self.observed(step.observed) | outcome | {FINAL + key: value for key, value in final.items()}
+
+    def final(self, stepped: Tensors, before: Tensors) -> tuple[Tensors, Tensor]:
+        """The final observations of `stepped`, and the lanes in which they are blank, as TorchRL marks with NaN.
+
+        `before` stands in for those, and for any that are not given.
+        """
+        final = {key: stepped.get(FINAL + key, before[key]) for key in self._layout}
+        blank = torch.stack([value.reshape(self._lanes, -1).isnan().all(1) for value in final.values()]).any(0)
+        return {key: select(blank, before[key], value) for key, value in final.items()}, blank
 
     def with_team(self, observed: Tensors) -> Tensors:
         """Adds whose row each is, and what a centralised critic sees."""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from stampede.envs.batched.base import BatchedEnv
-from stampede.envs.batched.observed import FINAL, Reader
+from stampede.envs.batched.observed import Reader
 from stampede.envs.calls import EnvCall
 from stampede.envs.info import measures_at
 from stampede.envs.spec import Spec
@@ -34,9 +34,9 @@ class BatchStepper:
         step = self._env.step(torch.tensor(commands, device=self._device))
         stepped, playing = self._reader.stepped(step), torch.tensor(~self.absent, device=self._device)
         restarted = (stepped["terminated"] | stepped["truncated"]) & self._env.same_step
+        final, _ = self._reader.final(stepped, self._shown)
         for key, before in self._shown.items():
-            newest = select(restarted, stepped.get(FINAL + key, before), stepped[key])
-            self._shown[key] = select(playing, newest, before)
+            self._shown[key] = select(playing, select(restarted, final[key], stepped[key]), before)
         outcome = to_host({key: stepped[key] for key in ("reward", "terminated", "truncated")})
         reward = np.where(self.absent, 0.0, outcome["reward"].astype(float))
         terminated, truncated = outcome["terminated"] & ~self.absent, outcome["truncated"] & ~self.absent

@@ -29,17 +29,18 @@ class TorchRLBatch(BatchedEnv):
             raise BadInput("The TorchRL environment takes several one-hot actions. Make them a MultiCategorical.")
         self.action_space = spaces.Discrete(action.shape[-1]) if self._one_hot else _space(action)
         self._action = action.zero()
+        self._copying = env.append_transform(lambda outputs: outputs.clone())  # or a reset could overwrite a step's
 
     def reset(self, seed: int) -> Observed:
         self.env.set_seed(seed)
-        self._current = self.env.reset()
+        self._current = self._copying.reset()
         return Observed(self._current)
 
     def step(self, action: Tensor) -> BatchStep:
         if self._one_hot:
             action = action[:, None] == torch.arange(self._action.shape[-1], device=action.device)
         self._current[self.env.action_key] = action.to(self._action, copy=True)
-        stepped, self._current = self.env.step_and_maybe_reset(self._current)
+        stepped, self._current = self._copying.step_and_maybe_reset(self._current)
         after = stepped["next"]
         terminated = after["terminated"]
         reward, truncated = after[self.env.reward_key], after["done"] & ~terminated
