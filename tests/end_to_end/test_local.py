@@ -138,6 +138,18 @@ def test_ray_is_never_imported(commands):
     assert commands.run([sys.executable, "-c", script], RAY_ADDRESS="127.0.0.1:1").endswith("\nFalse\n")
 
 
+def test_trying_a_vmas_task_does_not_import_the_compiler_for_which_every_worker_would_wait(commands):
+    (commands.folder / "spread.py").write_text(
+        "import vmas\ndef make(num_envs, device): return vmas.make_env('simple_spread', num_envs, device)"
+    )
+    script = (
+        "import sys; from stampede.service.config.load import load_config; from stampede.service import task; "
+        "task.inspect_task(load_config('ppo-vector', ['env.vector_factory=spread:make'])); "
+        "print('torch._dynamo' in sys.modules)"
+    )
+    assert commands.run([sys.executable, "-c", script]).endswith("False\n")
+
+
 @pytest.mark.parametrize("command", ["evaluate", "record"])
 def test_a_small_policy_is_played_on_one_thread(tmp_path, monkeypatch, command):
     run, seen, exploit = train_briefly(tmp_path / "run").run_dir, set(), QPolicy.exploit

@@ -16,6 +16,7 @@ from stampede.envs.batched.rsl_rl import PlaygroundBatch, RslRlBatch
 from stampede.envs.batched.stepper import BatchStepper
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.batched.torchrl import TorchRLBatch
+from stampede.envs.batched.vmas import VmasBatch
 from stampede.envs.source import EnvConfig, EnvSource, Source, loses_steps
 from stampede.envs.spec import MASK, Spec, Team, split_keys
 from stampede.envs.wrappers import running_vector_statistics, wrapper_for
@@ -65,8 +66,6 @@ class VectorSource:
         if "torchrl" in libraries:
             return TorchRLBatch(env)
         if "vmas" in libraries and hasattr(env, "reset_at"):
-            from stampede.envs.batched.vmas import VmasBatch  # which imports tensordict
-
             return VmasBatch(env)
         if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
             kind = PlaygroundBatch if "mujoco_playground" in libraries else RslRlBatch

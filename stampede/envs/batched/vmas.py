@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from tensordict import TensorDict
 from torch import Tensor
 
 from stampede.envs.batched.base import BatchedEnv, BatchStep, Observed, space_of
@@ -60,6 +59,8 @@ class VmasBatch(BatchedEnv):
 
 def _by_lane(by_agent: list[Any]) -> Any:
     if isinstance(by_agent[0], dict):
+        from tensordict import TensorDict  # takes a second, since it imports the compiler
+
         by_agent = [TensorDict(each).auto_batch_size_(1) for each in by_agent]
     return torch.stack(by_agent, 1).flatten(0, 1)
 
