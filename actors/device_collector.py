@@ -34,7 +34,7 @@ from stampede.tensors import Buffers, Tensors, select, to_device, to_host, torch
 _FAULT = "fault: "
 _NO_FINAL_OBSERVATIONS = (
     "{} gives no final observation when an episode is cut by its time limit, so such an episode bootstraps from the "
-    'step before. To be exact, give it as "final_obs" in the info or the extras.'
+    'step before. A batch of Gymnasium or rsl_rl can give it as "final_obs" in its info or extras.'
 )
 
 

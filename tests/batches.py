@@ -121,8 +121,8 @@ def torchrl(num_envs, device):
     return TransformedEnv(SerialEnv(num_envs, makers, device=device), StepCounter())
 
 
-def torchrl_in_place(num_envs, device, final_obs=True):
-    """Without `final_obs` it has NaN in their place, as TorchRL's wrappers of Isaac Lab and mjlab do."""
+def torchrl_in_place(num_envs, device):
+    """Its reset writes into the tensors that its step has returned."""
     from tensordict import TensorDict
     from torchrl.data import Categorical, Composite, Unbounded
     from torchrl.envs import EnvBase
@@ -147,10 +147,26 @@ def torchrl_in_place(num_envs, device, final_obs=True):
         def _step(self, given):
             terminated, truncated = (flags[:, None] for flags in counters.advance(given["action"]))
             ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
-            seen = counters.state if final_obs else torch.where(ends["done"], torch.nan, counters.state)
-            return TensorDict({"observation": seen, "reward": counters.reward[:, None]} | ends, [num_envs])
+            return TensorDict({"observation": counters.state, "reward": counters.reward[:, None]} | ends, [num_envs])
 
     return Env()
+
+
+def torchrl_without_finals(num_envs, device, seen):
+    """With the transform that TorchRL gives to Isaac Lab, which blanks the observations of ended episodes."""
+    import gymnasium.wrappers as wrappers
+    from torchrl.envs import CatFrames, GymWrapper, SerialEnv, VecGymEnvTransform
+
+    def single(index):
+        space = spaces.Box(0, 255, (3, 2, 2), np.uint8)
+        pictures = wrappers.TransformObservation(
+            Single(index), lambda obs: np.full(space.shape, 1 + obs[2], "u1"), space
+        )
+        return GymWrapper(pictures if seen == "pictures" else Single(index), device=device)
+
+    env = SerialEnv(num_envs, [lambda index=index: single(index) for index in range(num_envs)], device=device)
+    env = env.append_transform(VecGymEnvTransform())
+    return env.append_transform(CatFrames(2, -1, ["observation"])) if seen == "frames" else env
 
 
 class Tensors(stampede.TensorEnv):

@@ -15,7 +15,7 @@ from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.service.export import Standalone
-from tests.batches import Tensors, torchrl
+from tests.batches import Tensors, torchrl, torchrl_in_place
 from tests.harness import assert_same_state, learner_for, plan_for, state_of, with_speedups
 
 LIBRARIES = {
@@ -105,14 +105,24 @@ def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device
     assert bool(worker.collector.warnings) != final_obs
 
 
-def test_a_final_observation_of_nan_counts_as_unknown_in_training_and_evaluation(device, capturing):
-    plan = plan_of("ppo-cartpole", "torchrl_in_place", {"final_obs": False}, device, eval__episodes=4, eval__envs=4)
+@pytest.mark.parametrize("seen", ["vectors", "frames", "pictures"])
+def test_a_blank_final_observation_counts_as_unknown_in_training_and_evaluation(seen, device, capturing):
+    plan = plan_of("ppo-cartpole", "torchrl_without_finals", {"seen": seen}, device, eval__episodes=4, eval__envs=4)
     worker = worker_for(plan, capturing, chunks=1)
     rollout, key = worker.store.rollout, plan.spec.parts[0].key
     cut = rollout.rows["truncated"]
     assert cut.any() and torch.equal(rollout.final_observations[key][cut], rollout.rows[key][:-1][cut])
     assert "no final observation" in worker.collector.warnings["final observations"]
-    assert plan.make_evaluation()().score(0).length_mean == 2.5
+    assert plan.make_evaluation()().score(0).episodes == 4
+
+
+def test_a_compiled_torchrl_environment_stays_compiled():
+    graphs = []
+    env = torchrl_in_place(4, "cpu").compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    batch = TorchRLBatch(env)
+    batch.reset(0)
+    step = batch.step(torch.ones(4, dtype=torch.int64))
+    assert graphs and step.final.observation["observation"][:, 2].tolist() == [1, 1, 1, 1]
 
 
 def late_poles(num_envs, device):

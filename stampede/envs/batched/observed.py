@@ -46,12 +46,12 @@ class Reader:
         return self.observed(step.observed) | outcome | {FINAL + key: value for key, value in final.items()}
 
     def final(self, stepped: Tensors, before: Tensors) -> tuple[Tensors, Tensor]:
-        """The final observations of `stepped`, and the lanes in which they are blank, as TorchRL marks with NaN.
+        """The final observations of `stepped`, and the lanes in which they are blank.
 
         `before` stands in for those, and for any that are not given.
         """
         final = {key: stepped.get(FINAL + key, before[key]) for key in self._layout}
-        blank = torch.stack([value.reshape(self._lanes, -1).isnan().all(1) for value in final.values()]).any(0)
+        blank = torch.stack([_is_blank(value) for value in final.values()]).any(0)
         return {key: select(blank, before[key], value) for key, value in final.items()}, blank
 
     def with_team(self, observed: Tensors) -> Tensors:
@@ -88,3 +88,9 @@ class Reader:
         if tensor.is_floating_point() and not (dtype.is_floating_point or dtype == torch.bool):
             raise Misfit(0, f"{name} is given as {tensor.dtype}, but its space has {dtype}, which would round it")
         return tensor.to(self._device, dtype).reshape(shape)
+
+
+def _is_blank(value: Tensor) -> Tensor:
+    """In place of a final observation that it lacks, TorchRL gives NaN, or a black picture."""
+    rows = value.reshape(len(value), -1)
+    return rows.isnan().any(1) | ((rows == 0).all(1) & (value.ndim > 3))

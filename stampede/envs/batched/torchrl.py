@@ -1,5 +1,6 @@
 """A TorchRL environment whose batch size is the number of environments."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,18 +30,18 @@ class TorchRLBatch(BatchedEnv):
             raise BadInput("The TorchRL environment takes several one-hot actions. Make them a MultiCategorical.")
         self.action_space = spaces.Discrete(action.shape[-1]) if self._one_hot else _space(action)
         self._action = action.zero()
-        self._copying = env.append_transform(lambda outputs: outputs.clone())  # or a reset could overwrite a step's
+        env.step = _with_copied_outputs(env.step)
 
     def reset(self, seed: int) -> Observed:
         self.env.set_seed(seed)
-        self._current = self._copying.reset()
+        self._current = self.env.reset()
         return Observed(self._current)
 
     def step(self, action: Tensor) -> BatchStep:
         if self._one_hot:
             action = action[:, None] == torch.arange(self._action.shape[-1], device=action.device)
         self._current[self.env.action_key] = action.to(self._action, copy=True)
-        stepped, self._current = self._copying.step_and_maybe_reset(self._current)
+        stepped, self._current = self.env.step_and_maybe_reset(self._current)
         after = stepped["next"]
         terminated = after["terminated"]
         reward, truncated = after[self.env.reward_key], after["done"] & ~terminated
@@ -48,6 +49,18 @@ class TorchRLBatch(BatchedEnv):
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)  # a batch counts as closed until its first reset
+
+
+def _with_copied_outputs(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For `step_and_maybe_reset` to call, whose reset could otherwise overwrite them. A transform would undo the
+    environment's `compile`.
+    """
+
+    def copying(given: Any) -> Any:
+        stepped = step(given)
+        return stepped.set("next", stepped["next"].clone())
+
+    return copying
 
 
 def _kinds(spec: Any) -> set[str]:
