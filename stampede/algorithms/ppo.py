@@ -124,6 +124,7 @@ class PPO(nn.Module):
         assessed, reward = fast(self._assess)(rollout), rollout.rows["reward"]
         if self.config.normalize_rewards:
             self.policy.returns.add(assessed["returns"].flatten(), ~rollout.rows["final"].flatten())
+            self.policy.returns.widen(reward, self.policy.largest_reward)
             reward = self.policy.returns.scale(reward)
         self.diverged.zero_()
         return fast(self._columns)(rollout, assessed, reward)

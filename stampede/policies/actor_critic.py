@@ -17,6 +17,7 @@ from stampede.tensors import Tensors
 
 _CORRELATED_SHARE = 0.1  # of the budget
 _MOST_CORRELATED_STEPS = 1_000_000
+_LARGEST_REWARD = 5.0  # once it is divided
 
 
 class ActorCritic(Policy):
@@ -34,6 +35,8 @@ class ActorCritic(Policy):
         central, copies = bool(spec.state_parts), model.copies(spec)
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.returns = Moments(())  # of discounted returns, by whose spread the learner divides rewards
+        # A rare reward is many times that spread, and a critic is slow to reach a large value.
+        self.largest_reward = _LARGEST_REWARD if model.input_version > 1 else math.inf
         self.distribution = distribution_for(spec.actions, model.distribution, std, copies, model.input_version)
         self.noise_steps = noise_steps
         if noise_steps > 1 and isinstance(self.distribution, (Categorical, Normal)):

@@ -1,6 +1,7 @@
 import dataclasses
 from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -84,6 +85,32 @@ def test_the_kl_stop_ends_one_iteration_only(device, capturing):
 def test_the_entropy_bonus_widens_the_policy():
     run = run_for("ppo-pendulum", algorithm__entropy=10, optimizer__lr=0.003).run(3)
     assert run.learner.policy.distribution.log_std > 0.05
+
+
+class Exam(gym.Env):
+    """Pays 0.8 or 1 for the last of its 200 actions, and nothing before."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        last = self.steps == 200
+        return np.zeros(1, np.float32), last * (0.8 + 0.2 * action), last, False, {}
+
+
+@pytest.mark.parametrize(("input_version", "largest"), [(2, 5), (1, 15.6)])
+def test_rare_rewards_keep_their_ratio_and_are_scaled_to_5_at_most_except_in_old_runs(input_version, largest):
+    settings = {"actors__chunk": 200, "actors__envs": 16, "model__input_version": input_version}
+    run = run_for(
+        env__factory="tests.algorithms.test_ppo:Exam", algorithm__gae_lambda=0, algorithm__gamma=0, **settings
+    )
+    targets = prepared(run)[1]["value_target"]
+    assert float(targets.max()) == pytest.approx(largest, rel=0.05)
+    assert float(targets[targets > 1].min() / targets.max()) == pytest.approx(0.8)
 
 
 def test_normalisation_covers_all_actors_steps_and_reaches_every_actor():
