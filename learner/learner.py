@@ -219,6 +219,8 @@ class Learner:
     def _shake_weights(self) -> None:
         for parameter in self.state.parameters():
             parameter.mul_(torch.empty_like(parameter).uniform_(0.8, 1.2))
+            if parameter.ndim > 1 and not parameter.any():  # a layer that starts at zero hides all before it
+                parameter.normal_(std=parameter.shape[-1] ** -0.5)
 
     def _move_clock(self) -> None:
         self.policy.clock.set(10**12, 0.7)

@@ -53,7 +53,7 @@ class ActorCritic(Policy):
         for torso in (module for module in self.modules() if isinstance(module, Torso)):
             _initialise(torso.layers if model.encoder else nn.ModuleList([torso.encoder, torso.layers]), math.sqrt(2))
         _initialise(self.actor, 0.01)
-        _initialise(self.critic, 1)
+        _initialise(self.critic, 0)  # or until a reward is found, the policy would follow the critic's noise
 
     def forward(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
         """The distribution's inputs, the value, and the next recurrent state."""

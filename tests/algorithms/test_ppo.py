@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from stampede.actors.replay_server import Published
+from stampede.capture.audit import Audit
 from stampede.capture.graph import Speedups
 from stampede.errors import RunFailure
+from stampede.learner.learner import Learner
 from stampede.policies.weights import Weights
 from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 
@@ -111,6 +113,22 @@ def test_rare_rewards_keep_their_ratio_and_are_scaled_to_5_at_most_except_in_old
     targets = prepared(run)[1]["value_target"]
     assert float(targets.max()) == pytest.approx(largest, rel=0.05)
     assert float(targets[targets > 1].min() / targets.max()) == pytest.approx(0.8)
+
+
+def test_the_policy_stays_as_it_is_until_a_reward_is_found():
+    run = run_for(env__wrappers=[{"gymnasium.wrappers:ClipReward": {"max_reward": 0}}], algorithm__entropy=0)
+    before = run.learner.policy.actor.weight.clone()
+    run.run(3)
+    assert run.learner.updates and torch.equal(run.learner.policy.actor.weight, before)
+
+
+def test_every_audit_sees_through_a_critic_that_starts_at_zero(monkeypatch):
+    seen = []
+    monkeypatch.setattr(Audit, "run", lambda audit: seen.append(bool(policy.critic.weight.any())))
+    plan = plan_for("ppo-cartpole")
+    policy = plan.learner.make_policy()
+    Learner(dataclasses.replace(plan.learner, make_policy=lambda: policy))
+    assert len(seen) > 1 and all(seen) and not policy.critic.weight.any()
 
 
 def test_normalisation_covers_all_actors_steps_and_reaches_every_actor():

@@ -89,6 +89,7 @@ def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device
     settings = {"algorithm__gae_lambda": 0, "algorithm__gamma": 0.5, "algorithm__normalize_rewards": False}
     plan = plan_of("ppo", "rsl_rl", {"final_obs": final_obs}, device, **settings | model)
     worker = worker_for(plan, capturing)
+    worker.learner.policy.critic.weight.data.fill_(0.1)  # at its start, every value is 0
     worker.collector.collect()()
     rollout, policy = worker.store.rollout, worker.learner.policy
     target, rows = worker.learner.algorithm.prepare(rollout)[0]["value_target"], rollout.rows
@@ -145,6 +146,7 @@ def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached
     targets = []
     for worker in map(worker_for, plans):
         worker.learner.policy.actor.bias.data[0] = 100  # both play the same actions
+        worker.learner.policy.critic.weight.data.fill_(0.1)
         worker.collector.collect()()
         targets.append(worker.learner.algorithm.prepare(worker.store.rollout)[0]["value_target"][:4, 3])
     torch.testing.assert_close(*targets)

@@ -27,7 +27,7 @@ def score_of(run):
     ("preset", "settings"), [("dqn-cartpole", {"algorithm__n_step": 1}), ("mappo-spread", {}), ("ppo-cartpole", {})]
 )
 def test_each_agent_learns_its_own_action(preset, settings, agents):
-    score = score_of(LocalRun(plan_for(preset, "Relay", model__agents=agents, **QUICK | settings)).run(10))
+    score = score_of(LocalRun(plan_for(preset, "Relay", model__agents=agents, seed=1, **QUICK | settings)).run(10))
     assert (score.return_mean, score.agent_returns) == (10, {"early": 2, "steady": 4, "late": 4})
 
 
@@ -60,6 +60,7 @@ def test_only_steps_of_agents_that_play_are_counted_and_drawn():
 def test_with_separate_weights_one_agent_s_rows_move_no_weight_of_another(memory):
     settings = {"model__agents": "separate", "model__memory": memory, "algorithm__sequence": 4}
     policy = plan_for("mappo-spread", "Relay", {"continuous": True}, **settings).learner.make_policy()
+    policy.shake_weights()
     obs = to_device(random_observations(policy.spec, 8), "cpu")
     moved = []
     for agent in range(3):
@@ -72,6 +73,7 @@ def test_with_separate_weights_one_agent_s_rows_move_no_weight_of_another(memory
 
 def test_the_team_s_state_reaches_the_critic_but_not_the_actor():
     policy = plan_for("mappo-spread", "Relay").learner.make_policy()
+    policy.shake_weights()
     obs = to_device(random_observations(policy.spec, 8), "cpu")
     (outputs, value, _), (other_outputs, other_value, _) = (
         policy(obs, None),
