@@ -63,7 +63,7 @@ class DeviceCollector(nn.Module):
         seed_globals(seed)
         self.batch = source.on(device.type).make_batch(config.envs)
         self.env = self.batch.env if isinstance(self.batch.env, TensorEnv) else None
-        self._reader = Reader(self._spec, rollout.lanes, device)
+        self._reader = Reader(self._spec, rollout.lanes, device, self.batch.gives_blanks)
         rank = torch.linspace(0, 1, config.envs, device=device).repeat_interleave(self._spec.agents)
         self.actor = StatefulPolicy(policy, rank[None])
         self.statistics = EpisodeStatistics(rollout.lanes, self.batch.agents, device)

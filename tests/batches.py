@@ -158,15 +158,29 @@ def torchrl_without_finals(num_envs, device, seen):
     from torchrl.envs import CatFrames, GymWrapper, SerialEnv, VecGymEnvTransform
 
     def single(index):
-        space = spaces.Box(0, 255, (3, 2, 2), np.uint8)
+        space = spaces.Box(0, 255, (3, 8, 8), np.uint8)
         pictures = wrappers.TransformObservation(
             Single(index), lambda obs: np.full(space.shape, 1 + obs[2], "u1"), space
         )
-        return GymWrapper(pictures if seen == "pictures" else Single(index), device=device)
+        return GymWrapper(pictures if "pictures" in seen else Single(index), device=device)
 
     env = SerialEnv(num_envs, [lambda index=index: single(index) for index in range(num_envs)], device=device)
     env = env.append_transform(VecGymEnvTransform())
-    return env.append_transform(CatFrames(2, -1, ["observation"])) if seen == "frames" else env
+    stacks = CatFrames(2, -3 if "pictures" in seen else -1, ["observation"])
+    return env.append_transform(stacks) if "stacked" in seen else env
+
+
+def darkening(num_envs, device):
+    """Its pictures are truly black from the second step on."""
+    space = spaces.Box(0, 255, (3, 2, 2), np.uint8)
+
+    def single(index):
+        return gym.wrappers.TransformObservation(
+            Single(index), lambda obs: np.full(space.shape, obs[2] < 2, "u1"), space
+        )
+
+    makers = [lambda index=index: single(index) for index in range(num_envs)]
+    return gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
 
 
 class Tensors(stampede.TensorEnv):

@@ -106,7 +106,7 @@ def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device
     assert bool(worker.collector.warnings) != final_obs
 
 
-@pytest.mark.parametrize("seen", ["vectors", "frames", "pictures"])
+@pytest.mark.parametrize("seen", ["vectors", "stacked vectors", "pictures", "stacked pictures"])
 def test_a_blank_final_observation_counts_as_unknown_in_training_and_evaluation(seen, device, capturing):
     plan = plan_of("ppo-cartpole", "torchrl_without_finals", {"seen": seen}, device, eval__episodes=4, eval__envs=4)
     worker = worker_for(plan, capturing, chunks=1)
@@ -115,6 +115,14 @@ def test_a_blank_final_observation_counts_as_unknown_in_training_and_evaluation(
     assert cut.any() and torch.equal(rollout.final_observations[key][cut], rollout.rows[key][:-1][cut])
     assert "no final observation" in worker.collector.warnings["final observations"]
     assert plan.make_evaluation()().score(0).episodes == 4
+
+
+def test_a_black_final_picture_of_another_library_is_kept():
+    plan = plan_of("ppo-cartpole", "darkening")
+    worker = worker_for(plan, chunks=1)
+    rollout = worker.store.rollout
+    finals = rollout.final_observations[plan.spec.parts[0].key][rollout.rows["truncated"]]
+    assert len(finals) and not finals.any() and "final observations" not in worker.collector.warnings
 
 
 def test_a_compiled_torchrl_environment_stays_compiled():

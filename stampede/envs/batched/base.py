@@ -46,6 +46,7 @@ class BatchedEnv(ABC):
     action_space: Space
     agents: tuple[str, ...] = ()  # of a team, whose lanes are neighbours
     same_step = True
+    gives_blanks = False  # NaN or zeros, in place of a final observation that it lacks
 
     def __init__(self, env: Any) -> None:
         self.env = env

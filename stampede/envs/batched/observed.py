@@ -18,8 +18,8 @@ FINAL = "final/"
 class Reader:
     """Checks shapes at once. Values are checked by `faults`, whose results the host can read later."""
 
-    def __init__(self, spec: Spec, lanes: int, device: torch.device) -> None:
-        self._spec, self._lanes, self._device = spec, lanes, device
+    def __init__(self, spec: Spec, lanes: int, device: torch.device, blanks: bool) -> None:
+        self._spec, self._lanes, self._device, self._blanks = spec, lanes, device, blanks
         self._layout = {part.key: (part.shape, torch_type(part.dtype)) for part in spec.observed_parts}
         self._layout |= {MASK: ((sum(spec.choices),), torch.bool)} if spec.masked else {}
         self._ranges = {
@@ -51,7 +51,7 @@ class Reader:
         `before` stands in for those, and for any that are not given.
         """
         final = {key: stepped.get(FINAL + key, before[key]) for key in self._layout}
-        blank = torch.stack([_is_blank(value) for value in final.values()]).any(0)
+        blank = _is_blank([final[part.key] for part in self._spec.observed_parts]) & self._blanks
         return {key: select(blank, before[key], value) for key, value in final.items()}, blank
 
     def with_team(self, observed: Tensors) -> Tensors:
@@ -90,7 +90,13 @@ class Reader:
         return tensor.to(self._device, dtype).reshape(shape)
 
 
-def _is_blank(value: Tensor) -> Tensor:
-    """In place of a final observation that it lacks, TorchRL gives NaN, or a black picture."""
-    rows = value.reshape(len(value), -1)
-    return rows.isnan().any(1) | ((rows == 0).all(1) & (value.ndim > 3))
+def _is_blank(parts: list[Tensor]) -> Tensor:
+    """TorchRL gives NaN, or zeros for whole numbers. Zeros count only if all parts have them, and one is a picture."""
+    nan = torch.stack([part.isnan().reshape(len(part), -1).any(1) for part in parts]).any(0)
+    zeros = torch.stack([(_last_channel(part) == 0).reshape(len(part), -1).all(1) for part in parts]).all(0)
+    return nan | (zeros & any(part.ndim > 3 for part in parts))
+
+
+def _last_channel(part: Tensor) -> Tensor:
+    """Of a picture, whose other channels a transform may have filled with earlier frames."""
+    return part if part.ndim < 4 else part[..., -1] if part.shape[-1] < part.shape[-3] else part[..., -1, :, :]

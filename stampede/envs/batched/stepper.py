@@ -19,7 +19,7 @@ class BatchStepper:
 
     def __init__(self, env: BatchedEnv, spec: Spec, count: int, device: torch.device) -> None:
         self._env, self._device = env, device
-        self._reader = Reader(spec, count * spec.agents, device)
+        self._reader = Reader(spec, count * spec.agents, device, env.gives_blanks)
         self.absent = np.zeros(count * spec.agents, bool)
 
     @torch.no_grad()

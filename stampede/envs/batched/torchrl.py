@@ -16,6 +16,8 @@ _BOOKKEEPING = ("step_count", "is_init", "episode_reward", "traj_count")  # that
 
 
 class TorchRLBatch(BatchedEnv):
+    gives_blanks = True
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         if len(env.action_keys) != 1 or not isinstance(env.action_key, str):
