@@ -108,6 +108,8 @@ class PPO(nn.Module):
         # Not saved: episodes begin anew when a run resumes, perhaps in other lanes.
         self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
+        # Until a reward is found no step is taken. The entropy bonus alone would widen the policy without bound.
+        self.unrewarded = nn.Buffer(torch.zeros_like(self.diverged), persistent=False)
         # Multiplies the scheduled learning rate, so that a new `optimizer.lr` still takes effect on a resume.
         self.rate_factor = nn.Buffer(torch.ones((), device=device), persistent=config.desired_kl is not None)
         # The KL starts at 0 in each iteration, which raises the rate. So with many updates, each change is smaller.
@@ -123,11 +125,11 @@ class PPO(nn.Module):
         fast = self._speedups.compile if rollout.colocated else lambda function: function
         assessed, reward = fast(self._assess)(rollout), rollout.rows["reward"]
         if self.config.normalize_rewards:
-            self.policy.returns.add(assessed["returns"].flatten(), ~rollout.rows["final"].flatten())
-            self.policy.returns.widen(reward, self.policy.largest_reward)
-            reward = self.policy.returns.scale(reward)
+            reward = self.policy.normalize_rewards(reward, assessed["returns"], ~rollout.rows["final"])
+        columns, notes = fast(self._columns)(rollout, assessed, reward)
         self.diverged.zero_()
-        return fast(self._columns)(rollout, assessed, reward)
+        self.unrewarded.copy_(~columns["value_target"].any())
+        return columns, notes
 
     def update(self, batch: Tensors) -> Update:
         loss, metrics = self._loss(batch)
@@ -135,7 +137,7 @@ class PPO(nn.Module):
             self.diverged.logical_or_(metrics["kl"] > self.config.max_kl)
             metrics |= {"stopped_by_kl": self.diverged.float()}
         rate = None if self.config.desired_kl is None else self._adapt_rate(metrics["kl"])
-        finite, grad_norm, lr = self.optimizer.step(loss, ~self.diverged, rate)
+        finite, grad_norm, lr = self.optimizer.step(loss, ~(self.diverged | self.unrewarded), rate)
         return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite)
 
     def adapt_rate(self, kl: Tensor) -> Tensor:
@@ -143,7 +145,7 @@ class PPO(nn.Module):
         desired, configured, step = self.config.desired_kl or 0, self.optimizer.config, self._rate_step
         most = max(1, _RATES[1] / configured.lr) if configured.lr_end is None else 1
         change = torch.where(kl > 2 * desired, 1 / step, torch.where(kl < desired / 2, step, 1))
-        change = torch.where(self.diverged, 1, change)
+        change = torch.where(self.diverged | self.unrewarded, 1, change)
         self.rate_factor.mul_(change).clamp_(min(1, _RATES[0] / configured.lr), most)
         return self.policy.clock.anneal(configured.lr, configured.lr_end) * self.rate_factor
 

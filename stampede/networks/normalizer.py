@@ -79,13 +79,9 @@ class Moments(nn.Module):
         """What has never varied is left at its size: the least change in it would otherwise look enormous."""
         return ((x - self.mean) * torch.where(self.varied, self.variance + self.epsilon, 1).rsqrt()).float()
 
-    def widen(self, x: Tensor, most: float) -> None:
-        """Raises the spread, if need be, so that `scale` makes none of `x` larger than `most`."""
-        self.variance.clamp_(min=(x.abs().amax().double() / most).square())
-
-    def scale(self, x: Tensor) -> Tensor:
-        """`x` over the spread, which counts as at least a tenth of the mean. Nothing is clipped."""
-        square = self.variance + self.mean.square() / 100
+    def scale(self, x: Tensor, least: Tensor | float = 0) -> Tensor:
+        """`x` over the spread, which counts as at least `least` and a tenth of the mean. Nothing is clipped."""
+        square = (self.variance + self.mean.square() / 100).clamp(min=least**2)
         return (x * torch.where(square > 0, square, 1).rsqrt()).float()
 
 

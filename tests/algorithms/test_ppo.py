@@ -104,8 +104,8 @@ class Exam(gym.Env):
         return np.zeros(1, np.float32), last * (0.8 + 0.2 * action), last, False, {}
 
 
-@pytest.mark.parametrize(("input_version", "largest"), [(2, 5), (1, 15.6)])
-def test_rare_rewards_keep_their_ratio_and_are_scaled_to_5_at_most_except_in_old_runs(input_version, largest):
+@pytest.mark.parametrize(("input_version", "largest"), [(2, 4.47), (1, 15.6)])
+def test_rare_rewards_keep_their_ratio_and_are_scaled_to_about_4_except_in_old_runs(input_version, largest):
     settings = {"actors__chunk": 200, "actors__envs": 16, "model__input_version": input_version}
     run = run_for(
         env__factory="tests.algorithms.test_ppo:Exam", algorithm__gae_lambda=0, algorithm__gamma=0, **settings
@@ -115,11 +115,24 @@ def test_rare_rewards_keep_their_ratio_and_are_scaled_to_5_at_most_except_in_old
     assert float(targets[targets > 1].min() / targets.max()) == pytest.approx(0.8)
 
 
-def test_the_policy_stays_as_it_is_until_a_reward_is_found():
-    run = run_for(env__wrappers=[{"gymnasium.wrappers:ClipReward": {"max_reward": 0}}], algorithm__entropy=0)
-    before = run.learner.policy.actor.weight.clone()
+@pytest.mark.parametrize("share_paid", [1, 0.005])
+def test_one_large_reward_moves_the_scale_only_by_its_part_in_the_spread(share_paid):
+    policy, rewards = plan_for("ppo-cartpole").learner.make_policy(), torch.zeros(100, 10_000)
+    rewards[:, : int(share_paid * 10_000)] = torch.randn(100, 1).sign()
+    rewards[-1, 0] = 30
+    scaled = [policy.normalize_rewards(each, each, torch.ones(10_000, dtype=torch.bool)) for each in rewards]
+    assert float(scaled[-1][1].abs()) == pytest.approx(float(scaled[-2][1].abs()), rel=0.05)
+    assert float(scaled[-1][0] / scaled[-1][1].abs()) == pytest.approx(30)
+
+
+def test_the_policy_and_its_learning_rate_stay_as_they_are_until_a_reward_is_found(device, capturing):
+    nothing = [{"gymnasium.wrappers:ClipReward": {"min_reward": 0, "max_reward": 0}}]
+    settings = {"algorithm__entropy": 0.01, "algorithm__desired_kl": 0.01, "optimizer__lr_end": None}
+    run = run_for("ppo-pendulum", env__wrappers=nothing, device=device, speedups=capturing, **settings)
+    before = [parameter.clone() for parameter in run.learner.policy.parameters()]
     run.run(3)
-    assert run.learner.updates and torch.equal(run.learner.policy.actor.weight, before)
+    assert run.learner.updates and all(map(torch.equal, run.learner.policy.parameters(), before))
+    assert run.learner.algorithm.rate_factor == 1
 
 
 def test_every_audit_sees_through_a_critic_that_starts_at_zero(monkeypatch):
