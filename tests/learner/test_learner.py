@@ -84,8 +84,10 @@ def test_compiled_and_captured_roles_pass_their_audits_and_train(kind):
 @pytest.mark.parametrize("preset", ["dqn-atari", "ppo-atari", "iqn-atari"])
 def test_pixels_in_bf16_pass_their_audits_and_train(preset):
     torch.compiler.reset()
-    learner = LocalRun(plan_for(preset, device="cuda")).run(4).learner
-    assert learner.algorithm.optimizer.steps == learner.updates > 20
+    run = LocalRun(plan_for(preset, device="cuda")).run(4)  # PPO takes no step until the first point is scored
+    steps, updates = int(run.learner.algorithm.optimizer.steps), run.learner.updates
+    learner = run.run(4).learner
+    assert learner.algorithm.optimizer.steps - steps == learner.updates - updates > 20 and not learner.skipped
 
 
 @pytest.mark.parametrize("tf32", [False, True])
