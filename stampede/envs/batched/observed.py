@@ -51,7 +51,9 @@ class Reader:
         `before` stands in for those, and for any that are not given.
         """
         final = {key: stepped.get(FINAL + key, before[key]) for key in self._layout}
-        blank = _is_blank([final[part.key] for part in self._spec.observed_parts]) & self._blanks
+        if not self._blanks:
+            return final, torch.zeros_like(stepped["truncated"])
+        blank = _is_blank([final[part.key] for part in self._spec.observed_parts])
         return {key: select(blank, before[key], value) for key, value in final.items()}, blank
 
     def with_team(self, observed: Tensors) -> Tensors:
