@@ -126,15 +126,21 @@ class Collector:
             rows.append(newest_frames(self._spec, obs) | decided | outcome)
             yield None
 
-        self.bounds.check(self._groups[0].obs, ~self._groups[0].final)
         columns = {key: [row[key] for row in rows] for key in rows[0]}
         if self._whole:
             self._add_ends(columns, first_obs)
         stacked = {key: _by_time(column, self._width) for key, column in columns.items()}
-        self.bounds.check_rewards(stacked)
+        self._check_bounds(stacked)
         stepping = sum(envs.seconds_stepping for envs in self._groups) - stepped
         self._stepping_share = stepping / (time.monotonic() - began)
         yield Chunk(self.index, self.inference.version, int((~stacked["final"]).sum()), stacked)
+
+    def _check_bounds(self, rows: Arrays) -> None:
+        first = self._spec.frames - 1 if self._whole else 0
+        played = {part.key: rows[part.key][first : first + self._config.chunk] for part in self._spec.parts}
+        self.bounds.check_range(self._groups[0].obs, ~self._groups[0].final)
+        self.bounds.check_limits(played, ~rows["final"])
+        self.bounds.check_rewards(rows)
 
     def _add_ends(self, columns: dict[str, list[Array]], first_obs: list[Arrays]) -> None:
         for envs in self._groups:

@@ -37,7 +37,8 @@ class BoundsCheck:
                 low, high = part.space.low.astype(float), part.space.high.astype(float)
                 with np.errstate(over="ignore"):
                     width = np.where(high > low, high - low, 1)
-                    if part.dtype.kind == "f" or width.min(initial=255) < 255:  # a picture's bytes cannot be
+                    can_exceed = part.dtype.kind == "f" or width.min(initial=255) < 255  # a picture's bytes cannot
+                    if can_exceed and np.isfinite(width).any():
                         self._limits[part.key] = low - width, high + width
 
     @property
@@ -45,10 +46,13 @@ class BoundsCheck:
         """Whether it has looked often enough to know the observations' range."""
         return self._looks >= _LOOKS
 
-    def check(self, obs: Arrays, playing: Array) -> None:
-        """Far outside a Box is by more than its width."""
+    def check_range(self, obs: Arrays, playing: Array) -> None:
+        """Takes one step's observations, of which it needs only a few."""
         if not self.judged and playing.any():
             self._look(obs, playing)
+
+    def check_limits(self, obs: Arrays, playing: Array) -> None:
+        """Takes the observations of any number of steps. Far outside a Box is by more than its width."""
         for key, (low, high) in self._limits.items():
             values = obs[key][playing]
             if key not in self.warnings and (outside := values[(values < low) | (values > high)]).size:

@@ -181,6 +181,15 @@ def test_changes_that_float32_blurs_get_a_warning(dtype, offset, change, warned)
     assert ("rounded to multiples of 128" in warnings_of(env)) == warned
 
 
+@pytest.mark.parametrize("preset", ["dqn-cartpole", "ppo-cartpole"])
+@pytest.mark.parametrize(("at", "warned"), [(1, True), (2, True), (5, True), (7, False)])  # 7 ends the episode
+def test_an_observation_far_outside_its_box_gets_a_warning_wherever_in_a_chunk_it_is(preset, at, warned):
+    env = showing(spaces.Box(-1, 1, (2,)), lambda step: 1000 * (step == at))
+    collector = collector_for(plan_for(preset, env__factory=env, env__frame_stack=2, actors__chunk=8))
+    collector.collect()
+    assert ("the value 1000, far outside" in "".join(collector.bounds.warnings.values())) == warned
+
+
 @pytest.mark.parametrize(("value", "images", "warned"), [(5, [], True), (200, [], False), (5, ["observation"], False)])
 def test_codes_that_appear_after_a_blank_first_observation_get_a_warning(value, images, warned):
     env = showing(spaces.Box(0, 255, (36, 36), np.uint8), lambda step: value * (step > 0))
