@@ -125,7 +125,7 @@ class OnPolicy(Experience):
     takes_datasets, draws_statistics, whole_chunks = False, False, True
     unused_settings: ClassVar = dict.fromkeys(
         ["replay.", "checkpoint.replay", "learner.publish_every"],
-        "an on-policy algorithm has no replay table, and publishes weights after each iteration",
+        "an on-policy algorithm has no replay buffer, and publishes weights after each iteration",
     )
 
     def __init__(self, wanted: Rollouts, sizes: Sizes, options: ExperienceOptions) -> None:

@@ -122,7 +122,7 @@ def slice_iterator(plan: TablePlan, clock: Clock, device: torch.device) -> Batch
         mirror = plan.bytes <= (on_cpu if room is None else room / 2)
     elif mirror and room is not None and plan.bytes > room:
         raise BadInput(
-            f"The learner's table needs {plan.bytes / 1e9:.1f} GB on the GPU, which has {room / 1e9:.1f} GB "
+            f"The replay buffer needs {plan.bytes / 1e9:.1f} GB on the GPU, which has {room / 1e9:.1f} GB "
             "free. Lower replay.capacity or, unless you use env.vector_factory, set replay.mirror=false."
         )
     return MirrorIterator(plan, clock, device) if mirror else ServedIterator(plan, clock, device)

@@ -1,6 +1,7 @@
 """What a run notices about itself, and tells the user."""
 
 import math
+import shlex
 from collections.abc import Callable
 
 from stampede.actors.evaluation import Score
@@ -17,9 +18,9 @@ _FALLS = 2  # evaluations in a row
 
 
 class Diagnostics:
-    def __init__(self, plan: Plan, say: Callable[[str], None], best_return: float = -math.inf) -> None:
+    def __init__(self, plan: Plan, run_dir: str, say: Callable[[str], None], best_return: float = -math.inf) -> None:
         """`best_return` is that of the run's earlier starts."""
-        self._plan, self._say = plan, say
+        self._plan, self._run_dir, self._say = plan, run_dir, say
         self._waits, self._believable_q = Waits(), _believable_q(plan)
         self._told: set[str] = set()
         self._best_return, self._worst_return, self._falls = best_return, math.inf, 0
@@ -70,7 +71,8 @@ class Diagnostics:
             self.say_once(
                 "collapse",
                 f"Warning: evaluations have fallen from {best_return:,.1f} to {score.return_mean:,.1f}. The best "
-                "policy is kept. To train on from it, use `stampede resume RUN --from best` with a lower optimizer.lr.",
+                "policy is kept. To train on from it, give a lower optimizer.lr to: "
+                f"stampede resume {shlex.quote(self._run_dir)} --from best",
             )
         if score.cut_episodes:
             self.say_once(

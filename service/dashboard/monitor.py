@@ -64,7 +64,7 @@ class Monitor:
         self._wandb = WandbLogger(plan.config, run_id, folder, display.say)
         self._loggers: list[Logger] = [*self._files, CurveLogger(curve, folder, writer), self._wandb]
         self._aggregator = MetricsAggregator(counters, plan.spec.team.agents if plan.spec.team else ())
-        self._diagnostics = Diagnostics(plan, display.say, best_return)
+        self._diagnostics = Diagnostics(plan, folder.name, display.say, best_return)
 
         self.counters = self._first = counters
         self._began, self._earlier = began, dict(self._latest)

@@ -115,7 +115,7 @@ class CheckpointManager:
             self._next_replay = began + (time.monotonic() - began) / _SHARE_FOR_REPLAY
 
         if self._keeps_replay:
-            self._replay_writer.write("the replay table", job)
+            self._replay_writer.write("the replay buffer", job)
 
     def save_if_best(self, saved: Saved, result: Result) -> bool:
         """A tie wins, but not over an earlier start's policy: new settings may have ruined one that scores the same."""

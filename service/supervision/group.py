@@ -115,7 +115,7 @@ class WorkerGroup:
                 self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
         if self.actors and (yield from self._restore_table(role)):
             size = (yield call(ReplayServer.report)).metrics["rows"]
-            self._display.say(f"The replay table is back from its checkpoint with {size:,} rows.")
+            self._display.say(f"The replay buffer is back from its checkpoint with {size:,} rows.")
         for index, actor in enumerate(self.actors):
             if actor.incarnation and not actor.ready:
                 yield call(ReplayServer.mark_dead, index, actor.incarnation - 1)
@@ -131,7 +131,7 @@ class WorkerGroup:
     def _prepare_colocated(self, role: WorkerHandle) -> Preparation:
         yield from self._prepare_learner(role)
         if (yield from self._restore_table(role)):
-            self._display.say("The replay table is back from its checkpoint.")
+            self._display.say("The replay buffer is back from its checkpoint.")
         make_collector = self._plan.make_device_collector(self._start, role.incarnation)
         yield role.process.call(ColocatedWorker.start_acting, make_collector)
         yield from self._catch_up(role)

@@ -233,6 +233,15 @@ class Supervisor:
             self._announced = self._checkpoints.written
             self._callbacks.on_checkpoint()
 
+    def _announce_waiting(self, roles: list[WorkerHandle]) -> None:
+        new = [role for role in roles if (role.name, role.incarnation) not in self._noticed]
+        if any(role.seconds_silent > _SECONDS_BEFORE_NOTICE for role in new):
+            self._noticed |= {(role.name, role.incarnation) for role in new}
+            others = f" and {len(new) - 1} more" * (len(new) > 1)
+            self._display.say(
+                f"Waiting for the {new[0].name}{others} to start. The machine may be busy, or the cluster full."
+            )
+
     def _is_due(self, chore: str) -> bool:
         return time.monotonic() >= self._due[chore]
 
@@ -249,10 +258,7 @@ class Supervisor:
             places = {role.name: role.placed | {"ready": role.ready} for role in group.roles if role.placed}
             self._monitor.add_roles(places, group.restarts)
         unscheduled = [role for role in group.roles if role.calls and not role.placed]
-        for role in unscheduled:
-            if role.seconds_silent > _SECONDS_BEFORE_NOTICE and (role.name, role.incarnation) not in self._noticed:
-                self._noticed.add((role.name, role.incarnation))
-                self._display.say(f"The {role.name} is slow to start, or waiting for room in the cluster.")
+        self._announce_waiting(unscheduled)
         if any(role.placed and not role.ready for role in group.roles):  # a role that starts has its own bound
             self._moved_at = group.now
         if group.now > self._moved_at + patience:

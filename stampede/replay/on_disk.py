@@ -29,7 +29,7 @@ def mapped_columns(layout: Layout, rows: int, directory: str) -> Tensors:
                 columns[key] = mapped.as_subclass(torch.Tensor)
                 _expect_random_reads(columns[key])
     except OSError as error:
-        raise BadInput(f"replay.directory: cannot keep the table in {directory}: {error.strerror}.") from None
+        raise BadInput(f"replay.directory: cannot keep the buffer in {directory}: {error.strerror}.") from None
     return columns
 
 

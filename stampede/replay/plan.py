@@ -85,7 +85,7 @@ class TablePlan:
         if config.warmup > config.capacity:
             raise BadInput(
                 f"replay.warmup={config.warmup} is more than replay.capacity={config.capacity}: "
-                "the table can never hold that many steps."
+                "the buffer can never hold that many steps."
             )
         self.limiter()
 

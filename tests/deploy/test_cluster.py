@@ -157,7 +157,7 @@ def a_stopped_job_resumes_and_succeeds(jobs, run):
     status, output = ended(jobs.submit("resumed", f"{settings} {limit}"))
     assert status == 0 and "Job 'resumed' succeeded" in output, output
     assert f"Resuming at {stopped['env_steps']:,} steps and {stopped['updates']:,} updates" in output
-    assert "The replay table is back" in output
+    assert "The replay buffer is back" in output
     log = output[output.index("Running entrypoint") : output.index("Finished (run.updates)")]
     assert "\x1b" not in log and "Traceback" not in log, log
     assert run.summary["status"] == "finished"

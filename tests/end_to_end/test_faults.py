@@ -60,7 +60,7 @@ def test_dqn_outlives_every_role_reads_its_dataset_again_and_is_stopped_by_a_sch
     commands.wait_for_more(process, "env_steps")
 
     output = stopped_by_a_scheduler(commands, process, "SIGTERM")
-    assert "It goes on from the checkpoint" in output and "The replay table is back" in output
+    assert "It goes on from the checkpoint" in output and "The replay buffer is back" in output
     assert commands.column("actors/weight_version")[-1] > version
     assert commands.column("learner/dataset_share")[-1] == 0.5
     assert [commands.column(f"restarts/{role}")[-1] for role in ("actors", "learner", "replay", "evaluator")] == [1] * 4

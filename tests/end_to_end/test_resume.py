@@ -40,7 +40,7 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
     output = commands.finish(process, -signal.SIGKILL)
     psutil.wait_procs(everything, timeout=5)
     assert f"Resuming at {stopped['env_steps']:,} steps" in output
-    assert "The replay table is back" in output
+    assert "The replay buffer is back" in output
     rows = commands.rows
     assert rows[: len(first_rows)] == first_rows
     for key in ("env_steps", "updates", "seconds"):

@@ -356,7 +356,7 @@ def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
     settings |= {"run.steps": 400, "replay.warmup": 100, "replay.samples_per_insert": 8, "learner.batch_size": 32}
     run = stampede.train("sac", settings | {"model.hidden": 16, "eval.envs": 4, "run.dir": tmp_path / "run"}).run_dir
     summary = stampede.resume(run, {"run.steps": 700, "actors.envs": 2})
-    assert summary.env_steps == 704 and "The replay table is back" in capsys.readouterr().out
+    assert summary.env_steps == 704 and "The replay buffer is back" in capsys.readouterr().out
     rows = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
     first, last = next(row for row in rows if "env/height" in row), [row for row in rows if "replay/rows" in row][-1]
     assert (first["env/height"], first["env/Curriculum/level"]) == (1.5, 3)

@@ -54,7 +54,7 @@ def test_a_table_in_its_own_units_with_rewards_of_any_size_is_learnt(preset, pri
 
 def test_ppo_learns_past_glitches_and_warns_of_them_once():
     run = run_on("ppo", {"glitch": True}, 0, algorithm__epochs=2, learner__batch_size=64)
-    diagnostics = Diagnostics(run.plan, (said := []).append)
+    diagnostics = Diagnostics(run.plan, "run", (said := []).append)
     for _ in range(12):
         diagnostics.check_learner(run.run(1).progress)
     assert run.learner.policy.observations.moments[0].variance.max() < 50

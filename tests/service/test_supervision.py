@@ -184,11 +184,12 @@ def test_a_wait_for_room_is_announced_once_and_ends_after_the_run_s_patience(run
     monkeypatch.setattr(
         LocalWorker,
         "locate",
-        lambda own: LocalFuture(settled=False) if type(own.role) is LearnerWorker else locate(own),
+        lambda own: LocalFuture(settled=False) if type(own.role) in (LearnerWorker, Evaluator) else locate(own),
     )
     with pytest.raises(RunFailure, match=r"run\.patience=90 seconds: the cluster has no room for the learner"):
         run.run(run__patience=90)
-    assert capsys.readouterr().out == "The learner is slow to start, or waiting for room in the cluster.\n"
+    notice = "Waiting for the learner and 1 more to start. The machine may be busy, or the cluster full.\n"
+    assert capsys.readouterr().out == notice
 
 
 def test_evaluations_can_follow_the_steps(run):
@@ -213,7 +214,9 @@ def test_the_best_checkpoint_holds_the_best_policy_and_a_collapse_is_named(run, 
     best, policy = Checkpoints(run.folder, 2, print).read_best(), PolicyFile.read(run.folder, "best")
     np.testing.assert_equal(best.weights.arrays, policy.weights.arrays)
     assert best.counters.updates == run.column("eval/policy_updates")[1] < run.checkpoints.saved.counters.updates
-    assert capsys.readouterr().out.count("Warning: evaluations have fallen from 90.0 to 0.0") == 1
+    output = capsys.readouterr().out
+    assert output.count("Warning: evaluations have fallen from 90.0 to 0.0") == 1
+    assert f"stampede resume {run.folder.name} --from best" in output
 
 
 def test_a_chunk_that_takes_longer_than_any_limit_is_slow_and_not_hung(run, monkeypatch):
