@@ -37,7 +37,8 @@ class Run:
 
     def __init__(self, config: Config, folder: RunFolder, resumed: bool, calls: "EnvCalls", state: Any) -> None:
         self.config, self._folder, self._calls = copy.deepcopy(config), folder, calls
-        self.resumed = resumed
+        self.resumed: bool = resumed
+        """Whether the run has been started before."""
         self.state: dict[str, Any] = state
         """Yours to keep numbers, text, lists and dictionaries in. It is saved with each checkpoint."""
         self.progress = 0.0

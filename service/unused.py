@@ -44,6 +44,11 @@ def _unused(plan: Plan) -> Unused:
             *("actors.count", "actors.device", "actors.overlap", "algorithm.max_lag", "learner.publish_every"),
             *("replay.slack", "replay.mirror"),
         )
+        | unused_if(
+            bool(plan.source and plan.source.batched),
+            "the environment's own vector class is used",
+            "env.atari_preprocessing",
+        )
         | unused_if(model.memory == "none", "model.memory is none", "model.memory_size")
         | unused_if(bool(config.actors.total_envs), "actors.total_envs is set", "actors.envs")
         | unused_if(

@@ -177,6 +177,10 @@ def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
             raise BadInput(f"{entry.origin}{entry.key} is a section. Set a key in it, such as {inside[0]}.")
         if outer := [name for name in known if entry.key.startswith(f"{name}.")]:
             raise BadInput(f"{entry.origin}{outer[0]} has no keys inside it. A list's entries begin with a dash.")
+        if entry.key == "base":
+            raise BadInput(
+                "base names a preset only in a YAML file. Change it there, or train that preset by its name."
+            )
         if entry.origin.startswith(str(PRESETS)):
             name = known["algorithm.name"].default
             raise BadInput(f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}.")

@@ -24,6 +24,10 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
         yield "The team has no state(), so the critic sees all agents' observations instead."
     yield from _inputs(plan)
     yield from _open_actions(plan)
+    if config.learner.device == "cpu" and any(
+        input_for(part, config.model).kind == "image" for part in plan.spec.parts
+    ):
+        yield "The learner runs on the CPU. Learning from images is many times faster on a GPU."
     for key in (key.name for key in keys(config) if key.name != "name" and is_transient(key.default)):
         yield (
             f"{key} holds a Python object that other processes cannot import. To resume or evaluate this run in "

@@ -97,7 +97,10 @@ class Dataset:
             )
         self.notices = reader.notices
         if not self.steps:
-            raise BadInput("dataset.path: the data holds no step whose next observation is known.")
+            raise BadInput(
+                "dataset.path: the data holds no step whose next observation is known. If nothing follows its steps, "
+                "mark them as terminal. In a table, dataset.columns.terminal names a column for that."
+            )
         # One row that continues no episode tells the sampler that the last one is over.
         stop = {key: np.zeros_like(array[:1]) for key, array in waiting[-1].items()} | {"final": np.ones(1, bool)}
         yield self._piece_of([*waiting, stop])

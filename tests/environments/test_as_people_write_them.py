@@ -211,6 +211,12 @@ def test_the_run_says_how_an_action_with_an_infinite_bound_is_explored(high, dty
     assert re.findall(r"infinite bound is explored (.*?)\.", lines) == said
 
 
+@pytest.mark.parametrize(("shape", "said"), [((36, 36), True), ((4,), False)])
+def test_a_run_that_learns_from_images_on_the_cpu_says_that_a_gpu_is_faster(shape, said):
+    plan = plan_for("ppo", env__factory=showing(spaces.Box(0, 255, shape, np.uint8), lambda step: 200))
+    assert ("faster on a GPU" in "".join(introduction(plan, 0, None))) == said
+
+
 def test_a_mask_that_a_wrapper_has_stacked_is_refused_with_advice():
     plan = plan_for(env="Masked", env__wrappers=[{"gymnasium.wrappers:FrameStackObservation": {"stack_size": 2}}])
     with pytest.raises(RunFailure, match=r"action_mask has shape \(2, .* use env.frame_stack"):

@@ -131,6 +131,7 @@ def test_resume_refuses_by_name_and_changes_nothing(stampede, tmp_path, words, m
         ("dqn-cartpole dataset.share=1 model.memory_size=4", ["dataset.share", "model.memory_size"]),
         ("r2d2-memory algorithm.epsilon.base=0.1 algorithm.burn_in=1 model.memory_size=4", []),
         ("mine.yaml", ["replay.capacity"]),
+        ("ppo-atari env.atari_preprocessing=false actors.envs=1 actors.chunk=2", ["env.atari_preprocessing"]),
     ],
 )
 def test_a_setting_without_effect_is_accepted_with_a_warning_that_names_it(stampede, tmp_path, words, unused):

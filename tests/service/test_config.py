@@ -162,6 +162,11 @@ def test_leading_zeros_and_upper_case_names_change_nothing():
     assert typed == load_config("ppo-cartpole")
 
 
+def test_base_among_the_overrides_is_sent_to_the_file():
+    with pytest.raises(BadInput, match="only in a YAML file"):
+        load_config("iql", ["base=bc"])
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
