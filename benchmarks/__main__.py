@@ -19,5 +19,6 @@ BENCHMARKS = {
 
 if __name__ == "__main__":
     if not sys.argv[1:] or sys.argv[1] not in BENCHMARKS:
-        sys.exit("\n".join([__doc__, *(f"  {name:10} {about}" for name, (_, about) in BENCHMARKS.items())]))
+        print(__doc__, *(f"  {name:10} {about}" for name, (_, about) in BENCHMARKS.items()), sep="\n")
+        sys.exit(0 if sys.argv[1:] in ([], ["--help"]) else 2)
     sys.exit(importlib.import_module(f"benchmarks.{BENCHMARKS[sys.argv.pop(1)][0]}").main())

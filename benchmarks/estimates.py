@@ -1,6 +1,7 @@
 """Checks estimates from logs against the truth from simulators, for rules from poor to good on two tasks.
 
     python -m benchmarks estimates --seeds 0 1 2 --output benchmarks/results/estimates.jsonl
+    pip install d3rlpy && pip install --upgrade gymnasium    # d3rlpy pins an older one
     python -m benchmarks estimates --method d3rlpy
 
 Each seed makes new logs. The truth is the rule's discounted return from the logs' first states. d3rlpy knows no

@@ -56,7 +56,7 @@ def sb3(algorithm: str, seed: int) -> None:
 
 def timed(*words: object) -> tuple[float, str]:
     began = time.monotonic()
-    done = subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *map(str, words)], check=True, stdout=subprocess.PIPE, text=True)
     return time.monotonic() - began, done.stdout
 
 
