@@ -13,6 +13,7 @@ from stampede.envs.spec import MASK, Spec, is_policy_input
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.optim import Adam
+from stampede.policies.base import Policy
 from stampede.policies.q import EpsilonConfig, QPolicy, only_legal
 from stampede.replay.sampler import Slices
 from stampede.settings import setting
@@ -21,7 +22,7 @@ from stampede.tensors import Tensors
 
 @dataclass
 class Config(AlgorithmConfig):
-    """The keys under `algorithm`."""
+    """Munchausen DQN, for Discrete actions."""
 
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     temperature: float = setting(0.03, "Of the softmax over action values.", above=0)
@@ -37,7 +38,8 @@ class Config(AlgorithmConfig):
     def experience(self, model: ModelConfig) -> Slices:
         return Slices(length=1)
 
-    def build(self, policy: QPolicy, tools: Tools) -> "Munchausen":
+    def build(self, policy: Policy, tools: Tools) -> "Munchausen":
+        assert isinstance(policy, QPolicy)
         return Munchausen(self, policy, tools)
 
     def skip_early_exploration(self, given: Collection[str]) -> None:

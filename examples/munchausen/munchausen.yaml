@@ -1,4 +1,4 @@
-# Munchausen DQN on CartPole. From this folder: stampede train munchausen.yaml
+# Munchausen DQN on CartPole-v1
 env:
   id: CartPole-v1
 run:

@@ -1,6 +1,8 @@
 """The example of docs/new-algorithm.md."""
 
+import importlib
 import math
+import re
 
 import pytest
 import torch
@@ -33,6 +35,12 @@ def test_its_saved_run_opens_and_keeps_to_masks(tmp_path):
     run, _ = saved_run(tmp_path, "munchausen.yaml", "Masked", **QUICK)
     assert run.learner.updates > 0 == run.learner.skipped
     assert evaluate(tmp_path, episodes=3).return_mean == 6
+
+
+def test_the_parts_are_where_the_page_says():
+    rows = re.findall(r"^\| (`[A-Z].*?) \| `([\w.]+)` \|", (ROOT / "docs" / "new-algorithm.md").read_text(), re.M)
+    parts = [(module, name) for names, module in rows for name in re.findall(r"\w+", names)]
+    assert parts and all(hasattr(importlib.import_module(module), name) for module, name in parts)
 
 
 def test_its_settings_are_checked():
