@@ -2,3 +2,5 @@
 base: dqn
 env:
   factory: inventory:Inventory
+run:
+  steps: 60_000
