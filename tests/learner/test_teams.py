@@ -27,7 +27,7 @@ def score_of(run):
     ("preset", "settings"), [("dqn-cartpole", {"algorithm__n_step": 1}), ("mappo-spread", {}), ("ppo-cartpole", {})]
 )
 def test_each_agent_learns_its_own_action(preset, settings, agents):
-    score = score_of(LocalRun(plan_for(preset, "Relay", model__agents=agents, seed=1, **QUICK | settings)).run(10))
+    score = score_of(LocalRun(plan_for(preset, "Relay", model__agents=agents, **QUICK | settings)).run(20))
     assert (score.return_mean, score.agent_returns) == (10, {"early": 2, "steady": 4, "late": 4})
 
 
