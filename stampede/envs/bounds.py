@@ -54,8 +54,10 @@ class BoundsCheck:
     def check_limits(self, obs: Arrays, playing: Array) -> None:
         """Takes the observations of any number of steps. Far outside a Box is by more than its width."""
         for key, (low, high) in self._limits.items():
+            if key in self.warnings or (obs[key].min() >= low.max() and obs[key].max() <= high.min()):
+                continue  # which spares a copy of all the pictures in a chunk
             values = obs[key][playing]
-            if key not in self.warnings and (outside := values[(values < low) | (values > high)]).size:
+            if (outside := values[(values < low) | (values > high)]).size:
                 self.warnings[key] = (
                     f"Warning: {key} has had the value {outside[0]:g}, far outside the Box that the environment "
                     "declares for it. Encoders and scaling are chosen from that Box, so correct its bounds."
