@@ -68,7 +68,7 @@ class Config(AlgorithmConfig):
         if normalize is None:  # a user's own encoder or update expects raw observations
             normalize = not model.encoder and type(self).build is Config.build and model.input_version > 1
         elif normalize and model.input_version == 1:
-            raise BadInput("DQN standardises observations only with model.input_version=2.")
+            raise BadInput("DQN standardises observations only with model.input_version 2 or later.")
         return QPolicy(spec.with_critic("own"), model, self.dueling, self.epsilon, normalize, self.quantiles)
 
     def experience(self, model: ModelConfig) -> Slices:

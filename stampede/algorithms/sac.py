@@ -48,7 +48,7 @@ class Config(AlgorithmConfig):
             raise BadInput(f"SAC needs Box actions, but the action space is {spec.actions}. Use DQN or PPO.")
         check_single_agent_without_memory("SAC", spec, model)
         if model.input_version == 1:
-            raise BadInput("SAC needs model.input_version=2.")
+            raise BadInput("SAC needs model.input_version 2 or later.")
         policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps)
         with torch.no_grad():  # it explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)

@@ -35,7 +35,7 @@ class ModelConfig:
         choices=("shared", "indexed", "separate"),
     )
     input_version: int = setting(
-        2, "The rules by which inputs and rewards are read and scaled. Runs of the first release keep 1.", low=1, high=2
+        3, "The rules by which inputs and rewards are read and scaled. A stored run keeps its own.", low=1, high=3
     )
 
     def copies(self, spec: Spec) -> int:
