@@ -138,9 +138,7 @@ class Collector:
     def _check_bounds(self, rows: Arrays) -> None:
         first = self._spec.frames - 1 if self._whole else 0
         played = {part.key: rows[part.key][first : first + self._config.chunk] for part in self._spec.parts}
-        self.bounds.check_range(self._groups[0].obs, ~self._groups[0].final)
         self.bounds.check_limits(played, ~rows["final"])
-        self.bounds.check_rewards(rows)
 
     def _add_ends(self, columns: dict[str, list[Array]], first_obs: list[Arrays]) -> None:
         for envs in self._groups:

@@ -226,12 +226,8 @@ class DeviceCollector(nn.Module):
         if sums.get("lacks_final"):
             self.warnings["final observations"] = _NO_FINAL_OBSERVATIONS.format(self._name)
         self._chunks += 1
-        if not self._bounds.judged or self._chunks.bit_count() == 1:  # ever more rarely, since it reads the device
-            obs, playing = to_host(self.obs.read()), ~self.final.numpy(force=True)
-            self._bounds.check_range(obs, playing)
-            self._bounds.check_limits(obs, playing)
-            outcome = {key: self._rollout.rows[key] for key in ("reward", "terminated", "truncated", "final")}
-            self._bounds.check_rewards(to_host(outcome))
+        if self._chunks.bit_count() == 1:  # ever more rarely, since it reads the device
+            self._bounds.check_limits(to_host(self.obs.read()), ~self.final.numpy(force=True))
             self.warnings |= self._bounds.warnings
         return int(sums["steps"])
 

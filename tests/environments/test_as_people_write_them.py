@@ -18,7 +18,7 @@ from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.service.dashboard.introduction import introduction
-from tests.envs import Constant, Dial
+from tests.envs import Constant
 from tests.harness import SMALL, collector_for, plan_for, train_briefly
 
 HERE = "tests.environments.test_as_people_write_them"
@@ -107,33 +107,6 @@ def test_the_seed_reaches_every_generator_that_it_can_and_any_other_is_noticed(s
     assert first != other
 
 
-@pytest.mark.parametrize(("spike", "clip", "warnings"), [(-100, False, 0), (-1e4, False, 1), (1e9, True, 0)])
-def test_a_reward_that_dwarfs_all_others_gets_one_warning(tmp_path, capsys, spike, clip, warnings):
-    steps = itertools.count()
-
-    def make():
-        return gym.wrappers.TransformReward(Dial(), lambda reward: spike if next(steps) == 3 else reward)
-
-    train_briefly(tmp_path, env__factory=make, env__clip_reward=clip, run__steps=200)
-    assert capsys.readouterr().out.count("Warning: a reward has had the size") == warnings
-
-
-@pytest.mark.parametrize(
-    ("offset", "noise", "terminates", "warned"),
-    [(-100, 1, False, True), (5, 1, False, False), (0.1, 0, False, False), (100, 1, True, False)],
-)
-def test_a_large_constant_in_rewards_is_warned_of_unless_episodes_terminate(offset, noise, terminates, warned):
-    def make():
-        return gym.wrappers.TransformReward(
-            Constant(terminates=terminates), lambda _: offset + noise * np.random.randn()
-        )
-
-    collector = collector_for(plan_for(env__factory=make, actors__chunk=100))
-    for _ in range(5):
-        collector.collect()
-    assert ["subtract that constant" in text for text in collector.bounds.warnings.values()] == [True] * warned
-
-
 @pytest.mark.parametrize(("scale", "warnings"), [(1.5, 0), (500, 1)])
 def test_observations_far_outside_their_box_get_one_warning(tmp_path, capsys, scale, warnings):
     env = {"env.factory": f"{HERE}:Drawing", "env.kwargs": {"source": "random", "scale": scale}, "eval.max_steps": 2}
@@ -159,28 +132,6 @@ def showing(space, observation_at):
     return Shows
 
 
-def warnings_of(env, **overrides):
-    collector = collector_for(plan_for(env__factory=env, actors__chunk=2, **overrides))
-    for _ in range(16):
-        collector.collect()
-    return "".join(collector.bounds.warnings.values())
-
-
-@pytest.mark.parametrize(
-    ("dtype", "offset", "change", "warned"),
-    [
-        (np.float64, 1.7e9, 1, True),
-        (np.int64, -1.7e9, 60, True),
-        (np.float64, 1.7e9, 3600, False),
-        (np.float64, 1e6, 0, False),
-        (np.float32, 1.7e9, 1, False),  # the environment has rounded it itself
-    ],
-)
-def test_changes_that_float32_blurs_get_a_warning(dtype, offset, change, warned):
-    env = showing(spaces.Box(-1e12, 1e12, (2,), dtype), lambda step: [step, offset + change * step])
-    assert ("rounded to multiples of 128" in warnings_of(env)) == warned
-
-
 @pytest.mark.parametrize("preset", ["dqn-cartpole", "ppo-cartpole"])
 @pytest.mark.parametrize(("at", "warned"), [(1, True), (2, True), (5, True), (7, False)])  # 7 ends the episode
 def test_an_observation_far_outside_its_box_gets_a_warning_wherever_in_a_chunk_it_is(preset, at, warned):
@@ -188,12 +139,6 @@ def test_an_observation_far_outside_its_box_gets_a_warning_wherever_in_a_chunk_i
     collector = collector_for(plan_for(preset, env__factory=env, env__frame_stack=2, actors__chunk=8))
     collector.collect()
     assert ("the value 1000, far outside" in "".join(collector.bounds.warnings.values())) == warned
-
-
-@pytest.mark.parametrize(("value", "images", "warned"), [(5, [], True), (200, [], False), (5, ["observation"], False)])
-def test_codes_that_appear_after_a_blank_first_observation_get_a_warning(value, images, warned):
-    env = showing(spaces.Box(0, 255, (36, 36), np.uint8), lambda step: value * (step > 0))
-    assert ("model.grids=observation" in warnings_of(env, model__images=images)) == warned
 
 
 @pytest.mark.parametrize(
