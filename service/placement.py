@@ -1,15 +1,12 @@
 """Fitting a run's roles to the CPUs, GPUs and memory that there are. Ray would wait for ever instead."""
 
 import math
-import os
 import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from stampede.errors import BadInput
+from stampede.machine import usable_memory
 
 _CPU_SHARES = (1.0, 0.5, 0.25)
 _MEMORY_OF_PROCESSES = 2e9
@@ -30,10 +27,6 @@ class Share:
 
     cpus: float = 0
     gpus: float = 0
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1, total_envs: int | None = None) -> int:
@@ -62,7 +55,10 @@ def threads_each(actors: int, resources: Resources) -> int:
 def device(wanted: str, key: str, resources: Resources, pays: bool = True) -> str:
     """`pays` says whether a GPU would be the faster."""
     if wanted == "cuda" and not resources.gpus:
-        raise BadInput(f"{key}=cuda needs a GPU, but there is none that torch can use. Set {key}=cpu.")
+        raise BadInput(
+            f"{key}=cuda needs a GPU, but there is none that torch can use. Set {key}=cpu, or install a build of torch "
+            "that suits the GPU and its driver."
+        )
     return wanted if wanted != "auto" else "cuda" if resources.gpus and pays else "cpu"
 
 
@@ -94,10 +90,13 @@ def beside_gpu(share: Share, cpus_per_gpu: float) -> Share:
     return Share(min(share.cpus, math.floor(10_000 * share.gpus * cpus_per_gpu) / 10_000), share.gpus)
 
 
+def room_in(memory: float) -> float:
+    """What a node with that much `memory` has for data. It also runs processes, and holds Ray's object store."""
+    return memory - min(memory / 2, _MEMORY_OF_PROCESSES + memory / 10)
+
+
 def check_memory(what: str, needed: int, resources: Resources, remedy: str) -> None:
-    """The node also runs processes, and holds Ray's object store."""
-    room = resources.memory - min(resources.memory / 2, _MEMORY_OF_PROCESSES + resources.memory / 10)
-    if needed > room:
+    if needed > (room := room_in(resources.memory)):
         raise BadInput(
             f"{what} would need {needed / 1e9:,.1f} GB of memory, but the largest node has "
             f"{resources.memory / 1e9:,.1f} GB, which leaves {room / 1e9:,.1f} GB beside its processes. {remedy}."
@@ -107,7 +106,7 @@ def check_memory(what: str, needed: int, resources: Resources, remedy: str) -> N
 def check_room_for_data(needed: int, directory: str | None) -> None:
     """Before it is read: in this machine's memory, or else on the disk of `directory`."""
     if directory is None:
-        here = Resources(0, 0, psutil.virtual_memory().total)
+        here = Resources(0, 0, usable_memory())
         check_memory("The dataset", needed, here, "Set replay.directory to keep it on disk")
     elif Path(directory).expanduser().is_dir() and needed > (
         free := shutil.disk_usage(Path(directory).expanduser()).free

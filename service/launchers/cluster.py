@@ -10,18 +10,18 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import psutil
 import ray
-import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stampede.aliases import holds_stampede
 from stampede.errors import BadInput, RunFailure
+from stampede.machine import usable_cpus, usable_gpus, usable_memory
 from stampede.service.launchers import ray_internals
-from stampede.service.placement import Resources, usable_cpus
+from stampede.service.placement import Resources, room_in
 
 _SECONDS_TO_CONNECT = 10
 _LONGEST_TEMP_PATH = 35  # bytes. Ray adds up to 68 for its sockets, whose paths may have 103.
@@ -40,8 +40,8 @@ def address() -> str | None:
 
 
 def machine() -> Resources:
-    """What an embedded cluster will have. Ray's counts respect a container's limits."""
-    return Resources(min(ray_internals.cpus(), usable_cpus()), torch.cuda.device_count(), ray_internals.memory())
+    """What an embedded cluster will have."""
+    return Resources(min(ray_internals.cpus(), usable_cpus()), usable_gpus(), usable_memory())
 
 
 @contextlib.contextmanager
@@ -72,8 +72,8 @@ def embedded(resources: Resources) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def joined(where: str) -> Iterator[Resources]:
-    """Connects, sends along the user's modules from the current folder, and yields what is free."""
+def joined(where: str) -> Iterator[None]:
+    """Connects, and sends along the user's modules from the current folder."""
     modules = _local_modules()
     try:
         if head := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", where):  # if nobody is there, Ray tries for many minutes
@@ -83,14 +83,33 @@ def joined(where: str) -> Iterator[Resources]:
         raise BadInput(f"Cannot join the Ray cluster at RAY_ADDRESS={where}: {error}") from None
     try:
         with variables(_PLAIN):
-            yield free()
+            yield
     finally:
         ray.shutdown()
 
 
-def free() -> Resources:
-    available = ray.available_resources()
-    return Resources(available.get("CPU", 0), int(available.get("GPU", 0)), max(_by_node("memory").values()))
+def nodes_with_unusable_gpus() -> set[str]:
+    """Ray counts GPUs that torch cannot use. Each node is asked, unless this process can vouch for it."""
+    counts = {node: count for node, count in _by_node("GPU").items() if count}
+    own = ray.get_runtime_context().get_node_id()
+    if own in counts and usable_gpus() >= counts[own]:
+        del counts[own]
+    # The process must end with the task, since Ray could no longer choose the GPU of a role that it reused it for.
+    ask = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(usable_gpus)
+    answers = {node: ask.options(scheduling_strategy=_on(node)).remote() for node in counts}
+    for node, answer in answers.items():
+        with contextlib.suppress(ray.exceptions.RayError):  # a node that cannot answer could not run a role either
+            if ray.get(answer) >= counts[node]:
+                del counts[node]
+    return set(counts)
+
+
+def free(without_gpus: Collection[str] = ()) -> Resources:
+    """The GPUs of the nodes in `without_gpus` do not count."""
+    nodes = ray_internals.free_by_node()
+    cpus = sum(amounts.get("CPU", 0) for amounts in nodes.values())
+    gpus = sum(int(amounts.get("GPU", 0)) for node, amounts in nodes.items() if node not in without_gpus)
+    return Resources(cpus, gpus, max(_memory_by_node().values()))
 
 
 def reserved_for_caller() -> Resources | None:
@@ -99,7 +118,8 @@ def reserved_for_caller() -> Resources | None:
         return None
     context = ray.get_runtime_context()
     cpus = max(1, context.get_assigned_resources().get("CPU", 0))
-    return Resources(cpus, min(1, len(ray.get_gpu_ids())), _by_node("memory")[context.get_node_id()])
+    gpus = min(1, usable_gpus()) if ray.get_gpu_ids() else 0
+    return Resources(cpus, gpus, _memory_by_node()[context.get_node_id()])
 
 
 def own_node() -> NodeAffinitySchedulingStrategy:
@@ -107,14 +127,19 @@ def own_node() -> NodeAffinitySchedulingStrategy:
 
 
 def node_with_room(memory: int) -> NodeAffinitySchedulingStrategy:
-    """The driver's node, whose loss ends the run anyway, if it has the `memory`. Or else the largest."""
+    """The driver's node, whose loss ends the run anyway, if it has room for `memory`. Or else the largest."""
     own = ray.get_runtime_context().get_node_id()
-    return _on(own) if _by_node("memory")[own] >= memory else node_with_most("memory")
+    return _on(own) if room_in(_memory_by_node()[own]) >= memory else node_with_most("memory")
 
 
 def node_with_most(resource: str) -> NodeAffinitySchedulingStrategy:
     amounts = _by_node(resource)
     return _on(max(amounts, key=amounts.__getitem__))
+
+
+def avoiding(nodes: Collection[str]) -> dict[str, str]:
+    """A label selector for all other nodes, and for those that join later."""
+    return {"ray.io/node-id": f"!in({','.join(nodes)})"} if nodes else {}
 
 
 def cpus_per_gpu() -> float:
@@ -145,6 +170,12 @@ def _by_node(resource: str) -> dict[str, float]:
     if ray.get_runtime_context().get_node_id() not in amounts:
         raise RunFailure("Ray's raylet on this machine has died, perhaps for lack of memory. Resume the run.")
     return amounts
+
+
+def _memory_by_node() -> dict[str, float]:
+    """Ray sees a container's limit, but not that of a Slurm job or a systemd unit."""
+    own, amounts = ray.get_runtime_context().get_node_id(), _by_node("memory")
+    return amounts | {own: min(amounts[own], usable_memory())}
 
 
 def _on(node: str) -> NodeAffinitySchedulingStrategy:

@@ -15,15 +15,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
 from stampede.actors.replay_server import ReplayServer
 from stampede.actors.rpc import Deferred, Died, Future, NotReady
 from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
+from stampede.machine import usable_cpus, usable_gpus, usable_memory
 from stampede.seeds import global_random_state, set_global_random_state
-from stampede.service.placement import Resources, Share, usable_cpus
+from stampede.service.placement import Resources, Share
 from stampede.service.watchdog import Watchdog
 from stampede.threads import torch_threads
 
@@ -33,7 +33,7 @@ _IDLE_SECONDS = 0.01
 class LocalBackend:
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self.resources = Resources(usable_cpus(), torch.cuda.device_count(), psutil.virtual_memory().total)
+        self.resources = Resources(usable_cpus(), usable_gpus(), usable_memory())
 
     @contextlib.contextmanager
     def start(self) -> Iterator["LocalLauncher"]:

@@ -36,15 +36,16 @@ class RayBackend:
     def __init__(self, stack: contextlib.ExitStack, variables: dict[str, str] | None = None) -> None:
         self._connected, self._address, self._variables = ray.is_initialized(), cluster.address(), variables
         self._reserved = cluster.reserved_for_caller() if self._connected else None
-        if self._connected:
-            self.resources = self._reserved or cluster.free()
-        else:
-            self.resources = stack.enter_context(cluster.joined(self._address)) if self._address else cluster.machine()
+        if self._address and not self._connected:
+            stack.enter_context(cluster.joined(self._address))
+        shared = ray.is_initialized() and not self._reserved
+        self._without_gpus = cluster.nodes_with_unusable_gpus() if shared else set()
+        self.resources = cluster.free(self._without_gpus) if shared else self._reserved or cluster.machine()
 
     @contextlib.contextmanager
     def start(self) -> Iterator["RayLauncher"]:
         with contextlib.nullcontext() if self._connected or self._address else cluster.embedded(self.resources):
-            launcher = RayLauncher(self._reserved is not None, self._variables)
+            launcher = RayLauncher(self._reserved is not None, self._variables, self._without_gpus)
             try:
                 yield launcher
             finally:
@@ -56,17 +57,23 @@ class RayBackend:
         launcher.kill_all()
         deadline = time.monotonic() + _SECONDS_TO_FREE
         while not self._reserved and time.monotonic() < deadline:
-            free = cluster.free()
+            free = cluster.free(self._without_gpus)
             if free.cpus >= self.resources.cpus and free.gpus >= self.resources.gpus:
                 break
             time.sleep(_POLL_SECONDS)
 
 
 class RayLauncher:
-    """`beside_caller` is for a caller that has reserved the run's CPUs and GPU itself. Its roles reserve none."""
+    """`beside_caller` is for a caller that has reserved the run's CPUs and GPU itself. Its roles reserve none.
 
-    def __init__(self, beside_caller: bool = False, variables: dict[str, str] | None = None) -> None:
+    A role that needs a GPU is kept off the nodes in `without_gpus`.
+    """
+
+    def __init__(
+        self, beside_caller: bool = False, variables: dict[str, str] | None = None, without_gpus: Collection[str] = ()
+    ) -> None:
         self._cpus_per_gpu, self._beside_caller = cluster.cpus_per_gpu(), beside_caller
+        self._gpu_nodes = cluster.avoiding(without_gpus)
         self._options = {"runtime_env": {"env_vars": variables}} if variables else {}
         self._launched: weakref.WeakSet[RayProcess] = weakref.WeakSet()
 
@@ -101,7 +108,8 @@ class RayLauncher:
         """Ray shows `name` in its dashboard, and before the lines that the process prints."""
         # Ray's head would keep a record of each call, which costs it over 100 MB an hour.
         remote = cast(Any, ray.remote)(enable_task_events=False, **self._options)(type(name, (host,), {}))
-        actor = remote.options(num_cpus=share.cpus, num_gpus=share.gpus, scheduling_strategy=place).remote(*args)
+        where = {"scheduling_strategy": place, "label_selector": self._gpu_nodes if share.gpus else None}
+        actor = remote.options(num_cpus=share.cpus, num_gpus=share.gpus, **where).remote(*args)
         self._launched.add(process := RayProcess(actor))
         return process
 

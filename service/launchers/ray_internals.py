@@ -30,7 +30,7 @@ PATCHES: dict[str, Callable[[Any], Any]] = {
 }
 CALLED = {
     "cpus": "ray._private.utils:get_num_cpus",
-    "memory": "ray._common.utils:get_system_memory",
+    "free": "ray._private.state:available_resources_per_node",
     "token": "ray._raylet:AuthenticationTokenLoader",
     "worker": "ray._private.worker:global_worker",
 }
@@ -47,12 +47,12 @@ def patched() -> Iterator[None]:
 
 
 def cpus() -> int:
-    """Within a container's limits, as is `memory`."""
+    """Within a container's limits."""
     return find(CALLED["cpus"])(override_docker_cpu_warning=True)
 
 
-def memory() -> int:
-    return find(CALLED["memory"])()
+def free_by_node() -> dict[str, dict[str, float]]:
+    return find(CALLED["free"])()
 
 
 def is_worker() -> bool:

@@ -1,5 +1,6 @@
 """Where Ray lets roles run. The GPUs here are only numbers to it."""
 
+import contextlib
 import subprocess
 import time
 
@@ -9,7 +10,7 @@ import pytest
 from stampede.actors.rpc import NotReady
 from stampede.actors.worker import Worker
 from stampede.service.launchers import cluster
-from stampede.service.launchers.on_ray import RayLauncher
+from stampede.service.launchers.on_ray import RayBackend, RayLauncher
 from stampede.service.placement import Resources, Share
 
 pytestmark = pytest.mark.thorough
@@ -44,3 +45,15 @@ def test_no_dashboard_agent_runs_and_the_agents_end_with_their_raylet():
         while any(map(cluster._is_alive, agents)):
             assert time.monotonic() < deadline
             time.sleep(0.1)
+
+
+def test_a_gpu_that_only_ray_can_see_is_not_counted_and_gets_no_role(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
+    with cluster.embedded(Resources(2, 1, 0)), contextlib.ExitStack() as stack:
+        backend = RayBackend(stack)
+        assert (backend.resources.cpus, backend.resources.gpus) == (2, 0)
+        with backend.start() as launcher:
+            on_gpu, on_cpu = (launcher.launch_worker(Worker, Share(1, gpus)) for gpus in (1, 0))
+            assert on_cpu.locate().result(60)["pid"]
+            with pytest.raises(NotReady):
+                on_gpu.locate().result(10)
