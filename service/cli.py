@@ -7,12 +7,15 @@ import importlib
 import json
 import os
 import sys
+import traceback
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stampede.errors import BadInput, RunFailure
+from stampede.redaction import printable, redacted
 
 if TYPE_CHECKING:
     from stampede.service.config.load import Request
@@ -69,7 +72,7 @@ def evaluate(
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not the result
         score = trained.evaluate(run, episodes, seed, policy, video, overrides)
-    print(json.dumps(dataclasses.asdict(score)) if as_json else "\n".join(describe_score(score)))
+    _report(score, describe_score(score), as_json)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -86,9 +89,9 @@ def estimate(
     from stampede.service.dashboard.readouts import describe_estimate
 
     with contextlib.redirect_stdout(sys.stderr):
-        print("Fitting the policy's values takes a minute or two.")
+        _say("Fitting the policy's values takes a minute or two.")
         result = estimating.estimate(run, gamma, seed, policy, overrides)
-    print(json.dumps(dataclasses.asdict(result)) if as_json else "\n".join(describe_estimate(result)))
+    _report(result, describe_estimate(result), as_json)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -116,7 +119,7 @@ def sweep(
     swept = Sweep(Request.read(source, overrides or []), search, folder, early_stopping)
     swept.run(cpus, gpus)
     for line in swept.report():
-        print(line)
+        _say(line)
 
 
 @app.command()
@@ -129,7 +132,7 @@ def compare(
     """Draw runs' curves in one picture, and list the settings in which they differ."""
     from stampede.service.comparison import compare as comparing
 
-    print(comparing.compare(runs, output, metric, axis))
+    _say(comparing.compare(runs, output, metric, axis))
 
 
 @app.command()
@@ -142,7 +145,7 @@ def export(
     from stampede.service.files.stored import which_policy
 
     policy = which_policy(RunFolder.of_run(run), policy)
-    print(f"Wrote {output}, with the {policy} policy: {exporting.export(run, output, policy)}")
+    _say(f"Wrote {output}, with the {policy} policy: {exporting.export(run, output, policy)}")
 
 
 @app.command()
@@ -163,19 +166,20 @@ def record(
     if not steps.is_integer():
         raise BadInput(f"--steps must be a whole number, not {steps}.")
     folder = recording.record(run, int(steps), output, epsilon or [0.0], noise, seed, policy)
-    print(f"Recorded {steps:,.0f} steps in {folder}")
+    _say(f"Recorded {steps:,.0f} steps in {folder}")
 
 
 @app.command()
 def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
     """List the presets, or print one in full."""
     from stampede.service.config import load
+    from stampede.service.config.text import write
 
     if name:
-        print(load.to_yaml(load.load_config(name)), end="")
+        _say(write(redacted(dataclasses.asdict(load.load_config(name)))).rstrip())
     else:
         for preset, path in load.presets().items():
-            print(f"{preset:14}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('#')}")
+            _say(f"{preset:14}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('#')}")
 
 
 @app.command()
@@ -187,14 +191,23 @@ def workspace(
     """Add a ready view of Stampede's metrics to a wandb project."""
     from stampede.service.dashboard.workspace import save_workspace
 
-    print(save_workspace(project, entity, "updates" if offline_runs else "env_steps"))
+    _say(save_workspace(project, entity, "updates" if offline_runs else "env_steps"))
+
+
+def _say(text: str) -> None:
+    print(printable(text))
+
+
+def _report(result: Any, lines: Iterable[str], as_json: bool) -> None:
+    """JSON spells control characters out by itself, and a mask in the middle of a number would break it."""
+    print(json.dumps(dataclasses.asdict(result)) if as_json else printable("\n".join(lines)))
 
 
 def _train(request: "Request", resume: str | None) -> None:
     from stampede.service.dashboard.readouts import describe_summary
     from stampede.service.training import run_request
 
-    print("\n".join(describe_summary(run_request(request, resume))))
+    _say("\n".join(describe_summary(run_request(request, resume))))
 
 
 def _import_torch() -> None:
@@ -227,3 +240,6 @@ def main() -> None:
     except (BadInput, RunFailure) as error:
         print(f"stampede: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
+    except Exception:
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(1)

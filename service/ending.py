@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Self
 
 from stampede.errors import BadInput, RunFailure
+from stampede.redaction import redacted
 from stampede.service.callbacks import Callbacks
 from stampede.service.config.load import to_yaml
 from stampede.service.config.schema import Config
@@ -48,7 +49,7 @@ class Ending:
         if isinstance(error, KeyboardInterrupt):
             self.status, self.reason = "stopped", self.stop.signal or "SIGINT"
         elif isinstance(error, Exception):
-            self.status, self.reason = "failed", str(error) or type(error).__name__
+            self.status, self.reason = "failed", redacted(str(error)) or type(error).__name__
         if self.status != "finished":
             self._restore_config()
         try:

@@ -13,6 +13,7 @@ from stampede.envs.source import Source
 from stampede.errors import BadInput
 from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
+from stampede.redaction import redacted
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, read_overrides
 from stampede.service.config.schema import Config
@@ -83,7 +84,8 @@ def evaluate(
             write_output(video, to_the_end(play.film(seed)))
         score = play.score(seed)
     steps, updates = file.weights.env_steps, file.weights.updates or None
-    return dataclasses.replace(score, env_kwargs=config.env.kwargs, policy=which, env_steps=steps, updates=updates)
+    conditions = redacted(config.env.kwargs)
+    return dataclasses.replace(score, env_kwargs=conditions, policy=which, env_steps=steps, updates=updates)
 
 
 def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple[Config, set[str]]:

@@ -3,12 +3,21 @@
 import difflib
 from collections.abc import Iterable
 
+from stampede.redaction import printable
 
-class BadInput(Exception):
+
+class _Explained(Exception):
+    """A message may quote the user's settings and data as they are, since it is made safe to show here."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class BadInput(_Explained):
     """What the user asked for cannot be done. The command line exits with status 2."""
 
 
-class RunFailure(Exception):
+class RunFailure(_Explained):
     """The run cannot go on without training wrong. The command line exits with status 1."""
 
 

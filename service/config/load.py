@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from stampede.errors import BadInput, nearest
 from stampede.importing import is_transient, name_of
+from stampede.redaction import remember_secrets
 from stampede.service.config.schema import Config, Key, defaults, keys
 from stampede.service.config.text import (
     DEEPEST_NESTING,
@@ -81,6 +82,7 @@ class Request:
             if entry.key not in passed_over:
                 _assign(typed, entry, known)
         config = cast(Config, OmegaConf.to_object(typed))
+        remember_secrets(dataclasses.asdict(config))
         check_limits(to_yaml(config).encode(), "The whole config, as its run would save it,")  # must open again
         return config
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from stampede.redaction import printable
 from stampede.service.dashboard.notebook import NotebookBar
 from stampede.service.dashboard.readouts import figure
 
@@ -55,10 +56,10 @@ class Display:
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError, SystemExit):  # a full disk or a closed pipe must not end the run
-            self._console.print(text)
+            self._console.print(printable(text))
 
     def status(self, text: str) -> None:
-        self._bar.update(self._task, description=text)
+        self._bar.update(self._task, description=printable(text))
         if not (self._live or self._notebook):
             self.say(text)
 
@@ -81,9 +82,9 @@ class Display:
         self._update(line, progress, f"{row['seconds']:6.0f} s  {line}")
 
     def _update(self, description: str, share: float, line: str) -> None:
-        self._bar.update(self._task, description=description, total=1, completed=share)
+        self._bar.update(self._task, description=printable(description), total=1, completed=share)
         if self._notebook:
-            self._notebook.update(line, share)
+            self._notebook.update(printable(line), share)
         elif not self._live and time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
             self.say(line)

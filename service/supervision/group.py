@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -178,7 +179,8 @@ class WorkerGroup:
         role.end()
         if self.leaving:
             return
-        details, allowed = f"\n\n{loss.details}".rstrip(), self._config.faults.restarts
+        details = re.sub(r"\x1b\[\d+m", "", f"\n\n{loss.details}".rstrip())  # Ray colours its tracebacks
+        allowed = self._config.faults.restarts
         if self._short_lives[role.name] > allowed:
             raise RunFailure(f"The {role.name} {loss.what}, and faults.restarts={allowed} are used up.{details}")
         news = loss.what == "failed" or role.incarnation == 0  # each traceback, but Ray's account of a death only once

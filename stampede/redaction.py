@@ -1,0 +1,110 @@
+"""Keeping passwords and tokens out of whatever is shown, uploaded or handed on, and escape codes off the terminal."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+T = TypeVar("T")
+
+MASK = "***"
+
+# Names are matched in snake case. `token`, `secret` and `key` also name things in games, so their values count too.
+_PASSWORD = re.compile(r"pass_?(word|wd|phrase|code)|(^|_)(pwd?|api_?key)(_|$)")
+_TOKEN = re.compile(r"(secrets?|token|credentials?|(^|_)(pass|auth|authorization|cookies?|sig|signature|jwt))_?$")
+_KEY = re.compile(r"(access|account|private|secret|auth|licen[cs]e|encryption|signing|subscription)_?key")
+_SHORTEST_TOKEN = 6
+_VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|\{[^}\n]*\}|[^\s;&"']+)"""
+_IN_TEXT = [
+    re.compile(r"://[^\s/:]*:(?!\d+/)(?P<value>[^\s'\"]+)@(?=[\w\[/])"),  # postgres://user:password@host
+    re.compile(r"://(?P<value>[\w%-]{16,})@"),  # https://token@host
+    re.compile(r"(?<![\w/:.-])[\w.-]+:(?P<value>[^\s/]+)@(tcp|unix)\("),  # MySQL's user:password@tcp(host)
+    re.compile(r"\bBearer +(?P<value>[\w.~+/=-]{6,})"),
+]
+_NAMED_IN_TEXT = [
+    re.compile(rf"(?<![\w-])(?=(?P<name>[\w-]+) ?= ?{_VALUE})"),  # connection strings, queries and command lines
+    re.compile(rf"""(?<![\w-])(?=(?P<name>[\w-]+)["']: ?{_VALUE})"""),  # JSON, and Python's dictionaries
+    re.compile(rf"(?<![\w-])(?=--(?P<name>[\w-]+) +{_VALUE})"),
+]
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_known: set[str] = set()
+
+
+def remember_secrets(settings: Any) -> None:
+    """From now on, this process also hides the secrets in `settings` where they appear without their names."""
+    _known.update(secrets_in(settings))
+
+
+def redacted(value: T, known: Collection[str] = _known) -> T:
+    """A copy of text, or of nested dictionaries and lists, with `***` in place of each secret.
+
+    A secret is a value under a name like `password`, a password in a URL or a connection string, or one of `known`.
+    """
+    pattern = "|".join(map(_pattern_for, sorted({*known, *secrets_in(value)}, key=len, reverse=True)))
+
+    def hide(inner: Any, name: str) -> Any:
+        if isinstance(inner, Mapping):
+            return {key: hide(item, _inner_name(name, key)) for key, item in inner.items()}
+        if isinstance(inner, list | tuple):
+            return [hide(item, name) for item in inner]
+        if _is_secret(name, inner):
+            return MASK
+        if not isinstance(inner, str):
+            return inner
+        inner = re.sub(pattern, MASK, inner) if pattern else inner
+        while span := next(_spans(inner), None):
+            inner = inner[: span.start] + MASK + inner[span.stop :]
+        return inner
+
+    return hide(value, "")
+
+
+def printable(text: str) -> str:
+    """`text` for a terminal: without secrets, and with control characters but newline and tab spelt out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redacted(text))
+
+
+def secrets_in(value: Any, name: str = "") -> Iterator[str]:
+    """Those that are long enough to be told from other text."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from secrets_in(item, _inner_name(name, key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from secrets_in(item, name)
+    else:
+        found = [value[span] for span in _spans(value)] if isinstance(value, str) else []
+        for secret in found + [str(value)] * _is_secret(name, value):
+            yield from (form for form in {secret, unquote(secret), repr(secret)[1:-1]} if len(form) > len(MASK))
+
+
+def _inner_name(outer: str, key: Any) -> str:
+    """Everything inside `credentials` or `auth` is secret too. The `module:Name` of a wrapper says nothing."""
+    name = "" if ":" in str(key) else str(key).rpartition(".")[2]
+    return outer if _is_secret(outer, "any text") and not _is_secret(name, 0) else name
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    if not name or value is None or isinstance(value, bool) or value in ("", MASK):
+        return False
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d]+", "_", name).lower()
+    if _PASSWORD.search(name):
+        return True
+    if not isinstance(value, str) or len(value) < _SHORTEST_TOKEN:
+        return False
+    return bool(_TOKEN.search(name) or _KEY.search(name) or (name.endswith("key") and re.search(r"\d", value)))
+
+
+def _spans(text: str) -> Iterator[slice]:
+    """Where `text` holds a secret that its surroundings give away."""
+    for pattern in _IN_TEXT + _NAMED_IN_TEXT:
+        for match in pattern.finditer(text):
+            quoted = match["value"][0] + match["value"][-1] in ('""', "''", "{}") and len(match["value"]) > 1
+            span = slice(match.start("value") + quoted, match.end("value") - quoted)
+            if not text[span].startswith(MASK) and _is_secret(match.groupdict().get("name", "password"), text[span]):
+                yield span
+
+
+def _pattern_for(secret: str) -> str:
+    """A short secret, such as `test`, is hidden only where it is a whole word."""
+    return re.escape(secret) if len(secret) >= 8 else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
