@@ -37,4 +37,10 @@ class DatasetConfig:
     observation_count: int | None = setting(
         None, "Without an environment: the size of a Discrete observation space; `null` is a Box.", low=1
     )
+    endings: str | None = setting(
+        None,
+        "Whether episodes whose last step has no next observation are `terminated` or `truncated`; `null` derives it.",
+        choices=("terminated", "truncated"),
+    )
+    input_version: int = setting(3, "The rules for reading logs. A stored run keeps its own.", low=2, high=3)
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)

@@ -144,5 +144,7 @@ class Dataset:
         piece = {key: np.concatenate([part[key] for part in parts])[:, None] for key in parts[0]}
         self.rows += len(piece["step"])
         for key, column in piece.items():
-            self._checksums[key] = zlib.crc32(np.ascontiguousarray(column).data, self._checksums.get(key, 0))
+            # Stored runs hold the checksum of float32 numbers.
+            summed = np.ascontiguousarray(column, np.float32 if column.dtype == np.float64 else None)
+            self._checksums[key] = zlib.crc32(summed.data, self._checksums.get(key, 0))
         return piece

@@ -134,12 +134,6 @@ def test_a_table_as_people_save_it_gives_the_rows_of_a_clean_one(read, way):
     assert read(SAVED[way])[:2] == read(text_of())[:2]
 
 
-@pytest.mark.parametrize(("change", "warned"), [(1, True), (0, False), (86_400, False)])
-def test_a_column_whose_changes_float32_blurs_gets_a_warning(read, change, warned):
-    *_, dataset = read(text_of(changed("in_stock", [1_700_000_000 + change * row for row in range(len(ROWS))])))
-    assert any("in_stock stays near 1.7e+09" in notice for notice in dataset.notices) == warned
-
-
 def test_without_times_interleaved_episodes_keep_the_files_order(read):
     assert read(text_of([ROWS[i] for i in (3, 0, 1, 4, 2)]), time=None)[1] == read(text_of())[1]
 

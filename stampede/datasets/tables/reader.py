@@ -13,7 +13,6 @@ from stampede.datasets.config import ColumnsConfig, DatasetConfig
 from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
 from stampede.datasets.tables.cells import Cells
 from stampede.datasets.tables.files import read_columns
-from stampede.envs.bounds import rounding_warning
 from stampede.envs.columns import Columns, plain
 from stampede.envs.spec import OBSERVATION, Space, Spec
 from stampede.errors import BadInput
@@ -48,9 +47,6 @@ class TableReader(Reader):
         for place, (name, own) in enumerate(zip(names.observations, columns.observations, strict=True)):
             values = _values(cells[name], columns.categories.get(own, []))
             self._observed[:, place] = values[order]
-            low, high = np.array([[values.min()], [values.max()]], float)
-            if low < high and (warning := rounding_warning(name, low, high)):
-                self.notices.append(warning)
         actions = np.stack([_values(cells[name], columns.text_choices)[order] for name in names.action], 1)
         self._actions = actions.astype(np.float64 if (actions % 1 == 0).all() else np.float32)  # codes stay exact
 
