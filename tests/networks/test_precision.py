@@ -1,4 +1,4 @@
-"""Torch's flags belong to the process, so each way of setting them is tried in a fork."""
+"""Torch's flags belong to the process, so most ways of setting them are tried in a fork."""
 
 import multiprocessing
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from stampede.networks.precision import consistent_tf32_flags, has_bf16, in_tf32
+from tests.harness import LocalRun, plan_for
 
 SETTINGS = [
     "pass",
@@ -57,3 +58,24 @@ def test_a_gpu_that_emulates_bfloat16_does_not_have_it(major, native, monkeypatc
         torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation or major > 7
     )
     assert has_bf16(torch.device("cuda")) == native and not has_bf16(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_learner_works_once_a_library_has_set_the_new_flag(tf32, device, speedups, monkeypatch):
+    """On a GPU it compiles and captures."""
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    learner = LocalRun(plan_for(device=device, learner__tf32=tf32), speedups).run(40).learner
+    assert learner.updates and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.gpu
+def test_products_on_a_gpu_are_rounded_only_in_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")
+    x = torch.randn(512, 512, device="cuda")
+
+    def error():
+        return (x @ x - x.double() @ x.double()).abs().max().item()
+
+    with in_tf32(True):
+        assert (error() > 3e-3) == has_bf16(x.device)  # both came with Ampere
+    assert error() < 3e-3
