@@ -22,6 +22,7 @@ from stampede.envs.dummy import random_observations
 from stampede.envs.spec import AGENT, MASK, OBSERVATION, Part, Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
+from stampede.networks.precision import consistent_tf32_flags
 from stampede.policies.base import Policy
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import write_output
@@ -150,7 +151,7 @@ def _as_onnx(model: Standalone, example: Arrays, notes: str) -> tuple[bytes, Run
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that are absent
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), consistent_tf32_flags():
         program = torch.onnx.export(
             _trace(model, example), input_names=model.inputs, output_names=model.outputs, verbose=False
         )
@@ -166,7 +167,8 @@ def _trace(model: Standalone, example: Arrays) -> torch.export.ExportedProgram:
     batch = torch.export.Dim("batch")
     shapes = {_identifier(name): {0: batch} for name in example}
     try:
-        return torch.export.export(model, observation, named, dynamic_shapes=shapes)
+        with consistent_tf32_flags():
+            return torch.export.export(model, observation, named, dynamic_shapes=shapes)
     except Exception as error:  # torch raises many kinds, for whatever a user's encoder does
         raise BadInput(f"torch.export cannot trace the policy with a free batch size: {error}") from None
 

@@ -22,6 +22,7 @@ from stampede.envs.spec import MASK, Spec, Team, split_keys
 from stampede.envs.wrappers import running_vector_statistics, wrapper_for
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
+from stampede.machine import usable_gpus
 from stampede.seeds import own_random_state
 
 _CRITIC_KEYS = ("critic", "privileged_state")  # as Isaac Lab and MuJoCo Playground name them
@@ -47,7 +48,7 @@ class VectorSource:
         check_arguments(self._factory, self.name, num_envs=1, device="cpu", **config.kwargs)
         self._wrappers = [wrapper_for(entry) for entry in config.wrappers]
         anywhere = isinstance(self._factory, type) and issubclass(self._factory, TensorEnv)
-        self.device = "cuda" if torch.cuda.is_available() and not anywhere else "cpu"
+        self.device = "cuda" if not anywhere and usable_gpus() else "cpu"
 
     def on(self, device: str) -> "VectorSource":
         source = copy.copy(self)
