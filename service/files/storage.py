@@ -86,8 +86,8 @@ class Storage:
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         return self._files.cat_file(self._path(name), start=start, end=end)
 
-    def write(self, name: str, data: bytes) -> None:
-        """A reader, or a crash, sees the old file or the new one, never a part."""
+    def write(self, name: str, data: bytes, private: bool = False) -> None:
+        """A reader or a crash sees the old file or the new, never a part. Only its owner can read a `private` one."""
         path = self._path(name)
         if self.remote:
             self._upload(path, data)
@@ -95,6 +95,8 @@ class Storage:
         self._files.makedirs(posixpath.dirname(path), exist_ok=True)
         partial = Path(f"{path}.partial")
         try:
+            partial.unlink(missing_ok=True)
+            partial.touch(0o600 if private else 0o666)
             with partial.open("wb") as file:
                 file.write(data)
                 file.flush()
