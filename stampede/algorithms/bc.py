@@ -14,6 +14,7 @@ from stampede.networks.config import ModelConfig
 from stampede.optim import Adam
 from stampede.policies.base import Policy
 from stampede.policies.categorical import CategoricalPolicy
+from stampede.policies.mixture import MixturePolicy
 from stampede.policies.squashed import SquashedPolicy
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting
@@ -65,5 +66,6 @@ def cloning_policy(name: str, spec: Spec, model: ModelConfig, normalize: bool) -
     check_single_agent_without_memory(name, spec, model)
     if not isinstance(spec.actions, spaces.Discrete | spaces.Box):
         raise BadInput(f"{name} needs Discrete or Box actions, but the action space is {spec.actions}.")
-    kind = SquashedPolicy if isinstance(spec.actions, spaces.Box) else CategoricalPolicy
+    for_boxes = MixturePolicy if model.input_version >= 3 else SquashedPolicy
+    kind = for_boxes if isinstance(spec.actions, spaces.Box) else CategoricalPolicy
     return kind(spec.with_critic("own"), model, normalize)

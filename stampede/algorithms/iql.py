@@ -105,7 +105,7 @@ class IQL(nn.Module):
             target_q = target_critics(target_critics.features(obs, bf16), action, bf16=bf16)[..., 0].amin(0)
             target = losses.soft_target(batch, next_value[None], 0.0, config.gamma, 1)
             advantage = target_q - value
-            unit = advantage.std(correction=0) + 1e-6 if config.normalize_advantages else 1
+            unit = self._spread(advantage) + 1e-6 if config.normalize_advantages else 1
             weight = (config.beta * advantage / unit).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
 
         q = self.critics(self.critics.features(obs, bf16), action, bf16=bf16)[..., 0]  # [2, B]
@@ -115,3 +115,10 @@ class IQL(nn.Module):
             "policy": weight * self.policy.cloning_loss(policy_inputs(batch, 0), logged, bf16),
         }
         return terms, {"q": q, "advantage_weight": weight, "td_error": (q - target).abs().mean(0)}
+
+    def _spread(self, advantage: Tensor) -> Tensor:
+        """The standard deviation, in which a glitch counts only as much as a large ordinary advantage."""
+        if self.policy.model.input_version >= 3:
+            largest = advantage.abs().topk(min(len(advantage), 2 + len(advantage) // 256)).values[-1]
+            advantage = advantage.clamp(-2 * largest, 2 * largest)
+        return advantage.std(correction=0)

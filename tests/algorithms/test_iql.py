@@ -31,9 +31,10 @@ def plan_on(folder, preset, discrete, log=None, **settings):
     return plan_for(preset, dataset__path=path, model__widen=False, **SPACES[discrete] | settings)
 
 
-def iql_and_batch(folder, discrete, **config):
+def iql_and_batch(folder, discrete, version=3, **config):
     settings = {"normalize_observations": False, "normalize_advantages": False} | config
-    plan = plan_on(folder, "iql", discrete, **{f"algorithm__{key}": value for key, value in settings.items()})
+    settings = {f"algorithm__{key}": value for key, value in settings.items()}
+    plan = plan_on(folder, "iql", discrete, model__input_version=version, **settings)
     iql = learner_for(plan).algorithm
     iql.target.weights.mul_(0.7)
     return iql, {
@@ -66,7 +67,7 @@ def test_losses_match_torchrl(tmp_path, discrete):
     from tensordict.nn import TensorDictModule
     from torchrl.modules import IndependentNormal, OneHotCategorical, ProbabilisticActor, ValueOperator
 
-    iql, batch = iql_and_batch(tmp_path, discrete, expectile=0.8, beta=2)
+    iql, batch = iql_and_batch(tmp_path, discrete, version=2, expectile=0.8, beta=2)  # without a mixture
     if discrete:
         network, keys, kind = nn.Sequential(iql.policy.torso.layers, iql.policy.actor), ["logits"], OneHotCategorical
     else:
@@ -106,6 +107,14 @@ def test_each_loss_reaches_only_its_own_parameters(tmp_path, discrete):
             key for key, part in groups.items() if any(p.grad is not None and p.grad.any() for p in part.parameters())
         }
         assert moved == {name}
+
+
+def test_one_glitch_leaves_the_weights_of_the_other_actions(tmp_path):
+    iql, batch = iql_and_batch(tmp_path, False, normalize_advantages=True, beta=1)
+    clean = iql.losses(batch)[1]["advantage_weight"][1:].log()
+    batch["observation"][0] = 1e6
+    weights = iql.losses(batch)[1]["advantage_weight"][1:].log()
+    assert 0.3 < weights.std() / clean.std() < 1.5
 
 
 @either_space
@@ -159,3 +168,11 @@ def test_a_checkpoint_brings_back_all_of_the_learner(tmp_path, preset):
 def test_without_a_dataset_they_are_refused(preset):
     with pytest.raises(BadInput, match=r"learns from logged data. Set dataset.path"):
         plan_for(preset, env__id="CartPole-v1")
+
+
+def test_with_box_actions_iql_goes_online_after_the_logs(tmp_path):
+    path = saved(tmp_path, clean_log([30, 20], ["timeouts", "terminals"]))
+    run = LocalRun(plan_for("iql", env__id="Pendulum-v1", dataset__path=path, dataset__offline_updates=8))
+    run.learn()
+    run.run(2)
+    assert (run.learner.updates > 8, run.learner.skipped, run.metrics["dataset_share"]) == (True, 0, 0.5)
