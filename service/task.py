@@ -3,12 +3,10 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from stampede.datasets.config import ColumnsConfig
-from stampede.datasets.dataset import TABLES, Dataset, open_dataset
+from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.episodes import EpisodeSample, sample_episodes
 from stampede.datasets.reader import Reader
 from stampede.envs.batched.source import source_for
@@ -170,8 +168,6 @@ def _check_mode(config: Config, has_env: bool) -> None:
     if config.model.memory != "none":
         raise BadInput("A dataset holds no recurrent state, so model.memory must be none. Try env.frame_stack.")
     data = config.dataset
-    if data.columns != ColumnsConfig() and Path(str(data.path)).suffix.lower() not in TABLES:
-        raise BadInput(f"dataset.columns is for a .csv or .parquet table, not for {data.path}.")
     if has_env and (data.action_count or data.action_low or data.action_high or data.observation_count):
         raise BadInput("The environment gives the spaces. To use those in dataset.*, set env.id=null.")
     if not (config.env.id or config.env.factory) and offline_updates is not None:

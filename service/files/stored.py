@@ -9,7 +9,13 @@ from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.policy_file import PolicyFile
 
 # A run's config.yaml has every setting of its release. For those added since, this is how that release behaved.
-_BEFORE = {"model.input_version": 1, "env.atari_preprocessing": False, "eval.same_episodes": False}
+_BEFORE = {
+    "model.input_version": 1,
+    "env.atari_preprocessing": False,
+    "eval.same_episodes": False,
+    "dataset.input_version": 2,
+    "dataset.endings": "truncated",
+}
 _DQN_BEFORE = {"algorithm.normalize_observations": False, "algorithm.normalize_rewards": False}
 
 
