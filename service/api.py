@@ -14,6 +14,7 @@ from stampede.service.comparison.compare import compare
 from stampede.service.config.load import Request
 from stampede.service.estimate import estimate
 from stampede.service.export import export
+from stampede.service.files.config_file import trust
 from stampede.service.files.folder import Summary
 from stampede.service.record import record
 from stampede.service.resume import resumed_request
@@ -38,6 +39,7 @@ __all__ = [
     "record",
     "resume",
     "train",
+    "trust",
 ]
 
 
@@ -63,5 +65,5 @@ def resume(
 
 def load_policy(run: str | Path, which: str = "best") -> Player | TeamPlayer:
     """The `best` or `latest` policy in a run's folder, on the CPU. It needs neither Ray nor the environment."""
-    policy = open_policy(run, which)[1]
+    policy = open_policy(run, which, plays=False)[1]
     return TeamPlayer(policy, policy.spec.team.agents) if policy.spec.team else Player(policy)

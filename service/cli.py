@@ -170,6 +170,14 @@ def record(
 
 
 @app.command()
+def trust(run: Run) -> None:
+    """Let the code that a run's config.yaml names be run whenever you open it."""
+    from stampede.service.files import config_file
+
+    _say(f"Trusted, with the arguments that {run} gives: {', '.join(config_file.trust(run)) or 'no code'}.")
+
+
+@app.command()
 def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
     """List the presets, or print one in full."""
     from stampede.service.config import load

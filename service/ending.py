@@ -9,12 +9,14 @@ from typing import Self
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import redacted
 from stampede.service.callbacks import Callbacks
-from stampede.service.config.load import to_yaml
+from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import SECONDS_IN_A_HURRY, CheckpointManager
+from stampede.service.files.config_file import has_secrets, write_config
 from stampede.service.files.folder import CONFIG, SUMMARY, RunFolder
 from stampede.service.files.identity import Identity
+from stampede.service.files.trust import vouch_for
 from stampede.service.signals import StopRequest
 from stampede.service.watchdog import Watchdog
 
@@ -63,7 +65,8 @@ class Ending:
     def _restore_config(self) -> None:
         """If a resume fails or is stopped before its first checkpoint, its new settings may be the cause."""
         if (earlier := self.earlier_config) and self.checkpoints.saved is self._first:
-            self.checkpoints.writer.write(CONFIG, lambda: self.folder.write(CONFIG, earlier))
+            private = has_secrets(self.config)
+            self.checkpoints.writer.write(CONFIG, lambda: self.folder.write(CONFIG, earlier, private=private))
             self.monitor.display.say(f"No checkpoint was made, so {CONFIG} keeps the settings from before this resume.")
 
     def _write_out(self) -> None:
@@ -125,6 +128,8 @@ def write_run_files(folder: RunFolder, config: Config, identity: Identity) -> No
     try:
         identity.write(folder)
         folder.remove(SUMMARY)
-        folder.write(CONFIG, to_yaml(config).encode())
+        write_config(folder, config)
     except OSError as error:
         raise BadInput(f"Cannot write to {folder.name}: {error}") from None
+    with contextlib.suppress(OSError):  # without a home folder to note it in, the run opens as anyone's does
+        vouch_for(named_code(config))

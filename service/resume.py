@@ -9,6 +9,7 @@ from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder, Summary
 from stampede.service.files.identity import refusal
 from stampede.service.files.stored import stored_request
+from stampede.service.files.trust import check_code, still_named
 from stampede.service.objective import Objective
 from stampede.service.watchdog import Watchdog
 
@@ -23,7 +24,8 @@ def resumed_request(run: str | Path, overrides: Overrides) -> Request:
     for entry in changes:
         if entry.key == "algorithm.name" and entry.node.value != (name := stored.config().algorithm.name):
             raise refusal(entry.key, name, entry.node.value)  # or the old algorithm's keys would be blamed
-    return dataclasses.replace(stored, overrides=changes + read_overrides({"run.dir": folder.name}))
+    request = dataclasses.replace(stored, overrides=changes + read_overrides({"run.dir": folder.name}))
+    return _checked(folder, stored.config(), request)
 
 
 def resumed_config(run: str | Path, overrides: Overrides) -> Config:
@@ -54,7 +56,14 @@ def as_stored(request: Request) -> Request:
     file, overrides = (
         [entry for entry in layer if entry.key not in fitted] for layer in (request.file, request.overrides)
     )
-    return Request(request.name, stored.base, file, overrides)
+    return _checked(folder, before, Request(request.name, stored.base, file, overrides))
+
+
+def _checked(folder: RunFolder, stored: Config, request: Request) -> Request:
+    config = request.config()
+    with Watchdog(config.run.patience, "Checking the run's code"):
+        check_code(folder, still_named(stored, config, request.given(config)))
+    return request
 
 
 def already_finished(folder: RunFolder, config: Config) -> Summary | None:

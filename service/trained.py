@@ -11,16 +11,19 @@ from stampede.envs.batched.source import source_for
 from stampede.envs.repeatable import is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
 from stampede.errors import BadInput
+from stampede.machine import usable_gpus
 from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
-from stampede.redaction import redacted
+from stampede.redaction import printable, redacted
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, read_overrides
+from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import write_output
 from stampede.service.files.stored import stored_policy, stored_request
+from stampede.service.files.trust import check_code, still_named
 from stampede.threads import torch_threads
 
 _OF_EVALUATION = ("env.", "eval.", "model.encoder")
@@ -28,10 +31,11 @@ _OF_TRAINING = ("eval.objective", "eval.minimize", "eval.every_", "eval.video_se
 _BATCH = 50  # environments
 
 
-def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
-    """The `best` or `latest` policy of a run. Before the first evaluation, the best is the latest."""
+def open_policy(run: str | Path, which: str, plays: bool = True) -> tuple[Config, Policy]:
+    """The `best` or `latest` policy of a run. Only a caller that `plays` may make its environment and wrappers."""
     folder = RunFolder.of_run(run)
     file, config = stored_policy(folder, which)[1], stored_request(folder).config()
+    check_code(folder, (code for code in named_code(config) if plays and code.key.startswith("env.")))
     return config, policy_of(folder, config, file)
 
 
@@ -66,15 +70,15 @@ def evaluate(
     folder = RunFolder.of_run(run)
     which, file = stored_policy(folder, which)
     config, given = _conditions(folder, episodes, overrides or {})
-    policy = policy_of(folder, config, file)
+    policy = _policy(folder, config, file)
     source = environment_of(config, policy)
     named = config.actors.device if config.eval.device == "auto" else config.eval.device
     wanted = evaluates_on_gpu(source, policy, config.model) if named == "auto" else named == "cuda"
-    settings = dataclasses.replace(config.eval, device="cuda" if wanted and torch.cuda.is_available() else "cpu")
+    settings = dataclasses.replace(config.eval, device="cuda" if wanted and usable_gpus() else "cpu")
     if settings.same_episodes and source.batched and "eval.envs" not in given:
         settings.envs = _BATCH  # a batch's episodes may depend on its size
     if settings.same_episodes and not is_repeatable(source.on(settings.device), policy.spec.with_critic("own")):
-        print(f"Warning: the seed does not decide the episodes, because {why_not_repeatable(source)}")
+        print(printable(f"Warning: the seed does not decide the episodes, because {why_not_repeatable(source)}"))
     with (
         own_random_state(),
         threads_for(config, policy),
@@ -101,14 +105,19 @@ def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple
         raise BadInput(
             f"{min(unused)} has no effect on an evaluation, which takes those under env and eval that say how to play."
         )
-    if "env.observation_keys" not in given:  # which naming another environment has dropped
-        changed.env.observation_keys = config.env.observation_keys
+    check_code(folder, (code for code in still_named(config, changed, given) if code.key != "callbacks"))
     config.env, config.eval = changed.env.with_kwargs(changed.eval.env_kwargs), changed.eval
     config.model.encoder, config.model.encoder_kwargs = changed.model.encoder, changed.model.encoder_kwargs
     return config, given
 
 
 def policy_of(folder: RunFolder, config: Config, file: PolicyFile) -> Policy:
+    """`config` is the run's own."""
+    check_code(folder, (code for code in named_code(config) if code.key == "model.encoder"))
+    return _policy(folder, config, file)
+
+
+def _policy(folder: RunFolder, config: Config, file: PolicyFile) -> Policy:
     policy = config.algorithm.policy(file.spec, config.model).eval()
     try:
         file.weights.copy_into(policy)

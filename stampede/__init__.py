@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         record,
         resume,
         train,
+        trust,
     )
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "record",
     "resume",
     "train",
+    "trust",
 ]
 
 

@@ -1,7 +1,7 @@
 """Importing what a setting names, and optional packages."""
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import re
 import secrets
@@ -14,7 +14,7 @@ from stampede.errors import BadInput, nearest
 
 T = TypeVar("T")
 
-_TRANSIENT = re.compile(r"__main__:|@[0-9a-f]{8}\b")
+_TRANSIENT = re.compile(r"__main__:\S+|[\w.]*:[^\s@]+@[0-9a-f]{8}")
 _given: dict[str, Callable[..., Any]] = {}  # by the names that `name_of` made up
 
 
@@ -33,8 +33,10 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def is_transient(value: Any) -> bool:
-    """Whether a setting names code that no other process can import."""
-    return bool(_TRANSIENT.search(str(value)))
+    """Whether a setting names code that no other process can import. Arguments name no code."""
+    if isinstance(value, list):
+        return any(is_transient(next(iter(entry), "") if isinstance(entry, dict) else entry) for entry in value)
+    return isinstance(value, str) and bool(_TRANSIENT.fullmatch(value))
 
 
 def carrying(path: str | None, key: str, function: Callable[[], T]) -> Callable[[], T]:
@@ -53,7 +55,10 @@ def import_module(name: str, key: str) -> Any:
     """The module that setting `key` names. An error inside the module keeps its own traceback."""
     if not all(part.isidentifier() for part in name.split(".")):
         raise BadInput(f"{key}: {name!r} is not a module name. For the file envs/maze.py, write envs.maze.")
-    if str(Path.cwd()) not in sys.path:
+    top = name.partition(".")[0]
+    # Inside someone's run, a library's optional imports must not find the run's files.
+    needless = Path("config.yaml").exists() and (top in sys.modules or importlib.util.find_spec(top))
+    if str(Path.cwd()) not in sys.path and not needless:
         sys.path.append(str(Path.cwd()))  # last, so that the user's files shadow nothing
     try:
         return importlib.import_module(name)
@@ -70,7 +75,7 @@ def import_callable(path: str, key: str) -> Any:
     module_name, _, name = path.partition(":")
     if path in _given:
         return _given[path]
-    if is_transient(name):
+    if "@" in name and is_transient(path):
         raise BadInput(
             f"{key} was given as the Python object {name.partition('@')[0]}, which only its own process knows. "
             f"Give {key} again among the overrides. Or move it into a file, and write its `module:name` into the "

@@ -46,7 +46,7 @@ def redacted(value: T, known: Collection[str] = _known) -> T:
         if isinstance(inner, Mapping):
             return {key: hide(item, _inner_name(name, key)) for key, item in inner.items()}
         if isinstance(inner, list | tuple):
-            return [hide(item, name) for item in inner]
+            return (tuple if isinstance(inner, tuple) else list)(hide(item, name) for item in inner)
         if _is_secret(name, inner):
             return MASK
         if not isinstance(inner, str):

@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from stampede.errors import BadInput, nearest
-from stampede.importing import is_transient, name_of
+from stampede.importing import name_of
 from stampede.redaction import remember_secrets
 from stampede.service.config.schema import Config, Key, defaults, keys
 from stampede.service.config.text import (
@@ -36,9 +36,8 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 PRESETS = Path(__file__).parent.parent / "presets"
 _NAMING = ("env.id", "env.factory", "env.vector_factory")
-_NAMING_CODE = ("env.factory", "env.vector_factory", "env.wrappers", "model.encoder")
+NAMING_CODE = ("env.factory", "env.vector_factory", "env.wrappers", "model.encoder")
 _OF_ENVIRONMENT = (
-    *_NAMING,
     *("env.kwargs", "env.observation_keys", "env.critic_keys", "run.target_return"),
     *("eval.env_kwargs", "eval.objective", "eval.minimize", "run.target_objective"),
     *("model.vectors", "model.images", "model.grids"),
@@ -49,6 +48,7 @@ _OVERRULES = {
     "model.hidden": "model.widen",
     "eval.every_seconds": "eval.every_steps",
 }
+FOR_GPU = ("learner.compile", "learner.capture", "learner.autotune", "learner.bf16", "learner.tf32")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -72,8 +72,7 @@ class Request:
 
     def config(self) -> Config:
         entries = _merge([self.base, self.file, self.overrides])
-        chosen = [str(free_value(entry)) for entry in entries if entry.key == "algorithm.name"]
-        config = dataclasses.replace(defaults(chosen[-1] if chosen else "dqn"), name=_escaped(self.name))
+        config = dataclasses.replace(defaults(algorithm_of(entries)), name=_escaped(self.name))
 
         known = {key.name: key for key in keys(config)}
         passed_over = ["algorithm.name", *(f"algorithm.{name}" for name in config.algorithm.retired)]
@@ -87,9 +86,12 @@ class Request:
         return config
 
     def given(self, config: Config) -> list[str]:
-        """The settings that the user set, wholly or in part. A file may list all, so a default there does not count."""
+        """The settings that the user set, wholly or in part.
+
+        A file may list all settings, and serve on any machine. So its defaults and its GPU settings do not count.
+        """
         pairs = zip(keys(config), keys(defaults(config.algorithm.name)), strict=True)
-        changed = {key.name for key, default in pairs if key.default != default.default}
+        changed = {key.name for key, default in pairs if key.default != default.default} - set(FOR_GPU)
         in_file, overridden = ([_setting_of(entry.key) for entry in layer] for layer in (self.file, self.overrides))
         return list(dict.fromkeys([key for key in in_file if key in changed] + overridden))
 
@@ -100,6 +102,10 @@ def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
 
 def read_overrides(overrides: Overrides) -> list[Entry]:
     return read_mapping(_with_names(overrides)) if isinstance(overrides, Mapping) else read_words(overrides)
+
+
+def algorithm_of(entries: list[Entry]) -> str:
+    return next((str(free_value(entry)) for entry in reversed(entries) if entry.key == "algorithm.name"), "dqn")
 
 
 def to_yaml(config: Config) -> str:
@@ -113,13 +119,13 @@ def _setting_of(key: str) -> str:
 
 def _with_names(value: Any, key: str = "") -> Any:
     """Where a setting names code, Python may give the class or the function itself."""
-    if key in _NAMING_CODE and callable(value):
+    if key in NAMING_CODE and callable(value):
         return name_of(value)
-    if isinstance(value, Mapping) and key in _NAMING_CODE:
+    if isinstance(value, Mapping) and key in NAMING_CODE:
         return {_with_names(name, key): arguments for name, arguments in value.items()}
     if isinstance(value, Mapping) and key in ("", "env", "model"):
         return {name: _with_names(inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
-    return [_with_names(item, key) for item in value] if key in _NAMING_CODE and isinstance(value, list) else value
+    return [_with_names(item, key) for item in value] if key in NAMING_CODE and isinstance(value, list) else value
 
 
 def _layers(source: str) -> tuple[str, list[Entry], list[Entry]]:
@@ -144,16 +150,20 @@ def _no_preset(name: str, origin: str) -> BadInput:
 
 
 def _merge(layers: list[list[Entry]]) -> list[Entry]:
-    """Later layers win. One that names another environment drops what was said of the earlier one."""
+    """Later layers win. One that names another environment drops what a preset said of its own."""
     merged: list[Entry] = []
     for layer in layers:
-        before = _environment(merged)  # a Python object's name stands for whatever is given in its place
-        if before and not is_transient(before) and _environment(layer) not in (None, before):
-            merged = [entry for entry in merged if not entry.key.startswith(_OF_ENVIRONMENT)]
-        overruled = {_OVERRULES.get(entry.key) for entry in layer}
+        before, now = _environment(merged), _environment(layer)
+        if before and now not in (None, before):
+            merged = [entry for entry in merged if not (_is_presets(entry) and entry.key.startswith(_OF_ENVIRONMENT))]
+        overruled = {_OVERRULES.get(entry.key) for entry in layer} | set(_NAMING if now else ())
         merged = [entry for entry in merged if entry.key not in overruled]
         merged += layer
     return merged
+
+
+def _is_presets(entry: Entry) -> bool:
+    return entry.origin.startswith(str(PRESETS))
 
 
 def _environment(entries: list[Entry]) -> Any:
@@ -183,7 +193,7 @@ def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
             raise BadInput(
                 "base names a preset only in a YAML file. Change it there, or train that preset by its name."
             )
-        if entry.origin.startswith(str(PRESETS)):
+        if _is_presets(entry):
             name = known["algorithm.name"].default
             raise BadInput(f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}.")
         same_ending = [name for name in known if name.rpartition(".")[2] == entry.key.rpartition(".")[2]]

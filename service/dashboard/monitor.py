@@ -153,7 +153,7 @@ class Monitor:
             self._last_result,
             best,
         )
-        self._write_json(SUMMARY, asdict(summary))
+        self._writer.write(SUMMARY, lambda: self._folder.write_summary(summary))
         return summary
 
     def close(self, summary: Summary, patience: float) -> None:

@@ -10,6 +10,7 @@ from stampede.actors.evaluation import EvalConfig
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.saved import Saved
+from stampede.redaction import redacted
 from stampede.service.config.schema import CheckpointConfig
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.checkpoints import Checkpoints
@@ -161,7 +162,7 @@ class CheckpointManager:
         if not self._folder.exists(PolicyFile.name("best")):
             return
         file = PolicyFile.read(self._folder, "best")
-        if (file.criteria or Objective(EvalConfig()).criteria) == self.objective.criteria:
+        if redacted(file.criteria or Objective(EvalConfig()).criteria, ()) == redacted(self.objective.criteria, ()):
             self.best = file.result
         elif near := self._checkpoints.read_best() if self._checkpoints.has_best else self.saved:
             self.former_best = dataclasses.replace(near, weights=file.weights)

@@ -14,6 +14,7 @@ from typing import Any
 import filelock
 
 from stampede.errors import BadInput
+from stampede.redaction import redacted
 from stampede.service.files.storage import Storage
 from stampede.service.objective import Result
 
@@ -108,6 +109,7 @@ class RunFolder(Storage):
         """The file, on this disk."""
         if self.remote:
             self.local.mkdir(parents=True, exist_ok=True)
+            self.local.chmod(0o700)  # a config may hold secrets
             (self.local / name).write_bytes(self.read(name))
         return self.local / name
 
@@ -118,7 +120,10 @@ class RunFolder(Storage):
         saved = self.read_json(SUMMARY)
         values = {field.name: saved[field.name] for field in dataclasses.fields(Summary) if field.name in saved}
         values |= {key: Result(**saved[key]) for key in ("latest", "best") if saved.get(key)}
-        return Summary(**values)
+        return Summary(**values | {"run_dir": self.name})
+
+    def write_summary(self, summary: Summary) -> None:
+        self.write_json(SUMMARY, dataclasses.asdict(summary) | {"run_dir": redacted(summary.run_dir, ())})
 
     def read_json(self, name: str) -> Any:
         try:

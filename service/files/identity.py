@@ -11,6 +11,8 @@ from stampede.envs.spec import Spec
 from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.errors import BadInput
 from stampede.importing import is_transient
+from stampede.redaction import redacted
+from stampede.service.config.load import NAMING_CODE
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.tensor_file import FORMAT, check_format
@@ -40,7 +42,7 @@ class Identity:
         saved = folder.read_json(_FILE)
         try:
             check_format(folder, _FILE, saved.pop("format"))
-            return cls(**saved | {"starts": saved["starts"] + 1})
+            return cls(**saved | {"starts": saved["starts"] + 1, "fixed": redacted(saved["fixed"], ())})
         except (KeyError, TypeError, AttributeError) as error:
             raise BadInput(f"{folder.describe(_FILE)} is damaged: {error!r}") from None
 
@@ -55,7 +57,7 @@ class Identity:
         """Settings that are newer than the run are as in its `stored` config."""
         fixed = _fixed(stored) | self.fixed
         for key, value in _fixed(config).items():
-            if fixed.get(key, value) != value and not is_transient(fixed[key]):
+            if fixed.get(key, value) != value and not (key in NAMING_CODE and _stands_for(fixed[key], value)):
                 raise refusal(key, fixed[key], value)
 
     def check_data(self, task: Task) -> None:
@@ -67,10 +69,20 @@ def refusal(key: str, before: Any, now: Any) -> BadInput:
     return BadInput(f"{key} cannot change when a run resumes: it was {before}, and would be {now}. Start a new run.")
 
 
+def _stands_for(before: Any, now: Any) -> bool:
+    """A Python object that was given again has a new name. Its arguments and the other wrappers must be the same."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        return _stands_for([*before], [*now]) and [*before.values()] == [*now.values()]
+    if isinstance(before, list) and isinstance(now, list):
+        return len(before) == len(now) and all(map(_stands_for, before, now))
+    return before == now or (isinstance(before, str) and isinstance(now, str) and is_transient(before))
+
+
 def _checksum(task: Task) -> int | None:
     return task.dataset.checksum if task.dataset else None
 
 
 def _fixed(config: Config) -> dict[str, Any]:
+    """Secrets are left out, which also lets a run resume with a new password."""
     values = {key.name: key.default for key in keys(config) if key.name.startswith(_FIXED) and key.name not in _FREE}
-    return json.loads(json.dumps(values, default=str))
+    return redacted(json.loads(json.dumps(values, default=str)), ())

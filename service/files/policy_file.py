@@ -7,6 +7,7 @@ from typing import Any
 from stampede.envs.spec import Spec
 from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.policies.weights import Weights
+from stampede.redaction import redacted
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import read_tensors, write_tensors
 from stampede.service.objective import Result
@@ -21,6 +22,7 @@ class PolicyFile:
     eval_return: float | None = None
     result: Result | None = None
     criteria: dict[str, Any] | None = None  # see `Objective`
+    counts_updates: bool = True
 
     @staticmethod
     def name(which: str) -> str:
@@ -34,7 +36,7 @@ class PolicyFile:
         result = Result(**notes["result"]) if notes.get("result") else None
         if result is None and score is not None:
             result = Result(score, score, env_steps=weights.env_steps)
-        return cls(weights, spec_from_json(notes["spec"]), score, result, notes.get("criteria"))
+        return cls(weights, spec_from_json(notes["spec"]), score, result, notes.get("criteria"), "updates" in notes)
 
     def write(self, storage: Storage, which: str) -> None:
         notes = {
@@ -43,6 +45,6 @@ class PolicyFile:
             "spec": spec_to_json(self.spec),
             "eval_return": self.eval_return,
             "result": self.result and dataclasses.asdict(self.result),
-            "criteria": self.criteria,
+            "criteria": redacted(self.criteria, ()),
         }
         write_tensors(storage, self.name(which), self.weights.arrays, notes)

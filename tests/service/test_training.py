@@ -100,7 +100,7 @@ def no_space_for(tmp_path, monkeypatch):
     """Makes the run's folder refuse the files that have this text in their names."""
     refused = []
 
-    def full(storage, name, data, write=Storage.write):
+    def full(storage, name, data, private=False, write=Storage.write):
         if storage.local == tmp_path / "run" and any(text in name for text in refused):
             raise OSError(errno.ENOSPC, "No space left")
         write(storage, name, data)
@@ -151,7 +151,7 @@ def test_a_rescue_that_fails_after_a_signal_is_tried_again_at_the_end(train, no_
 def test_after_a_signal_weights_are_rescued_while_the_disk_still_stalls(train, tmp_path, monkeypatch):
     rescued, in_time = threading.Event(), []
 
-    def stalled(storage, name, data, write=Storage.write):
+    def stalled(storage, name, data, private=False, write=Storage.write):
         if storage.local == tmp_path / "run" and name.endswith("safetensors") and not in_time:
             in_time.append(rescued.wait(20))
         write(storage, name, data)

@@ -1,0 +1,157 @@
+"""The code that a config names, and whether it may be run when it is not known who wrote the config."""
+
+import contextlib
+import dis
+import functools
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from stampede.errors import BadInput
+from stampede.importing import import_callable, import_module
+from stampede.service.config.schema import ALGORITHMS, Config
+
+# The classes that a setting may name extend one of these.
+_ENVIRONMENTS = ("gymnasium", "pettingzoo", "torchrl.envs", "rsl_rl.env", "stampede.envs")
+_BASES = {"model.encoder": ("torch.nn.modules",), "callbacks": ("stampede.service.callbacks",)}
+_KINDS = {"model.encoder": "a network", "callbacks": "a callback", "env.wrappers": "a wrapper"}
+_MAKERS = ("make", "make_env", "make_vec", "env", "parallel_env", "raw_env")  # as libraries of environments name them
+_OUTPUT = re.compile(r"(^|_)(folder|dir|directory|path|filename)$")
+
+
+class Code(NamedTuple):
+    key: str
+    name: str
+    arguments: Any = None
+
+    @property
+    def module(self) -> str:
+        """Empty for an environment that is registered already."""
+        return self.name.rpartition(":")[0] if self.key == "env.id" else self.name.partition(":")[0]
+
+
+def algorithm_code(name: str) -> list[Code]:
+    return [] if name.lower() in ALGORITHMS else [Code("algorithm.name", name)]
+
+
+def named_code(config: Config) -> Iterator[Code]:
+    yield from algorithm_code(config.algorithm.name)
+    env, arguments = config.env, config.env.with_kwargs(config.eval.env_kwargs).kwargs
+    for key, name in {"env.id": env.id, "env.factory": env.factory, "env.vector_factory": env.vector_factory}.items():
+        if name and (":" in name or arguments):
+            yield Code(key, name, [env.kwargs, arguments])
+    if config.model.encoder:
+        yield Code("model.encoder", config.model.encoder, config.model.encoder_kwargs)
+    for key, entries in {"env.wrappers": env.wrappers, "callbacks": config.callbacks}.items():
+        for entry in entries:
+            for name, kwargs in entry.items() if isinstance(entry, dict) else [(entry, None)]:
+                yield Code(key, str(name), kwargs)
+
+
+def objection(code: Code, run: Path) -> str | None:
+    """Why `code` must not be run for the run in the folder `run`, to follow the word "which"."""
+    if why := _objection_to_import(code.module, run):
+        return why
+    arguments = list(_leaves(code.arguments))
+    for name, text in arguments:
+        if re.fullmatch(r"[\w.]+:\w[\w./-]*", text) and _objection_to_import(text.partition(":")[0], run):
+            return f"is given other code to run, in its argument {name}"
+    if code.key in ("env.id", "algorithm.name") or not find_module(code.module):
+        return None  # the registry's environments and an algorithm's `Config` are all that these two can call
+    try:
+        found = import_callable(code.name, code.key)
+    except (BadInput, ImportError):
+        return None  # whatever needs it will fail in the same way
+    if not _makes(found, code.key, code.name.partition(":")[2], set()):
+        return f"is not recognisable as {_KINDS.get(code.key, 'an environment')}"
+    if not _is_users(found) and (paths := [name for name, _ in arguments if _OUTPUT.search(name)]):
+        return f"may write wherever its argument {paths[0]} points"
+    return None
+
+
+def find_module(name: str) -> ModuleSpec | None:
+    """The top-level package of a module, without importing it."""
+    if not (top := name.partition(".")[0]).isidentifier():
+        return None
+    if top in sys.modules:
+        return sys.modules[top].__spec__ or ModuleSpec(top, None)
+    return importlib.util.find_spec(top) or PathFinder.find_spec(top, [str(Path.cwd())])
+
+
+def _objection_to_import(module: str, run: Path) -> str | None:
+    """A package is imported, in order to look inside it, only after it has passed."""
+    parts = module.split(".")
+    if parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]:
+        return "is a program or a part of Python itself"
+    spec = find_module(module)
+    for depth in range(1, len(parts) + 1):
+        if spec is None:
+            break
+        places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+        if any(Path(str(place)).resolve().is_relative_to(run.resolve()) for place in places):
+            return "is code inside the run's folder"
+        spec = None
+        if depth < len(parts):
+            with contextlib.suppress(BadInput, ImportError, ValueError):
+                import_module(".".join(parts[:depth]), "")
+                spec = importlib.util.find_spec(".".join(parts[: depth + 1]))
+    return None
+
+
+def _makes(found: Any, key: str, name: str, seen: set[int]) -> bool:
+    """Whether it is a class of the kind that `key` is for, or a function that makes one."""
+    found = found.func if isinstance(found, functools.partial) else found
+    if id(found) in seen or not callable(found) or _package(found) in sys.stdlib_module_names:
+        return False
+    seen.add(id(found))
+    if isinstance(found, type):
+        extends = any(base.__module__.startswith(_BASES.get(key, _ENVIRONMENTS)) for base in found.__mro__)
+        return extends if key in _BASES else hasattr(found, "step") and (extends or _is_users(found))
+    with contextlib.suppress(ValueError, TypeError):
+        if key == "env.wrappers" and list(inspect.signature(found).parameters)[:1] == ["env"]:
+            return True
+    if not _is_users(found):
+        return key not in _BASES and name in _MAKERS
+    return isinstance(found, FunctionType) and any(_makes(used, key, name, seen) for name, used in _used_by(found))
+
+
+def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """What the names in its body stand for, in its own module or in any that it uses."""
+    variables = inspect.getclosurevars(function)
+    yield from variables.nonlocals.items()
+    scopes = [function.__globals__]
+    for instruction in dis.get_instructions(function):
+        if instruction.opname == "IMPORT_NAME":
+            with contextlib.suppress(BadInput, ImportError):
+                scopes.append(vars(import_module(instruction.argval, "")))
+    for scope in scopes:
+        for name in scope.keys() & set(function.__code__.co_names):
+            yield name, (value := scope[name])
+            if isinstance(value, ModuleType) and not any(vars(value) is known for known in scopes):
+                scopes.append(vars(value))
+
+
+def _package(found: Any) -> str:
+    return str(getattr(found, "__module__", "")).partition(".")[0]
+
+
+def _is_users(found: Any) -> bool:
+    """Whether it is defined in the user's own files, and not by an installed package."""
+    file = getattr(sys.modules.get(getattr(found, "__module__", "")), "__file__", None) or ""
+    return _package(found) != "stampede" and not {"site-packages", "dist-packages"} & set(Path(file).parts)
+
+
+def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Each text among the arguments, with the name that it is given under."""
+    if isinstance(value, str):
+        yield name, value
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield from _leaves(inner, str(key))
+    for inner in value if isinstance(value, list) else ():
+        yield from _leaves(inner, name)

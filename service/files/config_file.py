@@ -1,0 +1,42 @@
+"""config.yaml, the one file of a run that holds its secrets and names its code."""
+
+import dataclasses
+from pathlib import Path
+
+from stampede.errors import BadInput
+from stampede.redaction import redacted
+from stampede.service.config.load import Request, algorithm_of, to_yaml
+from stampede.service.config.named_code import algorithm_code, named_code
+from stampede.service.config.schema import Config
+from stampede.service.config.text import Entry, read_file
+from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.files.trust import check_code, vouch_for
+
+
+def write_config(folder: RunFolder, config: Config, name: str = CONFIG) -> None:
+    """Only its owner can read the file if it holds a secret."""
+    folder.write(name, to_yaml(config).encode(), private=has_secrets(config))
+
+
+def has_secrets(config: Config) -> bool:
+    settings = dataclasses.asdict(config)
+    return repr(redacted(settings, ())) != repr(settings)
+
+
+def read_config(folder: RunFolder) -> list[Entry]:
+    """The algorithm is checked here, because no config can be made without importing it."""
+    entries = read_file(folder.fetch(CONFIG))
+    check_code(folder, algorithm_code(algorithm_of(entries)))
+    return entries
+
+
+def trust(run: str | Path) -> list[str]:
+    """Lets the code that a run's config.yaml names be run, from now on, whenever you open it. Returns its names."""
+    folder = RunFolder.of_run(run)
+    entries = read_file(folder.fetch(CONFIG))
+    try:
+        vouch_for(algorithm_code(algorithm_of(entries)))
+        vouch_for(named := list(named_code(Request("run", entries, [], []).config())))
+    except OSError as error:
+        raise BadInput(f"Cannot note that you trust {folder.name}: {error}") from None
+    return [code.name for code in named]
