@@ -20,20 +20,24 @@ from stampede.service.plan import plan_run
 from stampede.service.resume import resumed_config
 from stampede.service.task import inspect_task
 from tests.end_to_end.commands import ROOT
-from tests.fixtures.tasks import play
+from tests.fixtures.tasks import Readings, play
 from tests.harness import LocalRun
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
 @pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("format-*")))
-def folder(request, tmp_path):
+def folder(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)  # from where the runs name their environments and data
     return RunFolder(shutil.copytree(FIXTURES / request.param, tmp_path / "run"))
 
 
 def test_it_plays_the_same_actions(folder):
     released, env = folder.read_json("released.json"), EnvSource(load_config(folder.fetch("config.yaml")).env).make()
     np.testing.assert_allclose(play(load_policy(folder.name, "latest"), env), released["played"], atol=1e-4)
+    if "played_at_level_9" in released:  # a column that never varied in training
+        played = play(load_policy(folder.name, "latest"), Readings(level=9))
+        np.testing.assert_allclose(played, released["played_at_level_9"], atol=1e-4)
     assert evaluate(folder.name, 4, which="latest").return_mean == pytest.approx(released["return_mean"], rel=1e-3)
 
 
@@ -46,7 +50,7 @@ def test_its_learner_and_its_table_come_back_whole(folder):
 
     assert run.learner.counters[:2] == (summary["env_steps"], summary["updates"])
     assert run.learner.algorithm.optimizer.steps == summary["updates"]
-    if config.algorithm.name != "ppo":
+    if config.algorithm.name != "ppo" and summary["env_steps"]:
         assert run.store.metrics()["rows"] >= min(summary["env_steps"], config.replay.capacity)
     state = run.save().state
     for name, sums in folder.read_json("released.json")["moments"].items():
