@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stampede.algorithms.base import AlgorithmConfig, Tools, Update
 from stampede.capture.audit import Audit
@@ -19,7 +19,8 @@ from stampede.learner.accumulator import MetricAccumulator
 from stampede.learner.budget import Budget
 from stampede.learner.experience import Experience
 from stampede.learner.saved import Counters, Saved, load_state, state_of
-from stampede.networks.precision import in_tf32
+from stampede.networks.normalizer import ObservationNormalizer
+from stampede.networks.precision import has_bf16, in_tf32
 from stampede.networks.user_encoder import can_be_compiled
 from stampede.optim import OptimizerConfig, check_still_trained
 from stampede.policies.base import Policy
@@ -85,7 +86,7 @@ class Learner:
         self.policy = plan.make_policy().to(device)
         plan.initial.copy_into(self.policy)
         of_algorithm = speedups.compiled_if(can_be_compiled(self.policy, training=True))
-        sizes, bf16 = plan.experience.sizes, config.bf16 and device.type == "cuda"
+        sizes, bf16 = plan.experience.sizes, config.bf16 and has_bf16(device)
         self._tools = Tools(plan.optimizer, of_algorithm, bf16, sizes.lanes, sizes.minibatches)
         self.algorithm = plan.algorithm.build(self.policy, self._tools)
         self.iterator = plan.experience.make_iterator(self.algorithm, self.policy.clock, device)
@@ -96,9 +97,11 @@ class Learner:
         )
         self._draw = speedups.compile(self.iterator.draw)
         self._score = speedups.compile(self.iterator.score)
-        self._add = speedups.compile(self._accumulator.add)
-        self._normalizers = statistics.normalizers_of(self.policy)
-        self._warmup(plan.draws_statistics and bool(self._normalizers))
+        self._conclude_update = speedups.compile(self._count_and_advance)
+        self._normalizers = statistics.normalizers_of(self.policy) if plan.draws_statistics else []
+        self._scalers = statistics.scalers_of(self.algorithm) if plan.experience.draws_statistics else []
+        self._bypassed: list[ObservationNormalizer] = []
+        self._warmup()
 
         self.env_steps = self.updates = self.skipped = 0
         self.version = self._published_updates = self._published_steps = -1
@@ -124,7 +127,7 @@ class Learner:
         if budget.updates is not None:
             updates = max(0, min(updates, budget.updates - self.updates))
         for update in range(self.updates, self.updates + updates):
-            if self._statistics and update % statistics.EVERY == 0:
+            if self._statistics and statistics.is_due(update):
                 self._statistics.replay()
             self._update.replay()
         if updates:
@@ -136,6 +139,8 @@ class Learner:
 
     def update(self, batch: Tensors) -> Update:
         """The algorithm's. TF32 ends with it, since PPO compares its other log-probs with the actors'."""
+        for normalizer in self._bypassed:
+            batch = normalizer(batch)
         with in_tf32(self._config.uses_tf32):
             return self.algorithm.update(batch)
 
@@ -187,22 +192,41 @@ class Learner:
         metrics, finite, errors = self.update(batch)
         if errors is not None:
             metrics |= self._score(batch, errors)
-        self._add(metrics, finite)
+        self._conclude_update(metrics, finite)
         return metrics
+
+    def _count_and_advance(self, metrics: Tensors, finite: Tensor) -> None:
+        self._accumulator.add(metrics, finite)
+        self.iterator.advance()
 
     def _add_statistics(self, _: Tensors) -> Tensors:
         batch = self._draw()
         for normalizer in self._normalizers:
             statistics.add_batch(normalizer, batch)
+        for scaler in self._scalers:
+            scaler.add_slices(batch)
         return {}
 
-    def _warmup(self, draws_statistics: bool) -> None:
+    def _warmup(self) -> None:
         """Records and audits everything on dummy steps, which leave no trace in the algorithm."""
         with preserved(self.state):
             self.iterator.warmup(self.policy, np.random.default_rng(0), self._capture)
-            self._statistics = self._capture("statistics", self._add_statistics) if draws_statistics else None
-            self._update = self._capture("update", self._step)
+            wanted = self._normalizers or self._scalers
+            self._statistics = self._capture("statistics", self._add_statistics) if wanted else None
+            if self._statistics:  # so that the update is audited with scaling in force
+                self._statistics.replay()
+            self._capture_update()
         check_still_trained(self.state["algorithm"])
+
+    def _capture_update(self) -> None:
+        """Actors standardise what they see. If a user's update does not, it is given standardised batches."""
+        normalizers = statistics.normalizers_of(self.policy)
+        for normalizer in normalizers:
+            normalizer.was_used = False
+        self._update = self._capture("update", self._step)
+        self._bypassed = [normalizer for normalizer in normalizers if not normalizer.was_used]
+        if self._bypassed:
+            self._update = self._capture("update", self._step)
 
     def _capture(self, name: str, function: Callable[[Tensors], Tensors]) -> Captured:
         captured = Captured(name, function, {}, self.state, self._speedups)
@@ -226,11 +250,10 @@ class Learner:
         self.policy.clock.set(10**12, 0.7)
 
     def _read_metrics(self) -> None:
-        block = self._accumulator.take(self.iterator.conclude() | statistics.distances(self._normalizers))
+        block = self._accumulator.take(self.iterator.conclude())
         self._sums.update(block.sums)
         self._summed += block.finite
         self.skipped += block.skipped
-        self._notes |= statistics.take_outliers(block.notes)
         self._notes |= self.iterator.review(block.notes)
         if block.longest_streak >= self._config.max_skipped:
             raise RunFailure(

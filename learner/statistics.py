@@ -1,19 +1,25 @@
-"""Observation statistics for off-policy learning, and noticing outliers."""
+"""Keeping the statistics of observations and rewards up to date in off-policy learning."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from stampede.networks.normalizer import ObservationNormalizer
+from stampede.networks.rewards import RewardScaler
 from stampede.tensors import Tensors
 
-EVERY = 64
-"""Updates between two batches that are added. A count, so that the statistics do not depend on the machine."""
+_EVERY = 64
 
-OUTLIER = "outlier/"
-_OUTLIER_DISTANCE = 1e4  # standard deviations
+
+def is_due(update: int) -> bool:
+    """Whether a batch is added before this update. It goes by their count, and so is the same on any machine."""
+    return update < _EVERY or update % _EVERY == 0
 
 
 def normalizers_of(policy: nn.Module) -> list[ObservationNormalizer]:
     return [module for module in policy.modules() if isinstance(module, ObservationNormalizer) and module.keys]
+
+
+def scalers_of(algorithm: nn.Module) -> list[RewardScaler]:
+    return [module for module in algorithm.modules() if isinstance(module, RewardScaler)]
 
 
 def add_batch(normalizer: ObservationNormalizer, batch: Tensors) -> None:
@@ -23,13 +29,3 @@ def add_batch(normalizer: ObservationNormalizer, batch: Tensors) -> None:
         first = batch[part.key][:, 0]
         frames[part.key] = first[:, -1] if first.ndim > 1 + len(part.shape) else first
     normalizer.add(frames, batch["mask"].any(1))
-
-
-def distances(normalizers: list[ObservationNormalizer]) -> dict[str, Tensor]:
-    return {OUTLIER + key: far for each in normalizers for key, far in zip(each.keys, each.farthest, strict=True)}
-
-
-def take_outliers(notes: dict[str, float]) -> dict[str, float]:
-    """Removes the `distances` from `notes`, and returns those that are worth a warning."""
-    found = {name: notes.pop(name) for name in list(notes) if name.startswith(OUTLIER)}
-    return {name: distance for name, distance in found.items() if distance > _OUTLIER_DISTANCE}

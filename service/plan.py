@@ -19,7 +19,7 @@ from stampede.learner.budget import Budget
 from stampede.learner.colocated import LARGEST_SAVED_TABLE
 from stampede.learner.experience import Experience, ExperienceOptions, kind_of
 from stampede.learner.learner import LearnerPlan
-from stampede.networks.fitting import guessed_byte_pictures, is_large
+from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
 from stampede.replay.chunks import Sizes, layout_of
@@ -70,7 +70,7 @@ class Plan:
         assert isinstance(self.source, VectorSource)
         config = self.config
         seed, tf32 = derive_seed(config.seed, f"batch, start {start}", incarnation), config.learner.uses_tf32
-        bounds = self._bounds_check()
+        bounds = BoundsCheck(self.declared)
         return functools.partial(DeviceCollector, config.actors, self.source, seed=seed, tf32=tf32, bounds=bounds)
 
     def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[[], Collector]:
@@ -78,7 +78,7 @@ class Plan:
         assert self.source
         config, whole = self.config, self.learner.experience.whole_chunks
         seed = derive_seed(config.seed, f"start {start}", incarnation) if start or incarnation else config.seed
-        make_policy, bounds = self.learner.make_policy, self._bounds_check()
+        make_policy, bounds = self.learner.make_policy, BoundsCheck(self.declared)
         return functools.partial(_collector, config.actors, index, self.source, make_policy, seed, whole, bounds)
 
     def make_evaluation(self) -> Callable[[], Evaluation | Estimation]:
@@ -89,9 +89,6 @@ class Plan:
         capture = config.actors.capture and config.actors.device == "cuda"
         source = self.eval_source or self.source
         return functools.partial(_evaluation, config.eval, source, self.learner.make_policy, capture)
-
-    def _bounds_check(self) -> BoundsCheck:
-        return BoundsCheck(self.declared, guessed_byte_pictures(self.config.model, self.declared))
 
 
 def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
@@ -121,10 +118,17 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         Budget(None if offline else config.run.steps, config.run.updates, config.run.seconds),
         config.seed,
         config.run.lockstep,
-        experience.draws_statistics and not task.dataset and config.model.input_version > 1,
+        experience.draws_statistics and _updates_observation_statistics(config, task),
     )
     policy, dataset, declared, eval_source = task.policy, task.dataset, task.declared, task.eval_source
     return Plan(config, source, policy, dataset, declared, learning, *shares, eval_source, task.warm_start, task.sample)
+
+
+def _updates_observation_statistics(config: Config, task: Task) -> bool:
+    """A dataset's statistics are complete before training, and change only if the run goes on to play."""
+    if task.dataset:
+        return config.dataset.offline_updates is not None and config.model.input_version > 2
+    return config.model.input_version > 1
 
 
 def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:

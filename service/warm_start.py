@@ -1,18 +1,29 @@
 """Starting a new run from the best policy of another, and from its critics where they fit."""
 
+import copy
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+import torch
+
+from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import is_transient
+from stampede.learner.statistics import normalizers_of
+from stampede.networks.moments import Moments
+from stampede.networks.rewards import RewardScaler
 from stampede.policies.base import Policy
+from stampede.policies.mixture import fitted_weights
 from stampede.policies.weights import Weights
+from stampede.service.changed_scales import follow_changes, has_changed, play_episodes
+from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
-from stampede.tensors import Arrays
+from stampede.service.files.trust import check_code
+from stampede.tensors import Arrays, Tensors, to_host
 
 # Beside all of `model`, these decide what an algorithm's stored weights mean.
 _OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")
@@ -29,9 +40,10 @@ class WarmStart:
             saved = checkpoints.read_best() if which == "best" and checkpoints.has_best else checkpoints.read_learner()
         except BadInput as error:
             raise BadInput(f"run.init_from: {error}") from None
-        self._name, self.spec = folder.name, self._file.spec
+        self._folder, self._name, self.spec = folder, folder.name, self._file.spec
         self.state: Arrays = saved.state if saved else {}
         self._keeps_critics, self._has_own_critic = True, False
+        self._changed: list[str] = []  # the observation parts whose unit or level is new
 
     def inherit(self, config: Config, given: Collection[str]) -> None:
         """Takes over the settings that shape the networks, but for those that the user has `given`.
@@ -49,6 +61,8 @@ class WarmStart:
                 setattr(getattr(config, section), name, value)
             elif key.default != value and not (is_transient(value) or key.name in _MAY_DIFFER):
                 raise self._misfit(f"{key.name} was {value} there, and is {key.default} here. Leave it out")
+        if "model.encoder" not in given:
+            check_code(self._folder, (code for code in named_code(self._config) if code.key == "model.encoder"))
         config.model.widen = False
         config.algorithm.skip_early_exploration(given)
 
@@ -64,8 +78,41 @@ class WarmStart:
             raise self._misfit(f"its spaces are {self.spec}, and here they are {spec}")
         return self.spec.with_columns(self.spec.columns or spec.columns)
 
-    def load_into(self, policy: Policy) -> None:
-        own, earlier = Weights.of(policy, 0), self._file.weights.arrays
+    def load_into(
+        self, policy: Policy, source: Source | None = None, report: Callable[[str, int, int], None] = lambda *_: None
+    ) -> None:
+        """Also refits the scaling of whatever has a new unit or level, so that the networks see what they are used to.
+
+        That is measured on a few episodes from `source`. Without one, `policy` has the statistics of a dataset.
+        """
+        own = copy.deepcopy(normalizers_of(policy))
+        self._load_weights(policy)
+        rows = play_episodes(source, policy, report) if source and (own or "rewards.scale" in self.state) else None
+        for inherited, measured in zip(normalizers_of(policy), own, strict=True):
+            if rows:
+                measured.calibrate(rows)
+            for key, moments in inherited.by_key.items():
+                if measured.by_key[key].count and follow_changes(moments, measured.by_key[key]):
+                    self._changed.append(key)
+        if "rewards.scale" in self.state:
+            self._check_rewards(rows)
+
+    def _check_rewards(self, rows: Tensors | None) -> None:
+        """Critics hold scaled values. They stay of use if the statistics of changed rewards begin anew."""
+        state, now = self.state, Moments(())
+        if rows:
+            reward, played = rows["reward"].flatten(), ~rows["final"].flatten()
+            now.add(now.winsorized(reward, played), played)
+        mean, variance = (torch.tensor(state[f"rewards.moments.{name}"]) for name in ("mean", "variance"))
+        if not rows or has_changed(mean, variance, now):
+            self.state = {name: value for name, value in state.items() if not name.startswith(("rewards.", "returns."))}
+        elif state["rewards.earliest_end"] >= state["rewards.longest"]:  # the episodes may have another fixed length
+            fresh = to_host(RewardScaler().state_dict())
+            self.state = state | {f"rewards.{name}": fresh[name] for name in ("earliest_end", "longest")}
+
+    def _load_weights(self, policy: Policy) -> None:
+        own = Weights.of(policy, 0)
+        earlier = fitted_weights(self._file.weights.arrays, own.arrays)
         of_critic = {name for name in own.arrays | earlier if name.startswith(policy.critic_prefixes)}
         acting = {name for name in own.arrays | earlier if not name.startswith("clock.")} - of_critic
         if misfits := _misfits(acting, own.arrays, earlier):
@@ -79,7 +126,9 @@ class WarmStart:
         dataclasses.replace(own, arrays=own.arrays | {name: earlier[name] for name in taken}).copy_into(policy)
 
     def describe(self) -> str:
-        return f"It starts from the best policy of {self._name}, with that run's network and normalisers."
+        refitted = f" The unit or level of {', '.join(self._changed)} has changed, and is measured anew."
+        described = f"It starts from the best policy of {self._name}, with that run's network and normalisers."
+        return described + refitted * bool(self._changed)
 
     def describe_critics(self, taken: bool) -> str:
         """`taken` says whether the learner found its own in `state`."""

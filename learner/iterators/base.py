@@ -16,7 +16,7 @@ Capture = Callable[[str, Callable[[Tensors], Tensors]], Captured]
 
 
 class BatchIterator(nn.Module, ABC):
-    """For each block the learner calls `load`, and then replays `draw`, the update and `score` as one graph."""
+    """For each block the learner calls `load`. One graph then runs `draw`, the update, `score` and `advance`."""
 
     description: str
     mirrored = False
@@ -35,6 +35,9 @@ class BatchIterator(nn.Module, ABC):
     def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         """Takes the errors of the batch just drawn, and returns metrics of the draw."""
         return {}
+
+    def advance(self) -> None:
+        """Follows each update. `draw` is also called for statistics, and must then use up no update's batch."""
 
     def conclude(self) -> Tensors:
         """Ends a block of updates. Returns scalars to be read along with the block's metrics."""

@@ -52,12 +52,14 @@ class EpochIterator(BatchIterator):
     def draw(self) -> Tensors:
         lanes, length = self.rollout.lanes, self.plan.rollouts.sequence
         picked = self.order.index_select(0, self.cursor).T
-        self.cursor.copy_((self.cursor + 1) % len(self.order))
         time = picked // lanes * length + torch.arange(length, device=picked.device)
         lane = (picked % lanes).expand_as(time)
         return self.rollout.gather(time, lane) | {
             name: column[time, lane] for name, column in self.columns.named_buffers()
         }
+
+    def advance(self) -> None:
+        self.cursor.copy_((self.cursor + 1) % len(self.order))
 
     def conclude(self) -> Tensors:
         self._concluded.replay()

@@ -105,8 +105,10 @@ class ServedIterator(BatchIterator):
 
     def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.errors.index_copy_(0, self.cursor, errors[None])
-        self.cursor.copy_((self.cursor + 1) % len(self.errors))
         return _describe(batch, self.plan)
+
+    def advance(self) -> None:
+        self.cursor.copy_((self.cursor + 1) % len(self.errors))
 
     def feedback(self, everything: bool = False) -> Arrays:
         loaded, self._loaded = self._loaded, 0

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from stampede.actors.evaluation import Score
 from stampede.actors.report import Effort
-from stampede.learner.statistics import OUTLIER
 from stampede.learner.worker import Progress
 from stampede.service.dashboard.bottleneck import Waits, name_bottleneck
 from stampede.service.objective import Result
@@ -40,13 +39,6 @@ class Diagnostics:
 
     def check_learner(self, progress: Progress) -> None:
         metrics, counters = progress.report.metrics, progress.counters
-        for name in (name for name in metrics if name.startswith(OUTLIER)):
-            self.say_once(
-                name,
-                f"Warning: {name.removeprefix(OUTLIER)} has had a value {metrics[name]:,.0f} standard deviations from "
-                "its mean. It counts toward the running statistics only as an ordinary large value. Check the "
-                "environment for a placeholder or an overflow.",
-            )
         q = metrics.get("q", 0) * metrics.get("reward_scale", 1)
         if counters.env_steps == 0 and abs(q) > self._believable_q:
             self.say_once(

@@ -28,7 +28,7 @@ from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.critics import TwinCritics
-from stampede.networks.normalizer import RewardNormalizer
+from stampede.networks.rewards import reward_scaler
 from stampede.optim import Adam, OptimizerConfig, step_together
 from stampede.policies import squashed
 from stampede.policies.base import Policy
@@ -73,7 +73,7 @@ class Config(AlgorithmConfig):
     layer_norm: bool = setting(False, "Box: normalise the critics' hidden layers, against diverging values.")
     normalize_observations: bool = setting(True, "Standardise vectors and grids by the dataset's statistics.")
     normalize_rewards: bool = setting(
-        False, "Divide rewards by their running root mean square; `penalty` is in those units."
+        True, "Centre and scale rewards by their running statistics; `penalty` is in those units."
     )
 
     def policy(self, spec: Spec, model: ModelConfig) -> Policy:
@@ -142,7 +142,7 @@ class CQL(nn.Module):
         optimizers = [Adam(parameters, settings, policy.clock, tools.speedups) for parameters, settings in groups]
         self.optimizer, self.other_optimizers = optimizers[0], nn.ModuleList(optimizers[1:])
         self.target = Target(self.critics, self.optimizer, config.target_every, config.target_tau, tools.speedups)
-        self.rewards = RewardNormalizer(config.normalize_rewards).to(device)
+        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model).to(device)
         self._normalize, self._loss = tools.speedups.compile(self.rewards.normalize), tools.speedups.compile(self.loss)
         self._step = step_together(optimizers, tools.speedups)
 

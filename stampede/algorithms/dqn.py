@@ -18,7 +18,7 @@ from stampede.algorithms.target import Target
 from stampede.envs.spec import MASK, Spec, is_policy_input, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
-from stampede.networks.normalizer import RewardNormalizer
+from stampede.networks.rewards import reward_scaler
 from stampede.optim import Adam
 from stampede.policies.base import Policy
 from stampede.policies.q import EpsilonConfig, QPolicy, only_legal
@@ -41,9 +41,9 @@ class Config(AlgorithmConfig):
     dueling: bool = setting(True, "Separate value and advantage outputs.")
     huber: float | None = setting(1.0, "Errors beyond this count linearly; `null` squares all.", above=0)
     normalize_observations: bool | None = setting(
-        None, "Standardise vectors and grids by running statistics; `null` does unless your own code gets them."
+        None, "Standardise vectors and grids by running statistics; `null` does unless you have an encoder."
     )
-    normalize_rewards: bool = setting(True, "Divide rewards by their running root mean square.")
+    normalize_rewards: bool = setting(True, "Centre and scale rewards by their running statistics.")
     rescale_values: bool = setting(False, "Learn squashed values, for returns that differ widely in size.")
     quantiles: int | None = setting(None, "Learn the return's distribution from this many quantiles.", low=2, high=256)
     munchausen: float | None = setting(
@@ -65,8 +65,9 @@ class Config(AlgorithmConfig):
         if self.quantiles and (not model.hidden or model.copies(spec) > 1):
             raise BadInput("algorithm.quantiles needs a layer in model.hidden, and one network for all agents.")
         normalize = self.normalize_observations
-        if normalize is None:  # a user's own encoder or update expects raw observations
-            normalize = not model.encoder and type(self).build is Config.build and model.input_version > 1
+        if normalize is None:  # a user's own encoder expects raw observations
+            first_version = 2 if type(self).build is Config.build else 3
+            normalize = not model.encoder and model.input_version >= first_version
         elif normalize and model.input_version == 1:
             raise BadInput("DQN standardises observations only with model.input_version 2 or later.")
         return QPolicy(spec.with_critic("own"), model, self.dueling, self.epsilon, normalize, self.quantiles)
@@ -105,7 +106,8 @@ class DQN(nn.Module):
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(policy.network, self.optimizer, config.target_every, config.target_tau, tools.speedups)
-        self.rewards = RewardNormalizer(config.normalize_rewards).to(policy.clock.progress.device)
+        anchor, device = config.burn_in if policy.memory_size else 0, policy.clock.progress.device
+        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model, anchor).to(device)
         self._normalize, self._loss = tools.speedups.compile(self.normalize), tools.speedups.compile(self.loss)
 
     def update(self, batch: Tensors) -> Update:

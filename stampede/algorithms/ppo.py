@@ -18,6 +18,9 @@ from stampede.capture.streams import side_by_side
 from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.networks.config import ModelConfig
+from stampede.networks.moments import Moments
+from stampede.networks.rewards import RewardScaler
+from stampede.networks.stored_scaling import divide_by_returns
 from stampede.optim import Adam
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import Policy
@@ -26,6 +29,7 @@ from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors, masked_mean
 
 _LARGEST_IMPORTANCE = 2.0
+_LARGEST_REWARD = 4.0  # of the ordinary ones, once scaled; a critic is slow to reach larger values
 # Rounding between devices stays far below the first; one iteration's learning moves log-probs past it.
 _LOG_PROB_TOLERANCE = 0.02
 _TOLERATED_SHARE = 0.01
@@ -53,7 +57,7 @@ class Config(AlgorithmConfig):
     )
     max_lag: int = setting(0, "Iterations by which actors' weights may trail; 0 is textbook PPO.", low=0, high=16)
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
-    normalize_rewards: bool = setting(True, "Divide rewards by the running spread of discounted returns.")
+    normalize_rewards: bool = setting(True, "Centre rewards, and divide them by the spread of discounted returns.")
     shared_torso: bool = setting(False, "Actor and critic share encoder, layers and memory.")
     critic: str = setting(
         "own",
@@ -107,6 +111,8 @@ class PPO(nn.Module):
         device = policy.clock.progress.device
         # Not saved: episodes begin anew when a run resumes, perhaps in other lanes.
         self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
+        if config.normalize_rewards and policy.model.input_version >= 3:
+            self.rewards, self.returns = RewardScaler(policy.spec.agents).to(device), Moments(()).to(device)
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
         # Until a reward is found no step is taken. The entropy bonus alone would widen the policy without bound.
         self.unrewarded = nn.Buffer(torch.zeros_like(self.diverged), persistent=False)
@@ -125,7 +131,7 @@ class PPO(nn.Module):
         fast = self._speedups.compile if rollout.colocated else lambda function: function
         assessed, reward = fast(self._assess)(rollout), rollout.rows["reward"]
         if self.config.normalize_rewards:
-            reward = self.policy.normalize_rewards(reward, assessed["returns"], ~rollout.rows["final"])
+            reward = self._scaled_rewards(rollout.rows, fast(self._returns))
         columns, notes = fast(self._columns)(rollout, assessed, reward)
         self.diverged.zero_()
         self.unrewarded.copy_(~columns["value_target"].any())
@@ -204,12 +210,12 @@ class PPO(nn.Module):
         return lambda batch: _summed(*both(batch))
 
     def _assess(self, rollout: Rollout) -> Tensors:
-        """`value` [T + 1, lanes], `log_prob`, and the discounted `returns` so far; with them any `final_value`."""
+        """`value` [T + 1, lanes] and `log_prob`, and any `final_value`."""
         assessed = self._assess_own(rollout) if rollout.colocated else self._assess_actors(rollout)
         if rollout.final_observations:
             final = rollout.final_steps()
             assessed["final_value"] = self.policy.value(final, final.get("memory")).view(rollout.length, -1)
-        return assessed | ({"returns": self._returns(rollout.rows)} if self.config.normalize_rewards else {})
+        return assessed
 
     def _assess_actors(self, rollout: Rollout) -> Tensors:
         """In float32; an actor at a time, to bound memory."""
@@ -230,6 +236,20 @@ class PPO(nn.Module):
     def _log_prob_and_value(self, steps: Tensors) -> tuple[Tensor, Tensor]:
         outputs, value, _ = self.policy(steps, steps.get("memory"))
         return self.policy.distribution.log_prob(outputs, steps.get(MASK), steps["action"]), value
+
+    def _scaled_rewards(self, rows: Tensors, returns_of: Callable[[Tensors], Tensor]) -> Tensor:
+        """Adds the iteration to the statistics, and divides its rewards by the spread of discounted returns."""
+        reward, real, policy = rows["reward"], ~rows["final"], self.policy
+        if policy.model.input_version < 3:
+            policy.returns.add(returns_of(rows).flatten(), real.flatten())
+            return divide_by_returns(reward, real, policy.returns, policy.reward_sizes)
+        # Each step is added once, so the number of steps before this iteration gives ids that are new.
+        ids = self.rewards.moments.count.long() * reward.numel() + torch.arange(reward.numel(), device=reward.device)
+        columns = reward, real, ids, rows["step"][:-1] + 1, rows["terminated"]
+        ordinary = self.rewards.add(*(column.flatten() for column in columns)).view_as(reward)
+        self.returns.add(returns_of(rows | {"reward": ordinary}).flatten(), real.flatten())
+        spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
+        return self.rewards.scaled(reward, spread.maximum(self.rewards.largest / _LARGEST_REWARD))
 
     def _returns(self, rows: Tensors) -> Tensor:
         """The discounted sum of each episode's rewards so far, by whose spread rewards are divided."""

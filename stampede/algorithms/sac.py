@@ -16,7 +16,7 @@ from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.critics import TwinCritics
-from stampede.networks.normalizer import RewardNormalizer
+from stampede.networks.rewards import reward_scaler
 from stampede.optim import Adam, step_together
 from stampede.policies import squashed
 from stampede.policies.base import Policy
@@ -41,7 +41,7 @@ class Config(AlgorithmConfig):
     critic_width: int = setting(1, "The critics' layers are this many times as wide as `model.hidden`.", low=1, high=16)
     layer_norm: bool = setting(True, "Normalise the critics' hidden layers, against diverging values.")
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
-    normalize_rewards: bool = setting(True, "Divide rewards by their running root mean square.")
+    normalize_rewards: bool = setting(True, "Centre and scale rewards by their running statistics.")
 
     def policy(self, spec: Spec, model: ModelConfig) -> SquashedPolicy:
         if not isinstance(spec.actions, spaces.Box):
@@ -76,7 +76,7 @@ class SAC(nn.Module):
         wider = dataclasses.replace(policy.model, hidden=[config.critic_width * each for each in policy.model.hidden])
         self.critics = TwinCritics(policy.spec, wider, self.size, config.layer_norm).to(device)
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha), device=device))
-        self.rewards = RewardNormalizer(config.normalize_rewards).to(device)
+        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model).to(device)
 
         groups = self.critics.parameters(), policy.parameters(), [self.log_alpha]
         optimizers = [Adam(parameters, tools.optimizer, policy.clock, tools.speedups) for parameters in groups]

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from stampede.errors import BadInput
+from stampede.machine import can_compile_for
+from stampede.networks.precision import consistent_tf32_flags
 from stampede.tensors import Tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,8 +68,8 @@ class Speedups:
     def on(
         cls, device: torch.device, section: str, compile: bool, capture: bool, compile_threads: int | None = None
     ) -> "Speedups":
-        gpu = device.type == "cuda"
-        return cls(section, gpu and compile, record_cuda_graph if gpu and capture else None, compile_threads)
+        recorder = record_cuda_graph if capture and device.type == "cuda" else None
+        return cls(section, compile and can_compile_for(device), recorder, compile_threads)
 
     def compiled_if(self, possible: bool) -> "Speedups":
         return dataclasses.replace(self, compiled=self.compiled and possible)
@@ -100,10 +102,10 @@ class Captured:
         self.inputs = {key: value.clone() for key, value in example.items()}
         self.replay: Replay = lambda: function(self.inputs)
         if speedups.compiled:
-            with preserved(state), self._explained("compile"):
+            with preserved(state), consistent_tf32_flags(), self._explained("compile"):
                 self.replay()
         if speedups.recorder:
-            with preserved(state), self._explained("capture"):
+            with preserved(state), consistent_tf32_flags(), self._explained("capture"):
                 self.replay = speedups.recorder(self.replay)
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:

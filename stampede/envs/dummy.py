@@ -24,9 +24,9 @@ def _random(part: Part, shape: tuple[int, ...], rng: np.random.Generator) -> Arr
     if not isinstance(space, spaces.Box):
         start, size = (array.reshape(part.shape) for array in categories(space))
         return rng.integers(start, start + size, shape).astype(part.dtype)
-    if part.dtype == np.float32:
+    if part.dtype.kind == "f":
         # Up to 2 either way from the allowed value nearest to 0, so that wide bounds give no huge numbers.
         low, high = space.low.astype(float), space.high.astype(float)
         middle = np.clip(0, low, high)
-        return rng.uniform(np.maximum(low, middle - 2), np.minimum(high, middle + 2), shape).astype(np.float32)
+        return rng.uniform(np.maximum(low, middle - 2), np.minimum(high, middle + 2), shape).astype(part.dtype)
     return rng.integers(space.low, space.high, shape, part.dtype, endpoint=True)

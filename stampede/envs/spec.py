@@ -19,6 +19,7 @@ AGENT = "agent"  # in a team, the index of the agent that a row belongs to
 STATE = "state"  # what only a critic sees: of the whole team, or of the simulator's inside
 
 Space = spaces.Space[Any]
+_SMALL = 255
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -45,11 +46,18 @@ class Part:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """As stored: bytes stay bytes, categories are int64, and all else is float32."""
+        """As stored. Bytes stay bytes, and categories are int64.
+
+        Other numbers are float32, unless the space has a wider type and allows large values. Those are float64, so
+        that a timestamp keeps its digits until it is centred.
+        """
         if self.categorical:
             return np.dtype(np.int64)
         dtype = np.dtype(self.space.dtype)
-        return dtype if dtype.itemsize == 1 else np.dtype(np.float32)
+        if dtype.itemsize == 1 or not isinstance(self.space, spaces.Box):
+            return dtype
+        small = (self.space.low >= -_SMALL).all() and (self.space.high <= _SMALL).all()
+        return np.dtype(np.float32 if small or np.can_cast(dtype, np.float32) else np.float64)
 
     def pick(self, observation: Any) -> Any:
         for name in self.path:
@@ -169,7 +177,7 @@ class Spec:
         return f"{part.key} {part.space if part.categorical else f'{part.dtype}{list(self.stacked_shape(part))}'}"
 
     def _outline(self) -> tuple[Any, ...]:
-        parts = [(p.key, p.dtype, self.stacked_shape(p), p.categorical and p.space) for p in self.all_parts]
+        parts = [(p.key, p.dtype.kind, self.stacked_shape(p), p.categorical and p.space) for p in self.all_parts]
         names = (self.columns.categories, self.columns.choices) if self.columns else ({}, [])
         return parts, self.actions, self.masked, self.team and set(self.team.agents), names
 
@@ -252,7 +260,8 @@ def _parts(space: Space, path: tuple[str | int, ...], root: str) -> Iterator[Par
         for index, inner in enumerate(space.spaces):
             yield from _parts(inner, (*path, index), root)
     elif isinstance(space, _LEAVES):
-        yield Part(path, space, root)
+        if 0 not in (space.shape or ()):  # an array without elements tells the policy nothing
+            yield Part(path, space, root)
     else:
         raise BadInput(
             f"{Part(path, space, root).key} is a {type(space).__name__} space. Stampede takes Box, Discrete, "

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.networks.config import ModelConfig
 from stampede.networks.distributions import Categorical, Normal, distribution_for
-from stampede.networks.normalizer import Moments, ObservationNormalizer
+from stampede.networks.moments import Moments
+from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.per_agent import Head
 from stampede.networks.torso import Torso, torso_for
 from stampede.policies.base import Decision, Policy
@@ -17,7 +18,6 @@ from stampede.tensors import Tensors
 
 _CORRELATED_SHARE = 0.1  # of the budget
 _MOST_CORRELATED_STEPS = 1_000_000
-_USUAL_REWARD = 4.0  # at the most, once it is divided
 
 
 class ActorCritic(Policy):
@@ -34,8 +34,9 @@ class ActorCritic(Policy):
         super().__init__(spec)
         central, copies = bool(spec.state_parts), model.copies(spec)
         self.observations = ObservationNormalizer(spec, normalize, model)
-        self.returns = Moments(())  # of discounted returns, by whose spread the learner divides rewards
-        self.reward_sizes = Moments(()) if model.input_version > 1 else None  # logarithms, of rewards other than 0
+        self.model = model
+        if model.input_version < 3:  # these policies are stored with the statistics of their rewards
+            self.returns, self.reward_sizes = Moments(()), Moments(()) if model.input_version == 2 else None
         self.distribution = distribution_for(spec.actions, model.distribution, std, copies, model.input_version)
         self.noise_steps = noise_steps
         if noise_steps > 1 and isinstance(self.distribution, (Categorical, Normal)):
@@ -53,19 +54,6 @@ class ActorCritic(Policy):
             _initialise(torso.layers if model.encoder else nn.ModuleList([torso.encoder, torso.layers]), math.sqrt(2))
         _initialise(self.actor, 0.01)
         _initialise(self.critic, 0)  # or until a reward is found, the policy would follow the critic's noise
-
-    def normalize_rewards(self, reward: Tensor, returns: Tensor, counted: Tensor) -> Tensor:
-        """Adds an iteration to the statistics, and divides its rewards by the spread of discounted returns.
-
-        Rare rewards are many times that spread, and a critic is slow to reach large values. So the rewards' geometric
-        mean, which no single one moves far, sets a floor under it.
-        """
-        self.returns.add(returns.flatten(), counted.flatten())
-        if self.reward_sizes is None:
-            return self.returns.scale(reward)
-        paid = counted & (reward != 0)
-        self.reward_sizes.add(torch.where(paid, reward.abs().log(), 0).flatten(), paid.flatten())
-        return self.returns.scale(reward, self.reward_sizes.mean.exp() / _USUAL_REWARD)
 
     def forward(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
         """The distribution's inputs, the value, and the next recurrent state."""

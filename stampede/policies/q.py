@@ -100,7 +100,7 @@ class QPolicy(Policy):
                 f"DQN needs Discrete actions, but the action space is {spec.actions}. Use PPO, or SAC for a Box."
             )
         self.first_action = int(spec.actions.start)
-        self.schedule = epsilon
+        self.model, self.schedule = model, epsilon
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.network = QNetwork(spec, model, dueling, quantiles)
         self.memory_size = self.network.torso.memory_size
@@ -124,7 +124,7 @@ class QPolicy(Policy):
         return only_legal(q, obs.get(MASK)).argmax(-1), memory
 
     def calibrate(self, rows: Tensors) -> None:
-        self.observations.add(rows, ~rows["final"])
+        self.observations.calibrate(rows)
 
     def command(self, action: Tensor) -> Tensor:
         return action + self.first_action

@@ -54,7 +54,7 @@ class SquashedPolicy(Policy):
         return self.bounds(action)
 
     def calibrate(self, rows: Tensors) -> None:
-        self.observations.add(rows, ~rows["final"])
+        self.observations.calibrate(rows)
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         """Half the squared distance from the best action to each `action`. [B, d] -> [B].

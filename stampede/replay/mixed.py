@@ -23,7 +23,7 @@ class MixedReplay(nn.Module):
     """The table of `played` steps and, beside it, that of a `dataset`, which is never overwritten.
 
     The dataset is drawn uniformly, because CQL's penalty is an expectation over the data as it is. Its
-    slices have the id -1, for which priority updates are dropped, and an infinite priority.
+    slices have negative ids, for which priority updates are dropped, and an infinite priority.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class MixedReplay(nn.Module):
         if self.dataset is None or self.logged is None:
             return self.played.draw(count)
         logged = self.dataset.draw(count)
-        logged |= {"id": torch.full_like(logged["id"], -1), "priority": torch.full_like(logged["priority"], torch.inf)}
+        logged |= {"id": -1 - logged["id"], "priority": torch.full_like(logged["priority"], torch.inf)}
         if self.logged.offline_updates is None:
             return logged
         # Drawing both in full keeps the shapes, and so the graph, the same before and after actors start.

@@ -116,6 +116,7 @@ def test_targets_do_not_depend_on_the_chunk_length():
 def test_values_bootstrap_through_time_limits_but_not_through_terminations(terminates, value, mirror):
     kwargs = {"length": 1 if terminates else 3, "terminates": terminates}
     settings = {"algorithm__gamma": 0.8, "algorithm__target_every": 20, "optimizer__lr": 0.02}
+    settings["algorithm__normalize_rewards"] = False
     run = LocalRun(plan_for(env="Constant", kwargs=kwargs, replay__mirror=mirror, **settings)).run(35)
     policy = run.learner.policy
     q, _ = policy.network(policy.observations({"observation": torch.ones(1, 1), "step": torch.ones(1)}), None)

@@ -1,5 +1,7 @@
 """The example of docs/new-algorithm.md."""
 
+import dataclasses
+import functools
 import importlib
 import math
 import re
@@ -8,8 +10,8 @@ import pytest
 import torch
 
 from stampede.algorithms import dqn
+from stampede.algorithms.base import Update
 from stampede.errors import BadInput
-from stampede.networks.config import ModelConfig
 from stampede.service.api import evaluate
 from tests.end_to_end.commands import ROOT
 from tests.harness import LocalRun, plan_for, saved_run
@@ -48,13 +50,23 @@ def test_its_settings_are_checked():
         plan_for("munchausen.yaml", algorithm__bonus=2)
 
 
-def test_an_update_that_extends_dqn_gets_observations_as_its_actors_do():
+@pytest.mark.parametrize("standardises", [True, False])
+def test_an_update_that_extends_dqn_gets_observations_as_its_actors_do(standardises, device, capturing):
+    class Algorithm(torch.nn.Module):
+        def __init__(self, policy):
+            super().__init__()
+            self.policy = policy
+
+        def update(self, batch):
+            seen = (self.policy.observations(batch) if standardises else batch)["observation"][:, 0]
+            return Update({"mean": seen.mean().float(), "std": seen.std().float()}, batch["mask"].any())
+
     class Own(dqn.Config):
         def build(self, policy, tools):
-            return dqn.DQN(self, policy, tools)
+            return Algorithm(policy)
 
-    spec, model = plan_for().spec, ModelConfig()
-    assert (dqn.Config().policy(spec, model).observations.keys, Own().policy(spec, model).observations.keys) == (
-        ["observation"],
-        [],
-    )
+    plan = plan_for(device=device, env__factory="tests.learner.test_untuned:Gauge")
+    make_policy = functools.partial(Own().policy, plan.spec, plan.config.model)
+    learner = dataclasses.replace(plan.learner, algorithm=Own(), make_policy=make_policy)
+    metrics = LocalRun(dataclasses.replace(plan, learner=learner), capturing).run(8).metrics
+    assert [metrics["mean"], metrics["std"]] == pytest.approx([0, 1], abs=0.2)

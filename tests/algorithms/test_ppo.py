@@ -12,6 +12,7 @@ from stampede.capture.graph import Speedups
 from stampede.errors import RunFailure
 from stampede.learner.learner import Learner
 from stampede.policies.weights import Weights
+from tests.envs import Echo
 from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 
 
@@ -79,7 +80,7 @@ def test_final_observations_are_not_trained_on():
 
 
 def test_the_kl_stop_ends_one_iteration_only(device, capturing):
-    run = run_for(algorithm__max_kl=1e-9, optimizer__lr=0.01, device=device, speedups=capturing).run(3)
+    run = run_for(env="Dial", algorithm__max_kl=1e-9, optimizer__lr=0.01, device=device, speedups=capturing).run(3)
     assert run.learner.updates == 3 * 8
     assert run.learner.algorithm.optimizer.steps == 3  # each first minibatch has a KL of 0
 
@@ -104,25 +105,15 @@ class Exam(gym.Env):
         return np.zeros(1, np.float32), last * (0.8 + 0.2 * action), last, False, {}
 
 
-@pytest.mark.parametrize(("input_version", "largest"), [(2, 4.47), (1, 15.6)])
-def test_rare_rewards_keep_their_ratio_and_are_scaled_to_about_4_except_in_old_runs(input_version, largest):
+@pytest.mark.parametrize(("input_version", "largest"), [(3, 4), (2, 4.47), (1, 15.6)])
+def test_rare_rewards_keep_their_ratio_and_are_scaled_to_about_4_except_in_the_first_release(input_version, largest):
     settings = {"actors__chunk": 200, "actors__envs": 16, "model__input_version": input_version}
     run = run_for(
         env__factory="tests.algorithms.test_ppo:Exam", algorithm__gae_lambda=0, algorithm__gamma=0, **settings
     )
     targets = prepared(run)[1]["value_target"]
     assert float(targets.max()) == pytest.approx(largest, rel=0.05)
-    assert float(targets[targets > 1].min() / targets.max()) == pytest.approx(0.8)
-
-
-@pytest.mark.parametrize("share_paid", [1, 0.005])
-def test_one_large_reward_moves_the_scale_only_by_its_part_in_the_spread(share_paid):
-    policy, rewards = plan_for("ppo-cartpole").learner.make_policy(), torch.zeros(100, 10_000)
-    rewards[:, : int(share_paid * 10_000)] = torch.randn(100, 1).sign()
-    rewards[-1, 0] = 30
-    scaled = [policy.normalize_rewards(each, each, torch.ones(10_000, dtype=torch.bool)) for each in rewards]
-    assert float(scaled[-1][1].abs()) == pytest.approx(float(scaled[-2][1].abs()), rel=0.05)
-    assert float(scaled[-1][0] / scaled[-1][1].abs()) == pytest.approx(30)
+    assert float(targets[targets > 1].min() / targets.max()) == pytest.approx(0.8, abs=0.002)
 
 
 def test_the_policy_and_its_learning_rate_stay_as_they_are_until_a_reward_is_found(device, capturing):
@@ -144,8 +135,16 @@ def test_every_audit_sees_through_a_critic_that_starts_at_zero(monkeypatch):
     assert len(seen) > 1 and all(seen) and not policy.critic.weight.any()
 
 
+class Counted(Echo):
+    """Its episodes last 4 and 5 steps in turn, so the constant in its rewards stays."""
+
+    def reset(self, **kwargs):
+        self.length = 9 - self.length
+        return super().reset(**kwargs)
+
+
 def test_normalisation_covers_all_actors_steps_and_reaches_every_actor():
-    run, chunks = run_for(env="Echo", actors__count=2, algorithm__gamma=0.5), []
+    run, chunks = run_for(env__factory=Counted, actors__count=2, algorithm__gamma=0.5), []
     for _ in range(3):
         with mock.patch.object(run.store, "insert", wraps=run.store.insert) as insert:
             run.run(1)
@@ -158,7 +157,7 @@ def test_normalisation_covers_all_actors_steps_and_reaches_every_actor():
         policy = collector.inference.policy
         np.testing.assert_allclose(policy.observations.moments[0].mean, played.mean(0), rtol=1e-5)
         np.testing.assert_allclose(policy.observations.moments[0].variance, played.var(0), rtol=1e-4)
-        np.testing.assert_allclose(policy.returns.variance, returns.var(), rtol=1e-4)
+    np.testing.assert_allclose(run.learner.algorithm.returns.variance, returns.var(), rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +193,7 @@ def test_actor_and_critic_in_branches_of_a_graph_learn_as_they_do_in_turn(preset
 
 
 def test_an_actor_that_plays_other_weights_than_it_claims_stops_the_run():
-    run = run_for(optimizer__lr=0.01)
+    run = run_for(env="Dial", optimizer__lr=0.01)
     stale = run.weights
     run.run(1)
     run.server.publish(Published(run.weights.version, dataclasses.replace(stale, version=run.weights.version)), {})

@@ -159,6 +159,7 @@ def test_the_soft_target_moves_its_share_with_each_update(device, capturing):
 
 def test_non_finite_updates_are_skipped_and_counted_and_a_streak_stops_the_run(device, capturing):
     learner = LocalRun(plan_of("dqn", device, learner__max_skipped=5), capturing).run(2).learner
+    learner.updates = 65  # after which no batch is added to the statistics for a while
     rewards = learner.iterator.sampler.table.columns["reward"]
     for _ in range(2):  # a sound update ends a streak
         one_update(learner)
@@ -184,6 +185,7 @@ def test_the_mirror_equals_the_record_once_priorities_are_returned(device, monke
 
 def test_served_batches_each_get_an_update_and_return_their_own_errors(device, capturing):
     run = LocalRun(plan_for(device=device, replay__mirror=False, optimizer__lr=1e-12, optimizer__lr_end=0), capturing)
+    run.learner.updates = 65  # after which no batch is added to the statistics for a while
     run.collect()
     run.collect()
     message = run.store.take()
@@ -194,6 +196,18 @@ def test_served_batches_each_get_an_update_and_return_their_own_errors(device, c
     assert message.updates > 5
     assert feedback["id"].tolist() == batch["id"].tolist()
     assert feedback["error"].tolist() == pytest.approx(errors.tolist(), abs=1e-4)
+
+
+def test_served_batches_move_on_for_an_algorithm_that_returns_no_errors(monkeypatch):
+    run, drawn = LocalRun(plan_for(replay__mirror=False)), []
+    run.collect()
+    run.collect()
+    message, update = run.store.take(), run.learner.algorithm.update
+    monkeypatch.setattr(
+        run.learner.algorithm, "update", lambda batch: drawn.append(batch["id"]) or update(batch)._replace(errors=None)
+    )
+    run.learner.learn(message)
+    assert message.updates > 5 and torch.stack(drawn).tolist() == message.batches["id"].tolist()
 
 
 def test_the_update_budget_is_exact():

@@ -7,7 +7,6 @@ import pytest
 import stampede
 from stampede.actors.evaluation import EvalConfig, Evaluation
 from stampede.service.config.load import load_config, presets
-from stampede.service.dashboard.diagnostics import Diagnostics
 from stampede.service.placement import Resources
 from stampede.service.plan import plan_run
 from stampede.service.task import inspect_task
@@ -17,25 +16,31 @@ from tests.harness import LocalRun, assert_same_state, plan_for, state_of
 class Gauge(gym.Env):
     """A window of readings near 1000 leans up or down. Saying which pays `prize`, and a mistake four fifths of it."""
 
-    def __init__(self, box=False, prize=1.0, glitch=False):
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (8, 5))
+    steps = 0  # of all copies
+
+    def __init__(self, box=False, prize=1.0, base=0, level=1000, glitch=False, reward_glitch=0):
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (8, 5), np.float64)
         self.action_space = gym.spaces.Box(0, 1000, ()) if box else gym.spaces.Discrete(2)
-        self.box, self.prize, self.glitch = box, prize, glitch
+        self.box, self.prize, self.base, self.level = box, prize, base, level
+        self.glitch, self.reward_glitch = glitch, reward_glitch
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.up = self.np_random.integers(2)
-        self.window = (1000 + self.np_random.normal(size=(8, 5)) + 10 * self.up).astype(np.float32)
+        self.window = self.level + self.np_random.normal(size=(8, 5)) + 10 * self.up
         if self.glitch and self.np_random.random() < 0.003:
             self.window[0, 0] = 1e9
         return self.window, {}
 
     def step(self, action):
+        Gauge.steps += 1
         right = (action > 500 if self.box else action) == self.up
-        return self.window, self.prize * (1 if right else 0.8), True, False, {}
+        reward = self.base + self.prize * (1 if right else 0.8) + self.reward_glitch * (Gauge.steps == 30)
+        return self.window, reward, True, False, {}
 
 
 def run_on(preset, kwargs, rounds, **settings):
+    Gauge.steps = 0
     task = {"env__factory": f"{__name__}:Gauge", "env__kwargs": kwargs, "optimizer__lr": 3e-3, "actors__envs": 16}
     return LocalRun(plan_for(preset, **task | settings)).run(rounds)
 
@@ -52,14 +57,14 @@ def test_a_table_in_its_own_units_with_rewards_of_any_size_is_learnt(preset, pri
     assert score_of(run) == pytest.approx(prize, rel=0.005)
 
 
-def test_ppo_learns_past_glitches_and_warns_of_them_once():
-    run = run_on("ppo", {"glitch": True}, 0, algorithm__epochs=2, learner__batch_size=64)
-    diagnostics = Diagnostics(run.plan, "run", (said := []).append)
-    for _ in range(12):
-        diagnostics.check_learner(run.run(1).progress)
-    assert run.learner.policy.observations.moments[0].variance.max() < 50
-    assert score_of(run) > 0.99
-    assert [line.split(" has had")[0] for line in said] == ["Warning: observation"]
+@pytest.mark.parametrize(
+    "kwargs", [{"base": 1000}, {"level": 1.7e9}, {"glitch": True}, {"reward_glitch": -1e9}], ids=lambda each: min(each)
+)
+@pytest.mark.parametrize("preset", ["dqn", "ppo", "sac"])
+def test_so_is_one_with_an_offset_or_a_glitch(preset, kwargs):
+    settings = {"algorithm__epochs": 2, "learner__batch_size": 64} if preset == "ppo" else {"algorithm__n_step": 1}
+    run = run_on(preset, {"box": preset == "sac"} | kwargs, 12, **settings)
+    assert score_of(run) - kwargs.get("base", 0) == pytest.approx(1, abs=0.005)
 
 
 @pytest.mark.parametrize("mirror", [True, False])
@@ -74,7 +79,7 @@ def test_off_policy_statistics_are_those_of_the_newest_frames_and_reach_the_acto
     run.collect()
     assert_same_state(*(state_of(each.policy.observations) for each in (run.collectors[0].inference, run.learner)))
     (moments,) = run.learner.policy.observations.moments
-    assert moments.count == 64 * -(-run.learner.updates // 64) > 64
+    assert moments.count == 64 * (63 - -run.learner.updates // 64) > 64 * 64
     assert [moments.mean.mean().item(), moments.variance.mean().item()] == pytest.approx([1005, 26], abs=1.5)
 
 

@@ -9,7 +9,6 @@ from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.encoders import Encoder, FoldedConv2d
 from stampede.networks.memory import Memory
-from stampede.networks.normalizer import Moments
 from stampede.networks.torso import Torso
 from stampede.policies.q import QNetwork
 from stampede.tensors import to_device
@@ -93,21 +92,6 @@ def test_memory_matches_torch_and_forgets_at_episode_starts(kind, reference):
     outputs, _ = memory(inputs, torch.randn(2, memory.state_size), first)
     torch.testing.assert_close(outputs[0], reference(inputs[0])[0])
     torch.testing.assert_close(outputs[1, 4:], reference(inputs[1, 4:])[0])
-
-
-def test_moments_are_those_of_all_counted_samples():
-    moments, samples, counted = Moments((2,)), 1000 + 3 * torch.randn(90, 2), torch.rand(90) < 0.7
-    moments.add(samples[:5], torch.zeros(5, dtype=torch.bool))
-    for part, mask in zip(samples.split(40), counted.split(40), strict=True):
-        moments.add(part, mask)
-    torch.testing.assert_close(moments.mean, samples[counted].double().mean(0))
-    torch.testing.assert_close(moments.variance, samples[counted].double().var(0, correction=0))
-
-
-def test_a_column_that_never_varied_is_not_magnified():
-    moments = Moments((2,))
-    moments.add(torch.tensor([[7.1, 0.0], [7.1, 0.002]]), torch.ones(2, dtype=torch.bool))
-    assert moments.standardise(torch.tensor([7.11, 0.002])).tolist() == pytest.approx([0.01, 1], rel=0.01)
 
 
 @pytest.mark.parametrize("shape", [(4, 84, 84), (3, 37, 50)])

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 import stampede
+from stampede.actors.evaluation import EvalConfig, Evaluation
 from stampede.errors import BadInput
 from stampede.service.config.load import load_config
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
+from stampede.service.task import inspect_task
 from stampede.service.warm_start import WarmStart
 from tests.end_to_end.commands import ROOT
 from tests.envs import Dial
@@ -40,10 +42,15 @@ def test_the_first_returns_on_a_changed_simulator_are_the_earlier_policy_s(earli
 
 @pytest.mark.parametrize(
     ("first", "then", "critic"),
-    [("ppo", "ppo-pendulum", "critic_torso."), ("sac", "sac", "critics."), ("cql-pendulum", "sac", "critics.")],
+    [
+        ("ppo", "ppo-pendulum", "critic_torso."),
+        ("sac", "sac", "critics."),
+        ("cql-pendulum", "sac", "critics."),
+        ("iql", "sac", "critics."),
+    ],
 )
 def test_policy_normalisers_and_critics_come_along_but_no_optimizer_or_clock(tmp_path, capsys, first, then, critic):
-    offline = {"dataset__path": saved(tmp_path, clean_log()), "run__updates": 30} if "cql" in first else {}
+    offline = {"dataset__path": saved(tmp_path, clean_log()), "run__updates": 30} if "ql" in first else {}
     before = learner_of(train_briefly(tmp_path / "first", first, **BOX | offline).run_dir)
     run = train_briefly(tmp_path / "run", then, run__init_from=tmp_path / "first", **BOX | FROZEN).run_dir
     after = learner_of(run, "read_learner")
@@ -125,3 +132,45 @@ def test_observations_are_checked_against_the_bounds_of_the_new_simulator(tmp_pa
     train_briefly(tmp_path / "first", env__factory=simulator(1, 1), run__steps=128)
     train_briefly(tmp_path / "run", env__factory=simulator(100, high), run__init_from=tmp_path / "first", **FROZEN)
     assert ("observation has had the value 100, far outside" in capsys.readouterr().out) == warned
+
+
+class Sensor(gym.Env):
+    """The first reading's sign is the right action. The second is the step's number."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (2,)), gym.spaces.Discrete(2)
+
+    def __init__(self, level=0, unit=1, prize=1):
+        self.level, self.unit, self.prize = level, unit, prize
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        reward = self.prize * float(action == (self.reading > 0))
+        return self.observe(), reward, False, self.time == 20, {}
+
+    def observe(self):
+        self.reading = self.np_random.normal()
+        return np.float32([self.level + self.unit * self.reading, self.time])
+
+
+@pytest.fixture(scope="module")
+def on_sensor(tmp_path_factory):
+    settings = {"env__factory": Sensor, "run__steps": 1500, "algorithm__gamma": 0, "optimizer__lr": 0.01}
+    return train_briefly(tmp_path_factory.mktemp("sensor"), "dqn", **settings).run_dir
+
+
+@pytest.mark.parametrize("change", [{}, {"level": 100}, {"unit": 1000}, {"unit": 0.01, "prize": 0.001}], ids=str)
+def test_a_new_unit_or_level_is_measured_before_training_and_all_else_is_kept(on_sensor, change):
+    config = load_config("dqn", {"env.factory": Sensor, "env.kwargs": change})
+    (warm := WarmStart(on_sensor)).inherit(config, ())
+    task = inspect_task(config, warm_start=warm)
+    score = Evaluation(EvalConfig(episodes=10, envs=10), task.source, task.policy).score(0).return_mean
+    assert score / change.get("prize", 1) > 18
+    before = stampede.load_policy(on_sensor).policy.observations.moments[0]
+    assert (task.policy.observations.moments[0].variance == before.variance).tolist() == [not change, True]
+    assert ("rewards.scale" in warm.state) == ("prize" not in change)
+    assert ("has changed" in warm.describe()) == bool(change)

@@ -1,0 +1,60 @@
+"""Running means and variances. They are buffers, so they travel and are saved with their module."""
+
+import torch
+from torch import Tensor, nn
+
+FAR = 10.0
+"""A value is an outlier if it lies more than this many times as far out as the others do."""
+
+_RANKED = 2048  # about this many samples of a batch give its median
+
+
+class Moments(nn.Module):
+    """The mean and variance of all samples so far (Chan et al. 1979). Before the first, they are 0 and 1.
+
+    A feature that has never changed has a variance of exactly 0.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+
+    def add(self, samples: Tensor, counted: Tensor) -> None:
+        """Adds those of `samples` [N, *shape] where `counted` [N] is set."""
+        # The first batch is measured from one of its own samples, so that a large offset costs no digits.
+        first = samples.index_select(0, counted.byte().argmax()[None])[0]
+        self.mean.copy_(torch.where((self.count == 0) & counted.any(), first, self.mean))
+        offset = torch.where(self._per_sample(counted), samples - self.mean, 0)
+        self.count.add_(counted.sum())
+        total = self.count.clamp(min=1)
+        shift, spread = offset.sum(0) / total, offset.square().sum(0) / total
+        self.mean.add_(shift)
+        self.variance.mul_(1 - counted.sum() / total).add_(spread - shift.square()).clamp_(min=0)
+
+    def winsorized(self, samples: Tensor, counted: Tensor) -> Tensor:
+        """Clamps each feature to `FAR` standard deviations, or to `FAR` times its median distance in this batch if
+        that is more. A glitch then moves the statistics little, and a lasting change is followed at once.
+
+        Until a feature has varied, distances are from the batch's median. Distances of 0 are left out of the median,
+        so that a feature which is seldom set still has a scale.
+        """
+        stride = len(samples) // _RANKED | 1  # odd, or it might pick the same few lanes at every step
+        some = torch.where(self._per_sample(counted)[::stride], samples[::stride].double(), torch.nan)
+        centre = torch.where(self.varied, self.mean, some.nanmedian(0).values.nan_to_num(0))
+        distance = (some - centre).abs()
+        usual = torch.where(distance > 0, distance, torch.nan).nanmedian(0).values
+        reach = FAR * usual.fmax(torch.where(self.varied, self.std, torch.nan)).nan_to_num(torch.inf)
+        return samples.double().clamp(centre - reach, centre + reach)
+
+    @property
+    def std(self) -> Tensor:
+        return self.variance.sqrt()
+
+    @property
+    def varied(self) -> Tensor:
+        return (self.variance > 0) & (self.count > 0)
+
+    def _per_sample(self, counted: Tensor) -> Tensor:
+        return counted.view(-1, *[1] * self.mean.ndim)

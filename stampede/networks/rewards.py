@@ -1,0 +1,105 @@
+"""Scaling rewards, so that what is learnt depends neither on their unit, nor on a constant in them, nor on a glitch."""
+
+import torch
+from torch import Tensor, nn
+
+from stampede.envs.spec import Spec
+from stampede.networks.config import ModelConfig
+from stampede.networks.moments import FAR, Moments
+from stampede.networks.stored_scaling import RootMeanSquare
+from stampede.tensors import Tensors
+
+_RECURRING = 3  # steps that must have reached a reward before it counts in full
+_NO_STEP = torch.iinfo(torch.int64).min
+
+
+class RewardScaler(nn.Module):
+    """Subtracts an `offset`, bounds outliers, and divides by a `scale`. Until it has seen rewards, it changes nothing.
+
+    The offset is the mean reward. It is 0 once an episode has terminated sooner than another, because a constant in
+    the rewards is then the pay for going on. The ordinary range ends at the third highest and the third lowest reward.
+    Statistics are of rewards clamped to that range, so a glitch leaves no trace in them, and a rare reward counts in
+    full as soon as it has recurred.
+    """
+
+    def __init__(self, agents: int = 1, anchor: int = 0) -> None:
+        """`anchor` is the position in a slice of the step that its id names."""
+        super().__init__()
+        self.agents, self.anchor = agents, anchor
+        self.moments = Moments(())
+        # Row 0 has minus the lowest rewards and row 1 the highest, each with the id of its step.
+        self.extremes = nn.Buffer(torch.full((2, _RECURRING), -torch.inf))
+        self.extreme_ids = nn.Buffer(torch.full((2, _RECURRING), _NO_STEP))
+        self.earliest_end = nn.Buffer(torch.full((1,), torch.inf))  # the length of the shortest terminated episode
+        self.longest = nn.Buffer(torch.zeros(1))
+        self.offset, self.scale = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.ones(1))
+        self.largest = nn.Buffer(torch.full((1,), torch.inf))  # distance of an ordinary reward from the offset
+
+    def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
+        """The batch with its rewards scaled, and metrics."""
+        metrics = {"reward_offset": self.offset[0].clone(), "reward_scale": self.scale[0].clone()}
+        return batch | {"reward": self.scaled(batch["reward"], self.scale)}, metrics
+
+    def scaled(self, reward: Tensor, scale: Tensor) -> Tensor:
+        """While all known rewards are equal there is no unit, and any other reward counts as a rare one."""
+        centred = reward - self.offset
+        return torch.where(
+            scale > 0, centred.clamp(-FAR * self.largest, FAR * self.largest) / scale, FAR * centred.sign()
+        )
+
+    def add_slices(self, batch: Tensors) -> None:
+        """Adds one step of each slice in a batch from replay."""
+        reward, length = batch["reward"][:, self.anchor], batch["step"][:, -1]
+        self.add(reward, batch["mask"][:, self.anchor], batch["id"], length, batch["terminated"].any(1))
+
+    def add(self, reward: Tensor, counted: Tensor, ids: Tensor, length: Tensor, terminated: Tensor) -> Tensor:
+        """Adds the steps where `counted` is set, and returns their rewards as the statistics took them. All are [N].
+
+        `ids` tell a step that is drawn again from a new one, and are consecutive for the agents of one step. An
+        episode is known to last for `length` steps, and ends there if `terminated`.
+        """
+        counted = counted & reward.isfinite()
+        self.longest.copy_(self.longest.maximum(torch.where(counted, length, 0).amax()))
+        self.earliest_end.copy_(self.earliest_end.minimum(torch.where(counted & terminated, length, torch.inf).amin()))
+        ends = self._update_extremes(reward, counted, ids // self.agents)
+        ordinary = reward.clamp(ends[:, -1].amin(), ends[:, -1].amax())
+        self.moments.add(ordinary, counted)
+
+        self.offset.copy_(torch.where(self.ends_early, 0, self.moments.mean))
+        distances = (ends - self.offset).abs()
+        # If all ordinary rewards equal the offset, the nearest other one sets the unit.
+        nearest = torch.where(distances > 0, distances, torch.inf).amin().nan_to_num(posinf=0)
+        self.largest.copy_(distances[:, -1].amax().maximum(nearest))
+        root_mean_square = (self.moments.variance + (self.moments.mean.float() - self.offset).double().square()).sqrt()
+        self.scale.copy_((self.largest / FAR).maximum(root_mean_square))
+        return ordinary - self.offset
+
+    @property
+    def ends_early(self) -> Tensor:
+        return self.earliest_end < self.longest
+
+    def _update_extremes(self, reward: Tensor, counted: Tensor, ids: Tensor) -> Tensor:
+        """Returns the lowest and the highest rewards of distinct steps, [2, 3], each from the most extreme inwards."""
+        values = torch.cat([self.extremes, torch.where(counted, torch.stack([-reward, reward]), -torch.inf)], 1)
+        ids = torch.cat([self.extreme_ids, ids.expand(2, -1)], 1)
+        for rank in range(_RECURRING):
+            self.extremes[:, rank], place = values.max(1)
+            self.extreme_ids[:, rank] = ids.gather(1, place[:, None])[:, 0]
+            values = torch.where(ids == self.extreme_ids[:, rank, None], -torch.inf, values)
+        # While fewer than three steps are known, the most extreme one fills the empty places.
+        known = torch.where(self.extremes.isfinite(), self.extremes, self.extremes[:, :1]).nan_to_num(neginf=0)
+        return torch.stack([-known[0], known[1]])
+
+
+class Unscaled(nn.Module):
+    def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
+        return batch, {}
+
+
+def reward_scaler(
+    enabled: bool, spec: Spec, model: ModelConfig, anchor: int = 0
+) -> RewardScaler | RootMeanSquare | Unscaled:
+    """For an algorithm that learns from replay. The learner keeps a `RewardScaler`'s statistics up to date."""
+    if not enabled:
+        return Unscaled()
+    return RewardScaler(spec.agents, anchor) if model.input_version >= 3 else RootMeanSquare()

@@ -1,0 +1,137 @@
+"""What a network sees of observations and rewards depends on no unit, offset or glitch."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stampede.envs.spec import Spec
+from stampede.networks.moments import Moments
+from stampede.networks.normalizer import ObservationNormalizer
+from stampede.networks.rewards import RewardScaler
+
+
+def normalizer_of(batches):
+    space = spaces.Box(-np.inf, np.inf, batches[0].shape[1:], np.float64)
+    normalizer = ObservationNormalizer(Spec(space, spaces.Discrete(2)), True)
+    for batch in batches:
+        normalizer.add({"observation": batch}, torch.ones(len(batch), dtype=torch.bool))
+    return normalizer
+
+
+def seen(normalizer, values):
+    return normalizer({"observation": values})["observation"]
+
+
+def test_moments_are_those_of_all_counted_samples():
+    moments, samples, counted = Moments((2,)), 1000 + 3 * torch.randn(90, 2), torch.rand(90) < 0.7
+    moments.add(samples[:5], torch.zeros(5, dtype=torch.bool))
+    for part, mask in zip(samples.split(40), counted.split(40), strict=True):
+        moments.add(part, mask)
+    torch.testing.assert_close(moments.mean, samples[counted].double().mean(0))
+    torch.testing.assert_close(moments.variance, samples[counted].double().var(0, correction=0))
+
+
+@given(st.sampled_from([1e-12, 1e-3, 1, 1e9]), st.sampled_from([0, -3, 1e8]))
+def test_observations_come_out_alike_in_any_unit_and_at_any_level(unit, level):
+    samples = torch.randn(3, 400, 3, dtype=torch.float64)
+    samples[..., 1], samples[..., 2] = samples[..., 1] > 2.4, 0.1  # a rare flag, and a constant
+    changed = unit * (samples + level)
+    expected = seen(normalizer_of(samples), samples)
+    torch.testing.assert_close(seen(normalizer_of(changed), changed), expected, atol=1e-4, rtol=0)
+    assert expected[..., 1].max() > 5
+
+
+def test_a_column_that_never_varied_is_not_shown_until_it_does():
+    still, moved = torch.tensor([[7.1, 0.0], [7.1, 2.0]]), torch.tensor([[9.0, 2.0]])
+    assert seen(normalizer_of([still]), moved).tolist() == [[0, 1]]
+    assert seen(normalizer_of([still, moved]), moved)[0, 0] > 1
+
+
+@given(st.integers(0, 3), st.sampled_from([1e3, -1e9, 1e300]), st.integers(0, 199), st.booleans())
+def test_one_outlier_leaves_the_statistics_sound(batch, value, row, sparse):
+    samples = 5 + 2 * torch.randn(4, 200, 1, dtype=torch.float64)
+    if sparse:
+        samples[:, 20:] = 5
+    std = samples.std().item()
+    samples[batch, row] = value
+    normalizer = normalizer_of(samples)
+    assert normalizer.moments[0].std.item() == pytest.approx(std, rel=0.6 if sparse else 0.15)
+    assert seen(normalizer, samples).abs().max() < 20
+
+
+@given(st.integers(0, 3), st.sampled_from([1e4, -1e9]), st.integers(3, 30))
+def test_so_does_a_burst_of_them(batch, value, length):
+    samples = 5 + 2 * torch.randn(4, 200, 1)
+    samples[batch, :length] = value
+    assert normalizer_of(samples).moments[0].std < 8
+
+
+def test_a_lasting_change_of_scale_is_followed():
+    normalizer = normalizer_of([scale * torch.randn(500, 17) for scale in (1, 1000)])
+    assert normalizer.moments[0].std.tolist() == pytest.approx([707] * 17, rel=0.15)
+
+
+def test_a_tenth_of_a_dataset_that_lies_far_from_the_rest_is_no_glitch():
+    values = torch.randn(8000, 1) + 1000 * (torch.rand(8000, 1) < 0.1)
+    normalizer = ObservationNormalizer(Spec(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)), True)
+    normalizer.calibrate({"observation": values, "final": torch.zeros(8000, dtype=torch.bool)})
+    assert normalizer.moments[0].std.item() == pytest.approx(300, rel=0.3)
+
+
+def test_rare_large_values_keep_their_differences():
+    assert seen(normalizer_of([torch.randn(500, 1)]), torch.tensor([[20.0], [30.0]])).diff(dim=0) > 0.3
+
+
+def scaled(rewards, passes=1, early_end=False, agents=1):
+    """The rewards as the learner gets them, after it has drawn each `passes` times from episodes of ten steps."""
+    scaler, ids = RewardScaler(agents), torch.arange(len(rewards))
+    length = 1 + ids % 10
+    terminated = (length == 10) | ((ids == 3) & early_end)
+    for drawn in ids.repeat(passes).split(100):
+        scaler.add(rewards[drawn], drawn >= 0, drawn, length[drawn], terminated[drawn])
+    return scaler.normalize({"reward": rewards})[0]["reward"]
+
+
+@given(st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([0, -1000]))
+def test_rewards_come_out_alike_in_any_unit_and_with_any_constant(unit, constant):
+    rewards = torch.randint(5, (300,)).float()
+    expected = (rewards - rewards.mean()) / rewards.std(correction=0)
+    torch.testing.assert_close(scaled(unit * (rewards + constant)), expected, atol=1e-3, rtol=0)
+
+
+def test_a_constant_stays_where_an_episode_can_end_early():
+    rewards = 3 + torch.randint(2, (300,)).float()
+    torch.testing.assert_close(scaled(rewards, early_end=True), rewards / rewards.square().mean().sqrt())
+
+
+@given(st.sampled_from([1e4, -1e9]), st.integers(0, 299), st.sampled_from([1, 0.5, 0.05]), st.booleans())
+def test_one_glitch_leaves_the_other_rewards_as_they_were_however_often_it_is_drawn(value, place, paid, early_end):
+    rewards = torch.zeros(600)
+    rewards[-int(600 * paid) :] = 1  # where few are paid, the glitch is the first reward that is not 0
+    glitched, others = rewards.index_fill(0, torch.tensor(place), value), torch.arange(600) != place
+    actual, expected = (scaled(each, 5, early_end or paid == 1) for each in (glitched, rewards))
+    torch.testing.assert_close(actual[others], expected[others], atol=0.02, rtol=0.05)
+    assert actual[place].abs() <= 10 * expected.abs().max() * 1.05
+
+
+def test_a_glitch_that_every_agent_gets_is_one_glitch():
+    rewards = torch.ones(600).index_fill(0, torch.arange(8, 12), 1e6)
+    assert scaled(rewards, early_end=True, agents=4)[0] == 1
+
+
+def test_a_large_reward_counts_in_full_once_it_has_recurred():
+    rewards = torch.ones(3000)
+    rewards[::1000] = -5000
+    result = scaled(rewards, early_end=True)
+    assert result[:2].tolist() == pytest.approx([-10, 0.002])
+
+
+@pytest.mark.parametrize("prize", [1e-6, 1e6])
+def test_a_first_reward_is_ten_whether_or_not_the_statistics_have_seen_it(prize):
+    assert scaled(prize * torch.eye(300)[7])[7] == pytest.approx(10)
+    scaler, ids = RewardScaler(), torch.arange(9)
+    scaler.add(torch.zeros(9), ids >= 0, ids, ids, ids < 0)
+    assert scaler.normalize({"reward": torch.tensor([0, prize])})[0]["reward"].tolist() == [0, 10]
