@@ -63,7 +63,7 @@ _RENAMED = {
     "actors.chunks": {"made_up_rows": "dummy_rows"},
     "actors.envs.spec": {"is_seen": "is_policy_input"},
     "actors.envs.steppers": {"Stepped": "TimeStep"},
-    "actors.networks.encoders": {"grid_of": "networks.inputs:grid_of", "is_flat": "networks.inputs:is_flat"},
+    "actors.networks.encoders": {"grid_of": "networks.arrays:grid_of", "is_flat": "networks.stored_inputs:is_flat"},
     "actors.remote": {
         "Shift": "WorkInterval",
         "Shell": "Worker",

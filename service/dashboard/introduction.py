@@ -8,8 +8,9 @@ from gymnasium import spaces
 from stampede.importing import is_transient
 from stampede.learner.saved import Saved
 from stampede.learner.statistics import normalizers_of
+from stampede.networks.arrays import sides_of
 from stampede.networks.distributions import Bounds
-from stampede.networks.inputs import input_for, sides_of
+from stampede.networks.inputs import input_for, is_picture
 from stampede.service.config.schema import keys
 from stampede.service.plan import Plan
 
@@ -24,9 +25,7 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
         yield "The team has no state(), so the critic sees all agents' observations instead."
     yield from _inputs(plan)
     yield from _open_actions(plan)
-    if config.learner.device == "cpu" and any(
-        input_for(part, config.model).kind == "image" for part in plan.spec.parts
-    ):
+    if config.learner.device == "cpu" and any(is_picture(input_for(part, config.model)) for part in plan.spec.parts):
         yield "The learner runs on the CPU. Learning from images is many times faster on a GPU."
     for key in (key.name for key in keys(config) if key.name != "name" and is_transient(key.default)):
         yield (
@@ -73,7 +72,8 @@ def _inputs(plan: Plan) -> Iterator[str]:
         elif part.categorical:
             taken, change = "categories, one-hot", "model.encoder"
         else:
-            taken = _KINDS[how.kind].format("x".join(map(str, how.sides)) or math.prod(part.shape)) + f", {scaling}"
+            wording = _KINDS["image" if is_picture(how) else how.kind]
+            taken = wording.format("x".join(map(str, how.sides)) or math.prod(part.shape)) + f", {scaling}"
             others = [kind for kind in _KINDS if kind != how.kind] if len(sides_of(part)) in (2, 3) else []
             changes = [f"model.{kind}s={part.key}" for kind in others]
             change = " or ".join(changes + switch * how.standardised) or "model.encoder"

@@ -49,6 +49,12 @@ class EnvConfig:
         False, "Where `lives` in the info falls, learn as if the episode ended. The game and its score go on."
     )
     atari_preprocessing: bool = setting(True, "Preprocess an Atari game also where ALE's vector class cannot be used.")
+    check_seeding: bool = setting(
+        True, "Seed the environment's own generators, and refuse one that fixes its seed or follows the order of a set."
+    )
+    legacy: bool = setting(
+        False, "Play the wrappers as they are, score their rewards, and ignore `action_masks()`, as older runs did."
+    )
 
     @property
     def name(self) -> str | None:

@@ -1,35 +1,23 @@
 """Fitting a model's settings to a task, once, when its run begins."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 from torch import nn
 
-from stampede.envs.bounds import LARGEST_CODE
-from stampede.envs.spec import Part, Spec, categories, state_parts
+from stampede.envs.spec import Spec, categories, state_parts
 from stampede.errors import BadInput, nearest
+from stampede.networks.arrays import sides_of
 from stampede.networks.config import ModelConfig
-from stampede.networks.inputs import chosen_kinds, input_for, sides_of
-from stampede.tensors import Array
+from stampede.networks.inputs import chosen_kinds
 
 _WIDTH_FOR_EACH_NUMBER = 4
 _MANY_WEIGHTS = 2_000_000
 _WIDEST = 256
 
 
-def fitted(model: ModelConfig, spec: Spec, example: Any) -> ModelConfig:
-    """`example` is an observation, or None."""
+def fitted(model: ModelConfig, spec: Spec, _: object = None) -> ModelConfig:
     _check_chosen_kinds(model, spec)
-    shown = [] if example is None else list(_with_examples(_guessed_pictures(model, spec), example))
-    windows = [part.key for part, first in shown if _is_window(first)]
-    pictures = set(guessed_byte_pictures(model, spec)) - set(windows)
-    # A dark picture does no worse as a grid.
-    codes = [part.key for part, first in shown if part.key in pictures and 0 < first.max() <= LARGEST_CODE]
-    model = dataclasses.replace(model, vectors=model.vectors + windows, grids=model.grids + codes)
     if model.widen:
         least = _width_for(spec)
         model = dataclasses.replace(model, hidden=[max(least, width) for width in model.hidden], widen=False)
@@ -45,28 +33,7 @@ def is_large(policy: nn.Module, model: ModelConfig) -> bool:
 
 
 def guessed_byte_pictures(model: ModelConfig, spec: Spec) -> list[str]:
-    """The parts that are divided by 255 only because of their spaces."""
-    inputs = {part.key: input_for(part, model) for part in _guessed_pictures(model, spec)}
-    return [key for key, how in inputs.items() if how.kind == "image" and how.scale == 1 / 255]
-
-
-def _guessed_pictures(model: ModelConfig, spec: Spec) -> list[Part]:
-    """The parts that their spaces alone would send through convolutions."""
-    if model.encoder or model.input_version == 1:
-        return []
-    guessed = (part for part in spec.parts if part.key not in chosen_kinds(model))
-    return [part for part in guessed if input_for(part, model).kind in ("image", "grid")]
-
-
-def _with_examples(parts: list[Part], example: Any) -> Iterator[tuple[Part, Array]]:
-    for part in parts:
-        with contextlib.suppress(KeyError, IndexError, TypeError, ValueError):  # the actors will name the fault
-            yield part, np.asarray(part.pick(example), float).reshape(part.shape)
-
-
-def _is_window(first: Array) -> bool:
-    """Whether it is one row of features again and again, which is how `FrameStackObservation` begins an episode."""
-    return first.ndim == 2 and bool((first == first[0]).all() and np.ptp(first[0]) > 0)
+    return []
 
 
 def _width_for(spec: Spec) -> int:

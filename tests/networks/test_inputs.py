@@ -57,13 +57,13 @@ def grey_with_axis(env):
 @pytest.mark.parametrize(
     ("space", "wrap", "kind", "sides", "standardised"),
     [
-        (RGB, [], "image", (96, 96), False),
-        (RGB, [stack(4)], "image", (96, 96), False),
-        (RGB, [wrappers.GrayscaleObservation, stack(4)], "image", (96, 96), False),
-        (RGB, [grey_with_axis, stack(8)], "image", (96, 96), False),
-        (spaces.Box(0, 255, (3, 64, 64), np.uint8), [stack(5)], "image", (64, 64), False),
-        (RGB, [floats], "image", (96, 96), False),
-        (RGB, [floats, unit], "image", (96, 96), False),
+        (RGB, [], "grid", (96, 96), True),
+        (RGB, [stack(4)], "grid", (96, 96), True),
+        (RGB, [wrappers.GrayscaleObservation, stack(4)], "grid", (96, 96), True),
+        (RGB, [grey_with_axis, stack(8)], "grid", (96, 96), True),
+        (spaces.Box(0, 255, (3, 64, 64), np.uint8), [stack(5)], "grid", (64, 64), True),
+        (RGB, [floats], "grid", (96, 96), True),
+        (RGB, [floats, unit], "grid", (96, 96), True),
         (RGB, [wrappers.NormalizeObservation], "grid", (96, 96), True),
         (RGB, [wrappers.FlattenObservation], "vector", (), True),
         (SENSORS, [stack(8)], "vector", (), True),
@@ -72,9 +72,10 @@ def grey_with_axis(env):
         (spaces.Box(-np.inf, np.inf, (64, 40)), [], "vector", (), True),
         (spaces.Box(-np.inf, np.inf, (8, 9)), [stack(4)], "vector", (), True),
         (spaces.Box(0, 255, (128,), np.uint8), [stack(8)], "vector", (), True),
+        (SENSORS, [stack(17)], "vector", (), True),
         (spaces.Box(0, 1, (64, 40)), [], "vector", (), True),
         (spaces.Box(0, 100, (60, 20)), [], "vector", (), True),
-        (RGB, [wrappers.GrayscaleObservation, floats, unit], "image", (96, 96), False),
+        (RGB, [wrappers.GrayscaleObservation, floats, unit], "grid", (96, 96), True),
         (spaces.Box(0, 1e6, (30, 20)), [], "vector", (), True),
         (spaces.Box(-1e5, 1e5, (10, 8)), [stack(4)], "vector", (), True),
         (CODES, [], "vector", (), True),
@@ -106,7 +107,7 @@ def test_frames_that_a_wrapper_stacked_give_the_features_of_frames_that_we_stack
 
 
 def test_a_square_table_of_floats_has_each_feature_standardised():
-    normalizer = ObservationNormalizer(spec_of(spaces.Box(-np.inf, np.inf, (20, 20))), True)
+    normalizer = ObservationNormalizer(spec_of(spaces.Box(-1, 1, (20, 20))), True)
     tables = {"observation": torch.randn(200, 20, 20) * torch.logspace(-2, 5, 20)}
     normalizer.add(tables, torch.ones(200, dtype=torch.bool))
     assert normalizer(tables)["observation"].std((0, 1)).tolist() == pytest.approx([1] * 20, abs=0.1)
@@ -130,18 +131,31 @@ def test_a_grid_of_bytes_is_standardised_by_channel():
     assert [*std.tolist(), *mean.tolist()] == pytest.approx([1, 1, 0, 0], abs=0.1)
 
 
-@pytest.mark.parametrize(("largest", "kind"), [(9, "grid"), (200, "image"), (0, "image")])
-def test_a_large_map_of_small_codes_is_told_from_a_picture_by_its_first_observation(largest, kind):
-    spec = spec_of(RGB)
-    assert input_for(spec.parts[0], fitted(ModelConfig(), spec, np.full(RGB.shape, largest))).kind == kind
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float32])
+@pytest.mark.parametrize("largest", [9, 255])
+def test_small_codes_and_bright_pixels_reach_the_convolutions_at_one_size(largest, dtype):
+    normalizer = ObservationNormalizer(spec_of(spaces.Box(0, 255, (40, 40, 3), dtype)), True)
+    maps = {"observation": torch.randint(largest, (50, 40, 40, 3), dtype=torch.uint8)}
+    normalizer.add(maps, torch.ones(50, dtype=torch.bool))
+    assert normalizer(maps)["observation"].std().item() == pytest.approx(1, abs=0.2)
 
 
-@pytest.mark.parametrize("features", [spaces.Box(0, 1, (40,)), SENSORS])
-def test_a_square_window_of_stacked_vectors_is_told_by_its_first_observation(features):
-    spec = spec_of(wrapped(features, stack(features.shape[0])))
-    first = np.stack([features.sample()] * features.shape[0])
-    assert input_for(spec.parts[0], fitted(ModelConfig(), spec, first)).kind == "vector"
-    assert input_for(spec.parts[0], fitted(ModelConfig(), spec, first.T)).kind != "vector"
+def test_a_first_frame_that_shows_only_side_walls_does_not_pick_the_network():
+    class Walls(gym.Env):
+        observation_space, action_space = spaces.Box(0, 255, (84, 84), np.uint8), spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return np.pad(np.zeros((84, 80), np.uint8), [(0, 0), (2, 2)], constant_values=255), {}
+
+    assert "an image of 84x84" in "".join(introduction(plan_for("ppo", env__factory=Walls), 0, None))
+
+
+@pytest.mark.parametrize(
+    ("space", "kind", "scale"), [(RGB, "image", 1 / 255), (spaces.Box(-np.inf, np.inf, (20, 20)), "grid", 1)]
+)
+def test_a_stored_run_keeps_its_rules(space, kind, scale):
+    how = input_for(spec_of(space).parts[0], ModelConfig(input_version=2))
+    assert (how.kind, how.scale, how.standardised) == (kind, scale, kind == "grid")
 
 
 def test_the_user_s_choice_beats_the_guess_and_the_introduction_says_what_holds():
@@ -169,12 +183,12 @@ def test_the_user_s_choice_beats_the_guess_and_the_introduction_says_what_holds(
 )
 def test_a_choice_that_cannot_be_is_refused(settings, message):
     with pytest.raises(BadInput, match=message):
-        fitted(ModelConfig(**settings), spec_of(spaces.Dict(eye=RGB, arm=SENSORS)), None)
+        fitted(ModelConfig(**settings), spec_of(spaces.Dict(eye=RGB, arm=SENSORS)))
 
 
 @pytest.mark.parametrize(("size", "hidden"), [(3, [64, 300]), (30, [128, 300]), (350, [256, 300])])
 def test_layers_widen_with_the_spaces(size, hidden):
-    model = fitted(ModelConfig(hidden=[64, 300], widen=True), spec_of(spaces.Box(0, 1, (size,))), None)
+    model = fitted(ModelConfig(hidden=[64, 300], widen=True), spec_of(spaces.Box(0, 1, (size,))))
     assert (model.hidden, model.widen) == (hidden, False)
 
 
