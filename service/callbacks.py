@@ -1,9 +1,10 @@
 """The user's own code in a run's driver, and what it may do to the run."""
 
+import contextlib
 import copy
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from stampede.envs.calls import EnvCall, FailedCall
 from stampede.errors import BadInput, RunFailure
@@ -29,7 +30,10 @@ class Callback:
         """When a new checkpoint has been written."""
 
     def on_end(self, run: "Run") -> None:
-        """However the run has ended. `run.summary` says how."""
+        """However the run has ended. `run.summary` says how.
+
+        If it raises or is killed, the run is not done, and a resume calls it again.
+        """
 
 
 class Run:
@@ -66,9 +70,11 @@ class Run:
 class EnvCalls:
     """All that callbacks have asked of the training environments since the run began."""
 
-    def __init__(self, made: Sequence[EnvCall] = (), possible: bool = True) -> None:
-        self.made, self._inherited, self._possible = list(made), len(made), possible
-        self._failure: FailedCall | None = None
+    def __init__(self, made: Sequence[EnvCall] = (), possible: bool = True, answered: int = 0) -> None:
+        """The first `answered` calls are known to have worked."""
+        self.made, self.answered, self._possible = list(made), answered, possible
+        self._proven = self.made[:answered]
+        self.failure: FailedCall | None = None
 
     def add(self, call: EnvCall) -> None:
         if not self._possible:
@@ -77,18 +83,31 @@ class EnvCalls:
             raise BadInput(f"A run keeps at most {MOST_CALLS:,} calls of call_envs. Call it only when a value changes.")
         self.made.append(call)
 
-    def hear(self, failure: FailedCall | None) -> None:
-        self._failure = self._failure or failure
+    def hear(self, count: int, failure: FailedCall | None) -> None:
+        """The answer of a role that was sent the first `count` calls."""
+        self.failure = self.failure or failure
+        if not self.failure:
+            self.answered = max(self.answered, count)
 
     def check(self) -> None:
-        """Raises if a call has failed. A new one is then forgotten, or it would fail every resume."""
-        if failure := self._failure:
-            old = failure.call in self.made[: self._inherited]
-            self.made = [call for call in self.made if old or call != failure.call]
-            remedy = (
-                f"\nIt was made before this resume. Mend the environment, or take it out of {_FILES['latest']}." * old
-            )
-            raise RunFailure(f"call_envs({failure.call.method!r}) failed: {failure.cause.rstrip()}{remedy}")
+        """Raises if a call has failed."""
+        if failure := self.failure:
+            remedy = f"\nIt worked before this resume. Mend the environment, or take it out of {_FILES['latest']}."
+            cause = failure.cause.rstrip() + remedy * (failure.call in self._proven)
+            raise RunFailure(f"call_envs({failure.call.method!r}) failed: {cause}")
+
+    def to_save(self, count: int) -> list[EnvCall]:
+        """The first `count` calls, but for one that has never worked, which would fail every resume."""
+        failed = self.failure.call if self.failure and self.failure.call not in self._proven else None
+        return [call for call in self.made[:count] if call != failed]
+
+
+class _Unanswered(NamedTuple):
+    """The calls from `first` up to `end` came from one event, and `state` is `run.state` before it, as JSON."""
+
+    first: int
+    end: int
+    state: str
 
 
 class Callbacks:
@@ -101,49 +120,85 @@ class Callbacks:
         folder: RunFolder,
         resumed: bool,
         start_from: str = "latest",
+        given: Collection[str] = (),
     ) -> None:
-        """`config` has its counts filled in. `start_from` is the `latest` checkpoint or the `best`."""
+        """`config` has its counts filled in. `start_from` is the `latest` checkpoint or the `best`.
+
+        If `callbacks` is among the settings that the user has `given`, an earlier callback is missing on purpose.
+        """
         self._callbacks, self._folder, file = callbacks, folder, _FILES[start_from]
         self._has_file = resumed and folder.exists(_FILES["latest"])  # which must not go stale
         saved = folder.read_json(file) if resumed and folder.exists(file) else {}
         try:
-            self.calls = EnvCalls([EnvCall(*call) for call in saved.get("calls", ())], bool(config.actors.count))
+            made = [EnvCall(*call) for call in saved.get("calls", ())]
+            self.calls = EnvCalls(made, bool(config.actors.count), saved.get("answered", 0))
         except (TypeError, AttributeError) as error:
             raise BadInput(f"{folder.describe(file)} is damaged: {error}") from None
         self.run = Run(config, folder, resumed, self.calls, saved.get("state", {}))
+        self._unanswered: list[_Unanswered] = []
         self._names = [type(each).__name__ for each in callbacks if not type(each).__module__.startswith("stampede.")]
-        self.warnings = [
-            f"Warning: the run had the callback {name}, and goes on without it. Its calls of call_envs still hold."
-            for name in saved.get("callbacks", ())
-            if name not in self._names
-        ]
+        self._missing = [name for name in saved.get("callbacks", ()) if name not in self._names]
+        self._may_be_missing = "callbacks" in given
+        self.warnings = [f"The run had the callback {name}, and goes on without it." for name in self._missing]
+        if made:
+            self.refuse_missing("its callbacks have been steering its environments")
+
+    @property
+    def act_at_the_end(self) -> bool:
+        return any(type(callback).on_end is not Callback.on_end for callback in self._callbacks)
+
+    def refuse_missing(self, because: str) -> None:
+        if self._missing and not self._may_be_missing:
+            raise BadInput(
+                f"The run had the callback {self._missing[0]}, and {because}. Give it to stampede.resume again. To go "
+                "on without it, set callbacks to those that stay, as in 'callbacks=[]'."
+            )
 
     def on_start(self, progress: float) -> None:
         self.run.progress = progress
-        for callback in self._callbacks:
-            callback.on_start(self.run)
+        self._tell(lambda callback: callback.on_start(self.run))
 
     def on_metrics(self, row: Mapping[str, float], progress: float) -> None:
         self.run.progress = progress
-        for callback in self._callbacks:
-            callback.on_metrics(self.run, dict(row))
+        self._tell(lambda callback: callback.on_metrics(self.run, dict(row)))
 
     def on_checkpoint(self) -> None:
-        for callback in self._callbacks:
-            callback.on_checkpoint(self.run)
+        self._tell(lambda callback: callback.on_checkpoint(self.run))
 
     def on_end(self, summary: Summary) -> None:
+        """Every callback is called, even after one has raised."""
         self.run.summary = summary
-        for callback in self._callbacks:
-            callback.on_end(self.run)
+        with contextlib.ExitStack() as stack:
+            for callback in reversed(self._callbacks):
+                stack.callback(callback.on_end, self.run)
 
     def save(self, writer: AsyncWriter, folder: RunFolder | None = None, which: str = "latest") -> None:
-        """For the `latest` checkpoint or the `best`."""
+        """For the `latest` checkpoint or the `best`.
+
+        Calls that have not worked yet are left out, and `run.state` is saved as it was before them. So after a resume
+        the callback makes them again, or makes the right ones if it has been mended.
+        """
         file, folder = _FILES[which], folder or self._folder
         if self._has_file or self._callbacks or self.calls.made:
-            state = json.loads(_as_json(self.run.state, "The values in run.state"))
-            saved = {"callbacks": self._names, "state": state, "calls": self.calls.made.copy()}
+            count, _, state = next(iter(self._still_unanswered()), (len(self.calls.made), 0, self._state()))
+            saved = {"callbacks": self._names, "state": json.loads(state), "calls": self.calls.to_save(count)}
+            saved["answered"] = min(count, self.calls.answered)
             writer.write(file, lambda: folder.write(file, json.dumps(saved).encode()))
+
+    def _tell(self, event: Callable[[Callback], None]) -> None:
+        first, state = len(self.calls.made), self._state()
+        try:
+            for callback in self._callbacks:
+                event(callback)
+        finally:
+            if (end := len(self.calls.made)) > first:
+                self._unanswered = [*self._still_unanswered(), _Unanswered(first, end, state)]
+
+    def _still_unanswered(self) -> list[_Unanswered]:
+        return [event for event in self._unanswered if event.end > self.calls.answered]
+
+    def _state(self) -> str:
+        return _as_json(self.run.state, "The values in run.state")
 
 
 def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callback]:

@@ -1,6 +1,7 @@
 """The end of a run, however it comes: the summary, the last writes, and the rescue of weights that were not written."""
 
 import contextlib
+import dataclasses
 import threading
 from dataclasses import dataclass
 from types import TracebackType
@@ -14,7 +15,7 @@ from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import SECONDS_IN_A_HURRY, CheckpointManager
 from stampede.service.files.config_file import has_secrets, write_config
-from stampede.service.files.folder import CONFIG, SUMMARY, RunFolder
+from stampede.service.files.folder import CONFIG, ON_END_OWED, SUMMARY, RunFolder, Summary
 from stampede.service.files.identity import Identity
 from stampede.service.files.trust import vouch_for
 from stampede.service.signals import StopRequest
@@ -54,13 +55,32 @@ class Ending:
             self.status, self.reason = "failed", redacted(str(error)) or type(error).__name__
         if self.status != "finished":
             self._restore_config()
+        if self.callbacks.calls.failure:
+            with contextlib.suppress(BadInput):
+                self.callbacks.save(self.checkpoints.writer)  # without the call that has failed
+        if self.status == "finished" and self.callbacks.act_at_the_end:
+            ended = {"status": self.status, "reason": self.reason}
+            self.checkpoints.writer.write(ON_END_OWED, lambda: self.folder.write_json(ON_END_OWED, ended))
         try:
             self._write_out()
         finally:
             self._ended.set()
             self._rescue()
-        self.callbacks.on_end(self.summary)
+        unsaved = self._unsaved() if self.status != "failed" else None
+        if unsaved:
+            self.summary = _mark_failed(self.folder, self.summary, str(unsaved))
+        call_on_end(self.callbacks, self.folder, self.summary)
+        if unsaved:
+            raise unsaved
         return isinstance(error, KeyboardInterrupt)
+
+    def _unsaved(self) -> RunFailure | None:
+        try:
+            self.checkpoints.writer.check()
+            self.monitor.check_metrics()
+        except RunFailure as failure:
+            return failure
+        return None
 
     def _restore_config(self) -> None:
         """If a resume fails or is stopped before its first checkpoint, its new settings may be the cause."""
@@ -123,11 +143,41 @@ class Ending:
         return refuge
 
 
+def call_on_end(callbacks: Callbacks, folder: RunFolder, summary: Summary) -> None:
+    """A run is not done before this has returned."""
+    try:
+        callbacks.on_end(summary)
+    except BaseException as error:
+        if summary.status != "failed":
+            _mark_failed(folder, summary, redacted(f"A callback's on_end raised {error!r}"))
+        raise
+    if callbacks.act_at_the_end and summary.status == "finished":
+        with contextlib.suppress(OSError):  # at worst, on_end is called once more
+            folder.remove(ON_END_OWED)
+
+
+def end_again(callbacks: Callbacks, folder: RunFolder, summary: Summary) -> None:
+    """For a run that has reached its limit, but whose `on_end` failed or was killed."""
+    callbacks.refuse_missing("its on_end has not been completed")
+    folder.write_summary(summary)
+    callbacks.run.progress = 1.0
+    call_on_end(callbacks, folder, summary)
+    folder.remove(ON_END_OWED)
+
+
+def _mark_failed(folder: RunFolder, summary: Summary, reason: str) -> Summary:
+    summary = dataclasses.replace(summary, status="failed", reason=reason)
+    with contextlib.suppress(Exception), Watchdog(_SECONDS_TO_WRITE, "Writing"):  # which must not hide the reason
+        folder.write_summary(summary)
+    return summary
+
+
 def write_run_files(folder: RunFolder, config: Config, identity: Identity) -> None:
     """For a start or a rescue. config.yaml makes it a run's folder, so it comes after run.json."""
     try:
         identity.write(folder)
         folder.remove(SUMMARY)
+        folder.remove(ON_END_OWED)
         write_config(folder, config)
     except OSError as error:
         raise BadInput(f"Cannot write to {folder.name}: {error}") from None

@@ -6,7 +6,7 @@ from pathlib import Path
 from stampede.errors import BadInput
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.config.schema import Config
-from stampede.service.files.folder import CONFIG, RunFolder, Summary
+from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summary
 from stampede.service.files.identity import refusal
 from stampede.service.files.stored import stored_request
 from stampede.service.files.trust import check_code, still_named
@@ -69,7 +69,9 @@ def _checked(folder: RunFolder, stored: Config, request: Request) -> Request:
 def already_finished(folder: RunFolder, config: Config) -> Summary | None:
     """The run's summary, if it ended at a limit that still stands, and its policies are judged as before."""
     summary = folder.read_summary()
-    if summary is None or summary.status != "finished":
+    if summary and folder.exists(ON_END_OWED):
+        summary = dataclasses.replace(summary, **folder.read_json(ON_END_OWED))
+    if summary is None or summary.status != "finished" or not (summary.updates or config.run.init_from):
         return None
     limit, stored = summary.reason.removeprefix("run."), stored_request(folder).config()
     before, now, objective = getattr(stored.run, limit), getattr(config.run, limit), Objective(config.eval)

@@ -43,6 +43,9 @@ class FileLogger:
         self._writer.close()
         self._writer.wait(patience)
 
+    def check(self) -> None:
+        self._writer.check()
+
     def _append_rows(self) -> None:
         while self._rows:
             self._file.append(self._rows[0])
@@ -67,4 +70,6 @@ class CurveLogger:
     def flush(self) -> None:
         if self._outdated:
             self._outdated = False
-            self._writer.write("the learning curve", lambda: self._folder.write("curve.png", self._curve.png()))
+            self._writer.write(
+                "the learning curve", lambda: self._folder.write("curve.png", self._curve.png()), dispensable=True
+            )

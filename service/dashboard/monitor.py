@@ -87,7 +87,7 @@ class Monitor:
         self._restarts = {key: int(self._earlier.get(key, 0)) + count for key, count in keys.items()}
         if places != self._places:
             self._places = places
-            self._write_json("roles.json", places)
+            self._writer.write("roles.json", lambda: self._folder.write_json("roles.json", places), dispensable=True)
 
     def add_actor(self, report: Report) -> None:
         self._add("actors", report)
@@ -112,7 +112,7 @@ class Monitor:
         row = self._log(evaluation_row(score, weights) | {"eval/number": self._evaluations})
         if video:
             name = f"videos/{row[axis_of(self._plan.config)]:012}.mp4"
-            self._writer.write("a video", lambda: self._folder.write(name, video))
+            self._writer.write("a video", lambda: self._folder.write(name, video), dispensable=True)
             self._wandb.log_video(video, row)
 
     def add_estimate(self, estimate: Estimate, weights: Weights) -> None:
@@ -162,6 +162,10 @@ class Monitor:
         for file in self._files:
             file.close(patience)
 
+    def check_metrics(self) -> None:
+        """Raises if rows have not reached the run's folder. TensorBoard's events only repeat them."""
+        self._files[0].check()
+
     @property
     def progress(self) -> float:
         return self._plan.learner.budget.progress(*self.counters.steps_and_updates, self.seconds_trained)
@@ -186,6 +190,3 @@ class Monitor:
         self.display.show(row, self.progress, self._plan.config.eval.objective)
         self._on_row(row, self.progress)
         return row
-
-    def _write_json(self, name: str, value: Any) -> None:
-        self._writer.write(name, lambda: self._folder.write_json(name, value))

@@ -23,8 +23,12 @@ class AsyncWriter:
         self._changed, self._retry_at = threading.Condition(), 0.0
         self.busy = self._started = self._closed = False
         self.failures: dict[str, Exception] = {}  # of the jobs whose latest try failed
+        self._dispensable: set[str] = set()
 
-    def write(self, name: str, job: Callable[[], None]) -> None:
+    def write(self, name: str, job: Callable[[], None], dispensable: bool = False) -> None:
+        """A run does not fail for want of a `dispensable` file."""
+        if dispensable:
+            self._dispensable.add(name)
         with self._changed:
             self._jobs[name], self.busy = job, True
             self._changed.notify()
@@ -39,6 +43,12 @@ class AsyncWriter:
             if time.monotonic() > began + patience:
                 raise RunFailure(f"Writing to the run's folder has not ended within run.patience={patience:g} s.")
             time.sleep(0.01)
+
+    def check(self) -> None:
+        """Raises if a file that matters is still not written."""
+        for name, error in self.failures.copy().items():
+            if name not in self._dispensable:
+                raise RunFailure(f"The run could not save {name}: {error}. What was saved before is kept.")
 
     def close(self) -> None:
         """Gives the jobs that have failed a last try, and lets the thread end once it has no more."""

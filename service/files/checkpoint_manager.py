@@ -135,6 +135,10 @@ class CheckpointManager:
         self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(saved))
         return True
 
+    def forget_best(self) -> None:
+        """The next evaluated policy replaces it."""
+        self.best = self._written_best = None
+
     def copied_to(self, folder: Storage) -> "CheckpointManager":
         """One that is writing what this one has in memory to another folder."""
         other = CheckpointManager(folder, CheckpointConfig(), self._spec, lambda _: None, self.objective)
@@ -148,8 +152,7 @@ class CheckpointManager:
         """Waits for the last checkpoint."""
         self._replay_writer.wait(patience)
         self.writer.wait(patience, SECONDS_IN_A_HURRY if hurry else _SECONDS_OF_OUTAGE)
-        if error := self.writer.failures.get(_LEARNER) or self.writer.failures.get(_LATEST):
-            raise RunFailure(f"The last checkpoint could not be saved: {error}. Any earlier one is kept.")
+        self.writer.check()
 
     def close(self, patience: float) -> None:
         """Waits for the small files. A replay table that is still being written is given up."""
@@ -165,4 +168,5 @@ class CheckpointManager:
         if redacted(file.criteria or Objective(EvalConfig()).criteria, ()) == redacted(self.objective.criteria, ()):
             self.best = file.result
         elif near := self._checkpoints.read_best() if self._checkpoints.has_best else self.saved:
-            self.former_best = dataclasses.replace(near, weights=file.weights)
+            updates = file.weights.updates if file.counts_updates else near.counters.updates
+            self.former_best = dataclasses.replace(near, weights=dataclasses.replace(file.weights, updates=updates))

@@ -89,7 +89,8 @@ class WorkerGroup:
         self.env_calls.check()
         for role in [self.learner] if self._plan.colocated else self.actors:
             if role.ready and (calls := self._take_unsent_calls(role)):
-                role.expect(role.process.call(Actor.call_envs, calls), self.env_calls.hear)
+                hear = functools.partial(self.env_calls.hear, self._calls_sent[role.name])
+                role.expect(role.process.call(Actor.call_envs, calls), hear)
 
     def save_table(self) -> None:
         """For a checkpoint, from whichever role holds it."""
@@ -155,7 +156,8 @@ class WorkerGroup:
         """New environments get every call that was made of the ones before them."""
         self._calls_sent[role.name] = 0
         while calls := self._take_unsent_calls(role):
-            self.env_calls.hear((yield role.process.call(Actor.call_envs, calls, start_over=True)))
+            failure = yield role.process.call(Actor.call_envs, calls, start_over=True)
+            self.env_calls.hear(self._calls_sent[role.name], failure)
             self.env_calls.check()
 
     def _take_unsent_calls(self, role: WorkerHandle) -> list[EnvCall]:

@@ -64,6 +64,11 @@ class Supervisor:
             raise
         ending = ("finished", self._reached) if self._reached else ("stopped", str(self._stopped))
         self._finish(ending)
+        if self._reached and self._final and not self._has_learnt(self._final.counters):
+            raise RunFailure(
+                f"The run reached {self._reached} after {self._final.counters.env_steps:,} steps, before its first "
+                f"update, so it has no policy. Resume it with a higher {self._reached}."
+            )
         return ending
 
     def _train(self) -> None:
@@ -72,6 +77,8 @@ class Supervisor:
         self._postpone("log", config.run.log_seconds)
         self._postpone("checkpoint", config.checkpoint.every_seconds)
         self._evaluations.postpone(monitor.counters.env_steps)
+        if (best := self._checkpoints.best) and best.updates == 0 and not config.run.init_from:
+            self._checkpoints.forget_best()  # an earlier release evaluated random networks too
         if (former := self._checkpoints.former_best) or (config.run.init_from and not self._checkpoints.saved):
             self._evaluations.begin_with(former)
         monitor.training_began()
@@ -106,7 +113,8 @@ class Supervisor:
         if learner.ready and self._is_due("checkpoint"):
             self._postpone("checkpoint", config.checkpoint.every_seconds)
             learner.expect(learner.process.call(LearnerWorker.save), self._on_checkpoint)
-        self._evaluations.begin_if_due(monitor.counters.env_steps)
+        if self._has_learnt(monitor.counters):
+            self._evaluations.begin_if_due(monitor.counters.env_steps)
         self._evaluations.go_on()
         if replay and not replay.ready:
             return
@@ -138,8 +146,9 @@ class Supervisor:
             group.replay.expect(group.replay.process.call(ReplayServer.report), monitor.add_replay)
         self._drain()
         monitor.log(group.launcher.object_store_bytes())
-        if self._final and group.evaluator and self._limit not in _TARGETS:
+        if self._final and group.evaluator and self._limit not in _TARGETS and self._has_learnt(self._final.counters):
             self._evaluate_final(group.evaluator, self._final)
+        group.send_env_calls()  # those of the last rows, which are saved only if they work
         group.leaving = True
         for role in group.roles:
             if role.ready and role is not group.replay:
@@ -187,6 +196,10 @@ class Supervisor:
         out_of_updates = self._monitor.counters.updates >= (self._config.run.updates or math.inf)
         return "run.updates" if out_of_updates else "run.steps"
 
+    def _has_learnt(self, counters: Counters) -> bool:
+        """A random network is never evaluated, so that it cannot be the best policy or reach a target."""
+        return counters.updates > 0 or bool(self._config.run.init_from)
+
     def _on_learner_report(self, progress: Progress) -> None:
         if progress.counters.steps_and_updates != self._monitor.counters.steps_and_updates:
             self._moved_at = self._group.now
@@ -201,6 +214,8 @@ class Supervisor:
 
     def _on_evaluation(self, saved: Saved, evaluated: Evaluated) -> None:
         run, score, objective = self._config.run, evaluated.score, self._checkpoints.objective
+        if not self._has_learnt(saved.counters):  # a learner that was replaced has started over
+            return
         if isinstance(score, Estimate):  # too unsure to pick the best policy by
             self._monitor.add_estimate(score, evaluated.weights)
             return

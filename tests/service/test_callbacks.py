@@ -78,11 +78,12 @@ def test_a_curriculum_from_yaml_reaches_every_actor_but_not_evaluation_and_holds
     assert set(logged(run, "eval/info/level")) == {1}
 
 
-def test_a_call_at_the_start_holds_from_the_first_episode_and_a_resume_without_the_callback_says_so(tmp_path, capsys):
+def test_a_call_at_the_start_holds_from_the_first_episode_and_a_resume_loses_the_callback_only_on_purpose(tmp_path):
     train_briefly(tmp_path, callbacks=[Acting(lambda run: run.call_envs("set_level", 7))])
-    stampede.resume(tmp_path, {"run.steps": 900})
+    with pytest.raises(BadInput, match="had the callback Acting"):
+        stampede.resume(tmp_path, {"run.steps": 900})
+    stampede.resume(tmp_path, {"run.steps": 900, "callbacks": []})
     assert set(logged(tmp_path, "train/info/level")) == {7}
-    assert "had the callback Acting, and goes on without it" in capsys.readouterr().out
 
 
 def test_a_replaced_actor_gets_each_call_once():
@@ -143,3 +144,62 @@ def test_a_resume_from_the_best_policy_takes_state_calls_and_progress_back_too(t
     stampede.resume(tmp_path, {}, "best", [Acting(lambda run: seen.extend([dict(run.state), run.progress]))])
     assert seen == [{}, pytest.approx(best.env_steps / 1000)]
     assert set(logged(tmp_path, "train/info/level")[rows:]) == {1}
+
+
+class Misspelling(stampede.Callback):
+    """Raises the level once, at the first row with `key`. The run's last row is the only one with eval/return."""
+
+    def __init__(self, method, key):
+        self.method, self.key = method, key
+
+    def on_metrics(self, run, row):
+        if self.key in row and not run.state.get("raised"):
+            run.state["raised"] = True
+            run.call_envs(self.method, 5)
+
+
+@pytest.mark.parametrize("key", ["train/return", "eval/return"])
+def test_a_misspelt_call_is_never_saved_and_the_mended_callback_makes_it_again(tmp_path, key):
+    with pytest.raises(RunFailure, match="no method set_levle"):
+        train_briefly(
+            tmp_path, callbacks=[Misspelling("set_levle", key)], checkpoint__every_seconds=1e-6, run__steps=200
+        )
+    stampede.resume(
+        tmp_path, {"run.steps": 600, "checkpoint.every_seconds": 60}, "latest", [Misspelling("set_level", key)]
+    )
+    assert RunFolder(tmp_path).read_json("callbacks.json")["calls"] == [["set_level", [5], {}]]
+
+
+def test_a_misspelt_call_that_an_earlier_release_saved_fails_only_one_resume(tmp_path):
+    train_briefly(tmp_path, run__steps=100)
+    RunFolder(tmp_path).write_json("callbacks.json", {"calls": [["set_level", [3], {}], ["set_levle", [5], {}]]})
+    with pytest.raises(RunFailure, match="no method set_levle"):
+        stampede.resume(tmp_path, {"run.steps": 300})
+    stampede.resume(tmp_path, {"run.steps": 300})
+    assert logged(tmp_path, "train/info/level")[-1] == 3
+
+
+def test_a_run_is_not_done_until_every_on_end_has_returned(tmp_path):
+    class Upload(stampede.Callback):
+        def on_end(self, run):
+            heard.append(run.summary.status)
+            if len(heard) < 5:
+                raise OSError("no connection")
+
+    class Tidy(stampede.Callback):
+        def on_end(self, run):
+            heard.append("tidy")
+
+    def train(*callbacks):
+        return train_briefly(tmp_path, callbacks=callbacks, run__steps=100, run__resume=True)
+
+    heard = []
+    for _ in range(2):
+        with pytest.raises(OSError, match="no connection"):
+            train(Upload(), Tidy())
+        assert RunFolder(tmp_path).read_summary().status == "failed"
+    with pytest.raises(BadInput, match="on_end has not been completed"):
+        train()
+    rows = logged(tmp_path, "updates")
+    assert train(Upload(), Tidy()) == train(Upload(), Tidy()) == RunFolder(tmp_path).read_summary()
+    assert heard == ["finished", "tidy"] * 3 and logged(tmp_path, "updates") == rows

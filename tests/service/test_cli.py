@@ -84,6 +84,12 @@ def test_a_missing_extra_is_named(stampede, monkeypatch):
     assert (code, "stampede-rl[atari]" in error) == (2, True)
 
 
+def test_a_traceback_shows_neither_a_secret_nor_an_escape_code(stampede, tmp_path):
+    (tmp_path / "refusing.py").write_text("def make(password): raise OSError(f'\\x1b[2J{password} is wrong')")
+    code, _, error = stampede("train", "ppo", "env.factory=refusing:make", "env.kwargs.password=made-up-5")
+    assert (code, error.splitlines()[-1]) == (1, "OSError: \\x1b[2J*** is wrong")
+
+
 def test_eval_of_a_folder_that_is_no_run(stampede):
     code, _, error = stampede("eval", ".")
     assert (code, "not a run's folder" in error) == (2, True)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stampede.errors import BadInput
-from stampede.service.config.load import load_config, presets, to_yaml
+from stampede.service.config.load import Request, load_config, presets, to_yaml
 from stampede.service.config.reference import reference
 from stampede.service.config.schema import ALGORITHMS, defaults, keys
 
@@ -132,6 +132,19 @@ def test_another_environment_drops_the_presets_target_and_factory():
     assert load_config("dqn-cartpole", ["env.id=CartPole-v1"]).run.target_return == 500
     assert load_config("dqn-cartpole", ["run.target_return=-90", "env.id=Acrobot-v1"]).run.target_return == -90
     assert load_config("r2d2-memory", ["env.id=Acrobot-v1"]).env.factory is None
+
+
+def test_another_environment_keeps_the_users_own_settings(load):
+    own = "base: dqn-cartpole\nenv: {kwargs: {price: 9}}\neval: {objective: info/cost}"
+    config = load(own, "env.factory=sim:V2")
+    assert (config.env.id, config.env.kwargs, config.eval.objective) == (None, {"price": 9}, "info/cost")
+    assert config.run.target_return is None
+
+
+def test_a_saved_config_does_not_count_its_presets_gpu_settings_as_the_users(tmp_path):
+    (tmp_path / "saved.yaml").write_text(to_yaml(load_config("dqn", ["learner.tf32=true"])))
+    request = Request.read(tmp_path / "saved.yaml", ["learner.bf16=true"])
+    assert {"learner.tf32", "learner.bf16"} & set(request.given(request.config())) == {"learner.bf16"}
 
 
 @pytest.mark.parametrize("name", presets())

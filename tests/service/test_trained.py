@@ -76,6 +76,11 @@ def test_an_environment_that_changed_since_training_is_refused(tmp_path):
         evaluate(tmp_path)
 
 
+def test_an_evaluation_in_another_class_keeps_the_runs_arguments(tmp_path):
+    saved_run(tmp_path, "dqn-cartpole", "Dial", {"length": 2})
+    assert evaluate(tmp_path, 1, overrides={"env.factory": lambda length=5: Dial(1, length)}).length_mean == 2
+
+
 def test_unnamed_runs_get_folders_of_their_own_inside_runs(tmp_path):
     with contextlib.chdir(tmp_path):
         paths = {Path(RunFolder.new("../up and away").name) for _ in range(3)}
@@ -114,3 +119,13 @@ def test_a_function_may_be_the_factory_and_a_later_process_must_be_given_it_agai
     assert evaluate(runs[0], 1, overrides={"env.factory": factories[0]}).length_mean == 2
     resume(runs[0], {"run.steps": 200, "env.factory": "tests.envs:Dial"})
     assert evaluate(runs[0], 1).length_mean == 2
+
+
+def test_a_resume_takes_a_wrapper_that_is_given_again_only_with_the_same_arguments(tmp_path):
+    def wrapped(steps):
+        return {"env.wrappers": [{lambda env, steps: gymnasium.wrappers.TimeLimit(env, steps): {"steps": steps}}]}
+
+    train_briefly(tmp_path, run__steps=100, **wrapped(3))
+    with pytest.raises(BadInput, match=r"env\.wrappers cannot change"):
+        resume(tmp_path, wrapped(4))
+    assert resume(tmp_path, wrapped(3)).status == "finished"

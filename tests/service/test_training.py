@@ -1,6 +1,7 @@
 """A start of a run as a whole, on the local backend: what survives its faults."""
 
 import contextlib
+import dataclasses
 import errno
 import re
 import signal
@@ -8,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -22,6 +24,8 @@ from stampede.service.config.load import load_config
 from stampede.service.files import checkpoint_manager
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.metrics_file import MetricsFile
+from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
 from stampede.service.watchdog import Watchdog
@@ -103,7 +107,7 @@ def no_space_for(tmp_path, monkeypatch):
     def full(storage, name, data, private=False, write=Storage.write):
         if storage.local == tmp_path / "run" and any(text in name for text in refused):
             raise OSError(errno.ENOSPC, "No space left")
-        write(storage, name, data)
+        write(storage, name, data, private)
 
     monkeypatch.setattr(Storage, "write", full)
     monkeypatch.setattr(checkpoint_manager, "_SECONDS_OF_OUTAGE", 0)
@@ -121,11 +125,60 @@ def test_weights_that_the_folder_will_not_take_are_kept_on_this_machine(train, t
     assert "checkpoint at update 20" in capsys.readouterr().out
 
 
-def test_a_run_whose_latest_policy_alone_is_not_written_has_failed(train, no_space_for, capsys):
-    no_space_for("policy-latest")
+@pytest.mark.parametrize("name", ["policy-latest", "policy-best", "summary"])
+def test_a_run_that_cannot_write_one_file_of_its_result_has_failed(train, no_space_for, capsys, name):
+    no_space_for(name)
     with pytest.raises(RunFailure, match="No space left"):
         train()
-    assert "They are in" in capsys.readouterr().out
+    assert ("They are in" in capsys.readouterr().out) == name.startswith("policy")
+
+
+def test_a_run_that_cannot_write_its_metrics_has_failed(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(MetricsFile, "append", mock.Mock(side_effect=OSError("No space left")))
+    with pytest.raises(RunFailure, match=r"could not save metrics\.jsonl"):
+        train()
+    assert RunFolder(tmp_path / "run").read_summary().status == "failed"
+
+
+def test_a_run_that_ends_before_its_first_update_has_no_policy_until_it_is_resumed(train, tmp_path):
+    run = tmp_path / "run"
+    with pytest.raises(RunFailure, match="before its first update"):
+        train(**{"run.seconds": 0.2, "replay.warmup": 19_000, "eval.every_seconds": 0.01, "run.target_return": 1})
+    assert RunFolder(run).read_summary().best is None
+    for use in (stampede.load_policy, stampede.evaluate, lambda run: stampede.export(run, tmp_path / "policy.pt2")):
+        with pytest.raises(BadInput, match="has had no update"):
+            use(run)
+    assert stampede.resume(run, {"run.seconds": None, "replay.warmup": 50}).best.updates > 0
+
+
+def test_a_warm_start_has_a_policy_before_its_first_update(train, tmp_path):
+    settings = {"run.init_from": train().run_dir, "run.dir": tmp_path / "warm", "run.seconds": 1e-9}
+    assert train(**settings).best.updates == 0
+    assert stampede.evaluate(tmp_path / "warm", 1).policy == "best"
+
+
+def test_a_random_network_that_an_earlier_release_called_the_best_is_passed_over(train):
+    folder = RunFolder(train().run_dir)
+    file = PolicyFile.read(folder, "best")
+    result = dataclasses.replace(file.result, objective=1e9, updates=0)
+    dataclasses.replace(file, weights=dataclasses.replace(file.weights, updates=0), result=result).write(folder, "best")
+    assert stampede.evaluate(folder.name, 1).policy == "latest"
+    assert stampede.resume(folder.name, {"run.updates": 30}).best.updates == 30
+
+
+def test_a_secret_lies_only_in_the_private_config_and_may_change_at_a_resume(train, tmp_path, capsys):
+    def simulator(password, url, prices):
+        return gym.make("CartPole-v1")
+
+    kwargs = {"password": "made-up-1", "url": "db://me:made-up-2@db", "prices": "db:prices@20240101"}
+    settings = {"env.factory": simulator, "env.kwargs": kwargs, "eval.env_kwargs.password": "made-up-3"}
+    run = Path(train(**settings).run_dir)
+    with pytest.raises(BadInput, match=r"env\.kwargs cannot change") as refusal:
+        stampede.resume(run, {"env.kwargs.prices": "db:prices@20250101"})
+    stampede.resume(run, {"run.updates": 30, "env.kwargs.password": "made-up-4"})
+    assert "made-up" not in f"{refusal.value} {stampede.evaluate(run, 1)} {capsys.readouterr()}"
+    holders = [path for path in run.rglob("*") if path.is_file() and b"made-up" in path.read_bytes()]
+    assert [(path.name, path.stat().st_mode & 0o777) for path in holders] == [("config.yaml", 0o600)]
 
 
 def test_a_rescue_that_fails_after_a_signal_is_tried_again_at_the_end(train, no_space_for, monkeypatch, capsys):
@@ -154,7 +207,7 @@ def test_after_a_signal_weights_are_rescued_while_the_disk_still_stalls(train, t
     def stalled(storage, name, data, private=False, write=Storage.write):
         if storage.local == tmp_path / "run" and name.endswith("safetensors") and not in_time:
             in_time.append(rescued.wait(20))
-        write(storage, name, data)
+        write(storage, name, data, private)
         if storage.local != tmp_path / "run" and "policy-latest" in name:
             rescued.set()
 
