@@ -63,7 +63,7 @@ def inspect_task(
             make_policy, policy = _policy(config, spec, earlier, source, warm_start)
             dataset, sample = _read(config, reader, spec, policy, report)
     if warm_start:
-        warm_start.load_into(policy)
+        warm_start.load_into(policy, None if dataset else source, report)
     eval_source = source and _eval_source(config, policy.spec)
     return Task(source, make_policy, policy, dataset, spec, eval_source, warm_start, sample)
 

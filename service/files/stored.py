@@ -1,11 +1,12 @@
 """The settings and the policies that a stored run had."""
 
-from stampede.algorithms import dqn
+from stampede.algorithms import cql, dqn
 from stampede.errors import BadInput
-from stampede.service.config.load import Request
+from stampede.service.config.load import Request, algorithm_of
 from stampede.service.config.schema import defaults
-from stampede.service.config.text import free_value, read_file, read_mapping
-from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.config.text import read_mapping
+from stampede.service.files.config_file import read_config
+from stampede.service.files.folder import RunFolder
 from stampede.service.files.policy_file import PolicyFile
 
 # A run's config.yaml has every setting of its release. For those added since, this is how that release behaved.
@@ -16,27 +17,44 @@ _BEFORE = {
     "dataset.input_version": 2,
     "dataset.endings": "truncated",
 }
-_DQN_BEFORE = {"algorithm.normalize_observations": False, "algorithm.normalize_rewards": False}
+_BEFORE_OF_ALGORITHM = {
+    dqn.Config: {"algorithm.normalize_observations": False, "algorithm.normalize_rewards": False},
+    cql.Config: {"algorithm.normalize_rewards": False},
+}
 
 
 def stored_request(folder: RunFolder) -> Request:
-    entries = read_file(folder.fetch(CONFIG))
-    name = next((str(free_value(entry)) for entry in entries if entry.key == "algorithm.name"), "dqn")
-    extends_dqn = isinstance(defaults(name).algorithm, dqn.Config)
-    return Request("run", read_mapping(_BEFORE | (_DQN_BEFORE if extends_dqn else {})) + entries, [], [])
+    entries = read_config(folder)
+    algorithm = defaults(algorithm_of(entries)).algorithm
+    own = {
+        key: value
+        for kind, its in _BEFORE_OF_ALGORITHM.items()
+        if isinstance(algorithm, kind)
+        for key, value in its.items()
+    }
+    return Request("run", read_mapping(_BEFORE | own) + entries, [], [])
 
 
 def stored_policy(folder: RunFolder, which: str) -> tuple[str, PolicyFile]:
-    """Which policy it is, and its file."""
-    which = which_policy(folder, which)
-    return which, PolicyFile.read(folder, which)
+    """Which policy it is, and its file. Before the first evaluation, the best is the latest."""
+    if which not in ("best", "latest"):
+        raise BadInput(f"The policy must be best or latest, not {which!r}.")
+    saved = [name for name in dict.fromkeys([which, "latest"]) if folder.exists(PolicyFile.name(name))]
+    for name in saved:
+        if _has_learnt(folder, file := PolicyFile.read(folder, name)):
+            return name, file
+    if saved:
+        raise BadInput(f"The policy in {folder.name} has had no update, so it is a random network. Resume the run.")
+    raise BadInput(f"{folder.name} has not saved its {which} policy yet.")
 
 
 def which_policy(folder: RunFolder, which: str) -> str:
-    """`best` or `latest`: before the first evaluation, the best is the latest."""
-    if which not in ("best", "latest"):
-        raise BadInput(f"The policy must be best or latest, not {which!r}.")
-    for name in (which, "latest"):
-        if folder.exists(PolicyFile.name(name)):
-            return name
-    raise BadInput(f"{folder.name} has not saved its {which} policy yet.")
+    return stored_policy(folder, which)[0]
+
+
+def _has_learnt(folder: RunFolder, file: PolicyFile) -> bool:
+    """A warm start has learnt in another run. The first release counted updates only in the summary."""
+    if not file.counts_updates:
+        summary = folder.read_summary()
+        return summary is None or summary.updates > 0
+    return file.weights.updates > 0 or bool(stored_request(folder).config().run.init_from)

@@ -18,7 +18,7 @@ from stampede.algorithms.target import Target
 from stampede.envs.spec import Spec, policy_inputs
 from stampede.networks.config import ModelConfig
 from stampede.networks.critics import TwinCritics, action_features, action_size
-from stampede.networks.normalizer import RewardNormalizer
+from stampede.networks.rewards import reward_scaler
 from stampede.networks.torso import Torso
 from stampede.optim import Adam, step_together
 from stampede.policies.base import Policy
@@ -49,7 +49,7 @@ class Config(AlgorithmConfig):
     target_tau: float = setting(0.005, "How far the target critics move with each update.", above=0, high=1)
     layer_norm: bool = setting(True, "Normalise the critics' hidden layers, against diverging values.")
     normalize_observations: bool = setting(True, "Standardise vectors and grids by the dataset's statistics.")
-    normalize_rewards: bool = setting(True, "Divide rewards by their running root mean square.")
+    normalize_rewards: bool = setting(True, "Centre and scale rewards by their running statistics.")
 
     def policy(self, spec: Spec, model: ModelConfig) -> Policy:
         return cloning_policy("IQL", spec, model, self.normalize_observations)
@@ -75,7 +75,7 @@ class IQL(nn.Module):
         self.critics = TwinCritics(spec, policy.model, action_size(spec), config.layer_norm).to(device)
         torso = Torso(spec, policy.model)
         self.value = nn.ModuleDict({"torso": torso, "head": nn.Linear(torso.width, 1)}).to(device)
-        self.rewards = RewardNormalizer(config.normalize_rewards).to(device)
+        self.rewards = reward_scaler(config.normalize_rewards, spec, policy.model).to(device)
 
         groups = self.critics.parameters(), self.value.parameters(), policy.parameters()
         optimizers = [Adam(parameters, tools.optimizer, policy.clock, tools.speedups) for parameters in groups]

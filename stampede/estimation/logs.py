@@ -46,7 +46,7 @@ class Logs:
 
         model = ModelConfig(hidden=[], vectors=[part.key for part in spec.parts if not part.categorical])
         normalizer, flatten = ObservationNormalizer(spec, True, model), Torso(spec, model)
-        normalizer.add(self.rows, ~self.rows["final"])
+        normalizer.calibrate(self.rows)
         self.inputs = self.of_each_row(lambda obs: flatten(normalizer(obs), None)[0])
         if (self.transition_weights * self.rows["terminated"]).any():
             time = (step - step[acted].mean()) / (step[acted].std() or 1)

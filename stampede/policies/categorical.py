@@ -34,7 +34,7 @@ class CategoricalPolicy(Policy):
         return self.distribution.command(action[..., None])
 
     def calibrate(self, rows: Tensors) -> None:
-        self.observations.add(rows, ~rows["final"])
+        self.observations.calibrate(rows)
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         """Minus the log-probability of each `action`. [B] -> [B]."""
