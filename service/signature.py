@@ -17,6 +17,8 @@ def describe_array(name: str, example: Array) -> dict[str, Any]:
 
 def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
     """`part` is the part of the observation that it holds, if it holds just one."""
+    if part is None and name == MASK and spec.columns:
+        return {"meaning": "Nonzero where the action is allowed.", "names": spec.columns.action_names(spec.actions)}
     if part is None and name == MASK:
         return {"meaning": "Nonzero where an action is allowed. The masks of several elements are joined."}
     if part is None and name == AGENT and spec.team:

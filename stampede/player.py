@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from stampede.envs.observed import Misfit, blank, check_observed, flatten_batch, stack_frames, write_observation
-from stampede.envs.spec import AGENT
+from stampede.envs.spec import AGENT, MASK
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
 from stampede.tensors import Array, Arrays, to_device
@@ -33,11 +33,13 @@ class Player:
         """The action for what the environment returned. `info` is needed if the action mask is in it.
 
         A batch, as a vector environment gives it, gets a batch of actions. A policy that learnt from a table also
-        takes a row or a DataFrame by column names, and gives text actions by their names.
+        takes a row or a DataFrame by column names, with the columns of its mask, and gives text actions by their names.
         """
         spec, columns = self._spec, self._spec.columns
         if columns:
             rows = columns.encode(observation)
+            if columns.action_mask and MASK not in (info or {}):
+                info = {MASK: columns.mask(observation, spec.actions)}
             observation = columns.nest(rows if spec.parts[0].shape else rows[..., 0])
         count = self._batch_size(observation)
         try:

@@ -1,13 +1,14 @@
 """From columns as people save them to the types and units of replay rows, or to an error with key and row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from stampede.datasets.config import DatasetConfig
-from stampede.envs.spec import Part, Space, categories
+from stampede.datasets.action_space import float_type
+from stampede.envs.spec import Part, categories
 from stampede.errors import BadInput
 from stampede.tensors import Array
 
@@ -22,7 +23,7 @@ class Column:
     key: str
     values: Any
     first_row: int = 0
-    places: Array | None = None  # each row's number, if they are not consecutive
+    locate: Callable[[int], tuple[str, int]] | None = None  # a row's file and number, if rows are not consecutive
 
     def numbers(self, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> Array:
         """Finite, of `shape` a row, and unchanged by the cast if `dtype` is a whole type."""
@@ -57,9 +58,12 @@ class Column:
         """As policies store them: a choice's index from 0, or a flat vector with the bounds at -1 and 1."""
         if not isinstance(space, spaces.Box):
             return self.observations(Part((), space)) - space.start
-        values = self.numbers(space.shape).reshape(-1, space.low.size)
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
-        unit = (2 * values.astype(np.float64) - high - low) / np.where(high > low, high - low, 1)
+        dtype = np.float32 if space.dtype == np.float32 else float_type(high - low, high)
+        values = self.numbers(space.shape, dtype).reshape(-1, space.low.size)
+        # An element that never varies is 0, however its one value is rounded.
+        values = np.where((high == low) & (values == high.astype(dtype)), high, values)
+        unit = (2 * values - high - low) / np.where(high > low, high - low, 1)
         if not clip:
             problem = f"is outside {space}. If the environment clipped such actions, set dataset.clip_actions=true"
             self.require(np.abs(unit) <= 1 + _BOUND_TOLERANCE, problem)
@@ -69,18 +73,5 @@ class Column:
         if not fine.all():
             place = tuple(np.argwhere(~fine)[0])
             value = np.reshape(self.values, fine.shape)[place]
-            row = self.first_row + place[0] if self.places is None else self.places[place[0]]
-            raise BadInput(f"{self.origin}: {self.key}, row {row}: {value} {problem}.")
-
-
-def given_actions(config: DatasetConfig, shape: tuple[int, ...]) -> Space | None:
-    """The action space that the settings describe, if they describe one."""
-    if not (config.action_low or config.action_high):
-        return spaces.Discrete(config.action_count) if config.action_count else None
-    if config.action_count or not (config.action_low and config.action_high):
-        raise BadInput("Set either dataset.action_count, or both dataset.action_low and dataset.action_high.")
-    try:
-        low, high = (np.full(shape, bound, np.float32) for bound in (config.action_low, config.action_high))
-        return spaces.Box(low, high)
-    except ValueError as error:
-        raise BadInput(f"dataset.action_low and action_high do not fit actions of shape {shape}: {error}") from None
+            origin, row = self.locate(place[0]) if self.locate else (self.origin, self.first_row + place[0])
+            raise BadInput(f"{origin}: {self.key}, row {row}: {value} {problem}.")

@@ -18,13 +18,17 @@ class ColumnsConfig:
         None, "True where nothing can follow. Without it, an episode's last row is truncated."
     )
     timeout: str | None = setting(None, "True where the episode was truncated.")
+    categories: list[str] = setting([], "Observations, or the action, that hold codes, whatever they look like.")
+    action_mask: list[str] = setting([], "A column that lists the allowed actions, or a column of flags for each.")
 
 
 @dataclass
 class DatasetConfig:
     """Logged data, for any algorithm but PPO."""
 
-    path: str | None = setting(None, "A `.csv` or `.parquet` table, a Minari id or folder, or a D4RL-layout file.")
+    path: str | None = setting(
+        None, "A CSV or Parquet table (a file, folder, pattern or URI), a Minari id or folder, or a D4RL-layout file."
+    )
     offline_updates: int | None = setting(
         None, "Updates on the dataset alone before actors start; `null` never starts them.", low=0
     )

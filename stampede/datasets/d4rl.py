@@ -4,23 +4,28 @@ import contextlib
 import itertools
 import math
 import re
-import tokenize
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from stampede.datasets.checks import Column, given_actions
+from stampede.datasets.action_space import (
+    SAMPLED_NUMBERS,
+    barely_exceeds,
+    count_outside,
+    given_actions,
+    logged_box,
+    trained_actions,
+)
+from stampede.datasets.array_files import ArrayFile
+from stampede.datasets.checks import Column
 from stampede.datasets.config import DatasetConfig
+from stampede.datasets.endings import count_as_terminated
 from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
 from stampede.envs.spec import OBSERVATION, Space, Spec
 from stampede.errors import BadInput, nearest
-from stampede.importing import import_extra
 from stampede.tensors import Array, Arrays
 
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
@@ -29,17 +34,12 @@ _NOTES = ("infos", "metadata")  # which D4RL's own files have
 _FEWEST_BLANK_ROWS = 8
 
 
-class _Stored(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[int, int], Array]  # rows from start to stop, asked for in order
-
-
 class D4RLReader(Reader):
-    def __init__(self, path: Path, config: DatasetConfig, files: contextlib.ExitStack) -> None:
-        self._origin, self._config = str(path), config
-        with self._readable("the list of keys"):
-            found = self._open_npz(path, files) if path.suffix.lower() == ".npz" else self._open_hdf5(path, files)
+    def __init__(self, path: Path, config: DatasetConfig, files: contextlib.ExitStack, trained: Spec | None) -> None:
+        self._origin, self._config, self._trained = str(path), config, trained
+        self._logged_bounds = trained is not None
+        self._file = ArrayFile(path, files)
+        found = self._file.keys
         for key in _REQUIRED:
             if key not in found:
                 others = set(found) - {*_REQUIRED, *_OPTIONAL}
@@ -53,16 +53,18 @@ class D4RLReader(Reader):
                 f"Warning: nothing is learnt from {', '.join(unknown)}. The arrays that are read are named "
                 f"{', '.join([*_REQUIRED, *_OPTIONAL])}."
             )
-        self._stored: dict[str, _Stored] = {}
-        for key in (key for key in (*_REQUIRED, *_OPTIONAL) if key in found):
-            with self._readable(key):
-                self._stored[key] = found[key]()
+        self._stored = {key: self._file.open(key) for key in (*_REQUIRED, *_OPTIONAL) if key in found}
 
         lengths = {key: stored.shape[0] if stored.shape else 0 for key, stored in self._stored.items()}
         self.total_steps = lengths["observations"]
         for key, length in lengths.items():
             if length != self.total_steps:
                 raise BadInput(f"{path}: {key} has {length} rows, but observations has {self.total_steps}.")
+        if config.input_version >= 3 and (blank := self._blank_rows_at_end()):
+            self.total_steps -= blank
+            self.notices.append(
+                f"The last {blank:,} rows are zeros, as in a buffer that was not filled, and are left out."
+            )
 
     def spec(self, frames: int) -> Spec:
         config, stored = self._config, self._stored["observations"]
@@ -72,22 +74,39 @@ class D4RLReader(Reader):
         elif stored.dtype == np.uint8:
             observations = spaces.Box(0, 255, stored.shape[1:], np.uint8)
         else:
-            observations = spaces.Box(-np.inf, np.inf, stored.shape[1:])
-        if (actions := given_actions(config, self._stored["actions"].shape[1:] or (1,))) is None:
+            wide = stored.dtype.itemsize > (4 if stored.dtype.kind == "f" else 2)  # float32 would round its numbers
+            observations = spaces.Box(-np.inf, np.inf, stored.shape[1:], np.float64 if wide else np.float32)
+        return Spec(observations, self._action_space(self._stored["actions"].shape[1:] or (1,)), frames=frames)
+
+    def _action_space(self, shape: tuple[int, ...]) -> Space:
+        given = given_actions(self._config, shape)
+        if self._trained and isinstance(self._trained.actions, spaces.Box):
+            return trained_actions(self._trained.actions, given)
+        if isinstance(given, spaces.Discrete):
+            return given
+        logged = self._sample_of_actions(shape)
+        if given is None and (not len(logged) or (shape == (1,) and (logged % 1 == 0).all())):
             raise BadInput(
                 f"{self._origin} does not say which actions exist, and the data may not show them all. Set env.id; "
                 "or dataset.action_count; or dataset.action_low and dataset.action_high."
             )
-        return Spec(observations, actions, frames=frames)
+        if given is not None and not len(logged):
+            return given
+        box = given if isinstance(given, spaces.Box) else None
+        space = logged_box(logged, box, [f"actions[{place}]" for place in range(math.prod(shape))])
+        self._logged_bounds = space is not given
+        return space
 
     def steps(self, spec: Spec) -> Iterator[Steps]:
         if spec.masked or [part.key for part in spec.parts] != [OBSERVATION]:
             raise BadInput(f"{self._origin} has one array of observations, which cannot hold {spec}. Use Minari.")
         counts: Counter[str] = Counter()
+        timeouts_terminate = self._timeouts_terminate()
         for block, after in itertools.pairwise(itertools.chain(self._blocks(spec), [{}])):
             observed, terminals = block["observations"], block["terminals"]
-            timeouts = block.get("timeouts", np.zeros_like(terminals))
-            terminated = terminals & ~timeouts if self._config.timeouts_win else terminals
+            timeouts, terminated = self._ends(block)
+            counts.update(timeouts=timeouts.sum(), both=(timeouts & terminated).sum())
+            terminated = terminated | (timeouts & timeouts_terminate)
             flagged = terminals | timeouts
             cut = self._jumps(block, after) & ~flagged
             finished = flagged if "timeouts" in block else flagged | cut
@@ -95,12 +114,25 @@ class D4RLReader(Reader):
             ended[-1] |= not after
             # After a termination the observation is never bootstrapped from, so any will do.
             blind = ended & ~terminated & ("next_observations" not in block)
-            counts.update(cut=cut.sum(), timeouts=timeouts.sum(), both=(timeouts & terminated).sum())
-            counts["blank"] = _blank_rows_at_end(block, counts["blank"])
+            counts.update(cut=cut.sum())
             obs = {OBSERVATION: observed}, {OBSERVATION: block.get("next_observations", observed)}
             abandoned = not (after or finished[-1])
             yield Steps(*obs, block["actions"], block["rewards"], terminated, ended, finished, blind, abandoned)
         self._take_notice(counts, spec)
+
+    def _ends(self, block: Arrays) -> tuple[Array, Array]:
+        """Which rows are marked as timeouts, and which are terminated."""
+        terminals = block["terminals"]
+        timeouts = block.get("timeouts", np.zeros_like(terminals))
+        return timeouts, terminals & ~timeouts if self._config.timeouts_win else terminals
+
+    def _timeouts_terminate(self) -> bool:
+        if "next_observations" in self._stored or "timeouts" not in self._stored or not self.total_steps:
+            return False
+        checks = {"rewards": Column.numbers, "terminals": Column.flags, "timeouts": Column.flags}
+        whole = {key: np.concatenate([check(each) for each in self._columns(key)]) for key, check in checks.items()}
+        timeouts, terminated = self._ends(whole)
+        return count_as_terminated(self._config, whole["rewards"], timeouts & ~terminated, True, self.notices)
 
     def _jumps(self, block: Arrays, after: Arrays) -> Array:
         """Where the next row does not go on from this one's `next_observations`, at the precision of the file."""
@@ -108,8 +140,11 @@ class D4RLReader(Reader):
             return np.zeros_like(block["terminals"])
         following = block["next_observations"]
         onward = np.concatenate([block["observations"][1:], after.get("observations", following[-1:])[:1]])
-        if any(self._stored[key].dtype == np.float16 for key in ("observations", "next_observations")):
-            following, onward = following.astype(np.float16), onward.astype(np.float16)
+        types = [self._stored[key].dtype for key in ("observations", "next_observations")]
+        widest = 8 if self._config.input_version >= 3 else 4
+        size = min([widest, *(dtype.itemsize for dtype in types if dtype.kind == "f")])
+        if size < following.dtype.itemsize and following.dtype.kind == "f":
+            following, onward = following.astype(f"f{size}"), onward.astype(f"f{size}")
         return np.asarray((following != onward).reshape(len(onward), -1).any(1))
 
     def _take_notice(self, counts: Counter[str], spec: Spec) -> None:
@@ -118,11 +153,6 @@ class D4RLReader(Reader):
             if spec.frames > 1:
                 raise BadInput(f"{self._origin}: {scattered.lower()}, so env.frame_stack has no frames to stack.")
             self.notices.append(f"{scattered}, so each is learnt from as a single step.")
-        if counts["blank"] >= _FEWEST_BLANK_ROWS:
-            self.notices.append(
-                f"Warning: the last {counts['blank']:,} rows are zeros, as in a buffer that was not "
-                f"filled. They are learnt from too, so save only the first {self.total_steps - counts['blank']:,}."
-            )
         if 0 < counts["timeouts"] == counts["both"]:
             self.notices.append(
                 "Every timeout is also marked terminal, and is taken as terminal. If `terminals` marks every "
@@ -132,75 +162,43 @@ class D4RLReader(Reader):
             self.notices.append("There are no timeouts or next_observations, so only `terminals` ends an episode.")
 
     def _blocks(self, spec: Spec) -> Iterator[Arrays]:
-        (part,) = spec.parts
+        (part,), clip = spec.parts, self._clips(spec.actions)
         checks: dict[str, Callable[[Column], Array]] = {
             "observations": lambda column: column.observations(part),
             "next_observations": lambda column: column.observations(part),
-            "actions": lambda column: column.actions(spec.actions, self._config.clip_actions),
+            "actions": lambda column: column.actions(spec.actions, clip),
             "rewards": Column.numbers,
         }
         rows = max(1, PIECE_BYTES // (math.prod(part.shape) * part.dtype.itemsize + 32))
-        for start in range(0, self.total_steps, rows):
-            block = {}
-            for key, stored in self._stored.items():
-                with self._readable(f"{key}, from row {start}"):
-                    values = stored.read(start, min(start + rows, self.total_steps))
-                block[key] = checks.get(key, Column.flags)(Column(self._origin, key, values, start))
-            yield block
+        for columns in zip(*(self._columns(key, rows) for key in self._stored), strict=True):
+            yield {column.key: checks.get(column.key, Column.flags)(column) for column in columns}
 
-    @contextlib.contextmanager
-    def _readable(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (
-            OSError,
-            EOFError,
-            ValueError,
-            KeyError,
-            RuntimeError,
-            zipfile.BadZipFile,
-            zlib.error,
-            tokenize.TokenError,
-        ) as error:
-            raise BadInput(f"{self._origin} is cut off or damaged, at {what}: {error}") from None
+    def _columns(self, key: str, rows: int | None = None) -> Iterator[Column]:
+        rows = rows or max(1, PIECE_BYTES // (8 * math.prod(self._stored[key].shape[1:]) + 32))
+        for start, values in self._file.pieces(key, self.total_steps, rows):
+            yield Column(self._origin, key, values, start)
 
-    def _open_npz(self, path: Path, files: contextlib.ExitStack) -> dict[str, Callable[[], _Stored]]:
-        archive = files.enter_context(zipfile.ZipFile(path))
+    def _sample_of_actions(self, shape: tuple[int, ...]) -> Array:
+        share, rng = SAMPLED_NUMBERS / max(1, self.total_steps * math.prod(shape)), np.random.default_rng(0)
+        pieces = (column.numbers(shape, np.float64) for column in self._columns("actions"))
+        return np.concatenate([np.empty((0, *shape)), *(piece[rng.random(len(piece)) < share] for piece in pieces)])
 
-        def opener(name: str) -> Callable[[], _Stored]:
-            return lambda: self._stream_npy(files.enter_context(archive.open(name)), name.removesuffix(".npy"))
+    def _clips(self, space: Space) -> bool:
+        if self._config.clip_actions or not (self._logged_bounds and isinstance(space, spaces.Box)):
+            return self._config.clip_actions
+        logged = self._sample_of_actions(space.shape)
+        if (outside := count_outside(logged, space).max()) and barely_exceeds(logged, space):
+            self.notices.append(f"{outside / len(logged):.2%} of the actions lie outside {space}, and are clipped.")
+        return barely_exceeds(logged, space)
 
-        return {name.removesuffix(".npy"): opener(name) for name in archive.namelist()}
-
-    def _stream_npy(self, file: IO[bytes], key: str) -> _Stored:
-        """`np.load` would read the whole array at once."""
-        npy = np.lib.format
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, by_columns, dtype = read_header(file)
-        if dtype.hasobject:
-            raise BadInput(f"{self._origin}: {key} holds pickled Python objects, which are never loaded. Save numbers.")
-        if by_columns:  # no row is complete before the end
-            whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
-            return _Stored(shape, dtype, lambda start, stop: whole[start:stop])
-
-        def read(start: int, stop: int) -> Array:
-            data = file.read((stop - start) * math.prod(shape[1:]) * dtype.itemsize)
-            return np.frombuffer(data, dtype).reshape(stop - start, *shape[1:])
-
-        return _Stored(shape, dtype, read)
-
-    def _open_hdf5(self, path: Path, files: contextlib.ExitStack) -> dict[str, Callable[[], _Stored]]:
-        h5py = import_extra("h5py", "data")
-        file = files.enter_context(h5py.File(path, "r"))
-
-        def opener(key: str) -> Callable[[], _Stored]:
-            return lambda: _Stored(file[key].shape, file[key].dtype, lambda start, stop: file[key][start:stop])
-
-        return {key: opener(key) for key in file if isinstance(file[key], h5py.Dataset)}
-
-
-def _blank_rows_at_end(block: Arrays, before: int) -> int:
-    """`before` ended the block before. Scaled actions do not count, nor a flag that marks the buffer's last row."""
-    columns = (block[key] for key in ("observations", "next_observations", "rewards") if key in block)
-    used = np.any([values.reshape(len(values), -1).any(1) for values in columns], 0)
-    return int(used[::-1].argmax()) if used.any() else before + len(used)
+    def _blank_rows_at_end(self) -> int:
+        """0 if they are few, or all. A flag does not count, since it may mark the buffer's last row."""
+        used = 0
+        for key in ("rewards", "actions", "observations", "next_observations"):
+            for column in self._columns(key) if key in self._stored else ():
+                filled = column.values != np.zeros((), column.values.dtype)
+                for row in np.flatnonzero(filled.reshape(len(filled), -1).any(1))[-1:]:
+                    used = max(used, column.first_row + int(row) + 1)
+            if self.total_steps - used < _FEWEST_BLANK_ROWS:
+                return 0
+        return self.total_steps - used if used else 0

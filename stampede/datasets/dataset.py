@@ -8,36 +8,43 @@ from pathlib import Path
 
 import numpy as np
 
-from stampede.datasets.config import DatasetConfig
+from stampede.datasets.config import ColumnsConfig, DatasetConfig
 from stampede.datasets.d4rl import D4RLReader
-from stampede.datasets.minari import MinariReader, minari_folder
+from stampede.datasets.minari import MinariReader, minari_data, minari_folder
 from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
 from stampede.tensors import Arrays
 
-TABLES = (".csv", ".tsv", ".txt", ".parquet")
+_TABLES = (".csv", ".tsv", ".txt", ".parquet", ".gz")
+_ARRAYS = (".npz", ".hdf5", ".h5")
 
 
 @contextlib.contextmanager
 def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator[Reader]:
-    """For a policy that is already `trained`, a table's names keep the meaning that they have for it."""
+    """For a policy that is already `trained`, the data's names and actions keep the meaning that they have for it."""
     name = str(config.path)
-    path = minari_folder(name)
+    path, has_columns = minari_folder(name), config.columns != ColumnsConfig()
+    suffix = path.suffix.lower()
+    if has_columns and (suffix in _ARRAYS or minari_data(path)):
+        raise BadInput(f"dataset.columns is for a .csv or .parquet table, not for {name}.")
     with contextlib.ExitStack() as files:
-        if path.is_dir():
+        if has_columns or (suffix in _TABLES and not minari_data(path)):
+            import_extra("pyarrow", "data")
+            import_extra("duckdb", "data")
+            from stampede.datasets.tables.reader import TableReader
+
+            yield TableReader(config, trained, files)
+        elif path.is_dir():
             yield MinariReader(path, config)
+        elif "://" in name:
+            raise BadInput(f"dataset.path: only a table is read from a URI. Set dataset.columns, or download {name}.")
         elif not path.exists():
             fetch = "" if path == Path(name).expanduser() else f" `minari download {name}` fetches a published one."
             raise BadInput(f"dataset.path: there is no file, folder or local Minari dataset {name}.{fetch}")
-        elif path.suffix.lower() in TABLES:
-            import_extra("pyarrow", "data")
-            from stampede.datasets.tables.reader import TableReader
-
-            yield TableReader(path, config, trained)
-        elif path.suffix.lower() in (".npz", ".hdf5", ".h5"):
-            yield D4RLReader(path, config, files)
+        elif suffix in _ARRAYS:
+            yield D4RLReader(path, config, files, trained)
         else:
             raise BadInput(
                 f"dataset.path: {path} must be a .npz, .hdf5, .h5, .csv, .tsv or .parquet file, or a Minari dataset."
@@ -99,7 +106,7 @@ class Dataset:
         if not self.steps:
             raise BadInput(
                 "dataset.path: the data holds no step whose next observation is known. If nothing follows its steps, "
-                "mark them as terminal. In a table, dataset.columns.terminal names a column for that."
+                "set dataset.endings=terminated."
             )
         # One row that continues no episode tells the sampler that the last one is over.
         stop = {key: np.zeros_like(array[:1]) for key, array in waiting[-1].items()} | {"final": np.ones(1, bool)}

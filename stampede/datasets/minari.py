@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,14 +32,27 @@ def minari_folder(name: str) -> Path:
     return path
 
 
+def minari_data(folder: Path) -> Path | None:
+    """The folder with the dataset's metadata, if `folder` is a Minari dataset."""
+    return next((path for path in (folder / "data", folder) if (path / "metadata.json").is_file()), None)
+
+
 class MinariReader(Reader):
     def __init__(self, folder: Path, config: DatasetConfig) -> None:
         minari = import_extra("minari", "data")
         self._origin, self._config = str(folder), config
-        data = next((path for path in (folder / "data", folder) if (path / "metadata.json").is_file()), None)
-        if data is None:
-            raise BadInput(f"{folder} is not a Minari dataset: it has no data/metadata.json.")
+        if (data := minari_data(folder)) is None:
+            raise BadInput(
+                f"{folder} is not a Minari dataset: it has no data/metadata.json. For a folder of CSV or Parquet "
+                "files, set dataset.columns."
+            )
         with self._readable("its metadata"):
+            version = json.loads((data / "metadata.json").read_bytes())["minari_version"]
+            if str(version) not in minari.supported_dataset_versions:
+                raise BadInput(
+                    f"{folder} was written by Minari {version}, which the installed Minari {minari.__version__} cannot "
+                    "read. If the dataset is the newer one, pip install --upgrade minari. If not, fetch it again."
+                )
             self._dataset = minari.MinariDataset(data)
             self.total_steps = int(self._dataset.total_steps)
             last = [int(index) for index in self._dataset.episode_indices[-1:]]

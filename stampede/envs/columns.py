@@ -1,8 +1,10 @@
 """What a policy that learnt from a table keeps of it: the names of its columns, and of their categories."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -25,6 +27,8 @@ class Columns:
     actions: list[str]
     categories: dict[str, list[str]] = field(default_factory=dict)  # of each column of text
     choices: list[Any] = field(default_factory=list)  # what Discrete actions stand for, unless for themselves
+    action_mask: list[str] = field(default_factory=list)  # a column that lists the allowed actions, or flags for each
+    row_type: str | None = None  # in which an exported policy takes a row, if not in that of the observation space
 
     @property
     def text_choices(self) -> list[str]:
@@ -33,13 +37,19 @@ class Columns:
     @property
     def space(self) -> spaces.Space[Any]:
         """Categories are a part of their own, so that they are one-hot and not standardised."""
-        numbers = spaces.Box(-np.inf, np.inf, (len(self._places(text=False)),))
+        numbers = spaces.Box(-np.inf, np.inf, (len(self._places(text=False)),), np.float64)
         if not self.categories:
             return numbers
         sizes = [len(self.categories[self.observations[place]]) for place in self._places(text=True)]
         return spaces.Dict(
             {"categories": spaces.MultiDiscrete(sizes)} | ({"numbers": numbers} if numbers.shape[0] else {})
         )
+
+    def action_names(self, actions: spaces.Space[Any]) -> list[Any]:
+        """What each of the Discrete `actions` stands for. Other spaces have no names."""
+        if self.choices or not isinstance(actions, spaces.Discrete):
+            return self.choices
+        return list(range(actions.start, actions.start + actions.n))
 
     def nest(self, rows: Rows) -> Rows | dict[str, Rows]:
         """[..., columns], as `space` has them."""
@@ -67,22 +77,85 @@ class Columns:
             [number(name, column, named) for name, column in zip(self.observations, columns, strict=True)], -1
         )
 
+    def mask(self, given: Any, actions: spaces.Space[Any]) -> Array:
+        """[..., action] from the `action_mask` columns of a row or a batch of rows, given by column name."""
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+            return np.stack([self.mask(row, actions) for row in given])
+        if not hasattr(given, "keys"):
+            raise BadInput(
+                f"Give a row by names with {', '.join(self.action_mask)}, or the mask in info['action_mask']."
+            )
+        keys, names = list(given.keys()), self.action_names(actions)
+        cells = [given[find_column(name, keys, "The row")] for name in self.action_mask]
+        if len(cells) > 1:
+            flag = np.vectorize(_as_number, otypes=[bool])
+            columns = zip(self.action_mask, cells, strict=True)
+            return np.stack([flag(name, np.asarray(column, object)) for name, column in columns], -1)
+        if np.ndim(given[find_column(self.observations[0], keys, "The row")]):
+            return np.stack([allowed_actions(cell, names) for cell in cells[0]])
+        return allowed_actions(cells[0], names)
+
     def _places(self, text: bool) -> list[int]:
         return [place for place, name in enumerate(self.observations) if (name in self.categories) == text]
 
     def _number(self, name: str, value: Any, named: bool) -> float:
-        """Only in an array does a number stand for the category with that index."""
-        text = str(value).strip()
-        if names := self.categories.get(name):
-            if not (named or isinstance(value, str)) and value in range(len(names)):
-                return value
-            if text in names:
-                return names.index(text)
-            raise BadInput(f"{name} is {value!r}, but the logs had only {', '.join(names):.300}.{nearest(text, names)}")
-        with contextlib.suppress(TypeError, ValueError):
-            if np.isfinite(number := float(FLAGS.get(text.lower(), value))):
-                return number
-        raise BadInput(f"{name} must be a number, not {value!r}.")
+        """In an array, a number stands for the category with that index, unless the categories are numbers."""
+        if not (names := self.categories.get(name)):
+            return _as_number(name, value)
+        index = index_of(tuple(names))(value)
+        by_index = not (named or isinstance(value, str)) and value in range(len(names))
+        if by_index and not all(re.fullmatch(r"-?[\d.]+", each) for each in names):
+            if index not in (None, value):
+                raise BadInput(
+                    f"{name} is {value!r}, which is one category's name and another's index. Give it as text."
+                )
+            return value
+        if index is None:
+            hint = nearest(str(value).strip(), names)
+            raise BadInput(f"{name} is {value!r}, but the logs had only {', '.join(names):.300}.{hint}")
+        return index
+
+
+def _as_number(name: str, value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if np.isfinite(number := float(FLAGS.get(str(value).strip().lower(), value))):
+            return number
+    raise BadInput(f"{name} must be a number, not {value!r}.")
+
+
+def name_key(name: str) -> str:
+    """The same for names that differ only in letter case, Unicode form or spacing, or as 7.0 and 7 do."""
+    text = unicodedata.normalize("NFKC", name).casefold()
+    text = " ".join(re.sub("[\u200b\u200e\u200f\u2060\ufeff\xad]", "", text).split())  # these have no width
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+@functools.lru_cache(1024)
+def index_of(names: tuple[Any, ...]) -> Callable[[Any], int | None]:
+    """Finds a value's place among `names`. Its exact spelling comes first: a stored policy may know several."""
+    exact = {str(name): place for place, name in enumerate(names)}
+    by_key = {name_key(name): place for name, place in exact.items()}
+    return lambda value: exact.get(text := str(value).strip(), by_key.get(name_key(text)))
+
+
+def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
+    """The mask for a list of actions, or for a flag for each. As text, `buy|sell`, `[0, 50]` and `1 0 1` will do."""
+    find = index_of(tuple(names))
+    if isinstance(cell, str) or not np.iterable(cell):
+        text = str(cell).strip("[](){} ")
+        items = [text] if find(text) is not None else re.split(r"[|;,]" if re.search("[|;,]", text) else r"\s+", text)
+        if len(text) == len(names) > 2 and set(text) <= set("01"):
+            items = list(text)
+    else:
+        items = list(map(str, cell))
+    items = [name_key(item.strip(" '\"")) for item in items]
+    flags = [(FLAGS | {"0": 0, "1": 1}).get(item) for item in items]
+    listed = [index for item in items if (index := find(item)) is not None]
+    if len(items) == len(names) and None not in flags and sorted(listed) != list(range(len(names))):
+        if len(names) == 2 and len(listed) == 2:
+            raise BadInput(f"{cell!r} may be two flags or a list of actions. Give each action a column of flags.")
+        return np.array(flags, bool)
+    return np.isin(np.arange(len(names)), listed)
 
 
 def plain(name: Any) -> str:

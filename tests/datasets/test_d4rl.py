@@ -50,7 +50,7 @@ def test_the_table_holds_exactly_the_logged_transitions_however_the_file_is_cut_
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(d4rl, "PIECE_BYTES", 44 * rows)
         patch.setattr(dataset, "PIECE_BYTES", 100)
-        plan = plan_with(path, replay__mirror=False)
+        plan = plan_with(path, replay__mirror=False, dataset__endings="truncated")
     known = logged[knows_next | ~log["timeouts"]]
     assert transitions(plan) == set(map(tuple, known.tolist()))
     assert plan.dataset.steps == len(known)
@@ -209,11 +209,15 @@ def test_loading_holds_the_rows_and_little_else(tmp_path, monkeypatch):
     assert peak < 1.3 * sum(array.nbytes for piece in plan.dataset.pieces for array in piece.values())
 
 
-def test_unused_rows_and_unknown_arrays_are_pointed_out(tmp_path):
+def test_unused_rows_are_left_out_and_unknown_arrays_are_pointed_out(tmp_path):
     log = clean_log()
     assert not [notice for notice in plan_with(saved(tmp_path, log)).dataset.notices if "Warning" in notice]
     padded = {key: np.concatenate([values, np.zeros_like(values[:1]).repeat(50, 0)]) for key, values in log.items()}
     padded["terminals"][-1] = True
-    said = " ".join(plan_with(saved(tmp_path, padded | {"obs_next": padded["observations"]})).dataset.notices)
+    plan = plan_with(saved(tmp_path, padded | {"obs_next": padded["observations"]}))
+    said = " ".join(plan.dataset.notices)
     assert "nothing is learnt from obs_next" in said
-    assert "the last 50 rows are zeros" in said and f"only the first {len(log['rewards'])}" in said
+    assert "The last 50 rows are zeros" in said
+    assert contents(plan) == contents(plan_with(saved(tmp_path, log)))
+    stored = plan_with(saved(tmp_path, padded), dataset__input_version=2)
+    assert stored.dataset.steps == 62

@@ -1,5 +1,7 @@
 """Datasets that Minari wrote, and recordings that Minari reads."""
 
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -75,6 +77,14 @@ def test_a_cut_off_dataset_is_refused(root, data_format):
     largest = max((path for path in root.rglob("*.*") if path.suffix != ".json"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:500])
     with pytest.raises(BadInput, match="may be cut off"):
+        plan_with("test/logged-v0")
+
+
+def test_a_dataset_of_a_newer_minari_asks_for_an_upgrade(root):
+    create("hdf5")
+    path = next(root.rglob("metadata.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"minari_version": "99.0.0", "data_format": "new"}))
+    with pytest.raises(BadInput, match=r"written by Minari 99\.0\.0.*pip install --upgrade minari"):
         plan_with("test/logged-v0")
 
 

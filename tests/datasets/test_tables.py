@@ -124,6 +124,16 @@ SAVED = {
     "years of two digits": text_of(changed("day", ["30.12.99", "31.12.99", "01.01.00", "30.12.99", "31.12.99"])),
     "times as numbers": text_of(changed("day", ["9", "10", "11", "9", "10"])[::-1]),
     "other columns": text_of([[*row, "two\nlines, and é"] for row in ROWS], [*HEADER, "notes"]),
+    "mixed line ends": text_of().replace("\n", "\r\n", 2),
+    "other spellings of names": text_of(
+        changed(
+            "shop",
+            ["North", "north ", "NORTH", "sou\u0301th", "so\u00fath"],
+            changed("weather", ["sun", "rain", "SUN", "rain", "sun"]),
+        )
+    ),
+    "ids as 7 and 7.0": text_of(changed("shop", ["7", "7.0", "7.00", "8", "8.0"])),
+    "ids that differ in their zeros": text_of(changed("shop", ["007", "007", "007", "07", "07"])),
     "Parquet": _typed_table(),
     "UUIDs": _typed_table().set_column(0, "shop", pa.array([b"\xff" * 16] * 2 + [b"\xfe" * 16] * 3, pa.uuid())),
 }
@@ -145,7 +155,11 @@ REFUSED = {
     "row 6, column weather: the value is missing": "Title\n\n" + with_cell(2, "weather", ""),
     "row 3, column in_stock: '2 pcs' is not a plain number": with_cell(1, "in_stock", "2 pcs"),
     "row 3, column in_stock: 'inf' is missing, infinite": with_cell(1, "in_stock", "inf"),
-    "row 5, column profit: '1,200' may have a decimal comma or a thousands": with_cell(3, "profit", "1,200"),
+    "row 5, column profit: '1,200' may have a decimal comma or a thousands": text_of(
+        changed("profit", ["10", "2", "7", "1,200", "2"], changed("in_stock", "12345"))
+    ),
+    "row 5, column profit: '1,2' has a decimal comma, unlike others": with_cell(3, "profit", "1,2"),
+    "row 3, column profit: '€2' is in another currency": text_of(changed("profit", ["$1", "€2", "$3", "4", "$5"])),
     "row 3, column day: '2024-01-30' is also the time of row 2": with_cell(1, "day", "2024-01-30"),
     "row 3, column day: 'soon' is not a number, nor a date": with_cell(1, "day", "soon"),
     "may begin with the day or with the month": text_of(
@@ -156,7 +170,7 @@ REFUSED = {
     "has 2 columns that could be profit": text_of([[*row, "0"] for row in ROWS], [*HEADER, "profit"]),
     "row 7: it has 2 cells, but the header has 8": text_of([*ROWS, ["Total", "17.5"]]),
     "row 3, column profit: '1.200' may have a decimal point or a thousands": text_of(
-        changed("profit", ["950", "1.200", "12.500", "1", "2"], changed("in_stock", _comma)), delimiter=";"
+        changed("profit", ["950", "1.200", "12.500", "1", "2"], changed("in_stock", "12345")), delimiter=";"
     ),
     "row 2, column in_stock: 'NA' is not a plain number": text_of(changed("in_stock", ["NA", "1.5", "NA", "NA", "2"])),
     "'11.2023' may be a number or a date": text_of(
@@ -165,6 +179,10 @@ REFUSED = {
     "row 3: a quote is not closed": text_of(
         [[*row, "big" if row is ROWS[1] else ""] for row in ROWS], [*HEADER, "notes"]
     ).replace("big", '"big'),
+    "row 5, column weather: 'NULL'": text_of([ROWS[0], [], [""] * 3, changed("weather", lambda _: "NULL")[1]]),
+    "row 3: it has 9 cells": with_cell(1, "profit", "1,5").replace('"', ""),
+    "row 4, column shop: 'n/a'": with_cell(2, "shop", "n/a").replace("\n", "\r\n", 2),
+    "'NORTH' and 'north' name one episode": text_of([*ROWS[:2], ["NORTH", *ROWS[1][1:]]]),
     "has no rows below its header": text_of([]),
     "has no column in_stock": "",
     "is not UTF-8 text": text_of().encode("utf-16"),
@@ -242,9 +260,3 @@ def test_a_row_by_names_takes_categories_by_name_and_an_array_also_by_index(read
         assert columns.encode(row).tolist() == [2, 1, 1]
     with pytest.raises(BadInput, match="weather is 1, but the logs had only rain, sun"):
         columns.encode({"open": 1, "weather": 1, "in_stock": 2})
-
-
-def test_a_table_that_memory_cannot_hold_is_refused_before_it_is_read(read, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 1000}))
-    with pytest.raises(BadInput, match="Use fewer rows or columns"):
-        read(text_of())

@@ -1,196 +1,147 @@
-"""What the cells of one column mean: numbers, categories or times. Whatever could mean two things is refused."""
+"""What the cells of one column mean: numbers, flags or names. Whatever could mean two things is refused."""
 
-import contextlib
-import dataclasses
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from functools import cached_property
 from typing import Any, NoReturn
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from stampede.envs.columns import FLAGS
+from stampede.datasets.tables import number_forms
+from stampede.datasets.tables.table import Table
+from stampede.envs.columns import index_of, name_key
 from stampede.errors import BadInput
-from stampede.tensors import Array
 
 MOST_CATEGORIES = 1000
-_MISSING = ["null", "\\n", "nan", "n/a", "#n/a", "<na>", "nat"]  # in lower case. `none` and `NA` may be names.
-_MISSING_NUMBER = ["na", "none", "-", "--", "?", "."]
+_MISSING = "('null', '\\n', 'nan', 'n/a', '#n/a', '<na>', 'nat', '__hive_default_partition__')"  # `NA` may be a name
+_MISSING_NUMBER = "('na', 'none', '-', '--', '?', '.')"
 _FLAG_PAIRS = ({"yes", "no"}, {"t", "f"}, {"y", "n"})  # beside true and false
-_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_WITH_COMMA = r"^[-+]?\d+,\d+([eE][-+]?\d+)?$"
-_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
-_DOTTED_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
-_DATE_LIKE_NUMBER = r"^((0?[1-9]|1[0-2])\.|[0-3]?\d[0-3]\d)(19|20)\d\d$"  # 11.2023 and 30012024
-_LIKE_A_NUMBER = r"^[-+(−$€£ ]*\d[\d.,' \x{a0}]*([eE][-+]?\d+)?[%$€£) ]*$"  # noqa: RUF001
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%d-%b-%Y", "%Y-%m")
-_UNSURE_SEPARATOR = "may have a decimal {} or a thousands separator. Save numbers as in 1234.5"
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_A_NUMBER = f"({number_forms.fits('.')} OR {number_forms.fits(',')})"
+_LIKE_A_NUMBER = r"regexp_full_match(bare(text), '[-+]?[.,]?\d[\d.,'' ]*([eE][-+]?\d+)?')"
+_HOW_TO_WRITE = "Save numbers as in 1234.5"
 
 
-@dataclass(frozen=True)
 class Cells:
-    """`values` is an Arrow column, and `rows` says where in the file each cell stands."""
+    """Gives SQL for each row's value. A condition is SQL about `text`, and is tried once on each spelling."""
 
-    origin: str
-    name: str
-    values: Any
-    rows: Array
-    dot_is_decimal: bool = True  # if not, 1.200 could be more than a thousand
+    def __init__(self, table: Table, name: str) -> None:
+        self.table, self.name, self.column = table, name, table.column(name)
 
-    @classmethod
-    def of(cls, origin: str, name: str, values: Any, rows: Array) -> "Cells":
-        """Text loses the spaces around it, and is null where it is empty."""
-        kind = values.type
-        if pa.types.is_nested(kind):
-            raise BadInput(f"{origin}: {name} holds {kind} values. Give each number a column of its own.")
-        if isinstance(kind, pa.BaseExtensionType):  # such as a UUID
-            return cls.of(origin, name, values.cast(kind.storage_type), rows)
-        if pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind):
-            known = pc.unique(values.drop_null())
-            texts = pa.array([each.decode(errors="backslashreplace") for each in known.to_pylist()], pa.string())
-            values = pc.take(texts, pc.index_in(values, known))
-        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_timestamp(kind)):
-            values = pc.utf8_trim_whitespace(values.cast(pa.string()))
-            values = pc.if_else(pc.equal(values, ""), None, values)
-        return cls(origin, name, values, rows)
+    @cached_property
+    def spellings(self) -> str:
+        """A table of each different `text`, and its `uses`. None stands for a missing value."""
+        name = f"spellings_{self.column}"
+        self.table.query(f"CREATE TABLE {name} AS SELECT {self.column} AS text, count(*) AS uses FROM cells GROUP BY 1")
+        for row in self.table.query(f"SELECT min(id) FROM cells WHERE {self.column} IS NULL HAVING count(*) > 0"):
+            self.refuse(row[0], "is missing")
+        self.require(f"lower(text) NOT IN {_MISSING}", "stands for a missing value", name)
+        return name
 
-    def without(self, dropped: Array) -> "Cells":
-        return dataclasses.replace(self, values=self.values.filter(~dropped), rows=self.rows[~dropped])
+    def all(self, condition: str) -> bool:
+        return not self.any(f"({condition}) IS NOT TRUE")
 
-    def is_text(self) -> bool:
-        """Whether it holds names. One that is mostly numbers does not, and its other cells are mistakes."""
-        if self.values.type != pa.string() or self._plain_numbers() is not None:
+    def any(self, condition: str) -> bool:
+        return bool(self.table.query(f"FROM {self.spellings} WHERE {condition} LIMIT 1"))
+
+    def require(self, condition: str, problem: str, among: str | None = None, *bound: Any) -> None:
+        faulty = f"SELECT text FROM {among or self.spellings} WHERE ({condition}) IS NOT TRUE"
+        if self.table.query(f"{faulty} LIMIT 1", *bound):
+            self.refuse(
+                self.table.value(f"SELECT min(id) FROM cells WHERE {self.column} IN ({faulty})", *bound), problem
+            )
+
+    def refuse(self, row: int, problem: str) -> NoReturn:
+        value = self.table.value(f"SELECT {self.column} FROM cells WHERE id = {row}")
+        shown = "the value" if value is None else f"{value!r:.60}"
+        file, number = self.table.locate(row)
+        raise BadInput(f"{file}, row {number}, column {self.name}: {shown} {problem}.")
+
+    def holds_names(self, codes: bool = True) -> bool:
+        """A column that is mostly numbers does not, and its other cells are mistakes."""
+        if self.name in self.table.numbers:
             return False
-        known = self.values.drop_null()
-        words = set(pc.unique(pc.utf8_lower(known))[:5].to_pylist())
+        if self.all(r"regexp_full_match(text, '\d+(\.0+)?')"):
+            return codes and self._holds_codes()
+        words = {word for (word,) in self.table.query(f"SELECT DISTINCT lower(text) FROM {self.spellings} LIMIT 3")}
         if any(words <= pair for pair in _FLAG_PAIRS):
             return False
-        numeric = pc.match_substring_regex(known, _LIKE_A_NUMBER)
-        if pc.any(numeric).as_py() and pc.all(pc.or_(numeric, _is_in(known, _MISSING + _MISSING_NUMBER))).as_py():
+        if self.any(_LIKE_A_NUMBER) and self.all(f"{_LIKE_A_NUMBER} OR lower(text) IN {_MISSING_NUMBER}"):
             return False
-        return bool(pc.mean(pc.or_(numeric, _is_in(known, [*_MISSING, "true", "false"]))).as_py() <= 0.5)
+        numeric = f"{_LIKE_A_NUMBER} OR lower(text) IN ('true', 'false')"
+        return bool(self.table.value(f"SELECT 2 * sum(uses * ({numeric})::INT) <= sum(uses) FROM {self.spellings}"))
 
-    def numbers(self) -> Array:
-        """Flags count as 0 and 1, and a comma may be the decimal point."""
-        self._require_present()
-        if pa.types.is_timestamp(self.values.type):
-            raise BadInput(f"{self.origin}: {self.name} holds times. Derive numbers from them, such as the weekday.")
-        if not self.dot_is_decimal and _all_match(dotted := _with_dot(self.values), _DOTTED_THOUSANDS):
-            self.require(pc.invert(pc.is_in(self.values, dotted[:1])), _UNSURE_SEPARATOR.format("point"))
-        numbers = self._plain_numbers()
-        numbers = self._written_numbers() if numbers is None else numbers
-        with np.errstate(over="ignore"):
-            self.require(np.isfinite(numbers.astype(np.float32)), "is missing, infinite or too large")
-        return numbers
+    @cached_property
+    def numbers(self) -> str:
+        """Flags count as 0 and 1."""
+        sql = self.column if self.name in self.table.numbers else number_forms.value(self.column, self.decimal_mark())
+        faulty = self.table.value(f"SELECT min(id) FROM cells WHERE (abs({sql}) <= 3.4e38) IS NOT TRUE")
+        if faulty is not None:
+            self.refuse(faulty, "is missing, infinite or too large")
+        return sql
 
-    def flags(self) -> Array:
-        numbers = self.numbers()
-        self.require((numbers == 0) | (numbers == 1), "is not true or false")
-        return numbers == 1
+    def flags(self) -> str:
+        if (faulty := self.table.value(f"SELECT min(id) FROM cells WHERE {self.numbers} NOT IN (0, 1)")) is not None:
+            self.refuse(faulty, "is not true or false")
+        return f"({self.numbers} = 1)"
 
-    def codes(self, most: int | None = MOST_CATEGORIES) -> tuple[Array, Any]:
-        """Each cell's index among the names that occur, and those names in order."""
-        self._require_present()
-        text = self.values.cast(pa.string())
-        names = pc.unique(text).sort()
-        if most and len(names) > most:
+    def names(self) -> list[str]:
+        """In order, and each in its most frequent spelling."""
+        spellings = defaultdict(list)
+        for text in self.texts():
+            spellings[name_key(text)].append(text)
+        if len(spellings) > MOST_CATEGORIES:
             raise BadInput(
-                f"{self.origin}: {self.name} holds text with {len(names):,} different values, such as "
-                f"{names[0].as_py()!r:.60}. A column may have {most:,} categories. Group them, or leave it out."
+                f"{self.table.origin}: {self.name} holds names, such as {self.texts()[0]!r:.60}, and a column may have "
+                f"only {MOST_CATEGORIES:,} different ones. Group them, or leave it out."
             )
-        return pc.index_in(text, names).to_numpy(), names
+        return sorted(texts[0] for texts in spellings.values())
 
-    def codes_among(self, names: list[str]) -> Array:
-        self._require_present()
-        codes = pc.index_in(self.values.cast(pa.string()), pa.array(names))
-        self.require(codes.is_valid(), f"is new to the policy, which knows {', '.join(names):.300}")
-        return codes.to_numpy()
-
-    def times(self) -> Array:
-        """Numbers that are in the times' order."""
-        self._require_present()
-        values = self.values
-        if values.type != pa.string():
-            return (values if pa.types.is_floating(values.type) else values.cast(pa.int64())).to_numpy()
-        if _all_match(values[:1], _DATE_LIKE_NUMBER) and _all_match(values, _DATE_LIKE_NUMBER):
-            self.refuse(0, "may be a number or a date. Save dates as in 2024-12-31")
-        values = pc.replace_substring(values, " UTC", "Z")
-        for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
-            with contextlib.suppress(pa.ArrowInvalid):
-                return values.cast(kind).cast(pa.int64()).to_numpy()
-        if _all_match(values[:1], f"{_NUMBER}|{_WITH_COMMA}"):
-            return self.numbers()
-        return self._written_dates()
-
-    def require(self, fine: Any, problem: str) -> None:
-        if not (fine := np.asarray(fine)).all():
-            self.refuse(int(fine.argmin()), problem)
-
-    def refuse(self, index: int, problem: str) -> NoReturn:
-        value = self.values[index].as_py()
-        shown = "the value" if value is None else f"{value!r:.60}" if isinstance(value, str) else value
-        raise BadInput(f"{self.origin}, row {self.rows[index]}, column {self.name}: {shown} {problem}.")
-
-    def _require_present(self) -> None:
-        self.require(pc.invert(pc.is_null(self.values, nan_is_null=True)), "is missing")
-        if self.values.type == pa.string():
-            self.require(pc.invert(_is_in(self.values, _MISSING)), "stands for a missing value")
-
-    def _plain_numbers(self) -> Array | None:
-        try:
-            return self.values.cast(pa.float64(), safe=False).to_numpy()
-        except pa.ArrowInvalid:
-            return None
-
-    def _written_numbers(self) -> Array:
-        text = self.values
-        flag = pc.take(pa.array(map(str, FLAGS.values())), pc.index_in(pc.utf8_lower(text), pa.array(FLAGS)))
-        text, comma = pc.coalesce(flag, text), pc.match_substring_regex(text, _WITH_COMMA)
-        self.require(pc.or_(comma, pc.match_substring_regex(text, _NUMBER)), "is not a plain number")
-        if pc.any(comma).as_py():
-            unsure = _all_match(text.filter(comma), _THOUSANDS)
-            if unsure or pc.any(pc.match_substring(text, ".")).as_py():
-                self.refuse(int(np.asarray(comma).argmax()), _UNSURE_SEPARATOR.format("comma"))
-        return pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy()
-
-    def _written_dates(self) -> Array:
-        """As a spreadsheet shows them. Which of day and month comes first must be plain, or make no difference."""
-        codes, names = self.codes(None)
-        year = "%Y" if _all_match(names[:1], r"\d{4}") else "%y"
-        readings = [
-            pc.coalesce(
-                *(pc.strptime(names, date.replace("%Y", year) + clock, "s", error_is_null=True) for clock in _CLOCKS)
-            )
-            for date in _DATES
+    def texts(self) -> list[str]:
+        """The spellings, the most frequent first. Of far too many for names, only some."""
+        most = 20 * MOST_CATEGORIES
+        return [
+            text for (text,) in self.table.query(f"SELECT text FROM {self.spellings} ORDER BY -uses, 1 LIMIT {most}")
         ]
-        nearest = min(readings, key=lambda reading: reading.null_count)
-        self.require(np.asarray(nearest.is_valid())[codes], "is not a number, nor a date as in 2024-12-31 23:59")
-        first, *others = (reading.cast(pa.int64()).to_numpy() for reading in readings if not reading.null_count)
-        for other in others:
-            same = first.argsort(kind="stable").argsort() == other.argsort(kind="stable").argsort()
-            self.require(same[codes], "may begin with the day or with the month. Save dates as in 2024-12-31")
-        return first[codes]
 
+    def indices(self, names: list[str]) -> dict[str, int]:
+        """For each spelling, its name's place among `names`."""
+        find = index_of(tuple(names))
+        indices = {text: index for text in self.texts() if (index := find(text)) is not None}
+        problem = f"is new to the policy, which knows {', '.join(names):.300}"
+        self.require("text IN (SELECT unnest(?::VARCHAR[]))", problem, None, list(indices))
+        return indices
 
-def dot_is_decimal(columns: Iterable[Cells], delimiter: str) -> bool:
-    """By a file's first rows. Semicolons suggest decimal commas, unless a number shows otherwise."""
-    text = pa.chunked_array([chunk for cells in columns for chunk in cells.values[:1000].chunks], pa.string())
-    if pc.any(pc.match_substring_regex(text, _WITH_COMMA)).as_py():
-        return False
-    numbers = _with_dot(text.filter(pc.match_substring_regex(text, _NUMBER)))
-    return delimiter != ";" or (len(numbers) > 0 and not _all_match(numbers, _DOTTED_THOUSANDS))
+    def ranks(self, exact: bool) -> str:
+        """A table of each `text` and the `value` that it shares with the other spellings of the same name."""
+        key = "text" if exact else "if(regexp_full_match(text, '[A-Za-z0-9_:-]*'), lower(text), name_key(text))"
+        name = f"ranks_{self.column}"
+        ranked = f"SELECT text, dense_rank() OVER (ORDER BY {key}) AS value FROM {self.spellings}"
+        self.table.query(f"CREATE OR REPLACE TABLE {name} AS {ranked}")
+        return name
 
+    def _holds_codes(self) -> bool:
+        """For digits. Zeros in front mark codes such as 007, but not hours such as 07 unless 7 occurs too."""
+        if not self.any(r"regexp_matches(text, '^0\d')"):
+            return False
+        digits = "split_part(text, '.', 1)"
+        ((written, meant, longest),) = self.table.query(
+            f"SELECT count(DISTINCT {digits}), count(DISTINCT ltrim({digits}, '0')), max(length({digits})) "
+            f"FROM {self.spellings}"
+        )
+        return bool(written > meant or (longest > 2 and written <= MOST_CATEGORIES))
 
-def _with_dot(text: Any) -> Any:
-    return text.filter(pc.match_substring(text, "."))
-
-
-def _all_match(text: Any, pattern: str) -> bool:
-    """False if there is no text."""
-    return bool(pc.all(pc.match_substring_regex(text, pattern)).as_py())
-
-
-def _is_in(text: Any, words: list[str]) -> Any:
-    return pc.is_in(pc.utf8_lower(text), pa.array(words))
+    def decimal_mark(self) -> str:
+        """By the column's own cells or, if they could have either, by the table's other numbers."""
+        if self.all("try_cast(text AS DOUBLE) IS NOT NULL") and self.table.decimal in (".", ""):
+            return "."
+        advice = "is not a plain number. If the column holds codes, list it in dataset.columns.categories"
+        self.require(f"{_A_NUMBER} OR flag(text) IS NOT NULL OR isinf(try_cast(text AS DOUBLE))", advice)
+        if sign := self.table.value(f"SELECT mode(currency(text)) FROM {self.spellings}"):
+            problem = f"is in another currency than the column's {sign}. Convert it"
+            self.require("coalesce(currency(text) = ?, true)", problem, None, sign)
+        marks = [mark for mark in ".," if self.any(number_forms.shows_mark(mark))]
+        if len(marks) == 2:
+            self.require(f"NOT {number_forms.shows_mark(',')}", f"has a decimal comma, unlike others. {_HOW_TO_WRITE}")
+        if marks or self.table.decimal:
+            return marks[0] if marks else str(self.table.decimal)
+        for mark, word in ((",", "comma"), (".", "point"))[: 1 + (self.table.decimal is None)]:
+            problem = f"may have a decimal {word} or a thousands separator. {_HOW_TO_WRITE}"
+            self.require(f"NOT contains(text, '{mark}')", problem)
+        return "."

@@ -1,0 +1,138 @@
+"""How DuckDB reads one file. Columns are named by their place and all else is bound, so no text of a user's is SQL."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import duckdb
+import fsspec
+
+from stampede.datasets.tables.files import File
+from stampede.envs.columns import find_column, plain
+from stampede.errors import BadInput
+
+_HEADER_LINES = 50  # among which the header is looked for
+_LONGEST_LINE = 1 << 20
+_QUOTES = "quote = '\"', escape = '\"', comment = ''"
+_PARQUET = "read_parquet($path, hive_partitioning = false)"
+
+Query = tuple[str, dict[str, Any]]
+
+
+class Parquet:
+    delimiter = ""
+
+    def __init__(self, database: duckdb.DuckDBPyConnection, file: File, names: Sequence[str]) -> None:
+        self.file, self._bound = file, {"path": str(file.path)}
+        described = database.execute(f"DESCRIBE FROM {_PARQUET}", self._bound).fetchall()
+        self.header, self.types = [column[0] for column in described], [column[1] for column in described]
+
+    def source(self, numbers: Collection[int], decimal: str) -> Query:
+        return _PARQUET, self._bound
+
+    def cell(self, place: int, number: bool) -> str:
+        cell, kind = f"#{place + 1}", self.types[place]
+        if number:
+            return f"{cell}::DOUBLE"
+        if kind in ("BLOB", "UUID"):
+            return f"text_of_bytes({cell}::BLOB)"
+        return f"make_timestamp(epoch_us({cell}))::VARCHAR" if kind.endswith("TIME ZONE") else f"{cell}::VARCHAR"
+
+    def row_number(self, index: int) -> int:
+        return index + 1
+
+
+class Csv:
+    def __init__(self, database: duckdb.DuckDBPyConnection, file: File, names: Sequence[str]) -> None:
+        """The header is the first line that has all `names`, or else the one that has the most."""
+        self.file, wanted = file, set(map(plain, names))
+        with self._open() as text:
+            lines = list(itertools.islice(iter(lambda: text.readline(_LONGEST_LINE), ""), _HEADER_LINES)) or [""]
+        found = []
+        for skip, line in enumerate(lines):
+            delimiter, header = _sniff(database, file, line)
+            found.append((len(wanted & set(map(plain, header))), len(header), -skip, delimiter, header))
+            if found[-1][0] == len(wanted):
+                break
+        matches, _, skip, self.delimiter, self.header = max(found)
+        if matches < len(wanted) and any(sign in lines[-skip] for sign in "\ufffd\0"):
+            raise BadInput(f"{file.name} is not UTF-8 text. Save it as CSV in UTF-8.")
+        self.types = ["VARCHAR"] * len(self.header)
+        self._above, self._tidied = 1 - skip, False
+
+    def source(self, numbers: Collection[int], decimal: str) -> Query:
+        columns = {f"f{place}": "DOUBLE" if place in numbers else "VARCHAR" for place in range(len(self.header))}
+        return (
+            f"read_csv($path, auto_detect = false, header = false, hive_partitioning = false, {_QUOTES}, "
+            "skip = $skip, delim = $delimiter, decimal_separator = $decimal, columns = $columns)"
+        ), {
+            "path": str(self.file.path.with_suffix(".tidy") if self._tidied else self.file.path),
+            "skip": 0 if self._tidied else self._above,
+            "delimiter": self.delimiter,
+            "decimal": decimal,
+            "columns": columns,
+        }
+
+    def cell(self, place: int, number: bool) -> str:
+        return f"f{place}"
+
+    def row_number(self, index: int) -> int:
+        """As a spreadsheet shows it. DuckDB does not count empty lines."""
+        return next(itertools.islice((number for number, cells in self._rows() if cells), index, None))
+
+    def tidy(self, wanted: Collection[int]) -> None:
+        """For a file that DuckDB refuses: names the row at fault, or else writes a copy with uniform lines."""
+        width = len(self.header)
+        with self.file.path.with_suffix(".tidy").open("w", encoding="utf-8", newline="") as copy:
+            writer = csv.writer(copy, delimiter=self.delimiter)
+            for number, cells in self._rows(strict=True):
+                where = f"{self.file.name}, row {number}"
+                if "".join(cells).strip() and (len(cells) < width or "".join(cells[width:]).strip()):
+                    raise BadInput(
+                        f"{where}: it has {len(cells)} cells, but the header has {width}. Is it a footer, or does a "
+                        f"{self.delimiter!r} in a value lack quotes? {self.delimiter.join(cells)!r:.200}"
+                    )
+                cells = cells and [*cells, *[""] * width][:width]
+                if cells and any("\ufffd" in cells[place] for place in wanted):
+                    raise BadInput(f"{where} has a character in another encoding. Save it as UTF-8.")
+                writer.writerow(cells)
+        self._tidied = True
+
+    def _rows(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        number = self._above
+        with self._open() as text:
+            lines = itertools.islice(text, self._above, None)
+            try:
+                for cells in csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=strict):
+                    yield (number := number + 1), cells
+            except csv.Error:
+                raise BadInput(
+                    f"{self.file.name}, row {number + 1}: a quote is not closed where its value ends."
+                ) from None
+
+    def _open(self) -> Any:
+        return fsspec.open(self.file.path, "rt", "infer", "utf-8-sig", "replace", newline="")
+
+
+def places_of(names: Sequence[str], reader: Csv | Parquet) -> list[int | str]:
+    """For each name, its column's place in the file, or the value that the file's folders give it."""
+    partitions = reader.file.partitions
+    header = [*reader.header, *(key for key in partitions if key not in reader.header)]
+    found = (find_column(name, header, reader.file.name) for name in names)
+    return [reader.header.index(own) if own in reader.header else partitions[own] for own in found]
+
+
+def _sniff(database: duckdb.DuckDBPyConnection, file: File, line: str) -> tuple[str, list[str]]:
+    """The delimiter and the cells of one line. Shown a whole file, DuckDB is misled by a title or a faulty row."""
+    path = file.path.with_suffix(".line")
+    path.write_text(line.rstrip("\r\n") + "\n", encoding="utf-8")
+    options = f"$path, header = false, all_varchar = true, hive_partitioning = false, {_QUOTES}"
+    try:
+        (delimiter,), cells = (
+            database.execute(query, {"path": str(path)}).fetchone() or ()
+            for query in (f"SELECT Delimiter FROM sniff_csv({options})", f"FROM read_csv({options})")
+        )
+    except duckdb.Error:
+        return ",", []
+    return delimiter, [cell or "" for cell in cells]
