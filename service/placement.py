@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,6 +82,13 @@ def gpu_shares(actors: int, learner: bool, resources: Resources) -> tuple[float,
         return each, float(learner)
     each = _fraction(actors + 1)
     return (each if actors else 0), each
+
+
+def trial_gpus(runs: int, cpus_each: float, nodes: Sequence[Resources]) -> float:
+    """For each of a sweep's runs, so that those that the CPUs allow at once are spread evenly over all GPUs."""
+    with_gpus = [node for node in nodes if node.gpus and node.cpus >= cpus_each]
+    at_once = min(runs, sum(node.cpus // cpus_each for node in with_gpus))
+    return _fraction(math.ceil(at_once / sum(node.gpus for node in with_gpus))) if with_gpus else 0
 
 
 def beside_gpu(share: Share, cpus_per_gpu: float) -> Share:

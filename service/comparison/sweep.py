@@ -6,18 +6,22 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from stampede.envs.batched.source import VectorSource
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
+from stampede.networks.fitting import is_large
+from stampede.redaction import printable, redacted
 from stampede.service.callbacks import callbacks_of
 from stampede.service.comparison.groups import SWEEP, mean_and_spread
 from stampede.service.comparison.search import MedianStopping, Search
 from stampede.service.config.load import Request, read_overrides, to_yaml
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.readouts import figure, table
+from stampede.service.files.file_system import Outages
 from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.files.stored import stored_request
 from stampede.service.objective import Objective
-from stampede.service.task import inspect_task
+from stampede.service.task import Task, inspect_task
 from stampede.service.watchdog import Watchdog
 
 BEST = "best.yaml"
@@ -29,12 +33,9 @@ _EVALUATIONS = 10  # in each run, unless the user says when
 class SweptRun:
     trial: str
     seed: int  # counted from the config's
+    name: str
     folder: str
     request: Request
-
-    @property
-    def summary(self) -> Summary | None:
-        return RunFolder(self.folder).read_summary()
 
 
 class Sweep:
@@ -45,22 +46,33 @@ class Sweep:
         words = search.trials(config)
         self.trials = {f"trial-{number:03}": own for number, own in enumerate(words)}
         self.objective, self._stops_early = Objective(config.eval), stops_early
-        self._check()
+        configs = [self._with(words).config() for words in self.trials.values()]
+        task = self._checked(configs)
+        devices = {role.device for each in configs for role in (each.learner, each.actors, each.eval)}
+        gains = is_large(task.policy, config.model) or isinstance(task.source, VectorSource)
+        self._needs_gpu, self._gains_from_gpu = "cuda" in devices, gains and config.learner.device != "cpu"
+        # A store that fails at the first try is more likely mistyped than away, so only later tries wait for it.
         self.folder = RunFolder(folder) if folder else RunFolder.new(f"sweep-{config.name}")
         self.stopping, self._errors, self._said = self._resumed(), dict[str, str](), set[str]()
+        self._outages = Outages(config.run.patience, self._say_once)
+        self.folder = RunFolder(self.folder.name, self._outages)
         self.runs = [self._run(trial, seed) for seed in range(search.seeds) for trial in self.trials]
 
-    def run(self, cpus: float, gpus: float) -> None:
-        """Returns when every run has ended, or a signal has stopped them."""
+    def run(self, cpus: float, gpus: float | None = None) -> None:
+        """Returns when every run has ended, or a signal has stopped them. `cpus` and `gpus` are for each run."""
+        if gpus == 0 and self._needs_gpu:
+            raise BadInput("--gpus 0 gives the runs no GPU, but a device is set to cuda. Leave out one of the two.")
+        if gpus is None and not (self._needs_gpu or self._gains_from_gpu):
+            gpus = 0
         import_extra("ray.tune", "sweep")
         from stampede.service.launchers.on_tune import run_on_tune
 
         with self.folder.locked():
             self._save()
-            unfinished = [run for run in self.runs if not self.is_given_up(run) and not _is_finished(run)]
-            print(f"The sweep in {self.folder.name} has {len(unfinished)} of its {len(self.runs)} runs to go.")
+            unfinished = [run for run in self.runs if not self.is_given_up(run) and not self._is_finished(run)]
+            _say(f"The sweep in {self.folder.name} has {len(unfinished)} of its {len(self.runs)} runs to go.")
             if unfinished and (signal := run_on_tune(self, unfinished, cpus, gpus)):
-                print(f"Stopped ({signal}). To go on, give the same command with --dir {self.folder.name}")
+                _say(f"Stopped ({signal}). To go on, give the same command with --dir {self.folder.name}")
 
     def is_given_up(self, run: SweptRun) -> bool:
         return self._stops_early and run.trial in self.stopping.stopped
@@ -79,9 +91,10 @@ class Sweep:
             self._say_once(warning)
         if error:
             self._errors[run.trial] = error
-            print(f"{self._describe(run)} failed: {error}")
-        elif (summary := run.summary) and summary.latest:
-            print(f"{self._describe(run)} {summary.status}: {self.objective.name} {figure(summary.latest.objective)}")
+            _say(f"{self._describe(run)} failed: {error}")
+        elif (summary := self._summary(run)) and summary.latest:
+            score = figure(summary.latest.objective)
+            _say(f"{self._describe(run)} {summary.status}: {self.objective.name} {score}")
 
     def report(self) -> Iterator[str]:
         """Ranks the trials by their last evaluations. The best ones would favour whichever trial is the noisiest."""
@@ -91,21 +104,21 @@ class Sweep:
         rows = [["trial", f"last {self.objective.name}", "seeds", "status", *names]]
         for trial in ranked:
             status, scores = results[trial]
-            values = [word.partition("=")[2] for word in self.trials[trial]]
+            values = [redacted(word).partition("=")[2] for word in self.trials[trial]]
             rows.append([trial, mean_and_spread(scores), str(len(scores)), status, *values])
         yield table(rows)
         status, scores = results[best := ranked[0]]
         if status == "finished" and scores:
             self.folder.write(BEST, to_yaml(self._trained_config(best)).encode())
-            yield f"Best: {' '.join(self.trials[best]) or best}. The whole config is in {self.folder.describe(BEST)}."
+            yield f"Best: {self._words[best] or best}. The whole config is in {self.folder.describe(BEST)}."
             if len(ranked) > 1:
                 yield "Luck helps the top of a ranking, so train it again with other seeds before you trust its score."
         elif self._errors:
             raise RunFailure(f"No trial finished. The first failed with: {next(iter(self._errors.values()))}")
 
-    def _check(self) -> None:
-        """Every trial's settings must be valid, and one trial at least must find its environment."""
-        configs, errors = [self._with(words).config() for words in self.trials.values()], []
+    def _checked(self, configs: list[Config]) -> Task:
+        """The task of the first trial that finds its environment, which one at least must."""
+        errors = []
         if any(
             (each.eval.objective, each.eval.minimize) != (self.objective.name, self.objective.sign < 0)
             for each in configs
@@ -118,8 +131,7 @@ class Sweep:
                 with Watchdog(config.run.patience, "The start") as watchdog:
                     callbacks_of(config)
                     # This also imports the user's modules, which a cluster is then sent.
-                    inspect_task(config, lambda *_: watchdog.feed())
-                return
+                    return inspect_task(config, lambda *_: watchdog.feed())
             except (BadInput, RunFailure) as error:
                 errors.append(error)
         raise errors[0]
@@ -129,7 +141,7 @@ class Sweep:
             self.folder.check_free()
             return MedianStopping()
         saved = self.folder.read_json(SWEEP)
-        if saved.get("settings") != self._settings or saved["trials"].items() - self._words.items():
+        if redacted(saved.get("settings")) != self._settings or redacted(saved["trials"]).items() - self._words.items():
             raise BadInput(
                 f"{self.folder.name} holds a sweep with other settings. To go on with it, give its command again; "
                 "only --samples and --seeds may grow. Or set another --dir."
@@ -142,22 +154,23 @@ class Sweep:
 
     @property
     def _words(self) -> dict[str, str]:
-        return {trial: " ".join(words) for trial, words in self.trials.items()}
+        return {trial: " ".join(redacted(words)) for trial, words in self.trials.items()}
 
     @property
     def _settings(self) -> dict[str, str]:
         """Those that the user gave. The preset's may be retuned."""
         config = self._request.config()
         given = {"name", *self._request.given(config)}
-        return {key.name: str(key.default) for key in keys(config) if key.name in given}
+        settings = redacted({key.name: key.default for key in keys(config) if key.name in given})
+        return {name: str(value) for name, value in settings.items()}
 
     def _with(self, words: list[str]) -> Request:
         return dataclasses.replace(self._request, overrides=self._request.overrides + read_overrides(words))
 
     def _run(self, trial: str, seed: int) -> SweptRun:
         """On the local backend a run takes one core and starts at once, so that is the default here."""
-        request = self._with(self.trials[trial])
-        config, folder = request.config(), self.folder.describe(f"{trial}-seed-{seed}")
+        request, name = self._with(self.trials[trial]), f"{trial}-seed-{seed}"
+        config, folder = request.config(), self.folder.describe(name)
         defaults = {"run.backend": "local", "wandb.group": self.folder.basename}
         if config.run.steps and not {"eval.every_seconds", "eval.every_steps"} & set(request.given(config)):
             defaults["eval.every_steps"] = str(max(1, config.run.steps // _EVALUATIONS))
@@ -165,39 +178,45 @@ class Sweep:
         request = dataclasses.replace(
             request, base=request.base + read_overrides(defaults), overrides=request.overrides + read_overrides(own)
         )
-        return SweptRun(trial, seed, folder, request)
+        return SweptRun(trial, seed, name, folder, request)
 
     def _trained_config(self, trial: str) -> Config:
         """That of its first run, whatever the preset is by now, without what `_run` added."""
-        folder = next(run.folder for run in self.runs if run.trial == trial)
-        config, asked = stored_request(RunFolder(folder)).config(), self._with(self.trials[trial]).config()
+        folder = next(RunFolder(run.folder, self._outages) for run in self.runs if run.trial == trial)
+        config, asked = stored_request(folder).config(), self._with(self.trials[trial]).config()
         config.run = dataclasses.replace(config.run, dir=None, resume=False, backend=asked.run.backend)
         config.wandb, config.eval.every_steps = asked.wandb, asked.eval.every_steps
         return config
 
     def _result(self, trial: str) -> tuple[str, list[float]]:
         runs = [run for run in self.runs if run.trial == trial]
-        summaries = list(filter(None, (run.summary for run in runs)))
+        summaries = list(filter(None, map(self._summary, runs)))
         scores = [summary.latest.objective for summary in summaries if summary.latest and summary.status != "failed"]
         if trial in self._errors or any(summary.status == "failed" for summary in summaries):
             return "failed", scores
-        if all(map(_is_finished, runs)):
+        if all(map(self._is_finished, runs)):
             return "finished", scores
         return "stopped early" if self.is_given_up(runs[0]) else "unfinished", scores
+
+    def _summary(self, run: SweptRun) -> Summary | None:
+        return RunFolder(run.folder, self._outages).read_summary()
+
+    def _is_finished(self, run: SweptRun) -> bool:
+        """A callback of the user's that stops a run has finished it."""
+        summary = self._summary(run)
+        return bool(summary and summary.status != "failed" and not summary.interrupted and summary.reason != BY_SWEEP)
 
     def _rank(self, status: str, scores: list[float]) -> tuple[bool, bool, float]:
         return status != "finished", not scores, -self.objective.sign * statistics.fmean(scores or [0])
 
     def _describe(self, run: SweptRun) -> str:
-        return f"{run.trial}-seed-{run.seed} ({' '.join(self.trials[run.trial])})".removesuffix(" ()")
+        return f"{run.name} ({' '.join(redacted(self.trials[run.trial]))})".removesuffix(" ()")
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            print(text)
+            _say(text)
 
 
-def _is_finished(run: SweptRun) -> bool:
-    """A callback of the user's that stops a run has finished it."""
-    summary = run.summary
-    return summary is not None and summary.status != "failed" and not summary.interrupted and summary.reason != BY_SWEEP
+def _say(text: str) -> None:
+    print(printable(text))

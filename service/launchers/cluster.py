@@ -142,6 +142,12 @@ def avoiding(nodes: Collection[str]) -> dict[str, str]:
     return {"ray.io/node-id": f"!in({','.join(nodes)})"} if nodes else {}
 
 
+def sizes() -> list[Resources]:
+    """All that each node has."""
+    nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    return [Resources(node.get("CPU", 0), int(node.get("GPU", 0)), node.get("memory", 0)) for node in nodes]
+
+
 def cpus_per_gpu() -> float:
     """On the node that has the fewest, without the CPU that a learner which needs no GPU may take there."""
     cpus = _by_node("CPU")

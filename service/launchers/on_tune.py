@@ -1,14 +1,16 @@
 """A sweep's runs as trials of Ray Tune, side by side as the cluster allows."""
 
 import contextlib
+import dataclasses
 import io
 import logging
 import os
 import queue
 import secrets
+import tempfile
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,17 @@ import ray
 from ray import tune
 
 from stampede.errors import BadInput, RunFailure
+from stampede.redaction import printable
 from stampede.service import watchdog
 from stampede.service.callbacks import Callback, Run
 from stampede.service.comparison.sweep import BY_SWEEP, Sweep, SweptRun
 from stampede.service.dashboard.wandb_logger import own_variables
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.storage import Storage, mounted
 from stampede.service.launchers import cluster
+from stampede.service.launchers.file_relay import RelayedFiles, serving
 from stampede.service.objective import Objective
+from stampede.service.placement import trial_gpus
 from stampede.service.signals import StopRequest, stop_requests
 from stampede.service.training import run_request
 
@@ -35,23 +41,26 @@ _QUIET_TUNE = {
 _SECONDS_BETWEEN_STEPS = 1.0
 
 
-def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float) -> str | None:
-    """Returns the signal that stopped it, if one did."""
+def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float | None) -> str | None:
+    """Returns the signal that stopped it, if one did. If `gpus` is None, the runs share whatever GPUs there are."""
     with contextlib.ExitStack() as stack:
         stop, address = stack.enter_context(stop_requests()), cluster.address()
         logs = any(run.request.config().wandb.mode != "disabled" for run in runs)
         variables = own_variables() if logs else {}
         if not ray.is_initialized():
             stack.enter_context(cluster.joined(address) if address else cluster.embedded(cluster.machine()))
-        if not any(
-            node["Resources"].get("CPU", 0) >= cpus and node["Resources"].get("GPU", 0) >= gpus for node in ray.nodes()
-        ):
+        nodes = cluster.sizes()
+        gpus = trial_gpus(len(runs), cpus, nodes) if gpus is None else gpus
+        if not any(node.cpus >= cpus and node.gpus >= gpus for node in nodes):
             raise BadInput(f"No node has the {cpus:g} CPUs and {gpus:g} GPUs that each run is to get.")
         stack.enter_context(cluster.variables(_QUIET_TUNE))
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-        trainable = tune.with_parameters(_Trial, runs=runs, folder=Path.cwd(), variables=variables)
+        variables |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray shows all GPUs to a process that reserves none
+        files = stack.enter_context(serving(sweep.folder.files, cluster.own_node()))
+        driver = _Driver(Path.cwd(), variables, files, stack.enter_context(_marked(sweep.folder)))
+        trainable = tune.with_parameters(_Trial, runs=runs, driver=driver)
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.
-        place = sweep.folder.describe("tune") if sweep.folder.remote else str(sweep.folder.local / "tune")
+        place = stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-", ignore_cleanup_errors=True))
         judge = _Judge(sweep, runs, stop)
         results: Any = tune.Tuner(
             tune.with_resources(trainable, {"cpu": cpus, "gpu": gpus}),
@@ -67,6 +76,25 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         for result in (result for result in results if result.error and result.config):
             sweep.hear_end(runs[result.config["run"]], f"its process was lost: {result.error}", [])
         return stop.signal
+
+
+@dataclasses.dataclass(frozen=True)
+class _Driver:
+    """What a trial needs of the sweep's own process."""
+
+    working_folder: Path
+    variables: dict[str, str]  # where metrics may go is for the user's shell to say, not for the cluster
+    files: RelayedFiles
+    mark: Path | None  # a file that exists on the nodes that share the disk of the sweep's folder
+
+
+@contextlib.contextmanager
+def _marked(folder: Storage) -> Iterator[Path | None]:
+    if folder.remote:
+        yield None
+    else:
+        with tempfile.NamedTemporaryFile(prefix=".mark-", dir=folder.local) as mark:
+            yield Path(folder.name, Path(mark.name).name)
 
 
 class _Judge(tune.Stopper):
@@ -103,14 +131,13 @@ class _Reporter(Callback):
 class _Trial(tune.Trainable):
     """Trains in a thread. Unlike a function, it is waited for when Tune stops it, and so leaves a checkpoint."""
 
-    def setup(
-        self, config: dict[str, Any], runs: Sequence[SweptRun] = (), folder: Path = Path(), variables: Any = ()
-    ) -> None:
-        os.environ.update(variables)  # where metrics may go is for the user's shell to say, not for the cluster
-        self._run, self._reporter = runs[config["run"]], _Reporter()
+    def setup(self, config: dict[str, Any], runs: Sequence[SweptRun] = (), driver: _Driver | None = None) -> None:
+        assert driver
+        os.environ.update(driver.variables)
+        self._run, self._driver, self._reporter = runs[config["run"]], driver, _Reporter()
         self._thread = threading.Thread(target=self._train, daemon=True)
         with contextlib.suppress(OSError):  # relative paths are the driver's, on every node that has its folder
-            os.chdir(folder)
+            os.chdir(driver.working_folder)
 
     def step(self) -> dict[str, Any]:
         if self.iteration == 0:  # the trial may have been given up while this run waited
@@ -129,15 +156,31 @@ class _Trial(tune.Trainable):
             self._thread.join(_SECONDS_BETWEEN_STEPS)
 
     def _train(self) -> None:
-        error = None
-        with contextlib.redirect_stdout(io.StringIO()) as output:
+        """Unless this node has the sweep's disk, the driver reads and writes the run's files for it."""
+        error, mark = None, self._driver.mark
+        files = dataclasses.replace(self._driver.files, inside=self._run.name)
+        with (
+            contextlib.nullcontext() if mark and os.access(mark, os.F_OK) else mounted(self._run.folder, files),
+            contextlib.redirect_stdout(io.StringIO()) as output,
+        ):
             try:
                 run_request(self._run.request, None, [self._reporter])
             except BaseException as failure:
                 error = (
                     str(failure) if isinstance(failure, BadInput | RunFailure) else traceback.format_exc(-3).rstrip()
                 )
-        with contextlib.suppress(OSError, BadInput):
-            RunFolder(self._run.folder).write("output.txt", f"{output.getvalue()}{error or ''}".encode())
+            try:
+                _hand_in(RunFolder(self._run.folder), f"{output.getvalue()}{error or ''}")
+            except (OSError, BadInput) as failure:
+                print(f"Warning: cannot save a run's output.txt and wandb files: {failure}")
         warnings = [line for line in output.getvalue().splitlines() if line.startswith("Warning")]
         self._reporter.results.put({"done": True, "error": error, "warnings": warnings})
+
+
+def _hand_in(folder: RunFolder, output: str) -> None:
+    """What a run has printed, and what an offline wandb has staged on this node."""
+    if folder.remote:
+        output = output.replace(str(folder.local), folder.name)
+        for path in filter(Path.is_file, folder.local.glob("wandb/offline-run-*/**/*")):
+            folder.write(str(path.relative_to(folder.local)), path.read_bytes())
+    folder.write("output.txt", printable(output).encode())

@@ -1,3 +1,4 @@
+import contextlib
 import secrets
 import signal
 import socket
@@ -26,17 +27,23 @@ def commands(tmp_path):
 @pytest.fixture(scope="session")
 def ray_head(tmp_path_factory):
     """A cluster that was started apart from any run, in another folder. Yields the variables to join it."""
-    home = tmp_path_factory.mktemp("head")
+    with started_head(tmp_path_factory.mktemp("head")) as variables:
+        yield variables
+
+
+@contextlib.contextmanager
+def started_head(home, gpus=0, launcher=()):
+    """The `gpus` are only a number to Ray. `launcher` is a command that starts the head."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks cloud metadata addresses where it is
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     joining = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     owner, log = Commands(home), home / "head.log"
-    words = f"start --head --block --port={port} --num-cpus=2 --num-gpus=0 --include-dashboard=false".split()
+    words = f"start --head --block --port={port} --num-cpus=2 --num-gpus={gpus} --include-dashboard=false".split()
     with log.open("w") as output:
         head = subprocess.Popen(
-            [sys.executable, "-um", "ray.scripts.scripts", *words],
+            [*launcher, sys.executable, "-um", "ray.scripts.scripts", *words],
             env=owner.environment | joining | {"HOME": str(home)},
             cwd=home,
             stdout=output,

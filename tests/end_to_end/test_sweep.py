@@ -1,13 +1,16 @@
 import json
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from stampede.service.config.load import load_config
 from stampede.service.files.folder import RunFolder
 from tests.end_to_end.commands import QUIET, STAMPEDE, needs_ray_start
-from tests.wandb_files import wandb_records
+from tests.end_to_end.conftest import started_head
+from tests.wandb_files import wandb_history, wandb_records
 
 SMALL = f"ppo-cartpole env.factory=tests.envs:Dial actors.envs=4 actors.chunk=16 eval.episodes=2 {QUIET}"
 
@@ -64,3 +67,47 @@ def test_a_sweep_gives_up_a_run_that_hangs_and_goes_on(commands, ray_head):
     words = f"sweep {SMALL} env.factory=tests.envs:Hanging run.patience=10 run.steps=200 --dir sweep"
     output = commands.run([*STAMPEDE, *words.split(), "--grid", "env.kwargs.methods=[],[close]"], **ray_head)
     assert [row[3] for row in ranking(output)] == ["finished", "failed"] and "no progress" in output
+
+
+@needs_ray_start
+@pytest.mark.thorough
+def test_results_arrive_from_a_node_without_the_sweep_s_disk_whose_gpus_go_only_to_who_asks(commands, tmp_path_factory):
+    hiding = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', str(commands.folder)]
+    if subprocess.run(["env", *hiding, "true"], capture_output=True).returncode:
+        pytest.skip("needs mount namespaces")
+    (commands.folder / "seeing.py").write_text(
+        "import os, tests.envs\n"
+        "def make(level):\n"
+        "    print('sees', repr(os.environ.get('CUDA_VISIBLE_DEVICES')))\n"
+        "    return tests.envs.Dial(level)\n"
+    )
+    words = f"sweep {SMALL} env.factory=seeing:make wandb.mode=offline run.steps=640 --grid env.kwargs.level=1,2"
+    words, first = [*STAMPEDE, *words.split(), "--dir", "sweep"], commands.folder / "sweep" / "trial-000-seed-0"
+    with started_head(tmp_path_factory.mktemp("head"), 2, hiding) as head:
+        assert [row[3] for row in ranking(commands.run([*words, "--gpus", "0"], **head))] == ["finished"] * 2
+        assert "sees ''" in (first / "output.txt").read_text() and wandb_history(first)[-1]["env_steps"] >= 640
+        (first / "summary.json").unlink()  # as after a kill
+        commands.run([*words, "--gpus", "1"], **head)
+    assert re.search(r"checkpoint at update [1-9]", output := (first / "output.txt").read_text())
+    assert re.search(r"sees '[01]'", output)
+    assert load_config(commands.folder / "sweep" / "best.yaml").env.kwargs == {"level": 2}
+    assert "env.kwargs.level" in commands.run([*STAMPEDE, "compare", "sweep"])
+
+
+WITH_OUTAGES = """
+from stampede.service import cli
+from stampede.service.comparison.sweep import Sweep
+from tests.flaky_store import FlakyStore
+
+hear_end = Sweep.hear_end
+Sweep.hear_end = lambda *args: FlakyStore.go_away(8) or hear_end(*args)
+cli.app()
+"""
+
+
+@pytest.mark.thorough
+def test_a_sweep_at_a_uri_that_only_the_driver_can_reach_waits_out_outages(commands):
+    words = f"sweep {SMALL} run.steps=640 --grid env.kwargs.level=1,2,3 --dir flaky://bucket/sweep --no-early-stopping"
+    output = commands.run([sys.executable, "-c", WITH_OUTAGES, *words.split()])
+    assert [row[3] for row in ranking(output)] == ["finished"] * 3
+    assert "the store is away" in output and "flaky://bucket/sweep/best.yaml" in output

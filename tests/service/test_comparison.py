@@ -16,6 +16,7 @@ from stampede.service.config import load
 from stampede.service.config.load import Request, load_config, to_yaml
 from stampede.service.files.folder import RunFolder
 from stampede.service.training import run_request
+from tests.envs import Dial
 from tests.harness import train_briefly
 
 
@@ -162,3 +163,31 @@ def test_a_sweep_whose_environment_hangs_at_its_start_says_so(tmp_path):
     words = ["env.factory=tests.envs:Hanging", "env.kwargs.methods=[reset]", "run.patience=0.3"]
     with pytest.raises(stampede.RunFailure, match="no progress"):
         Sweep(Request.read("ppo-cartpole", words), Search(["optimizer.lr=0.1"]), str(tmp_path), stops_early=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "given", "gpus"),
+    [([], None, 0), (["learner.device=cuda"], None, None), (["model.hidden=[2048,2048]"], None, None), ([], 0.5, 0.5)],
+)
+def test_a_sweep_shares_out_the_gpus_if_its_runs_need_them_or_gain_from_them(tmp_path, monkeypatch, words, given, gpus):
+    monkeypatch.setattr("stampede.service.launchers.on_tune.run_on_tune", lambda *args: asked.append(args[-1]))
+    sweep, asked = Sweep(Request.read("ppo-cartpole", words), Search(), str(tmp_path), stops_early=True), []
+    sweep.run(1, given)
+    assert asked == [gpus]
+    if "learner.device=cuda" in words:
+        with pytest.raises(BadInput, match="--gpus 0 gives the runs no GPU"):
+            sweep.run(1, 0)
+
+
+def test_a_sweep_shows_and_lists_no_secret(tmp_path, capsys):
+    request = Request.read("ppo", {"env.factory": f"{__name__}:connect", "env.kwargs.password": "FAKEPW123"})
+    search = Search(["env.kwargs.url=postgres://me:FAKEPW456@one/x,postgres://me:FAKEPW789@two/x"])
+    (sweep := Sweep(request, search, str(tmp_path), stops_early=True))._save()
+    sweep.hear_end(sweep.runs[0], None, ["Warning: FAKEPW123 was refused"])
+    shown = "".join([*sweep.report(), capsys.readouterr().out, (tmp_path / "sweep.json").read_text()])
+    assert "FAKEPW" not in shown and "postgres://me:***@two/x" in shown
+    assert len(Sweep(request, search, str(tmp_path), stops_early=True).runs) == 2
+
+
+def connect(password, url):
+    return Dial()

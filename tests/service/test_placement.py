@@ -3,7 +3,7 @@ import yaml
 
 from stampede.errors import BadInput
 from stampede.service.config.load import load_config
-from stampede.service.placement import Resources, Share, actor_count, beside_gpu, cpu_share, gpu_shares
+from stampede.service.placement import Resources, Share, actor_count, beside_gpu, cpu_share, gpu_shares, trial_gpus
 from stampede.service.plan import plan_run
 from stampede.service.task import inspect_task
 from tests.end_to_end.commands import ROOT
@@ -65,3 +65,9 @@ def test_a_table_must_leave_room_for_the_processes_and_the_rayjob_s_head_has_it(
     (head,) = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
     memory = int(head["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30
     assert plan_run(config, task, Resources(16, 0, memory)).learner.experience.bytes > 7e9
+
+
+@pytest.mark.parametrize(("runs", "share"), [(2, 1), (8, 0.5), (100, 0.25)])
+def test_a_sweep_s_runs_are_spread_over_all_gpus(runs, share):
+    assert trial_gpus(runs, 2, [Resources(16, 2, 0), Resources(16, 2, 0), Resources(64, 0, 0)]) == share
+    assert trial_gpus(runs, 2, [Resources(64, 0, 0)]) == 0
