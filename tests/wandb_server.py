@@ -14,6 +14,7 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.heard = {}  # the variables of the latest request, by the field that it asked for
         self.summary = {}
+        self.history = []  # a line that is sent for a place that is taken overwrites the one there
         self.agent_commands = []
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.variables = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "0" * 40, "WANDB_MODE": "online"}
@@ -22,6 +23,11 @@ class Server(http.server.ThreadingHTTPServer):
         sweep = {"id": "s", "name": "sweep1", "project": PROJECT, "runs": {"edges": []}}
         sweep["config"] = self.heard.get("upsertSweep", {}).get("config")
         run = {"id": "r", "name": variables.get("name"), "displayName": "run", "project": PROJECT}
+        stored = run | {"historyLineCount": len(self.history), "historyTail": json.dumps(self.history[-1:])}
+        stored |= {"logLineCount": 0, "eventsLineCount": 0, "eventsTail": "[]", "config": "{}", "tags": []}
+        stored |= {"summaryMetrics": json.dumps(self.summary), "wandbConfig": '{"t": {}}'}
+        if "RunResumeStatus" in query:
+            return {"model": PROJECT | {"bucket": stored if self.history else None}}
         answers = {
             "upsertView": lambda: {"view": {"id": "v", "name": variables["name"]}, "inserted": True},
             "upsertSweep": lambda: {"sweep": sweep, "configValidationWarnings": []},
@@ -47,6 +53,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         for line in request.get("files", {}).get("wandb-summary.json", {}).get("content", []):
             self.server.summary = json.loads(line)
+        if rows := request.get("files", {}).get("wandb-history.jsonl"):
+            self.server.history[rows["offset"] : rows["offset"] + len(rows["content"])] = rows["content"]
         data = self.server.answer(request["query"], request.get("variables") or {}) if "query" in request else {}
         reply = json.dumps({"data": data}).encode()
         self.send_response(200)

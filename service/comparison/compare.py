@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stampede.errors import BadInput, nearest
+from stampede.redaction import printable
 from stampede.service.comparison.groups import MOST_RUNS, Group, curve_of, folders_of, grouped, mean_and_spread
 from stampede.service.dashboard.axes import axis_of
 from stampede.service.dashboard.readouts import table
@@ -20,19 +21,24 @@ from stampede.tensors import Array
 
 _AXES = {"env_steps": "environment steps", "updates": "updates", "seconds": "seconds"}
 _FORMATS = ("png", "svg", "pdf")
+_MOST_METRICS = 12
 _MOST_POINTS = 500
 _MOST_LINES = 10  # that colours can tell apart
+
+
+Ranked = list[tuple[Group, dict[str, list[Array]]]]  # each group, with its seeds' curves of each metric
 
 
 def compare(
     runs: Sequence[str | Path] | str | Path,
     output: str | Path | None = None,
-    metric: str | None = None,
+    metric: Sequence[str] | str | None = None,
     axis: str | None = None,
 ) -> str:
     """Draws `metric` over `axis` into the file `output`, and returns the table. Seeds become a mean and a band.
 
-    By default these are the first run's objective, and its steps, or its updates if it has a dataset.
+    By default these are the first run's objective, and its steps, or its updates if it has a dataset. Of several
+    metrics each gets a chart, and the first ranks the runs.
     """
     kind = Path(output or "a.png").suffix.lower().removeprefix(".")
     if kind not in _FORMATS:
@@ -42,34 +48,39 @@ def compare(
     groups = grouped(folders)
     config = groups[0].configs[0]
     own = f"eval/{config.eval.objective}" if config.env.name else "estimate/policy_value"
-    metric, axis = metric or own, axis or axis_of(config)
-    if axis not in _AXES:
+    metrics = list(dict.fromkeys([metric or own] if isinstance(metric, str) else metric or [own]))
+    if len(metrics) > _MOST_METRICS:
+        raise BadInput(f"A comparison takes at most {_MOST_METRICS} metrics, not {len(metrics)}.")
+    if (axis := axis or axis_of(config)) not in _AXES:
         raise BadInput(f"The axis must be one of {', '.join(_AXES)}, not {axis}.")
 
-    curves = [[curve for each in group.folders if len(curve := curve_of(each, metric, axis))] for group in groups]
-    if not any(curves):
-        raise _not_logged(metric, folders[0])
+    curves = [{name: _curves(group, name, axis) for name in metrics} for group in groups]
+    for name in metrics:
+        if not any(own[name] for own in curves):
+            raise _not_logged(name, folders[0])
     objectives = (each.eval for group in groups for each in group.configs)
-    sign = 1 if any(each.minimize and metric == f"eval/{each.objective}" for each in objectives) else -1
-    ranks = [np.mean([sign * curve[-1, 1] for curve in own] or np.inf) for own in curves]
+    sign = 1 if any(each.minimize and metrics[0] == f"eval/{each.objective}" for each in objectives) else -1
+    ranks = [np.mean([sign * curve[-1, 1] for curve in own[metrics[0]]] or np.inf) for own in curves]
     ranked = [(groups[index], curves[index]) for index in np.argsort(ranks, kind="stable")]
     if output:
-        write_output(output, _picture(ranked, metric, axis, kind))
-    return _table(ranked, metric, axis)
+        write_output(output, _picture(ranked, metrics, axis, kind))
+    return printable(_table(ranked, metrics, axis))
 
 
-def _table(ranked: list[tuple[Group, list[Array]]], metric: str, axis: str) -> str:
+def _curves(group: Group, metric: str, axis: str) -> list[Array]:
+    return [curve for folder in group.folders if len(curve := curve_of(folder, metric, axis))]
+
+
+def _table(ranked: Ranked, metrics: list[str], axis: str) -> str:
     """A row for each setting, since runs of different presets differ in many."""
     groups, curves = zip(*ranked, strict=True)
     unfinished = [_unfinished(group) for group in groups]
-    rows = [
-        ["", *(_name(group) for group in groups)],
-        ["seeds", *(_seeds(group, own) for group, own in ranked)],
-        [f"last {metric}", *(mean_and_spread([curve[-1, 1] for curve in own]) for own in curves)],
-        [f"at {axis}", *(_span([curve[-1, 0] for curve in own]) for own in curves)],
-        *([["unfinished", *unfinished]] if any(unfinished) else []),
-        *([name, *(group.settings[name] for group in groups)] for name in groups[0].settings),
-    ]
+    rows = [["", *map(_name, groups)], ["seeds", *(_seeds(group, own[metrics[0]]) for group, own in ranked)]]
+    for name in metrics:
+        rows.append([f"last {name}", *(mean_and_spread([curve[-1, 1] for curve in own[name]]) for own in curves)])
+        rows.append([f"at {axis}", *(_span([curve[-1, 0] for curve in own[name]]) for own in curves)])
+    rows += [["unfinished", *unfinished]] if any(unfinished) else []
+    rows += [[name, *(group.settings[name] for group in groups)] for name in groups[0].settings]
     return table(rows if len(rows) > len(groups) else zip(*rows, strict=True))
 
 
@@ -88,29 +99,36 @@ def _unfinished(group: Group) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.items())
 
 
-def _picture(ranked: list[tuple[Group, list[Array]]], metric: str, axis: str, kind: str) -> bytes:
+def _picture(ranked: Ranked, metrics: list[str], axis: str, kind: str) -> bytes:
+    """A chart for each metric, one above the other. A group has the same colour in all of them."""
     from matplotlib.figure import Figure
 
-    picture = Figure(figsize=(9, 5.5), layout="constrained")
-    axes, lines, labels = picture.subplots(), [], []
-    for rank, (group, curves) in enumerate(pair for pair in ranked if pair[1]):
-        places, values = _aligned(curves)
-        style: dict[str, Any] = {"color": "lightgray", "zorder": 1} if rank >= _MOST_LINES else {}
-        (line,) = axes.plot(places, np.nanmean(values, 0), marker="." if len(places) < 30 else "", **style)
+    picture = Figure(figsize=(9, 2.5 + 3 * len(metrics)), layout="constrained")
+    charts = picture.subplots(len(metrics), sharex=True, squeeze=False)[:, 0]
+    lines, labels = [], []
+    for rank, (group, curves) in enumerate(pair for pair in ranked if any(pair[1].values())):
+        drawn = [_draw(chart, curves[name], rank) for chart, name in zip(charts, metrics, strict=True) if curves[name]]
         if rank < _MOST_LINES:
-            axes.fill_between(
-                places, np.nanmin(values, 0), np.nanmax(values, 0), color=line.get_color(), alpha=0.2, lw=0
-            )
-            lines.append(line)
-            labels.append(_label(group, len(curves)))
+            lines.append(drawn[0])
+            labels.append(_label(group, max(map(len, curves.values()))))
     legend = picture.legend(lines, labels, loc="outside lower left", frameon=False, fontsize="small")
     for text in legend.get_texts():
         text.set_parse_math(False)
-    axes.set_title(f"{metric}: the mean of the seeds, and their range", parse_math=False)
-    axes.set_xlabel(_AXES[axis])
-    axes.grid(alpha=0.3)
+    for chart, name in zip(charts, metrics, strict=True):
+        chart.set_title(f"{name}: the mean of the seeds, and their range", parse_math=False)
+        chart.grid(alpha=0.3)
+    charts[-1].set_xlabel(_AXES[axis])
     picture.savefig(data := io.BytesIO(), format=kind, dpi=120)
     return data.getvalue()
+
+
+def _draw(chart: Any, curves: list[Array], rank: int) -> Any:
+    """Returns the line of the seeds' mean."""
+    places, values = _aligned(curves)
+    style: dict[str, Any] = {"color": f"C{rank}"} if rank < _MOST_LINES else {"color": "lightgray", "zorder": 1}
+    if rank < _MOST_LINES:
+        chart.fill_between(places, np.nanmin(values, 0), np.nanmax(values, 0), alpha=0.2, lw=0, **style)
+    return chart.plot(places, np.nanmean(values, 0), marker="." if len(places) < 30 else "", **style)[0]
 
 
 def _aligned(curves: list[Array]) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stampede.redaction import redacted
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.axes import place_of
 from stampede.service.dashboard.readouts import figure
@@ -83,7 +84,7 @@ def _settings(config: Config) -> dict[str, Any]:
             settings |= {f"{key.name}.{name}": value for name, value in key.default.items()}
         else:
             settings[key.name] = key.default
-    return settings
+    return redacted(settings)
 
 
 def _value(settings: dict[str, Any], name: str) -> str:

@@ -14,9 +14,10 @@ from stampede.redaction import printable, redacted
 from stampede.service.callbacks import callbacks_of
 from stampede.service.comparison.groups import SWEEP, mean_and_spread
 from stampede.service.comparison.search import MedianStopping, Search
-from stampede.service.config.load import Request, read_overrides, to_yaml
+from stampede.service.config.load import Request, read_overrides
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.readouts import figure, table
+from stampede.service.files.config_file import write_config
 from stampede.service.files.file_system import Outages
 from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.files.stored import stored_request
@@ -109,7 +110,7 @@ class Sweep:
         yield table(rows)
         status, scores = results[best := ranked[0]]
         if status == "finished" and scores:
-            self.folder.write(BEST, to_yaml(self._trained_config(best)).encode())
+            write_config(self.folder, self._trained_config(best), BEST)
             yield f"Best: {self._words[best] or best}. The whole config is in {self.folder.describe(BEST)}."
             if len(ranked) > 1:
                 yield "Luck helps the top of a ranking, so train it again with other seeds before you trust its score."

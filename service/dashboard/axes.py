@@ -14,5 +14,10 @@ def axis_of(config: Config) -> str:
     return "updates" if config.dataset.path else "env_steps"
 
 
+def axis_for(key: str, axis: str) -> str:
+    """The metric over which `key` is drawn in a run whose charts are over `axis`."""
+    return EVALUATION_AXES.get(axis, axis) if key.startswith(OF_POLICY) else axis
+
+
 def place_of(row: Mapping[str, float], key: str, axis: str) -> float:
-    return row.get(EVALUATION_AXES.get(axis, axis), row[axis]) if key.startswith(OF_POLICY) else row[axis]
+    return row.get(axis_for(key, axis), row[axis])

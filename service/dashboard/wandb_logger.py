@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from stampede.redaction import redacted
 from stampede.service.config.schema import Config
-from stampede.service.dashboard.axes import EVALUATION_AXES, OF_POLICY, axis_of
+from stampede.service.dashboard.axes import EVALUATION_AXES, axis_for, axis_of
 from stampede.service.files.storage import Storage
 
 _MOST_WAITING_ROWS = 10_000
@@ -27,11 +28,12 @@ class WandbLogger:
         self._jobs: queue.Queue[Callable[[Any], None] | None] = queue.Queue(_MOST_WAITING_ROWS)
         self._summary: Mapping[str, Any] = {}
         self._notes: dict[str, str | None] = {}
+        self._charted = {*_AXES}
         self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
         self._thread.start()
 
     def log(self, row: Mapping[str, float]) -> None:
-        self._queue(lambda run: run.log(dict(row)))
+        self._queue(lambda run: self._log(run, row))
 
     def log_video(self, mp4: bytes, row: Mapping[str, float]) -> None:
         """At the same place on the charts as `row`."""
@@ -39,7 +41,7 @@ class WandbLogger:
         def job(run: Any) -> None:
             from wandb import Video
 
-            run.log({key: row[key] for key in _AXES} | {"eval/video": Video(io.BytesIO(mp4), format="mp4")})
+            self._log(run, {key: row[key] for key in _AXES} | {"eval/video": Video(io.BytesIO(mp4), format="mp4")})
 
         self._queue(job)
 
@@ -49,7 +51,7 @@ class WandbLogger:
     def note(self, name: str, text: str | None) -> None:
         if text != self._notes.get(name):
             self._notes[name] = text
-            self._queue(lambda run: run.summary.update({name: text}))
+            self._queue(lambda run: run.summary.update({name: redacted(text)}))
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         self._summary = summary
@@ -57,6 +59,14 @@ class WandbLogger:
         self._thread.join(_SECONDS_TO_FINISH)
         if self._thread.is_alive():
             self._say(f"wandb did not finish within {_SECONDS_TO_FINISH} s. All metrics are in metrics.jsonl.")
+
+    def _log(self, run: Any, row: Mapping[str, Any]) -> None:
+        """Each metric is given its axis by name, because wandb picks at random among patterns that overlap."""
+        for key in row.keys() - self._charted:
+            self._charted.add(key)
+            name = "".join(key.partition("*")[:2])  # wandb allows a star only at the end
+            run.define_metric(name, step_metric=axis_for(key, axis_of(self._config)))
+        run.log(dict(row))
 
     def _queue(self, job: Callable[[Any], None] | None) -> None:
         with contextlib.suppress(queue.Full):  # metrics.jsonl has every row
@@ -79,34 +89,31 @@ class WandbLogger:
         mode = theirs.mode if config.mode == "auto" else config.mode
         if mode == "disabled":
             return
-        online = mode not in ("offline", "dryrun")
-        keyless = online and not has_key(wandb)
+        keyless = mode not in ("offline", "dryrun") and not has_key(wandb)
         run = wandb.init(
             mode="offline" if keyless else mode,
             id=theirs.run_id or self._id,
-            resume="allow" if online and not keyless else None,  # offline, the id joins the parts at their upload
+            resume="allow",  # offline too: its upload then goes on after the earlier starts' rows
             allow_val_change=True,
             project=project_of(config.project, wandb),
             entity=config.entity,
-            group=config.group,
-            name=theirs.run_name or self._folder.basename,
+            group=redacted(config.group),
+            name=redacted(theirs.run_name or self._folder.basename),
             dir=os.environ.get("WANDB_DIR") or self._folder.local,
-            config=dataclasses.asdict(self._config),
+            config=redacted(dataclasses.asdict(self._config)),
             reinit="create_new",
-            settings=wandb.Settings(console="off", silent=True),
+            # The console, the command line in wandb's metadata, and the user's script or its diff may hold secrets.
+            settings=wandb.Settings(console="off", x_disable_meta=True, save_code=False, silent=True),
         )
         if run.offline:
             reason = " (no API key)" if keyless else ""
-            self._say(f"wandb is offline{reason}. To upload later: wandb sync {shlex.quote(str(Path(run.dir).parent))}")
+            starts = f"{shlex.quote(str(Path(run.dir).parents[1]))}/offline-run-*-{shlex.quote(run.id)}"
+            self._say(f"wandb is offline{reason}. To upload later: wandb sync {starts}")
         else:
             self._say(f"wandb: {run.url}")
-        # wandb's own step must never go back, so charts use our counter instead.
-        run.define_metric("*", step_metric=axis_of(self._config))
-        for prefix in OF_POLICY:
-            run.define_metric(f"{prefix}*", step_metric=EVALUATION_AXES[axis_of(self._config)])
         while job := self._jobs.get():
             job(run)
-        run.summary.update(dict(self._summary))
+        run.summary.update(redacted(dict(self._summary)))
         run.finish(exit_code=int(self._summary["status"] == "failed"))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
-from stampede.service.dashboard.axes import EVALUATION_AXES, OF_POLICY
+from stampede.service.dashboard.axes import axis_for
 from stampede.service.dashboard.wandb_logger import has_key, project_of
 
 SECTIONS = {
@@ -51,15 +51,11 @@ def save_workspace(project: str | None, entity: str | None, axis: str) -> str:
         raise RunFailure(f"wandb refused the workspace: {error}") from None
 
 
-def _axis_for(keys: list[str], axis: str) -> str:
-    return EVALUATION_AXES[axis] if keys[0].startswith(OF_POLICY) else axis
-
-
 def _workspace(project: str, entity: str | None, axis: str) -> Any:
     views = import_extra("wandb_workspaces.workspaces", "workspace")
     panels = import_extra("wandb_workspaces.reports.v2", "workspace")
     sections = {
-        name: [panels.LinePlot(title=title, x=_axis_for(keys, axis), y=keys) for title, keys in charts.items()]
+        name: [panels.LinePlot(title=title, x=axis_for(keys[0], axis), y=keys) for title, keys in charts.items()]
         for name, charts in SECTIONS.items()
     }
     sections["Learning"].append(panels.MediaBrowser(media_keys=["eval/video"]))

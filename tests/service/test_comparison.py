@@ -51,6 +51,22 @@ def test_seeds_are_grouped_and_only_the_settings_that_differ_are_listed(tmp_path
         stampede.compare(runs, metric="eval/retrun")
 
 
+def test_each_of_several_metrics_is_drawn_and_listed(tmp_path):
+    runs = [stored(tmp_path / "a", [(10, 1), (20, 2)]), stored(tmp_path / "b", [(10, 3)], **{"optimizer.lr": 1e-4})]
+    table = stampede.compare(runs, tmp_path / "curves.svg", ["eval/return", "eval/policy_steps"])
+    rows = [re.split(r"\s\s+", line) for line in table.splitlines() if line.startswith("last")]
+    assert rows == [["last eval/return", "3.00", "2.00"], ["last eval/policy_steps", "10.0", "20.0"]]
+    assert re.findall(r"(\S+): the mean", (tmp_path / "curves.svg").read_text()) == ["eval/return", "eval/policy_steps"]
+    with pytest.raises(BadInput, match="has logged nothing"):
+        stampede.compare(runs, metric=["eval/return", "nothing"])
+
+
+def test_a_password_neither_shows_nor_parts_the_seeds(tmp_path):
+    runs = [stored(tmp_path / word, [(1, 1)], **{"env.kwargs.password": f"FAKEPW{word}"}) for word in ("123", "456")]
+    table = stampede.compare([*runs, stored(tmp_path / "none", [(1, 1)])])
+    assert "FAKEPW" not in table and "***" in table and "123, ..." in table
+
+
 def test_runs_that_are_no_equal_seeds_are_marked(tmp_path):
     runs = [stored(tmp_path / "whole", [(2000, 9)]), stored(tmp_path / "broken", [(10, 1)])]
     summary = dict.fromkeys(field.name for field in dataclasses.fields(stampede.Summary)) | {"status": "failed"}

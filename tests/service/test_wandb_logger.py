@@ -1,7 +1,12 @@
 import http.server
+import json
+import os
+import shlex
 import subprocess
 import sys
 import threading
+import time
+from fnmatch import fnmatch
 
 import pytest
 
@@ -9,6 +14,7 @@ from stampede.service.config.load import load_config
 from stampede.service.dashboard.wandb_logger import WandbLogger, own_variables
 from stampede.service.files.storage import Storage
 from tests.wandb_files import wandb_history, wandb_records
+from tests.wandb_server import serving
 
 
 @pytest.fixture
@@ -32,12 +38,12 @@ def refusing_server(monkeypatch, tmp_path):
     server.shutdown()
 
 
-def track(folder, *overrides):
+def track(folder, *overrides, rows=None, summary=()):
     said = []
     tracker = WandbLogger(load_config("dqn-cartpole", overrides), "abc123", Storage(folder), said.append)
-    for steps in (100, 200):
-        tracker.log({"env_steps": steps, "train/return": steps / 10})
-    tracker.finish({"status": "finished"})
+    for row in rows or [{"env_steps": steps, "train/return": steps / 10} for steps in (100, 200)]:
+        tracker.log(row)
+    tracker.finish({"status": "finished", **dict(summary)})
     return said
 
 
@@ -46,8 +52,35 @@ def test_without_a_key_it_is_offline_and_says_so_once(tmp_path, refusing_server)
     assert line.startswith("wandb is offline (no API key). To upload later: wandb sync")
     assert refusing_server.calls == 0
     assert [(row["env_steps"], row["train/return"]) for row in wandb_history(tmp_path)] == [(100, 10), (200, 20)]
-    axes = {record.metric.glob_name: record.metric.step_metric for record in wandb_records(tmp_path)}
-    assert (axes["*"], axes["eval/*"]) == ("env_steps", "eval/policy_steps")
+
+
+def test_each_metric_has_one_axis(tmp_path):
+    keys = ["train/return", "eval/return", "eval/info/a*b", "steps_per_second"]
+    track(tmp_path, rows=[dict.fromkeys(["env_steps", "eval/policy_steps", *keys], 1)] * 2)
+    defined = [record.metric for record in wandb_records(tmp_path) if record.metric.step_metric]
+    axes = [[each.step_metric for each in defined if fnmatch(key, each.name or each.glob_name)] for key in keys]
+    assert axes == [["env_steps"], ["eval/policy_steps"], ["eval/policy_steps"], ["env_steps"]]
+
+
+def test_the_printed_command_uploads_all_starts_of_an_offline_run_end_to_end(tmp_path):
+    folder = tmp_path / "my run"
+    folder.mkdir()
+    track(folder)
+    time.sleep(1)  # wandb names a start's folder after its second
+    (line,) = track(folder, rows=[{"env_steps": 300}])
+    with serving() as server:
+        command = f"{shlex.quote(sys.executable)} -m {line.partition('later: ')[2]}"
+        subprocess.run(command, shell=True, check=True, env=os.environ | server.variables | {"HOME": str(tmp_path)})
+    rows = [json.loads(line) for line in server.history]
+    assert [(row["_step"], row["env_steps"]) for row in rows] == [(0, 100), (1, 200), (2, 300)]
+
+
+def test_no_file_of_wandb_s_holds_a_secret(tmp_path, monkeypatch):
+    words = ["env.kwargs.password=FAKEPW123", "env.kwargs.url=postgres://me:FAKEPW456@db/x"]
+    monkeypatch.setattr(sys, "argv", ["stampede", "train", *words])
+    track(tmp_path, *words, summary={"reason": "FAKEPW123 was refused"})
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"FAKEPW" not in written and b"postgres://me:***@db/x" in written and b"*** was refused" in written
 
 
 def test_with_a_key_it_goes_online_and_a_refusal_only_costs_a_line(tmp_path, refusing_server, monkeypatch):
