@@ -15,12 +15,14 @@ from stampede.service.callbacks import callbacks_of
 from stampede.service.comparison.groups import SWEEP, mean_and_spread
 from stampede.service.comparison.search import MedianStopping, Search
 from stampede.service.config.load import Request, read_overrides
+from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.readouts import figure, table
 from stampede.service.files.config_file import write_config
 from stampede.service.files.file_system import Outages
 from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.files.stored import stored_request
+from stampede.service.files.trust import vouch_for
 from stampede.service.objective import Objective
 from stampede.service.task import Task, inspect_task
 from stampede.service.watchdog import Watchdog
@@ -37,6 +39,11 @@ class SweptRun:
     name: str
     folder: str
     request: Request
+
+    def vouch(self) -> None:
+        """Its code is the user's own, also on a machine that has not trained it: the driver's, or its next node."""
+        with contextlib.suppress(OSError):  # the run then opens as anyone's does
+            vouch_for(named_code(self.request.config()))
 
 
 class Sweep:
@@ -71,6 +78,8 @@ class Sweep:
         with self.folder.locked():
             self._save()
             unfinished = [run for run in self.runs if not self.is_given_up(run) and not self._is_finished(run)]
+            for run in unfinished:
+                run.vouch()
             _say(f"The sweep in {self.folder.name} has {len(unfinished)} of its {len(self.runs)} runs to go.")
             if unfinished and (signal := run_on_tune(self, unfinished, cpus, gpus)):
                 _say(f"Stopped ({signal}). To go on, give the same command with --dir {self.folder.name}")

@@ -164,6 +164,7 @@ class _Trial(tune.Trainable):
             contextlib.redirect_stdout(io.StringIO()) as output,
         ):
             try:
+                self._run.vouch()
                 run_request(self._run.request, None, [self._reporter])
             except BaseException as failure:
                 error = (

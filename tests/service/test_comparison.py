@@ -14,7 +14,9 @@ from stampede.service.comparison.search import MedianStopping, Search
 from stampede.service.comparison.sweep import Sweep
 from stampede.service.config import load
 from stampede.service.config.load import Request, load_config, to_yaml
+from stampede.service.config.named_code import named_code
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.trust import check_code
 from stampede.service.training import run_request
 from tests.envs import Dial
 from tests.harness import train_briefly
@@ -203,6 +205,17 @@ def test_a_sweep_shows_and_lists_no_secret(tmp_path, capsys):
     shown = "".join([*sweep.report(), capsys.readouterr().out, (tmp_path / "sweep.json").read_text()])
     assert "FAKEPW" not in shown and "postgres://me:***@two/x" in shown
     assert len(Sweep(request, search, str(tmp_path), stops_early=True).runs) == 2
+
+
+def test_a_sweep_s_code_is_trusted_where_it_was_started_though_it_trains_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("stampede.service.launchers.on_tune.run_on_tune", lambda *_: None)
+    request = Request.read("ppo", {"env.factory": "tests.envs:Dial", "env.wrappers": ["copy:copy"]})
+    sweep = Sweep(request, Search(), str(tmp_path / "sweep"), stops_early=True)
+    with pytest.raises(BadInput, match="stampede trust"):
+        check_code(sweep.folder, named_code(request.config()))
+    sweep.run(1)
+    check_code(sweep.folder, named_code(request.config()))
 
 
 def connect(password, url):
