@@ -54,13 +54,13 @@ def inspect_task(
         if config.algorithm.needs_dataset:
             raise BadInput(f"{config.algorithm.name} learns from logged data. Set dataset.path.")
         source = source_for(config.env)
-        make_policy, policy = _policy(config, spec := source.probe(), earlier, source, warm_start)
+        make_policy, policy = _policy(config, spec := source.probe(), earlier, warm_start)
     else:
         _check_mode(config, has_env := config.env.name is not None)
         source = source_for(config.env) if has_env else None
         with open_dataset(config.dataset, warm_start.spec if warm_start else earlier) as reader:
             spec = _spec_of_data(reader, config.env, source)
-            make_policy, policy = _policy(config, spec, earlier, source, warm_start)
+            make_policy, policy = _policy(config, spec, earlier, warm_start)
             dataset, sample = _read(config, reader, spec, policy, report)
     if warm_start:
         warm_start.load_into(policy, None if dataset else source, report)
@@ -148,12 +148,12 @@ def _eval_source(config: Config, trained: Spec) -> Source | None:
 
 
 def _policy(
-    config: Config, spec: Spec, earlier: Spec | None, source: Source | None, warm_start: WarmStart | None
+    config: Config, spec: Spec, earlier: Spec | None, warm_start: WarmStart | None
 ) -> tuple[Callable[[], Policy], Policy]:
     """A new run's `config.model` is fitted to the task here, and is then stored as it is."""
     spec = warm_start.spec_for(spec) if warm_start else _as_before(spec, earlier)
     if not (earlier or warm_start):
-        config.model = fitted(config.model, spec, source and source.first_observation)
+        config.model = fitted(config.model, spec)
     model = config.model
     make_policy = carrying(model.encoder, "model.encoder", functools.partial(config.algorithm.policy, spec, model))
     with torch.random.fork_rng(devices=[]):

@@ -14,6 +14,8 @@ _BEFORE = {
     "model.input_version": 1,
     "env.atari_preprocessing": False,
     "eval.same_episodes": False,
+    "env.legacy": True,
+    "env.check_seeding": False,
     "dataset.input_version": 2,
     "dataset.endings": "truncated",
 }
