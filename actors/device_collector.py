@@ -185,8 +185,9 @@ class DeviceCollector(nn.Module):
                 store.inputs["lacks_final"].fill_(not known)
                 stepped = {FINAL + key: self._newest(self.obs.read())[key] for key in self._keys} | stepped
             torch._foreach_copy_([store.inputs[key] for key in stepped], list(stepped.values()))
-            self.statistics.add_info(played.last_info, store.replay()["ended"])
-            self.statistics.add_log(played.log)
+            ended = store.replay()["ended"]
+            self.statistics.add_info(played.last_info, ended)
+            self.statistics.add_log(played.log, ended)
 
         return step
 

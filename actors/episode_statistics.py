@@ -24,6 +24,9 @@ class EpisodeStatistics(nn.Module):
         self.score = nn.Buffer(torch.zeros(lanes, dtype=torch.float64, device=device))
         self.sums, self.counts = Buffers({}), Buffers({})
         self._logged: defaultdict[str, list[Any]] = defaultdict(list)
+        self._log: Mapping[str, Any] = {}  # the latest
+        self._entries: dict[str, tuple[Any, Tensor]] = {}  # each name's latest value, and its mean
+        self._replaces_log = False
         self._totals: defaultdict[str, Total] = defaultdict(Total)
 
     def add(self, name: str, values: Tensor, counted: Tensor | None = None) -> None:
@@ -49,15 +52,23 @@ class EpisodeStatistics(nn.Module):
                     f"train/info/{name}", values, counted if given is None else counted & as_tensor(given).to(ended)
                 )
 
-    def add_log(self, log: Mapping[str, Any]) -> None:
-        """Numbers about the whole batch. Of an array, the mean of the lanes that have it counts."""
+    def add_log(self, log: Mapping[str, Any], ended: Tensor) -> None:
+        """Numbers about the whole batch. Of an array, the mean of the lanes that have it counts.
+
+        A batch may hand back its last log until it has news, so an entry that was left standing does not count again.
+        """
+        standing, self._log = log is self._log, log
+        self._replaces_log |= bool(log and self._entries) and not standing
         for key, value, given in named_entries(log):
             name = f"env/{key.strip('/')}"
-            if name in self._logged or len(self._logged) < _MOST_LOGGED:
-                if isinstance(value, int | float):
-                    self._logged[name].append(torch.tensor(float(value)))
-                elif is_numeric_array(value):
-                    self._logged[name].append(as_tensor(value if given is None else value[given]).float().mean())
+            if (name in self._entries or len(self._entries) < _MOST_LOGGED) and _is_numeric(value):
+                mean = as_tensor(value if given is None else value[given]).float().mean()
+                (before, mean_before), self._entries[name] = self._entries.get(name, (None, mean)), (value, mean)
+                if standing and value is before:
+                    # In a log that is changed in place, the end of an episode may have written the same value again.
+                    news = (mean != mean_before) | (not self._replaces_log and ended.any())
+                    mean = torch.where(news, mean, torch.nan)
+                self._logged[name].append(mean)
 
     def start_reading(self) -> Callable[[], dict[str, float]]:
         """Begins new sums. The result waits for those so far, keeps them for `take_totals`, and returns them."""
@@ -95,3 +106,7 @@ class EpisodeStatistics(nn.Module):
     def _keep(self, name: str, total: float, terms: float) -> None:
         if terms and name.startswith(("train/", "actors/", "env/")):
             self._totals[name] = self._totals[name].plus(Total(total, terms))
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float) or is_numeric_array(value)

@@ -65,7 +65,7 @@ class Score:
     agent_returns: dict[str, float]
     """Each agent's part of a team's return."""
     info: dict[str, float] = field(default_factory=dict)
-    """Means of the numbers and flags in the episodes' last infos."""
+    """Means of the numbers and flags in the episodes' last infos. A key that a cut episode lacks has no mean."""
     returns: list[float] = field(default_factory=list)
     """Each episode's return, in an order that only the seed decides."""
     info_values: dict[str, list[float]] = field(default_factory=dict)
@@ -78,11 +78,11 @@ class Score:
     updates: int | None = field(default=None, compare=False)
 
     def value_of(self, objective: str) -> float | None:
-        """None unless every episode that ended had it. A mean of the others could hide nearly all failures."""
+        """None unless every episode had it. A mean of the others could hide nearly all failures."""
         if objective == "return":
             return self.return_mean
         key = objective.removeprefix("info/")
-        return self.info.get(key) if len(self.info_values.get(key, ())) >= self.episodes - self.cut_episodes else None
+        return self.info.get(key) if len(self.info_values.get(key, ())) == self.episodes else None
 
 
 class Evaluation:
@@ -102,21 +102,21 @@ class Evaluation:
     def play(self, seed: int) -> Stepwise[Score]:
         wanted = self._config.episodes
         played: list[Episode] = []
-        cut = 0
+        cut: list[Episode] = []
         seed_globals(derive_seed(seed, "evaluation draws"))
         while len(played) < wanted:
             first, batch = (len(played), 0) if self._config.same_episodes else (0, len(played))
             self._envs.reset(derive_seed(seed, "evaluation", batch), first)
             ended, unfinished = yield from self._first_episodes(min(self._envs.count, wanted - len(played)))
             played += sorted(ended + unfinished, key=lambda episode: episode.env)
-            cut += len(unfinished)
+            cut += unfinished
         scores, team = np.array([episode.scores for episode in played]), self.policy.spec.team
         returns, length = scores.sum(1), float(np.mean([episode.length for episode in played]))
         by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
         values = dict(itertools.islice(values_by_key(episode.info for episode in played).items(), MOST_KEYS))
-        info = {key: float(np.mean(own)) for key, own in values.items()}
+        info = {key: float(np.mean(own)) for key, own in values.items() if all(key in each.info for each in cut)}
         mean, spread = float(returns.mean()), float(returns.std())
-        return Score(mean, spread, length, len(played), cut, by_agent, info, returns.tolist(), values)
+        return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values)
 
     def film(self, seed: int) -> Stepwise[bytes]:
         """One episode, or its first `MOST_FRAMES` steps, as an MP4."""

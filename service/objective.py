@@ -36,14 +36,14 @@ class Objective:
     def result_of(self, score: Score, weights: Weights) -> Result | None:
         """None if an episode lacked the objective. If all of the first episodes to end do, its name is wrong."""
         value = score.value_of(self.name)
-        self._seen |= value is not None or self.name.removeprefix("info/") in score.info
+        self._seen |= value is not None or self.name.removeprefix("info/") in score.info_values
         if value is not None:
             return Result(
                 value, score.return_mean, score.return_std, score.episodes, weights.env_steps, weights.updates
             )
         if self._seen or score.cut_episodes == score.episodes:
             return None
-        known = [f"info/{name}" for name in score.info]
+        known = [f"info/{name}" for name in score.info_values]
         limit = f" Only the first {MOST_KEYS} are read." * (len(known) == MOST_KEYS)
         raise BadInput(
             f"eval.objective is {self.name}, but the episodes' last infos have {', '.join(known) or 'no numbers'}."

@@ -32,13 +32,10 @@ def columns_of(info: Any, lanes: int) -> Iterator[tuple[str, Any, Any]]:
     return itertools.islice(columns, MOST_KEYS + 1)
 
 
-def measures_at(info: Any, ended: np.ndarray) -> dict[int, Measures]:
-    """Of a vector environment, for each lane that has `ended`."""
-    columns = list(columns_of(info, len(ended))) if ended.any() else []
-    return {
-        lane: measures_of({name: values[lane] for name, values, given in columns if given is None or given[lane]})
-        for lane in np.flatnonzero(ended).tolist()
-    }
+def measures_at(info: Any, lanes: int, lane: int) -> Measures:
+    """Of one of a vector environment's `lanes`."""
+    columns = columns_of(info, lanes)
+    return measures_of({name: values[lane] for name, values, given in columns if given is None or given[lane]})
 
 
 def values_by_key(each: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:

@@ -32,7 +32,7 @@ class TimeStep(NamedTuple):
     terminated: Array
     truncated: Array
     lives: Array | None = None  # as the info has them, if it does
-    measures: Mapping[int, Measures] = {}  # of the lanes that have ended
+    score: Array | None = None  # the task's own reward, if a wrapper has scaled or clipped `reward`
 
     @classmethod
     def blank(cls, spec: Spec, lanes: int) -> "TimeStep":
@@ -44,6 +44,9 @@ class Stepper(Protocol):
 
     def reset(self, seed: int, first: int = 0) -> Arrays:
         """The environments play the seed's episodes from number `first` on."""
+
+    def measures(self, env: int) -> Measures:
+        """The numbers in the info of an environment's latest step; in a team, the means of the agents who took it."""
 
     def step(self, commands: Array) -> TimeStep: ...
     def call(self, call: EnvCall) -> None: ...
@@ -75,6 +78,7 @@ class NativeStepper:
 
     def step(self, commands: Array) -> TimeStep:
         observation, reward, terminated, truncated, info = self._envs.step(commands)
+        self._info = info
         shape, terminated, truncated = (self._envs.num_envs,), np.array(terminated, bool), np.array(truncated, bool)
         return TimeStep(
             self._flatten(observation, info),
@@ -82,8 +86,10 @@ class NativeStepper:
             terminated,
             truncated,
             np.array(info[LIVES]) if LIVES in info else None,
-            measures_at(info, terminated | truncated),
         )
+
+    def measures(self, env: int) -> Measures:
+        return measures_at(self._info, self._envs.num_envs, env)
 
     def render(self) -> Any:
         return (self._envs.render() or [None])[0]
@@ -100,6 +106,7 @@ class LoopStepper:
 
     def __init__(self, envs: list[Env], spec: Spec, counts_lives: bool = False) -> None:
         self._envs, self._spec, self._counts_lives = envs, spec, counts_lives
+        self._infos: list[Any] = [{}] * len(envs)
         self.absent = np.zeros(len(envs), bool)
         self.paused: Array = np.zeros(len(envs), bool)
         """Until the next `reset`, these only repeat their observations."""
@@ -118,7 +125,7 @@ class LoopStepper:
 
     def step(self, commands: Array) -> TimeStep:
         count = len(self._envs)
-        out, measures = TimeStep.blank(self._spec, count), {}
+        out = TimeStep.blank(self._spec, count)
         lives = np.zeros(count) if self._counts_lives else None
         for index, env in enumerate(self._envs):
             if self.absent[index]:
@@ -132,14 +139,15 @@ class LoopStepper:
                 if len(result) != 5:
                     raise Misfit(index, "step() must return (observation, reward, terminated, truncated, info)")
                 observation, reward, out.terminated[index], out.truncated[index], info = result
-                out.reward[index] = scalar(reward, index)
-                if result[2] or result[3]:
-                    measures[index] = measures_of(info)
+                out.reward[index], self._infos[index] = scalar(reward, index), info
             write_observation(self._spec, out.observed, index, observation, info)
             if lives is not None:
                 lives[index] = info.get(LIVES, 0)
         self.absent, self._observed = out.terminated | out.truncated, out.observed
-        return out._replace(lives=lives, measures=measures)
+        return out._replace(lives=lives)
+
+    def measures(self, env: int) -> Measures:
+        return measures_of(self._infos[env])
 
     def render(self) -> Any:
         return self._envs[0].render()

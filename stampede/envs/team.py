@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from stampede.envs.calls import EnvCall
-from stampede.envs.info import measures_of
+from stampede.envs.info import Measures, mean_measures, measures_of
 from stampede.envs.observed import Misfit, blank, scalar, store, write_observation
 from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
 from stampede.envs.steppers import TimeStep, first_reset
@@ -56,6 +56,7 @@ class TeamStepper:
             {agent: index * spec.agents + place for place, agent in enumerate(_in_order(env.possible_agents, spec))}
             for index, env in enumerate(envs)
         ]
+        self._infos: list[list[Any]] = [[]] * len(envs)  # of the agents who took each environment's latest step
         self.absent = np.ones(len(envs) * spec.agents, bool)
 
     def reset(self, seed: int, first: int = 0) -> Arrays:
@@ -69,7 +70,7 @@ class TeamStepper:
             call.apply(env)
 
     def step(self, commands: Array) -> TimeStep:
-        out, measures = TimeStep.blank(self._spec, len(self.absent)), {}
+        out = TimeStep.blank(self._spec, len(self.absent))
         for index, (env, lanes) in enumerate(zip(self._envs, self._lanes, strict=True)):
             playing = {agent: lane for agent, lane in lanes.items() if not self.absent[lane]}
             if not playing:
@@ -80,6 +81,7 @@ class TeamStepper:
             if len(result) != 5:
                 raise Misfit(min(playing.values()), "step() must return five dictionaries, as PettingZoo's does")
             observations, rewards, terminated, truncated, infos = result
+            self._infos[index] = [infos.get(agent) for agent in playing]
             ended = {agent for agent in lanes if terminated.get(agent) or truncated.get(agent)}
             self._observe(index, out.observed, observations, infos, ended)
             for agent in lanes.keys() - playing.keys():
@@ -93,13 +95,14 @@ class TeamStepper:
                     raise Misfit(lane, "its reward is missing")
                 out.reward[lane] = scalar(rewards[agent], lane)
                 out.terminated[lane], out.truncated[lane] = terminated.get(agent), truncated.get(agent)
-                if agent in ended:
-                    measures[lane] = measures_of(infos.get(agent))
-                elif self.absent[lane]:
+                if self.absent[lane] and agent not in ended:
                     raise Misfit(lane, "it left `agents` without being terminated or truncated")
                 if agent not in observations and not out.terminated[lane]:
                     raise Misfit(lane, "its last observation, which a truncated episode bootstraps from, is missing")
-        return out._replace(measures=measures)
+        return out
+
+    def measures(self, env: int) -> Measures:
+        return mean_measures(map(measures_of, self._infos[env]))
 
     def render(self) -> Any:
         return self._envs[0].render()

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stampede.envs.calls import EnvCall
-from stampede.envs.info import Measures, mean_measures
 from stampede.envs.observed import Misfit, check_observed, stack_frames
 from stampede.envs.source import Source
 from stampede.envs.spec import STATE, Spec
@@ -20,7 +19,7 @@ class Episode(NamedTuple):
     env: int
     scores: list[float]  # of each agent
     length: int
-    info: Mapping[str, float] = {}  # the numbers in its last one; in a team, the agents' means
+    info: Mapping[str, float] = {}  # the numbers in the info of its last step
 
     @property
     def score(self) -> float:
@@ -49,7 +48,6 @@ class Envs:
         self.over = np.zeros(self.count, bool)  # for all of an environment's agents
         self._scores, self._lengths = np.zeros((self.count, self._spec.agents)), np.zeros(self.count, int)
         self._episodes: list[Episode] = []
-        self._measures: dict[int, Measures] = {}  # of lanes that have ended, until their whole team has
         self._lives = np.zeros(self.lanes)
         try:
             observed = self._stepper.reset(seed, first)
@@ -65,15 +63,14 @@ class Envs:
         step = np.where(was_final, 0, self.obs["step"] + 1)
         try:
             stepped = self._stepper.step(commands.astype(self._spec.actions.dtype))
-            observed, score, terminated, truncated, lives, measures = stepped
+            observed, paid, terminated, truncated, lives, score = stepped
             self.final = terminated | truncated | self._stepper.absent
-            reward = score.astype(np.float32)
+            reward = paid.astype(np.float32)
             check_observed(self._spec, observed | {"reward": reward}, self.final)
         except Misfit as misfit:
             raise self._failure(misfit) from None
         self.obs = stack_frames(self._spec, observed, step, self.obs)
-        self._measures.update(measures)
-        self._keep_score(score)
+        self._keep_score(paid if score is None else score)
         if self._counts_lives and lives is not None:
             terminated, self._lives = terminated | ((lives < self._lives) & ~was_final), lives
         if self._clip_reward:
@@ -88,7 +85,7 @@ class Envs:
 
     def episode(self, env: int) -> Episode:
         """As far as it has come."""
-        return Episode(env, self._scores[env].tolist(), int(self._lengths[env]))
+        return Episode(env, self._scores[env].tolist(), int(self._lengths[env]), self._stepper.measures(env))
 
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call, with unclipped scores."""
@@ -108,11 +105,8 @@ class Envs:
     def _keep_score(self, score: Array) -> None:
         self._scores = np.where(self.over[:, None], 0, self._scores + score.reshape(self.count, -1))
         self._lengths = np.where(self.over, 0, self._lengths + 1)
-        self.over = np.asarray(self.final.reshape(self.count, -1).all(axis=1))
-        agents = self._spec.agents
-        for env in np.flatnonzero(self.over).tolist():
-            last = [self._measures.pop(lane, {}) for lane in range(env * agents, (env + 1) * agents)]
-            self._episodes.append(self.episode(env)._replace(info=last[0] if agents == 1 else mean_measures(last)))
+        was_over, self.over = self.over, np.asarray(self.final.reshape(self.count, -1).all(axis=1))
+        self._episodes += map(self.episode, np.flatnonzero(self.over & ~was_over).tolist())
 
     def _failure(self, misfit: Misfit, resetting: bool = False) -> RunFailure:
         env, place = divmod(misfit.lane, self._spec.agents)

@@ -116,3 +116,30 @@ def test_drawn_actions_have_the_ladder_s_lowest_epsilon():
 def test_stacked_frames_are_played_while_other_episodes_have_ended():
     plan = plan_for(env__factory=f"{__name__}:uneven", env__frame_stack=3)
     assert evaluation_of(plan, episodes=2, envs=2).score(0).length_mean == 11
+
+
+class Dock(gym.Env):
+    """One start in two can dock, and the others drift for ever."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.easy = self.np_random.random() < 0.5
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        info = {"is_success": self.easy} | ({"docked": True} if self.easy else {})
+        return np.zeros(1, np.float32), float(self.easy), self.easy, False, info
+
+
+def docks(num_envs, device):
+    return gym.vector.SyncVectorEnv([Dock] * num_envs)
+
+
+@pytest.mark.parametrize("env", [{"env__factory": Dock}, {"env__vector_factory": docks}])
+@pytest.mark.parametrize("limit", ["max_steps", "max_idle_steps"])
+def test_a_cut_episode_counts_in_the_measures_and_a_measure_that_it_lacks_has_no_mean(env, limit):
+    score = evaluation_of(plan_for("ppo", **env), episodes=12, **{limit: 3}).score(0)
+    assert 0 < score.value_of("info/is_success") == score.return_mean < 1
+    assert score.value_of("info/docked") is None and "docked" not in score.info

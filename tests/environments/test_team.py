@@ -180,3 +180,14 @@ def test_a_fault_in_the_reset_after_an_episode_is_called_that(monkeypatch):
 def test_a_gymnasium_environment_that_lists_agents_is_no_team(monkeypatch):
     monkeypatch.setattr(Constant, "possible_agents", ["me"], raising=False)
     assert EnvSource(EnvConfig(factory="tests.envs:Constant")).probe().team is None
+
+
+class Tally(Relay):
+    def step(self, actions):
+        return *super().step(actions)[:4], {agent: {"time": self.time} for agent in actions}
+
+
+def test_the_info_of_an_episode_is_that_of_its_last_step_and_not_of_agents_who_left_before():
+    source = EnvSource(EnvConfig(factory=f"{__name__}:Tally"))
+    play(envs := Envs(source, source.probe(), 1, 0, "a test"), 5)
+    assert [episode.info for episode in envs.take_episodes()] == [{"time": 5}]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import stampede
+from stampede.actors.episode_statistics import EpisodeStatistics
 from stampede.envs.batched.torchrl import TorchRLBatch
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
@@ -140,11 +141,9 @@ def late_poles(num_envs, device):
     return gym.wrappers.vector.TransformObservation(envs, lambda seen: seen + np.float64(1.8e9), None, space)
 
 
-def test_a_number_that_float32_blurs_is_warned_of_early():
-    worker = worker_for(plan_of("ppo", f"{__name__}:late_poles"))
-    for _ in range(16):
-        worker.collector.collect()()
-    assert "stays near 1.8e+09" in worker.collector.warnings["observation"]
+def test_a_timestamp_in_a_batch_keeps_its_digits():
+    worker = worker_for(plan_of("ppo", f"{__name__}:late_poles"), chunks=1)
+    assert 1e-3 < (worker.store.rollout.rows["observation"] - 1.8e9).std() < 1
 
 
 def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached():
@@ -384,3 +383,16 @@ def test_a_call_changes_a_python_value_in_a_captured_environment_and_its_episode
 def test_a_call_of_a_method_that_a_batch_lacks_is_answered_with_its_name(library):
     worker = worker_for(plan_of("sac" if library == "rsl_rl" else "ppo-cartpole", *LIBRARIES[library]))
     assert "set_pay" in worker.call_envs([EnvCall("set_pay", [2], {})]).cause
+
+
+@pytest.mark.parametrize("habit", ["new log", "new entry", "same tensor", "every step"])
+def test_an_entry_of_a_batch_s_log_counts_once_each_time_it_is_written(habit):
+    statistics, log = EpisodeStatistics(1, (), torch.device("cpu")), {}
+    for fell in [1, 1, None, None, None, 0, None, 0, 0]:  # None where no episode ends
+        if habit == "every step":
+            log = {"fell": fell or 0}
+        elif fell is not None:
+            log = {} if habit == "new log" else log
+            log["fell"] = log.get("fell", torch.zeros(())).fill_(fell) if habit == "same tensor" else fell
+        statistics.add_log(log, torch.tensor([fell is not None]))
+    assert statistics.take_totals()["env/fell"] == (2, 9 if habit == "every step" else 5)

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces, wrappers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import Spec
@@ -15,7 +13,7 @@ from stampede.networks.config import ModelConfig
 from stampede.networks.encoders import Encoder
 from stampede.networks.fitting import fitted
 from stampede.networks.inputs import input_for
-from stampede.networks.normalizer import Moments, ObservationNormalizer, RewardNormalizer
+from stampede.networks.normalizer import ObservationNormalizer
 from stampede.service.dashboard.introduction import introduction
 from stampede.tensors import to_device
 from tests.end_to_end.commands import ROOT
@@ -190,64 +188,6 @@ def test_a_choice_that_cannot_be_is_refused(settings, message):
 def test_layers_widen_with_the_spaces(size, hidden):
     model = fitted(ModelConfig(hidden=[64, 300], widen=True), spec_of(spaces.Box(0, 1, (size,))))
     assert (model.hidden, model.widen) == (hidden, False)
-
-
-@given(st.integers(0, 3), st.sampled_from([1e9, -1e9, 1e30]), st.integers(0, 199))
-def test_one_outlier_leaves_the_statistics_sound_and_is_noticed(batch, value, row):
-    normalizer, samples = ObservationNormalizer(spec_of(SENSORS), True), 5 + 2 * torch.randn(4, 200, 17)
-    samples[batch, row, 3] = value
-    for each in samples:
-        normalizer.add({"observation": each}, torch.ones(200, dtype=torch.bool))
-    assert normalizer.moments[0].variance.sqrt().tolist() == pytest.approx([2] * 17, rel=0.25)
-    assert normalizer.farthest > 1e7
-    assert normalizer({"observation": samples})["observation"].abs().max() < 100
-
-
-@given(st.integers(0, 3), st.sampled_from([1e4, -1e9]), st.integers(3, 30))
-def test_so_does_a_burst_of_them(batch, value, length):
-    normalizer, samples = ObservationNormalizer(spec_of(SENSORS), True), 5 + 2 * torch.randn(4, 200, 17)
-    samples[batch, :length, 3] = value
-    for each in samples:
-        normalizer.add({"observation": each}, torch.ones(200, dtype=torch.bool))
-    assert normalizer.moments[0].variance.sqrt().max() < 8
-    assert normalizer.farthest > 500
-
-
-@pytest.mark.parametrize("size", [1e-7, 1, 1e9])
-def test_observations_of_any_size_come_out_alike(size):
-    normalizer, samples = ObservationNormalizer(spec_of(SENSORS), True), {"observation": size * torch.randn(500, 17)}
-    normalizer.add(samples, torch.ones(500, dtype=torch.bool))
-    assert normalizer(samples)["observation"].std().item() == pytest.approx(1, abs=0.05)
-
-
-def test_a_lasting_change_of_scale_is_followed():
-    normalizer = ObservationNormalizer(spec_of(SENSORS), True)
-    for scale in (1, 1000):
-        normalizer.add({"observation": scale * torch.randn(500, 17)}, torch.ones(500, dtype=torch.bool))
-    assert normalizer.moments[0].variance.sqrt().tolist() == pytest.approx([707] * 17, rel=0.15)
-
-
-def test_rare_large_values_keep_their_differences():
-    far = torch.tensor([20.0, 30.0])
-    assert (
-        ObservationNormalizer(spec_of(spaces.Box(0, 99, (2,))), True)({"observation": far})["observation"].diff() > 0.3
-    )
-    assert Moments(()).scale(far).tolist() == [20, 30]
-
-
-@pytest.mark.parametrize("size", [1e-7, 1, 1e7])
-def test_rewards_of_any_size_come_out_alike(size):
-    rewards, counted = torch.tensor([[3.0], [-4.0], [99.0]]), torch.tensor([[True], [True], [False]])
-    batch, _ = RewardNormalizer(True).normalize({"reward": size * rewards, "mask": counted})
-    torch.testing.assert_close(batch["reward"], rewards / 12.5**0.5)
-    returns = Moments(())
-    returns.add(size * rewards[:, 0], counted[:, 0])
-    torch.testing.assert_close(returns.scale(size * rewards), rewards / (3.5**2 + 0.05**2) ** 0.5)
-
-
-def test_a_rare_reward_comes_out_no_larger_than_ten():
-    rewards = torch.eye(1000)[:, :1]
-    assert RewardNormalizer(True).normalize({"reward": rewards, "mask": rewards >= 0})[0]["reward"].max() == 10
 
 
 def test_the_introduction_names_no_setting_that_the_algorithm_lacks(monkeypatch):

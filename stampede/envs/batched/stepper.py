@@ -6,7 +6,7 @@ import torch
 from stampede.envs.batched.base import BatchedEnv
 from stampede.envs.batched.observed import Reader
 from stampede.envs.calls import EnvCall
-from stampede.envs.info import measures_at
+from stampede.envs.info import Measures, mean_measures, measures_at
 from stampede.envs.spec import Spec
 from stampede.envs.steppers import TimeStep
 from stampede.tensors import Array, Arrays, select, to_host
@@ -18,7 +18,7 @@ class BatchStepper:
     """
 
     def __init__(self, env: BatchedEnv, spec: Spec, count: int, device: torch.device) -> None:
-        self._env, self._device = env, device
+        self._env, self._device, self._agents = env, device, spec.agents
         self._reader = Reader(spec, count * spec.agents, device, env.gives_blanks)
         self.absent = np.zeros(count * spec.agents, bool)
 
@@ -41,8 +41,12 @@ class BatchStepper:
         reward = np.where(self.absent, 0.0, outcome["reward"].astype(float))
         terminated, truncated = outcome["terminated"] & ~self.absent, outcome["truncated"] & ~self.absent
         self.absent = self.absent | terminated | truncated
-        measures = measures_at(step.last_info, terminated | truncated)
-        return TimeStep(to_host(self._reader.with_team(self._shown)), reward, terminated, truncated, None, measures)
+        self._info = step.last_info
+        return TimeStep(to_host(self._reader.with_team(self._shown)), reward, terminated, truncated)
+
+    def measures(self, env: int) -> Measures:
+        lanes = range(env * self._agents, (env + 1) * self._agents)
+        return mean_measures(measures_at(self._info, len(self.absent), lane) for lane in lanes)
 
     def call(self, call: EnvCall) -> None:
         call.apply(self._env.env)
