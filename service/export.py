@@ -24,6 +24,7 @@ from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
 from stampede.networks.precision import consistent_tf32_flags
 from stampede.policies.base import Policy
+from stampede.redaction import redacted
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import write_output
 from stampede.service.files.stored import which_policy
@@ -86,6 +87,8 @@ class Standalone(nn.Module):
             for name, places in cast(Arrays, columns.nest(np.arange(rows.shape[-1]))).items():
                 rows[..., places] = inputs[name]
             inputs = {OBSERVATION: rows}
+        if spec.columns and spec.columns.row_type:
+            inputs[OBSERVATION] = inputs[OBSERVATION].astype(spec.columns.row_type)
         if spec.masked:
             inputs[MASK] = obs[MASK].astype(_mask_type(spec))
         if self.by_agent:
@@ -120,7 +123,7 @@ def export(run: str | Path, output: str | Path, which: str = "best") -> str:
     config, policy = open_policy(run, which)
     trained_on = {"environment": config.env.name, "wrappers": config.env.wrappers, "algorithm": config.algorithm.name}
     origin = trained_on | {"policy": which, "env_steps": int(policy.clock.env_steps)}
-    data, description = export_policy(policy, suffix, origin)
+    data, description = export_policy(policy, suffix, redacted(origin))
     write_output(output, data)
     return description
 

@@ -17,9 +17,9 @@ from stampede.service.config.schema import Config
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.introduction import introduction
 from stampede.service.dashboard.monitor import Monitor
-from stampede.service.ending import Ending, write_run_files
+from stampede.service.ending import Ending, end_again, write_run_files
 from stampede.service.files.checkpoint_manager import CheckpointManager
-from stampede.service.files.folder import CONFIG, RunFolder, Summary
+from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summary
 from stampede.service.files.identity import Identity
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.stored import stored_request
@@ -55,12 +55,18 @@ def run_training(
     began, start_from = time.monotonic(), "best" if resume == "best" else "latest"
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
-        with Watchdog(config.run.patience, "The start") as watchdog:
+        with Watchdog(config.run.patience, "The start"):
             objective, callbacks = Objective(config.eval), callbacks_of(config, callbacks)
             folder, identity = _open(config, bool(resume), stack)
-            if folder and identity and start_from == "latest" and (summary := already_finished(folder, config)):
-                display.say(f"The run has already reached {summary.reason}. To go on, raise that or set it to null.")
-                return summary
+            summary = already_finished(folder, config) if folder and identity and start_from == "latest" else None
+            owes_on_end = folder and summary and folder.exists(ON_END_OWED)
+        if folder and summary:
+            display.say(f"The run has already reached {summary.reason}. To go on, raise that or set it to null.")
+            if owes_on_end:
+                end_again(Callbacks(callbacks, config, folder, True, given=given), folder, summary)
+            return summary
+
+        with Watchdog(config.run.patience, "The start") as watchdog:
             warm_start = _warm_start(config, given, folder if identity else None)
             task = _inspect(config, identity, warm_start, display, watchdog)
             backend = _backend(config, stack, display)
@@ -73,7 +79,7 @@ def run_training(
                 identity = Identity.new(config, task)
             checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, display.say, objective, start_from)
             hooks, first = (
-                Callbacks(callbacks, plan.config, folder, bool(identity.starts), start_from),
+                Callbacks(callbacks, plan.config, folder, bool(identity.starts), start_from, given),
                 checkpoints.saved,
             )
             stop = stack.enter_context(stop_requests())

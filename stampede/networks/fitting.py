@@ -16,7 +16,7 @@ _MANY_WEIGHTS = 2_000_000
 _WIDEST = 256
 
 
-def fitted(model: ModelConfig, spec: Spec, _: object = None) -> ModelConfig:
+def fitted(model: ModelConfig, spec: Spec) -> ModelConfig:
     _check_chosen_kinds(model, spec)
     if model.widen:
         least = _width_for(spec)
@@ -30,10 +30,6 @@ def is_large(policy: nn.Module, model: ModelConfig) -> bool:
     return (
         bool(model.encoder) or pictures or sum(parameter.numel() for parameter in policy.parameters()) > _MANY_WEIGHTS
     )
-
-
-def guessed_byte_pictures(model: ModelConfig, spec: Spec) -> list[str]:
-    return []
 
 
 def _width_for(spec: Spec) -> int:
