@@ -10,8 +10,8 @@ T = TypeVar("T")
 MASK = "***"
 
 # Names are matched in snake case. `token`, `secret` and `key` also name things in games, so their values count too.
-_PASSWORD = re.compile(r"pass_?(word|wd|phrase|code)|(^|_)(pwd?|api_?key)(_|$)")
-_TOKEN = re.compile(r"(secrets?|token|credentials?|(^|_)(pass|auth|authorization|cookies?|sig|signature|jwt))_?$")
+_PASSWORD = re.compile(r"pass_?(word|wd|phrase|code)|(^|_)(pwd|api_?key)(_|$)")
+_TOKEN = re.compile(r"(secrets?|token|credentials?|(^|_)(pass|pw|auth|authorization|cookies?|sig|signature|jwt))_?$")
 _KEY = re.compile(r"(access|account|private|secret|auth|licen[cs]e|encryption|signing|subscription)_?key")
 _SHORTEST_TOKEN = 6
 _VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|\{[^}\n]*\}|[^\s;&"']+)"""

@@ -60,7 +60,8 @@ def objection(code: Code, run: Path) -> str | None:
         return why
     arguments = list(_leaves(code.arguments))
     for name, text in arguments:
-        if re.fullmatch(r"[\w.]+:\w[\w./-]*", text) and _objection_to_import(text.partition(":")[0], run):
+        module, colon, _ = text.partition(":")  # which `gymnasium.make` would import
+        if colon and module != "http" and _objection_to_import(module, run):
             return f"is given other code to run, in its argument {name}"
     if code.key in ("env.id", "algorithm.name") or not find_module(code.module):
         return None  # the registry's environments and an algorithm's `Config` are all that these two can call
@@ -85,22 +86,14 @@ def find_module(name: str) -> ModuleSpec | None:
 
 
 def _objection_to_import(module: str, run: Path) -> str | None:
-    """A package is imported, in order to look inside it, only after it has passed."""
     parts = module.split(".")
     if parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]:
         return "is a program or a part of Python itself"
-    spec = find_module(module)
-    for depth in range(1, len(parts) + 1):
-        if spec is None:
-            break
-        places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-        if any(Path(str(place)).resolve().is_relative_to(run.resolve()) for place in places):
-            return "is code inside the run's folder"
-        spec = None
-        if depth < len(parts):
-            with contextlib.suppress(BadInput, ImportError, ValueError):
-                import_module(".".join(parts[:depth]), "")
-                spec = importlib.util.find_spec(".".join(parts[: depth + 1]))
+    for root in [Path.cwd(), *sys.path] if all(part.isidentifier() for part in parts) else ():
+        for depth, part in enumerate(parts):
+            spec = PathFinder.find_spec(part, [str(Path(root, *parts[:depth]).absolute())])
+            if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(run.resolve()):
+                return "is code inside the run's folder"
     return None
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import yaml
 
 from stampede.errors import BadInput
+from stampede.redaction import remember_secrets
 
 LARGEST_FILE = 1_000_000
 DEEPEST_NESTING = 20
@@ -145,7 +146,8 @@ def check_limits(text: str | bytes, where: str) -> None:
             ):
                 raise BadInput(f"{where} has a number of more than {MOST_DIGITS:,} digits.")
             if isinstance(event, yaml.AliasEvent):
-                raise BadInput(f"{where} uses the YAML alias *{event.anchor}. Write the value out.")
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                raise BadInput(f"{where} uses a YAML alias in line {line}. Write the value out, or quote its *.")
     except yaml.YAMLError as error:
         raise _broken(where, error) from None
 
@@ -159,6 +161,7 @@ def free_value(entry: Entry) -> Any:
     try:
         return entry.node.value if node is None else _Loader("").construct_document(node)  # such as #fff
     except (yaml.YAMLError, ValueError, LookupError) as error:
+        remember_secrets({entry.key: node and node.tag})  # YAML takes a password that begins with ! for a tag
         raise _broken(entry.origin + entry.key, error) from None
 
 

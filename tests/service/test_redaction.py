@@ -53,6 +53,13 @@ def test_a_configs_secret_is_hidden_in_any_later_message():
     assert str(BadInput("the latest login, test or made up, failed")) == "the latest login, *** or ***, failed"
 
 
+@pytest.mark.parametrize("password", ["*made-up", "!made-up"])
+def test_a_password_that_yaml_cannot_read_is_not_quoted(password):
+    with pytest.raises(BadInput, match=r"env\.kwargs\.password") as refusal:
+        load_config("ppo-cartpole", [f"env.kwargs.password={password}"])
+    assert "made-up" not in str(refusal.value)
+
+
 def test_control_characters_are_spelt_out():
     assert printable("é\x1b[2J\x9b\r\u202e\tb\n") == "é\\x1b[2J\\x9b\\r\\u202e\tb\n"
     assert "\x1b" not in str(BadInput("the cell \x1b[2J"))

@@ -104,7 +104,7 @@ def test_from_inside_a_run_its_files_are_out_of_reach(monkeypatch):
     [
         ("env.factory", "own:wipe", MARKER),
         ("env.factory", "own:mkdir", MARKER),
-        ("env.factory", "own:by_id", {"name": "theirs.extra:Task-v0"}),
+        ("env.factory", "own:by_id", {"name": "theirs.extra:/"}),
         ("env.factory", "numpy:save", {"file": "marker", "arr": 1}),
         ("env.factory", "stampede:train", {"source": "ppo"}),
         ("env.factory", "torch.nn:Linear", {}),
@@ -134,6 +134,11 @@ def test_what_is_not_plainly_a_part_of_a_task_needs_trust(key, name, arguments):
 )
 def test_ones_own_task_needs_no_trust_on_another_machine(key, name):
     assert objection(Code(key, name, {"url": "db:5432", "level": 3}), Path("run")) is None
+
+
+def test_a_run_may_have_the_name_of_the_users_module():
+    Path("own").mkdir()
+    assert objection(Code("env.factory", "own:by_id", {"url": "http://host"}), Path("own")) is None
 
 
 def test_training_or_the_users_word_vouches_for_code_with_those_arguments_wherever_the_run_moves():
