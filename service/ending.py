@@ -39,6 +39,7 @@ class Ending:
     stop: StopRequest
     status: str = "failed"
     reason: str = "an unexpected exit"
+    summary: Summary = dataclasses.field(init=False)
 
     def __enter__(self) -> Self:
         self._first, self._ended, self._rescuing = self.checkpoints.saved, threading.Event(), threading.Lock()

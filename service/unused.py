@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import fields
 
-from stampede.service.config.load import FOR_GPU
 from stampede.service.plan import Plan
 from stampede.settings import Unused, unused_if
 
@@ -22,6 +21,7 @@ def unused_settings(plan: Plan, given: Collection[str]) -> Iterator[str]:
 
 def _unused(plan: Plan) -> Unused:
     config, model = plan.config, plan.config.model
+    on_gpu = ("learner.compile", "learner.capture", "learner.autotune", "learner.bf16", "learner.tf32")
     of_play = ("capacity", "warmup", "samples_per_insert", "slack", "alpha", "beta", "beta_end")
     of_evaluation = [
         f"eval.{key.name}" for key in fields(config.eval) if key.name != "every_seconds" or not plan.sample
@@ -56,7 +56,7 @@ def _unused(plan: Plan) -> Unused:
         )
         | unused_if(model.image_encoder != "impala", "model.image_encoder is not impala", "model.impala_width")
         | unused_if(not plan.spec.team, "the environment is not a team", "model.agents")
-        | unused_if(config.learner.device == "cpu", "the learner runs on a CPU", *FOR_GPU)
+        | unused_if(config.learner.device == "cpu", "the learner runs on a CPU", *on_gpu)
         | unused_if(config.actors.device == "cpu", "the actors run on a CPU", "actors.compile", "actors.capture")
         | unused_if(config.run.backend == "local", "the local backend replaces no role", "faults.")
     )

@@ -48,7 +48,6 @@ _OVERRULES = {
     "model.hidden": "model.widen",
     "eval.every_seconds": "eval.every_steps",
 }
-FOR_GPU = ("learner.compile", "learner.capture", "learner.autotune", "learner.bf16", "learner.tf32")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -86,14 +85,19 @@ class Request:
         return config
 
     def given(self, config: Config) -> list[str]:
-        """The settings that the user set, wholly or in part.
-
-        A file may list all settings, and serve on any machine. So its defaults and its GPU settings do not count.
-        """
+        """The settings that the user set, wholly or in part. A file may list all, so a default there does not count."""
         pairs = zip(keys(config), keys(defaults(config.algorithm.name)), strict=True)
-        changed = {key.name for key, default in pairs if key.default != default.default} - set(FOR_GPU)
+        changed = {key.name for key, default in pairs if key.default != default.default}
         in_file, overridden = ([_setting_of(entry.key) for entry in layer] for layer in (self.file, self.overrides))
         return list(dict.fromkeys([key for key in in_file if key in changed] + overridden))
+
+    def chosen(self, config: Config) -> list[str]:
+        """Those of the `given` settings that did not reach a saved config, which lists most, from a preset."""
+        if 2 * len(self.file) < len(list(keys(config))):
+            return self.given(config)
+        of_presets = [(entry.key, free_value(entry)) for path in presets().values() for entry in read_file(path)]
+        own = [entry for entry in self.file if (entry.key, free_value(entry)) not in of_presets]
+        return dataclasses.replace(self, file=own).given(config)
 
 
 def load_config(source: str | Path, overrides: Overrides = ()) -> Config:

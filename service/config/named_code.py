@@ -71,7 +71,8 @@ def objection(code: Code, run: Path) -> str | None:
         return None  # whatever needs it will fail in the same way
     if not _makes(found, code.key, code.name.partition(":")[2], set()):
         return f"is not recognisable as {_KINDS.get(code.key, 'an environment')}"
-    if not _is_users(found) and (paths := [name for name, _ in arguments if _OUTPUT.search(name)]):
+    paths = [name for name, _ in arguments if _OUTPUT.search(name)]
+    if paths and code.key == "env.wrappers" and not _is_users(found):  # such as RecordVideo
         return f"may write wherever its argument {paths[0]} points"
     return None
 
@@ -89,7 +90,7 @@ def _objection_to_import(module: str, run: Path) -> str | None:
     parts = module.split(".")
     if parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]:
         return "is a program or a part of Python itself"
-    for root in [Path.cwd(), *sys.path] if all(part.isidentifier() for part in parts) else ():
+    for root in [".", *sys.path] if all(part.isidentifier() for part in parts) else ():
         for depth, part in enumerate(parts):
             spec = PathFinder.find_spec(part, [str(Path(root, *parts[:depth]).absolute())])
             if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(run.resolve()):
@@ -98,34 +99,48 @@ def _objection_to_import(module: str, run: Path) -> str | None:
 
 
 def _makes(found: Any, key: str, name: str, seen: set[int]) -> bool:
-    """Whether it is a class of the kind that `key` is for, or a function that makes one."""
+    """Whether it is a class of the kind that `key` is for, or a function that uses one.
+
+    The user's functions may use it through others. A library's may not, since most of a library could be reached so.
+    Nor may it take an environment, because then it is for something else.
+    """
     found = found.func if isinstance(found, functools.partial) else found
     if id(found) in seen or not callable(found) or _package(found) in sys.stdlib_module_names:
         return False
-    seen.add(id(found))
     if isinstance(found, type):
         extends = any(base.__module__.startswith(_BASES.get(key, _ENVIRONMENTS)) for base in found.__mro__)
         return extends if key in _BASES else hasattr(found, "step") and (extends or _is_users(found))
-    with contextlib.suppress(ValueError, TypeError):
-        if key == "env.wrappers" and list(inspect.signature(found).parameters)[:1] == ["env"]:
-            return True
+    try:
+        parameters = list(inspect.signature(found).parameters)
+    except (ValueError, TypeError):
+        return False
+    if key == "env.wrappers" and parameters[:1] == ["env"]:
+        return True
     if not _is_users(found):
-        return key not in _BASES and name in _MAKERS
-    return isinstance(found, FunctionType) and any(_makes(used, key, name, seen) for name, used in _used_by(found))
+        if key not in _BASES and name in _MAKERS:
+            return True
+        if seen or _package(found) == "stampede" or any(each.endswith("env") for each in parameters):
+            return False
+    seen.add(id(found))
+    function = inspect.unwrap(found)
+    return isinstance(function, FunctionType) and any(
+        _makes(used, key, name, seen) for name, used in _used_by(function)
+    )
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """What the names in its body stand for, in its own module or in any that it uses."""
-    variables = inspect.getclosurevars(function)
-    yield from variables.nonlocals.items()
+    """What the names in its body stand for, in its own module or in any that it uses, and what such a table holds."""
+    yield from inspect.getclosurevars(function).nonlocals.items()
     scopes = [function.__globals__]
     for instruction in dis.get_instructions(function):
-        if instruction.opname == "IMPORT_NAME":
+        if instruction.opname == "IMPORT_NAME" and _is_users(function):
             with contextlib.suppress(BadInput, ImportError):
                 scopes.append(vars(import_module(instruction.argval, "")))
     for scope in scopes:
         for name in scope.keys() & set(function.__code__.co_names):
             yield name, (value := scope[name])
+            if isinstance(value, dict) and scope is function.__globals__:
+                yield from (("", entry) for entry in list(value.values()))
             if isinstance(value, ModuleType) and not any(vars(value) is known for known in scopes):
                 scopes.append(vars(value))
 

@@ -121,7 +121,7 @@ class RunFolder(Storage):
         saved = self.read_json(SUMMARY)
         values = {field.name: saved[field.name] for field in dataclasses.fields(Summary) if field.name in saved}
         values |= {key: Result(**saved[key]) for key in ("latest", "best") if saved.get(key)}
-        return Summary(**values | {"run_dir": self.name})
+        return dataclasses.replace(Summary(**values), run_dir=self.name)
 
     def write_summary(self, summary: Summary) -> None:
         self.write_json(SUMMARY, dataclasses.asdict(summary) | {"run_dir": redacted(summary.run_dir, ())})

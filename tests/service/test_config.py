@@ -141,10 +141,10 @@ def test_another_environment_keeps_the_users_own_settings(load):
     assert config.run.target_return is None
 
 
-def test_a_saved_config_does_not_count_its_presets_gpu_settings_as_the_users(tmp_path):
-    (tmp_path / "saved.yaml").write_text(to_yaml(load_config("dqn", ["learner.tf32=true"])))
+def test_a_saved_config_does_not_count_its_presets_settings_as_the_users(tmp_path):
+    (tmp_path / "saved.yaml").write_text(to_yaml(load_config("ppo", ["replay.capacity=777"])))
     request = Request.read(tmp_path / "saved.yaml", ["learner.bf16=true"])
-    assert {"learner.tf32", "learner.bf16"} & set(request.given(request.config())) == {"learner.bf16"}
+    assert set(request.chosen(request.config())) == {"name", "replay.capacity", "learner.bf16"}
 
 
 @pytest.mark.parametrize("name", presets())

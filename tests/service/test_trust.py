@@ -24,9 +24,10 @@ def indirect(): return by_id()
 def imported_late():
     from tests.envs import Dial
     return Dial()
-def from_a_table(path=None): return MAKERS[0]("CartPole-v1")
+def from_a_table(): return TABLE["a"]()
+def obscure(path=None): return globals()["by_id"]()
 def wrap(env): return env
-MAKERS, bound = [gym.make], functools.partial(by_id, "Acrobot-v1")
+TABLE, bound = {"a": by_id}, functools.partial(by_id, "Acrobot-v1")
 """
 MARKER = {"path": "marker"}
 
@@ -107,6 +108,7 @@ def test_from_inside_a_run_its_files_are_out_of_reach(monkeypatch):
         ("env.factory", "own:by_id", {"name": "theirs.extra:/"}),
         ("env.factory", "numpy:save", {"file": "marker", "arr": 1}),
         ("env.factory", "stampede:train", {"source": "ppo"}),
+        ("env.factory", "gymnasium.utils.env_checker:check_env", {}),
         ("env.factory", "torch.nn:Linear", {}),
         ("env.id", "pytest.__main__:Task-v0", {}),
         ("env.wrappers", "gymnasium.wrappers:RecordVideo", {"video_folder": "marker"}),
@@ -121,7 +123,7 @@ def test_what_is_not_plainly_a_part_of_a_task_needs_trust(key, name, arguments):
 @pytest.mark.parametrize(
     ("key", "name"),
     [
-        *(("env.factory", f"own:{name}") for name in ("by_id", "indirect", "imported_late", "bound")),
+        *(("env.factory", f"own:{name}") for name in ("by_id", "indirect", "imported_late", "bound", "from_a_table")),
         ("env.factory", "gymnasium:make"),
         ("env.factory", "mpe2.simple_spread_v4:parallel_env"),
         ("env.id", "own:Task-v0"),
@@ -142,12 +144,12 @@ def test_a_run_may_have_the_name_of_the_users_module():
 
 
 def test_training_or_the_users_word_vouches_for_code_with_those_arguments_wherever_the_run_moves():
-    train_briefly("run", env__factory="own:from_a_table", run__steps=100)
+    train_briefly("run", env__factory="own:obscure", run__steps=100)
     run = shutil.move("run", "moved")
     assert stampede.evaluate(run, 1).episodes == 1
     config = Path(run, "config.yaml")
     config.write_text(config.read_text().replace("  kwargs: {}", "  kwargs: {path: other}"))
     with pytest.raises(BadInput, match="not recognisable as an environment"):
         stampede.evaluate(run, 1)
-    assert stampede.trust(run) == ["own:from_a_table"]
+    assert stampede.trust(run) == ["own:obscure"]
     assert stampede.evaluate(run, 1).episodes == 1
