@@ -108,7 +108,10 @@ def sweep(
     ] = None,
     early_stopping: Annotated[bool, typer.Option(help="Stop trials that are behind the others.")] = True,
     cpus: Annotated[float, typer.Option(min=0.01, help="For each run.")] = 1,
-    gpus: Annotated[float, typer.Option(min=0, max=1, help="For each run; 0.25 puts four on a GPU.")] = 0,
+    gpus: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="For each run; 0.25 puts four on a GPU. By default large networks share all."),
+    ] = None,
 ) -> None:
     """Train with many settings and seeds on Ray Tune, and rank them."""
     from stampede.service.comparison.search import Search
@@ -126,7 +129,7 @@ def sweep(
 def compare(
     runs: Annotated[list[str], typer.Argument(metavar="RUN ...", help="Folders of runs or of sweeps.")],
     output: Annotated[str | None, typer.Option(metavar="FILE.png", help="Where to draw the curves.")] = None,
-    metric: Annotated[str | None, typer.Option(help="Any logged metric; by default the objective.")] = None,
+    metric: Annotated[list[str] | None, typer.Option(help="Any logged metrics; by default the objective.")] = None,
     axis: Annotated[str | None, typer.Option(metavar="env_steps|updates|seconds")] = None,
 ) -> None:
     """Draw runs' curves in one picture, and list the settings in which they differ."""

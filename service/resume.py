@@ -50,7 +50,7 @@ def as_stored(request: Request) -> Request:
         if was != now:
             raise refusal(key, was, now)
     fitted = {"model.widen", "model.hidden"} if asked.model.widen else set()  # to the task, when the run began
-    for kind in ("vectors", "grids"):  # to which the first observation may have added parts
+    for kind in ("vectors", "grids"):  # to which a run with model.input_version 2 may have added parts
         if set(getattr(asked.model, kind)) <= set(getattr(before.model, kind)):
             fitted.add(f"model.{kind}")
     file, overrides = (
