@@ -67,7 +67,7 @@ def objection(code: Code, run: Path) -> str | None:
         return None  # the registry's environments and an algorithm's `Config` are all that these two can call
     try:
         found = import_callable(code.name, code.key)
-    except (BadInput, ImportError):
+    except Exception:  # such as a simulator that does not load on this machine
         return None  # whatever needs it will fail in the same way
     if not _makes(found, code.key, code.name.partition(":")[2], set()):
         return f"is not recognisable as {_KINDS.get(code.key, 'an environment')}"
