@@ -41,7 +41,7 @@ def serving(files: Files, place: Any) -> Iterator[RelayedFiles]:
     relay, closed = remote.options(scheduling_strategy=place).remote(), threading.Event()
 
     def serve() -> None:
-        answer = None
+        answer: tuple[int, Any] | None = None
         with contextlib.suppress(ray.exceptions.RayError):
             while not closed.is_set():  # a call after Ray's end would start it again
                 number, request = ray.get(relay.exchange.remote(answer))
