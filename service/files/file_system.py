@@ -18,7 +18,7 @@ _SECONDS_TO_RETRY = 2.0
 
 
 class StorageError(BadInput, OSError):
-    """A remote store has failed. The libraries for S3 and GCS raise errors of their own, many of them no `OSError`."""
+    """A store has failed. The libraries for S3 and GCS raise errors of their own, many of them no `OSError`."""
 
 
 class Files(Protocol):
@@ -84,6 +84,10 @@ class FileSystem:
             self._files.info(path)
         except (FileNotFoundError, NotADirectoryError):
             return False
+        except (OSError, ValueError) as error:
+            if self.remote:
+                raise
+            raise StorageError(f"Cannot look into {self._where}: {error}") from None
         return True
 
     def names(self, folder: str) -> list[str]:

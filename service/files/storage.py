@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stampede.errors import BadInput
-from stampede.service.files.file_system import Files, FileSystem, Outages, StorageError
+from stampede.service.files.file_system import Files, FileSystem, Outages
 
 _OPEN_FILES = "/proc/self/fd"
 _mounts: dict[str, tuple[Files, Path]] = {}  # by the folder's name: its files, and the place for those that are staged
@@ -71,12 +71,7 @@ class Storage:
         return posixpath.join(self.name, name)
 
     def exists(self, name: str) -> bool:
-        try:
-            return self.files.call(FileSystem.exists, name)
-        except StorageError:
-            raise
-        except (OSError, ValueError) as error:
-            raise StorageError(f"Cannot look for {self.describe(name)}: {error}") from None
+        return self.files.call(FileSystem.exists, name)
 
     def list(self, folder: str) -> list[str]:
         return self.files.call(FileSystem.names, folder)

@@ -8,6 +8,7 @@ import pytest
 import stampede
 from stampede.errors import BadInput
 from stampede.learner.worker import LearnerWorker
+from stampede.service.files.storage import Storage
 from tests.service.test_training import BRIEF
 
 pytestmark = pytest.mark.thorough
@@ -52,3 +53,15 @@ def test_the_end_of_a_run_waits_out_an_outage_and_the_run_resumes(s3, monkeypatc
     assert (summary.status, "the store is away" in capsys.readouterr().out) == ("finished", True)
     stampede.resume("s3://runs/first", {"run.updates": 25})
     assert "checkpoint at update 20" in capsys.readouterr().out
+
+
+def test_a_connection_error_of_s3fs_is_explained(s3, monkeypatch):
+    s3.mkdir("runs")
+    (storage := Storage("s3://runs/first")).write("file", b"1")
+
+    async def refused(*_, **__):
+        raise pytest.importorskip("botocore.exceptions").EndpointConnectionError(endpoint_url="the store")
+
+    monkeypatch.setattr(type(s3), "_call_s3", refused)
+    with pytest.raises(BadInput, match="Cannot reach s3://runs/first: Could not connect"):
+        storage.read("file")
