@@ -16,7 +16,7 @@ from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.redaction import printable, redacted
 from stampede.seeds import own_random_state
-from stampede.service.config.load import Overrides, read_overrides
+from stampede.service.config.load import NAMING, Overrides, read_overrides
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
@@ -71,7 +71,12 @@ def evaluate(
     which, file = stored_policy(folder, which)
     config, given = _conditions(folder, episodes, overrides or {})
     policy = _policy(folder, config, file)
-    source = environment_of(config, policy)
+    try:
+        source = environment_of(config, policy)
+    except BadInput as error:
+        if config.env.kwargs and "env.kwargs" not in given and given & set(NAMING):
+            raise BadInput(f"{error} It was given the run's arguments. To clear them, add 'env.kwargs={{}}'.") from None
+        raise
     named = config.actors.device if config.eval.device == "auto" else config.eval.device
     wanted = evaluates_on_gpu(source, policy, config.model) if named == "auto" else named == "cuda"
     settings = dataclasses.replace(config.eval, device="cuda" if wanted and usable_gpus() else "cpu")

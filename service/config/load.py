@@ -35,7 +35,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` words, or values by dotted key."""
 
 PRESETS = Path(__file__).parent.parent / "presets"
-_NAMING = ("env.id", "env.factory", "env.vector_factory")
+NAMING = ("env.id", "env.factory", "env.vector_factory")
 NAMING_CODE = ("env.factory", "env.vector_factory", "env.wrappers", "model.encoder")
 _OF_ENVIRONMENT = (
     *("env.kwargs", "env.observation_keys", "env.critic_keys", "run.target_return"),
@@ -160,7 +160,7 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
         before, now = _environment(merged), _environment(layer)
         if before and now not in (None, before):
             merged = [entry for entry in merged if not (_is_presets(entry) and entry.key.startswith(_OF_ENVIRONMENT))]
-        overruled = {_OVERRULES.get(entry.key) for entry in layer} | set(_NAMING if now else ())
+        overruled = {_OVERRULES.get(entry.key) for entry in layer} | set(NAMING if now else ())
         merged = [entry for entry in merged if entry.key not in overruled]
         merged += layer
     return merged
@@ -171,7 +171,7 @@ def _is_presets(entry: Entry) -> bool:
 
 
 def _environment(entries: list[Entry]) -> Any:
-    named = [entry.node.value for entry in entries if entry.key in _NAMING and not entry.is_null]
+    named = [entry.node.value for entry in entries if entry.key in NAMING and not entry.is_null]
     return named[-1] if named else None
 
 

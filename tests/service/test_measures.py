@@ -141,8 +141,10 @@ def test_overrides_change_the_conditions_and_win_over_the_run_s_own(trained):
     assert stampede.evaluate(trained.run_dir, overrides={"eval.episodes": 3}).episodes == 3
     with pytest.raises(BadInput, match=r"optimizer\.lr has no effect on an evaluation"):
         level({"optimizer.lr": 1})
-    with pytest.raises(BadInput, match="has changed"):
+    with pytest.raises(BadInput, match=r"unexpected keyword argument 'level'.*env\.kwargs=\{\}"):
         level({"env.id": "CartPole-v1"})
+    with pytest.raises(BadInput, match="has changed"):
+        level({"env.id": "CartPole-v1", "env.kwargs": {}})
 
 
 def test_conditions_that_change_the_spaces_are_refused_before_the_run(tmp_path):
