@@ -141,9 +141,9 @@ def test_a_run_that_cannot_write_its_metrics_has_failed(train, tmp_path, monkeyp
 
 
 def test_a_run_that_ends_before_its_first_update_has_no_policy_until_it_is_resumed(train, tmp_path):
-    run = tmp_path / "run"
+    run, long_warmup = tmp_path / "run", {"replay.warmup": 200_000, "replay.capacity": 300_000, "run.steps": None}
     with pytest.raises(RunFailure, match="before its first update"):
-        train(**{"run.seconds": 0.2, "replay.warmup": 19_000, "eval.every_seconds": 0.01, "run.target_return": 1})
+        train(**long_warmup | {"run.seconds": 0.2, "eval.every_seconds": 0.01, "run.target_return": 1})
     assert RunFolder(run).read_summary().best is None
     for use in (stampede.load_policy, stampede.evaluate, lambda run: stampede.export(run, tmp_path / "policy.pt2")):
         with pytest.raises(BadInput, match="has had no update"):
