@@ -52,9 +52,10 @@ def write(path: Path, steps: int, columns: int) -> dict:
 
 def read(settings: dict) -> dict:
     config = load_config("iql", settings)
-    before, began = _peak_megabytes(), time.monotonic()
+    before, began, used = _peak_megabytes(), time.monotonic(), time.process_time()
     inspect_task(config)
-    return {"seconds": round(time.monotonic() - began, 1), "added_mb": round(_peak_megabytes() - before)}
+    seconds = {"seconds": round(time.monotonic() - began, 1), "cpu_seconds": round(time.process_time() - used, 1)}
+    return seconds | {"added_mb": round(_peak_megabytes() - before)}
 
 
 def train(settings: dict, cap: float | None) -> dict:

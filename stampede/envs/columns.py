@@ -126,7 +126,7 @@ def _as_number(name: str, value: Any) -> float:
 def name_key(name: str) -> str:
     """The same for names that differ only in letter case, Unicode form or spacing, or as 7.0 and 7 do."""
     text = unicodedata.normalize("NFKC", name).casefold()
-    text = " ".join(re.sub("[\u200b\u200e\u200f\u2060\ufeff\xad]", "", text).split())  # these have no width
+    text = " ".join(re.sub("[\0\u200b\u200e\u200f\u2060\ufeff\xad]", "", text).split())  # these have no width
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 

@@ -74,7 +74,7 @@ class Actions:
                     f"{self._table.origin}: an action of several columns must be numbers, but {each.name} holds text."
                 )
             return []
-        if first.all(r"regexp_full_match(text, '-?(0|[1-9]\d{0,14})(\.0+)?')"):
+        if first.name in self._table.numbers or first.all(r"regexp_full_match(text, '-?(0|[1-9]\d{0,14})(\.0+)?')"):
             return []
         long_or_padded = r"regexp_full_match(text, '0\d+|\d{16,}')"
         is_code = first.any(long_or_padded) and first.all(r"regexp_full_match(text, '\d+(\.0+)?')")
@@ -83,6 +83,8 @@ class Actions:
     def _choices(self) -> list[Any]:
         """A few numbers that recur are choices. So are many whole ones that recur and are not evenly spaced."""
         (cells,) = self.cells
+        if cells.name in self._table.numbers:
+            return []
         values, counts = np.unique(self.sample, return_counts=True)
         whole = bool((values % 1 == 0).all())
         few = len(values) <= _MOST_CHOICES and (whole or counts.mean() >= _USES_OF_A_CHOICE)

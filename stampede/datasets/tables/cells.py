@@ -15,6 +15,7 @@ _MISSING_NUMBER = "('na', 'none', '-', '--', '?', '.')"
 _FLAG_PAIRS = ({"yes", "no"}, {"t", "f"}, {"y", "n"})  # beside true and false
 _A_NUMBER = f"({number_forms.fits('.')} OR {number_forms.fits(',')})"
 _LIKE_A_NUMBER = r"regexp_full_match(bare(text), '[-+]?[.,]?\d[\d.,'' ]*([eE][-+]?\d+)?')"
+_NOT_FINITE = "is missing, infinite or too large"
 _HOW_TO_WRITE = "Save numbers as in 1234.5"
 
 
@@ -29,8 +30,7 @@ class Cells:
         """A table of each different `text`, and its `uses`. None stands for a missing value."""
         name = f"spellings_{self.column}"
         self.table.query(f"CREATE TABLE {name} AS SELECT {self.column} AS text, count(*) AS uses FROM cells GROUP BY 1")
-        for row in self.table.query(f"SELECT min(id) FROM cells WHERE {self.column} IS NULL HAVING count(*) > 0"):
-            self.refuse(row[0], "is missing")
+        self._require_in_rows(f"{self.column} IS NOT NULL", "is missing")
         self.require(f"lower(text) NOT IN {_MISSING}", "stands for a missing value", name)
         return name
 
@@ -59,6 +59,8 @@ class Cells:
             return False
         if self.all(r"regexp_full_match(text, '\d+(\.0+)?')"):
             return codes and self._holds_codes()
+        if self.all("try_cast(text AS DOUBLE) IS NOT NULL AND NOT contains(text, '_')"):
+            return False
         words = {word for (word,) in self.table.query(f"SELECT DISTINCT lower(text) FROM {self.spellings} LIMIT 3")}
         if any(words <= pair for pair in _FLAG_PAIRS):
             return False
@@ -70,15 +72,17 @@ class Cells:
     @cached_property
     def numbers(self) -> str:
         """Flags count as 0 and 1."""
-        sql = self.column if self.name in self.table.numbers else number_forms.value(self.column, self.decimal_mark())
-        faulty = self.table.value(f"SELECT min(id) FROM cells WHERE (abs({sql}) <= 3.4e38) IS NOT TRUE")
-        if faulty is not None:
-            self.refuse(faulty, "is missing, infinite or too large")
-        return sql
+        if self.name in self.table.finite:
+            return self.column
+        if self.name in self.table.numbers:
+            self._require_in_rows(f"{self.column} IS NOT NULL", "is missing")
+            self._require_in_rows(number_forms.is_finite(self.column), _NOT_FINITE)
+        mark = self.decimal_mark()
+        self.require(number_forms.is_finite(number_forms.value("text", mark)), _NOT_FINITE)
+        return number_forms.value(self.column, mark)
 
     def flags(self) -> str:
-        if (faulty := self.table.value(f"SELECT min(id) FROM cells WHERE {self.numbers} NOT IN (0, 1)")) is not None:
-            self.refuse(faulty, "is not true or false")
+        self._require_in_rows(f"{self.numbers} IN (0, 1)", "is not true or false")
         return f"({self.numbers} = 1)"
 
     def names(self) -> list[str]:
@@ -115,6 +119,10 @@ class Cells:
         ranked = f"SELECT text, dense_rank() OVER (ORDER BY {key}) AS value FROM {self.spellings}"
         self.table.query(f"CREATE OR REPLACE TABLE {name} AS {ranked}")
         return name
+
+    def _require_in_rows(self, condition: str, problem: str) -> None:
+        if (row := self.table.value(f"SELECT min(id) FROM cells WHERE NOT ({condition})")) is not None:
+            self.refuse(row, problem)
 
     def _holds_codes(self) -> bool:
         """For digits. Zeros in front mark codes such as 007, but not hours such as 07 unless 7 occurs too."""

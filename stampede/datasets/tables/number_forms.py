@@ -42,6 +42,10 @@ def shows_mark(mark: str) -> str:
     return f"({fits(mark)} AND (NOT {fits(other(mark))}{dollars}))"
 
 
+def is_finite(number: str) -> str:
+    return f"coalesce(abs({number}) <= 3.4e38, false)"
+
+
 def value(text: str, mark: str) -> str:
     """Of text that `fits`, or of a flag."""
     digits = f"replace(replace({{}}, '{other(mark)}', ''), '{mark}', '.')"

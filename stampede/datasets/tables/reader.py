@@ -42,8 +42,10 @@ class TableReader(Reader):
             _check_same_columns(names, known)
         categories = _categories_of(names, known) if known else {}
         as_text = {*names.episode, *names.categories, *categories, *filter(None, [names.time])}
-        as_text |= {group[0] for group in (names.action, names.action_mask) if len(group) == 1}
-        self._table = table = Table(self._origin, wanted, as_text, stack)
+        as_text |= set(names.action_mask if len(names.action_mask) == 1 else ())
+        as_text |= set(names.action if names.action_mask or (known and known.choices) else ())
+        choice = names.action[0] if len(names.action) == 1 else None
+        self._table = table = Table(self._origin, wanted, as_text, choice, stack)
         self._cells = cells = functools.cache(functools.partial(Cells, table))
         for name in wanted:
             if [name] != names.action_mask and any(sign in table.type_of(name) for sign in ("[", "STRUCT", "MAP")):

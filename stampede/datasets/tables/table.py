@@ -2,8 +2,11 @@
 
 import bisect
 import contextlib
+import functools
+import itertools
 import math
 import re
+import resource
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -17,12 +20,17 @@ from stampede.datasets.tables.files import File, fetch_files
 from stampede.datasets.tables.formats import Csv, Parquet, places_of
 from stampede.envs.columns import name_key
 from stampede.errors import BadInput
+from stampede.machine import usable_cpus, usable_memory
 from stampede.tensors import Array
 
-_MEMORY = "1GB"
-_MOST_THREADS = 8  # each needs a share of that memory
+_MOST_MEMORY = 3_000_000_000
+_MEMORY_FOR_A_THREAD = 250_000_000
+_MOST_FRACTIONS = 100
 _SAMPLED_CELLS = 200_000
-_SPACE = " \t\r\n\xa0\u2007\u202f\u3000"
+# Trimming is slow, so it is spared the cells that begin and end with a visible ASCII character.
+_TRIMMED = """CREATE MACRO trimmed(text) AS if(
+    ascii(text) BETWEEN 33 AND 126 AND ascii(text[-1]) BETWEEN 33 AND 126,
+    text, nullif(trim(text, ' \t\r\n\xa0\u2007\u202f\u3000'), ''))"""
 _NO_EXTENSIONS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -33,8 +41,14 @@ class Table:
     """
 
     def __init__(
-        self, source: str, names: Sequence[str], as_text: Collection[str], stack: contextlib.ExitStack
+        self,
+        source: str,
+        names: Sequence[str],
+        as_text: Collection[str],
+        choice: str | None,
+        stack: contextlib.ExitStack,
     ) -> None:
+        """The columns `as_text` are never read as numbers, and the column `choice` only if it clearly holds amounts."""
         self.origin, self.names, self.numbers = source, list(names), set[str]()
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-")))
         self.files = fetch_files(source, folder)
@@ -42,18 +56,17 @@ class Table:
         self._readers = [self._reader(file) for file in self.files if file.path.stat().st_size or len(self.files) == 1]
         self.starts: list[int] = []  # the id of each file's first row
 
-        most = max(100, _SAMPLED_CELLS // len(names))
         self.decimal: str | None = "."
-        sampled = self._load(most) == most
-        self.decimal = self._decimal_mark([name for name in names if name not in as_text])
-        if sampled:
-            # DuckDB parses numbers far quicker than it stores their text. A cell that is no plain number undoes this.
-            self.numbers = {name for name in names if name not in as_text and self._is_plain(name)}
-            try:
-                self._load()
-            except duckdb.ConversionException:
-                self.numbers = set()
-                self._load()
+        self._load(max(100, _SAMPLED_CELLS // len(names)))
+        candidates = [name for name in names if name not in as_text]
+        self.decimal = self._decimal_mark(candidates)
+        # DuckDB parses numbers far quicker than it stores their text. A later cell that is no plain number undoes this.
+        self.numbers = self._plain(candidates) - ({choice} if choice and not self._holds_amounts(choice) else set())
+        try:
+            self._load()
+        except duckdb.ConversionException:
+            self.numbers = set()
+            self._load()
         self.rows: int = self.value("SELECT count(*) FROM cells")
         if not self.rows:
             raise BadInput(f"{source} has no rows below its header.")
@@ -87,6 +100,13 @@ class Table:
         with _readable(self.origin), self.database.cursor() as cursor:
             yield from cursor.sql(sql).to_arrow_reader(rows)
 
+    @functools.cached_property
+    def finite(self) -> set[str]:
+        """Those of `numbers` in which float32 can hold every cell."""
+        names = list(self.numbers)
+        tests = (f"bool_and({number_forms.is_finite(self.column(name))})" for name in names)
+        return set(itertools.compress(names, self.query(f"SELECT {', '.join(tests)} FROM cells")[0] if names else ()))
+
     def locate(self, row: int) -> tuple[str, int]:
         """The file of the row with that id, and its number there."""
         index = bisect.bisect_right(self.starts, row) - 1
@@ -97,12 +117,10 @@ class Table:
             inner = [name for name in self.names if name not in file.partitions]
             return (Parquet if file.path.suffix == ".parquet" else Csv)(self.database, file, inner)
 
-    def _load(self, most: int | None = None) -> int:
-        columns = list(map(self.column, self.names))
+    def _load(self, most: int | None = None) -> None:
+        empty = " AND ".join(f"{self.column(name)} IS NULL" for name in self.names)
         kinds = (f"{self.column(name)} {'DOUBLE' if name in self.numbers else 'VARCHAR'}" for name in self.names)
         self.query(f"CREATE OR REPLACE TABLE loaded ({', '.join(kinds)})")
-        filled = " OR ".join(f"{column} IS NOT NULL" for column in columns)
-        self.query(f"CREATE OR REPLACE VIEW cells AS SELECT rowid AS id, * FROM loaded WHERE {filled}")
         self.starts, rows = [], 0
         for reader in self._readers:
             self.starts.append(rows)
@@ -117,7 +135,10 @@ class Table:
                     rows += self._insert(reader, places, limit)
             if rows == most:
                 break
-        return rows
+        # A condition on all columns would slow every query of a wide table.
+        self.query(f"CREATE OR REPLACE TABLE blank AS SELECT rowid AS id FROM loaded WHERE {empty}")
+        filled = "rowid NOT IN (FROM blank)" if self.query("FROM blank LIMIT 1") else "true"
+        self.query(f"CREATE OR REPLACE VIEW cells AS SELECT rowid AS id, * FROM loaded WHERE {filled}")
 
     def _insert(self, reader: Csv | Parquet, places: list[int | str], limit: str) -> int:
         numbers = [place for name, place in zip(self.names, places, strict=True) if name in self.numbers]
@@ -128,8 +149,9 @@ class Table:
                 cell, bound = f"${self.column(name)}", bound | {self.column(name): place}
             else:
                 cell = reader.cell(place, name in self.numbers)
-            cells.append(cell if name in self.numbers else f"nullif(trim({cell}, '{_SPACE}'), '')")
-        insert = f"INSERT INTO loaded SELECT {', '.join(cells)} FROM {source} {limit}"
+            cells.append(f"{cell} AS {self.column(name)}")
+        kept = (f"{'' if name in self.numbers else 'trimmed'}({self.column(name)})" for name in self.names)
+        insert = f"INSERT INTO loaded SELECT {', '.join(kept)} FROM (SELECT {', '.join(cells)} FROM {source} {limit})"
         return self.database.execute(insert, bound).fetchall()[0][0]
 
     def _decimal_mark(self, names: list[str]) -> str | None:
@@ -140,11 +162,20 @@ class Table:
             return marks[0]
         return None if marks or any(reader.delimiter == ";" for reader in self._readers) else ""
 
-    def _is_plain(self, name: str) -> bool:
-        if self.decimal is None or (self.decimal == "," and any(each.delimiter in ("", ",") for each in self._readers)):
-            return False
+    def _plain(self, names: list[str]) -> set[str]:
+        """Those whose first rows hold only plain numbers."""
+        commas_clash = self.decimal == "," and any(reader.delimiter in ("", ",") for reader in self._readers)
+        if self.decimal is None or commas_clash or not names:
+            return set()
         pattern = rf"-?(0|[1-9]\d*)({re.escape(self.decimal or '.')}\d+)?([eE][-+]?\d+)?"
-        return bool(self.value(f"SELECT bool_and(regexp_full_match({self.column(name)}, ?)) FROM cells", pattern))
+        tests = (f"bool_and(regexp_full_match({self.column(name)}, '{pattern}'))" for name in names)
+        return set(itertools.compress(names, self.query(f"SELECT {', '.join(tests)} FROM cells")[0]))
+
+    def _holds_amounts(self, name: str) -> bool:
+        """Whether the first rows have too many different fractions for choices."""
+        column = self.column(name)
+        fractions = f"SELECT count(DISTINCT {column}) FROM cells WHERE regexp_matches({column}, '[.,]0*[1-9]')"
+        return bool(self.value(fractions) > _MOST_FRACTIONS)
 
 
 @contextlib.contextmanager
@@ -158,13 +189,15 @@ def _readable(name: str) -> Iterator[None]:
 
 
 def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
-    config = _NO_EXTENSIONS | {"memory_limit": _MEMORY, "temp_directory": str(folder / "spilled")}
-    database = duckdb.connect(config=config)
-    (threads,) = database.execute("SELECT current_setting('threads')").fetchall()[0]
-    database.execute(f"SET threads = {min(threads, _MOST_THREADS)}")
+    """DuckDB gets a quarter of the memory, since the steps that it hands over may be kept in the rest."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    memory = min(_MOST_MEMORY, min([usable_memory(), *(limit for limit in limits if limit > 0)]) // 4)
+    threads = max(1, min(usable_cpus(), memory // _MEMORY_FOR_A_THREAD))
+    room = {"memory_limit": f"{memory}B", "threads": threads, "temp_directory": str(folder / "spilled")}
+    database = duckdb.connect(config={**_NO_EXTENSIONS, **room})
     # Files of one name are written anew, and a progress bar would land among the run's own lines.
     database.execute("SET enable_external_file_cache = false; SET enable_progress_bar = false")
     database.create_function("name_key", name_key, ["VARCHAR"], "VARCHAR")
     database.create_function("text_of_bytes", lambda data: data.decode(errors="backslashreplace"), ["BLOB"], "VARCHAR")
-    database.execute(number_forms.MACROS)
+    database.execute(number_forms.MACROS + _TRIMMED)
     return database

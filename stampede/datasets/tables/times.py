@@ -1,5 +1,7 @@
 """The order of a column of times. Every reading that fits all its cells must give the same order."""
 
+import re
+
 from stampede.datasets.tables import number_forms
 from stampede.datasets.tables.cells import Cells
 
@@ -26,6 +28,7 @@ _NUMERIC_DATES = (
 
 _DOTTED_DATE = r"regexp_full_match(text, '\d\d?\.\d\d?\.\d+\.?|\d{4}\.\d\d?\.\d\d?|\d\d?\.\d\d?\.')"
 _ISO = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\d(\.\d+)?)?"
+_ZONE = r"Z| UTC| ?[-+]\d\d:?\d\d"
 _CLOCK = (
     r"^(.*?)(?:(?:t|,? +| at )(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? *(?:([ap])\.?m\.?)?"
     r" *((?:z|utc|gmt)?(?:([-+])(\d\d?):?(\d\d)?)?))?$"
@@ -45,7 +48,7 @@ def time_values(cells: Cells, as_numbers: bool) -> str:
     if cells.all(r"regexp_full_match(text, '[-+]?[\d.,]+([eE][-+]?\d+)?')") and not cells.any(_DOTTED_DATE):
         source, readings = spellings, _of_numbers(cells, as_numbers or cells.table.type_of(cells.name) != "VARCHAR")
         doubt = "may be a number or a date"
-    elif cells.all(f"regexp_full_match(text, '{_ISO}') AND try_cast(text AS TIMESTAMP_NS) IS NOT NULL"):
+    elif _is_iso_in_one_zone(cells):
         source, readings, doubt = spellings, ["epoch_ns(text::TIMESTAMP_NS)"], ""
     else:
         source, readings = _of_dates(cells)
@@ -57,6 +60,13 @@ def time_values(cells: Cells, as_numbers: bool) -> str:
     ranked = f"SELECT text, ({first})::DOUBLE AS time, dense_rank() OVER (ORDER BY {first}) AS value FROM {source}"
     cells.table.query(f"CREATE TABLE times AS {ranked}")
     return "times"
+
+
+def _is_iso_in_one_zone(cells: Cells) -> bool:
+    """DuckDB's own cast reads these quickly. It disregards the zone."""
+    zone = cells.table.value(f"SELECT regexp_extract(text, '^{_ISO}({_ZONE})$', 3) FROM {cells.spellings} LIMIT 1")
+    fits = f"regexp_full_match(text, '{_ISO}{re.escape(zone)}')"
+    return cells.all(f"{fits} AND try_cast(text AS TIMESTAMP_NS) IS NOT NULL")
 
 
 def _of_numbers(cells: Cells, only_numbers: bool) -> list[str]:
