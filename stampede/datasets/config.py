@@ -33,6 +33,12 @@ class DatasetConfig:
         None, "Updates on the dataset alone before actors start; `null` never starts them.", low=0
     )
     share: float = setting(0.5, "From then on, the share of each batch that is the dataset's.", low=0, high=1)
+    holdout: float | None = setting(
+        None,
+        "The share of episodes kept from training, for estimates; `null` is 0.25, or 0 with an environment.",
+        low=0,
+        high=0.5,
+    )
     clip_actions: bool = setting(False, "Clip logged actions to their bounds instead of refusing them.")
     timeouts_win: bool = setting(False, "A row with both `timeouts` and `terminals` set was truncated, not terminated.")
     action_count: int | None = setting(None, "For a file without an environment: Discrete actions.", low=1)
