@@ -21,6 +21,7 @@ from stampede.learner.experience import Experience
 from stampede.learner.saved import Counters, Saved, load_state, state_of
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.precision import has_bf16, in_tf32
+from stampede.networks.residual import ResidualLayers
 from stampede.networks.user_encoder import can_be_compiled
 from stampede.optim import OptimizerConfig, check_still_trained
 from stampede.policies.base import Policy
@@ -95,9 +96,11 @@ class Learner:
         self.state = nn.ModuleDict(
             {"algorithm": self.algorithm, "iterator": self.iterator, "accumulator": self._accumulator}
         )
+        residual = (module for module in self.algorithm.modules() if isinstance(module, ResidualLayers))
+        self._residual = [layers for layers in residual if layers.gain.requires_grad]  # a target's only follow
         self._draw = speedups.compile(self.iterator.draw)
         self._score = speedups.compile(self.iterator.score)
-        self._conclude_update = speedups.compile(self._count_and_advance)
+        self._conclude_update = speedups.compile(self._after_update)
         self._normalizers = statistics.normalizers_of(self.policy) if plan.draws_statistics else []
         self._scalers = statistics.scalers_of(self.algorithm) if plan.experience.draws_statistics else []
         self._bypassed: list[ObservationNormalizer] = []
@@ -127,8 +130,9 @@ class Learner:
         if budget.updates is not None:
             updates = max(0, min(updates, budget.updates - self.updates))
         for update in range(self.updates, self.updates + updates):
-            if self._statistics and statistics.is_due(update):
-                self._statistics.replay()
+            for kind, add_batch in self._statistics.items():
+                if statistics.is_due(kind, update):
+                    add_batch.replay()
             self._update.replay()
         if updates:
             self.updates += updates
@@ -195,14 +199,20 @@ class Learner:
         self._conclude_update(metrics, finite)
         return metrics
 
-    def _count_and_advance(self, metrics: Tensors, finite: Tensor) -> None:
+    def _after_update(self, metrics: Tensors, finite: Tensor) -> None:
         self._accumulator.add(metrics, finite)
         self.iterator.advance()
+        for layers in self._residual:
+            layers.settle(finite)
 
-    def _add_statistics(self, _: Tensors) -> Tensors:
+    def _add_observations(self, _: Tensors) -> Tensors:
         batch = self._draw()
         for normalizer in self._normalizers:
             statistics.add_batch(normalizer, batch)
+        return {}
+
+    def _add_rewards(self, _: Tensors) -> Tensors:
+        batch = self._draw()
         for scaler in self._scalers:
             scaler.add_slices(batch)
         return {}
@@ -211,10 +221,13 @@ class Learner:
         """Records and audits everything on dummy steps, which leave no trace in the algorithm."""
         with preserved(self.state):
             self.iterator.warmup(self.policy, np.random.default_rng(0), self._capture)
-            wanted = self._normalizers or self._scalers
-            self._statistics = self._capture("statistics", self._add_statistics) if wanted else None
-            if self._statistics:  # so that the update is audited with scaling in force
-                self._statistics.replay()
+            self._statistics: dict[str, Captured] = {}
+            if self._normalizers:
+                self._statistics["observations"] = self._capture("statistics of observations", self._add_observations)
+            if self._scalers:
+                self._statistics["rewards"] = self._capture("statistics of rewards", self._add_rewards)
+            for add_batch in self._statistics.values():  # so that the update is audited with scaling in force
+                add_batch.replay()
             self._capture_update()
         check_still_trained(self.state["algorithm"])
 

@@ -6,12 +6,14 @@ from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import RewardScaler
 from stampede.tensors import Tensors
 
-_EVERY = 64
+_FIRST_UPDATES = 64
+EVERY = {"observations": 64, "rewards": 16}
+"""Updates between two batches that are added. Rewards are added more often, so that a rare one is soon noticed."""
 
 
-def is_due(update: int) -> bool:
+def is_due(kind: str, update: int) -> bool:
     """Whether a batch is added before this update. It goes by their count, and so is the same on any machine."""
-    return update < _EVERY or update % _EVERY == 0
+    return update < _FIRST_UPDATES or update % EVERY[kind] == 0
 
 
 def normalizers_of(policy: nn.Module) -> list[ObservationNormalizer]:

@@ -58,6 +58,15 @@ def quantile_loss(quantiles: Tensor, targets: Tensor, fractions: Tensor, huber: 
     return ((fractions[:, :, None] - (error < 0).float()).abs() * size).mean(2).sum(1)
 
 
+def project_onto_atoms(values: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
+    """Shares each value's probability between the two `atoms` around it, which are evenly spaced.
+
+    [B, N], [B, N], [A] -> [B, A].
+    """
+    distance = (values.clamp(atoms[0], atoms[-1])[:, None] - atoms[:, None]).abs() / (atoms[1] - atoms[0])
+    return ((1 - distance).relu() * probabilities[:, None]).sum(-1)
+
+
 def soft_value(quantiles: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
     """The value, entropy included, of the softmax over mean values. [B, N, A], [B, 1, A] -> [B, N]."""
     log_probs = scaled_log_policy(quantiles.mean(1, keepdim=True), mask, temperature)

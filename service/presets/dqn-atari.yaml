@@ -11,6 +11,7 @@ model:
 algorithm:
   name: dqn
   n_step: 3
+  normalize_observations: false
   normalize_rewards: false
   target_every: 250
   epsilon: {end: 0.01, steps: 400_000}

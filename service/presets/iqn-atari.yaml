@@ -15,6 +15,7 @@ algorithm:
   n_step: 5
   quantiles: 8
   munchausen: 0.9
+  normalize_observations: false
   normalize_rewards: false
   target_every: 100 # with n_step, how fast the value of doing nothing falls
   epsilon: {end: 0.01, steps: 300_000}

@@ -17,6 +17,7 @@ algorithm:
   entropy: 0.01
   max_lag: 1
   shared_torso: true
+  normalize_observations: false
   normalize_rewards: false
 optimizer:
   lr: 2.5e-4

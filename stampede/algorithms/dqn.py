@@ -106,8 +106,8 @@ class DQN(nn.Module):
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(policy.network, self.optimizer, config.target_every, config.target_tau, tools.speedups)
-        anchor, device = config.burn_in if policy.memory_size else 0, policy.clock.progress.device
-        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model, anchor).to(device)
+        device = policy.clock.progress.device
+        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model).to(device)
         self._normalize, self._loss = tools.speedups.compile(self.normalize), tools.speedups.compile(self.loss)
 
     def update(self, batch: Tensors) -> Update:

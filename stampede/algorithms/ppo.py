@@ -206,7 +206,7 @@ class PPO(nn.Module):
         def critic(batch: Tensors) -> tuple[Tensor, Tensors]:
             return self._critic_loss(batch, self.policy.value(batch, None, self.bf16))
 
-        both = side_by_side(actor, critic, device)
+        both = side_by_side([actor, critic], device, self._speedups)
         return lambda batch: _summed(*both(batch))
 
     def _assess(self, rollout: Rollout) -> Tensors:

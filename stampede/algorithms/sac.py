@@ -1,4 +1,7 @@
-"""Soft actor-critic with a tuned entropy weight (Haarnoja et al. 2018), for Box actions."""
+"""Soft actor-critic with a tuned entropy weight (Haarnoja et al. 2018), for Box actions.
+
+With `model.blocks`, `atoms` and held noise, it is FlashSAC (2026).
+"""
 
 import dataclasses
 import math
@@ -12,18 +15,22 @@ from torch import Tensor, nn
 from stampede import losses
 from stampede.algorithms.base import AlgorithmConfig, Tools, Update, check_single_agent_without_memory
 from stampede.algorithms.target import Target
+from stampede.algorithms.values import CategoricalValues, ScalarValues
+from stampede.capture.streams import side_by_side
 from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
-from stampede.networks.critics import TwinCritics
-from stampede.networks.rewards import reward_scaler
+from stampede.networks.critics import ResidualCritics, TwinCritics
+from stampede.networks.rewards import ReturnScaler, reward_scaler
 from stampede.optim import Adam, step_together
 from stampede.policies import squashed
 from stampede.policies.base import Policy
 from stampede.policies.squashed import SquashedPolicy
 from stampede.replay.sampler import Slices
-from stampede.settings import Unused, setting
+from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors
+
+_LONGEST_HORIZON = 1000  # steps
 
 
 @dataclass
@@ -38,6 +45,11 @@ class Config(AlgorithmConfig):
     noise_steps: int = setting(
         1, "The longest correlation time of exploration noise, in steps; 1 is white noise.", low=1, high=10_000
     )
+    hold_noise: bool = setting(False, "Repeat the noise for a random number of those steps instead.")
+    atoms: int | None = setting(
+        None, "Learn the probabilities of this many returns; `null` learns their mean.", low=3, high=1024
+    )
+    policy_lr: float | None = setting(None, "For the policy and its entropy weight; `null` is `optimizer.lr`.", above=0)
     critic_width: int = setting(1, "The critics' layers are this many times as wide as `model.hidden`.", low=1, high=16)
     layer_norm: bool = setting(True, "Normalise the critics' hidden layers, against diverging values.")
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
@@ -49,80 +61,124 @@ class Config(AlgorithmConfig):
         check_single_agent_without_memory("SAC", spec, model)
         if model.input_version == 1:
             raise BadInput("SAC needs model.input_version 2 or later.")
-        policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps)
+        if self.atoms and not self.normalize_rewards:
+            raise BadInput("algorithm.atoms cover a fixed range of returns, so they need algorithm.normalize_rewards.")
+        if model.blocks and not model.hidden:
+            raise BadInput("model.blocks needs a width in model.hidden.")
+        policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps, self.hold_noise)
         with torch.no_grad():  # it explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)
             policy.head.bias.zero_()
         return policy
 
     def experience(self, model: ModelConfig) -> Slices:
-        return Slices.n_step(self.n_step)
+        horizon = min(_LONGEST_HORIZON, round(3 / max(1 - self.gamma, 1e-9)))  # that holds 95% of a return
+        return Slices.n_step(self.n_step, lookahead=horizon if self.atoms else 0)
 
     def build(self, policy: Policy, tools: Tools) -> "SAC":
         assert isinstance(policy, SquashedPolicy)
         return SAC(self, policy, tools)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
-        return {"model.distribution": "it is PPO's"}
+        of_dense_layers = "algorithm.layer_norm", "model.layer_norm", "model.activation"
+        return {"model.distribution": "it is PPO's"} | unused_if(
+            model.blocks > 0, "model.blocks is set", *of_dense_layers
+        )
 
 
 class SAC(nn.Module):
-    """All three losses are computed from the same weights, and each reaches only its own parameters."""
+    """All three losses are computed from the same weights, and each reaches only its own parameters.
+
+    Once the policy has acted, the three passes through critics are independent. In a CUDA graph they run at once.
+    """
 
     def __init__(self, config: Config, policy: SquashedPolicy, tools: Tools) -> None:
         super().__init__()
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
-        device, self.size = policy.clock.progress.device, policy.bounds.size
-        wider = dataclasses.replace(policy.model, hidden=[config.critic_width * each for each in policy.model.hidden])
-        self.critics = TwinCritics(policy.spec, wider, self.size, config.layer_norm).to(device)
-        self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha), device=device))
-        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model).to(device)
+        spec, model, device, self.size = policy.spec, policy.model, policy.clock.progress.device, policy.bounds.size
+        self.values = CategoricalValues(config.atoms) if config.atoms else ScalarValues()
+        wider = dataclasses.replace(model, hidden=[config.critic_width * each for each in model.hidden])
+        self.critics = (
+            ResidualCritics(spec, wider, self.size, self.values.size)
+            if model.blocks
+            else TwinCritics(spec, wider, self.size, config.layer_norm, self.values.size)
+        )
+        self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha)))
+        self.rewards = (
+            ReturnScaler(config.gamma) if config.atoms else reward_scaler(config.normalize_rewards, spec, model)
+        )
+        self.to(device)
 
-        groups = self.critics.parameters(), policy.parameters(), [self.log_alpha]
-        optimizers = [Adam(parameters, tools.optimizer, policy.clock, tools.speedups) for parameters in groups]
-        self.optimizer, self.policy_optimizer, self.alpha_optimizer = optimizers
+        for_policy = tools.optimizer.at(config.policy_lr or tools.optimizer.lr)
+        self.optimizer = Adam(self.critics.parameters(), tools.optimizer, policy.clock, tools.speedups)
+        self.policy_optimizer = Adam(policy.parameters(), for_policy, policy.clock, tools.speedups)
+        self.alpha_optimizer = Adam([self.log_alpha], for_policy, policy.clock, tools.speedups)
         self.target = Target(self.critics, self.optimizer, 1, config.target_tau, tools.speedups)
-        self._normalize, self._loss = tools.speedups.compile(self.rewards.normalize), tools.speedups.compile(self.loss)
-        self._step = step_together(optimizers, tools.speedups)
+        self._step = step_together([self.optimizer, self.policy_optimizer, self.alpha_optimizer], tools.speedups)
+
+        compiled = tools.speedups.compile
+        self._act, self._total = compiled(self.act), compiled(self.total)
+        passes = [compiled(each) for each in (self.policy_values, self.critic_outputs, self.critic_target)]
+        self._passes = side_by_side(passes, device, tools.speedups)
 
     def update(self, batch: Tensors) -> Update:
-        batch, scale = self._normalize(batch)
         noise = torch.randn(len(batch["weight"]), 2, self.size, device=self.log_alpha.device)
-        loss, errors, metrics = self._loss(batch, noise)
+        acted, scale = self._act(batch, noise)
+        passes = self._passes(acted)
+        loss, errors, metrics = self._total(acted, *passes)
         finite, grad_norm, lr = self._step(loss)
         self.target.follow(finite)
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
-    def loss(self, batch: Tensors, noise: Tensor) -> tuple[Tensor, Tensor, Tensors]:
-        return losses.weighted_total(*self.losses(batch, noise), batch["weight"])
+    def act(self, batch: Tensors, noise: Tensor) -> tuple[Tensors, Tensors]:
+        """The scaled batch with what the critics need of the policy, and the rewards' scale as metrics.
 
-    def losses(self, batch: Tensors, noise: Tensor) -> tuple[Tensors, Tensors]:
-        """Each loss for each sample, [B], by what it trains; and diagnostics. `noise` [B, 2, d] is for s and for s'."""
-        config, alpha, bf16 = self.config, self.log_alpha.detach().exp(), self.bf16
-        mean, log_std = self.policy(batch, bf16)  # at s and at s' in one pass
-        action, log_prob = squashed.draw(mean, log_std, noise)
-        normalized = self.policy.observations(batch)
-        obs, next_obs = policy_inputs(normalized, 0), policy_inputs(normalized, 1)
-        with torch.no_grad():
-            target_critics = cast(TwinCritics, self.target.network)
-            next_q = target_critics(target_critics.features(next_obs, bf16), action[:, 1:], bf16=bf16)[..., 0]
-            target = losses.soft_target(batch, next_q, -alpha * log_prob[:, 1], config.gamma, config.n_step)
+        `noise` [B, 2, d] gives the actions at s and at s'. `pairs` holds the stored action at s and the new one at s'.
+        """
+        batch, scale = self.rewards.normalize(batch)
+        action, log_prob = squashed.draw(*self.policy(batch, self.bf16), noise)
+        batch = self.policy.observations(batch)
+        features = self.critics.features(policy_inputs(batch, self._with_other_pair(0)), self.bf16)
+        pairs = torch.cat([batch["action"][:, :1], action[:, 1:].detach()], 1)
+        return batch | {"features": features, "pairs": pairs, "own": action[:, 0], "log_prob": log_prob}, scale
 
-        features = self.critics.features(obs, bf16)
-        q = self.critics(features, batch["action"][:, :1], bf16=bf16)[..., 0]  # [2, B]
-        q_policy = self.critics(features, action[:, :1], frozen=True, bf16=bf16).amin(0)[:, 0]
-        entropy = -log_prob[:, 0]
+    def policy_values(self, acted: Tensors) -> Tensor:
+        """The lesser critic's value of the policy's action at s, [B]."""
+        outputs = self.critics.outputs(acted["features"][:, 0], acted["own"], frozen=True, bf16=self.bf16)
+        return self.values.mean(outputs).amin(0)
+
+    def critic_outputs(self, acted: Tensors) -> Tensor:
+        """For the stored action at s, [2, B, size]."""
+        actions = acted["pairs"][:, self._with_other_pair(0)]
+        return self.critics.outputs(acted["features"], actions, bf16=self.bf16)[:, :, 0]
+
+    @torch.no_grad()
+    def critic_target(self, acted: Tensors) -> Tensor:
+        """n rewards, and then the value at s' with its entropy bonus, [B, size]."""
+        config, critics, time = self.config, cast(TwinCritics, self.target.network), self._with_other_pair(1)
+        features = critics.features(policy_inputs(acted, time), self.bf16)
+        outputs = critics.outputs(features, acted["pairs"][:, time], bf16=self.bf16)[:, :, -1]
+        steps = (acted[key] for key in ("reward", "terminated", "mask"))
+        returns, discount, _ = losses.n_step_returns(*steps, config.gamma, config.n_step)
+        bonus = -self.log_alpha.exp() * acted["log_prob"][:, 1]
+        return self.values.target(outputs, returns[:, 0] + discount[:, 0] * bonus, discount[:, 0])
+
+    def total(self, acted: Tensors, *passes: Tensor) -> tuple[Tensor, Tensor, Tensors]:
+        return losses.weighted_total(*self.losses(acted, *passes), acted["weight"])
+
+    def losses(self, acted: Tensors, q_policy: Tensor, outputs: Tensor, target: Tensor) -> tuple[Tensors, Tensors]:
+        """Each loss for each sample, [B], by what it trains; and diagnostics."""
+        config, alpha, entropy = self.config, self.log_alpha.detach().exp(), -acted["log_prob"][:, 0]
+        critic_loss, error = self.values.loss(outputs, target)
         target_entropy = -self.size / 2 if config.target_entropy is None else config.target_entropy
         terms = {
-            "critic": (q - target).square().sum(0),
+            "critic": critic_loss.sum(0),
             "policy": -alpha * entropy - q_policy,
             "alpha": losses.alpha_loss(self.log_alpha, entropy, target_entropy),
         }
-        diagnostics = {
-            "q": q,
-            "q_policy": q_policy,
-            "entropy": entropy,
-            "alpha": alpha,
-            "td_error": (q - target).abs().mean(0),
-        }
-        return terms, diagnostics
+        diagnostics = {"q": self.values.mean(outputs), "q_policy": q_policy, "entropy": entropy, "alpha": alpha}
+        return terms, diagnostics | {"td_error": error.abs().mean(0)}
+
+    def _with_other_pair(self, time: int) -> slice:
+        """Critics with batch norm get s and s' in one batch, so that both are scaled alike (Bhatt et al. 2024)."""
+        return slice(0, 2) if self.policy.model.blocks else slice(time, time + 1)

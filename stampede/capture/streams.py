@@ -1,32 +1,38 @@
-"""Two branches in one CUDA graph. A small network's kernels leave most of a GPU idle, so two can run at once."""
+"""Branches in one CUDA graph. A small network's kernels leave most of a GPU idle, so several can run at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 
+from stampede.capture.graph import Speedups
 from stampede.tensors import Tensors
 
 T = TypeVar("T")
 
 
 def side_by_side(
-    first: Callable[[Tensors], T], second: Callable[[Tensors], T], device: torch.device
-) -> Callable[[Tensors], tuple[T, T]]:
-    """Calls both, each in a stream of its own. Their backward passes then run in the same two streams.
+    branches: Sequence[Callable[[Tensors], T]], device: torch.device, speedups: Speedups
+) -> Callable[[Tensors], list[T]]:
+    """Calls them all. In a graph each has a stream of its own, in which its backward pass runs too.
 
-    Neither may change what the other reads, and the caller must keep the inputs until those passes are done.
+    None may change what another reads, and the caller must keep the inputs until those passes are done.
     """
+    if not speedups.recorder:
+        return lambda inputs: [branch(inputs) for branch in branches]
     streams = torch.get_device_module(device)
-    side = streams.Stream()
+    first, *others = branches
+    sides = [streams.Stream() for _ in others]
 
-    def both(inputs: Tensors) -> tuple[T, T]:
-        main = streams.current_stream()
-        side.wait_stream(main)
-        with streams.stream(side):
-            of_second = second(inputs)
-        of_first = first(inputs)
-        main.wait_stream(side)
-        return of_first, of_second
+    def together(inputs: Tensors) -> list[T]:
+        main, results = streams.current_stream(), []
+        for side, branch in zip(sides, others, strict=True):
+            side.wait_stream(main)
+            with streams.stream(side):
+                results.append(branch(inputs))
+        results.insert(0, first(inputs))
+        for side in sides:
+            main.wait_stream(side)
+        return results
 
-    return both
+    return together

@@ -6,8 +6,6 @@ from gymnasium import spaces
 from stampede.envs.spec import Spec
 from stampede.tensors import Array, Arrays
 
-LARGEST_CODE = 31
-
 
 class BoundsCheck:
     """`warnings` has at most one for each part."""

@@ -19,6 +19,9 @@ class ModelConfig:
     widen: bool = setting(False, "Make those layers wider if the spaces are large. Setting `hidden` turns it off.")
     activation: str = setting("relu", "After each of those layers.", choices=tuple(ACTIVATIONS))
     layer_norm: bool = setting(False, "Normalise each of those layers. Twin critics have `algorithm.layer_norm`.")
+    blocks: int = setting(
+        0, "Residual blocks with batch norm in place of those layers, as wide as the last of them.", low=0, high=16
+    )
     encoder: str | None = setting(None, "`module:Class` of your own encoder; `null` picks by the spaces.")
     encoder_kwargs: dict[str, Any] = setting({}, "Arguments for that class, after the observation space.")
     vectors: list[str] = setting([], "Observation parts to flatten and standardise, whatever their shape.")

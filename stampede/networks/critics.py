@@ -12,6 +12,7 @@ from torch.nn import functional
 from stampede.envs.spec import Spec
 from stampede.networks.config import ACTIVATIONS, ModelConfig
 from stampede.networks.precision import in_bf16
+from stampede.networks.residual import ResidualLayers
 from stampede.networks.torso import Torso
 from stampede.tensors import Tensors
 
@@ -22,12 +23,12 @@ class TwinCritics(nn.Module):
     With `layer_norm`, values far from the data are bounded by the last layer's weights (Ball et al. 2023).
     """
 
-    def __init__(self, spec: Spec, model: ModelConfig, action_size: int, layer_norm: bool) -> None:
+    def __init__(self, spec: Spec, model: ModelConfig, action_size: int, layer_norm: bool, outputs: int = 1) -> None:
         super().__init__()
         self.layer_norm = layer_norm
-        self.torso = Torso(spec, dataclasses.replace(model, hidden=[]), central=bool(spec.state_parts))
+        self.torso = _encoder(spec, model)
         self.activation = ACTIVATIONS[model.activation]()
-        widths = [self.torso.width + action_size, *model.hidden, 1]
+        widths = [self.torso.width + action_size, *model.hidden, outputs]
         self.twins = nn.ModuleList(
             nn.ModuleList(nn.Linear(*sizes) for sizes in itertools.pairwise(widths)) for _ in range(2)
         )
@@ -37,6 +38,10 @@ class TwinCritics(nn.Module):
 
     def forward(self, features: Tensor, actions: Tensor, frozen: bool = False, bf16: bool = False) -> Tensor:
         """features [B, F], actions [B, K, d] -> values [2, B, K]. If `frozen`, gradients reach only the actions."""
+        return self.outputs(features[:, None].expand(-1, actions.shape[1], -1), actions, frozen, bf16)[..., 0]
+
+    def outputs(self, features: Tensor, actions: Tensor, frozen: bool = False, bf16: bool = False) -> Tensor:
+        """features [..., F], actions [..., d] -> [2, ..., outputs]."""
 
         def held(tensor: Tensor) -> Tensor:
             return tensor.detach() if frozen else tensor
@@ -47,10 +52,31 @@ class TwinCritics(nn.Module):
                 for layer in hidden:
                     x = functional.linear(x, held(layer.weight), held(layer.bias))
                     x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
-            return functional.linear(x.float(), held(last.weight), held(last.bias))[..., 0]
+            return functional.linear(x.float(), held(last.weight), held(last.bias))
 
-        inputs = torch.cat([held(features)[:, None].expand(-1, actions.shape[1], -1), actions], -1)
+        inputs = torch.cat([held(features), actions], -1)
         return torch.stack([value(layers, inputs) for layers in self.twins])
+
+
+class ResidualCritics(nn.Module):
+    """The same with `model.blocks`. Batch norm uses the batch's own statistics, unless the critics are `frozen`."""
+
+    def __init__(self, spec: Spec, model: ModelConfig, action_size: int, outputs: int = 1) -> None:
+        super().__init__()
+        self.torso = _encoder(spec, model)
+        self.twins = ResidualLayers(self.torso.width + action_size, model.hidden[-1], model.blocks, 2, outputs)
+
+    def features(self, obs: Tensors, bf16: bool = False) -> Tensor:
+        return self.torso(obs, None, bf16)[0]
+
+    def outputs(self, features: Tensor, actions: Tensor, frozen: bool = False, bf16: bool = False) -> Tensor:
+        inputs = torch.cat([features.detach() if frozen else features, actions], -1)
+        with in_bf16(inputs.device, bf16):
+            return self.twins(inputs.flatten(0, -2), not frozen, frozen).unflatten(1, inputs.shape[:-1])
+
+
+def _encoder(spec: Spec, model: ModelConfig) -> Torso:
+    return Torso(spec, dataclasses.replace(model, hidden=[]), central=bool(spec.state_parts))
 
 
 def action_size(spec: Spec) -> int:

@@ -59,6 +59,7 @@ class Convolutions(nn.Module):
     def __init__(self, part: Part, how: Input, frames: int, model: ModelConfig) -> None:
         super().__init__()
         self.shape, self.how = (frames, *part.shape), how
+        self.padding = (0, 0, 0, 0)
         channels = math.prod(self.shape) // math.prod(how.sides)
         if len(how.sides) != 2 or min(how.sides) < SMALLEST_PICTURE:
             self.layers = _small_cnn(channels, how.sides)
@@ -66,11 +67,15 @@ class Convolutions(nn.Module):
             self.layers = _impala_resnet(channels, how.sides, model.impala_width)
         else:
             self.layers = _nature_cnn(channels)
+            if model.input_version > 2:  # its strides skip the last rows and columns, unless a side is 4 + 8k long
+                self.padding = (0, (4 - how.sides[1]) % 8, 0, (4 - how.sides[0]) % 8)
 
     def forward(self, x: Tensor) -> Tensor:
         axes = tuple(2 + axis for axis in self.how.channel_axes)
         x = x.reshape(-1, *self.shape).movedim(axes, tuple(range(2, 2 + len(axes))))
         x = x.reshape(x.shape[0], -1, *self.how.sides)
+        if any(self.padding):
+            x = nn.functional.pad(x, self.padding)
         if len(self.how.sides) == 2:
             x = x.contiguous(memory_format=torch.channels_last)
         return self.layers(_scaled(x, self.how)).flatten(1)

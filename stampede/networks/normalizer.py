@@ -12,8 +12,6 @@ from stampede.networks import stored_scaling
 from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import input_for
 from stampede.networks.moments import Moments
-from stampede.networks.rewards import Unscaled
-from stampede.networks.stored_scaling import RootMeanSquare
 from stampede.tensors import Tensors
 
 _LINEAR = 5.0  # standard deviations, beyond which a standardised value grows only by its logarithm
@@ -72,15 +70,13 @@ class ObservationNormalizer(nn.Module):
             self.add({key: rows[key][start::_PASSES] for key in self.keys}, ~rows["final"][start::_PASSES])
 
 
-def RewardNormalizer(enabled: bool) -> RootMeanSquare | Unscaled:
-    return RootMeanSquare() if enabled else Unscaled()
-
-
 def standardise(x: Tensor, moments: Moments) -> Tensor:
     """A feature that has never varied gives 0, since the network has not learnt what another value of it means.
 
     Large values are compressed, which keeps them in their order without swamping the network.
     """
-    z = ((x - moments.mean) * torch.where(moments.variance > 0, moments.variance.rsqrt(), 0)).float()
+    dtype = torch.float32 if x.element_size() == 1 else torch.float64  # bytes have no digits to lose, and are many
+    factor = torch.where(moments.variance > 0, moments.variance.rsqrt(), 0)
+    z = ((x - moments.mean.to(dtype)) * factor.to(dtype)).float()
     linear = z.clamp(-_LINEAR, _LINEAR)
     return linear + z.sign() * (z - linear).abs().clamp(max=_LARGEST).log1p()

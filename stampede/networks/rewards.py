@@ -9,6 +9,7 @@ from stampede.networks.moments import FAR, Moments
 from stampede.networks.stored_scaling import RootMeanSquare
 from stampede.tensors import Tensors
 
+LARGEST_RETURN = 4.0  # once a `ReturnScaler` has scaled it
 _RECURRING = 3  # steps that must have reached a reward before it counts in full
 _NO_STEP = torch.iinfo(torch.int64).min
 
@@ -17,19 +18,20 @@ class RewardScaler(nn.Module):
     """Subtracts an `offset`, bounds outliers, and divides by a `scale`. Until it has seen rewards, it changes nothing.
 
     The offset is the mean reward. It is 0 once an episode has terminated sooner than another, because a constant in
-    the rewards is then the pay for going on. The ordinary range ends at the third highest and the third lowest reward.
-    Statistics are of rewards clamped to that range, so a glitch leaves no trace in them, and a rare reward counts in
-    full as soon as it has recurred.
+    the rewards is then the pay for going on.
+
+    The ordinary range ends at the third highest and the third lowest reward. Statistics are of rewards clamped to that
+    range, so a glitch leaves no trace in them, and a rare reward counts in full once it has recurred. Terminating steps
+    are ranked among themselves, so that the prize for a first success is not taken for a glitch.
     """
 
-    def __init__(self, agents: int = 1, anchor: int = 0) -> None:
-        """`anchor` is the position in a slice of the step that its id names."""
+    def __init__(self, agents: int = 1) -> None:
         super().__init__()
-        self.agents, self.anchor = agents, anchor
+        self.agents = agents
         self.moments = Moments(())
-        # Row 0 has minus the lowest rewards and row 1 the highest, each with the id of its step.
-        self.extremes = nn.Buffer(torch.full((2, _RECURRING), -torch.inf))
-        self.extreme_ids = nn.Buffer(torch.full((2, _RECURRING), _NO_STEP))
+        # Minus the lowest rewards and the highest ones, with their steps' ids: [going on or terminating, side, rank].
+        self.extremes = nn.Buffer(torch.full((2, 2, _RECURRING), -torch.inf))
+        self.extreme_ids = nn.Buffer(torch.full((2, 2, _RECURRING), _NO_STEP))
         self.earliest_end = nn.Buffer(torch.full((1,), torch.inf))  # the length of the shortest terminated episode
         self.longest = nn.Buffer(torch.zeros(1))
         self.offset, self.scale = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.ones(1))
@@ -48,9 +50,10 @@ class RewardScaler(nn.Module):
         )
 
     def add_slices(self, batch: Tensors) -> None:
-        """Adds one step of each slice in a batch from replay."""
-        reward, length = batch["reward"][:, self.anchor], batch["step"][:, -1]
-        self.add(reward, batch["mask"][:, self.anchor], batch["id"], length, batch["terminated"].any(1))
+        """Adds the steps of a batch from replay."""
+        length = batch["step"][:, :1] + batch["mask"].cumsum(1)
+        columns = batch["reward"], batch["mask"], batch["row"], length, batch["terminated"]
+        self.add(*(column.flatten() for column in columns))
 
     def add(self, reward: Tensor, counted: Tensor, ids: Tensor, length: Tensor, terminated: Tensor) -> Tensor:
         """Adds the steps where `counted` is set, and returns their rewards as the statistics took them. All are [N].
@@ -61,15 +64,20 @@ class RewardScaler(nn.Module):
         counted = counted & reward.isfinite()
         self.longest.copy_(self.longest.maximum(torch.where(counted, length, 0).amax()))
         self.earliest_end.copy_(self.earliest_end.minimum(torch.where(counted & terminated, length, torch.inf).amin()))
-        ends = self._update_extremes(reward, counted, ids // self.agents)
-        ordinary = reward.clamp(ends[:, -1].amin(), ends[:, -1].amax())
+        kinds = torch.stack([counted & ~terminated, counted & terminated])
+        self._update_extremes(reward, kinds, ids // self.agents)
+        # While fewer than three steps of a kind are known, the last of them ends its range.
+        known = self.extremes.isfinite()
+        ends = torch.where(known, self.extremes, torch.inf).amin(-1).nan_to_num(posinf=-torch.inf).amax(0)
+        ends = torch.stack([-ends[0], ends[1]]).nan_to_num(0, 0, 0)
+        ordinary = reward.clamp(ends.amin(), ends.amax())
         self.moments.add(ordinary, counted)
 
         self.offset.copy_(torch.where(self.ends_early, 0, self.moments.mean))
-        distances = (ends - self.offset).abs()
         # If all ordinary rewards equal the offset, the nearest other one sets the unit.
+        distances = torch.stack([self.extremes[:, 0] + self.offset, self.extremes[:, 1] - self.offset]).abs()
         nearest = torch.where(distances > 0, distances, torch.inf).amin().nan_to_num(posinf=0)
-        self.largest.copy_(distances[:, -1].amax().maximum(nearest))
+        self.largest.copy_((ends - self.offset).abs().amax().maximum(nearest))
         root_mean_square = (self.moments.variance + (self.moments.mean.float() - self.offset).double().square()).sqrt()
         self.scale.copy_((self.largest / FAR).maximum(root_mean_square))
         return ordinary - self.offset
@@ -78,17 +86,33 @@ class RewardScaler(nn.Module):
     def ends_early(self) -> Tensor:
         return self.earliest_end < self.longest
 
-    def _update_extremes(self, reward: Tensor, counted: Tensor, ids: Tensor) -> Tensor:
-        """Returns the lowest and the highest rewards of distinct steps, [2, 3], each from the most extreme inwards."""
-        values = torch.cat([self.extremes, torch.where(counted, torch.stack([-reward, reward]), -torch.inf)], 1)
-        ids = torch.cat([self.extreme_ids, ids.expand(2, -1)], 1)
+    def _update_extremes(self, reward: Tensor, kinds: Tensor, ids: Tensor) -> None:
+        """Ranks the rewards of distinct steps. `kinds` [2, N] says which steps go on, and which terminate."""
+        signed = torch.where(kinds[:, None], torch.stack([-reward, reward]), -torch.inf)
+        values, ids = torch.cat([self.extremes, signed], -1), torch.cat([self.extreme_ids, ids.expand(2, 2, -1)], -1)
         for rank in range(_RECURRING):
-            self.extremes[:, rank], place = values.max(1)
-            self.extreme_ids[:, rank] = ids.gather(1, place[:, None])[:, 0]
-            values = torch.where(ids == self.extreme_ids[:, rank, None], -torch.inf, values)
-        # While fewer than three steps are known, the most extreme one fills the empty places.
-        known = torch.where(self.extremes.isfinite(), self.extremes, self.extremes[:, :1]).nan_to_num(neginf=0)
-        return torch.stack([-known[0], known[1]])
+            self.extremes[..., rank], place = values.max(-1)
+            self.extreme_ids[..., rank] = ids.gather(-1, place[..., None])[..., 0]
+            values = torch.where(ids == self.extreme_ids[..., rank, None], -torch.inf, values)
+
+
+class ReturnScaler(RewardScaler):
+    """Scales by the largest discounted return so far, for a critic whose values have a fixed range.
+
+    It needs slices with a `lookahead`.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.largest_return = nn.Buffer(torch.zeros(1))
+
+    def add_slices(self, batch: Tensors) -> None:
+        super().add_slices(batch)
+        later = (batch["later_reward"] - self.offset).clamp(-self.largest, self.largest).nan_to_num(0)
+        discounts = self.gamma ** torch.arange(later.shape[1], device=later.device)
+        self.largest_return.copy_(self.largest_return.maximum((later * discounts).sum(1).abs().amax()))
+        self.scale.copy_(self.largest_return.maximum(self.largest) / LARGEST_RETURN)
 
 
 class Unscaled(nn.Module):
@@ -96,10 +120,8 @@ class Unscaled(nn.Module):
         return batch, {}
 
 
-def reward_scaler(
-    enabled: bool, spec: Spec, model: ModelConfig, anchor: int = 0
-) -> RewardScaler | RootMeanSquare | Unscaled:
+def reward_scaler(enabled: bool, spec: Spec, model: ModelConfig) -> RewardScaler | RootMeanSquare | Unscaled:
     """For an algorithm that learns from replay. The learner keeps a `RewardScaler`'s statistics up to date."""
     if not enabled:
         return Unscaled()
-    return RewardScaler(spec.agents, anchor) if model.input_version >= 3 else RootMeanSquare()
+    return RewardScaler(spec.agents) if model.input_version >= 3 else RootMeanSquare()

@@ -12,6 +12,7 @@ from stampede.networks.memory import Memory
 from stampede.networks.modes import evaluating
 from stampede.networks.per_agent import is_agent, own
 from stampede.networks.precision import in_bf16
+from stampede.networks.residual import SingleResidualLayers
 from stampede.networks.user_encoder import UserEncoder
 from stampede.tensors import Tensors, to_device
 
@@ -33,8 +34,11 @@ class Torso(nn.Module):
             _output_width(part, spec) for part in (self.encoder, self.state_encoder) if part
         )
         self.layers = nn.Sequential()
-        for width in config.hidden:
-            self.layers.extend(dense_layer(self.width, width, config))
+        for width in config.hidden[-1:] if config.blocks else config.hidden:
+            if config.blocks:
+                self.layers.append(SingleResidualLayers(self.width, width, config.blocks))
+            else:
+                self.layers.extend(dense_layer(self.width, width, config))
             self.width = width
         self.memory = None
         self.memory_size = 0

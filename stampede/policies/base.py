@@ -81,6 +81,18 @@ class Policy(nn.Module, ABC):
         fresh = torch.randn(len(kept), self.exploration_size, device=kept.device)
         return kept * self.exploration(obs) + (1 - kept.square()).sqrt() * fresh
 
+    def held_noise(self, obs: Tensors, longest: int) -> Tensor:
+        """Standard normal noise that is held for k steps, up to `longest`, with a probability that falls as 1 / k².
+
+        The result is [B, exploration_size]. Its last column is no noise, but counts the steps that are left.
+        """
+        carried = self.exploration(obs)
+        odds = (torch.arange(1, longest + 1, device=carried.device) ** -2.0).cumsum(0)
+        steps = 1 + (odds < odds[-1] * torch.rand_like(carried[:, -1:])).sum(-1, keepdim=True)
+        fresh = torch.cat([torch.randn_like(carried[:, :-1]), steps], -1)
+        held = torch.where(carried[:, -1:] > 0, carried, fresh)
+        return torch.cat([held[:, :-1], held[:, -1:] - 1], -1)
+
     @torch.no_grad()
     def shake_weights(self) -> None:
         """For an audit: by a trained layer's size, since a layer that starts near zero hides all before it."""

@@ -18,9 +18,13 @@ _EDGE = 1e-6  # a logged action on its bound is scored this far inside it
 
 
 class SquashedPolicy(Policy):
-    """Actions are stored flat, with the bounds at -1 and 1. Exploration noise lasts up to `noise_steps`."""
+    """Actions are stored flat, with the bounds at -1 and 1. Exploration noise is correlated, or else `held`, for up to
+    `noise_steps`.
+    """
 
-    def __init__(self, spec: Spec, model: ModelConfig, normalize: bool, noise_steps: int = 1) -> None:
+    def __init__(
+        self, spec: Spec, model: ModelConfig, normalize: bool, noise_steps: int = 1, held: bool = False
+    ) -> None:
         super().__init__(spec)
         assert isinstance(spec.actions, spaces.Box)
         self.model = model
@@ -33,7 +37,8 @@ class SquashedPolicy(Policy):
         self.observations = ObservationNormalizer(spec, normalize, model)
         self.torso = Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.bounds.size)
-        self.noise_steps, self.exploration_size = noise_steps, self.bounds.size * (noise_steps > 1)
+        self.noise_steps, self.held = noise_steps, held
+        self.exploration_size = (self.bounds.size + held) * (noise_steps > 1)
 
     def forward(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor]:
         """The Gaussian's mean and log standard deviation, [..., d] each."""
@@ -42,8 +47,13 @@ class SquashedPolicy(Policy):
 
     def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         mean, log_std = self(obs)
-        noise = self.correlated_noise(obs, rank, self.noise_steps) if self.exploration_size else torch.randn_like(mean)
-        action, _ = draw(mean, log_std, noise)
+        if not self.exploration_size:
+            noise = torch.randn_like(mean)
+        elif self.held:
+            noise = self.held_noise(obs, self.noise_steps)
+        else:
+            noise = self.correlated_noise(obs, rank, self.noise_steps)
+        action, _ = draw(mean, log_std, noise[:, : self.bounds.size])
         spread = {"action_spread": (action - mean.tanh()).abs().mean(-1)}
         return Decision({"action": action}, spread, None, noise if self.exploration_size else None)
 

@@ -48,7 +48,8 @@ class MixedReplay(nn.Module):
         if self.dataset is None or self.logged is None:
             return self.played.draw(count)
         logged = self.dataset.draw(count)
-        logged |= {"id": -1 - logged["id"], "priority": torch.full_like(logged["priority"], torch.inf)}
+        logged |= {key: -1 - logged[key] for key in ("id", "row")}
+        logged["priority"] = torch.full_like(logged["priority"], torch.inf)
         if self.logged.offline_updates is None:
             return logged
         # Drawing both in full keeps the shapes, and so the graph, the same before and after actors start.

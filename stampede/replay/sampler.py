@@ -28,15 +28,16 @@ class Slices:
     right: int = 0
     strict: bool = True
     ends_only: bool = False  # gather only the first and the last observation
+    lookahead: int = 0  # also gather this many rewards from the anchor on
 
     def __post_init__(self) -> None:
         if min(self.left, self.right) < 0 or self.left + self.right >= self.length:
             raise ValueError(f"The spans must leave a slice at least one real step: {self}")
 
     @classmethod
-    def n_step(cls, n: int, ends_only: bool = True) -> "Slices":
+    def n_step(cls, n: int, ends_only: bool = True, lookahead: int = 0) -> "Slices":
         """n rewards and the observations around them. The right span lets an episode's last step anchor one too."""
-        return cls(n, right=n - 1, ends_only=ends_only)
+        return cls(n, right=n - 1, ends_only=ends_only, lookahead=lookahead)
 
     def reach(self, frames: int) -> tuple[int, int]:
         """How many rows before and after its anchor a slice reads."""
@@ -78,8 +79,9 @@ class SliceSampler(nn.Module):
 
         `id`, `priority`: [B]. `memory`: [B, ...], the stored state at the first real step.
         Observations, `action_mask`, `step`: [B, length + 1, ...], or [B, 2, ...] if `ends_only`.
-        `mask` (real steps), `is_init` (the first of them) and all else: [B, length, ...].
+        `mask` (real steps), `is_init` (the first of them), `row` (their ids) and all else: [B, length, ...].
         `truncated` is set on the last real step, unless that step is `terminated`.
+        `later_reward`: [B, lookahead], NaN where the episode has ended or has not been played yet.
         Padding repeats the nearest row, so the last observation is always the one to bootstrap from.
         """
         table, slices = self.table, self.slices
@@ -97,12 +99,12 @@ class SliceSampler(nn.Module):
                 batch[key] = table.read(key, ids[:, 0])
             elif key != "final":
                 batch[key] = table.gather(key, observed if is_policy_input(key) else stepped)
-        offsets = offsets[:-1]
+        offsets, batch["row"] = offsets[:-1], stepped
         batch["mask"] = (offsets >= before) & (offsets < after)
         batch["is_init"] = offsets == before
         batch["terminated"] = batch["terminated"] & batch["mask"]
         batch["truncated"] = (offsets == after - 1) & (batch["truncated"] | ~batch["terminated"])
-        return batch
+        return batch | ({"later_reward": self._later_rewards(anchors, step)} if slices.lookahead else {})
 
     def update(self, ids: Tensor, errors: Tensor) -> None:
         """Gives the slices `ids` the priority |error| ** alpha. With alpha 0, they have that already.
@@ -147,10 +149,18 @@ class SliceSampler(nn.Module):
 
     def _steps_from(self, anchors: Tensor, step: Tensor) -> Tensor:
         """How many steps of its episode the table holds from each anchor on, up to `ahead`."""
-        distance = self._range(1, self.ahead + 1)
+        return self._in_episode(anchors, step, self._range(1, self.ahead + 1)).sum(-1)
+
+    def _later_rewards(self, anchors: Tensor, step: Tensor) -> Tensor:
+        distance = self._range(0, self.slices.lookahead)
+        rewards = self.table.read("reward", anchors[:, None] + self.table.lanes * distance)
+        return torch.where(self._in_episode(anchors, step, distance + 1), rewards, torch.nan)
+
+    def _in_episode(self, anchors: Tensor, step: Tensor, distance: Tensor) -> Tensor:
+        """Whether the row at each `distance` after each anchor is written and belongs to its episode."""
         later = anchors[..., None] + self.table.lanes * distance
         written = later < self.table.head[anchors % self.table.lanes][..., None]
-        return (written & (self.table.read("step", later) == step[..., None] + distance)).sum(-1)
+        return written & (self.table.read("step", later) == step[..., None] + distance)
 
     def _range(self, start: int, stop: int) -> Tensor:
         return torch.arange(start, stop, device=self.table.device)

@@ -9,14 +9,19 @@ from tests.algorithms.test_cql import B, D, batch_of
 from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 
 
-def sac_for(**config):
+def sac_for(preset="sac", **config):
     """With a target that differs from the critics, and a policy that differs from its first one."""
     overrides = {f"algorithm__{key}": value for key, value in ({"n_step": 1} | config).items()}
-    sac = learner_for(plan_for("sac", "Sampled", {"actions": "vector"}, **overrides)).algorithm
+    sac = learner_for(plan_for(preset, "Sampled", {"actions": "vector"}, **overrides)).algorithm
     with torch.no_grad():
         sac.target.weights.mul_(0.7)
         sac.policy.head.weight.mul_(50)
     return sac
+
+
+def losses_of(sac, batch, noise):
+    acted = sac.act(batch, noise)[0]
+    return sac.losses(acted, sac.policy_values(acted), sac.critic_outputs(acted), sac.critic_target(acted))[0]
 
 
 def groups_of(sac):
@@ -66,7 +71,7 @@ def test_losses_and_gradients_match_torchrl(layer_norm, monkeypatch):
         "policy": ("loss_actor", groups_of(sac)["policy"], groups_of(sac)["policy"]),
         "alpha": ("loss_alpha", [sac.log_alpha], [loss.log_alpha]),
     }
-    for name, term in sac.losses(batch, noise)[0].items():
+    for name, term in losses_of(sac, batch, noise).items():
         key, own, others = pairs[name]
         torch.testing.assert_close(term.mean(), expected[key], rtol=1e-3, atol=1e-3)
         gradients = (
@@ -77,9 +82,10 @@ def test_losses_and_gradients_match_torchrl(layer_norm, monkeypatch):
         )
 
 
-def test_each_loss_reaches_only_its_own_parameters():
-    sac = sac_for()
-    for name, term in sac.losses(batch_of(), torch.randn(B, 2, D))[0].items():
+@pytest.mark.parametrize("preset", ["sac", "flash-sac"])
+def test_each_loss_reaches_only_its_own_parameters(preset):
+    sac = sac_for(preset)
+    for name, term in losses_of(sac, batch_of(), torch.randn(B, 2, D)).items():
         for group, parameters in groups_of(sac).items():
             gradients = torch.autograd.grad(term.sum(), parameters, retain_graph=True, materialize_grads=True)
             assert any(gradient.any() for gradient in gradients) == (group == name)
@@ -93,8 +99,9 @@ def test_the_entropy_s_weight_moves_toward_its_target(wanted, direction):
     assert (sac.log_alpha - math.log(0.1)).sign() == direction
 
 
-def test_a_nan_moves_nothing():
-    sac, batch = sac_for(), batch_of()
+@pytest.mark.parametrize("preset", ["sac", "flash-sac"])
+def test_a_nan_moves_nothing(preset):
+    sac, batch = sac_for(preset), batch_of()
     before = state_of(sac)
     assert not sac.update(batch | {"reward": batch["reward"] * torch.nan}).finite
     assert_same_state(state_of(sac), before)
@@ -112,6 +119,12 @@ def test_it_explores_the_whole_range_at_first_however_large_the_observations():
         ("Sampled", {}, {}, "SAC needs Box actions"),
         ("Sampled", {"actions": "unbounded"}, {}, "Only PPO takes infinite action bounds"),
         ("Sampled", {"actions": "vector"}, {"model__memory": "gru"}, r"does not take model\.memory"),
+        (
+            "Sampled",
+            {"actions": "vector"},
+            {"algorithm__atoms": 9, "algorithm__normalize_rewards": False},
+            "fixed range",
+        ),
         ("Relay", {"continuous": True}, {}, "does not take a team"),
     ],
 )

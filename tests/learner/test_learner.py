@@ -159,7 +159,7 @@ def test_the_soft_target_moves_its_share_with_each_update(device, capturing):
 
 def test_non_finite_updates_are_skipped_and_counted_and_a_streak_stops_the_run(device, capturing):
     learner = LocalRun(plan_of("dqn", device, learner__max_skipped=5), capturing).run(2).learner
-    learner.updates = 65  # after which no batch is added to the statistics for a while
+    learner._statistics = {}  # which go on, whatever becomes of the updates
     rewards = learner.iterator.sampler.table.columns["reward"]
     for _ in range(2):  # a sound update ends a streak
         one_update(learner)
@@ -185,7 +185,7 @@ def test_the_mirror_equals_the_record_once_priorities_are_returned(device, monke
 
 def test_served_batches_each_get_an_update_and_return_their_own_errors(device, capturing):
     run = LocalRun(plan_for(device=device, replay__mirror=False, optimizer__lr=1e-12, optimizer__lr_end=0), capturing)
-    run.learner.updates = 65  # after which no batch is added to the statistics for a while
+    run.learner._statistics = {}  # or each update would have other scales
     run.collect()
     run.collect()
     message = run.store.take()

@@ -129,6 +129,13 @@ def test_a_large_reward_counts_in_full_once_it_has_recurred():
     assert result[:2].tolist() == pytest.approx([-10, 0.002])
 
 
+def test_the_prize_for_a_first_success_counts_in_full():
+    scaler, ids, rewards = RewardScaler(), torch.arange(2000), -0.1 * torch.rand(2000)
+    rewards[500] = 100
+    scaler.add(rewards, ids >= 0, ids, ids % 999, ids == 500)
+    torch.testing.assert_close(scaler.normalize({"reward": rewards})[0]["reward"], rewards / 10)
+
+
 @pytest.mark.parametrize("prize", [1e-6, 1e6])
 def test_a_first_reward_is_ten_whether_or_not_the_statistics_have_seen_it(prize):
     assert scaled(prize * torch.eye(300)[7])[7] == pytest.approx(10)

@@ -103,7 +103,7 @@ def test_without_a_best_policy_the_critics_are_the_latest_too(tmp_path):
         ({"model__layer_norm": True}, "model.layer_norm was False there"),
         ({"model__encoder_kwargs": {"width": 8}}, r"model.encoder_kwargs was \{\} there"),
         ({"algorithm__dueling": False}, "algorithm.dueling was True there"),
-        ({"env": "Echo"}, r"its spaces are observation float32\[1\] .* here they are observation float32\[4\]"),
+        ({"env": "Echo"}, r"its spaces are observation float32\[1\] .* here they are observation float64\[4\]"),
         ({"preset": "ppo"}, r"the network's actor.* is missing in its dqn policy"),
         ({"run__init_from": "nowhere"}, "run.init_from: nowhere is not a run's folder"),
     ],

@@ -1,0 +1,37 @@
+# FlashSAC, which learns the most from few steps; for Box actions and a GPU; give it env.id or env.factory
+run:
+  steps: 250_000
+model:
+  hidden: [128]
+  blocks: 2
+algorithm:
+  name: sac
+  critic_width: 2
+  atoms: 101
+  target_tau: 0.01
+  initial_alpha: 0.01
+  noise_steps: 16
+  hold_noise: true
+optimizer:
+  lr: 3e-4
+  lr_end: 1.5e-4
+  max_grad_norm: null
+actors:
+  total_envs: 8
+  chunk: 16
+  count: 2
+replay:
+  capacity: 1_000_000
+  warmup: 5000
+  samples_per_insert: 512
+  slack: 256
+  alpha: 0
+learner:
+  batch_size: 512
+  bf16: true
+  tf32: true
+  publish_every: 128
+eval:
+  every_steps: 50_000
+  episodes: 20
+  envs: 20

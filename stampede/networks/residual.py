@@ -1,0 +1,93 @@
+"""Residual layers whose activations and weights keep their size however long they train (FlashSAC, 2026)."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_EXPANSION = 4
+_MOMENTUM = 0.01
+
+
+class ResidualLayers(nn.Module):
+    """Batch norm, a linear layer, residual `blocks`, and RMS norm; with `outputs`, a linear head after those.
+
+    It holds `copies` independent networks, which run as batched products: [N, inputs] -> [copies, N, width or outputs].
+    The learner calls `settle` after each update.
+    """
+
+    def __init__(self, inputs: int, width: int, blocks: int, copies: int = 1, outputs: int = 0) -> None:
+        super().__init__()
+        sizes = [inputs, width, *[_EXPANSION * width, width] * blocks]
+        self.normalized = [inputs, *sizes[2:]]  # the width of each batch norm
+        self.weights = nn.ParameterList(_orthogonal(copies, *pair) for pair in itertools.pairwise(sizes))
+        self.affines = nn.ParameterList(_identity(copies, size) for size in self.normalized)
+        self.gain = nn.Parameter(torch.ones(copies, 1, width))
+        self.head = nn.Parameter(_orthogonal(copies, width, outputs)) if outputs else None
+        self.bias = nn.Parameter(torch.zeros(copies, 1, outputs)) if outputs else None
+        # The means and the variances of all batch norms, [2, copies, 1, features]: running, and of the latest batch.
+        start = torch.zeros(copies, 1, sum(self.normalized))
+        self.running = nn.Buffer(torch.stack([start, start + 1]))
+        self.latest = nn.Buffer(torch.full_like(self.running, torch.nan), persistent=False)
+        self.settle(torch.tensor(False))
+
+    def forward(self, x: Tensor, batch_statistics: bool | None = None, frozen: bool = False) -> Tensor:
+        """`batch_statistics` defaults to the training mode. If `frozen`, no weight gets a gradient."""
+
+        def held(parameter: Tensor) -> Tensor:
+            return parameter.detach() if frozen else parameter
+
+        def norm(x: Tensor, index: int) -> Tensor:
+            x, (mean, variance) = x.float(), running[index]
+            if from_batch:
+                mean = x.mean(1, keepdim=True)
+                variance = (x.square().mean(1, keepdim=True) - mean.square()).clamp(min=0)
+                measured.append(torch.stack([mean, variance]).detach())
+            gain, shift = held(self.affines[index]).chunk(2, -1)
+            return (x - mean) * (variance + 1e-5).rsqrt() * gain + shift
+
+        from_batch = self.training if batch_statistics is None else batch_statistics
+        running, weights = self.running.split(self.normalized, -1), [held(weight).mT for weight in self.weights]
+        measured: list[Tensor] = []
+        x = (norm(x.expand(len(self.gain), -1, -1), 0) @ weights[0]).float()
+        for index in range(1, len(weights), 2):
+            wide = norm(x @ weights[index], index).relu()
+            x = x + norm(wide @ weights[index + 1], index + 1).relu()
+        if from_batch and self.training:
+            self.latest.copy_(torch.cat(measured, -1))
+        x = functional.rms_norm(x, x.shape[-1:], eps=1e-6) * held(self.gain)
+        if self.head is None or self.bias is None:
+            return x
+        with torch.autocast(x.device.type, enabled=False):
+            return x @ held(self.head).mT + held(self.bias)
+
+    @torch.no_grad()
+    def settle(self, stepped: Tensor) -> None:
+        """Moves the running statistics toward the latest batch's, and projects the weights back to their length.
+
+        A row of weights has the length 1, and a norm's gain and shift together have that of a gain of ones.
+        """
+        moved = self.running.lerp(self.latest, _MOMENTUM)
+        self.running.copy_(torch.where(stepped & moved.isfinite(), moved, self.running))
+        lengths = [(weight, 1.0) for weight in (*self.weights, self.head) if weight is not None]
+        lengths += zip([*self.affines, self.gain], map(math.sqrt, [*self.normalized, self.gain.shape[-1]]), strict=True)
+        for parameter, length in lengths:
+            parameter.mul_(length * (parameter.square().sum(-1, keepdim=True) + 1e-12).rsqrt())
+
+
+class SingleResidualLayers(ResidualLayers):
+    """One network, [N, inputs] -> [N, width]."""
+
+    def forward(self, x: Tensor, batch_statistics: bool | None = None, frozen: bool = False) -> Tensor:
+        return super().forward(x, batch_statistics, frozen)[0]
+
+
+def _orthogonal(copies: int, inputs: int, outputs: int) -> Tensor:
+    return torch.stack([nn.init.orthogonal_(torch.empty(outputs, inputs)) for _ in range(copies)])
+
+
+def _identity(copies: int, size: int) -> Tensor:
+    """A norm's gain and shift, side by side."""
+    return torch.cat([torch.ones(copies, 1, size), torch.zeros(copies, 1, size)], -1)
