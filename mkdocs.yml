@@ -25,7 +25,7 @@ nav:
   - tutorial.md
   - Training:
       [environments.md, running.md, dashboards.md, troubleshooting.md, experiments.md, export.md, faults.md, clusters.md]
-  - Learning from logs: [tables.md, offline.md]
+  - Learning from logs: [tables.md, estimates.md, offline.md]
   - Other tasks: [capture.md, gpu-environments.md, teams.md, atari.md, migrating.md]
   - Reference: [configuration.md, api.md, algorithms.md, benchmarks.md, compatibility.md]
   - Development: [architecture.md, new-algorithm.md]

@@ -6,8 +6,7 @@ from torch import Tensor
 from stampede.actors.evaluation import Stepwise
 from stampede.algorithms.base import AlgorithmConfig
 from stampede.datasets.checks import Column
-from stampede.estimation.estimate import Estimate, estimate_value
-from stampede.estimation.fqe import FittedQ
+from stampede.estimation.estimate import CrossFit, Estimate, estimate_value
 from stampede.estimation.logs import Logs
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, seed_globals
@@ -23,12 +22,12 @@ class Estimation:
 
     def __init__(self, rows: Arrays, gamma: float, policy: Policy, fits: int = 1, updates: int | None = None) -> None:
         self.policy, self._logs = policy.eval(), Logs(rows, policy.spec.with_critic("own"), gamma)
-        self._count, self._updates, self._fits = fits, updates or _FIRST_UPDATES, list[FittedQ]()
+        self._count, self._updates, self._fits = fits, updates or _FIRST_UPDATES, list[CrossFit]()
 
     def play(self, seed: int) -> Stepwise[Estimate]:
         seed_globals(derive_seed(seed, "estimate"))
         updates = _UPDATES_TO_FOLLOW if self._fits else self._updates
-        fits = self._fits or [FittedQ(self._logs) for _ in range(self._count)]
+        fits = self._fits or [CrossFit(self._logs) for _ in range(self._count)]
         estimate = yield from estimate_value(self._logs, self._logs.of_each_row(self._choose), fits, updates)
         self._fits = fits
         return estimate

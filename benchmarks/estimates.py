@@ -6,12 +6,18 @@
 
 Each seed makes new logs. The truth is the rule's discounted return from the logs' first states. d3rlpy knows no
 horizon, so its truth is played until the discount is spent.
+
+    python -m benchmarks estimates --verdicts --seeds 0 1 2 3 --jobs 12 --output benchmarks/results/verdicts.jsonl
+
+This trains and estimates on 40 tables in which no policy is better than the logged one, and on 24 with a real gain.
 """
 
-import functools
+import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -20,15 +26,14 @@ import numpy as np
 import torch
 
 from benchmarks.result_file import ResultFile, parser_for
+from benchmarks.verdicts import TABLES, judge
 from examples.warehouse.inventory import Inventory, rule
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.dataset import open_dataset
-from stampede.datasets.episodes import sample_episodes
 from stampede.envs.spec import Spec
-from stampede.estimation.estimate import FITS, estimate_value
-from stampede.estimation.fqe import FittedQ
+from stampede.estimation.estimate import FITS, CrossFit, estimate_value
 from stampede.estimation.logs import Logs
+from stampede.service.learnt import Learnt, sample_of
 
 GAMMA, STEPS = 0.99, 20_000
 _FOR_EVER = 700  # steps
@@ -105,10 +110,9 @@ def by_stampede(task: Task, log: dict[str, np.ndarray], act: Callable) -> dict:
     spec = Spec(env.observation_space, env.action_space)
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:
         np.savez(file.name, **log)
-        with open_dataset(DatasetConfig(file.name)) as reader:
-            logs = Logs(sample_episodes(reader, spec, STEPS), spec, GAMMA)
+        logs = Logs(sample_of(DatasetConfig(file.name), spec, Learnt(), STEPS), spec, GAMMA)
     chosen = torch.tensor(act(logs.rows["observation"].numpy()))
-    fits = [FittedQ(logs) for _ in range(FITS)]
+    fits = [CrossFit(logs) for _ in range(FITS)]
     found = to_the_end(estimate_value(logs, chosen if spec.choices else chosen / 2, fits))
     kept = ("data_value", "verdict", "uncovered")
     interval = [found.policy_value_low, found.policy_value_high]
@@ -141,23 +145,33 @@ def by_d3rlpy(task: Task, log: dict[str, np.ndarray], act: Callable, updates: in
     return {"estimate": float(unit * fqe.predict_value(first, act(first)).mean())}
 
 
+def estimate_rule(method: str, name: str, setting: float, seed: int) -> dict:
+    task, ours = TASKS[name], method == "stampede"
+    log, act = make_log(task, seed), lambda obs: task.rule(obs, setting)
+    torch.manual_seed(seed)
+    began = time.process_time()
+    result = (by_stampede if ours else by_d3rlpy)(task, log, act)
+    result |= {"seconds": round(time.process_time() - began, 1)}
+    result |= {"truth": truth(task, act, seed, task.length if ours else _FOR_EVER)}
+    return {"method": method, "task": name, "rule": setting, "seed": seed} | result
+
+
 def main() -> None:
     parser = parser_for("estimates", __doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--method", choices=("stampede", "d3rlpy"), default="stampede")
+    parser.add_argument("--verdicts", nargs="*", choices=TABLES, help="these tables in place of the rules, or all")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--jobs", type=int, default=1, help="processes, with one thread each")
     options = parser.parse_args()
-    results = ResultFile(options)
-    torch.set_num_threads(1)
-    for seed in options.seeds:
-        for name in options.tasks:
-            task, ours = TASKS[name], options.method == "stampede"
-            log = make_log(task, seed)
-            for setting in task.settings:
-                act = functools.partial(lambda rule, setting, obs: rule(obs, setting), task.rule, setting)
-                torch.manual_seed(seed)
-                began = time.process_time()
-                result = (by_stampede if ours else by_d3rlpy)(task, log, act)
-                result |= {"seconds": round(time.process_time() - began, 1)}
-                result |= {"truth": truth(task, act, seed, task.length if ours else _FOR_EVER)}
-                results.add({"method": options.method, "task": name, "rule": setting, "seed": seed} | result)
+    if options.verdicts is None:
+        trials = [
+            (estimate_rule, options.method, name, rule) for name in options.tasks for rule in TASKS[name].settings
+        ]
+    else:
+        trials = [(judge, name) for name in options.verdicts or TABLES]
+    results, spawn = ResultFile(options), multiprocessing.get_context("spawn")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(options.jobs, spawn) as pool:
+        for future in as_completed([pool.submit(*trial, seed) for seed in options.seeds for trial in trials]):
+            results.add(future.result())

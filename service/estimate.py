@@ -6,17 +6,20 @@ from pathlib import Path
 from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.dataset import open_dataset
-from stampede.datasets.episodes import sample_episodes
+from stampede.datasets.episodes import SAMPLED_STEPS
 from stampede.errors import BadInput
 from stampede.estimation.estimate import FITS, UPDATES, Estimate
+from stampede.estimation.logs import why_none_is_judged, why_not_estimable
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
+from stampede.service.learnt import learnt_by, sample_of
 from stampede.service.trained import policy_of, threads_for
 
-_SAMPLED_STEPS = 50_000
+_REMEDY = (
+    "Name logs with new episodes in dataset.path=FILE, or train with dataset.holdout=0.25 on ten or more episodes."
+)
 
 
 def estimate(
@@ -26,7 +29,7 @@ def estimate(
     which: str = "best",
     overrides: Overrides | None = None,
 ) -> Estimate:
-    """The policy's discounted value from the logged episodes' first states, beside that of the logged behaviour.
+    """The policy's discounted value beside that of the logged behaviour, by the episodes that it has not learnt from.
 
     `gamma` is by default the run's. `overrides` change settings under `dataset`, to name other logs than the run's.
     """
@@ -40,11 +43,19 @@ def estimate(
         if policy.memory_size or policy.spec.team:
             raise BadInput("An estimate takes the policy of one agent, without model.memory.")
         spec = policy.spec.with_critic("own")
-        with open_dataset(logs, spec) as reader:
-            rows = sample_episodes(reader, spec if spec.columns else reader.named(spec), _SAMPLED_STEPS)
+        if why := why_not_estimable(spec):
+            raise BadInput(why)
+        learnt = learnt_by(folder.name, spec, logs)
+        if learnt.lost == logs.path:
+            raise BadInput(f"{logs.path} has changed, and the run has no record of which rows it learnt. {_REMEDY}")
+        if why := why_none_is_judged(rows := sample_of(logs, spec, learnt, SAMPLED_STEPS)):
+            raise BadInput(f"{why} {_REMEDY}")
         estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS, UPDATES)
         with threads_for(config, policy):
             found = to_the_end(estimation.play(seed))
+    if learnt.lost and found.verdict == "better":
+        why = f"{learnt.lost} has gone or changed, so these logs may hold rows that the policy learnt from there."
+        found = dataclasses.replace(found, verdict="cannot tell", warnings=[*found.warnings, why])
     weights = file.weights
     return dataclasses.replace(found, policy=which, env_steps=weights.env_steps, updates=weights.updates or None)
 

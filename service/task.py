@@ -2,18 +2,18 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from stampede.datasets.dataset import Dataset, open_dataset
-from stampede.datasets.episodes import EpisodeSample, sample_episodes
+from stampede.datasets.episodes import SplitSample, rows_where
 from stampede.datasets.reader import Reader
 from stampede.envs.batched.source import source_for
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec, with_keys
 from stampede.errors import BadInput, RunFailure
-from stampede.estimation.logs import check_estimable
+from stampede.estimation.logs import why_none_is_judged, why_not_estimable
 from stampede.importing import carrying
 from stampede.learner.experience import kind_of
 from stampede.networks.fitting import fitted
@@ -21,6 +21,8 @@ from stampede.policies.base import Policy
 from stampede.replay.chunks import layout_of, row_bytes
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
+from stampede.service.files.folder import RunFolder
+from stampede.service.learnt import Learnt, Recorder, holdout_of, learnt_by, sample_of
 from stampede.service.placement import check_room_for_data
 from stampede.service.warm_start import WarmStart
 from stampede.service.watchdog import each_within
@@ -39,6 +41,7 @@ class Task:
     eval_source: Source | None = None  # if evaluation has other conditions
     warm_start: WarmStart | None = None
     sample: Arrays | None = None  # of the dataset's episodes, for estimates where there is no environment
+    learnt: Learnt = field(default_factory=Learnt)  # the logged rows that the policy will have learnt from
 
 
 def inspect_task(
@@ -55,17 +58,19 @@ def inspect_task(
             raise BadInput(f"{config.algorithm.name} learns from logged data. Set dataset.path.")
         source = source_for(config.env)
         make_policy, policy = _policy(config, spec := source.probe(), earlier, warm_start)
+        learnt = _learnt_before(config, spec, bool(earlier), warm_start, report)
     else:
         _check_mode(config, has_env := config.env.name is not None)
         source = source_for(config.env) if has_env else None
         with open_dataset(config.dataset, warm_start.spec if warm_start else earlier) as reader:
             spec = _spec_of_data(reader, config.env, source)
             make_policy, policy = _policy(config, spec, earlier, warm_start)
-            dataset, sample = _read(config, reader, spec, policy, report)
+            before = _learnt_before(config, spec, bool(earlier), warm_start, report)
+            dataset, learnt, sample = _read(config, reader, spec, policy, before, report)
     if warm_start:
         warm_start.load_into(policy, None if dataset else source, report)
     eval_source = source and _eval_source(config, policy.spec)
-    return Task(source, make_policy, policy, dataset, spec, eval_source, warm_start, sample)
+    return Task(source, make_policy, policy, dataset, spec, eval_source, warm_start, sample, learnt)
 
 
 def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[Arrays]:
@@ -78,7 +83,10 @@ def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[
     def read_again() -> Iterator[Arrays]:
         with open_dataset(config.dataset, spec) as reader:
             again = Dataset(reader, spec, config.env.clip_reward, lazy=True)
-            yield from again.unread
+            holdout = holdout_of(config, spec, reader.total_steps)
+            for piece in again.unread:
+                if not (held_out := holdout.of(piece)).all():
+                    yield rows_where(piece, ~held_out)
         if again.checksum != dataset.checksum:
             raise RunFailure("The data in dataset.path has changed since the run began.")
 
@@ -96,36 +104,56 @@ def _spec_of_data(reader: Reader, env: EnvConfig, source: Source | None) -> Spec
     return Spec(observations, spec.actions, spec.masked, spec.frames, columns=spec.columns)
 
 
+def _learnt_before(
+    config: Config, spec: Spec, resumed: bool, warm_start: WarmStart | None, report: Callable[[str, int, int], None]
+) -> Learnt:
+    """What a resumed run has on record, or what the run that it starts from has learnt."""
+    if why_not_estimable(spec):
+        return Learnt()
+    if warm_start:
+        return learnt_by(str(config.run.init_from), spec, report=functools.partial(report, "reading earlier steps"))
+    return Learnt.read(RunFolder(config.run.dir)) if resumed and config.run.dir else Learnt()
+
+
 def _read(
-    config: Config, reader: Reader, spec: Spec, policy: Policy, report: Callable[[str, int, int], None]
-) -> tuple[Dataset, Arrays | None]:
-    """Goes through the data once. What is to live on disk is not kept, but read again when there is a place for it."""
+    config: Config, reader: Reader, spec: Spec, policy: Policy, before: Learnt, report: Callable[[str, int, int], None]
+) -> tuple[Dataset, Learnt, Arrays | None]:
+    """Goes through the data once. What is to live on disk is not kept, but read again when there is a place for it.
+
+    The dataset's `pieces` and `rows` are without the episodes that are held out.
+    """
     total, on_disk = reader.total_steps, config.replay.directory
     check_room_for_data(total * row_bytes(layout_of(policy)), on_disk)
-    clipped = config.env.clip_reward
-    dataset = Dataset(reader, spec, clipped, lambda steps: report("reading steps", steps, total), lazy=True)
-    sample = None if config.env.name else EpisodeSample(total, _SAMPLED_STEPS)
+    dataset = Dataset(
+        reader, spec, config.env.clip_reward, lambda done: report("reading steps", done, total), lazy=True
+    )
+    holdout, recorder, why_not = holdout_of(config, spec, total), Recorder(), why_not_estimable(spec)
+    sample = SplitSample(total - holdout.expected_steps, holdout.expected_steps, _SAMPLED_STEPS)
     for piece in dataset.unread:
-        policy.calibrate(to_device(piece, "cpu"))
-        if sample:
-            sample.add(piece)
-        if not on_disk:
-            dataset.pieces.append(piece)
-    if not sample:
-        return dataset, None
-    if clipped:  # but estimates are of the whole rewards
-        with open_dataset(config.dataset, spec) as again:
-            return dataset, _if_estimable(sample_episodes(again, spec, _SAMPLED_STEPS), spec, dataset)
-    return dataset, _if_estimable(sample.rows, spec, dataset)
-
-
-def _if_estimable(rows: Arrays, spec: Spec, dataset: Dataset) -> Arrays | None:
-    try:
-        check_estimable(rows, spec)
-    except BadInput as error:
-        dataset.notices.append(f"The run will show no estimate of its policy's value. {error}")
-        return None
-    return rows
+        held_out = holdout.of(piece)
+        if not why_not:
+            recorder.add(piece, held_out)
+            sample.add(piece, ~held_out)
+        dataset.rows -= int(held_out.sum())
+        if not held_out.all():
+            policy.calibrate(to_device(kept := rows_where(piece, ~held_out), "cpu"))
+            dataset.pieces.extend([] if on_disk else [kept])
+    if holdout.episodes:
+        dataset.notices.append(f"Episodes that are held out from training, for estimates: {holdout.episodes:,}.")
+    learnt = before if why_not else before + recorder.learnt
+    if config.env.name:
+        return dataset, learnt, None
+    if holdout.episodes:
+        if config.env.clip_reward:  # but estimates are of the whole rewards
+            rows = sample_of(config.dataset, spec, learnt, _SAMPLED_STEPS)
+        else:
+            rows = sample.rows(learnt.episodes_in(recorder.fingerprints))
+        if not (why_not := why_none_is_judged(rows)):
+            return dataset, learnt, rows
+    dataset.notices.append(
+        f"The run will show no estimate of its policy's value. {why_not or 'No episode is held out.'}"
+    )
+    return dataset, learnt, None
 
 
 def _as_before(spec: Spec, earlier: Spec | None) -> Spec:

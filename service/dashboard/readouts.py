@@ -73,12 +73,14 @@ def describe_score(score: "Score") -> Iterator[str]:
 def describe_estimate(estimate: "Estimate") -> Iterator[str]:
     yield (
         f"The {estimate.policy} policy{_age(estimate.env_steps, estimate.updates)}, from the first states of "
-        f"{_episodes(estimate.episodes)}, over up to {estimate.horizon:,} steps with the discount {estimate.gamma:g}:"
+        f"{_episodes(estimate.episodes)} that it has not learnt from, over up to {estimate.horizon:,} steps with the "
+        f"discount {estimate.gamma:g}:"
     )
     low, high = figure(estimate.policy_value_low), figure(estimate.policy_value_high)
     yield f"Estimated value: {figure(estimate.policy_value)}, likely between {low} and {high}."
     yield f"Value of the logged behaviour: {figure(estimate.data_value)}."
-    yield f"Verdict: {estimate.verdict}."
+    yield f"Uncovered states, where the logs hardly have the policy's action: {estimate.uncovered:.1%}."
+    yield f"Verdict: {estimate.verdict}. This assumes that {estimate.assumption}."
     yield from (f"Warning: {warning}" for warning in estimate.warnings)
 
 

@@ -16,6 +16,7 @@ _BEFORE = {
     "eval.same_episodes": False,
     "env.legacy": True,
     "env.check_seeding": False,
+    "dataset.holdout": 0,
     "dataset.input_version": 2,
     "dataset.endings": "truncated",
 }

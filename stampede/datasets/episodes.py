@@ -1,34 +1,82 @@
-"""Whole episodes of a dataset, few enough to be kept in memory and sent to another process."""
+"""Choosing whole episodes of a dataset: those that training must not see, and samples that fit in memory."""
 
 import numpy as np
 
-from stampede.datasets.dataset import Dataset
-from stampede.datasets.reader import Reader
-from stampede.envs.spec import Spec
-from stampede.tensors import Arrays
+from stampede.tensors import Array, Arrays
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, in step with no pattern of the data
 _MOST_BYTES = 200_000_000
-FEWEST_EPISODES = 10  # that an estimate needs for a verdict
+_FIRST_EPISODES = 10
+_WANTED_EPISODES = 6  # to be held out from logs of ten or more
+SAMPLED_STEPS = 50_000  # the most that an estimate judges
+
+
+def acted(rows: Arrays) -> Array:
+    """The rows that have an action and a reward, which includes a cut episode's last."""
+    return ~rows["final"] | rows["truncated"]
+
+
+def rows_where(piece: Arrays, chosen: Array) -> Arrays:
+    return piece if chosen.all() else {key: column[chosen] for key, column in piece.items()}
+
+
+class EpisodeNumbers:
+    """Is shown consecutive pieces of a dataset, and gives each row the number of its episode."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def of(self, piece: Arrays) -> Array:
+        first = piece["step"][:, 0] == 0
+        before, self.count = self.count, self.count + int(first.sum())
+        return before + first.cumsum() - 1
+
+
+class Holdout:
+    """Is shown all pieces of a dataset of `total_steps`, and picks about `share` of the episodes.
+
+    It picks no more steps than an estimate takes, and a larger share of few episodes. The choice depends on neither
+    the seed nor the pieces' sizes, so every start of every run on these logs makes the same one.
+    """
+
+    def __init__(self, share: float, total_steps: int) -> None:
+        self._share, self._total = min(share, SAMPLED_STEPS / max(1, total_steps)), total_steps
+        self._numbers, self._steps, self._holding = EpisodeNumbers(), 0, False
+        self.episodes = 0  # that it has picked
+
+    @property
+    def expected_steps(self) -> int:
+        return round(self._share * self._total)
+
+    def of(self, piece: Arrays) -> Array:
+        """Whether each row is held out."""
+        first, real, number = piece["step"][:, 0] == 0, acted(piece)[:, 0], self._numbers.of(piece)
+        before = self._steps + real.cumsum() - real
+        episodes = number[first] * self._total / np.maximum(1, before[first])  # if all are as long as those so far
+        least = np.where(episodes >= _FIRST_EPISODES, _WANTED_EPISODES / np.maximum(episodes, 2 * _WANTED_EPISODES), 0)
+        share = np.maximum(self._share, least) if self._share else 0
+        held = np.r_[self._holding, (number[first] * _GOLDEN % 1 > 1 - share) & real[first]][first.cumsum()]
+        self._steps, self._holding = self._steps + int(real.sum()), bool(held[-1])
+        self.episodes += int(held[first].sum())
+        return held
 
 
 class EpisodeSample:
-    """Is shown all pieces of a dataset of `total_steps`, and keeps about `most_steps` of them.
+    """Is shown pieces with whole episodes of `total_steps` in all, and keeps about `most_steps` of them.
 
-    Its first ten episodes are among those, and so that they fit, each is cut after a tenth of `most_steps`.
+    The first ten episodes are among those, and so that they fit, each is cut after a tenth of `most_steps`.
     """
 
     def __init__(self, total_steps: int, most_steps: int) -> None:
         self._total, self._most = max(1, total_steps), most_steps
         self._kept: list[Arrays] = []
-        self._episodes = 0
+        self._numbers = EpisodeNumbers()
 
     def add(self, piece: Arrays) -> None:
-        most = min(self._most, _MOST_BYTES // sum(column[0].nbytes for column in piece.values()))
-        number = self._episodes + np.cumsum(piece["step"][:, 0] == 0) - 1
-        self._episodes = int(number[-1]) + 1
-        wanted = (number < FEWEST_EPISODES) | (number * _GOLDEN % 1 < most / self._total)
-        longest = most // FEWEST_EPISODES
+        most = min(self._most, _MOST_BYTES // max(1, sum(column[:1].nbytes for column in piece.values())))
+        number = self._numbers.of(piece)
+        wanted = (number < _FIRST_EPISODES) | (number * _GOLDEN % 1 < most / self._total)
+        longest = most // _FIRST_EPISODES
         chosen = np.flatnonzero(wanted & (piece["step"][:, 0] <= longest))
         self._kept.append(kept := {key: column[chosen, 0] for key, column in piece.items()})
         for key, value in (("final", True), ("terminated", False), ("truncated", False)):
@@ -37,14 +85,26 @@ class EpisodeSample:
     @property
     def rows(self) -> Arrays:
         """[row, ...], as `stampede.replay.chunks` describes them."""
-        rows = {key: np.concatenate([kept[key] for kept in self._kept]) for key in self._kept[0]}
-        rows["final"][-1] = True
+        return {key: np.concatenate([kept[key] for kept in self._kept]) for key in self._kept[0]}
+
+
+class SplitSample:
+    """A sample of the episodes that a policy learnt from, and one of the others. Each has about `most_steps`."""
+
+    def __init__(self, learnt_steps: int, other_steps: int, most_steps: int) -> None:
+        self._learnt, self._others = EpisodeSample(learnt_steps, most_steps), EpisodeSample(other_steps, most_steps)
+        self._numbers = EpisodeNumbers()
+
+    def add(self, piece: Arrays, learnt: Array) -> None:
+        """`learnt` has a flag for each row."""
+        piece = piece | {"episode": self._numbers.of(piece)[:, None]}
+        self._learnt.add(rows_where(piece, learnt))
+        self._others.add(rows_where(piece, ~learnt))
+
+    def rows(self, learnt: Array) -> Arrays:
+        """Both samples, with the column `learnt`, which is taken from that flag of each of the dataset's episodes."""
+        parts = self._learnt.rows, self._others.rows
+        real = [rows_where(part, part["episode"] < len(learnt)) for part in parts]  # without the closing row
+        rows = {key: np.concatenate([part[key] for part in real]) for key in real[0]}
+        rows["learnt"] = learnt[rows.pop("episode")]
         return rows
-
-
-def sample_episodes(reader: Reader, spec: Spec, most_steps: int) -> Arrays:
-    """Keeps nothing else of the data. Rewards are as they were logged, even if training clips them."""
-    sample = EpisodeSample(reader.total_steps, most_steps)
-    for piece in Dataset(reader, spec, False, lazy=True).unread:
-        sample.add(piece)
-    return sample.rows

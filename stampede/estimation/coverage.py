@@ -5,26 +5,41 @@ from torch import Tensor
 
 from stampede.estimation.logs import Logs
 
-_STATES = 1000  # that are looked at
-_NEIGHBOURS = (10, 200)  # the fewest and the most; between these, a hundredth of the steps
-_NEAR = 0.2  # a tenth of an amount's range
+_STATES = 2000  # that are looked at
+_NEIGHBOURS = (20, 200)  # the fewest and the most; between these, a hundredth of the steps
+_FOR_EACH_CHOICE = 6  # neighbours, or an action that is logged as often as any other would be missed by chance
+_NEAR = 0.2  # a tenth of the range of the logged amounts
 
 
-def uncovered_share(logs: Logs, chosen: Tensor) -> float:
-    """Of the logged states: those where no similar step has taken the `chosen` action, or one near it.
+def uncovered_states(logs: Logs, judged: Logs, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """Some of the `judged` rows, and for each whether no similar step took the `chosen` action or one near it.
 
     With many amounts, logged actions are far from each other too. What is usual among them counts as near.
     """
-    steps, actions = logs.steps, logs.rows["action"]
-    count = min(len(steps), max(_NEIGHBOURS[0], min(len(steps) // 100, _NEIGHBOURS[1])))
-    asked, known = steps[torch.randperm(len(steps))[:_STATES]], logs.inputs[steps]
-    ties = 1e-3 * torch.rand(len(steps))  # or the first of many equal states would always stand for them all
+    steps, actions, choices = logs.acted, logs.rows["action"], logs.spec.choices
+    count = max(_NEIGHBOURS[0], _FOR_EACH_CHOICE * sum(choices), min(len(steps) // 100, _NEIGHBOURS[1]))
+    asked, places = judged.acted[torch.randperm(len(judged.acted))[:_STATES]], _places(logs)
+    known, count = places[steps], min(count, 1 + len(steps) // 4)
+    ties = 1e-2 * torch.rand(len(steps))  # or the first of many equal states would always stand for them all
     nearest = [
-        (torch.cdist(states, known) + ties).topk(count, largest=False).indices
-        for states in logs.inputs[asked].split(100)
+        (torch.cdist(states, known) + ties).topk(count, largest=False, sorted=False).indices
+        for states in places[asked].split(100)
     ]
     neighbours = steps[torch.cat(nearest)]
     gap = logs.distance(actions[neighbours], chosen[asked, None]).amin(1)
     among_logged = logs.distance(actions[neighbours], actions[asked, None])
     usual = among_logged.masked_fill(neighbours == asked[:, None], 2).amin(1).quantile(0.9)
-    return float((gap > (_NEAR if logs.spec.choices else max(_NEAR, float(usual)))).float().mean())
+    return asked, gap > (_NEAR if choices else max(_NEAR, float(usual)))
+
+
+def _places(logs: Logs) -> Tensor:
+    """Each row's inputs, and a linear prediction of its logged action.
+
+    The prediction counts as much as all inputs together, so that many idle inputs cannot hide the one that decided.
+    """
+    inputs, actions = logs.inputs - logs.inputs[logs.acted].mean(0), logs.encoded(logs.rows["action"][logs.acted])
+    known, size = inputs[logs.acted], inputs.shape[1]
+    gram = known.T @ known + (size + 1e-3 * len(known)) * torch.eye(size)
+    predicted = inputs @ torch.linalg.solve(gram, known.T @ (actions - actions.mean(0)))
+    weight = known.var(0, correction=0).sum() / (actions.var(0, correction=0).sum() + 1e-6)
+    return torch.cat([inputs, predicted * weight.sqrt()], 1)

@@ -1,29 +1,32 @@
-"""From several fits to a value, an interval and a verdict."""
+"""From several fits to a value, an interval and a verdict, on episodes that the policy has not learnt from."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from stampede.datasets.episodes import FEWEST_EPISODES
-from stampede.estimation.coverage import uncovered_share
+from stampede.estimation.coverage import uncovered_states
 from stampede.estimation.fqe import FittedQ, Values
 from stampede.estimation.logs import Logs
 
-FITS, UPDATES = 5, 10_000
-SOME_UNCOVERED, MOST_UNCOVERED = 0.1, 0.3
+FITS, UPDATES = 3, 3000
+FEWEST_EPISODES, MOST_UNCOVERED = 5, 0.3  # for a verdict
 _LARGE_MISS = 0.1
-_DEVIATIONS = 2.5  # to each side; more than 2, since a few fits tell their own spread only roughly
+_DEVIATIONS = 2.5  # to each side; more than 2, since least squares and a few fits tell their errors only roughly
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Values are discounted sums of rewards from the logged episodes' first states, over those episodes' horizons."""
+    """Values are discounted sums of rewards over the episodes that the policy has not learnt from: from their first
+    states, and over their horizons.
+    """
 
     policy_value: float
     policy_value_low: float
+    """With the worst logged outcome in the uncovered states."""
     policy_value_high: float
+    """With the best logged outcome in those states."""
     data_value: float
     """What the logged episodes earned."""
     verdict: str
@@ -35,57 +38,111 @@ class Estimate:
     """The most steps that any episode's value covers."""
     gamma: float
     warnings: list[str]
+    assumption: str = "nothing unlogged drove the decisions"
     # Of a stored policy, as for a `Score`.
     policy: str | None = field(default=None, compare=False)
     env_steps: int | None = field(default=None, compare=False)
     updates: int | None = field(default=None, compare=False)
 
 
+class CrossFit:
+    """Values the episodes that the policy has not learnt from, each with a network that has not seen it either.
+
+    One network learns from the policy's own training episodes. If the logs have few of those, there are two networks,
+    and each also learns from one half of the others.
+    """
+
+    def __init__(self, logs: Logs) -> None:
+        judged = ~logs.learnt
+        half = torch.zeros_like(judged).masked_scatter(judged, torch.randperm(int(judged.sum())) % 2 == 0)
+        enough = 2 * len(logs.part(logs.learnt).steps) >= len(logs.part(judged).steps)
+        folds = [judged] if enough or judged.sum() == 1 else [half, judged & ~half]
+        self._folds: list[tuple[FittedQ, Logs, Tensor]] = []
+        for fold in folds:
+            others = logs.part(~fold)
+            self._folds.append((FittedQ(others if len(others.steps) else logs), logs.part(fold), fold[judged]))
+
+    def fit(self, chosen: Tensor, updates: int) -> Iterator[None]:
+        for network, _, _ in self._folds:
+            yield from network.fit(chosen, updates)
+
+    def values(self, chosen: Tensor) -> Values:
+        first, influence = torch.zeros(2, len(self._folds[0][2]), dtype=torch.float64)
+        for network, logs, places in self._folds:
+            found = network.values(logs, chosen)
+            first[places], influence[places] = found.first, found.influence * places.double().mean()
+        return Values(first.nan_to_num(1e30, 1e30, -1e30), influence.nan_to_num(1e30, 1e30, -1e30))
+
+
 def estimate_value(
-    logs: Logs, chosen: Tensor, fits: Sequence[FittedQ], updates: int = UPDATES
+    logs: Logs, chosen: Tensor, fits: Sequence[CrossFit], updates: int = UPDATES
 ) -> Generator[None, None, Estimate]:
     """`chosen` is the policy's action in each row. Yields after each update, so that a caller can keep time."""
     values: list[Values] = []
     for fit in fits:
         yield from fit.fit(chosen, updates)
         values.append(fit.values(chosen))
-    first, influence = (torch.stack(column).nan_to_num(1e30, 1e30, -1e30) for column in zip(*values, strict=True))
-    least, most = logs.possible_values()
-    means, episodes = first.mean(1).clamp(least, most), len(logs.starts)
-    value, data_value = float(means.quantile(0.5)), float(logs.returns.mean())
+    first, influence = map(torch.stack, zip(*values, strict=True))
+    judged = logs.part(~logs.learnt)
+    least, most = judged.possible_values(logs.rewards[logs.acted])
+    means, episodes = first.mean(1).clamp(least, most), len(judged.starts)
+    value, data_value = float(means.quantile(0.5)), float(judged.returns.mean())
 
     # The doubt has three sources: which steps happened to be logged, how a fit generalises from them, and by how much
     # the method misses the one value that is known.
-    miss = abs(float(fits[0].values(logs.rows["action"]).first.mean().nan_to_num(1e30)) - data_value)
+    miss = abs(float(fits[0].values(logs.rows["action"]).first.mean()) - data_value)
     between_fits = means.var() if len(fits) > 1 else 0
-    gain = first - logs.returns  # in which the luck of an episode's first state cancels
+    deviations = _DEVIATIONS * (1 + 3 / max(1, episodes - 1))  # about as Student's t grows for few episodes
+    gain = first - judged.returns  # in which the luck of an episode's first state cancels
     of_value, of_gain = (
-        miss + _DEVIATIONS * float((moved.square().sum(1).quantile(0.5) + between_fits).sqrt())
+        miss + deviations * float((moved.square().sum(1).quantile(0.5) + between_fits).sqrt())
         for moved in (influence, influence + (gain - gain.mean(1, keepdim=True)) / episodes)
     )
-    uncovered = uncovered_share(logs, chosen)
-    clear = abs(value - data_value) > max(of_value, of_gain, 1e-4 * (abs(least) + abs(most)))
-    believed = episodes >= FEWEST_EPISODES and uncovered <= MOST_UNCOVERED
-    verdict = ("better" if value > data_value else "worse") if clear and believed else "cannot tell"
-    low, high, horizon = max(least, value - of_value), min(most, value + of_value), int(logs.horizons.max())
-    warnings = _warnings(episodes, uncovered)
-    if high - low > 0.9 * (most - least) > 0:
+    if episodes == 1:
+        of_value = of_gain = most - least
+
+    asked, uncovered = uncovered_states(logs, judged, chosen)
+    loss, win = _at_stake(logs, judged, first.quantile(0.5, 0), asked, uncovered)
+    margin, share = max(of_value, of_gain, 1e-4 * (abs(least) + abs(most))), float(uncovered.double().mean())
+    verdict = "better" if value - loss - margin > data_value else "cannot tell"
+    verdict = "worse" if value + win + margin < data_value else verdict
+    if warnings := _against_a_verdict(episodes, share):
+        verdict = "cannot tell"
+    low, high = max(least, value - loss - of_value), min(most, value + win + of_value)
+    if 2 * of_value > 0.9 * (most - least) > 0:
         warnings.append("The logs are too few or too narrow for the fit to settle, so the value is only a guess.")
-    elif miss > _LARGE_MISS * abs(data_value) and miss > of_value / 2:
+    elif miss > _LARGE_MISS * float(judged.returns.abs().mean()) and miss > of_value / 2:
         warnings.append(
             f"The same method misses the logged behaviour's own value by {miss:,.3g}, so the interval is wide. "
             "The observations may lack something that matters."
         )
-    return Estimate(value, low, high, data_value, verdict, uncovered, episodes, horizon, logs.gamma, warnings)
+    value, low, high, data_value = (x + logs.offset * judged.discounted_steps for x in (value, low, high, data_value))
+    return Estimate(
+        value, low, high, data_value, verdict, share, episodes, int(judged.horizons.max()), logs.gamma, warnings
+    )
 
 
-def _warnings(episodes: int, uncovered: float) -> list[str]:
+def _at_stake(logs: Logs, judged: Logs, first: Tensor, asked: Tensor, uncovered: Tensor) -> tuple[float, float]:
+    """How much the value would fall with the worst logged outcome in the `uncovered` states, and rise with the best.
+
+    One decision can change an episode's value, `first`, by the whole range of the logged rewards, but no episode goes
+    beyond the worst or the best logged return.
+    """
+    reach = logs.discounts[asked] * (logs.rewards[logs.acted].max() - logs.rewards[logs.acted].min()) * uncovered
+    steps = len(judged.acted) / len(judged.starts)
+    rooms = (first - logs.returns.min()).clamp(min=0), (logs.returns.max() - first).clamp(min=0)
+    loss, win = (min(steps * reach.minimum(room[judged.episode[asked]]).mean(), room.mean()) for room in rooms)
+    return float(loss), float(win)
+
+
+def _against_a_verdict(episodes: int, uncovered: float) -> list[str]:
     warnings = []
     if episodes < FEWEST_EPISODES:
-        warnings.append(f"A verdict needs {FEWEST_EPISODES} episodes, and the logs have {episodes}.")
-    if uncovered > SOME_UNCOVERED:
         warnings.append(
-            f"In {uncovered:.0%} of the logged states, the policy takes an action that the logs hardly cover there. "
-            "What such an action leads to is a guess, so the value may lie far outside its interval."
+            f"A verdict needs {FEWEST_EPISODES} episodes that the policy has not learnt from, and there are {episodes}."
+        )
+    if uncovered > MOST_UNCOVERED:
+        warnings.append(
+            f"A verdict needs logs that cover the policy's action in {1 - MOST_UNCOVERED:.0%} of their states."
         )
     return warnings

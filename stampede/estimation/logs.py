@@ -1,5 +1,6 @@
 """Logged episodes in the form that estimates are made from."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -7,10 +8,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from stampede.datasets.episodes import acted
 from stampede.envs.spec import Spec, categories, is_observation, is_policy_input
-from stampede.errors import BadInput
 from stampede.estimation.censoring import horizons, transition_weights
 from stampede.networks.config import ModelConfig
+from stampede.networks.critics import action_features
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.torso import Torso
 from stampede.replay.table import frame_ages
@@ -19,47 +21,76 @@ from stampede.tensors import Arrays, Tensors, to_device
 _NEGLIGIBLE = 1e-4  # a discount
 _BLOCK = 2048  # rows
 _MOST_INPUTS = 2000
+_FARTHEST = 3  # of an encoded amount
 
 
 class Logs:
     """`steps` are the rows that a next one follows, and `acted` adds the last rows of cut episodes.
 
-    `starts`, `horizons` and `returns` are each episode's. `inputs` is each row's observation as one standardised
-    vector. Where episodes terminate it also has the step's number, since an ending may depend on nothing else.
+    `starts`, `horizons`, `returns` and `learnt` are each episode's. `inputs` is each row's observation as one
+    standardised vector. Where episodes terminate it also has the step's number, since an ending and its reward may
+    depend on nothing else.
+
+    `rewards` and `returns` are without the mean reward, `offset`, unless that is the pay for not terminating early.
     """
 
     def __init__(self, rows: Arrays, spec: Spec, gamma: float) -> None:
-        check_estimable(rows, spec)
         self.spec, self.gamma, self.rows = spec, float(gamma), to_device(rows, "cpu")
-        step, acted = rows["step"], ~rows["final"] | rows["truncated"]  # a cut's last reward is known
-        episode, first = np.cumsum(step == 0) - 1, np.flatnonzero(step == 0)
+        step, real, reward = rows["step"], acted(rows), rows["reward"].astype(float)
+        episode = np.cumsum(step == 0) - 1
+        lengths, terminated = np.bincount(episode, real).astype(int), np.bincount(episode, rows["terminated"]) > 0
         longest = len(step) if gamma >= 1 else int(np.ceil(np.log(_NEGLIGIBLE) / np.log(max(gamma, 1e-9))))
-        lengths, real = np.bincount(episode, acted).astype(int), acted[first]
-        returns = np.bincount(episode, (acted & (step < longest)) * rows["reward"] * gamma ** step.astype(float))
-        terminated = np.bincount(episode, rows["terminated"]) > 0
+        discounts = (real & (step < longest)) * self.gamma**step
+        self.offset = 0.0 if (lengths[terminated] < lengths.max()).any() else float(reward[real].mean())
+        self.rewards, self.discounts = torch.tensor((reward - self.offset) * real), torch.tensor(discounts)
 
-        self.starts, self.returns = torch.tensor(first[real]), torch.tensor(returns[real])
-        self.horizons = torch.tensor(horizons(lengths[real], terminated[real]).clip(max=longest))
-        self.steps, self.acted = (torch.tensor(np.flatnonzero(chosen)) for chosen in (~rows["final"], acted))
-        self.episode = torch.tensor((np.cumsum(real) - 1)[episode])  # of each row
+        self.episode, self.starts = torch.tensor(episode), torch.tensor(np.flatnonzero(step == 0))
+        self.returns = torch.tensor(np.bincount(episode, discounts * (reward - self.offset)))
+        self.horizons = torch.tensor(horizons(lengths, terminated).clip(max=longest))
+        self.learnt = self.rows["learnt"][self.starts]
+        self.steps, self.acted = (torch.tensor(np.flatnonzero(chosen)) for chosen in (~rows["final"], real))
         self.transition_weights = torch.tensor(transition_weights(rows))
 
         model = ModelConfig(hidden=[], vectors=[part.key for part in spec.parts if not part.categorical])
         normalizer, flatten = ObservationNormalizer(spec, True, model), Torso(spec, model)
         normalizer.calibrate(self.rows)
         self.inputs = self.of_each_row(lambda obs: flatten(normalizer(obs), None)[0])
-        if (self.transition_weights * self.rows["terminated"]).any():
-            time = (step - step[acted].mean()) / (step[acted].std() or 1)
+        if terminated.any():
+            time = (step - step[real].mean()) / (step[real].std() or 1)
             self.inputs = torch.cat([self.inputs, torch.tensor(time).float()[:, None]], 1)
+        self._action_range = ordinary_range(action_features(spec, self.rows["action"][self.acted]))
+
+    def part(self, chosen: Tensor) -> "Logs":
+        """The `chosen` episodes. Rows keep their indices, and `episode` counts the chosen ones."""
+        part = copy.copy(self)
+        part.starts, part.returns = self.starts[chosen], self.returns[chosen]
+        part.horizons, part.learnt = self.horizons[chosen], self.learnt[chosen]
+        part.steps, part.acted = (index[chosen[self.episode[index]]] for index in (self.steps, self.acted))
+        part.episode = (chosen.cumsum(0) - 1)[self.episode]
+        return part
+
+    def encoded(self, action: Tensor) -> Tensor:
+        """Stored actions as one-hot choices, or as amounts that go from -1 to 1 over the logged ones."""
+        if self.spec.choices:
+            return action_features(self.spec, action)
+        low, high = self._action_range
+        return ((2 * action - low - high) / torch.where(high > low, high - low, 2)).clamp(-_FARTHEST, _FARTHEST)
 
     def distance(self, action: Tensor, other: Tensor) -> Tensor:
-        """Between stored actions: 0 or 1 for choices, and the root mean square for amounts, whose range is 2."""
-        return (action != other).float() if self.spec.choices else (action - other).square().mean(-1).sqrt()
+        """Between stored actions: 0 or 1 for choices, and the root mean square of `encoded` amounts."""
+        if self.spec.choices:
+            return (action != other).float()
+        return (self.encoded(action) - self.encoded(other)).square().mean(-1).sqrt()
 
-    def possible_values(self) -> tuple[float, float]:
-        """The least and the most that the logged rewards could add up to."""
-        rewards = self.rows["reward"][self.acted]
-        steps = float((self.gamma ** torch.arange(int(self.horizons.max()))).cumsum(0)[self.horizons - 1].mean())
+    @property
+    def discounted_steps(self) -> float:
+        """The mean sum of discounts over an episode's horizon."""
+        sums = (self.gamma ** torch.arange(int(self.horizons.max()), dtype=torch.float64)).cumsum(0)
+        return float(sums[self.horizons - 1].mean())
+
+    def possible_values(self, rewards: Tensor) -> tuple[float, float]:
+        """The least and the most that such rewards could add up to."""
+        steps = self.discounted_steps
         fewest = 1 if self.rows["terminated"].any() else steps
         sums = [float(reward) * count for reward in rewards.aminmax() for count in (fewest, steps)]
         return min(sums), max(sums)
@@ -76,16 +107,27 @@ class Logs:
         return torch.cat([function(self.obs(index)) for index in blocks(torch.arange(len(self.episode)))])
 
 
-def check_estimable(rows: Arrays, spec: Spec) -> None:
+def why_not_estimable(spec: Spec) -> str | None:
     sizes = (categories(part.space)[1].sum() if part.categorical else np.prod(part.shape) for part in spec.parts)
     if (size := spec.frames * int(sum(sizes))) > _MOST_INPUTS:
-        raise BadInput(f"An estimate takes observations of up to {_MOST_INPUTS:,} numbers, but these have {size:,}.")
-    if not isinstance(space := spec.actions, spaces.Discrete) and not (
-        isinstance(space, spaces.Box) and space.is_bounded()
-    ):
-        raise BadInput(f"An estimate takes Discrete actions or a Box with finite bounds, but these are {space}.")
-    if rows["final"].all():
-        raise BadInput("An estimate needs steps whose next observation is known, and the sampled episodes have none.")
+        return f"An estimate takes observations of up to {_MOST_INPUTS:,} numbers, but these have {size:,}."
+    if isinstance(space := spec.actions, spaces.Discrete) or (isinstance(space, spaces.Box) and space.is_bounded()):
+        return None
+    return f"An estimate takes Discrete actions or a Box with finite bounds, but these are {space}."
+
+
+def why_none_is_judged(rows: Arrays) -> str | None:
+    if rows["learnt"].all():
+        return "The policy has learnt from every episode of these logs, so they would flatter it."
+    if (rows["final"] | rows["learnt"]).all():
+        return "An estimate needs steps whose next observation is known, and the episodes to judge by have none."
+    return None
+
+
+def ordinary_range(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each column: from the third lowest value to the third highest, which leaves out a glitch."""
+    ordered, rank = values.sort(0).values, min(2, len(values) // 10)
+    return ordered[rank], ordered[-1 - rank]
 
 
 def blocks(index: Tensor) -> tuple[Tensor, ...]:

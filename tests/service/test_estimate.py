@@ -12,12 +12,11 @@ from gymnasium import spaces
 import stampede
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.dataset import open_dataset
-from stampede.datasets.episodes import sample_episodes
 from stampede.envs.spec import Spec
-from stampede.estimation.estimate import estimate_value
-from stampede.estimation.fqe import FittedQ
+from stampede.estimation.estimate import CrossFit, estimate_value
 from stampede.estimation.logs import Logs
+from stampede.service import learnt
+from stampede.service.dashboard.readouts import describe_estimate
 from tests.harness import logged, plan_for, saved_run, train_briefly
 from tests.logs import clean_log, saved
 
@@ -40,14 +39,14 @@ def walks(episodes=60, rightwards=0.6, ends_at=None):
 
 
 def sample_of(folder, log, most=10_000, spec=SPEC):
-    with open_dataset(DatasetConfig(saved(folder, log))) as reader:
-        return sample_episodes(reader, spec, most)
+    return learnt.sample_of(DatasetConfig(saved(folder, log), endings="truncated"), spec, learnt.Learnt(), most)
 
 
 def estimate_of(folder, log, action, gamma=GAMMA):
+    torch.manual_seed(0)
     logs = Logs(sample_of(folder, log), SPEC, gamma)
     chosen = torch.full_like(logs.rows["action"], action)
-    return to_the_end(estimate_value(logs, chosen, [FittedQ(logs), FittedQ(logs)], updates=10))
+    return to_the_end(estimate_value(logs, chosen, [CrossFit(logs)], updates=10))
 
 
 def discounted(rewards):
@@ -73,17 +72,44 @@ def test_noisy_rewards_widen_the_interval_to_their_standard_error(tmp_path):
     rewards = np.random.default_rng(0).normal(5, 2, 400)
     log = {"observations": np.zeros((400, 1)), "actions": np.arange(400) % 2, "rewards": rewards}
     found = estimate_of(tmp_path, log | {"terminals": np.ones(400, bool)}, 1)
-    assert found.policy_value == pytest.approx(rewards[1::2].mean(), abs=1e-3)
-    assert found.policy_value_high - found.policy_value == pytest.approx(2.5 * rewards[1::2].std() / 200**0.5, rel=0.01)
+    assert found.policy_value == pytest.approx(rewards[1::2].mean(), abs=0.02)
+    assert found.policy_value_high - found.policy_value == pytest.approx(2.5 * rewards[1::2].std() / 200**0.5, rel=0.05)
     assert found.verdict == "cannot tell"
 
 
 @pytest.mark.parametrize(
-    ("log", "warning"), [(walks(rightwards=1), "the logs hardly cover"), (walks(episodes=9), "needs 10 episodes")]
+    ("log", "warning"), [(walks(rightwards=1), "logs that cover"), (walks(episodes=4), "needs 5 episodes")]
 )
 def test_logs_that_cannot_tell_give_a_warning_and_no_verdict(tmp_path, log, warning):
     found = estimate_of(tmp_path, log, 0)
     assert (found.verdict, warning in " ".join(found.warnings)) == ("cannot tell", True)
+
+
+@pytest.mark.parametrize(("worst", "verdict"), [(0, "better"), (-20, "cannot tell")])
+def test_better_must_survive_the_worst_logged_outcome_in_uncovered_states(tmp_path, worst, verdict):
+    """Action 1 pays 1 more. It was never tried in a tenth of the states, and one step elsewhere earned `worst`."""
+    cell = 4.0 * (np.arange(1000) % 10 == 0)
+    actions = np.random.default_rng(0).integers(2, size=1000) * (cell == 0)
+    log = {"observations": cell[:, None], "actions": actions, "rewards": 1.0 * actions, "terminals": cell >= 0}
+    log["rewards"][np.argmin(actions + cell)] = worst
+    found = estimate_of(tmp_path, log, 1)
+    assert (found.verdict, found.uncovered) == (verdict, pytest.approx(0.1))
+    assert found.policy_value_low <= 0.9 + 0.1 * worst + 0.01
+    lines = "\n".join(describe_estimate(found))
+    assert f"10.0%.\nVerdict: {verdict}. This assumes that nothing unlogged drove the decisions." in lines
+
+
+@pytest.mark.parametrize("ending", ["timeouts", "terminals"])
+def test_the_estimate_follows_the_unit_and_offset_of_rewards_and_ignores_those_of_observations(tmp_path, ending):
+    log, rng = walks(), np.random.default_rng(0)
+    log = log | {"rewards": log["rewards"] + rng.integers(4, size=60 * LENGTH), ending: log["timeouts"]}
+    moved = {key: 1024 * log[key] + 65536 for key in ("observations", "next_observations")}
+    found, other = (
+        estimate_of(tmp_path, each, 1) for each in (log, log | moved | {"rewards": log["rewards"] / 8 + 1e6})
+    )
+    for key in ("policy_value", "policy_value_low", "policy_value_high", "data_value"):
+        assert 8 * (getattr(other, key) - discounted([1e6] * LENGTH)) == pytest.approx(getattr(found, key), rel=1e-3)
+    assert (found.verdict, other.verdict) == ("better", "better")
 
 
 def test_a_sample_has_whole_episodes_from_all_over_the_data(tmp_path):
@@ -147,8 +173,8 @@ def test_a_run_without_an_environment_shows_the_estimate_that_the_command_gives(
     found = stampede.estimate(summary.run_dir)
     assert (found.policy_value, found.verdict) == (pytest.approx(rightwards, rel=0.01), "better")
     assert (found.data_value, found.updates) == (logged(tmp_path / "run", "estimate/data_value")[-1], 300)
-    held_out = {"dataset.path": saved(tmp_path, walks(20), "other.npz")}
-    assert stampede.estimate(summary.run_dir, gamma=0.5, overrides=held_out).episodes == 20
+    other = {"dataset.path": saved(tmp_path, walks(20, rightwards=0.5), "other.npz")}
+    assert (found.episodes, stampede.estimate(summary.run_dir, gamma=0.5, overrides=other).episodes) == (15, 20)
 
 
 def test_a_run_that_clips_rewards_estimates_the_whole_ones(tmp_path):
@@ -165,6 +191,6 @@ def test_a_policy_that_learnt_by_playing_is_estimated_in_the_environments_units(
     torques = np.linspace(-2, 2, 201)
     log = {"observations": np.ones((201, 3)), "actions": torques, "rewards": torques, "terminals": np.ones(201, bool)}
     found = stampede.estimate(tmp_path / "run", overrides={"dataset.path": saved(tmp_path, log)})
-    assert found.policy_value == pytest.approx(stampede.load_policy(tmp_path / "run").act(np.ones(3))[0], abs=2e-3)
+    assert found.policy_value == pytest.approx(stampede.load_policy(tmp_path / "run").act(np.ones(3))[0], abs=0.01)
     with pytest.raises(stampede.BadInput, match="seed has no effect on an estimate"):
         stampede.estimate(tmp_path / "run", overrides={"seed": 1})

@@ -1,0 +1,129 @@
+"""Which logged rows a run's policy has learnt from, so that no estimate judges it on them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stampede.datasets.config import DatasetConfig
+from stampede.datasets.dataset import Dataset, open_dataset
+from stampede.datasets.episodes import EpisodeNumbers, Holdout, SplitSample, acted
+from stampede.envs.spec import Spec
+from stampede.errors import BadInput
+from stampede.estimation.fingerprints import Fingerprints, TrainingRows
+from stampede.estimation.logs import why_not_estimable
+from stampede.service.config.schema import Config
+from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.files.stored import stored_request
+from stampede.service.files.tensor_file import read_tensors, write_tensors
+from stampede.tensors import Array, Arrays
+
+_FILE = "learnt-rows.safetensors"
+_HOLDOUT = 0.25
+
+Report = Callable[[int, int], None]
+"""Hears how many steps have been read, and of how many."""
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """The run's own dataset, and those of the runs that it started from."""
+
+    datasets: tuple[TrainingRows, ...] = ()
+    lost: str | None = None  # the path of a further dataset or run, whose rows are no longer known
+
+    def __add__(self, other: "Learnt") -> "Learnt":
+        return Learnt(self.datasets + other.datasets, self.lost or other.lost)
+
+    def episodes_in(self, logs: Fingerprints) -> Array:
+        """For each episode of `logs`, whether the policy has learnt from it."""
+        return np.any([~logs.first[logs.first], *(rows.episodes_in(logs) for rows in self.datasets)], 0)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Learnt":
+        if not folder.exists(_FILE):
+            return cls()
+        arrays, notes = read_tensors(folder, _FILE)
+        datasets = (TrainingRows(arrays[f"codes/{n}"], arrays[f"learnt/{n}"]) for n in range(notes["datasets"]))
+        return cls(tuple(datasets), notes["lost"])
+
+    def write(self, folder: RunFolder) -> None:
+        arrays = {f"{name}/{n}": each for n, rows in enumerate(self.datasets) for name, each in rows._asdict().items()}
+        try:
+            write_tensors(folder, _FILE, arrays, {"datasets": len(self.datasets), "lost": self.lost})
+        except OSError as error:
+            raise BadInput(f"Cannot write to {folder.name}: {error}") from None
+
+
+def holdout_of(config: Config, spec: Spec, total_steps: int) -> Holdout:
+    """A run with an environment is scored there, and so needs no estimate."""
+    share = config.dataset.holdout
+    if share is None:
+        share = 0 if config.env.name else _HOLDOUT
+    return Holdout(0 if why_not_estimable(spec) else share, total_steps)
+
+
+def learnt_by(run: str, spec: Spec, moved: DatasetConfig | None = None, report: Report = lambda *_: None) -> Learnt:
+    """A run of an earlier release has no record of its rows. They are read again, where they were or as `moved`."""
+    learnt, visited = Learnt(), set[str]()
+    while run not in visited and (folder := RunFolder(run)).exists(CONFIG):
+        visited.add(run)
+        if folder.exists(_FILE):
+            return learnt + Learnt.read(folder)
+        config = stored_request(folder).config()
+        if config.dataset.path is not None:
+            learnt += _read_again(config, folder.read_json("run.json")["dataset_crc32"], spec, moved, report)
+        if not config.run.init_from:
+            return learnt
+        run = config.run.init_from
+    return learnt + Learnt(lost=run)
+
+
+def _read_again(config: Config, checksum: int, spec: Spec, moved: DatasetConfig | None, report: Report) -> Learnt:
+    for logs in filter(None, [config.dataset, moved]):
+        with contextlib.suppress(BadInput), open_dataset(logs, spec) as reader:
+            dataset = Dataset(reader, spec, config.env.clip_reward, lazy=True)
+            holdout, recorder = holdout_of(config, spec, reader.total_steps), Recorder()
+            for piece in dataset.unread:
+                recorder.add(piece, holdout.of(piece))
+                report(dataset.steps, reader.total_steps)
+            if dataset.checksum == checksum:
+                return recorder.learnt
+    return Learnt(lost=config.dataset.path)
+
+
+class Recorder:
+    """Is shown all pieces of a run's dataset."""
+
+    def __init__(self) -> None:
+        self._parts: list[Fingerprints] = []
+        self._learnt: list[Array] = []
+
+    def add(self, piece: Arrays, held_out: Array) -> None:
+        self._parts.append(Fingerprints.of(piece))
+        self._learnt.append(~held_out[acted(piece)[:, 0]])
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints.joined(self._parts)
+
+    @property
+    def learnt(self) -> Learnt:
+        return Learnt((TrainingRows(self.fingerprints.codes, np.concatenate(self._learnt)),))
+
+
+def sample_of(logs: DatasetConfig, spec: Spec, learnt: Learnt, most_steps: int) -> Arrays:
+    """Episodes for an estimate, with the column `learnt`. Rewards are as logged, even if training clips them."""
+
+    def pieces() -> Iterator[Arrays]:
+        with open_dataset(logs, spec) as reader:
+            yield from Dataset(reader, spec if spec.columns else reader.named(spec), False, lazy=True).unread
+
+    prints = Fingerprints.joined(list(map(Fingerprints.of, pieces())))
+    episodes = learnt.episodes_in(prints)
+    steps = int(episodes[prints.first.cumsum() - 1].sum())
+    sample, numbers = SplitSample(steps, len(prints.first) - steps, most_steps), EpisodeNumbers()
+    for piece in pieces():
+        sample.add(piece, episodes.take(numbers.of(piece), mode="clip"))
+    return sample.rows(episodes)

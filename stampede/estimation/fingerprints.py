@@ -1,0 +1,96 @@
+"""Recognising the rows that a policy learnt from, in any logs that hold them or some of them.
+
+A row with measurements is known by its own values. In logs with few different rows, equal ones occur by chance, so a
+row is known by a window of consecutive rows that is long enough to be unique.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stampede.datasets.episodes import acted
+from stampede.envs.spec import is_observation
+from stampede.tensors import Array, Arrays
+
+_MOST_REPEATS = 0.02
+_LONGEST_WINDOW = 512
+_MOST_COPIES = 4  # a window that occurs more often than this identifies nothing
+_ABOVE_CHANCE = 5  # an episode was learnt if this many times more of its rows match than chance explains
+
+
+class Fingerprints(NamedTuple):
+    """Of the rows that have an action, in their order."""
+
+    codes: Array  # [2, row] uint32: a hash of the observation and the action, and one that includes the reward
+    first: Array  # whether the row begins an episode
+
+    @classmethod
+    def of(cls, piece: Arrays) -> "Fingerprints":
+        """The hashes are stored with runs, so they must never change."""
+        real, keys = acted(piece)[:, 0], [*sorted(filter(is_observation, piece)), "action", "reward"]
+        numbers = np.concatenate([piece[key].reshape(len(real), -1).astype(np.float32) for key in keys], 1)[real]
+        words = (numbers + np.float32(0)).view(np.uint32).astype(np.uint64)  # -0.0 + 0.0 is 0.0
+        factors = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+        decision = words[:, :-1] @ factors[:-1]
+        codes = _mixed(np.stack([decision, decision + words[:, -1] * factors[-1]]))
+        return cls(codes.astype(np.uint32), piece["step"][real, 0] == 0)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Fingerprints"]) -> "Fingerprints":
+        return cls(*(np.concatenate(column, -1) for column in zip(*parts, strict=True)))
+
+
+class TrainingRows(NamedTuple):
+    """A dataset that a policy was trained on."""
+
+    codes: Array  # as in `Fingerprints`
+    learnt: Array  # false for the rows that were held out
+
+    def episodes_in(self, logs: Fingerprints) -> Array:
+        """For each episode of `logs`, whether it has rows that were learnt here."""
+        episode = logs.first.cumsum() - 1
+        known = self.learnt if np.array_equal(self.codes[0], logs.codes[0]) else np.zeros_like(logs.first)
+        found, lengths = known[logs.first], np.bincount(episode)
+        for own, theirs in zip(self.codes, logs.codes, strict=True):
+            matches, chance = self._matches(own.astype(np.uint64), theirs.astype(np.uint64), ~known)
+            found |= np.bincount(episode, matches) > _ABOVE_CHANCE * chance * lengths
+        return found
+
+    def _matches(self, own: Array, theirs: Array, asked: Array) -> tuple[Array, float]:
+        """Which of the `asked` rows begin or end a window that a learnt row does, and how often that is chance."""
+        width, chance = 1, _repeats(own, 1)
+        unique = chance <= _MOST_REPEATS
+        while not unique and width < _LONGEST_WINDOW:
+            # Once windows are nearly unique, one more doubling leaves nothing to chance.
+            unique, chance = _repeats(own, width) <= _MOST_REPEATS, 0
+            own, theirs, width = _doubled(own, width), _doubled(theirs, width), 2 * width
+        matches, ordered = np.zeros_like(asked), np.sort(own)
+        for place in {0, width - 1}:
+            index = np.flatnonzero(asked[place : place + len(theirs)])
+            index = index[theirs[index].argsort()]  # searching is several times quicker in order
+            windows, learnt = theirs[index], np.sort(own[self.learnt[place : place + len(own)]])
+            matches[place + index] |= (_copies(learnt, windows) > 0) & (_copies(ordered, windows) <= _MOST_COPIES)
+        return matches, chance
+
+
+def _doubled(windows: Array, width: int) -> Array:
+    """From the hash of each window of `width` rows, that of each window of twice as many."""
+    return _mixed(windows[:-width]) + windows[width:]
+
+
+def _repeats(windows: Array, width: int) -> float:
+    """The share of windows that equal another one by chance, and so differ from it in the window that follows."""
+    own, wider = (1 + np.count_nonzero(np.diff(np.sort(each))) for each in (windows[:-width], _doubled(windows, width)))
+    return float(1 - own / wider)
+
+
+def _copies(ordered: Array, values: Array) -> Array:
+    return ordered.searchsorted(values, "right") - ordered.searchsorted(values, "left")
+
+
+def _mixed(x: Array) -> Array:
+    """The output function of SplitMix64 (Steele et al. 2014)."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
