@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from stampede.envs.spec import Spec
-from stampede.losses import pick
 from stampede.networks.config import ModelConfig
 from stampede.policies.base import Decision
 from stampede.policies.squashed import SquashedPolicy
@@ -43,18 +42,18 @@ class Mixture(NamedTuple):
         gaps = (candidates[..., None] - self.centres[..., None, :]) / bandwidth[..., None, None]
         density = (shares[..., None, :] * (-gaps.square() / 2).exp()).sum(-1)
         scores = torch.cat([_MEAN_PREFERENCE * density[..., :1], density[..., 1:] * (shares > _LEAST_SHARE)], -1)
-        return pick(candidates, scores.argmax(-1))
+        return _pick(candidates, scores.argmax(-1))
 
     def sample(self) -> Tensor:
         index = (self.logits.softmax(-1).cumsum(-1)[..., :-1] < torch.rand_like(self.mean)[..., None]).sum(-1)
-        return pick(self.centres, index) + self.width * torch.randn_like(self.mean)
+        return _pick(self.centres, index) + self.width * torch.randn_like(self.mean)
 
     def loss(self, value: Tensor) -> Tensor:
         """The gradient for the logits is scaled by the width, or it would drown that of a mean with small errors."""
         squared, width = (self.centres - value[..., None]).square(), self.width.detach()
         least, nearest = squared.min(-1)
         distance = least.detach().sqrt()
-        of_logits = -pick(self.logits.log_softmax(-1), nearest)
+        of_logits = -_pick(self.logits.log_softmax(-1), nearest)
         of_width = self.width.log() * (width - distance) / (width + distance)
         return (least + _PULL_ON_ALL * squared.sum(-1)) / 2 + width * (of_logits + of_width - of_width.detach())
 
@@ -129,3 +128,8 @@ def _mixture(mean: Tensor, spread: Tensor, outputs: Tensor) -> Mixture:
     least, most = _LOG_WIDTH_RANGE
     log_width = least + (most - least) * width[..., 0].sigmoid()
     return Mixture(mean, spread, mean[..., None] + spread[..., None] * offsets, logits, log_width.exp())
+
+
+def _pick(values: Tensor, index: Tensor) -> Tensor:
+    """[..., K], [...] -> [...]."""
+    return values.gather(-1, index[..., None])[..., 0]
