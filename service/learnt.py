@@ -84,7 +84,7 @@ def _read_again(config: Config, checksum: int, spec: Spec, moved: DatasetConfig 
     for logs in filter(None, [config.dataset, moved]):
         with contextlib.suppress(BadInput), open_dataset(logs, spec) as reader:
             dataset = Dataset(reader, spec, config.env.clip_reward, lazy=True)
-            holdout, recorder = holdout_of(config, spec, reader.total_steps), Recorder()
+            holdout, recorder = holdout_of(config, spec, reader.total_steps), Recorder(reader.total_steps)
             for piece in dataset.unread:
                 recorder.add(piece, holdout.of(piece))
                 report(dataset.steps, reader.total_steps)
@@ -94,23 +94,20 @@ def _read_again(config: Config, checksum: int, spec: Spec, moved: DatasetConfig 
 
 
 class Recorder:
-    """Is shown all pieces of a run's dataset."""
+    """Is shown all pieces of a dataset of `total_steps`, and keeps ten bytes for each step."""
 
-    def __init__(self) -> None:
-        self._parts: list[Fingerprints] = []
-        self._learnt: list[Array] = []
+    def __init__(self, total_steps: int) -> None:
+        self.fingerprints = Fingerprints(np.zeros((2, total_steps), np.uint32), np.zeros(total_steps, bool))
+        self.learnt = Learnt((TrainingRows(self.fingerprints.codes, np.ones(total_steps, bool)),))
+        self._steps = 0
 
     def add(self, piece: Arrays, held_out: Array) -> None:
-        self._parts.append(Fingerprints.of(piece))
-        self._learnt.append(~held_out[acted(piece)[:, 0]])
-
-    @property
-    def fingerprints(self) -> Fingerprints:
-        return Fingerprints.joined(self._parts)
-
-    @property
-    def learnt(self) -> Learnt:
-        return Learnt((TrainingRows(self.fingerprints.codes, np.concatenate(self._learnt)),))
+        codes, first = Fingerprints.of(piece)
+        rows, self._steps = slice(self._steps, self._steps + len(first)), self._steps + len(first)
+        if self._steps > len(self.fingerprints.first):
+            return  # the dataset is refused for that when all of it has been read
+        self.fingerprints.codes[:, rows], self.fingerprints.first[rows] = codes, first
+        self.learnt.datasets[0].learnt[rows] = ~held_out[acted(piece)[:, 0]]
 
 
 def sample_of(logs: DatasetConfig, spec: Spec, learnt: Learnt, most_steps: int) -> Arrays:

@@ -127,12 +127,13 @@ def _read(
     dataset = Dataset(
         reader, spec, config.env.clip_reward, lambda done: report("reading steps", done, total), lazy=True
     )
-    holdout, recorder, why_not = holdout_of(config, spec, total), Recorder(), why_not_estimable(spec)
+    holdout, recorder, why_not = holdout_of(config, spec, total), Recorder(total), why_not_estimable(spec)
     sample = SplitSample(total - holdout.expected_steps, holdout.expected_steps, _SAMPLED_STEPS)
     for piece in dataset.unread:
         held_out = holdout.of(piece)
         if not why_not:
             recorder.add(piece, held_out)
+        if not (why_not or config.env.name):
             sample.add(piece, ~held_out)
         dataset.rows -= int(held_out.sum())
         if not held_out.all():

@@ -63,7 +63,7 @@ def test_from_a_table_to_an_exported_policy_and_its_estimate(follow, monkeypatch
     output, names = follow("tables.md", {"run.updates": 600, "optimizer.lr": 0.01, "eval.every_seconds": 1000})
     assert "20,000 rows in 200 episodes" in output
     assert logged("runs/logs", "estimate/policy_value")[-1] > logged("runs/logs", "estimate/data_value")[-1]
-    assert "Value of the logged behaviour: 753,524.\nVerdict: better." in output
+    assert "Verdict: better. This assumes that nothing unlogged drove the decisions." in output
     assert names["order"] in range(150, 401, 50)  # the shelves are nearly empty before the busiest days
     assert names["orders"][0] == names["order"]
 
