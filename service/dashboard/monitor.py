@@ -16,6 +16,7 @@ from stampede.learner.worker import Progress
 from stampede.policies.weights import Weights
 from stampede.service.dashboard.aggregator import MetricsAggregator, Row, estimate_row, evaluation_row
 from stampede.service.dashboard.axes import axis_of
+from stampede.service.dashboard.constant_reward import ConstantRewardCheck
 from stampede.service.dashboard.curve import Curve
 from stampede.service.dashboard.diagnostics import Diagnostics
 from stampede.service.dashboard.display import Display
@@ -65,6 +66,7 @@ class Monitor:
         self._loggers: list[Logger] = [*self._files, CurveLogger(curve, folder, writer), self._wandb]
         self._aggregator = MetricsAggregator(counters, plan.spec.team.agents if plan.spec.team else ())
         self._diagnostics = Diagnostics(plan, folder.name, display.say, best_return)
+        self._constant_reward = ConstantRewardCheck()
 
         self.counters = self._first = counters
         self._began, self._earlier = began, dict(self._latest)
@@ -91,6 +93,7 @@ class Monitor:
 
     def add_actor(self, report: Report) -> None:
         self._add("actors", report)
+        self._constant_reward.add(report.episodes, self.progress)
         for topic, warning in report.warnings.items():
             self._diagnostics.say_once(topic, warning)
 
@@ -101,6 +104,8 @@ class Monitor:
         self.counters, self._rates = progress.counters, progress.rates
         self._add("learner", progress.report)
         self._diagnostics.check_learner(progress)
+        if progress.report.metrics.get("reward_offset") == 0:
+            self._constant_reward.judge(self.progress)
         if progress.acting:
             self.add_actor(progress.acting)
             self._aggregator.add_levels(progress.replay)

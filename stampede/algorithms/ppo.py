@@ -111,8 +111,9 @@ class PPO(nn.Module):
         device = policy.clock.progress.device
         # Not saved: episodes begin anew when a run resumes, perhaps in other lanes.
         self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
-        if config.normalize_rewards and policy.model.input_version >= 3:
-            self.rewards, self.returns = RewardScaler(policy.spec.agents).to(device), Moments(()).to(device)
+        scales = config.normalize_rewards and policy.model.input_version >= 3
+        self.rewards = RewardScaler(policy.spec.agents).to(device) if scales else None
+        self.returns = Moments(()).to(device) if scales else None
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
         # Until a reward is found no step is taken. The entropy bonus alone would widen the policy without bound.
         self.unrewarded = nn.Buffer(torch.zeros_like(self.diverged), persistent=False)
@@ -133,6 +134,8 @@ class PPO(nn.Module):
         if self.config.normalize_rewards:
             reward = self._scaled_rewards(rollout.rows, fast(self._returns))
         columns, notes = fast(self._columns)(rollout, assessed, reward)
+        if self.rewards:
+            notes["reward_offset"] = self.rewards.offset[0].clone()
         self.diverged.zero_()
         self.unrewarded.copy_(~columns["value_target"].any())
         return columns, notes
@@ -165,7 +168,7 @@ class PPO(nn.Module):
 
     def review(self, notes: dict[str, float]) -> dict[str, float]:
         if not notes.pop("checked"):
-            return {"explained_variance": notes["explained_variance"]}
+            return {name: value for name, value in notes.items() if not name.startswith("log_prob")}
         if (share := notes["log_prob_mismatches"]) > _TOLERATED_SHARE:
             raise RunFailure(
                 f"With the same weights, learner and actors disagree on the log-prob of {share:.0%} of the steps, "
@@ -240,7 +243,7 @@ class PPO(nn.Module):
     def _scaled_rewards(self, rows: Tensors, returns_of: Callable[[Tensors], Tensor]) -> Tensor:
         """Adds the iteration to the statistics, and divides its rewards by the spread of discounted returns."""
         reward, real, policy = rows["reward"], ~rows["final"], self.policy
-        if policy.model.input_version < 3:
+        if self.rewards is None or self.returns is None:  # a stored run's statistics are in its policy
             policy.returns.add(returns_of(rows).flatten(), real.flatten())
             return divide_by_returns(reward, real, policy.returns, policy.reward_sizes)
         # Each step is added once, so the number of steps before this iteration gives ids that are new.

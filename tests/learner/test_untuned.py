@@ -1,16 +1,22 @@
 """Tasks as people write them, which must be learnt without any scaling by the user."""
 
+import contextlib
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import stampede
+from stampede.actors import worker
 from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.envs.vector import Episode
+from stampede.errors import RunFailure
 from stampede.service.config.load import load_config, presets
+from stampede.service.dashboard.constant_reward import ConstantRewardCheck
 from stampede.service.placement import Resources
 from stampede.service.plan import plan_run
 from stampede.service.task import inspect_task
-from tests.harness import LocalRun, assert_same_state, plan_for, state_of
+from tests.harness import LocalRun, assert_same_state, plan_for, state_of, train_briefly
 
 
 class Gauge(gym.Env):
@@ -123,3 +129,24 @@ def test_the_manual_s_remedies_work_with_a_general_preset_as_it_is(tmp_path, pre
 def test_environments_for_each_actor_replace_the_preset_s_total():
     assert load_config("ppo", ["actors.envs=3"]).actors.total_envs is None
     assert load_config("ppo", ["actors.envs=3", "actors.total_envs=9"]).actors.total_envs == 9
+
+
+@pytest.mark.parametrize(
+    ("constant", "spread", "growth", "stops"),
+    [(1000, 1, 0, True), (1000, 1, 5, False), (1000, 0, 0, False), (9, 1, 0, False)],
+)
+def test_a_constant_that_drowns_the_rewards_stops_the_run_unless_the_episodes_grow(constant, spread, growth, stops):
+    check, rng = ConstantRewardCheck(), np.random.default_rng(0)
+    for progress in np.linspace(0, 0.49, 400):
+        length = rng.geometric(0.1 / (1 + growth * progress))
+        check.add([Episode(0, [(constant + spread * rng.random(length)).sum()], length)], progress)
+        check.judge(progress)
+    with pytest.raises(RunFailure, match="Each reward is about 1000") if stops else contextlib.nullcontext():
+        check.judge(0.5)
+
+
+def test_a_whole_run_stops_for_such_a_constant(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "INTERVAL_SECONDS", 0.01)  # so that each quarter of this short run has reports
+    with pytest.raises(RunFailure, match="subtract the constant"):
+        settings = {"env__factory": Uneven, "env__kwargs": {"base": 1000}, "run__steps": 3000, "algorithm__epochs": 1}
+        train_briefly(tmp_path, "ppo", None, **settings)
