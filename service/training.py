@@ -84,6 +84,8 @@ def run_training(
             )
             stop = stack.enter_context(stop_requests())
             write_run_files(folder, config, identity)
+            if not identity.starts and (task.dataset or warm_start):
+                task.learnt.write(folder)
             if copied := checkpoints.secure_start(any(key.startswith(_OF_UPDATES) for key in given)):
                 hooks.save(checkpoints.writer, which=copied)
             display.say("\n".join([*introduction(plan, identity.starts, first), f"Folder: {folder.name}"]))
