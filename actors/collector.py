@@ -62,6 +62,8 @@ class Collector:
         self._groups = [
             Envs(source, policy.spec, config.envs // len(names), derive_seed(seed, name), name) for name in names
         ]
+        if source.config.check_seeding:  # a constructor may have fixed them, alike in every actor
+            seed_globals(derive_seed(seed, "simulators at play", index))
         self._width = config.envs * policy.spec.agents
         self._reported: list[Arrays] = [{} for _ in names]
         self._stepping_share = 0.0
@@ -94,14 +96,13 @@ class Collector:
         """Resets every environment after a chunk may have been lost, so that replay cannot join new rows to an old
         episode. The next permit then brings weights.
         """
-        self._restarts, self._unfinished = self._restarts + 1, None
-        for group, envs in enumerate(self._groups):
-            envs.reset(derive_seed(self._seed, f"envs {group}", self._restarts))
+        self._reset()
         self.inference.version = -1
 
     def call(self, call: EnvCall) -> None:
-        for envs in self._groups:
-            envs.call(call)
+        replaced = [envs.call(call) for envs in self._groups]
+        if any(replaced):
+            self._reset()
 
     def take_episodes(self) -> list[Episode]:
         return [episode for envs in self._groups for episode in envs.take_episodes()]
@@ -115,6 +116,11 @@ class Collector:
     def close(self) -> None:
         for envs in self._groups:
             envs.close()
+
+    def _reset(self) -> None:
+        self._restarts, self._unfinished = self._restarts + 1, None
+        for group, envs in enumerate(self._groups):
+            envs.reset(derive_seed(self._seed, f"envs {group}", self._restarts))
 
     def _play(self) -> Iterator[Chunk | None]:
         began, stepped = time.monotonic(), sum(envs.seconds_stepping for envs in self._groups)

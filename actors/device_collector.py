@@ -125,7 +125,7 @@ class DeviceCollector(nn.Module):
             observed[MASK] = _with_legal_action(observed[MASK], ended)
         self._look_for_faults(observed | {"reward": reward})
         self.statistics.add("steps", playing)
-        self.statistics.add_step(reward, before["step"] + 1, ended)
+        self.statistics.add_step(torch.where(playing, stepped["score"], 0), before["step"] + 1, ended)
 
         outcome = {"terminated": terminated, "truncated": truncated, "final": ~playing}
         self._write(self._rollout.rows, outcome | {"reward": reward.clamp(-1, 1) if self._clip_reward else reward})
@@ -216,7 +216,8 @@ class DeviceCollector(nn.Module):
         lanes, device, rng = len(self.final), self.final.device, np.random.default_rng(int(torch.randint(999, ())))
         frames = [self._newest(to_device(random_observations(self._spec, lanes, rng), device)) for _ in range(2)]
         flags = torch.rand(3, lanes, device=device) < 0.25
-        step = {"reward": torch.randn(lanes, device=device), "terminated": flags[0], "truncated": flags[1]}
+        step = {key: torch.randn(lanes, device=device) for key in ("reward", "score")}
+        step |= {"terminated": flags[0], "truncated": flags[1]}
         final = {FINAL + key: frames[1][key] for key in self._keys} | {"lacks_final": flags[2]}
         return step | {key: frames[0][key].contiguous() for key in self._keys} | (final if self.batch.same_step else {})
 

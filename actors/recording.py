@@ -50,7 +50,7 @@ def record_episodes(
         obs = [newest_frames(spec, envs.obs)]
         steps: list[Arrays] = []
         for _, _, decided, outcome in rollout([envs], act, max_steps):
-            steps.append(outcome | {"action": decided["command"]})
+            steps.append(outcome | {"action": decided["command"], "reward": envs.score.astype(np.float32)})
             obs.append(newest_frames(spec, envs.obs))
             lengths += playing
             playing &= ~envs.final

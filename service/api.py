@@ -16,9 +16,10 @@ from stampede.service.estimate import estimate
 from stampede.service.export import export
 from stampede.service.files.config_file import trust
 from stampede.service.files.folder import Summary
+from stampede.service.handover import load_policy
 from stampede.service.record import record
 from stampede.service.resume import resumed_request
-from stampede.service.trained import evaluate, open_policy
+from stampede.service.trained import evaluate
 from stampede.service.training import run_request
 
 __all__ = [
@@ -61,9 +62,3 @@ def resume(
 ) -> Summary:
     """What `stampede resume` does, from the `latest` checkpoint or from that of the `best` policy."""
     return run_request(resumed_request(run, overrides or {}), checkpoint, callbacks)
-
-
-def load_policy(run: str | Path, which: str = "best") -> Player | TeamPlayer:
-    """The `best` or `latest` policy in a run's folder, on the CPU. It needs neither Ray nor the environment."""
-    policy = open_policy(run, which, plays=False)[1]
-    return TeamPlayer(policy, policy.spec.team.agents) if policy.spec.team else Player(policy)

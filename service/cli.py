@@ -140,7 +140,10 @@ def compare(
 
 @app.command()
 def export(
-    run: Run, output: Annotated[str, typer.Option(metavar="FILE.onnx|FILE.pt2")], policy: Which = "best"
+    run: Run,
+    output: Annotated[str, typer.Option(metavar="FILE.onnx|FILE.pt2")],
+    policy: Which = "best",
+    wrapped: Annotated[bool, typer.Option(help="The program that calls the file applies env.wrappers itself.")] = False,
 ) -> None:
     """Write a run's policy as a file that runs without Stampede."""
     from stampede.service import export as exporting
@@ -148,7 +151,7 @@ def export(
     from stampede.service.files.stored import which_policy
 
     policy = which_policy(RunFolder.of_run(run), policy)
-    _say(f"Wrote {output}, with the {policy} policy: {exporting.export(run, output, policy)}")
+    _say(f"Wrote {output}, with the {policy} policy: {exporting.export(run, output, policy, wrapped)}")
 
 
 @app.command()
@@ -234,7 +237,7 @@ def _import_torch() -> None:
 
 
 def _start_over_with_a_hash_seed() -> None:
-    """Without one, a simulator that loops over a set of strings plays differently in each process.
+    """Older runs, and those with `env.check_seeding=false`, may depend on it. Other runs are refused if they would.
 
     Python takes it only when it starts. A script or a debugger that has called `main` is not ours to start again.
     """

@@ -28,6 +28,7 @@ from stampede.redaction import redacted
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import write_output
 from stampede.service.files.stored import which_policy
+from stampede.service.handover import converted, read_conversion
 from stampede.service.signature import MEMORY, describe_array, describe_input, describe_output
 from stampede.service.trained import open_policy
 from stampede.tensors import Array, Arrays, Tensors, to_device, torch_type
@@ -114,15 +115,20 @@ class Standalone(nn.Module):
         }
 
 
-def export(run: str | Path, output: str | Path, which: str = "best") -> str:
-    """Writes the `best` or `latest` policy of a run to a .onnx or .pt2 file. Returns its inputs and outputs."""
+def export(run: str | Path, output: str | Path, which: str = "best", wrapped: bool = False) -> str:
+    """Writes the `best` or `latest` policy of a run to a .onnx or .pt2 file. Returns its inputs and outputs.
+
+    The file is for the environment as it is before `env.wrappers`, unless you say that yours is `wrapped` with them.
+    """
     suffix = Path(output).suffix.lower()
     if suffix not in (".onnx", ".pt2"):
         raise BadInput(f"The output's name must end in .onnx or .pt2, unlike {output}.")
     which = which_policy(RunFolder.of_run(run), which)
     config, policy = open_policy(run, which)
+    policy = converted(policy, read_conversion(run, config, wrapped), "--wrapped, or wrapped=True in Python")
     trained_on = {"environment": config.env.name, "wrappers": config.env.wrappers, "algorithm": config.algorithm.name}
-    origin = trained_on | {"policy": which, "env_steps": int(policy.clock.env_steps)}
+    needs_wrappers = bool(config.env.wrappers) and (wrapped or config.env.legacy)
+    origin = trained_on | {"wrapped": needs_wrappers, "policy": which, "env_steps": int(policy.clock.env_steps)}
     data, description = export_policy(policy, suffix, redacted(origin))
     write_output(output, data)
     return description

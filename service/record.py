@@ -15,10 +15,11 @@ from gymnasium.envs.registration import EnvSpec
 from stampede.actors.recording import Recorded, record_episodes
 from stampede.datasets.minari import STUB, minari_folder
 from stampede.envs.source import EnvSource, Source
-from stampede.envs.spec import MASK, Spec
+from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from stampede.importing import import_extra
+from stampede.redaction import redacted
 from stampede.seeds import own_random_state
 from stampede.service.dashboard.display import Display
 from stampede.service.trained import environment_of, open_policy, threads_for
@@ -45,8 +46,9 @@ def record(
     config, policy = open_policy(run, which)
     spec = policy.spec
     _check(folder, spec, steps, epsilon, noise)
-    config.env = dataclasses.replace(config.env, clip_reward=False, terminal_on_life_loss=False)
     source = environment_of(config, policy)
+    source.config = dataclasses.replace(source.config, terminal_on_life_loss=False)
+    description = f"{source.name}, recorded by Stampede with epsilon {list(epsilon)} and noise {noise}."
     envs = Envs(source, spec, config.eval.envs, 0, "recording")
 
     with (
@@ -64,7 +66,7 @@ def record(
                 "dataset_id": _as_id(folder.name) if folder == path else str(output),
                 "minari_version": minari.__version__,
                 "algorithm_name": config.algorithm.name,
-                "description": f"{source.name}, recorded by Stampede with epsilon {list(epsilon)} and noise {noise}.",
+                "description": redacted(description),
             }
         )
         waiting, left = [], steps
@@ -97,12 +99,15 @@ def _keys(space: Any) -> Iterator[Any]:
 
 
 def _recoverable(source: Source) -> EnvSpec | None:
-    """The registered environment, if Minari could make from it the one that was played."""
+    """The registered environment, if Minari could make from it the one that was played, and it holds no secret."""
     if not isinstance(source, EnvSource) or source.name.startswith("ALE/"):  # whose vector class preprocesses frames
         return None
     with contextlib.closing(source.make()) as env:
-        by_name = env.spec and isinstance(env.spec.entry_point, str)
-        return env.spec if by_name else None
+        spec = env.spec
+    if source.adjustments or not (spec and isinstance(spec.entry_point, str)):
+        return None
+    arguments = [spec.kwargs, *(wrapper.kwargs for wrapper in spec.additional_wrappers)]
+    return spec if str(redacted(arguments)) == str(arguments) else None
 
 
 def _check(folder: Path, spec: Spec, steps: int, epsilon: Sequence[float], noise: float) -> None:
@@ -142,13 +147,24 @@ def _fields(spec: Spec, episode: Recorded) -> dict[str, Any]:
     obs = {part.key: episode.obs[part.key].astype(part.space.dtype) for part in spec.parts}
     masks = {MASK: episode.obs[MASK].astype(np.int8)} if spec.masked else {}
     return {
-        "observations": spec.nest(obs | masks),
+        "observations": spec.nest(
+            obs | masks | dict(_empty_parts(spec.observations, OBSERVATION, len(episode.reward) + 1))
+        ),
         "actions": episode.action,
         "rewards": episode.reward,
         "terminations": episode.terminated,
         "truncations": episode.truncated,
         "infos": {} if spec.mask_in_observation else masks,
     }
+
+
+def _empty_parts(space: Any, key: str, rows: int) -> Iterator[tuple[str, Any]]:
+    """Arrays without elements. The policy is not shown them, but a dataset must fit its space."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for name, inner in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
+            yield from _empty_parts(inner, f"{key}.{name}", rows)
+    elif 0 in space.shape:
+        yield key, np.zeros((rows, *space.shape), space.dtype)
 
 
 def _as_id(name: str) -> str:

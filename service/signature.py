@@ -33,7 +33,7 @@ def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
         meaning = "A row with these columns, in their own units. A category is given as its index among the names."
         return {"meaning": meaning + frames, "columns": columns.observations, "names": columns.categories}
     assert part
-    meaning = "The observation, or its entry at this path, as the environment gives it after its wrappers."
+    meaning = "The observation, or its entry at this path: before env.wrappers, or after if the origin is `wrapped`."
     return {"meaning": meaning + frames, "path": part.path} | _range(part.space)
 
 

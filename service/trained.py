@@ -8,7 +8,7 @@ import torch
 
 from stampede.actors.evaluation import Evaluation, Score, evaluates_on_gpu, to_the_end
 from stampede.envs.batched.source import source_for
-from stampede.envs.repeatable import is_repeatable, why_not_repeatable
+from stampede.envs.repeatable import check_hash_seed_of_older_run, is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
 from stampede.errors import BadInput
 from stampede.machine import usable_gpus
@@ -45,6 +45,7 @@ def environment_of(config: Config, policy: Policy) -> Source:
     source = source_for(config.env)
     if not (spec := source.probe()).fits(policy.spec.with_critic("own")):
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
+    check_hash_seed_of_older_run(source)
     return source
 
 

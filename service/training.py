@@ -5,11 +5,14 @@ import time
 from collections.abc import Collection, Sequence
 
 from stampede.actors.video import Camera
-from stampede.envs.repeatable import is_repeatable, why_not_repeatable
+from stampede.envs.repeatable import check_hash_seed_of_older_run, check_seeding, is_repeatable, why_not_repeatable
+from stampede.envs.source import Source
 from stampede.errors import BadInput
 from stampede.importing import import_extra
 from stampede.learner.saved import Counters
+from stampede.learner.statistics import normalizers_of
 from stampede.networks.user_encoder import check_user_encoder
+from stampede.policies.base import Policy
 from stampede.seeds import hash_seed
 from stampede.service.callbacks import Callback, Callbacks, callbacks_of
 from stampede.service.config.load import Request
@@ -23,6 +26,7 @@ from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summar
 from stampede.service.files.identity import Identity
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.stored import stored_request
+from stampede.service.handover import write_conversion
 from stampede.service.launchers.base import Backend
 from stampede.service.launchers.local import LocalBackend
 from stampede.service.objective import Objective
@@ -45,13 +49,17 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
         raise BadInput(f"A run resumes from best or latest, not from {resume!r}.")
     request = request if resume else as_stored(request)
     config = request.config()
-    return run_training(config, resume or False, request.given(config), callbacks)
+    return run_training(config, resume or False, request.given(config), callbacks, request.chosen(config))
 
 
 def run_training(
-    config: Config, resume: bool | str = False, given: Collection[str] = (), callbacks: Sequence[Callback] = ()
+    config: Config,
+    resume: bool | str = False,
+    given: Collection[str] = (),
+    callbacks: Sequence[Callback] = (),
+    chosen: Collection[str] = (),
 ) -> Summary:
-    """`given` are the keys that the user set."""
+    """`given` are the keys that the user set, and `chosen` are those of them that no preset put into a saved config."""
     began, start_from = time.monotonic(), "best" if resume == "best" else "latest"
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
@@ -86,10 +94,11 @@ def run_training(
             write_run_files(folder, config, identity)
             if not identity.starts and (task.dataset or warm_start):
                 task.learnt.write(folder)
+            write_conversion(folder, task.source)
             if copied := checkpoints.secure_start(any(key.startswith(_OF_UPDATES) for key in given)):
                 hooks.save(checkpoints.writer, which=copied)
             display.say("\n".join([*introduction(plan, identity.starts, first), f"Folder: {folder.name}"]))
-            for warning in (*unused_settings(plan, given), *hooks.warnings):
+            for warning in (*unused_settings(plan, chosen), *hooks.warnings):
                 display.say(warning)
             counters = first.counters if first else Counters()
             monitor = Monitor(plan, identity.id, folder, checkpoints.writer, display, counters, began, hooks.on_metrics)
@@ -151,12 +160,25 @@ def _inspect(
         identity.check_data(task)
     if config.model.encoder:
         check_user_encoder(task.policy.spec, config.model.encoder, config.model.encoder_kwargs)
-    if task.source and config.run.lockstep:
-        if not is_repeatable(task.source, task.policy.spec):
-            cause = why_not_repeatable(task.source)
-            task.source.notices.append(f"Warning: run.lockstep cannot repeat this run, because {cause}")
-        if not hash_seed():
-            task.source.notices.append("Warning: if the environment uses sets, run.lockstep needs PYTHONHASHSEED=0.")
+    if task.source and identity:
+        check_hash_seed_of_older_run(task.source)
+    elif task.source:
+        _check_environment(config, task.source, task.policy)
     if task.source and config.eval.video_seconds is not None:
         Camera(task.eval_source or task.source, task.policy.spec).envs.close()
     return task
+
+
+def _check_environment(config: Config, source: Source, policy: Policy) -> None:
+    """Before a new run."""
+    spec = policy.spec.with_critic("own")
+    if config.env.check_seeding:
+        check_seeding(source, spec)
+    if config.run.lockstep and not is_repeatable(source, spec):
+        raise BadInput(f"run.lockstep cannot repeat this run, because {why_not_repeatable(source)}")
+    normalizer = next((name for (name, _), of in source.adjustments.removed.items() if of == "observations"), None)
+    if normalizer and not normalizers_of(policy) and any(part.dtype.kind == "f" for part in spec.parts):
+        raise BadInput(
+            f"{normalizer}'s statistics would not be saved with the policy, and this run keeps none of its own. Set "
+            "algorithm.normalize_observations=true, or remove that wrapper."
+        )

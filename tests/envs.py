@@ -417,7 +417,7 @@ class Relay(ParallelEnv):
         self.time += 1
         rewards = {agent: float(round(float(actions[agent])) == list(self.SPANS).index(agent)) for agent in actions}
         self.agents = [agent for agent, (first, end) in self.SPANS.items() if first <= self.time < end]
-        observations = {agent: np.full(1, self.time, np.float32) for agent in {*actions, *self.agents}}
+        observations = {agent: np.full(1, self.time, np.float32) for agent in [*actions, *self.agents]}
         terminated = {agent: agent not in self.agents and agent != "steady" for agent in actions}
         truncated = {agent: agent not in self.agents and agent == "steady" for agent in actions}
         if self.fault == "vanishes":

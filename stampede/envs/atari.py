@@ -20,11 +20,11 @@ _PREPROCESSORS = (
     wrappers.MaxAndSkipObservation,
     wrappers.ResizeObservation,
 )
-# Keywords of ALE with which returns are not game scores: what each does, and the setting to take instead.
-_SPOIL_SCORES = {
-    "episodic_life": ("restarts the whole game at each lost life", "terminal_on_life_loss"),
-    "life_loss_info": ("ends the episode and its score at each lost life", "terminal_on_life_loss"),
-    "reward_clipping": ("clips the reported rewards too", "clip_reward"),
+# With these keywords of ALE, returns would not be game scores. The settings do the same for learning alone.
+SETTINGS_FOR_KEYWORDS = {
+    "episodic_life": "terminal_on_life_loss",
+    "life_loss_info": "terminal_on_life_loss",
+    "reward_clipping": "clip_reward",
 }
 
 
@@ -84,9 +84,6 @@ def describe(registered: EnvSpec, kwargs: Mapping[str, Any], preprocessed: bool)
     size = f"{settings.get('img_height', 84)}x{settings.get('img_width', 84)}"
     colour = "grey" if settings.get("grayscale", True) else "colour"
     yield f"Atari: {size} {colour} frames, {kwargs.get('frameskip', 4)} emulator frames a step, {sticky}."
-    for name, (effect, instead) in _SPOIL_SCORES.items():
-        if kwargs.get(name):
-            yield f"Warning: env.kwargs.{name} {effect}, so returns are not game scores. Set env.{instead}=true."
 
 
 class _FireOnReset(gym.Wrapper[Any, Any, Any, Any]):

@@ -12,6 +12,10 @@ from stampede.errors import BadInput, nearest
 _DEEPEST = 100  # wrappers
 
 
+class NoSuchMethod(BadInput):
+    pass
+
+
 class EnvCall(NamedTuple):
     method: str
     args: list[Any]
@@ -33,7 +37,7 @@ class EnvCall(NamedTuple):
             if inner is None:
                 break
             layer = inner
-        raise BadInput(f"{type(layer).__name__} has no method {self.method}.{nearest(self.method, names)}")
+        raise NoSuchMethod(f"{type(layer).__name__} has no method {self.method}.{nearest(self.method, names)}")
 
 
 class FailedCall(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 
 from stampede.envs.spec import MASK
 
+SCORE = "_score"  # in an info: the task's own reward, where a wrapper has scaled or clipped it
 MOST_KEYS = 64
 _DEEPEST = 4  # levels of nested dictionaries
 _NO_MEASURES = (MASK, "final_obs", "final_observation", "final_info")

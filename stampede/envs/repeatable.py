@@ -1,22 +1,38 @@
-"""Whether an environment does the same again from the same seed, as `run.lockstep` and comparisons need."""
+"""Whether the seed decides an environment's episodes: the same seed gives the same ones, and another gives others."""
 
 import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
+from stampede.envs.generators import global_generators, own_generators, seed_generators, state_of
+from stampede.envs.hash_order import depends_on_hash_seed
+from stampede.envs.observed import Misfit
+from stampede.envs.random_play import random_steps
 from stampede.envs.source import Source
-from stampede.envs.spec import MASK, Spec
-from stampede.envs.vector import Envs
-from stampede.seeds import own_random_state, seed_globals
+from stampede.envs.spec import Spec
+from stampede.envs.steppers import Stepper
+from stampede.errors import BadInput
+from stampede.seeds import hash_seed, own_random_state, seed_globals
 from stampede.tensors import Arrays
 
-_STEPS = 20
+_STEPS = 20  # in which two copies are compared
+_MOST_STEPS, _MOST_SECONDS = 200, 0.5  # for which an environment that has set a seed is watched for a draw
 
 
 def is_repeatable(source: Source, spec: Spec) -> bool:
-    with own_random_state():
-        pairs = zip(_play(source, spec), _play(source, spec), strict=True)
-    return all(np.array_equal(first[key], second[key]) for first, second in pairs for key in first)
+    def play() -> list[Arrays]:
+        seed_globals(0)
+        with contextlib.closing(source.make_stepper(spec, 1)) as stepper:
+            return [first := stepper.reset(0), *random_steps(stepper, spec, first, _STEPS)]
+
+    with own_random_state(), contextlib.suppress(Misfit):  # which is reported where the environment is played
+        return _same(play(), play())
+    return True
 
 
 def why_not_repeatable(source: Source) -> str:
@@ -26,16 +42,86 @@ def why_not_repeatable(source: Source) -> str:
     )
 
 
-def _play(source: Source, spec: Spec) -> list[Arrays]:
-    seed_globals(0)
-    spec.actions.seed(0)
-    with contextlib.closing(Envs(source, spec, 1, 0, "the check of its seeding")) as envs:
-        seen = [envs.obs]
-        for _ in range(_STEPS):
-            commands = np.array([spec.actions.sample() for _ in range(envs.lanes)])
-            if spec.masked:  # the first that is allowed
-                masks = np.split(envs.obs[MASK], np.cumsum(spec.choices)[:-1], axis=1)
-                allowed = np.stack([mask.argmax(axis=1) for mask in masks], axis=1)
-                commands = allowed.reshape(commands.shape) + getattr(spec.actions, "start", 0)
-            seen.append(envs.step(commands) | envs.obs)
-    return seen
+def check_seeding(source: Source, spec: Spec) -> None:
+    remedy = "If that is as intended, set env.check_seeding=false."
+    if source.quick_to_make and _fixes_its_seed(source, spec):
+        raise BadInput(
+            f"{source.name} sets a fixed seed of its own, so all its episodes have the same random numbers. A policy "
+            "would learn those by heart, and its score would not show that. Pass reset()'s seed on, as in "
+            "super().reset(seed=seed), and draw from self.np_random. Draw what should never change, such as one map, "
+            f"in __init__. {remedy}"
+        )
+    if depends_on_hash_seed(source.recipe()):
+        raise BadInput(
+            f"{source.name} plays differently under another PYTHONHASHSEED, so a policy could fail in any other "
+            "process. It probably loops over a set of strings, whose order changes with each start of Python, or calls "
+            f"hash(). Use sorted(...) or a list instead. {remedy}"
+        )
+
+
+def check_hash_seed_of_older_run(source: Source) -> None:
+    """Its environment was never checked, and the command has trained it under one hash seed."""
+    if source.config.legacy and not hash_seed() and depends_on_hash_seed(source.recipe()):
+        raise BadInput(
+            f"{source.name} plays differently under each PYTHONHASHSEED, as the order of a set of strings does, and "
+            "this process has a random one. Use the stampede command, or start Python with PYTHONHASHSEED=0."
+        )
+
+
+class _Played(NamedTuple):
+    steps: list[Arrays]
+    states: set[bytes]  # that any generator has had
+    drawn: set[bytes]  # those of them that came from a draw
+
+
+def _fixes_its_seed(source: Source, spec: Spec) -> bool:
+    """Whether two copies with different seeds draw the same random numbers. A deterministic task draws none."""
+    with own_random_state(), contextlib.ExitStack() as stack, contextlib.suppress(Misfit):
+        one, other = (stack.enter_context(contextlib.closing(source.make_stepper(spec, 1))) for _ in range(2))
+        one.reset(1), other.reset(2)  # which may build what never changes
+        for seeded in (True,) if source.batched else (True, False):
+            first, second = _play(one, spec, 1, seeded, 0), _play(other, spec, 2, seeded, 0)
+            if first.states & second.states and _same(first.steps, second.steps):
+                first = _play(one, spec, 1, seeded, _MOST_STEPS, _MOST_SECONDS)
+                second = _play(other, spec, 2, seeded, len(first.steps) - 1)
+                if first.drawn and first.drawn == second.drawn and _same(first.steps, second.steps):
+                    return True
+    return False
+
+
+def _play(stepper: Stepper, spec: Spec, seed: int, seeded: bool, steps: int, seconds: float = np.inf) -> _Played:
+    """Seeds every generator, and begins an episode: `seeded` as an evaluation does, or else as training does."""
+    seed_generators(global_generators() + own_generators(stepper), seed)
+    played, deadline = _Played([], set(), set()), time.monotonic() + seconds
+    with _new_generators() as new:
+        if seeded:
+            first = stepper.reset(seed)
+        else:
+            stepper.absent[:] = True
+            first = stepper.step(np.zeros(len(stepper.absent))).observed
+        for step in itertools.chain([first], random_steps(stepper, spec, first, steps)):
+            played.steps.append(step)
+            for state, drawn in map(state_of, global_generators() + own_generators(stepper) + new):
+                played.states.add(state)
+                played.drawn.update([state] * drawn)
+            new.clear()
+            if time.monotonic() > deadline:
+                break
+    return played
+
+
+@contextlib.contextmanager
+def _new_generators() -> Iterator[list[Any]]:
+    """Collects what `np.random.default_rng` makes, since an environment may keep that in a local variable only."""
+    made, make = [], np.random.default_rng
+
+    def collecting(seed: Any = None) -> np.random.Generator:
+        made.append(make(seed))
+        return made[-1]
+
+    with mock.patch.object(np.random, "default_rng", collecting):
+        yield made
+
+
+def _same(first: list[Arrays], second: list[Arrays]) -> bool:
+    return all(np.array_equal(a[key], b[key], True) for a, b in zip(first, second, strict=True) for key in a)

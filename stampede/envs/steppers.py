@@ -12,7 +12,8 @@ import gymnasium as gym
 import numpy as np
 
 from stampede.envs.calls import EnvCall
-from stampede.envs.info import Measures, measures_at, measures_of
+from stampede.envs.generators import own_generators, seed_generators
+from stampede.envs.info import SCORE, Measures, measures_at, measures_of
 from stampede.envs.observed import Misfit, blank, flatten_batch, scalar, shaped, write_observation
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
@@ -38,6 +39,12 @@ class TimeStep(NamedTuple):
     def blank(cls, spec: Spec, lanes: int) -> "TimeStep":
         return cls(blank(spec, lanes), np.zeros(lanes), np.zeros(lanes, bool), np.zeros(lanes, bool))
 
+    def with_scores(self, scores: Mapping[int, Any]) -> "TimeStep":
+        """`scores` are by lane, for those whose score is not their reward."""
+        if not scores:
+            return self
+        return self._replace(score=np.array([scores.get(lane, paid) for lane, paid in enumerate(self.reward)], float))
+
 
 class Stepper(Protocol):
     absent: Array  # lanes whose next command will be ignored; need not include those that have just ended
@@ -61,6 +68,24 @@ def first_reset(env: Any, name: str) -> Any:
         if not re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
             raise
     raise BadInput(f"{name}: reset() must take `seed` and `options`, as in reset(self, *, seed=None, options=None).")
+
+
+class Seeder:
+    """Resets environments with a seed. If `seeds_all`, that also reaches the generators that they keep themselves."""
+
+    def __init__(self, seeds_all: bool) -> None:
+        self._seeds_all, self._begun = seeds_all, set[int]()
+
+    def reset(self, env: Any, seed: int, episode: int) -> Any:
+        own = derive_seed(seed, "env", episode)
+        if self._seeds_all and own_generators(env):
+            if id(env) not in self._begun:  # the first reset may draw what should be the same in all copies
+                env.reset(seed=own)
+            seed_generators(own_generators(env), derive_seed(seed, "own generators", episode))
+        self._begun.add(id(env))
+        if isinstance(env, gym.Env):
+            _seed_generators(env, derive_seed(seed, "generators", episode))
+        return env.reset(seed=own)
 
 
 class NativeStepper:
@@ -104,8 +129,9 @@ class NativeStepper:
 class LoopStepper:
     """Steps single environments in turn. Unlike `SyncVectorEnv` it merges no infos and knows who is at fault."""
 
-    def __init__(self, envs: list[Env], spec: Spec, counts_lives: bool = False) -> None:
+    def __init__(self, envs: list[Env], spec: Spec, counts_lives: bool = False, seeds_all: bool = False) -> None:
         self._envs, self._spec, self._counts_lives = envs, spec, counts_lives
+        self._seeder = Seeder(seeds_all)
         self._infos: list[Any] = [{}] * len(envs)
         self.absent = np.zeros(len(envs), bool)
         self.paused: Array = np.zeros(len(envs), bool)
@@ -114,8 +140,7 @@ class LoopStepper:
     def reset(self, seed: int, first: int = 0) -> Arrays:
         observed = blank(self._spec, len(self._envs))
         for index, env in enumerate(self._envs):
-            _seed_generators(env, derive_seed(seed, "generators", first + index))
-            write_observation(self._spec, observed, index, *env.reset(seed=derive_seed(seed, "env", first + index)))
+            write_observation(self._spec, observed, index, *self._seeder.reset(env, seed, first + index))
         self.absent[:], self.paused, self._observed = False, np.zeros_like(self.paused), observed
         return observed
 
@@ -126,7 +151,7 @@ class LoopStepper:
     def step(self, commands: Array) -> TimeStep:
         count = len(self._envs)
         out = TimeStep.blank(self._spec, count)
-        lives = np.zeros(count) if self._counts_lives else None
+        lives, scores = np.zeros(count) if self._counts_lives else None, {}
         for index, env in enumerate(self._envs):
             if self.absent[index]:
                 observation, info = env.reset()
@@ -140,11 +165,13 @@ class LoopStepper:
                     raise Misfit(index, "step() must return (observation, reward, terminated, truncated, info)")
                 observation, reward, out.terminated[index], out.truncated[index], info = result
                 out.reward[index], self._infos[index] = scalar(reward, index), info
+                if SCORE in info:
+                    scores[index] = scalar(info[SCORE], index)
             write_observation(self._spec, out.observed, index, observation, info)
             if lives is not None:
                 lives[index] = info.get(LIVES, 0)
         self.absent, self._observed = out.terminated | out.truncated, out.observed
-        return out._replace(lives=lives)
+        return out._replace(lives=lives).with_scores(scores)
 
     def measures(self, env: int) -> Measures:
         return measures_of(self._infos[env])

@@ -7,12 +7,11 @@ import numpy as np
 from gymnasium import spaces
 
 from stampede.envs.calls import EnvCall
-from stampede.envs.info import Measures, mean_measures, measures_of
+from stampede.envs.info import SCORE, Measures, mean_measures, measures_of
 from stampede.envs.observed import Misfit, blank, scalar, store, write_observation
 from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
-from stampede.envs.steppers import TimeStep, first_reset
+from stampede.envs.steppers import Seeder, TimeStep, first_reset
 from stampede.errors import BadInput
-from stampede.seeds import derive_seed
 from stampede.tensors import Array, Arrays
 
 ParallelEnv = Any  # PettingZoo is not imported: only its users have it
@@ -50,8 +49,8 @@ class TeamStepper:
     An environment is reset, as a step of its own, once none of its agents plays.
     """
 
-    def __init__(self, envs: list[ParallelEnv], spec: Spec) -> None:
-        self._envs, self._spec = envs, spec
+    def __init__(self, envs: list[ParallelEnv], spec: Spec, seeds_all: bool = False) -> None:
+        self._envs, self._spec, self._seeder = envs, spec, Seeder(seeds_all)
         self._lanes = [
             {agent: index * spec.agents + place for place, agent in enumerate(_in_order(env.possible_agents, spec))}
             for index, env in enumerate(envs)
@@ -62,7 +61,7 @@ class TeamStepper:
     def reset(self, seed: int, first: int = 0) -> Arrays:
         observed = blank(self._spec, len(self.absent))
         for index, env in enumerate(self._envs):
-            self._observe(index, observed, *env.reset(seed=derive_seed(seed, "env", first + index)))
+            self._observe(index, observed, *self._seeder.reset(env, seed, first + index))
         return observed
 
     def call(self, call: EnvCall) -> None:
@@ -70,7 +69,7 @@ class TeamStepper:
             call.apply(env)
 
     def step(self, commands: Array) -> TimeStep:
-        out = TimeStep.blank(self._spec, len(self.absent))
+        out, scores = TimeStep.blank(self._spec, len(self.absent)), {}
         for index, (env, lanes) in enumerate(zip(self._envs, self._lanes, strict=True)):
             playing = {agent: lane for agent, lane in lanes.items() if not self.absent[lane]}
             if not playing:
@@ -94,12 +93,14 @@ class TeamStepper:
                 if agent not in rewards:
                     raise Misfit(lane, "its reward is missing")
                 out.reward[lane] = scalar(rewards[agent], lane)
+                if SCORE in infos:
+                    scores[lane] = scalar(infos[SCORE].get(agent, 0), lane)
                 out.terminated[lane], out.truncated[lane] = terminated.get(agent), truncated.get(agent)
                 if self.absent[lane] and agent not in ended:
                     raise Misfit(lane, "it left `agents` without being terminated or truncated")
                 if agent not in observations and not out.terminated[lane]:
                     raise Misfit(lane, "its last observation, which a truncated episode bootstraps from, is missing")
-        return out
+        return out.with_scores(scores)
 
     def measures(self, env: int) -> Measures:
         return mean_measures(map(measures_of, self._infos[env]))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stampede.envs.calls import EnvCall
+from stampede.envs.calls import EnvCall, NoSuchMethod
 from stampede.envs.observed import Misfit, check_observed, stack_frames
-from stampede.envs.source import Source
+from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import STATE, Spec
-from stampede.envs.steppers import LoopStepper
+from stampede.envs.steppers import LoopStepper, NativeStepper
 from stampede.errors import RunFailure
 from stampede.tensors import Array, Arrays
 
@@ -32,12 +32,14 @@ class Envs:
     `obs` holds each observation part, the action mask if there is one, and `step`, the number of steps
     taken in the lane's episode so far. Where `final` is set it shows an ended episode's last observation, or
     an absent agent: the next command is ignored there, and the row is only good to bootstrap from.
+    `score` is what the task itself paid for the latest step, before any scaling or clipping.
     """
 
     def __init__(self, source: Source, spec: Spec, count: int, seed: int, owner: str) -> None:
         self.count, self.lanes = count, count * spec.agents
         self.seconds_stepping = 0.0
-        self._spec = spec
+        self._source, self._spec = source, spec
+        self._calls: list[EnvCall] = []
         self._name = f"{source.name} in {owner}"
         self._clip_reward, self._counts_lives = source.config.clip_reward, source.config.terminal_on_life_loss
         self._stepper = source.make_stepper(spec, count)
@@ -70,7 +72,8 @@ class Envs:
         except Misfit as misfit:
             raise self._failure(misfit) from None
         self.obs = stack_frames(self._spec, observed, step, self.obs)
-        self._keep_score(paid if score is None else score)
+        self.score = paid if score is None else score
+        self._keep_score(self.score)
         if self._counts_lives and lives is not None:
             terminated, self._lives = terminated | ((lives < self._lives) & ~was_final), lives
         if self._clip_reward:
@@ -92,8 +95,24 @@ class Envs:
         episodes, self._episodes = self._episodes, []
         return episodes
 
-    def call(self, call: EnvCall) -> None:
-        self._stepper.call(call)
+    def call(self, call: EnvCall) -> bool:
+        """Says whether the environments were replaced, and so need a `reset`.
+
+        A vector class that Stampede has chosen lacks methods of the single environment, which then takes its place.
+        """
+        try:
+            self._stepper.call(call)
+        except NoSuchMethod:
+            if not (isinstance(self._stepper, NativeStepper) and isinstance(self._source, EnvSource)):
+                raise
+            singles = self._source.one_by_one().make_stepper(self._spec, self.count)
+            for each in (*self._calls, call):
+                singles.call(each)
+            self._stepper.close()
+            self._stepper = singles
+            return True
+        self._calls += [call] * isinstance(self._stepper, NativeStepper)
+        return False
 
     def render(self) -> Any:
         """What the first environment renders."""

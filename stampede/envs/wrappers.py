@@ -1,68 +1,39 @@
-"""The wrappers that a config names, and finding those that keep running statistics."""
+"""The wrappers that a config names, and those that an environment turns out to have."""
 
-import contextlib
+import copy
 import functools
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from gymnasium.wrappers import vector
-from torch import nn
 
-from stampede.envs.steppers import Env
+from stampede.envs.team import is_team
+from stampede.errors import BadInput
 from stampede.importing import named_with_arguments
-
-_SAMPLES = 50
-_OWN = "Remove it: algorithm.normalize_{} does the same, with statistics that are shared and saved."
-_REWARDS = (
-    "Warning: {} rescales rewards as it goes, so returns cannot be compared and the best policy may be picked wrongly. "
-) + _OWN.format("rewards")
-_OBSERVATIONS = (
-    "Warning: {} keeps running statistics that are not saved, so the policy will see other values in evaluation and "
-    "after export, and may play at chance there. "
-) + _OWN.format("observations")
 
 
 def wrapper_for(entry: Any) -> functools.partial[Any]:
     return named_with_arguments(entry, "env.wrappers", "Wrapper", "the environment")
 
 
-def running_statistics(env: Env) -> Iterator[str]:
-    """A warning for each, since no other copy and no saved policy has them. The environment is spoilt afterwards."""
-    while isinstance(env, gym.Wrapper):
-        name = type(env).__name__
-        if isinstance(env, gym.wrappers.NormalizeReward) and env.update_running_mean:
-            yield _REWARDS.format(name)
-        elif isinstance(env, gym.ObservationWrapper) and _drifts(env):
-            yield _OBSERVATIONS.format(name)
-        env = env.env
+def wrapped(env: Any, wrappers: Sequence[functools.partial[Any]]) -> Any:
+    for wrap in wrappers:
+        if isinstance(wrap.func, type) and issubclass(wrap.func, gym.Wrapper) and is_team(env):
+            raise BadInput(f"env.wrappers: {wrap.func.__name__} is for one agent, but the environment is a team.")
+        env = wrap.func(env, **copy.deepcopy(wrap.keywords))
+    return env
 
 
-def running_vector_statistics(env: Any) -> Iterator[str]:
-    for part in env.modules() if isinstance(env, nn.Module) else ():  # TorchRL's transforms
-        if type(part).__name__.startswith("VecNorm") and not part.frozen:
-            kinds = {_REWARDS if "reward" in key else _OBSERVATIONS for key in cast(Any, part).in_keys}
-            yield from (warning.format(type(part).__name__) for warning in sorted(kinds))
-    while isinstance(env, gym.vector.VectorWrapper):
-        if isinstance(env, vector.NormalizeReward | vector.NormalizeObservation) and env.update_running_mean:
-            yield (_REWARDS if isinstance(env, vector.NormalizeReward) else _OBSERVATIONS).format(type(env).__name__)
-        env = env.env
+def layers_of(env: Any) -> list[Any]:
+    """The wrappers of a single environment, a vector environment or a team, from the innermost to the outermost."""
+    wraps_team = is_team(getattr(env, "__dict__", {}).get("env")) and is_team(env)
+    return [*layers_of(env.env), env] if wraps_team or isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else []
 
 
-def _drifts(wrapper: gym.ObservationWrapper[Any, Any, Any]) -> bool:
-    """Whether what it makes of a first observation depends on what it has been shown before."""
-    if isinstance(wrapper, gym.wrappers.NormalizeObservation):
-        return wrapper.update_running_mean
-
-    def first(env: Env) -> Any:
-        return np.asarray(gym.spaces.flatten(env.observation_space, env.reset(seed=0)[0]), float)
-
-    with contextlib.suppress(Exception):  # a wrapper need not take observations that its environment never gives
-        inner, before, again = first(wrapper.env), first(wrapper), first(wrapper)
-        wrapper.env.observation_space.seed(0)
-        for _ in range(_SAMPLES):
-            wrapper.observation(wrapper.env.observation_space.sample())
-        after, noise = first(wrapper), np.abs(again - before).max()
-        return np.array_equal(first(wrapper.env), inner) and bool(np.abs(after - before).max() > 10 * noise + 1e-6)
-    return False
+def names_of(env: Any, make: Any, wrappers: Sequence[functools.partial[Any]]) -> list[tuple[str, str]]:
+    """The module and name of an environment's class, of its wrappers, and of the function that has made it."""
+    inner = env.unwrapped if isinstance(env, gym.Env | gym.vector.VectorEnv) else env
+    singles = inner.envs[:1] if isinstance(inner, gym.vector.SyncVectorEnv) else []
+    kinds = map(type, (inner, *(layer.env for layer in layers_of(env)), env, *(single.unwrapped for single in singles)))
+    code = (make, *(wrap.func for wrap in wrappers), *kinds)
+    return [(getattr(each, "__module__", ""), getattr(each, "__name__", "")) for each in code]

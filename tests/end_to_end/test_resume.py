@@ -59,7 +59,7 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
 @pytest.mark.parametrize(
     "words",
     [
-        "dqn-cartpole env.wrappers=[tests.envs:ShiftedByHash]",
+        "dqn-cartpole env.wrappers=[tests.envs:ShiftedByHash] env.check_seeding=false",
         *(
             pytest.param(words, marks=pytest.mark.thorough)
             for words in ("ppo-cartpole algorithm.max_lag=1", "dqn-cartpole replay.mirror=false")

@@ -13,13 +13,15 @@ from gymnasium import spaces
 
 import stampede
 from stampede.envs.batched.classic import Pendulum
+from stampede.envs.calls import EnvCall
 from stampede.envs.repeatable import is_repeatable
 from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.service.dashboard.introduction import introduction
-from tests.envs import Constant
+from tests.envs import Constant, Masked
 from tests.harness import SMALL, collector_for, plan_for, train_briefly
+from tests.learner.test_colocated import worker_for
 
 HERE = "tests.environments.test_as_people_write_them"
 
@@ -46,6 +48,7 @@ class Drawing(gym.Env):
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
 
     def __init__(self, source, scale=1):
+        self.simulator = {"rng": np.random.default_rng(0)}
         self.scale, self.draw = (
             scale,
             {
@@ -54,7 +57,8 @@ class Drawing(gym.Env):
                 "torch": lambda: torch.rand(()).item(),
                 "space": lambda: self.observation_space.sample()[0],
                 "np_random": lambda: self.np_random.random(),
-                "own": np.random.default_rng().random,
+                "own": lambda: self.simulator["rng"].random(),
+                "hidden": np.random.default_rng().random,
             }[source],
         )
 
@@ -96,14 +100,14 @@ def test_a_list_becomes_the_tuple_that_a_wrapper_asks_for():
     assert EnvSource(config).probe().parts[0].shape == (2, 2)
 
 
-@pytest.mark.parametrize("source", ["random", "numpy", "torch", "space", "np_random", "own"])
+@pytest.mark.parametrize("source", ["random", "numpy", "torch", "space", "np_random", "own", "hidden"])
 def test_the_seed_reaches_every_generator_that_it_can_and_any_other_is_noticed(source):
     def played(seed):
         plan = plan_for(env__factory=f"{HERE}:Drawing", env__kwargs={"source": source}, seed=seed)
         return collector_for(plan).collect().rows["observation"].tolist(), is_repeatable(plan.source, plan.spec)
 
     (first, repeatable), (again, _), (other, _) = played(0), played(0), played(1)
-    assert (first == again) == repeatable == (source != "own")
+    assert (first == again) == repeatable == (source != "hidden")
     assert first != other
 
 
@@ -207,8 +211,69 @@ def test_a_batch_on_the_device_is_checked_against_its_bounds_too(tmp_path, capsy
     assert capsys.readouterr().out.count("far outside the Box") == 1
 
 
-@pytest.mark.parametrize(("hash_seed", "said"), [("random", True), ("0", False)])
-def test_lockstep_says_that_the_order_of_sets_is_not_seeded(tmp_path, capsys, monkeypatch, hash_seed, said):
-    monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
-    train_briefly(tmp_path, run__lockstep=True, run__steps=100)
-    assert ("needs PYTHONHASHSEED=0" in capsys.readouterr().out) == said
+def test_lockstep_refuses_an_environment_that_it_cannot_repeat(tmp_path):
+    env = {"env__factory": Drawing, "env__kwargs": {"source": "hidden"}, "env__check_seeding": False}
+    with pytest.raises(BadInput, match="lockstep cannot repeat this run"):
+        train_briefly(tmp_path, **env, run__lockstep=True)
+
+
+class ForMaskablePPO(Masked):
+    def __init__(self, multi):
+        super().__init__("method", multi)
+
+    def observe(self):
+        return super().observe()[0], {}
+
+    def action_masks(self):
+        assert self.time < 6
+        return np.concatenate(self.masks).astype(bool).tolist()
+
+
+@pytest.mark.parametrize("multi", [False, True])
+def test_the_mask_of_a_method_holds_in_training_evaluation_and_recording(tmp_path, multi):
+    env = {"env__factory": ForMaskablePPO, "env__kwargs": {"multi": multi}}
+    wrappers = ["gymnasium.wrappers:RecordEpisodeStatistics"]
+    run = train_briefly(tmp_path / "run", "ppo-cartpole", **env, env__wrappers=wrappers, run__steps=100).run_dir
+    assert stampede.evaluate(run, 4).return_mean == 6  # the environment asserts that each action is allowed
+    episode = minari.MinariDataset(stampede.record(run, 6, tmp_path / "data-v0", [1.0]) / "data")[0]
+    assert episode.infos["action_mask"][0].sum() == 2 + 2 * multi
+    stored = EnvConfig(factory=f"{HERE}:ForMaskablePPO", kwargs={"multi": multi}, legacy=True)
+    assert not EnvSource(stored).probe().masked
+
+
+def test_the_mask_of_a_method_is_read_inside_a_vector_environment():
+    def batch(num_envs, device):
+        return gym.vector.SyncVectorEnv([lambda: ForMaskablePPO(False)] * num_envs)
+
+    collector = worker_for(plan_for("ppo", env__vector_factory=batch), chunks=1).collector
+    assert collector.statistics.take_totals()["train/return"].terms == 8
+
+
+def test_a_call_that_the_own_vector_class_lacks_reaches_single_environments_in_its_place():
+    collector = collector_for(plan_for("ppo", env__id="CartPole-v1", actors__chunk=30))
+    collector.collect(), collector.take_episodes()
+    with pytest.raises(BadInput, match="no method set_wrapper_atr"):
+        collector.call(EnvCall("set_wrapper_atr", [], {}))
+    collector.call(EnvCall("set_wrapper_attr", ["force_mag", 500.0], {}))
+    assert not collector.collect().rows["step"][0].any()
+    assert max(episode.length for episode in collector.take_episodes()) < 8
+
+
+class Field(Constant):
+    """Has a list of obstacles that is set to none."""
+
+    observation_space = spaces.Dict(own=Constant.observation_space, obstacles=spaces.Box(0, 1, (0, 2)))
+
+    def reset(self, **arguments):
+        return {"own": super().reset()[0], "obstacles": np.zeros((0, 2), np.float32)}, {}
+
+    def step(self, action):
+        own, *rest = super().step(action)
+        return {"own": own, "obstacles": np.zeros((0, 2), np.float32)}, *rest
+
+
+def test_a_part_without_elements_is_trained_on_recorded_and_played(tmp_path):
+    run = train_briefly(tmp_path / "run", "ppo-cartpole", env__factory=Field, run__steps=100).run_dir
+    assert stampede.load_policy(run).act(Field().reset()[0]) in (0, 1)
+    episode = minari.MinariDataset(stampede.record(run, 4, tmp_path / "data-v0") / "data")[0]
+    assert episode.observations["own"].shape == (5, 1)

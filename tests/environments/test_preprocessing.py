@@ -36,47 +36,6 @@ def test_a_key_that_is_left_out_is_never_read_and_the_mask_stays(tmp_path):
     assert stampede.export(tmp_path, tmp_path / "policy.pt2").startswith("x float32[batch, 2], action_mask")
 
 
-class RunningMaximum(gym.ObservationWrapper):
-    largest = 1e-3
-
-    def observation(self, observation):
-        self.largest = max(self.largest, float(np.abs(observation).max()))
-        return observation / self.largest
-
-
-class Noisy(gym.ObservationWrapper):
-    def observation(self, observation):
-        return observation + np.random.default_rng().normal(size=observation.shape).astype(np.float32)
-
-
-def normalized():
-    return gym.wrappers.ClipAction(gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1")))
-
-
-@pytest.mark.parametrize(
-    ("config", "named"),
-    [
-        ({"factory": f"{__name__}:normalized"}, ["NormalizeObservation"]),
-        ({"wrappers": ["gymnasium.wrappers:NormalizeReward"]}, ["NormalizeReward"]),
-        ({"wrappers": [f"{__name__}:RunningMaximum"]}, ["RunningMaximum"]),
-        ({"wrappers": [f"{__name__}:Noisy"]}, []),
-        (
-            {
-                "wrappers": [
-                    {"gymnasium.wrappers:DelayObservation": {"delay": 2}},
-                    "gymnasium.wrappers:TimeAwareObservation",
-                ]
-            },
-            [],
-        ),
-    ],
-)
-def test_a_wrapper_with_running_statistics_is_named_and_no_other(config, named):
-    source = EnvSource(EnvConfig(id=None if "factory" in config else "Pendulum-v1", **config))
-    source.probe()
-    assert [notice.split()[1] for notice in source.notices] == named
-
-
 COUNTED = ["gymnasium.wrappers:RecordEpisodeStatistics"]
 STACKED = {"gymnasium.wrappers:FrameStackObservation": {"stack_size": 2}}
 
@@ -94,8 +53,6 @@ def breakout():
         ({"kwargs": {"obs_type": "ram"}}, (128,), "adds no preprocessing"),
         ({"wrappers": ["gymnasium.wrappers:GrayscaleObservation"]}, (210, 160), "adds no preprocessing"),
         ({"wrappers": COUNTED, "atari_preprocessing": False}, (210, 160, 3), "adds no preprocessing"),
-        ({"kwargs": {"episodic_life": True}}, (84, 84), "restarts the whole game at each lost life"),
-        ({"kwargs": {"reward_clipping": True}}, (84, 84), "Set env.clip_reward=true"),
         ({"kwargs": {"stack_num": 4}, "frame_stack": 4}, (4, 84, 84), "stacks those again"),
         ({"wrappers": [STACKED], "frame_stack": 4}, (2, 84, 84), "stacks those again"),
         ({"id": None, "factory": f"{__name__}:breakout"}, (210, 160, 3), "no preprocessing to an env.factory"),
@@ -104,6 +61,15 @@ def breakout():
 def test_atari_keeps_its_preprocessing_and_says_what_the_policy_sees(config, shape, said):
     source = EnvSource(EnvConfig(**{"id": "ALE/Breakout-v5"} | config))
     assert (source.probe().parts[0].shape, said in source.notices[-1]) == (shape, True)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "setting"), [("episodic_life", "terminal_on_life_loss"), ("reward_clipping", "clip_reward")]
+)
+@pytest.mark.parametrize("legacy", [False, True])
+def test_ale_s_keywords_that_spoil_scores_become_settings_for_learning_alone(keyword, setting, legacy):
+    config = EnvSource(EnvConfig(id="ALE/Breakout-v5", kwargs={keyword: True}, legacy=legacy)).config
+    assert (keyword in config.kwargs, getattr(config, setting)) == (legacy, not legacy)
 
 
 def test_a_time_limit_on_atari_counts_steps_and_not_frames():

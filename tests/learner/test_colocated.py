@@ -16,7 +16,7 @@ from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.service.export import Standalone
-from tests.batches import Tensors, torchrl, torchrl_in_place
+from tests.batches import Tensors, torchrl_in_place
 from tests.harness import assert_same_state, learner_for, plan_for, state_of, with_speedups
 
 LIBRARIES = {
@@ -275,21 +275,6 @@ def test_playground_has_bounded_actions_and_other_episodes_for_each_seed():
     evaluation = plan_of("sac", f"{__name__}:playground", eval__envs=2, eval__episodes=4).make_evaluation()()
     first, other, again = (evaluation.score(seed).returns for seed in (0, 1, 0))
     assert first == again and len({*first, *other}) == 8
-
-
-def normalized(num_envs, device, library):
-    from torchrl.envs import VecNormV2
-
-    if library == "torchrl":
-        return torchrl(num_envs, device).append_transform(VecNormV2(["observation"], reduce_batch_dims=True))
-    return gym.wrappers.vector.NormalizeObservation(gym.make_vec("CartPole-v1", num_envs))
-
-
-@pytest.mark.filterwarnings("ignore:Support of VecNormV2")
-@pytest.mark.parametrize("library", ["gymnasium", "torchrl"])
-def test_running_statistics_in_a_batch_are_warned_of(library):
-    [notice] = plan_of("ppo", f"{__name__}:normalized", {"library": library}).source.notices
-    assert "keeps running statistics that are not saved" in notice
 
 
 def test_several_one_hot_actions_of_torchrl_are_refused():

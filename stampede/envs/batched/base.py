@@ -30,6 +30,7 @@ class BatchStep(NamedTuple):
     truncated: Any
     final: Observed | None = None  # from before this step's resets; its observation is None if that is not known
     log: Mapping[str, Any] = NOTHING  # numbers about the whole batch
+    score: Any = None  # the task's own reward, if a wrapper has scaled or clipped `reward`
 
     @property
     def last_info(self) -> Mapping[str, Any]:

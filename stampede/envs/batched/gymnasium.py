@@ -9,6 +9,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
 from stampede.envs.batched.base import NOTHING, BatchedEnv, BatchStep, Observed, as_tensor
+from stampede.envs.info import SCORE
 from stampede.errors import BadInput
 
 _MODES = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
@@ -39,7 +40,10 @@ class GymnasiumBatch(BatchedEnv):
         observation, reward, terminated, truncated, info = self.env.step(own)
         final = Observed(self._final_observation(info), info.get("final_info", info)) if self.same_step else None
         log = info.get("log") or (final.info.get("log", NOTHING) if final else NOTHING)
-        return BatchStep(Observed(observation, info), reward, terminated, truncated, final, log)
+        # In same-step mode, an environment whose episode has ended has its score in the final info, and 0 in the other.
+        scores = [each[SCORE] for each in (info, info.get("final_info")) if isinstance(each, Mapping) and SCORE in each]
+        score = sum(scores) if scores else None
+        return BatchStep(Observed(observation, info), reward, terminated, truncated, final, log, score)
 
     def _final_observation(self, info: Mapping[str, Any]) -> Any:
         final = info.get("final_obs", info.get("final_observation"))

@@ -39,6 +39,7 @@ class Reader:
         """What is observed, the outcome, and under `FINAL` as much as is known of the final observation."""
         outcome = {
             "reward": self._tensor(step.reward, "reward", (), torch.float32),
+            "score": self._tensor(step.reward if step.score is None else step.score, "reward", (), torch.float32),
             "terminated": self._tensor(step.terminated, "terminated", (), torch.bool),
             "truncated": self._tensor(step.truncated, "truncated", (), torch.bool),
         }

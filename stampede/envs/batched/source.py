@@ -2,24 +2,32 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import torch
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from stampede.envs.adjustments import Adjustments, adjustments_for, masks_method, report_masks
 from stampede.envs.batched.base import BatchedEnv
 from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.batched.rsl_rl import PlaygroundBatch, RslRlBatch
 from stampede.envs.batched.stepper import BatchStepper
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.batched.torchrl import TorchRLBatch
+from stampede.envs.batched.transforms import check_transforms, take_out_normalizers
 from stampede.envs.batched.vmas import VmasBatch
-from stampede.envs.source import EnvConfig, EnvSource, Source, loses_steps
+from stampede.envs.conversion import Conversion, conversion_for
+from stampede.envs.effects import Effect, effects_of
+from stampede.envs.hash_order import Recipe
+from stampede.envs.random_play import take_one_step
+from stampede.envs.registry import loses_steps
+from stampede.envs.source import EnvConfig, EnvSource, Source
 from stampede.envs.spec import MASK, Spec, Team, split_keys
-from stampede.envs.wrappers import running_vector_statistics, wrapper_for
+from stampede.envs.wrappers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
 from stampede.machine import usable_gpus
@@ -38,7 +46,9 @@ class VectorSource:
         _share_the_gpu()
         self.config, self.name = config, str(config.name)
         self.notices: list[str] = []
-        self.first_observation = None
+        self.adjustments, self.conversion, self.quick_to_make = Adjustments(), Conversion(), False
+        self._of_singles = Adjustments()  # for each environment in a `SyncVectorEnv`
+        self._names: list[tuple[str, str]] = []
         self.same_step = self.captured = False
         self._factory = import_callable(self.name, "env.vector_factory")
         if taken := {"num_envs", "device"} & config.kwargs.keys():
@@ -58,14 +68,99 @@ class VectorSource:
     def rendering(self) -> None:
         return None
 
+    def recipe(self) -> Recipe:
+        kwargs = self.config.kwargs | {"num_envs": _PROBED, "device": self.device}
+        return Recipe(self._factory, kwargs, self._wrappers, self._names)
+
     def make_batch(self, count: int) -> BatchedEnv:
-        env = self._make(count)
+        return self._batch_of(self._adjusted(self._make(count)), count)
+
+    def make_stepper(self, spec: Spec, count: int) -> BatchStepper:
+        return BatchStepper(self.make_batch(count), spec, count, torch.device(self.device))
+
+    def probe(self) -> Spec:
+        with own_random_state():
+            env = wrapped(raw := self._make_raw(_PROBED), self._wrappers)
+            with contextlib.closing(batch := self._batch_of(env, _PROBED)):
+                self.same_step, self.captured = batch.same_step, isinstance(env, TensorEnv)
+                self.quick_to_make = isinstance(env, VectorEnv) and isinstance(env.unwrapped, TensorEnv | SyncVectorEnv)
+                self._names, spec = names_of(env, self._factory, self._wrappers), self._spec_of(batch)
+                if not self.config.legacy:
+                    spec = self._adjust(raw, batch, spec)
+        self.notices += [*self._of_singles.describe(), *self.adjustments.describe()]
+        if self.config.terminal_on_life_loss:
+            self.notices.append("env.terminal_on_life_loss has no effect with env.vector_factory.")
+        return spec
+
+    def _adjust(self, raw: Any, batch: BatchedEnv, spec: Spec) -> Spec:
+        """Decides what is changed in each batch, and returns the spaces after that."""
+        env = batch.env
+        if not isinstance(env, VectorEnv):
+            if isinstance(batch, TorchRLBatch):
+                check_transforms(env, functools.partial(self._make, _PROBED))
+            self.conversion = Conversion([getattr(wrap.func, "__name__", "a wrapper") for wrap in self._wrappers])
+            return spec
+        if loses_steps(type(env.unwrapped)):
+            raise BadInput(
+                "In Gymnasium 1.4.0's FunctionalJaxVectorEnv, each reset of one environment makes all the others lose "
+                "a step, so the policy would learn wrong dynamics. Use another version of Gymnasium, or env.id."
+            )
+        if isinstance(env.unwrapped, AsyncVectorEnv):
+            self._check_workers(env.unwrapped)
+        masks = not (spec.masked or self.captured) and masks_method(env) is not None
+        if masks:
+            report_masks(env)
+        elif isinstance(env.unwrapped, SyncVectorEnv):
+            self._of_singles = self._adjustments_of_singles(batch)
+        effects = self._effects(env, batch)
+        self.adjustments = dataclasses.replace(adjustments_for(env, effects), masks=masks)
+        if self._of_singles.scored_beneath and self.adjustments.scored_beneath:
+            self.adjustments.scored_beneath = None  # the score from inside passes through
+        self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
+        if not (self.adjustments or self._of_singles):
+            return spec
+        return self._spec_of(self._batch_of(self._adjusted(env), _PROBED))
+
+    def _adjustments_of_singles(self, batch: BatchedEnv) -> Adjustments:
+        singles = batch.env.unwrapped.envs
+        if masks := not self._spec_of(batch).masked and masks_method(singles[0]) is not None:
+            for single in singles:
+                report_masks(single)
+        return dataclasses.replace(adjustments_for(singles[0], self._effects(singles[0], batch)), masks=masks)
+
+    def _check_workers(self, env: AsyncVectorEnv) -> None:
+        with contextlib.closing(GymnasiumBatch(SyncVectorEnv(env.env_fns))) as batch:
+            needed = self._adjustments_of_singles(batch)
+        if needed:
+            places = [*needed.removed, *filter(None, [needed.scored_beneath])]
+            names = ", ".join([name for name, _ in places] + ["action_masks()"] * needed.masks)
+            raise BadInput(
+                f"Stampede has to handle {names} itself, but cannot inside the processes of an AsyncVectorEnv. Name "
+                "the single environment in env.factory, which is played in several processes too."
+            )
+
+    def _effects(self, env: Any, batch: BatchedEnv) -> list[Effect]:
+        """Of the wrappers of `env`, which is the batch or a part of it."""
+
+        def step() -> None:
+            spec = self._spec_of(batch)
+            take_one_step(BatchStepper(batch, spec, _PROBED, torch.device(self.device)), spec)
+
+        return effects_of(env, step)
+
+    def _adjusted(self, env: Any) -> Any:
+        if self._of_singles:
+            env.unwrapped.envs = [self._of_singles.apply(single) for single in env.unwrapped.envs]
+        return self.adjustments.apply(env) if isinstance(env, VectorEnv) else env
+
+    def _batch_of(self, env: Any, count: int) -> BatchedEnv:
         libraries = {kind.__module__.partition(".")[0] for kind in type(env).__mro__}
         size = tuple(env.batch_size) if "torchrl" in libraries else (getattr(env, "num_envs", count),)
         if size != (count,):
             raise BadInput(f"{self.name} was asked for num_envs={count}, but made a batch of size {list(size)}.")
         if "torchrl" in libraries:
-            return TorchRLBatch(env)
+            self.adjustments = Adjustments() if self.config.legacy else take_out_normalizers(env)
+            return TorchRLBatch(env, self.adjustments.scored_beneath is not None)
         if "vmas" in libraries and hasattr(env, "reset_at"):
             return VmasBatch(env)
         if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
@@ -78,40 +173,23 @@ class VectorSource:
             "VecEnv, or an environment of TorchRL or VMAS. For a single environment, use env.factory."
         )
 
-    def make_stepper(self, spec: Spec, count: int) -> BatchStepper:
-        return BatchStepper(self.make_batch(count), spec, count, torch.device(self.device))
-
-    def probe(self) -> Spec:
-        config = self.config
-        with own_random_state(), contextlib.closing(self.make_batch(_PROBED)) as batch:
-            self.same_step, self.captured = batch.same_step, isinstance(batch.env, TensorEnv)
-            self.notices += self._notices(batch.env)
-            space, actions, team = batch.observation_space, batch.action_space, batch.agents
-            if team and config.critic_keys:
-                raise BadInput("env.critic_keys is for a single agent. For a team, see algorithm.critic.")
-            groups = space.keys() - set(config.observation_keys) if isinstance(space, gym.spaces.Dict) else ()
-            critic_keys = config.critic_keys or [key for key in _CRITIC_KEYS if key in groups and not team]
-            observations, privileged = split_keys(space, config.observation_keys, critic_keys)
-            Spec(observations, actions)  # refuses a space before the environment is reset
-            masked = MASK in batch.reset(0).info
+    def _spec_of(self, batch: BatchedEnv) -> Spec:
+        config, space, actions, team = self.config, batch.observation_space, batch.action_space, batch.agents
+        if team and config.critic_keys:
+            raise BadInput("env.critic_keys is for a single agent. For a team, see algorithm.critic.")
+        groups = space.keys() - set(config.observation_keys) if isinstance(space, gym.spaces.Dict) else ()
+        critic_keys = config.critic_keys or [key for key in _CRITIC_KEYS if key in groups and not team]
+        observations, privileged = split_keys(space, config.observation_keys, critic_keys)
+        Spec(observations, actions)  # refuses a space before the environment is reset
+        masked = MASK in batch.reset(0).info
         return Spec(observations, actions, masked, config.frame_stack, Team(team, None) if team else None, privileged)
 
     def _make(self, count: int) -> Any:
-        _share_the_gpu()
-        env = self._factory(num_envs=count, device=self.device, **copy.deepcopy(self.config.kwargs))
-        for wrap in self._wrappers:
-            env = wrap.func(env, **copy.deepcopy(wrap.keywords))
-        return env
+        return wrapped(self._make_raw(count), self._wrappers)
 
-    def _notices(self, env: Any) -> Iterator[str]:
-        yield from running_vector_statistics(env)
-        if self.config.terminal_on_life_loss:
-            yield "env.terminal_on_life_loss has no effect with env.vector_factory."
-        if isinstance(env, gym.vector.VectorEnv) and loses_steps(type(env.unwrapped)):
-            yield (
-                "Warning: in Gymnasium 1.4.0's FunctionalJaxVectorEnv, each reset of one environment makes all the "
-                "others lose a step, so the policy learns from wrong dynamics. Use another version or class."
-            )
+    def _make_raw(self, count: int) -> Any:
+        _share_the_gpu()
+        return self._factory(num_envs=count, device=self.device, **copy.deepcopy(self.config.kwargs))
 
 
 def source_for(config: EnvConfig) -> Source:

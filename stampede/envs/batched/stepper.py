@@ -37,12 +37,12 @@ class BatchStepper:
         final, _ = self._reader.final(stepped, self._shown)
         for key, before in self._shown.items():
             self._shown[key] = select(playing, select(restarted, final[key], stepped[key]), before)
-        outcome = to_host({key: stepped[key] for key in ("reward", "terminated", "truncated")})
-        reward = np.where(self.absent, 0.0, outcome["reward"].astype(float))
+        outcome = to_host({key: stepped[key] for key in ("reward", "score", "terminated", "truncated")})
+        reward, score = (np.where(self.absent, 0.0, outcome[key].astype(float)) for key in ("reward", "score"))
         terminated, truncated = outcome["terminated"] & ~self.absent, outcome["truncated"] & ~self.absent
         self.absent = self.absent | terminated | truncated
         self._info = step.last_info
-        return TimeStep(to_host(self._reader.with_team(self._shown)), reward, terminated, truncated)
+        return TimeStep(to_host(self._reader.with_team(self._shown)), reward, terminated, truncated, score=score)
 
     def measures(self, env: int) -> Measures:
         lanes = range(env * self._agents, (env + 1) * self._agents)

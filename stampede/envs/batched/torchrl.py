@@ -18,7 +18,8 @@ _BOOKKEEPING = ("step_count", "is_init", "episode_reward", "traj_count")  # that
 class TorchRLBatch(BatchedEnv):
     gives_blanks = True
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, scored_beneath: bool = False) -> None:
+        """If `scored_beneath`, the score is what the environment pays before its transforms."""
         super().__init__(env)
         if len(env.action_keys) != 1 or not isinstance(env.action_key, str):
             raise BadInput(
@@ -33,6 +34,9 @@ class TorchRLBatch(BatchedEnv):
         self.action_space = spaces.Discrete(action.shape[-1]) if self._one_hot else _space(action)
         self._action = action.zero()
         env.step = _with_copied_outputs(env.step)
+        self._paid: list[Tensor] = []  # during the latest step
+        if scored_beneath:
+            vars(env.base_env)["_step"] = self._noting_rewards(env.base_env._step)
 
     def reset(self, seed: int) -> Observed:
         self.env.set_seed(seed)
@@ -43,14 +47,23 @@ class TorchRLBatch(BatchedEnv):
         if self._one_hot:
             action = action[:, None] == torch.arange(self._action.shape[-1], device=action.device)
         self._current[self.env.action_key] = action.to(self._action, copy=True)
+        self._paid.clear()
         stepped, self._current = self.env.step_and_maybe_reset(self._current)
         after = stepped["next"]
         terminated = after["terminated"]
         reward, truncated = after[self.env.reward_key], after["done"] & ~terminated
-        return BatchStep(Observed(self._current), reward, terminated, truncated, Observed(after))
+        score = sum(self._paid) if self._paid else None
+        return BatchStep(Observed(self._current), reward, terminated, truncated, Observed(after), score=score)
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)  # a batch counts as closed until its first reset
+
+    def _noting_rewards(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def noting(given: Any) -> Any:
+            self._paid.append((stepped := step(given))[self.env.reward_key].clone())
+            return stepped
+
+        return noting
 
 
 def _with_copied_outputs(step: Callable[[Any], Any]) -> Callable[[Any], Any]:

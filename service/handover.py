@@ -1,0 +1,68 @@
+"""A run's policy as a user's program gets it: for the environment as it is before `env.wrappers`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from stampede.envs.conversion import Conversion
+from stampede.envs.source import Source
+from stampede.errors import BadInput
+from stampede.player import Player, TeamPlayer
+from stampede.policies.base import Policy
+from stampede.policies.converted import Converted
+from stampede.service.config.schema import Config
+from stampede.service.files.folder import RunFolder
+from stampede.service.trained import open_policy
+
+_FILE = "wrappers.json"
+
+
+def write_conversion(folder: RunFolder, source: Source | None) -> None:
+    """So that the policy later opens without the environment."""
+    if source and source.config.wrappers and not source.config.legacy:
+        folder.write_json(_FILE, dataclasses.asdict(source.conversion))
+
+
+def read_conversion(run: str | Path, config: Config, wrapped: bool) -> Conversion:
+    """There is none for a caller who has the `wrapped` environment, as all callers of an older run's policy do."""
+    if wrapped or config.env.legacy or not (config.env.name and config.env.wrappers):
+        return Conversion()
+    return Conversion(**RunFolder.of_run(run).read_json(_FILE))
+
+
+def converted(policy: Policy, conversion: Conversion, option: str) -> Policy:
+    """`option` is how the caller's user says that they apply the wrappers themselves."""
+    if conversion.outside:
+        raise BadInput(
+            f"The policy learnt through {', '.join(conversion.outside)} in env.wrappers, which Stampede cannot put "
+            "inside it, so it would be wrong on the environment's own observations and actions. If your program "
+            f"applies all of env.wrappers itself, say so with {option}."
+        )
+    return Converted(policy, conversion) if conversion.raw_spec else policy
+
+
+def load_policy(run: str | Path, which: str = "best", wrapped: bool = False) -> Player | TeamPlayer:
+    """The `best` or `latest` policy in a run's folder, on the CPU. It needs neither Ray nor the environment.
+
+    It plays the environment as it is before `env.wrappers`, unless you say that yours is `wrapped` with them.
+    """
+    config, policy = open_policy(run, which, plays=False)
+    conversion = read_conversion(run, config, wrapped)
+    if conversion.outside and not (conversion.keeps_shapes or policy.spec.team):
+        return _WrappedPlayer(policy, conversion.outside)
+    policy = converted(policy, conversion, "wrapped=True")
+    return TeamPlayer(policy, policy.spec.team.agents) if policy.spec.team else Player(policy)
+
+
+class _WrappedPlayer(Player):
+    """For wrappers that change the observation's shape. A raw one cannot be mistaken for a wrapped one then."""
+
+    def __init__(self, policy: Policy, wrappers: list[str]) -> None:
+        super().__init__(policy)
+        self._wrappers = wrappers
+
+    def act(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().act(*args, **kwargs)
+        except BadInput as error:
+            raise BadInput(f"{error} It learnt through {', '.join(self._wrappers)}, so apply env.wrappers.") from None

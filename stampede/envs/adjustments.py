@@ -1,0 +1,181 @@
+"""What is changed in each copy of a user's environment, so that a saved policy and its scores mean what they say.
+
+Gymnasium's normalisers are taken out, because their statistics would not be saved, and the policy has its own.
+The score is taken from beneath wrappers that scale or clip rewards. A mask from `action_masks()` goes into the info.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import wrappers
+
+from stampede.envs.effects import OF_OBSERVATIONS, OF_REWARDS, Effect
+from stampede.envs.info import SCORE
+from stampede.envs.spec import MASK
+from stampede.envs.wrappers import layers_of
+from stampede.errors import BadInput
+
+_NORMALIZERS = {
+    wrappers.NormalizeObservation: "observations",
+    wrappers.vector.NormalizeObservation: "observations",
+    wrappers.NormalizeReward: "rewards",
+    wrappers.vector.NormalizeReward: "rewards",
+}
+_IN_ANY_UNITS = (
+    *(wrappers.FrameStackObservation, wrappers.FlattenObservation, wrappers.ReshapeObservation),
+    *(wrappers.TimeAwareObservation, wrappers.DelayObservation, wrappers.MaxAndSkipObservation),
+    *(wrappers.vector.FlattenObservation, wrappers.vector.ReshapeObservation),
+)
+
+Place = tuple[str, int]  # a wrapper's class name, and how many of that name are beneath it
+
+
+@dataclass
+class Adjustments:
+    removed: dict[Place, str] = field(default_factory=dict)  # with what each worked on: observations or rewards
+    scored_beneath: Place | None = None
+    masks: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.removed or self.scored_beneath or self.masks)
+
+    def apply(self, env: Any) -> Any:
+        layers = by_place(env)
+        for place in self.removed.keys() & layers.keys():
+            gone = layers[place]
+            for outer in [layer for layer in layers.values() if layer.env is gone]:
+                outer.env = gone.env
+            env = gone.env if env is gone else env
+        if self.scored_beneath in layers:
+            _report_score(env, layers[self.scored_beneath].env)
+        if self.masks:
+            report_masks(env)
+        return env
+
+    def describe(self) -> Iterator[str]:
+        for kind in ("observations", "rewards"):
+            if names := [name for (name, _), of in self.removed.items() if of == kind]:
+                raw = " Give the trained policy raw observations." * (kind == "observations")
+                yield f"Left out: {', '.join(names)}. Stampede scales {kind} itself, and saves the statistics.{raw}"
+        if self.scored_beneath:
+            yield f"Returns are the task's own, from before {self.scored_beneath[0]}. Learning uses that one's rewards."
+        if self.masks:
+            yield "The action mask comes from action_masks()."
+
+
+def adjustments_for(env: Any, effects: Sequence[Effect]) -> Adjustments:
+    """Refuses what cannot be adjusted. `effects` are those of the environment's wrappers."""
+    adjustments = Adjustments()
+    normalizers: dict[str, str] = {}  # the names of those that are taken out, by what they worked on
+    running = None  # the name of a wrapper of rewards that keeps statistics, and stays
+    for (place, layer), effect in zip(by_place(env).items(), effects, strict=True):
+        name = place[0]
+        if (kind := _NORMALIZERS.get(type(layer))) and layer.update_running_mean:
+            adjustments.removed[place], normalizers[kind] = kind, name
+            continue
+        if effect.observations == "running":
+            raise unsaved_statistics(name)
+        if "observations" in normalizers and effect.observations != "same" and type(layer) not in _IN_ANY_UNITS:
+            if effect.observations != "clipped" or not isinstance(layer, OF_OBSERVATIONS):
+                raise depends_on_normalizer(name, normalizers["observations"])
+            adjustments.removed[place] = "observations"
+        if effect.rewards == "changed":  # so this wrapper says what the task is
+            if beneath := normalizers.get("rewards", running):
+                raise depends_on_normalizer(name, beneath)
+            adjustments.scored_beneath = None
+        elif effect.rewards != "same" and "rewards" in normalizers:
+            if not isinstance(layer, OF_REWARDS):
+                raise depends_on_normalizer(name, normalizers["rewards"])
+            adjustments.removed[place] = "rewards"
+        elif effect.rewards != "same":
+            adjustments.scored_beneath = adjustments.scored_beneath or place
+            running = name if effect.rewards == "running" else running
+    return adjustments
+
+
+def unsaved_statistics(name: str) -> BadInput:
+    return BadInput(
+        f"{name} keeps statistics of the episodes that it has seen. They would not be saved with the policy, which "
+        "would then see other values than it has learnt from. Remove it: Stampede standardises observations itself, "
+        "and saves those statistics."
+    )
+
+
+def depends_on_normalizer(name: str, normalizer: str) -> BadInput:
+    return BadInput(
+        f"{name} works on what {normalizer} gives, whose running statistics would not be saved. Remove {normalizer}, "
+        f"and have {name} take the raw values: Stampede scales observations and rewards itself."
+    )
+
+
+def by_place(env: Any) -> dict[Place, Any]:
+    """Copies may differ in some wrappers, as when only one records videos, so a plain index would not do."""
+    counts: Counter[str] = Counter()
+    layers = {}
+    for layer in layers_of(env):
+        name = type(layer).__name__
+        layers[name, counts[name]] = layer
+        counts[name] += 1
+    return layers
+
+
+def masks_method(env: Any) -> Callable[[], Any] | None:
+    """The outermost `action_masks`, as sb3-contrib's MaskablePPO calls it."""
+    layers = layers_of(env)
+    methods = (getattr(each, "action_masks", None) for each in (*layers[::-1], layers[0].env if layers else env))
+    return next(filter(callable, methods), None)
+
+
+def report_masks(env: Any) -> None:
+    reset, step, method = env.reset, env.step, masks_method(env)
+    shape = (env.num_envs, -1) if hasattr(env, "single_action_space") else (-1,)
+    assert method
+
+    def masked(*result: Any) -> tuple[Any, ...]:
+        mask = method()
+        if isinstance(mask, list | tuple):  # of flags, or with an array for each element of the action
+            mask = np.concatenate(mask) if np.ndim(mask[0]) else np.array(mask)
+        return *result[:-1], {**result[-1], MASK: mask.reshape(shape)}
+
+    def masked_step(action: Any) -> Any:
+        result = step(action)
+        # MaskablePPO never asks for the mask of an episode that has ended, so the method need not have one.
+        if len(shape) == 1 and (result[2] or result[3]):
+            with contextlib.suppress(Exception):
+                return masked(*result)
+            return result
+        return masked(*result)
+
+    vars(env).update(reset=lambda **kwargs: masked(*reset(**kwargs)), step=masked_step)
+
+
+def _report_score(env: Any, inner: Any) -> None:
+    """Has the info of each of `env`'s steps tell what `inner` paid during it."""
+    step, inner_step = env.step, inner.step
+    total: Any = None
+
+    def counted_step(action: Any) -> Any:
+        nonlocal total
+        result = inner_step(action)
+        total = _plus(total, result[1])
+        return result
+
+    def scored_step(action: Any) -> Any:
+        nonlocal total
+        total = None
+        *result, info = step(action)
+        return *result, {**info, SCORE: result[1] if total is None else total}
+
+    vars(inner)["step"], vars(env)["step"] = counted_step, scored_step
+
+
+def _plus(total: Any, reward: Any) -> Any:
+    """A new object, since a wrapper may change the reward in place. A team's is a dictionary by agent."""
+    if not isinstance(reward, Mapping):
+        return reward + (0.0 if total is None else total)
+    total = total or {}
+    return total | {agent: _plus(total.get(agent), paid) for agent, paid in reward.items()}

@@ -1,0 +1,271 @@
+"""Finding out what each wrapper does to observations, rewards and actions.
+
+The environment takes one real step. Then each wrapper is tried alone, on made-up steps that are shaped like the real
+one, so a slow simulator costs no more time than a quick one.
+"""
+
+import contextlib
+import copy
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import wrappers
+from gymnasium.vector import VectorActionWrapper, VectorObservationWrapper, VectorRewardWrapper
+
+from stampede.envs.wrappers import layers_of
+from stampede.seeds import own_random_state, seed_globals
+from stampede.tensors import Array
+
+OF_OBSERVATIONS = gym.ObservationWrapper | VectorObservationWrapper
+OF_REWARDS = gym.RewardWrapper | VectorRewardWrapper
+_OF_ACTIONS = gym.ActionWrapper | VectorActionWrapper
+
+_REWARDS = (0, -0.5, 0.5, -3, 3, -1000, 1000, 1)  # of a made-up episode's steps
+_SETTLED = 4  # steps of an episode, after which a short memory of the episode before has passed
+_MOST_INNER_STEPS = 100  # that a wrapper may take for one of its own
+
+Change = Callable[[Any, int], Any]  # of a real observation, at a step
+
+
+class Effect(NamedTuple):
+    """`running` is a result that depends on the values of earlier episodes. `scaled` rewards keep their signs."""
+
+    observations: Literal["same", "clipped", "changed", "running"] = "same"
+    rewards: Literal["same", "scaled", "changed", "running"] = "same"
+    changes_actions: bool = False
+
+
+_HARMLESS = (
+    *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics),
+    *(wrappers.RecordVideo, wrappers.HumanRendering, wrappers.RenderCollection, wrappers.StickyAction),
+    *(wrappers.vector.RecordEpisodeStatistics, wrappers.vector.RecordVideo, wrappers.vector.HumanRendering),
+)
+_KNOWN: dict[type, Effect] = dict.fromkeys(_HARMLESS, Effect()) | {wrappers.AtariPreprocessing: Effect("changed")}
+
+
+def effects_of(env: Any, take_one_step: Callable[[], None]) -> list[Effect]:
+    """For each of `layers_of(env)`. The environment is not fit for training afterwards."""
+    layers = layers_of(env)
+    if all(type(layer) in _KNOWN for layer in layers):
+        return [_KNOWN[type(layer)] for layer in layers]
+    with own_random_state(), warnings.catch_warnings(action="ignore"):
+        with contextlib.ExitStack() as stack:
+            calls = [stack.enter_context(_first_calls(each)) for each in (layers[0].env, *layers)]
+            with contextlib.suppress(Exception):  # the actors will meet the same fault, and report it properly
+                take_one_step()
+        return [
+            _KNOWN.get(type(layer)) or _effect(layer, inner, outer)
+            for layer, (inner, outer) in zip(layers, itertools.pairwise(calls), strict=True)
+        ]
+
+
+@contextlib.contextmanager
+def _first_calls(env: Any) -> Iterator[dict[str, Any]]:
+    """Keeps copies of the first `action` that `env` is given, and of the first results of its `reset` and `step`."""
+    calls: dict[str, Any] = {}
+    reset, step = env.reset, env.step
+
+    def kept(name: str, value: Any) -> Any:
+        calls.setdefault(name, _copy(value))
+        calls.setdefault(f"original {name}", value)
+        return value
+
+    def keeping_reset(*args: Any, **kwargs: Any) -> Any:
+        return kept("reset", reset(*args, **kwargs))
+
+    with _replaced(env, keeping_reset, lambda action: kept("step", step(kept("action", action)))):
+        yield calls
+
+
+@contextlib.contextmanager
+def _replaced(env: Any, reset: Callable[..., Any], step: Callable[..., Any]) -> Iterator[None]:
+    own = {name: vars(env)[name] for name in ("reset", "step") if name in vars(env)}
+    vars(env).update(reset=reset, step=step)
+    try:
+        yield
+    finally:
+        del vars(env)["reset"], vars(env)["step"]
+        vars(env).update(own)
+
+
+class _Step(NamedTuple):
+    """Each is what a wrapper got and what it made of that, as flat numbers."""
+
+    observation: tuple[Array, Array]
+    reward: tuple[Array, Array]
+    action: tuple[Array, Array]
+
+
+class _Trial:
+    """Plays a wrapper on made-up steps, each time from the state in which it was found."""
+
+    def __init__(self, layer: Any, inner: dict[str, Any], outer: dict[str, Any]) -> None:
+        self._layer, self._real, self._action = layer, inner, outer["action"]
+        self._shared = [layer, layer.env, getattr(layer, "unwrapped", None), *layers_of(layer.env)]
+        self._state = self._copied(vars(layer))
+
+    def play(self, change: Change, pay: float = 1) -> list[_Step]:
+        """Two episodes. The first has changed observations and `pay` times the rewards, and the second does not."""
+        with self._started_over():
+            return [*self._episode(change, pay, True), *self._episode(_unchanged, 1, True)]
+
+    def play_briefly(self) -> list[_Step]:
+        """An episode that does not end, so that a wrapper which logs episodes has nothing to write."""
+        with self._started_over():
+            return list(self._episode(_unchanged, 1, False))
+
+    @contextlib.contextmanager
+    def _started_over(self) -> Iterator[None]:
+        vars(self._layer).update(self._copied(self._state))
+        seed_globals(0)
+        if isinstance(self._layer, gym.Env):
+            self._layer.np_random = np.random.default_rng(0)
+        with _replaced(self._layer.env, self._inner_reset, self._inner_step), torch.no_grad():
+            yield
+
+    def _episode(self, change: Change, pay: float, ends: bool) -> Iterator[_Step]:
+        real = self._real["step"][0]
+        self._make_up(real, 0, False)  # for a wrapper that steps while it resets
+        self._layer.reset(seed=0)
+        for time, reward in enumerate(_REWARDS, 1):
+            self._make_up(observation := change(real, time), pay * reward, ends and time == len(_REWARDS))
+            seen, paid, *_ = self._layer.step(_copy(self._action))
+            yield _Step(
+                (_flat(observation), _flat(seen)),
+                (np.full_like(_flat(paid), pay * reward * len(self._inner_actions)), _flat(paid)),
+                (_flat(self._action), _flat(self._inner_actions[-1])),
+            )
+
+    def _make_up(self, observation: Any, reward: float, ends: bool) -> None:
+        """The step that the inner environment gives from now on."""
+        _, rewards, flags, _, info = self._real["step"]
+        never, always = _mapped(flags, lambda flag: flag != flag), _mapped(flags, lambda flag: flag == flag)
+        paid = _mapped(rewards, lambda real: real * 0.0 + reward)
+        self._result = observation, paid, never, always if ends else never, info
+        self._inner_actions: list[Any] = []
+
+    def _inner_reset(self, *_: Any, **__: Any) -> Any:
+        return _copy(self._real["reset"])
+
+    def _inner_step(self, action: Any) -> Any:
+        self._inner_actions.append(action)
+        if len(self._inner_actions) > _MOST_INNER_STEPS:
+            raise RuntimeError("The wrapper waits for something that made-up steps never bring.")
+        return _copy(self._result)
+
+    def _copied(self, state: dict[str, Any]) -> dict[str, Any]:
+        """What cannot be copied, such as an open file, is shared."""
+        copied = dict(state)
+        for name, value in state.items():
+            with contextlib.suppress(Exception):
+                copied[name] = copy.deepcopy(value, {id(each): each for each in self._shared})
+        return copied
+
+
+def _effect(layer: Any, inner: dict[str, Any], outer: dict[str, Any]) -> Effect:
+    """Where a trial fails, the wrapper's base class has to tell."""
+    of_observations, of_rewards = isinstance(layer, OF_OBSERVATIONS), isinstance(layer, OF_REWARDS)
+    of_actions = isinstance(layer, _OF_ACTIONS)
+    effect = Effect("same" if of_rewards or of_actions else "changed", "changed" if of_rewards else "same", of_actions)
+    with contextlib.suppress(Exception):  # a wrapper need not take values that its environment never gives
+        trial = _Trial(layer, inner, outer)
+        given, made = inner["original step"], outer["original step"]
+        passes_on = given[0] is made[0] and given[1] is made[1] and not (of_observations or of_rewards)
+        effect = _plain_effect(trial.play_briefly(), of_actions)
+        if passes_on and effect[:2] == ("same", "same"):
+            return effect
+        plain = trial.play(_unchanged)
+        again, wild = trial.play(_unchanged), [trial.play(_wild(layer.env), 1e4) for _ in range(2)]
+        if _drifts("reward", plain, again, wild):
+            effect = effect._replace(rewards="running")
+        if _drifts("observation", plain, again, wild):
+            effect = effect._replace(observations="running")
+        elif not _leaves(step.observation for step in wild[0]):
+            effect = effect._replace(observations="changed")
+            if _leaves(step.observation for step in trial.play(_small)[: len(_REWARDS)]):
+                effect = effect._replace(observations="clipped")
+    return effect
+
+
+def _plain_effect(steps: list[_Step], of_actions: bool) -> Effect:
+    return Effect(
+        "same" if _leaves(step.observation for step in steps) else "changed",
+        _effect_on_rewards(steps),
+        of_actions or not _leaves(step.action for step in steps),
+    )
+
+
+def _effect_on_rewards(steps: list[_Step]) -> Literal["same", "scaled", "changed"]:
+    if _leaves(step.reward for step in steps):
+        return "same"
+    given, made = (np.sign(np.concatenate(each)) for each in zip(*(step.reward for step in steps), strict=True))
+    return "scaled" if made.any() and ((made == given) | (made == 0)).all() else "changed"
+
+
+def _leaves(pairs: Iterator[tuple[Array, Array]]) -> bool:
+    return all(given.shape == made.shape and np.allclose(given, made, 1e-6, 0) for given, made in pairs)
+
+
+def _drifts(name: str, plain: list[_Step], again: list[_Step], wild: list[list[_Step]]) -> bool:
+    """Whether a wild first episode changes the second one by far more than the wrapper's own noise does."""
+    usual, repeated, *after_wild = (
+        np.concatenate([getattr(step, name)[1] for step in steps[len(_REWARDS) + _SETTLED :]])
+        for steps in (plain, again, *wild)
+    )
+    tolerance = 10 * np.abs(repeated - usual).max() + 1e-6 * np.abs(usual)
+    return np.isfinite(usual).all() and not any((np.abs(each - usual) <= tolerance).all() for each in after_wild)
+
+
+def _unchanged(observation: Any, _: int) -> Any:
+    return observation
+
+
+def _small(observation: Any, time: int) -> Any:
+    return _mapped(observation, lambda x: (-1) ** time * (abs(x) + 1) / (abs(x) + 2) if _is_float(x) else x)
+
+
+def _wild(env: Any) -> Change:
+    """Floats become huge, and whole numbers are drawn from their space."""
+    space = copy.deepcopy(env.observation_space) if isinstance(env.observation_space, gym.Space) else None
+    if space is not None:
+        space.seed(0)
+
+    def change(observation: Any, time: int) -> Any:
+        if space is not None and not any(_is_float(x) or torch.is_tensor(x) for x in _values(observation)):
+            return space.sample()
+        return _mapped(observation, lambda x: (100, -300)[time % 2] * (abs(x) + 1) if _is_float(x) else x)
+
+    return change
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float) or "float" in str(getattr(value, "dtype", ""))
+
+
+def _copy(value: Any) -> Any:
+    return _mapped(value, lambda array: array)
+
+
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of nested arrays, with `function` applied to each."""
+    if isinstance(value, dict):
+        return {key: _mapped(entry, function) for key, entry in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(entry, function) for entry in value)
+    return function(value.clone() if torch.is_tensor(value) else value.copy() if type(value) is np.ndarray else value)
+
+
+def _values(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    return [leaf for entry in value for leaf in _values(entry)] if isinstance(value, tuple | list) else [value]
+
+
+def _flat(value: Any) -> Array:
+    arrays = (x.numpy(force=True) if torch.is_tensor(x) else np.asarray(x) for x in _values(value))
+    return np.concatenate([array.ravel() for array in arrays if array.dtype.kind in "biuf"], dtype=float)

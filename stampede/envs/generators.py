@@ -1,0 +1,65 @@
+"""Finding and seeding the random generators that an environment keeps. This module does not import torch."""
+
+import pickle
+import random
+import sys
+import types
+from collections import deque
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+_MOST_OBJECTS = 2000  # that are looked at
+_LONGEST = 100  # list or dictionary that is looked into
+_NOT_STATE = (type, types.ModuleType, types.FunctionType, Space)  # spaces are seeded by their own method
+_WORDS = 624  # of a Mersenne Twister, which begins at their end
+
+
+def global_generators() -> list[Any]:
+    torch = sys.modules.get("torch")
+    return [vars(random)["_inst"], vars(np.random.mtrand)["_rand"], *([torch.default_generator] if torch else [])]
+
+
+def own_generators(env: Any) -> list[Any]:
+    """Those among its attributes and theirs, in an order that is the same in each copy."""
+    shared = global_generators()
+    kinds, seen = (np.random.Generator, *map(type, shared)), set(map(id, shared))
+    waiting, found = deque([env]), []
+    while waiting and len(seen) < _MOST_OBJECTS:
+        kind = type(value := waiting.popleft())
+        if id(value) in seen or issubclass(kind, _NOT_STATE):
+            continue
+        seen.add(id(value))
+        if kind in kinds:
+            found.append(value)
+        elif issubclass(kind, list | tuple | dict):
+            waiting += () if len(value) > _LONGEST else value.values() if issubclass(kind, dict) else value
+        elif kind.__dictoffset__:
+            waiting += vars(value).values()
+    return found
+
+
+def seed_generators(generators: list[Any], seed: int) -> None:
+    """In place, since other objects may hold them too."""
+    for generator, own in zip(generators, np.random.SeedSequence(seed).generate_state(len(generators)), strict=True):
+        if isinstance(generator, np.random.Generator):
+            type(generator.bit_generator).__init__(generator.bit_generator, int(own))
+        else:
+            getattr(generator, "manual_seed", generator.seed)(int(own))
+
+
+def state_of(generator: Any) -> tuple[bytes, bool]:
+    """Its state, and whether it has been drawn from since it was seeded."""
+    state: Any
+    if isinstance(generator, np.random.Generator):
+        bits: Any = generator.bit_generator
+        state, fresh = (repr(each.state).encode() for each in (bits, type(bits)(bits.seed_seq)))
+        return state, state != fresh
+    if isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)["state"]
+        return pickle.dumps(state), state.get("pos") != _WORDS
+    if isinstance(generator, random.Random):
+        return pickle.dumps(state := generator.getstate()[1]), state[-1] != _WORDS
+    state, fresh = generator.get_state(), type(generator)(generator.device).manual_seed(generator.initial_seed())
+    return state.numpy().tobytes(), not state.equal(fresh.get_state())  # of torch

@@ -1,0 +1,280 @@
+"""Wrappers that keep statistics, scale rewards, or stand between an environment and the policy that is handed over."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces, wrappers
+from pettingzoo.utils import BaseParallelWrapper
+
+import stampede
+from stampede import load_policy
+from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.vector import Envs
+from stampede.errors import BadInput
+from stampede.importing import name_of
+from tests.batches import torchrl
+from tests.envs import Relay
+from tests.harness import plan_for, train_briefly
+from tests.learner.test_colocated import worker_for
+
+
+class Gauge(gym.Env):
+    """Shows about 100, and pays 20 at each of three steps."""
+
+    observation_space, action_space, steps = spaces.Box(0, 200, (2,)), spaces.Box(0, 50, (1,)), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.np_random.uniform(90, 110, 2).astype(np.float32), {}
+
+    def step(self, action):
+        self.time, Gauge.steps = self.time + 1, Gauge.steps + 1
+        return self.np_random.uniform(90, 110, 2).astype(np.float32), 20.0, self.time == 3, False, {}
+
+
+class RunningMaximum(gym.ObservationWrapper):
+    largest = 1e-3
+
+    def observation(self, observation):
+        self.largest = max(self.largest, float(np.abs(observation).max()))
+        return observation / self.largest
+
+
+class MovingAverage(gym.Wrapper):
+    mean = 0.0
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        self.mean = 0.999 * self.mean + 0.001 * observation
+        return observation - self.mean, *rest
+
+
+class Noisy(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation + np.random.default_rng().normal(size=observation.shape).astype(np.float32)
+
+
+class Differences(gym.ObservationWrapper):
+    last = 0
+
+    def observation(self, observation):
+        difference, self.last = observation - self.last, observation
+        return difference
+
+
+class CentredRewards(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.paid = [0.0]
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.paid.append(reward)
+        return observation, reward - np.mean(self.paid), *rest
+
+
+def observing(function):
+    return lambda env: wrappers.TransformObservation(env, function, env.observation_space)
+
+
+def paying(function):
+    return lambda env: wrappers.TransformReward(env, function)
+
+
+CLIP = functools.partial(np.clip, a_min=-10, a_max=10)
+CLEANRL = [wrappers.NormalizeObservation, observing(CLIP), wrappers.NormalizeReward, paying(CLIP)]
+STACK = functools.partial(wrappers.FrameStackObservation, stack_size=2)
+
+
+def gauge(wrap):
+    return functools.reduce(lambda env, each: each(env), wrap, Gauge())
+
+
+def played(make, **config):
+    """The first lane's last observation and reward, and the episode's score."""
+    source = EnvSource(EnvConfig(factory=name_of(make), **config))
+    envs = Envs(source, source.probe(), 1, 0, "a test")
+    while not envs.over[0]:
+        reward = envs.step(np.zeros((envs.lanes, *source.probe().actions.shape)))["reward"][0]
+    return envs.obs["observation"].mean(), reward, envs.take_episodes()[0].score
+
+
+@pytest.mark.parametrize(
+    ("wrap", "reward", "score"),
+    [
+        (CLEANRL, 20, 60),
+        ([*CLEANRL, STACK, wrappers.RecordEpisodeStatistics], 20, 60),
+        ([Noisy, functools.partial(wrappers.DelayObservation, delay=2)], 20, 60),
+        ([paying(np.sign)], 1, 60),
+        ([paying(lambda reward: reward / 10), paying(lambda reward: min(reward, 1))], 1, 60),
+        ([paying(np.sign), functools.partial(wrappers.MaxAndSkipObservation, skip=2)], 1, 60),
+        ([CentredRewards], 5, 60),
+        ([paying(lambda reward: -reward)], -20, -60),  # these two say what the task is
+        ([paying(lambda reward: reward + 1), paying(np.sign)], 1, 63),
+    ],
+)
+def test_the_policy_sees_raw_observations_and_the_score_is_the_task_s_own(wrap, reward, score):
+    observation, *paid = played(lambda: gauge(wrap))
+    assert paid == [reward, score]
+    assert 80 < observation < 120 or wrappers.MaxAndSkipObservation in [getattr(each, "func", None) for each in wrap]
+
+
+def test_a_stored_run_keeps_its_wrappers_and_their_scores():
+    observation, _, score = played(lambda: gauge(CLEANRL), legacy=True)
+    assert abs(observation) < 3 and score < 31
+
+
+def test_a_short_memory_of_the_last_episode_is_no_statistic_and_the_simulator_takes_one_step():
+    Gauge.steps = 0
+    EnvSource(EnvConfig(factory=name_of(lambda: gauge([Differences, Noisy])))).probe()
+    assert Gauge.steps == 1
+
+
+@pytest.mark.parametrize(
+    ("wrap", "message"),
+    [
+        ([RunningMaximum], "RunningMaximum keeps statistics"),
+        ([Noisy, MovingAverage, STACK], "MovingAverage keeps statistics"),
+        ([wrappers.NormalizeObservation, observing(np.tanh)], "TransformObservation works on what NormalizeObs"),
+        ([wrappers.NormalizeReward, paying(lambda reward: reward - 1)], "TransformReward works on what NormalizeRew"),
+    ],
+)
+def test_statistics_that_cannot_be_taken_out_are_refused_by_name(wrap, message):
+    with pytest.raises(BadInput, match=message):
+        played(lambda: gauge(wrap))
+
+
+def test_a_normalizer_is_refused_where_the_policy_has_none_to_take_its_place(tmp_path):
+    with pytest.raises(BadInput, match=r"Set algorithm\.normalize_observations=true"):
+        train_briefly(tmp_path, "ppo", env__factory=lambda: gauge(CLEANRL), algorithm__normalize_observations=False)
+
+
+class TenfoldTeam(BaseParallelWrapper):
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, {agent: 10 * reward for agent, reward in rewards.items()}, *rest
+
+
+def test_a_team_s_score_is_the_task_s_own():
+    assert played(lambda: TenfoldTeam(Relay()))[2] == 2
+
+
+def batch_of(wrap=(), outer=(), kind=gym.vector.SyncVectorEnv, **options):
+    def make(num_envs, device):
+        return functools.reduce(lambda env, each: each(env), outer, kind([lambda: gauge(wrap)] * num_envs, **options))
+
+    return make
+
+
+class VectorMaximum(gym.vector.VectorObservationWrapper):
+    largest, observations = 1e-3, RunningMaximum.observation
+
+
+@pytest.mark.parametrize(
+    ("batch", "reward"),
+    [
+        (batch_of(CLEANRL), 20),
+        (batch_of([paying(np.sign)], autoreset_mode="SameStep"), 1),
+        (batch_of(outer=[wrappers.vector.NormalizeObservation, wrappers.vector.NormalizeReward]), 20),
+        (batch_of(outer=[functools.partial(wrappers.vector.ClipReward, max_reward=1)]), 1),
+    ],
+)
+def test_so_it_is_in_a_batch(batch, reward, device, capturing):
+    plan = plan_for("ppo", device=device, env__vector_factory=batch)
+    worker = worker_for(plan, capturing)
+    worker.collector.collect()()
+    rows, returns = worker.store.rollout.rows, worker.collector.statistics.take_totals()["train/return"]
+    assert (rows["reward"].max(), returns.sum / returns.terms) == (reward, 60) and rows["observation"].min() > 80
+    assert plan.make_evaluation()().score(0).return_mean == 60
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (batch_of(outer=[VectorMaximum]), "VectorMaximum keeps statistics"),
+        (batch_of([RunningMaximum]), "RunningMaximum keeps statistics"),
+        (batch_of(CLEANRL, kind=gym.vector.AsyncVectorEnv), "handle NormalizeObservation, .* in env.factory"),
+    ],
+)
+def test_a_batch_s_statistics_that_cannot_be_taken_out_are_refused(batch, message):
+    with pytest.raises(BadInput, match=message):
+        plan_for("ppo", env__vector_factory=batch)
+
+
+@pytest.mark.filterwarnings("ignore:Support of VecNormV2")
+def test_torchrl_s_normalizer_is_taken_out_and_its_scaled_rewards_are_not_the_score():
+    from torchrl.envs import ClipTransform, RewardScaling, VecNormV2
+
+    def make(num_envs, device):
+        env = torchrl(num_envs, device).append_transform(VecNormV2(["observation"], reduce_batch_dims=True))
+        return env.append_transform(ClipTransform(["observation"], low=-1, high=1)).append_transform(
+            RewardScaling(0, 100)
+        )
+
+    worker = worker_for(plan_for("ppo", env__vector_factory=make))
+    worker.collector.collect()()
+    rows, returns = worker.store.rollout.rows, worker.collector.statistics.take_totals()["train/return"]
+    assert rows["observation.observation"][0, :, 0].tolist() == [0, 1, 2, 3]
+    assert rows["reward"].min() == 100 and 1 < returns.sum / returns.terms < 8
+
+
+def test_torchrl_s_statistics_that_differ_between_copies_or_sit_in_workers_are_refused():
+    from torchrl.envs import GymWrapper, ObservationNorm, RewardClipping, SerialEnv
+
+    def measured(num_envs, device):
+        env = SerialEnv(num_envs, lambda: GymWrapper(Gauge())).append_transform(
+            norm := ObservationNorm(in_keys=["observation"])
+        )
+        norm.init_stats(4, reduce_dim=(0, 1), cat_dim=1)
+        return env
+
+    def inside(num_envs, device):
+        return SerialEnv(num_envs, lambda: GymWrapper(Gauge()).append_transform(RewardClipping(-1, 1)))
+
+    for make, message in ((measured, "ObservationNorm keeps"), (inside, "RewardClipping is inside")):
+        with pytest.raises(BadInput, match=message):
+            plan_for("ppo", env__vector_factory=make)
+
+
+def trained(folder, *listed, **settings):
+    return train_briefly(
+        folder, "ppo", env__factory=Gauge, env__wrappers=list(listed), run__steps=64, **settings
+    ).run_dir
+
+
+RESCALED = (
+    {"gymnasium.wrappers:RescaleObservation": {"min_obs": -1, "max_obs": 1}},
+    {"gymnasium.wrappers:RescaleAction": {"min_action": -1, "max_action": 1}},
+    "gymnasium.wrappers:ClipAction",
+    {"gymnasium.wrappers:TimeLimit": {"max_episode_steps": 9}},
+)
+
+
+def test_wrappers_that_rescale_are_inside_the_player_and_the_file(tmp_path):
+    run, raw = trained(tmp_path / "run", *RESCALED), np.float32([[95, 105], [108, 91]])
+    expected = 25 + 25 * load_policy(run, wrapped=True).act(raw / 100 - 1).clip(-1, 1)
+    assert np.ptp(expected) > 1e-3
+    np.testing.assert_allclose(load_policy(run).act(raw), expected, rtol=1e-5)
+    stampede.export(run, tmp_path / "policy.pt2")
+    np.testing.assert_allclose(
+        torch.export.load(tmp_path / "policy.pt2").module()(torch.tensor(raw)), expected, rtol=1e-5
+    )
+
+
+def test_other_wrappers_are_named_unless_the_caller_applies_them(tmp_path):
+    run = trained(tmp_path / "run", f"{__name__}:Differences", RESCALED[1])
+    for hand_over in (load_policy, lambda run: stampede.export(run, tmp_path / "policy.pt2")):
+        with pytest.raises(BadInput, match=r"learnt through Differences in env\.wrappers"):
+            hand_over(run)
+    assert abs(load_policy(run, wrapped=True).act(np.ones(2))) <= 1
+
+
+def test_a_player_takes_wrapped_observations_whose_shape_tells_them_from_raw_ones(tmp_path):
+    player = load_policy(trained(tmp_path, {"gymnasium.wrappers:FrameStackObservation": {"stack_size": 3}}))
+    assert player.act(np.ones((3, 2))).shape == (1,)
+    with pytest.raises(BadInput, match="learnt through FrameStackObservation"):
+        player.act(np.ones(2))
