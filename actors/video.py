@@ -4,9 +4,11 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from stampede.actors.frame_rate import measuring_frame_rate
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.vector import Envs
@@ -15,7 +17,6 @@ from stampede.importing import import_extra
 from stampede.tensors import Array
 
 MOST_FRAMES = 3000
-_FRAMES_A_SECOND = 30
 
 
 class Camera:
@@ -39,15 +40,37 @@ class Camera:
 
     @contextlib.contextmanager
     def recording(self, keep: Callable[[bytes], None]) -> Iterator[Callable[[], None]]:
-        """Yields the shutter. Frames are encoded as they come, and the MP4 goes to `keep` at the end."""
-        height, width, _ = self.picture().shape
+        """Yields the shutter, which is for after the reset and after each step. The MP4 goes to `keep` at the end.
+
+        Frames are encoded as they come, from the first step on, which shows the frame rate.
+        """
+        waiting: list[Array] = []
+        writer: Any = None
+        frame_rate: Callable[[], float] | None = None
+
+        def shoot() -> None:
+            nonlocal writer, frame_rate
+            waiting.append(self.picture())
+            if frame_rate is None:  # only now, because a reset may step the inner environment too
+                frame_rate = measuring.enter_context(measuring_frame_rate(self.envs.first_env))
+            elif writer is None:
+                writer = encoding.enter_context(contextlib.closing(self._writer(path, waiting[0], frame_rate())))
+                measuring.close()
+            while writer and waiting:
+                writer.send(waiting.pop(0))
+
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "video.mp4")
-            options = {"fps": _FRAMES_A_SECOND, "macro_block_size": 2, "ffmpeg_log_level": "error"}
-            with contextlib.closing(self._ffmpeg.write_frames(str(path), (width, height), **options)) as writer:
-                writer.send(None)
-                yield lambda: writer.send(self.picture())
+            with contextlib.ExitStack() as encoding, contextlib.ExitStack() as measuring:
+                yield shoot
             keep(path.read_bytes())
+
+    def _writer(self, path: Path, first: Array, rate: float) -> Any:
+        height, width, _ = first.shape
+        options = {"fps": rate, "macro_block_size": 2, "ffmpeg_log_level": "error"}
+        writer = self._ffmpeg.write_frames(str(path), (width, height), **options)
+        writer.send(None)
+        return writer
 
 
 def _is_image(shape: tuple[int, ...]) -> bool:

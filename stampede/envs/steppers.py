@@ -49,6 +49,10 @@ class TimeStep(NamedTuple):
 class Stepper(Protocol):
     absent: Array  # lanes whose next command will be ignored; need not include those that have just ended
 
+    @property
+    def first_env(self) -> Any:
+        """As its maker gave it, or else the batch that holds it."""
+
     def reset(self, seed: int, first: int = 0) -> Arrays:
         """The environments play the seed's episodes from number `first` on."""
 
@@ -116,6 +120,10 @@ class NativeStepper:
     def measures(self, env: int) -> Measures:
         return measures_at(self._info, self._envs.num_envs, env)
 
+    @property
+    def first_env(self) -> Any:
+        return self._envs
+
     def render(self) -> Any:
         return (self._envs.render() or [None])[0]
 
@@ -175,6 +183,10 @@ class LoopStepper:
 
     def measures(self, env: int) -> Measures:
         return measures_of(self._infos[env])
+
+    @property
+    def first_env(self) -> Any:
+        return self._envs[0]
 
     def render(self) -> Any:
         return self._envs[0].render()

@@ -105,6 +105,10 @@ class TeamStepper:
     def measures(self, env: int) -> Measures:
         return mean_measures(map(measures_of, self._infos[env]))
 
+    @property
+    def first_env(self) -> Any:
+        return self._envs[0]
+
     def render(self) -> Any:
         return self._envs[0].render()
 

@@ -114,6 +114,10 @@ class Envs:
         self._calls += [call] * isinstance(self._stepper, NativeStepper)
         return False
 
+    @property
+    def first_env(self) -> Any:
+        return self._stepper.first_env
+
     def render(self) -> Any:
         """What the first environment renders."""
         return self._stepper.render()

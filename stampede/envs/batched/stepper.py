@@ -51,6 +51,10 @@ class BatchStepper:
     def call(self, call: EnvCall) -> None:
         call.apply(self._env.env)
 
+    @property
+    def first_env(self) -> object:
+        return self._env.env
+
     def render(self) -> None:
         return None
 
