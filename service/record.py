@@ -145,11 +145,10 @@ def _staged(folder: Path) -> Iterator[Path]:
 
 def _fields(spec: Spec, episode: Recorded) -> dict[str, Any]:
     obs = {part.key: episode.obs[part.key].astype(part.space.dtype) for part in spec.parts}
+    obs |= _empty_parts(spec.observations, OBSERVATION, len(episode.reward) + 1)
     masks = {MASK: episode.obs[MASK].astype(np.int8)} if spec.masked else {}
     return {
-        "observations": spec.nest(
-            obs | masks | dict(_empty_parts(spec.observations, OBSERVATION, len(episode.reward) + 1))
-        ),
+        "observations": spec.nest(obs | masks),
         "actions": episode.action,
         "rewards": episode.reward,
         "terminations": episode.terminated,
