@@ -8,6 +8,8 @@ import numpy as np
 from stampede.envs.spec import AGENT, MASK, Spec, categories
 from stampede.tensors import Array, Arrays
 
+LARGEST = float(np.finfo(np.float32).max)  # a float64 beyond it is infinite in a network
+
 
 class Misfit(Exception):
     """What came from `lane` must not be trained on."""
@@ -85,7 +87,8 @@ def shaped(value: Any, shape: tuple[int, ...], name: str, lane: int) -> Any:
 def check_observed(spec: Spec, arrays: Arrays, final: Array) -> None:
     for key, array in arrays.items():
         if array.dtype.kind == "f":
-            _require(np.isfinite(array), f"{key} is NaN or infinite")
+            finite = np.abs(array) <= LARGEST if array.itemsize > 4 else np.isfinite(array)
+            _require(finite, f"{key} is NaN or infinite")
     for part in spec.all_parts:
         if part.categorical:
             start, size = categories(part.space)

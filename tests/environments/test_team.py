@@ -89,7 +89,7 @@ def test_a_team_that_does_not_fit_is_refused_by_name(fault, message):
 
 def test_a_gymnasium_wrapper_is_refused_for_a_team():
     config = EnvConfig(factory="tests.envs:Relay", wrappers=["gymnasium.wrappers:RecordEpisodeStatistics"])
-    with pytest.raises(BadInput, match=r"RecordEpisodeStatistics is for one agent, but tests\.envs:Relay is a team"):
+    with pytest.raises(BadInput, match=r"RecordEpisodeStatistics is for one agent, but the environment is a team"):
         EnvSource(config).probe()
 
 

@@ -29,7 +29,7 @@ def play(envs, steps, action=0):
 def test_a_reused_observation_array_is_copied():
     played = play(envs_of(factory="tests.envs:Echo"), 4)
     assert [obs["observation"][0, 2] for obs, _ in played] == [0, 1, 2, 3]
-    assert played[0][0]["observation"].dtype == np.float32
+    assert played[0][0]["observation"].dtype == np.float64
 
 
 def test_frames_stack_oldest_first_and_never_across_episodes():

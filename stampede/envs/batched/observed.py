@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stampede.envs.batched.base import BatchStep, Observed, as_tensor
-from stampede.envs.observed import Misfit, entries
+from stampede.envs.observed import LARGEST, Misfit, entries
 from stampede.envs.spec import AGENT, MASK, Spec, categories
 from stampede.tensors import Tensors, select, torch_type
 
@@ -72,7 +72,7 @@ class Reader:
         for key, value in tensors.items():
             value = value.reshape(self._lanes, -1)
             if value.is_floating_point():
-                yield f"{key} is NaN or infinite", ~value.isfinite().all(1)
+                yield f"{key} is NaN or infinite", ~(value.abs() <= LARGEST).all(1)
             elif key in self._ranges:
                 space, (start, size) = self._ranges[key]
                 yield f"{key} is outside {space}", ((value < start) | (value >= start + size)).any(1)
