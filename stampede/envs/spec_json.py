@@ -74,4 +74,5 @@ def _build(saved: dict[str, Any]) -> Space:
 
 def _short(bound: Array) -> Any:
     """One number if all elements share it, as an image's do."""
-    return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
+    first = bound.flat[0].item() if bound.size else 0
+    return first if (bound == first).all() else bound.tolist()
