@@ -32,6 +32,7 @@ _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _OPTIONAL = {"timeouts": "trunc|time_?out", "next_observations": "next_?(obs|state)"}  # with other spellings
 _NOTES = ("infos", "metadata")  # which D4RL's own files have
 _FEWEST_BLANK_ROWS = 8
+_FEWEST_TIMEOUTS = 10  # that cannot all fall on a termination by chance
 
 
 class D4RLReader(Reader):
@@ -85,7 +86,7 @@ class D4RLReader(Reader):
         if isinstance(given, spaces.Discrete):
             return given
         logged = self._sample_of_actions(shape)
-        if given is None and (not len(logged) or (shape == (1,) and (logged % 1 == 0).all())):
+        if given is None and (logged % 1 == 0).all():
             raise BadInput(
                 f"{self._origin} does not say which actions exist, and the data may not show them all. Set env.id; "
                 "or dataset.action_count; or dataset.action_low and dataset.action_high."
@@ -154,6 +155,12 @@ class D4RLReader(Reader):
                 raise BadInput(f"{self._origin}: {scattered.lower()}, so env.frame_stack has no frames to stack.")
             self.notices.append(f"{scattered}, so each is learnt from as a single step.")
         if 0 < counts["timeouts"] == counts["both"]:
+            long_episodes = _FEWEST_TIMEOUTS <= counts["timeouts"] <= self.total_steps / 10
+            if long_episodes and self._config.input_version >= 3 and self._config.endings != "terminated":
+                raise BadInput(
+                    f"{self._origin}: every timeout is also marked terminal. If `terminals` marks every ending, set "
+                    "dataset.timeouts_win=true. If nothing can follow those steps, set dataset.endings=terminated."
+                )
             self.notices.append(
                 "Every timeout is also marked terminal, and is taken as terminal. If `terminals` marks every "
                 "ending, set dataset.timeouts_win=true."

@@ -144,7 +144,7 @@ def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
     if isinstance(cell, str) or not np.iterable(cell):
         text = str(cell).strip("[](){} ")
         items = [text] if find(text) is not None else re.split(r"[|;,]" if re.search("[|;,]", text) else r"\s+", text)
-        if len(text) == len(names) > 2 and set(text) <= set("01"):
+        if find(text) is None and len(text) == len(names) > 2 and set(text) <= set("01"):
             items = list(text)
     else:
         items = list(map(str, cell))

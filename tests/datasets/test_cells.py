@@ -70,6 +70,7 @@ def order_of(folder, times, **settings):
         "2024-01-01 00:00:00.000000001|2024-01-01 00:00:00.000000002",
         "2024-W9|2024-W10|2025-W01",
         "31.1.2024|1.2.2024",
+        "2024-01-01T09|2024-01-01T10",
     ],
 )
 def test_times_are_put_in_order(tmp_path, times):
@@ -156,4 +157,4 @@ def test_a_mask_is_read_from_the_table_and_from_a_players_row(tmp_path, form):
 
 def test_a_logged_action_that_its_mask_forbids_is_refused(tmp_path):
     with pytest.raises(BadInput, match="row 3, column a: '50' is not allowed by that row's allowed"):
-        read_table(tmp_path, {"a": [0, 50], "allowed": ["0;50", "0"]}, {"action_mask": ["allowed"]})
+        read_table(tmp_path, {"a": [100, 50, 0], "allowed": ["100", "0;100", "0"]}, {"action_mask": ["allowed"]})

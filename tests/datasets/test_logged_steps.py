@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from stampede.errors import BadInput
 from tests.datasets.reading import read, read_table
-from tests.logs import saved
+from tests.logs import clean_log, saved
 
 
 def episodes(folder, kind, reward, **settings):
@@ -41,6 +41,15 @@ def test_short_episodes_are_whole_ones_unless_the_data_says_otherwise(tmp_path):
     with pytest.raises(BadInput, match=r"are 50% of the data.*Do the episodes end there\?"):
         episodes(tmp_path, "d4rl", reward)
     assert len(episodes(tmp_path, "d4rl", reward, endings="terminated")["reward"]) == 60
+
+
+def test_timeouts_that_are_all_marked_terminal_are_asked_about(tmp_path):
+    log = clean_log([10] * 10, ["timeouts"] * 10)
+    path = saved(tmp_path, log | {"terminals": log["timeouts"]})
+    with pytest.raises(BadInput, match="every timeout is also marked terminal"):
+        read(path)
+    assert read(path, endings="terminated")[1]["terminated"].sum() == 10
+    assert read(path, timeouts_win=True)[1]["terminated"].sum() == 0
 
 
 def amounts(folder, kind, actions, trained=None, **settings):

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from stampede.datasets.tables import reader
+from stampede.datasets.tables import reader, table
 from stampede.errors import BadInput
 from tests.datasets.reading import read, write_table
+from tests.service.test_s3 import s3  # noqa: F401
 
 COLUMNS = {"episode": ["shop"], "time": "day", "observations": ["x"], "action": ["a"], "reward": "r"}
 
@@ -28,6 +29,7 @@ def daily(tmp_path):
     folder = tmp_path / "it's [new] *"
     write_table(folder / "day-9.csv", **day(9))
     write_table(folder / "day-10.csv", ";", **dict(reversed(day(10).items())))
+    write_table(folder / "day-12.csv", **{name: [] for name in day(12)})
     (folder / "_SUCCESS").touch()
     (folder / ".day-9.csv").write_text("an editor's copy")
     return folder
@@ -86,8 +88,16 @@ def test_column_names_stay_text(tmp_path):
 
 
 def test_duckdb_may_not_fetch_or_load_extensions(daily):
-    from stampede.datasets.tables.table import _connect
-
-    with _connect(daily) as database:
+    with table._connect(daily) as database:
         asked = "SELECT current_setting('autoinstall_known_extensions'), current_setting('autoload_known_extensions')"
         assert database.execute(asked).fetchall() == [(False, False)]
+
+
+@pytest.mark.thorough
+def test_a_folder_in_s3(s3, daily):  # noqa: F811
+    s3.mkdir("logs")
+    s3.pipe({f"logs/daily/{file.name}": file.read_bytes() for file in daily.iterdir()})
+    assert rewards("s3://logs/daily/") == rewards("s3://logs/daily/*.csv") == [9, 10, 109, 110]
+    assert rewards("s3://logs/daily/day-9.csv") == [9, 109]
+    with pytest.raises(BadInput, match="there is no file s3://mistyped/daily"):
+        rewards("s3://mistyped/daily")

@@ -184,7 +184,7 @@ REFUSED = {
     "row 4, column shop: 'n/a'": with_cell(2, "shop", "n/a").replace("\n", "\r\n", 2),
     "'NORTH' and 'north' name one episode": text_of([*ROWS[:2], ["NORTH", *ROWS[1][1:]]]),
     "has no rows below its header": text_of([]),
-    "has no column in_stock": "",
+    "logs.csv is empty": "",
     "is not UTF-8 text": text_of().encode("utf-16"),
     "Save it as UTF-8": text_of().replace("sun", "été").encode("latin-1"),
     "row 2, column profit: the value is missing": _typed_table().set_column(6, "profit", pa.array([1, None, 2, 3, 4])),

@@ -48,7 +48,9 @@ class Csv:
         """The header is the first line that has all `names`, or else the one that has the most."""
         self.file, wanted = file, set(map(plain, names))
         with self._open() as text:
-            lines = list(itertools.islice(iter(lambda: text.readline(_LONGEST_LINE), ""), _HEADER_LINES)) or [""]
+            lines = list(itertools.islice(iter(lambda: text.readline(_LONGEST_LINE), ""), _HEADER_LINES))
+        if not "".join(lines).strip():
+            raise BadInput(f"{file.name} is empty.")
         found = []
         for skip, line in enumerate(lines):
             delimiter, header = _sniff(database, file, line)

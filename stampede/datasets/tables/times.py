@@ -46,7 +46,7 @@ def time_values(cells: Cells, as_numbers: bool) -> str:
     """A table of each `text`, its `time`, and that time's rank as `value`. With `as_numbers`, no number is a date."""
     spellings = cells.spellings
     if cells.all(r"regexp_full_match(text, '[-+]?[\d.,]+([eE][-+]?\d+)?')") and not cells.any(_DOTTED_DATE):
-        source, readings = spellings, _of_numbers(cells, as_numbers or cells.table.type_of(cells.name) != "VARCHAR")
+        source, readings = spellings, _of_numbers(cells, as_numbers)
         doubt = "may be a number or a date"
     elif _is_iso_in_one_zone(cells):
         source, readings, doubt = spellings, ["epoch_ns(text::TIMESTAMP_NS)"], ""
@@ -77,7 +77,7 @@ def _of_numbers(cells: Cells, only_numbers: bool) -> list[str]:
     # No program writes the decimals 2024.9 and 2024.10 side by side.
     if _fits(cells, _YEAR_AND_PERIOD, _ENDS_IN_ZERO) and cells.any(r"regexp_matches(text, '[.,]\d$')"):
         return [_by_groups(_YEAR_AND_PERIOD, (1, 2))]
-    if _fits(cells, f"{_MM}[.,]{_DD}", "starts_with(text, '01')"):
+    if _fits(cells, f"{_MM}[.,]?{_DD}", "starts_with(text, '01')"):
         cells.require("NOT starts_with(text, '12')", f"may come before or after the January. {_HOW_TO_WRITE}")
     return [number, *(_by_groups(form, order) for form, order, sign in _NUMERIC_DATES if _fits(cells, form, sign))]
 
@@ -97,7 +97,8 @@ def _of_dates(cells: Cells) -> tuple[str, list[str]]:
     hour = f"if(parts.half = '', {part('hour')}, {part('hour')} % 12 + if(parts.half = 'p', 12, 0))"
     zone = f"if(parts.sign = '-', -1, 1) * ({part('zone_hours')} * 60 + {part('zone_minutes')})"
     minutes = f"({hour} * 60 + {part('minute')} - {zone})::BIGINT"
-    parts = rf"regexp_extract(regexp_replace(lower(text), '\p{{Zs}}', ' ', 'g'), '{_CLOCK}', {_PARTS})"
+    text = r"regexp_replace(regexp_replace(lower(text), '\p{Zs}', ' ', 'g'), '^(\d{4}-\d\d-\d\d[t ]\d\d)$', '\1:00')"
+    parts = f"regexp_extract({text}, '{_CLOCK}', {_PARTS})"
     cells.table.query(
         rf"""CREATE TABLE dates AS SELECT text, parts.zone <> '' AS zoned, contains(parts.date, '.') AS dotted,
             regexp_replace(regexp_replace(parts.date, '{_FILLERS}', '\1\2', 'g'), '[-/., ]+', ' ', 'g') AS date,

@@ -1,0 +1,38 @@
+"""A run that the last release trained from a table, which today's rules would read otherwise in nearly every column.
+
+`released.json` holds the actions that the release itself gave.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import stampede
+from tests.end_to_end.commands import ROOT
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(ROOT / "tests" / "fixtures" / "table-run-2", tmp_path / "run"))
+    return folder
+
+
+def test_it_plays_and_exports_the_same_actions(run):
+    released = json.loads((run / "released.json").read_text())
+    np.testing.assert_allclose(stampede.load_policy(run).act(released["rows"]), released["actions"], rtol=1e-5)
+    stampede.export(run, "policy.pt2")
+    rows = torch.tensor([[1, 2, 7], [1, 0, 7], [8.5, 1, 120]])
+    np.testing.assert_allclose(torch.export.load("policy.pt2").module()(rows), released["actions"], rtol=1e-5)
+
+
+def test_it_resumes_on_the_same_steps(run):
+    summary = stampede.resume(run, {"run.updates": 23})
+    assert (summary.status, summary.updates) == ("finished", 23)
+
+
+def test_it_is_estimated_from_its_own_episodes(run, monkeypatch):
+    monkeypatch.setattr("stampede.service.estimate.UPDATES", 5)
+    assert stampede.estimate(run).episodes == 12
