@@ -45,7 +45,7 @@ def _hold_outcomes(last: Array, others: Array) -> bool:
     usual = np.median(others)
     last, others = np.abs(last - usual), np.abs(others - usual)
     if (count := np.count_nonzero(last)) < _FEWEST_STEPS:
-        return count > np.count_nonzero(others) * 2
+        return bool(count > np.count_nonzero(others) * 2)
     rank = 2 + count // 100
     cap = np.partition(np.concatenate([last, others]), -rank)[-rank]
     lost, kept = (np.minimum(distances, cap).sum(dtype=float) for distances in (last, others))

@@ -206,7 +206,8 @@ def test_loading_holds_the_rows_and_little_else(tmp_path, monkeypatch):
     plan = plan_with(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1.3 * sum(array.nbytes for piece in plan.dataset.pieces for array in piece.values())
+    rows = sum(array.nbytes for piece in plan.dataset.pieces for array in piece.values())
+    assert peak < 1.3 * rows + 12 * 200_000  # and a record of the learnt rows
 
 
 def test_unused_rows_are_left_out_and_unknown_arrays_are_pointed_out(tmp_path):

@@ -33,6 +33,8 @@ def test_it_resumes_on_the_same_steps(run):
     assert (summary.status, summary.updates) == ("finished", 23)
 
 
-def test_it_is_estimated_from_its_own_episodes(run, monkeypatch):
+def test_it_is_estimated_from_other_logs(run, monkeypatch):
     monkeypatch.setattr("stampede.service.estimate.UPDATES", 5)
-    assert stampede.estimate(run).episodes == 12
+    header, *rows = (run / "logs.csv").read_text().splitlines()
+    (run / "other.csv").write_text("\n".join([header, *(f"{row}1" for row in rows)]))  # with other rewards
+    assert stampede.estimate(run, overrides={"dataset.path": "other.csv"}).episodes == 12

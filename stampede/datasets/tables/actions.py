@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from stampede.datasets.action_space import SAMPLED_NUMBERS, count_outside, logged_box
+from stampede.datasets.action_space import SAMPLED_NUMBERS, count_outside, float_type, logged_box
 from stampede.datasets.config import ColumnsConfig
 from stampede.datasets.tables.cells import MOST_CATEGORIES, Cells
 from stampede.envs.columns import name_key
@@ -57,11 +57,13 @@ class Actions:
             return
         outside = count_outside(self.sample.reshape(-1, *space.shape), space) / len(self.sample)
         for place, (cells, values) in enumerate(zip(self.cells, self.sample.T, strict=True)):
-            low, *quartiles, high = (f"{value:.6g}" for value in np.quantile(values, [0, 0.25, 0.5, 0.75, 1]))
-            bounds = f"{space.low.flat[place]:.6g} to {space.high.flat[place]:.6g}"
+            numbers = [*np.quantile(values, [0, 0.25, 0.5, 0.75, 1]), space.low.flat[place], space.high.flat[place]]
+            digits = 6 if float_type(np.ptp(values), values.max()) == np.float32 else 14
+            low, *quartiles, high, least, most = (f"{number:.{digits}g}" for number in numbers)
             yield (
                 f"  {cells.name} is an amount, logged from {low} to {high}, with the quartiles {', '.join(quartiles)}."
-                + f" {outside[place]:.2%} of the rows are clipped to {bounds}." * bool(clipped and outside[place])
+                + f" {outside[place]:.2%} of the rows are clipped to {least} to {most}."
+                * bool(clipped and outside[place])
             )
 
     def _names(self) -> list[str]:

@@ -63,8 +63,8 @@ class Episodes:
         own += ["time"] * bool(self._names.time)
         selected = ", ".join([*own, *(f"{sql} AS {name}" for name, sql in columns.items())])
         query = f"SELECT {selected} FROM decisions ORDER BY {', '.join(self._keys)}, position"
-        batches = self._table.stream(query, rows)
-        for number, (batch, after) in enumerate(itertools.pairwise(itertools.chain(batches, [None]))):
+        batches: Iterator[Any] = itertools.chain(self._table.stream(query, rows), [None])
+        for number, (batch, after) in enumerate(itertools.pairwise(batches)):
             # Each array also has the row that follows the piece.
             ahead = (batch, batch[-1:] if after is None else after[:1])
             piece = {key: np.concatenate([np.asarray(part[key]) for part in ahead]) for key in own}

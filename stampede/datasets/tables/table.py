@@ -193,7 +193,7 @@ def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     memory = min(_MOST_MEMORY, min([usable_memory(), *(limit for limit in limits if limit > 0)]) // 4)
     threads = max(1, min(usable_cpus(), memory // _MEMORY_FOR_A_THREAD))
-    room = {"memory_limit": f"{memory}B", "threads": threads, "temp_directory": str(folder / "spilled")}
+    room: dict[str, Any] = {"memory_limit": f"{memory}B", "threads": threads, "temp_directory": str(folder / "spilled")}
     database = duckdb.connect(config={**_NO_EXTENSIONS, **room})
     # Files of one name are written anew, and a progress bar would land among the run's own lines.
     database.execute("SET enable_external_file_cache = false; SET enable_progress_bar = false")
