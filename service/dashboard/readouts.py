@@ -11,12 +11,15 @@ if TYPE_CHECKING:
     from stampede.service.files.folder import Summary
     from stampede.service.objective import Result
 
+_MOST_DECIMALS = 6
 
-def figure(value: float) -> str:
-    """With at least three digits, and no more decimals than that needs."""
+
+def figure(value: float, difference: float = 0) -> str:
+    """With at least three digits, and enough decimals to show two digits of a `difference` from other figures."""
     if value and not 1e-3 <= abs(value) < 1e15:
         return f"{value:.3g}"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0}f}"
+    decimals = (digits - 1 - math.floor(math.log10(abs(x))) for x, digits in ((value, 3), (difference, 2)) if x)
+    return f"{value:,.{min(max([0, *decimals]), _MOST_DECIMALS)}f}"
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
@@ -71,14 +74,16 @@ def describe_score(score: "Score") -> Iterator[str]:
 
 
 def describe_estimate(estimate: "Estimate") -> Iterator[str]:
+    steps = f"up to {estimate.horizon:,} steps" if estimate.horizon > 1 else "one step"
     yield (
         f"The {estimate.policy} policy{_age(estimate.env_steps, estimate.updates)}, from the first states of "
-        f"{_episodes(estimate.episodes)} that it has not learnt from, over up to {estimate.horizon:,} steps with the "
+        f"{_episodes(estimate.episodes)} that it has not learnt from, over {steps} with the "
         f"discount {estimate.gamma:g}:"
     )
-    low, high = figure(estimate.policy_value_low), figure(estimate.policy_value_high)
-    yield f"Estimated value: {figure(estimate.policy_value)}, likely between {low} and {high}."
-    yield f"Value of the logged behaviour: {figure(estimate.data_value)}."
+    values = estimate.policy_value, estimate.policy_value_low, estimate.policy_value_high, estimate.data_value
+    value, low, high, logged = (figure(each, max(values) - min(values)) for each in values)
+    yield f"Estimated value: {value}, likely between {low} and {high}."
+    yield f"Value of the logged behaviour: {logged}."
     yield f"Uncovered states, where the logs hardly have the policy's action: {estimate.uncovered:.1%}."
     yield f"Verdict: {estimate.verdict}. This assumes that {estimate.assumption}."
     yield from (f"Warning: {warning}" for warning in estimate.warnings)

@@ -12,7 +12,7 @@ from stampede.estimation.logs import Logs
 
 FITS, UPDATES = 3, 3000
 FEWEST_EPISODES, MOST_UNCOVERED = 5, 0.3  # for a verdict
-_LARGE_MISS = 0.1
+_LARGE_MISS, _ROUNDING = 0.1, 1e-3
 _DEVIATIONS = 2.5  # to each side; more than 2, since least squares and a few fits tell their errors only roughly
 
 
@@ -103,7 +103,10 @@ def estimate_value(
 
     asked, uncovered = uncovered_states(logs, judged, chosen)
     loss, win = _at_stake(logs, judged, first.quantile(0.5, 0), asked, uncovered)
-    margin, share = max(of_value, of_gain, 1e-4 * (abs(least) + abs(most))), float(uncovered.double().mean())
+    margin, share = (
+        max(of_value, of_gain, _ROUNDING * logs.reward_size * judged.discounted_steps),
+        float(uncovered.double().mean()),
+    )
     verdict = "better" if value - loss - margin > data_value else "cannot tell"
     verdict = "worse" if value + win + margin < data_value else verdict
     if warnings := _against_a_verdict(episodes, share):
@@ -139,7 +142,7 @@ def _against_a_verdict(episodes: int, uncovered: float) -> list[str]:
     warnings = []
     if episodes < FEWEST_EPISODES:
         warnings.append(
-            f"A verdict needs {FEWEST_EPISODES} episodes that the policy has not learnt from, and there are {episodes}."
+            f"A verdict needs {FEWEST_EPISODES} episodes that the policy has not learnt from, not {episodes}."
         )
     if uncovered > MOST_UNCOVERED:
         warnings.append(

@@ -16,7 +16,7 @@ from stampede.tensors import Array, Arrays
 _MOST_REPEATS = 0.02
 _LONGEST_WINDOW = 512
 _MOST_COPIES = 4  # a window that occurs more often than this identifies nothing
-_ABOVE_CHANCE = 5  # an episode was learnt if this many times more of its rows match than chance explains
+_ABOVE_CHANCE = 5  # an episode was learnt if this many times more of its rows match than chance explains, and one more
 
 
 class Fingerprints(NamedTuple):
@@ -54,7 +54,7 @@ class TrainingRows(NamedTuple):
         found, lengths = known[logs.first], np.bincount(episode)
         for own, theirs in zip(self.codes, logs.codes, strict=True):
             matches, chance = self._matches(own.astype(np.uint64), theirs.astype(np.uint64), ~known)
-            found |= np.bincount(episode, matches) > _ABOVE_CHANCE * chance * lengths
+            found |= np.bincount(episode, matches) > _ABOVE_CHANCE * chance * lengths + (lengths > 2)
         return found
 
     def _matches(self, own: Array, theirs: Array, asked: Array) -> tuple[Array, float]:

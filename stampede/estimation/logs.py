@@ -41,7 +41,9 @@ class Logs:
         lengths, terminated = np.bincount(episode, real).astype(int), np.bincount(episode, rows["terminated"]) > 0
         longest = len(step) if gamma >= 1 else int(np.ceil(np.log(_NEGLIGIBLE) / np.log(max(gamma, 1e-9))))
         discounts = (real & (step < longest)) * self.gamma**step
-        self.offset = 0.0 if (lengths[terminated] < lengths.max()).any() else float(reward[real].mean())
+        ordinary = reward[real].clip(*map(float, ordinary_range(torch.tensor(reward[real]))))
+        self.offset = 0.0 if (lengths[terminated] < lengths.max()).any() else float(ordinary.mean())
+        self.reward_size = float(np.abs(ordinary - self.offset).max())
         self.rewards, self.discounts = torch.tensor((reward - self.offset) * real), torch.tensor(discounts)
 
         self.episode, self.starts = torch.tensor(episode), torch.tensor(np.flatnonzero(step == 0))

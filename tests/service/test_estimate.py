@@ -110,6 +110,20 @@ def test_the_estimate_follows_the_unit_and_offset_of_rewards_and_ignores_those_o
     for key in ("policy_value", "policy_value_low", "policy_value_high", "data_value"):
         assert 8 * (getattr(other, key) - discounted([1e6] * LENGTH)) == pytest.approx(getattr(found, key), rel=1e-3)
     assert (found.verdict, other.verdict) == ("better", "better")
+    assert f"logged behaviour: {other.data_value:,.1f}." in "".join(describe_estimate(other))
+
+
+def test_a_glitch_in_an_episode_that_is_not_judged_changes_nothing(tmp_path):
+    torch.manual_seed(0)
+    rows = sample_of(tmp_path, walks())
+    rows["learnt"] = np.cumsum(rows["step"] == 0) <= 30
+    rows["reward"][3] = 1e12
+    logs = Logs(rows, SPEC, GAMMA)
+    found = to_the_end(estimate_value(logs, torch.ones_like(logs.rows["action"]), [CrossFit(logs)], updates=10))
+    assert (found.policy_value, found.verdict) == (
+        pytest.approx(discounted([0, 1, 2, 3, 4, 4, 4, 4]), abs=0.05),
+        "better",
+    )
 
 
 def test_a_sample_has_whole_episodes_from_all_over_the_data(tmp_path):
