@@ -53,36 +53,53 @@ class TrainingRows(NamedTuple):
         known = self.learnt if np.array_equal(self.codes[0], logs.codes[0]) else np.zeros_like(logs.first)
         found, lengths = known[logs.first], np.bincount(episode)
         for own, theirs in zip(self.codes, logs.codes, strict=True):
-            matches, chance = self._matches(own.astype(np.uint64), theirs.astype(np.uint64), ~known)
+            width, chance = _window_for(own)
+            matches = self._matches(_windows(own, width), _windows(theirs, width), width, ~known)
             found |= np.bincount(episode, matches) > _ABOVE_CHANCE * chance * lengths + (lengths > 2)
+            if width == 1:  # rewards would tell no more rows apart
+                break
         return found
 
-    def _matches(self, own: Array, theirs: Array, asked: Array) -> tuple[Array, float]:
-        """Which of the `asked` rows begin or end a window that a learnt row does, and how often that is chance."""
-        width, chance = 1, _repeats(own, 1)
-        unique = chance <= _MOST_REPEATS
-        while not unique and width < _LONGEST_WINDOW:
-            # Once windows are nearly unique, one more doubling leaves nothing to chance.
-            unique, chance = _repeats(own, width) <= _MOST_REPEATS, 0
-            own, theirs, width = _doubled(own, width), _doubled(theirs, width), 2 * width
+    def _matches(self, own: Array, theirs: Array, width: int, asked: Array) -> Array:
+        """Which of the `asked` rows begin or end a window that a learnt row begins or ends."""
         matches, ordered = np.zeros_like(asked), np.sort(own)
         for place in {0, width - 1}:
             index = np.flatnonzero(asked[place : place + len(theirs)])
             index = index[theirs[index].argsort()]  # searching is several times quicker in order
             windows, learnt = theirs[index], np.sort(own[self.learnt[place : place + len(own)]])
             matches[place + index] |= (_copies(learnt, windows) > 0) & (_copies(ordered, windows) <= _MOST_COPIES)
-        return matches, chance
+        return matches
+
+
+def _window_for(codes: Array) -> tuple[int, float]:
+    """The width at which windows identify rows, and the share of them that equal another one by chance.
+
+    Equal windows are copies, and no chance, if the windows after them are equal too.
+    """
+    width, windows = 1, codes
+    while width < _LONGEST_WINDOW:
+        chance = 1 - _distinct(windows) / max(1, len(windows))
+        if chance > _MOST_REPEATS:
+            chance = 1 - _distinct(windows[:-width]) / _distinct(_doubled(windows, width))
+        if chance <= _MOST_REPEATS:
+            # Single rows are found in any order. For windows, one more doubling leaves nothing to chance.
+            return (1, chance) if width == 1 else (2 * width, 0)
+        width, windows = 2 * width, _doubled(windows, width)
+    return width, 0
+
+
+def _windows(codes: Array, width: int) -> Array:
+    """The hash of each window of `width` rows, which is a power of two."""
+    return codes if width == 1 else _doubled(_windows(codes, width // 2), width // 2)
 
 
 def _doubled(windows: Array, width: int) -> Array:
     """From the hash of each window of `width` rows, that of each window of twice as many."""
-    return _mixed(windows[:-width]) + windows[width:]
+    return _mixed(windows[:-width].astype(np.uint64)) + windows[width:]
 
 
-def _repeats(windows: Array, width: int) -> float:
-    """The share of windows that equal another one by chance, and so differ from it in the window that follows."""
-    own, wider = (1 + np.count_nonzero(np.diff(np.sort(each))) for each in (windows[:-width], _doubled(windows, width)))
-    return float(1 - own / wider)
+def _distinct(values: Array) -> int:
+    return 1 + int(np.count_nonzero(np.diff(np.sort(values))))
 
 
 def _copies(ordered: Array, values: Array) -> Array:
