@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from stampede.envs.effects import OF_OBSERVATIONS, OF_REWARDS, Effect
+from stampede.envs.generators import held_by
 from stampede.envs.info import SCORE
 from stampede.envs.spec import MASK
 from stampede.envs.wrappers import layers_of
@@ -97,11 +98,18 @@ def adjustments_for(env: Any, effects: Sequence[Effect]) -> Adjustments:
     return adjustments
 
 
+def check_no_normalizer_is_left(env: Any) -> None:
+    """One may be inside an environment that holds another without being a wrapper."""
+    for layer in held_by(env, tuple(_NORMALIZERS)):
+        if layer.update_running_mean:
+            raise unsaved_statistics(type(layer).__name__)
+
+
 def unsaved_statistics(name: str) -> BadInput:
     return BadInput(
         f"{name} keeps statistics of the episodes that it has seen. They would not be saved with the policy, which "
-        "would then see other values than it has learnt from. Remove it: Stampede standardises observations itself, "
-        "and saves those statistics."
+        "would then see other values than it has learnt from. Remove it: Stampede scales observations and rewards "
+        "itself, and saves those statistics."
     )
 
 

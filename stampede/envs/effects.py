@@ -6,7 +6,9 @@ one, so a slow simulator costs no more time than a quick one.
 
 import contextlib
 import copy
+import functools
 import itertools
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -26,7 +28,9 @@ OF_REWARDS = gym.RewardWrapper | VectorRewardWrapper
 _OF_ACTIONS = gym.ActionWrapper | VectorActionWrapper
 
 _REWARDS = (0, -0.5, 0.5, -3, 3, -1000, 1000, 1)  # of a made-up episode's steps
-_SETTLED = 4  # steps of an episode, after which a short memory of the episode before has passed
+_WILD_PAY = 1e4  # times those
+_COMPARED = 4  # last steps of an episode, by which a short memory of the episode before has passed
+_MOST_EPISODES, _SECONDS = 32, 0.1  # of a trial
 _MOST_INNER_STEPS = 100  # that a wrapper may take for one of its own
 
 Change = Callable[[Any, int], Any]  # of a real observation, at a step
@@ -45,7 +49,11 @@ _HARMLESS = (
     *(wrappers.RecordVideo, wrappers.HumanRendering, wrappers.RenderCollection, wrappers.StickyAction),
     *(wrappers.vector.RecordEpisodeStatistics, wrappers.vector.RecordVideo, wrappers.vector.HumanRendering),
 )
-_KNOWN: dict[type, Effect] = dict.fromkeys(_HARMLESS, Effect()) | {wrappers.AtariPreprocessing: Effect("changed")}
+_OF_FRAMES = (
+    *(wrappers.AtariPreprocessing, wrappers.MaxAndSkipObservation, wrappers.FrameStackObservation),
+    *(wrappers.GrayscaleObservation, wrappers.ResizeObservation),
+)
+_KNOWN: dict[type, Effect] = dict.fromkeys(_HARMLESS, Effect()) | dict.fromkeys(_OF_FRAMES, Effect("changed"))
 
 
 def effects_of(env: Any, take_one_step: Callable[[], None]) -> list[Effect]:
@@ -105,36 +113,37 @@ class _Trial:
     """Plays a wrapper on made-up steps, each time from the state in which it was found."""
 
     def __init__(self, layer: Any, inner: dict[str, Any], outer: dict[str, Any]) -> None:
-        self._layer, self._real, self._action = layer, inner, outer["action"]
+        self.layer, self._real, self._action = layer, inner, outer["action"]
         self._shared = [layer, layer.env, getattr(layer, "unwrapped", None), *layers_of(layer.env)]
         self._state = self._copied(vars(layer))
 
-    def play(self, change: Change, pay: float = 1) -> list[_Step]:
-        """Two episodes. The first has changed observations and `pay` times the rewards, and the second does not."""
+    def play(self, change: Change, pay: float, episodes: int) -> list[_Step]:
+        """So many episodes with changed observations and `pay` times the rewards, and then an ordinary one."""
         with self._started_over():
-            return [*self._episode(change, pay, True), *self._episode(_unchanged, 1, True)]
+            history = [step for _ in range(episodes) for step in self._episode(change, pay, True)]
+            return [*history, *self._episode(_ordinary, 1, True)]
 
-    def play_briefly(self) -> list[_Step]:
+    def play_briefly(self, change: Change) -> list[_Step]:
         """An episode that does not end, so that a wrapper which logs episodes has nothing to write."""
         with self._started_over():
-            return list(self._episode(_unchanged, 1, False))
+            return list(self._episode(change, 1, False))
 
     @contextlib.contextmanager
     def _started_over(self) -> Iterator[None]:
-        vars(self._layer).update(self._copied(self._state))
+        vars(self.layer).update(self._copied(self._state))
         seed_globals(0)
-        if isinstance(self._layer, gym.Env):
-            self._layer.np_random = np.random.default_rng(0)
-        with _replaced(self._layer.env, self._inner_reset, self._inner_step), torch.no_grad():
+        if isinstance(self.layer, gym.Env):
+            self.layer.np_random = np.random.default_rng(0)
+        with _replaced(self.layer.env, self._inner_reset, self._inner_step), torch.no_grad():
             yield
 
     def _episode(self, change: Change, pay: float, ends: bool) -> Iterator[_Step]:
         real = self._real["step"][0]
         self._make_up(real, 0, False)  # for a wrapper that steps while it resets
-        self._layer.reset(seed=0)
-        for time, reward in enumerate(_REWARDS, 1):
-            self._make_up(observation := change(real, time), pay * reward, ends and time == len(_REWARDS))
-            seen, paid, *_ = self._layer.step(_copy(self._action))
+        self.layer.reset(seed=0)
+        for step, reward in enumerate(_REWARDS, 1):
+            self._make_up(observation := change(real, step), pay * reward, ends and step == len(_REWARDS))
+            seen, paid, *_ = self.layer.step(_copy(self._action))
             yield _Step(
                 (_flat(observation), _flat(seen)),
                 (np.full_like(_flat(paid), pay * reward * len(self._inner_actions)), _flat(paid)),
@@ -176,28 +185,38 @@ def _effect(layer: Any, inner: dict[str, Any], outer: dict[str, Any]) -> Effect:
         trial = _Trial(layer, inner, outer)
         given, made = inner["original step"], outer["original step"]
         passes_on = given[0] is made[0] and given[1] is made[1] and not (of_observations or of_rewards)
-        effect = _plain_effect(trial.play_briefly(), of_actions)
+        began, effect = time.monotonic(), _plain_effect(layer, trial.play_briefly(_ordinary))
         if passes_on and effect[:2] == ("same", "same"):
             return effect
-        plain = trial.play(_unchanged)
-        again, wild = trial.play(_unchanged), [trial.play(_wild(layer.env), 1e4) for _ in range(2)]
-        if _drifts("reward", plain, again, wild):
+        episodes = int(np.clip(_SECONDS / (time.monotonic() - began), 1, _MOST_EPISODES))
+        plain = [trial.play(_ordinary, 1, episodes) for _ in range(2)]
+        wild = trial.play(_wild(layer.env), _WILD_PAY, episodes)
+        if _drifts("reward", plain, wild):
             effect = effect._replace(rewards="running")
-        if _drifts("observation", plain, again, wild):
+        again = functools.partial(trial.play, _wild(layer.env), _WILD_PAY, episodes)
+        if _drifts("observation", plain, wild) and _drifts("observation", plain, again()):  # noise hardly does so twice
             effect = effect._replace(observations="running")
-        elif not _leaves(step.observation for step in wild[0]):
+        elif not _leaves(step.observation for step in wild):
             effect = effect._replace(observations="changed")
-            if _leaves(step.observation for step in trial.play(_small)[: len(_REWARDS)]):
+            if _leaves(step.observation for step in trial.play_briefly(_small)):
                 effect = effect._replace(observations="clipped")
     return effect
 
 
-def _plain_effect(steps: list[_Step], of_actions: bool) -> Effect:
+def _plain_effect(layer: Any, steps: list[_Step]) -> Effect:
+    observations, actions = (_declares_same(layer, name) for name in ("observation_space", "action_space"))
     return Effect(
-        "same" if _leaves(step.observation for step in steps) else "changed",
+        "same" if observations and _leaves(step.observation for step in steps) else "changed",
         _effect_on_rewards(steps),
-        of_actions or not _leaves(step.action for step in steps),
+        isinstance(layer, _OF_ACTIONS) or not (actions and _leaves(step.action for step in steps)),
     )
+
+
+def _declares_same(layer: Any, name: str) -> bool:
+    """Bounds may differ, since they change no value."""
+    own, inner = getattr(layer, name), getattr(layer.env, name)
+    boxes = isinstance(own, gym.spaces.Box) and isinstance(inner, gym.spaces.Box)
+    return bool(own.shape == inner.shape if boxes else callable(own) or own == inner)
 
 
 def _effect_on_rewards(steps: list[_Step]) -> Literal["same", "scaled", "changed"]:
@@ -211,22 +230,20 @@ def _leaves(pairs: Iterator[tuple[Array, Array]]) -> bool:
     return all(given.shape == made.shape and np.allclose(given, made, 1e-6, 0) for given, made in pairs)
 
 
-def _drifts(name: str, plain: list[_Step], again: list[_Step], wild: list[list[_Step]]) -> bool:
-    """Whether a wild first episode changes the second one by far more than the wrapper's own noise does."""
-    usual, repeated, *after_wild = (
-        np.concatenate([getattr(step, name)[1] for step in steps[len(_REWARDS) + _SETTLED :]])
-        for steps in (plain, again, *wild)
+def _drifts(name: str, plain: list[list[_Step]], wild: list[_Step]) -> bool:
+    """Whether wild episodes change the end of the ordinary one by far more than two plain trials differ."""
+    first, usual, after = (
+        np.concatenate([getattr(s, name)[1] for s in steps[-_COMPARED:]]) for steps in (*plain, wild)
     )
-    tolerance = 10 * np.abs(repeated - usual).max() + 1e-6 * np.abs(usual)
-    return np.isfinite(usual).all() and not any((np.abs(each - usual) <= tolerance).all() for each in after_wild)
+    return bool(np.isfinite(usual).all()) and not np.allclose(after, usual, 1e-6, 10 * np.abs(first - usual).max())
 
 
-def _unchanged(observation: Any, _: int) -> Any:
-    return observation
+def _ordinary(observation: Any, step: int) -> Any:
+    return _mapped(observation, lambda x: x / (1 + step % 2) if _is_float(x) else x)
 
 
-def _small(observation: Any, time: int) -> Any:
-    return _mapped(observation, lambda x: (-1) ** time * (abs(x) + 1) / (abs(x) + 2) if _is_float(x) else x)
+def _small(observation: Any, step: int) -> Any:
+    return _mapped(observation, lambda x: (-1) ** step * (abs(x) + 1) / (abs(x) + 2) if _is_float(x) else x)
 
 
 def _wild(env: Any) -> Change:
@@ -235,10 +252,10 @@ def _wild(env: Any) -> Change:
     if space is not None:
         space.seed(0)
 
-    def change(observation: Any, time: int) -> Any:
+    def change(observation: Any, step: int) -> Any:
         if space is not None and not any(_is_float(x) or torch.is_tensor(x) for x in _values(observation)):
             return space.sample()
-        return _mapped(observation, lambda x: (100, -300)[time % 2] * (abs(x) + 1) if _is_float(x) else x)
+        return _mapped(observation, lambda x: (100, -300)[step % 2] * (abs(x) + 1) if _is_float(x) else x)
 
     return change
 

@@ -5,10 +5,12 @@ import random
 import sys
 import types
 from collections import deque
+from random import Random
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from numpy.random import RandomState
 
 _MOST_OBJECTS = 2000  # that are looked at
 _LONGEST = 100  # list or dictionary that is looked into
@@ -22,16 +24,21 @@ def global_generators() -> list[Any]:
 
 
 def own_generators(env: Any) -> list[Any]:
-    """Those among its attributes and theirs, in an order that is the same in each copy."""
+    """In an order that is the same in each copy of the environment."""
     shared = global_generators()
-    kinds, seen = (np.random.Generator, *map(type, shared)), set(map(id, shared))
-    waiting, found = deque([env]), []
+    found = held_by(env, (np.random.Generator, *map(type, shared)))
+    return [each for each in found if each not in shared and not isinstance(each, random.SystemRandom)]
+
+
+def held_by(env: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """The objects of these kinds among its attributes and theirs."""
+    waiting, seen, found = deque([env]), set[int](), []
     while waiting and len(seen) < _MOST_OBJECTS:
         kind = type(value := waiting.popleft())
         if id(value) in seen or issubclass(kind, _NOT_STATE):
             continue
         seen.add(id(value))
-        if kind in kinds:
+        if issubclass(kind, kinds):
             found.append(value)
         elif issubclass(kind, list | tuple | dict):
             waiting += () if len(value) > _LONGEST else value.values() if issubclass(kind, dict) else value
@@ -45,8 +52,10 @@ def seed_generators(generators: list[Any], seed: int) -> None:
     for generator, own in zip(generators, np.random.SeedSequence(seed).generate_state(len(generators)), strict=True):
         if isinstance(generator, np.random.Generator):
             type(generator.bit_generator).__init__(generator.bit_generator, int(own))
+        elif isinstance(generator, RandomState | Random):
+            generator.seed(int(own))
         else:
-            getattr(generator, "manual_seed", generator.seed)(int(own))
+            generator.manual_seed(int(own))
 
 
 def state_of(generator: Any) -> tuple[bytes, bool]:
@@ -56,10 +65,10 @@ def state_of(generator: Any) -> tuple[bytes, bool]:
         bits: Any = generator.bit_generator
         state, fresh = (repr(each.state).encode() for each in (bits, type(bits)(bits.seed_seq)))
         return state, state != fresh
-    if isinstance(generator, np.random.RandomState):
+    if isinstance(generator, RandomState):
         state = generator.get_state(legacy=False)["state"]
         return pickle.dumps(state), state.get("pos") != _WORDS
-    if isinstance(generator, random.Random):
+    if isinstance(generator, Random):
         return pickle.dumps(state := generator.getstate()[1]), state[-1] != _WORDS
     state, fresh = generator.get_state(), type(generator)(generator.device).manual_seed(generator.initial_seed())
     return state.numpy().tobytes(), not state.equal(fresh.get_state())  # of torch

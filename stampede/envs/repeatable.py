@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from stampede.envs.random_play import random_steps
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.steppers import Stepper
+from stampede.envs.uses_sets import ordered_by_set_in_script
 from stampede.errors import BadInput
 from stampede.seeds import hash_seed, own_random_state, seed_globals
 from stampede.tensors import Arrays
@@ -51,7 +53,13 @@ def check_seeding(source: Source, spec: Spec) -> None:
             "super().reset(seed=seed), and draw from self.np_random. Draw what should never change, such as one map, "
             f"in __init__. {remedy}"
         )
-    if depends_on_hash_seed(source.recipe()):
+    recipe = source.recipe()
+    if name := ordered_by_set_in_script(recipe.names):
+        raise BadInput(
+            f"{source.name} uses {name}, whose order comes from a set of strings. That order changes with each start "
+            f"of Python and its hash seed, so a policy could fail in any other process. Use sorted(...). {remedy}"
+        )
+    if depends_on_hash_seed(recipe):
         raise BadInput(
             f"{source.name} plays differently under another PYTHONHASHSEED, so a policy could fail in any other "
             "process. It probably loops over a set of strings, whose order changes with each start of Python, or calls "
@@ -76,7 +84,8 @@ class _Played(NamedTuple):
 
 def _fixes_its_seed(source: Source, spec: Spec) -> bool:
     """Whether two copies with different seeds draw the same random numbers. A deterministic task draws none."""
-    with own_random_state(), contextlib.ExitStack() as stack, contextlib.suppress(Misfit):
+    # The actors will meet any fault of the environment too, and report it properly.
+    with own_random_state(), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         one, other = (stack.enter_context(contextlib.closing(source.make_stepper(spec, 1))) for _ in range(2))
         one.reset(1), other.reset(2)  # which may build what never changes
         for seeded in (True,) if source.batched else (True, False):
@@ -112,14 +121,24 @@ def _play(stepper: Stepper, spec: Spec, seed: int, seeded: bool, steps: int, sec
 
 @contextlib.contextmanager
 def _new_generators() -> Iterator[list[Any]]:
-    """Collects what `np.random.default_rng` makes, since an environment may keep that in a local variable only."""
-    made, make = [], np.random.default_rng
+    """Collects those that are made meanwhile, since an environment may keep one in a local variable only."""
+    made: list[Any] = []
 
-    def collecting(seed: Any = None) -> np.random.Generator:
+    def default_rng(seed: Any = None, make: Any = np.random.default_rng) -> Any:
         made.append(make(seed))
         return made[-1]
 
-    with mock.patch.object(np.random, "default_rng", collecting):
+    def collecting(kind: Any) -> type:
+        def begin(self: Any, *args: Any, **kwargs: Any) -> None:
+            kind.__init__(self, *args, **kwargs)
+            made.append(self)
+
+        return type(kind.__name__, (kind,), {"__init__": begin})
+
+    with (
+        mock.patch.multiple(np.random, default_rng=default_rng, RandomState=collecting(np.random.RandomState)),
+        mock.patch.object(random, "Random", collecting(random.Random)),
+    ):
         yield made
 
 

@@ -12,7 +12,13 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from stampede.envs import atari
-from stampede.envs.adjustments import Adjustments, adjustments_for, masks_method, report_masks
+from stampede.envs.adjustments import (
+    Adjustments,
+    adjustments_for,
+    check_no_normalizer_is_left,
+    masks_method,
+    report_masks,
+)
 from stampede.envs.config import EXACTLY_ONE, EnvConfig
 from stampede.envs.conversion import Conversion, conversion_for
 from stampede.envs.effects import effects_of
@@ -82,7 +88,8 @@ class EnvSource:
             if atari.is_atari(registered) and not config.legacy:
                 self.config = config = _with_whole_scores(config)
             self._single, kwargs = functools.partial(gym.make, registered), config.kwargs
-            if not self._wrappers:
+            has_masks = not config.legacy and hasattr(creator_of(registered.entry_point), "action_masks")
+            if not (self._wrappers or has_masks):
                 self._native = native_maker(registered, config.kwargs)
             if atari.is_atari(registered):
                 wanted = config.atari_preprocessing and not atari.is_preprocessed_by_user(kwargs, self._wrappers)
@@ -175,7 +182,8 @@ class EnvSource:
         effects = effects_of(env, lambda: take_one_step(self._stepper_of([env], spec), spec))
         self.adjustments = dataclasses.replace(adjustments_for(env, effects), masks=masks)
         self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
-        return self._spec_of(self.adjustments.apply(env))[0] if self.adjustments.removed else spec
+        check_no_normalizer_is_left(env := self.adjustments.apply(env))
+        return self._spec_of(env)[0] if self.adjustments.removed else spec
 
     def _spec_of(self, env: Any) -> tuple[Spec, Mapping[str, Any]]:
         """With the first info of a single agent."""

@@ -5,35 +5,66 @@ import importlib.util
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _ORDER_FREE = ("sorted", "len", "min", "max", "any", "all")
+_Definition = ast.FunctionDef | ast.ClassDef
 
 
-def may_use_sets(names: Iterable[tuple[str, str]]) -> bool:
-    """Starts at these classes and functions, each given with its module, and follows every name that they mention.
+def may_use_sets(names: Sequence[tuple[str, str]]) -> bool:
+    """`names` are those of classes and functions, each after its module. Installed packages are not read."""
+    if any(module == "__main__" for module, _ in names) and not _file_of("__main__"):
+        return True  # a notebook's code cannot be read
+    trees = _trees(names)
+    on_import = [each for tree in trees.values() for each in tree.body if not isinstance(each, _Definition)]
+    mentioned = {name for _, name in names} | _mentioned(on_import)
+    return any(map(_has_ordered_set, on_import + _reached(trees.values(), mentioned)))
 
-    What a module runs when it is imported always counts. Installed packages are not read.
+
+def ordered_by_set_in_script(names: Sequence[tuple[str, str]]) -> str | None:
+    """A constant of the running script that the environment uses, and that holds strings in the order of a set.
+
+    Playing in other processes would not show it, because they are sent its value and do not run the script.
     """
+    if not (script := _trees(names).get("__main__")):
+        return None
+    used = _reached([script], {name for _, name in names})
+    mentioned = _mentioned(used)
+    main, classes = sys.modules["__main__"], [each for each in used if isinstance(each, ast.ClassDef)]
+    for owner, body in [(main, script.body), *((getattr(main, each.name, None), each.body) for each in classes)]:
+        for statement in body:
+            match statement:
+                case ast.Assign(targets=[ast.Name(id=name)]) if name in mentioned and _has_ordered_set(statement):
+                    value = getattr(owner, name, None)
+                    if isinstance(value, list | tuple | dict) and sum(isinstance(each, str) for each in value) > 1:
+                        return name
+    return None
+
+
+def _reached(trees: Iterable[ast.Module], mentioned: set[str]) -> list[ast.stmt]:
+    """The functions and classes that are `mentioned`, those that they mention, and so on."""
+    unread: list[_Definition] = []
+    for tree in trees:
+        unread += [each for each in tree.body if isinstance(each, ast.FunctionDef)]
+        unread += [each for each in ast.walk(tree) if isinstance(each, ast.ClassDef)]
+    reached: list[ast.stmt] = []
+    while new := [each for each in unread if each.name in mentioned]:
+        reached, mentioned = reached + new, mentioned | _mentioned(new)
+        unread = [each for each in unread if each not in new]
+    return reached
+
+
+def _mentioned(code: Iterable[ast.AST]) -> set[str]:
+    return {_name_of(node) for each in code for node in ast.walk(each)}
+
+
+def _trees(names: Sequence[tuple[str, str]]) -> dict[str, ast.Module]:
     trees: dict[str, ast.Module] = {}
-    for module, _ in (names := list(names)):
-        if module == "__main__" and not _file_of(module):  # a notebook's code cannot be read
-            return True
+    for module, _ in names:
         _read(module, trees)
-    statements = [statement for tree in trees.values() for statement in tree.body]
-    defined = [each for each in statements if isinstance(each, ast.FunctionDef)]
-    classes = [node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
-    unread: list[ast.FunctionDef | ast.ClassDef] = [*defined, *classes]
-    code: list[ast.AST] = [each for each in statements if not isinstance(each, ast.FunctionDef | ast.ClassDef)]
-    mentioned = {name for _, name in names}
-    while not any(map(_has_ordered_set, code)):
-        mentioned |= {_name_of(node) for each in code for node in ast.walk(each)}
-        code, unread = [d for d in unread if d.name in mentioned], [d for d in unread if d.name not in mentioned]
-        if not code:
-            return False
-    return True
+    return trees
 
 
 def _file_of(module: str) -> Path | None:

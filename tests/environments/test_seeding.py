@@ -1,6 +1,9 @@
 """Environments whose episodes do not follow from the seed that they are given."""
 
 import random
+import runpy
+import sys
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +15,7 @@ from stampede.envs import hash_order
 from stampede.envs.batched.classic import CartPole
 from stampede.envs.repeatable import check_hash_seed_of_older_run, check_seeding
 from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.uses_sets import ordered_by_set_in_script
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from stampede.importing import name_of
@@ -56,6 +60,8 @@ def source_of(make, **config):
         lambda env, seed: torch.manual_seed(0) and (lambda: torch.rand(()).item()),
         lambda env, seed: setattr(env, "rng", np.random.RandomState(0)) or env.rng.rand,
         lambda env, seed: np.random.default_rng(0).random(1).item,
+        lambda env, seed: np.random.RandomState(0).rand(1).item,
+        lambda env, seed: random.Random(0).random().__float__,
     ],
 )
 def test_a_fixed_seed_is_refused(start):
@@ -153,3 +159,11 @@ def test_an_older_run_that_depends_on_the_hash_seed_is_not_played_under_a_random
     monkeypatch.delenv("PYTHONHASHSEED")
     with pytest.raises(BadInput, match="start Python with PYTHONHASHSEED=0"):
         check_hash_seed_of_older_run(source)
+
+
+@pytest.mark.parametrize(("order", "found"), [("list", "ORDER"), ("sorted", None)])
+def test_a_script_s_constant_in_the_order_of_a_set_is_found(tmp_path, monkeypatch, order, found):
+    code = SHELF.format(name="").replace("from _goods import ORDER", f"ORDER = {order}(set('abcd'))")
+    (file := tmp_path / "script.py").write_text(code + "UNUSED = list(set('abcd'))")
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(**runpy.run_path(str(file))))
+    assert ordered_by_set_in_script([("__main__", "Shelf")]) == found

@@ -53,6 +53,14 @@ class MovingAverage(gym.Wrapper):
         return observation - self.mean, *rest
 
 
+class SharedStatistics(gym.ObservationWrapper):
+    statistics = wrappers.utils.RunningMeanStd(shape=(2,))
+
+    def observation(self, observation):
+        self.statistics.update(observation[None])
+        return (observation - self.statistics.mean) / np.sqrt(self.statistics.var)
+
+
 class Noisy(gym.ObservationWrapper):
     def observation(self, observation):
         return observation + np.random.default_rng().normal(size=observation.shape).astype(np.float32)
@@ -77,6 +85,15 @@ class CentredRewards(gym.Wrapper):
         return observation, reward - np.mean(self.paid), *rest
 
 
+class Twice(gym.Wrapper):
+    def step(self, action):
+        first = super().step(action)
+        if first[2]:
+            return first
+        observation, reward, *rest = super().step(action)
+        return observation, first[1] + reward, *rest
+
+
 def observing(function):
     return lambda env: wrappers.TransformObservation(env, function, env.observation_space)
 
@@ -97,9 +114,9 @@ def gauge(wrap):
 def played(make, **config):
     """The first lane's last observation and reward, and the episode's score."""
     source = EnvSource(EnvConfig(factory=name_of(make), **config))
-    envs = Envs(source, source.probe(), 1, 0, "a test")
+    envs = Envs(source, spec := source.probe(), 1, 0, "a test")
     while not envs.over[0]:
-        reward = envs.step(np.zeros((envs.lanes, *source.probe().actions.shape)))["reward"][0]
+        reward = envs.step(np.zeros((envs.lanes, *spec.actions.shape)))["reward"][0]
     return envs.obs["observation"].mean(), reward, envs.take_episodes()[0].score
 
 
@@ -111,7 +128,7 @@ def played(make, **config):
         ([Noisy, functools.partial(wrappers.DelayObservation, delay=2)], 20, 60),
         ([paying(np.sign)], 1, 60),
         ([paying(lambda reward: reward / 10), paying(lambda reward: min(reward, 1))], 1, 60),
-        ([paying(np.sign), functools.partial(wrappers.MaxAndSkipObservation, skip=2)], 1, 60),
+        ([paying(np.sign), Twice], 1, 60),
         ([CentredRewards], 5, 60),
         ([paying(lambda reward: -reward)], -20, -60),  # these two say what the task is
         ([paying(lambda reward: reward + 1), paying(np.sign)], 1, 63),
@@ -119,8 +136,7 @@ def played(make, **config):
 )
 def test_the_policy_sees_raw_observations_and_the_score_is_the_task_s_own(wrap, reward, score):
     observation, *paid = played(lambda: gauge(wrap))
-    assert paid == [reward, score]
-    assert 80 < observation < 120 or wrappers.MaxAndSkipObservation in [getattr(each, "func", None) for each in wrap]
+    assert paid == [reward, score] and 80 < observation < 120
 
 
 def test_a_stored_run_keeps_its_wrappers_and_their_scores():
@@ -134,9 +150,16 @@ def test_a_short_memory_of_the_last_episode_is_no_statistic_and_the_simulator_ta
     assert Gauge.steps == 1
 
 
+class Holds(Gauge):
+    def __init__(self, env):
+        self.inner = env
+
+
 @pytest.mark.parametrize(
     ("wrap", "message"),
     [
+        ([wrappers.NormalizeObservation, Holds], "NormalizeObservation keeps statistics"),
+        ([SharedStatistics], "SharedStatistics keeps statistics"),
         ([RunningMaximum], "RunningMaximum keeps statistics"),
         ([Noisy, MovingAverage, STACK], "MovingAverage keeps statistics"),
         ([wrappers.NormalizeObservation, observing(np.tanh)], "TransformObservation works on what NormalizeObs"),
@@ -159,8 +182,19 @@ class TenfoldTeam(BaseParallelWrapper):
         return observations, {agent: 10 * reward for agent, reward in rewards.items()}, *rest
 
 
-def test_a_team_s_score_is_the_task_s_own():
+class CentredTeam(BaseParallelWrapper):
+    mean = 0.0
+
+    def step(self, actions):
+        observations, *rest = super().step(actions)
+        self.mean = 0.99 * self.mean + 0.01 * np.mean(list(observations.values()))
+        return {agent: observation - self.mean for agent, observation in observations.items()}, *rest
+
+
+def test_a_team_s_score_is_the_task_s_own_and_its_statistics_are_refused():
     assert played(lambda: TenfoldTeam(Relay()))[2] == 2
+    with pytest.raises(BadInput, match="CentredTeam keeps statistics"):
+        played(lambda: CentredTeam(Relay()))
 
 
 def batch_of(wrap=(), outer=(), kind=gym.vector.SyncVectorEnv, **options):

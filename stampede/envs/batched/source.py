@@ -11,7 +11,13 @@ import gymnasium as gym
 import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from stampede.envs.adjustments import Adjustments, adjustments_for, masks_method, report_masks
+from stampede.envs.adjustments import (
+    Adjustments,
+    adjustments_for,
+    check_no_normalizer_is_left,
+    masks_method,
+    report_masks,
+)
 from stampede.envs.batched.base import BatchedEnv
 from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.batched.rsl_rl import PlaygroundBatch, RslRlBatch
@@ -98,6 +104,7 @@ class VectorSource:
         if not isinstance(env, VectorEnv):
             if isinstance(batch, TorchRLBatch):
                 check_transforms(env, functools.partial(self._make, _PROBED))
+            check_no_normalizer_is_left(env)
             self.conversion = Conversion([getattr(wrap.func, "__name__", "a wrapper") for wrap in self._wrappers])
             return spec
         if loses_steps(type(env.unwrapped)):
@@ -117,9 +124,8 @@ class VectorSource:
         if self._of_singles.scored_beneath and self.adjustments.scored_beneath:
             self.adjustments.scored_beneath = None  # the score from inside passes through
         self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
-        if not (self.adjustments or self._of_singles):
-            return spec
-        return self._spec_of(self._batch_of(self._adjusted(env), _PROBED))
+        check_no_normalizer_is_left(env := self._adjusted(env))
+        return self._spec_of(self._batch_of(env, _PROBED)) if self.adjustments or self._of_singles else spec
 
     def _adjustments_of_singles(self, batch: BatchedEnv) -> Adjustments:
         singles = batch.env.unwrapped.envs
