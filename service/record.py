@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from stampede.actors.recording import Recorded, record_episodes
 from stampede.datasets.minari import STUB, minari_folder
 from stampede.envs.source import EnvSource, Source
-from stampede.envs.spec import MASK, OBSERVATION, Spec
+from stampede.envs.spec import MASK, Spec
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from stampede.importing import import_extra
@@ -46,7 +46,7 @@ def record(
     config, policy = open_policy(run, which)
     spec = policy.spec
     _check(folder, spec, steps, epsilon, noise)
-    source = environment_of(config, policy)
+    observations, source = _without_empty_parts(spec.observations), environment_of(config, policy)
     source.config = dataclasses.replace(source.config, terminal_on_life_loss=False)
     description = f"{source.name}, recorded by Stampede with epsilon {list(epsilon)} and noise {noise}."
     envs = Envs(source, spec, config.eval.envs, 0, "recording")
@@ -59,7 +59,7 @@ def record(
         Display() as display,
     ):
         storage = minari.dataset.minari_storage.MinariStorage.new(
-            data, spec.observations, spec.actions, _recoverable(source), _format_for(spec), jpeg_encoding=False
+            data, observations, spec.actions, _recoverable(source), _format_for(spec), jpeg_encoding=False
         )
         storage.update_metadata(
             {
@@ -145,7 +145,6 @@ def _staged(folder: Path) -> Iterator[Path]:
 
 def _fields(spec: Spec, episode: Recorded) -> dict[str, Any]:
     obs = {part.key: episode.obs[part.key].astype(part.space.dtype) for part in spec.parts}
-    obs |= _empty_parts(spec.observations, OBSERVATION, len(episode.reward) + 1)
     masks = {MASK: episode.obs[MASK].astype(np.int8)} if spec.masked else {}
     return {
         "observations": spec.nest(obs | masks),
@@ -157,13 +156,14 @@ def _fields(spec: Spec, episode: Recorded) -> dict[str, Any]:
     }
 
 
-def _empty_parts(space: Any, key: str, rows: int) -> Iterator[tuple[str, Any]]:
-    """Arrays without elements. The policy is not shown them, but a dataset must fit its space."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for name, inner in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
-            yield from _empty_parts(inner, f"{key}.{name}", rows)
-    elif 0 in space.shape:
-        yield key, np.zeros((rows, *space.shape), space.dtype)
+def _without_empty_parts(space: Any) -> Any:
+    """The policy is not shown an array without elements, and Minari could not read its space back."""
+    if isinstance(space, spaces.Dict):
+        kept = (key for key, inner in space.items() if 0 not in (inner.shape or ()))
+        return spaces.Dict([(key, _without_empty_parts(space[key])) for key in kept])
+    if 0 in (space.shape or ()):
+        raise BadInput(f"A Minari dataset cannot hold {space}, which has no elements. Leave it out of its Tuple.")
+    return spaces.Tuple(map(_without_empty_parts, space)) if isinstance(space, spaces.Tuple) else space
 
 
 def _as_id(name: str) -> str:

@@ -19,9 +19,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from stampede.envs.generators import global_generators, own_generators, seed_generators
 from stampede.envs.uses_sets import may_use_sets
@@ -46,7 +46,8 @@ def depends_on_hash_seed(recipe: Recipe) -> bool:
         return False
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         try:
-            (file := Path(folder, "recipe")).write_bytes(cloudpickle.dumps(tuple(recipe)))
+            job: Any = functools.partial(_play, recipe.make, recipe.kwargs, recipe.wrappers)
+            (file := Path(folder, "recipe")).write_bytes(pickle.dumps(CloudpickleWrapper(job)))
         except (pickle.PicklingError, TypeError):
             return False
         began, play = time.monotonic(), functools.partial(_play_in_child, file)
@@ -71,7 +72,7 @@ def _agree(first: list[str], *others: list[str]) -> bool:
     return all(mine == theirs for other in others for mine, theirs in zip(first, other, strict=False))
 
 
-def _play(make: Callable[..., Any], kwargs: Any, wrappers: Any, _: Any) -> Iterator[Any]:
+def _play(make: Callable[..., Any], kwargs: Any, wrappers: Any) -> Iterator[Any]:
     """Yields the observations and rewards of random play by one agent, a team or a Gymnasium vector environment."""
     seed_generators(global_generators(), 0)
     env = make(**kwargs)
@@ -115,5 +116,5 @@ def _numbers(value: Any) -> bytes:
 
 if __name__ == "__main__":
     with Path(sys.argv[2]).open("w") as digests:
-        for played in _play(*pickle.loads(Path(sys.argv[1]).read_bytes())):  # which the parent has just written
+        for played in pickle.loads(Path(sys.argv[1]).read_bytes())():  # which the parent has just written
             print(hashlib.sha256(_numbers(played)).hexdigest(), file=digests, flush=True)

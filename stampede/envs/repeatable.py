@@ -30,7 +30,8 @@ def is_repeatable(source: Source, spec: Spec) -> bool:
     def play() -> list[Arrays]:
         seed_globals(0)
         with contextlib.closing(source.make_stepper(spec, 1)) as stepper:
-            return [first := stepper.reset(0), *random_steps(stepper, spec, first, _STEPS)]
+            first = stepper.reset(0)
+            return [first, *random_steps(stepper, spec, first, _STEPS)]
 
     with own_random_state(), contextlib.suppress(Misfit):  # which is reported where the environment is played
         return _same(play(), play())

@@ -1,6 +1,7 @@
 """What `stampede.envs.adjustments` does for wrappers, for the transforms of a TorchRL environment."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,9 +30,8 @@ def take_out_normalizers(env: Any) -> Adjustments:
         removed.append(index)
         done.removed[name, index] = "rewards" if all("reward" in key for key in read) else "observations"
     if removed:
-        from torchrl.envs import Compose
-
-        env.transform = Compose(*(each.clone() for index, each in enumerate(transforms) if index not in removed))
+        kept = (each.clone() for index, each in enumerate(transforms) if index not in removed)
+        env.transform = importlib.import_module("torchrl.envs").Compose(*kept)
     of_rewards = [each for each in _transforms(env) if env.reward_key in (each.out_keys or ())]
     if of_rewards and all(map(_scales_rewards, of_rewards)):
         done.scored_beneath = type(of_rewards[0]).__name__, 0
