@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -35,6 +36,6 @@ def test_it_resumes_on_the_same_steps(run):
 
 def test_it_is_estimated_from_other_logs(run, monkeypatch):
     monkeypatch.setattr("stampede.service.estimate.UPDATES", 5)
-    header, *rows = (run / "logs.csv").read_text().splitlines()
-    (run / "other.csv").write_text("\n".join([header, *(f"{row}1" for row in rows)]))  # with other rewards
+    other = re.sub(r"(2024\.\d+),", r"\1,1", (run / "logs.csv").read_text())  # with ten more pieces in stock
+    (run / "other.csv").write_text(other)
     assert stampede.estimate(run, overrides={"dataset.path": "other.csv"}).episodes == 12

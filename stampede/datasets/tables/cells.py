@@ -116,7 +116,7 @@ class Cells:
         """A table of each `text` and the `value` that it shares with the other spellings of the same name."""
         key = "text" if exact else "if(regexp_full_match(text, '[A-Za-z0-9_:-]*'), lower(text), name_key(text))"
         name = f"ranks_{self.column}"
-        ranked = f"SELECT text, dense_rank() OVER (ORDER BY {key}) AS value FROM {self.spellings}"
+        ranked = f"SELECT text, dense_rank() OVER (ORDER BY {key})::INT AS value FROM {self.spellings}"
         self.table.query(f"CREATE OR REPLACE TABLE {name} AS {ranked}")
         return name
 

@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,14 @@ class TableReader(Reader):
         return spec.with_columns(self._with_mask(columns, spec.actions))
 
     def steps(self, spec: Spec) -> Iterator[Steps]:
+        """A thread prepares each piece while the caller works on the one before."""
+        with contextlib.closing(self._steps(spec)) as pieces, ThreadPoolExecutor(1) as thread:
+            ahead = thread.submit(next, pieces, None)
+            while steps := ahead.result():
+                ahead = thread.submit(next, pieces, None)
+                yield steps
+
+    def _steps(self, spec: Spec) -> Generator[Steps]:
         columns, space, names = spec.columns, spec.actions, self._config.columns
         assert columns
         if spec.masked != self._masked:

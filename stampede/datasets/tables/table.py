@@ -23,7 +23,7 @@ from stampede.errors import BadInput
 from stampede.machine import usable_cpus, usable_memory
 from stampede.tensors import Array
 
-_MOST_MEMORY = 3_000_000_000
+_MOST_MEMORY = 2_000_000_000
 _MEMORY_FOR_A_THREAD = 250_000_000
 _MOST_FRACTIONS = 100
 _SAMPLED_CELLS = 200_000
@@ -98,6 +98,7 @@ class Table:
     def stream(self, sql: str, rows: int) -> Iterator[Any]:
         """Arrow batches of at most that many rows."""
         with _readable(self.origin), self.database.cursor() as cursor:
+            cursor.execute("SET max_streaming_buffer_size = '64MB'")
             yield from cursor.sql(sql).to_arrow_reader(rows)
 
     @functools.cached_property

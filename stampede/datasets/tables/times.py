@@ -57,7 +57,7 @@ def time_values(cells: Cells, as_numbers: bool) -> str:
     for other in others:
         ranks = f"dense_rank() OVER (ORDER BY {first}) = dense_rank() OVER (ORDER BY {other})"
         cells.require("same", f"{doubt}. {_HOW_TO_WRITE}", f"(SELECT text, {ranks} AS same FROM {source})")
-    ranked = f"SELECT text, ({first})::DOUBLE AS time, dense_rank() OVER (ORDER BY {first}) AS value FROM {source}"
+    ranked = f"SELECT text, ({first})::DOUBLE AS time, dense_rank() OVER (ORDER BY {first})::INT AS value FROM {source}"
     cells.table.query(f"CREATE TABLE times AS {ranked}")
     return "times"
 
