@@ -71,10 +71,12 @@ class ResidualLayers(nn.Module):
         """
         moved = self.running.lerp(self.latest, _MOMENTUM)
         self.running.copy_(torch.where(stepped & moved.isfinite(), moved, self.running))
-        lengths = [(weight, 1.0) for weight in (*self.weights, self.head) if weight is not None]
-        lengths += zip([*self.affines, self.gain], map(math.sqrt, [*self.normalized, self.gain.shape[-1]]), strict=True)
-        for parameter, length in lengths:
-            parameter.mul_(length * (parameter.square().sum(-1, keepdim=True) + 1e-12).rsqrt())
+        for index, size in enumerate(self.normalized):
+            _project(self.affines[index], math.sqrt(size))
+            _project(self.weights[index], 1)
+        _project(self.gain, math.sqrt(self.gain.shape[-1]))
+        if self.head is not None:
+            _project(self.head, 1)
 
 
 class SingleResidualLayers(ResidualLayers):
@@ -91,3 +93,7 @@ def _orthogonal(copies: int, inputs: int, outputs: int) -> Tensor:
 def _identity(copies: int, size: int) -> Tensor:
     """A norm's gain and shift, side by side."""
     return torch.cat([torch.ones(copies, 1, size), torch.zeros(copies, 1, size)], -1)
+
+
+def _project(rows: Tensor, length: float) -> None:
+    rows.mul_(length * (rows.square().sum(-1, keepdim=True) + 1e-12).rsqrt())
