@@ -1,5 +1,6 @@
 """Batches of environments from `env.vector_factory`, played by the learner itself."""
 
+import copy
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -164,10 +165,12 @@ def test_a_group_for_the_critic_reaches_it_and_nothing_else(preset):
     worker = worker_for(plan_of(preset, "rsl_rl"), chunks=2)
     learner = worker.learner
     batch = learner.iterator.draw()
-    noise = [torch.zeros(len(batch["step"]), 2, 1)] * (preset == "sac")
-    before, after = (
-        learner.algorithm.loss(each, *noise)[-1] for each in (batch, batch | {"state.critic": -batch["state.critic"]})
-    )
+
+    def metrics(batch):
+        torch.manual_seed(0)
+        return copy.deepcopy(learner.algorithm).update(batch).metrics
+
+    before, after = metrics(batch), metrics(batch | {"state.critic": -batch["state.critic"]})
     assert before["entropy"] == after["entropy"]
     assert (
         before["value_loss" if preset == "ppo" else "critic_loss"]
