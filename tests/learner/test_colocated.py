@@ -1,6 +1,5 @@
 """Batches of environments from `env.vector_factory`, played by the learner itself."""
 
-import copy
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -167,8 +166,10 @@ def test_a_group_for_the_critic_reaches_it_and_nothing_else(preset):
     batch = learner.iterator.draw()
 
     def metrics(batch):
+        worker = worker_for(plan_of(preset, "rsl_rl"))  # an update changes it, so each batch has its own
+        worker.learner.algorithm.load_state_dict(learner.algorithm.state_dict())
         torch.manual_seed(0)
-        return copy.deepcopy(learner.algorithm).update(batch).metrics
+        return worker.learner.algorithm.update(batch).metrics
 
     before, after = metrics(batch), metrics(batch | {"state.critic": -batch["state.critic"]})
     assert before["entropy"] == after["entropy"]
