@@ -46,9 +46,10 @@ def estimate(
         if why := why_not_estimable(spec):
             raise BadInput(why)
         learnt = learnt_by(folder.name, spec, logs)
+        rows = sample_of(logs, spec, learnt, SAMPLED_STEPS)
         if learnt.lost == logs.path:
             raise BadInput(f"{logs.path} has changed, and the run has no record of which rows it learnt. {_REMEDY}")
-        if why := why_none_is_judged(rows := sample_of(logs, spec, learnt, SAMPLED_STEPS)):
+        if why := why_none_is_judged(rows):
             raise BadInput(f"{why} {_REMEDY}")
         estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS, UPDATES)
         with threads_for(config, policy):

@@ -67,11 +67,19 @@ class CrossFit:
             yield from network.fit(chosen, updates)
 
     def values(self, chosen: Tensor) -> Values:
-        first, influence = torch.zeros(2, len(self._folds[0][2]), dtype=torch.float64)
-        for network, logs, places in self._folds:
-            found = network.values(logs, chosen)
-            first[places], influence[places] = found.first, found.influence * places.double().mean()
-        return Values(first.nan_to_num(1e30, 1e30, -1e30), influence.nan_to_num(1e30, 1e30, -1e30))
+        found = [network.values(logs, chosen) for network, logs, _ in self._folds]
+
+        def influence() -> Tensor:
+            total = sum(len(each.first) for each in found)
+            return self._joined([each.influence() * len(each.first) / total for each in found])
+
+        return Values(self._joined([each.first for each in found]), influence)
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        joined = torch.zeros(sum(map(len, parts)), dtype=torch.float64)
+        for part, (_, _, places) in zip(parts, self._folds, strict=True):
+            joined[places] = part
+        return joined.nan_to_num(1e30, 1e30, -1e30)
 
 
 def estimate_value(
@@ -82,27 +90,28 @@ def estimate_value(
     for fit in fits:
         yield from fit.fit(chosen, updates)
         values.append(fit.values(chosen))
-    first, influence = map(torch.stack, zip(*values, strict=True))
     judged = logs.part(~logs.learnt)
     least, most = judged.possible_values(logs.rewards[logs.acted])
-    means, episodes = first.mean(1).clamp(least, most), len(judged.starts)
-    value, data_value = float(means.quantile(0.5)), float(judged.returns.mean())
+    means = torch.stack([each.first.mean() for each in values]).clamp(least, most)
+    median, episodes = int(means.median(0).indices), len(judged.starts)
+    first, influence = values[median].first, values[median].influence()
+    value, data_value = float(means[median]), float(judged.returns.mean())
 
     # The doubt has three sources: which steps happened to be logged, how a fit generalises from them, and by how much
     # the method misses the one value that is known.
-    miss = abs(float(fits[0].values(logs.rows["action"]).first.mean()) - data_value)
+    miss = abs(float(fits[median].values(logs.rows["action"]).first.mean()) - data_value)
     between_fits = means.var() if len(fits) > 1 else 0
     deviations = _DEVIATIONS * (1 + 3 / max(1, episodes - 1))  # about as Student's t grows for few episodes
     gain = first - judged.returns  # in which the luck of an episode's first state cancels
     of_value, of_gain = (
-        miss + deviations * float((moved.square().sum(1).quantile(0.5) + between_fits).sqrt())
-        for moved in (influence, influence + (gain - gain.mean(1, keepdim=True)) / episodes)
+        miss + deviations * float((moved.square().sum() + between_fits).sqrt())
+        for moved in (influence, influence + (gain - gain.mean()) / episodes)
     )
     if episodes == 1:
         of_value = of_gain = most - least
 
     asked, uncovered = uncovered_states(logs, judged, chosen)
-    loss, win = _at_stake(logs, judged, first.quantile(0.5, 0), asked, uncovered)
+    loss, win = _at_stake(logs, judged, first, asked, uncovered)
     margin, share = (
         max(of_value, of_gain, _ROUNDING * logs.reward_size * judged.discounted_steps),
         float(uncovered.double().mean()),

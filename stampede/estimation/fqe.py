@@ -8,7 +8,7 @@ The network and the least squares must see different episodes. Otherwise the fea
 and the result would seem surer than it is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ class Values(NamedTuple):
     """[episode] each."""
 
     first: Tensor  # of its first state
-    influence: Tensor  # what its steps have added to the mean of those
+    influence: Callable[[], Tensor]  # computes what its steps have added to the mean of those
 
 
 class FittedQ(nn.Module):
@@ -110,9 +110,12 @@ class FittedQ(nn.Module):
             layers.append(reward + logs.gamma * (transition @ layers[-1]))
         first = (self._features(logs.starts, chosen, chosen)[:, :size] * torch.cat(layers, 1).T[logs.horizons]).sum(1)
 
-        (slope,), influence = torch.autograd.grad(first.mean(), sums), torch.zeros_like(first)
-        for group, index, now, others in self._products(logs, chosen, size):
-            influence.index_add_(0, logs.episode[index], (now @ slope[group] * others).sum(1))
+        def influence() -> Tensor:
+            (slope,), total = torch.autograd.grad(first.mean(), sums), torch.zeros_like(first)
+            for group, index, now, others in self._products(logs, chosen, size):
+                total.index_add_(0, logs.episode[index], (now @ slope[group] * others).sum(1))
+            return total
+
         return Values(first.detach(), influence)
 
     def _products(self, logs: Logs, chosen: Tensor, size: int) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
