@@ -1,7 +1,9 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import ray
 import torch
 
 from stampede import machine
@@ -73,5 +75,6 @@ def test_a_replay_buffer_that_would_fill_the_driver_s_pod_goes_to_a_larger_node(
     head, worker = "a" * 56, "b" * 56
     monkeypatch.setattr(cluster, "_by_node", lambda _: {head: 8e9, worker: 64e9})
     monkeypatch.setattr(cluster, "usable_memory", lambda: 8e9)
-    monkeypatch.setattr("ray.runtime_context.RuntimeContext.get_node_id", lambda _: head)
+    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: head))  # or Ray starts
     assert [cluster.node_with_room(size).node_id for size in (4e9, 7.5e9)] == [head, worker]
+    assert not ray.is_initialized()
