@@ -5,8 +5,9 @@ import multiprocessing
 import pytest
 import torch
 
+import stampede
 from stampede.networks.precision import consistent_tf32_flags, has_bf16, in_tf32
-from tests.harness import LocalRun, plan_for
+from tests.harness import LocalRun, plan_for, train_briefly
 
 SETTINGS = [
     "pass",
@@ -66,6 +67,15 @@ def test_a_learner_works_once_a_library_has_set_the_new_flag(tf32, device, speed
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
     learner = LocalRun(plan_for(device=device, learner__tf32=tf32), speedups).run(40).learner
     assert learner.updates and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.thorough
+def test_a_policy_is_exported_once_a_library_has_set_the_new_flag(tmp_path, request):
+    train_briefly(tmp_path / "run", run__steps=200)
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    stampede.export(tmp_path / "run", tmp_path / "policy.pt2")
+    assert (tmp_path / "policy.pt2").exists() and torch.backends.cudnn.conv.fp32_precision == "ieee"
 
 
 @pytest.mark.gpu

@@ -99,7 +99,7 @@ def test_a_redrawn_curve_shows_the_new_points_and_leaves_no_figure_behind():
 
 @pytest.mark.parametrize(("preset", "size"), [("ppo-pendulum", (500, 500)), ("dqn-atari", (84, 84))])
 def test_a_video_has_a_moving_picture_for_each_step(tmp_path, preset, size):
-    saved_run(tmp_path, preset, eval__max_steps=30, replay__capacity=1000, replay__samples_per_insert=0.1)
+    saved_run(tmp_path, preset, eval__max_steps=30, replay__capacity=1000, replay__samples_per_insert=0.5)
     evaluate(tmp_path, episodes=1, video=tmp_path / "-a film.mp4")
     about, *frames = imageio_ffmpeg.read_frames(tmp_path / "-a film.mp4")
     assert (about["size"], len(frames)) == (size, 31)
