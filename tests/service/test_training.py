@@ -20,7 +20,6 @@ from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.learner import Learner
 from stampede.service import ending, signals, watchdog
-from stampede.service.config.load import load_config
 from stampede.service.files import checkpoint_manager
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
@@ -336,8 +335,8 @@ def with_a_window():
     return gym.wrappers.FrameStackObservation(gym.wrappers.TransformObservation(Dial(), lambda _: shown, space), 16)
 
 
-def test_the_same_command_resumes_a_run_that_has_added_to_the_user_s_list_of_vectors(tmp_path):
+def test_the_same_command_resumes_an_older_run_that_has_added_to_the_user_s_list_of_vectors(tmp_path):
     settings = {"env__factory": with_a_window, "model__vectors": ["observation.other"], "run__resume": True}
-    train_briefly(tmp_path, run__steps=64, **settings)
-    assert load_config(tmp_path / "config.yaml").model.vectors == ["observation.other", "observation.rows"]
+    fitted = {"model__vectors": ["observation.other", "observation.rows"], "model__input_version": 2}
+    train_briefly(tmp_path, run__steps=64, **settings | fitted)
     assert train_briefly(tmp_path, run__steps=128, **settings).env_steps >= 128
