@@ -70,7 +70,9 @@ def test_the_printed_command_uploads_all_starts_of_an_offline_run_end_to_end(tmp
     (line,) = track(folder, rows=[{"env_steps": 300}])
     with serving() as server:
         command = f"{shlex.quote(sys.executable)} -m {line.partition('later: ')[2]}"
-        subprocess.run(command, shell=True, check=True, env=os.environ | server.variables | {"HOME": str(tmp_path)})
+        subprocess.run(
+            command, shell=True, check=True, cwd=tmp_path, env=os.environ | server.variables | {"HOME": str(tmp_path)}
+        )
     rows = [json.loads(line) for line in server.history]
     assert [(row["_step"], row["env_steps"]) for row in rows] == [(0, 100), (1, 200), (2, 300)]
 
