@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import gc
 import itertools
 import traceback
 import warnings
@@ -33,15 +35,12 @@ _COMPILER_OPTIONS: dict[str, Any] = {
 
 def record_cuda_graph(function: Replay) -> Replay:
     """Records the kernels of `function`. The result launches them again, into the same output tensors."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(2):  # compiles, picks cuDNN algorithms and allocates workspaces
+    with _in_capture_stream() as stream:
+        for _ in range(2):  # picks cuDNN algorithms and allocates workspaces
             function()
         # A host read during capture ruins the process's CUDA state, so look for one beforehand.
         with _forbid_host_reads():
             function()
-    torch.cuda.current_stream().wait_stream(stream)
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
@@ -102,8 +101,10 @@ class Captured:
         self.inputs = {key: value.clone() for key, value in example.items()}
         self.replay: Replay = lambda: function(self.inputs)
         if speedups.compiled:
-            with preserved(state), consistent_tf32_flags(), self._explained("compile"):
+            stream = _in_capture_stream() if speedups.recorder is record_cuda_graph else contextlib.nullcontext()
+            with preserved(state), stream, consistent_tf32_flags(), self._explained("compile"):
                 self.replay()
+            gc.collect()  # the compiler's garbage holds on to the autograd graph of that call
         if speedups.recorder:
             with preserved(state), consistent_tf32_flags(), self._explained("capture"):
                 self.replay = speedups.recorder(self.replay)
@@ -171,6 +172,23 @@ def draws_random_numbers(function: Callable[[], object]) -> bool:
     before = generators()
     function()
     return not torch.equal(before, generators())
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+@contextlib.contextmanager
+def _in_capture_stream() -> Iterator[torch.cuda.Stream]:
+    """The calls before a capture use its stream. Autograd remembers the stream in which it first met a parameter, for
+    as long as anything holds that graph, and a capture fails if it has to wait for the default stream.
+    """
+    stream = _capture_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield stream
+    torch.cuda.current_stream().wait_stream(stream)
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 _EXPANSION = 4
 _MOMENTUM = 0.01
+_ALIGNMENT = 8  # a GPU multiplies matrices several times faster if their sides are multiples of this
 
 
 class ResidualLayers(nn.Module):
@@ -22,10 +23,11 @@ class ResidualLayers(nn.Module):
         super().__init__()
         sizes = [inputs, width, *[_EXPANSION * width, width] * blocks]
         self.normalized = [inputs, *sizes[2:]]  # the width of each batch norm
-        self.weights = nn.ParameterList(_orthogonal(copies, *pair) for pair in itertools.pairwise(sizes))
+        first, *others = (_orthogonal(copies, *pair) for pair in itertools.pairwise(sizes))
+        self.weights = nn.ParameterList([_aligned(first), *others])
         self.affines = nn.ParameterList(_identity(copies, size) for size in self.normalized)
         self.gain = nn.Parameter(torch.ones(copies, 1, width))
-        self.head = nn.Parameter(_orthogonal(copies, width, outputs)) if outputs else None
+        self.head = nn.Parameter(_aligned(_orthogonal(copies, width, outputs).mT).mT.contiguous()) if outputs else None
         self.bias = nn.Parameter(torch.zeros(copies, 1, outputs)) if outputs else None
         # The means and the variances of all batch norms, [2, copies, 1, features]: running, and of the latest batch.
         start = torch.zeros(copies, 1, sum(self.normalized))
@@ -51,7 +53,7 @@ class ResidualLayers(nn.Module):
         from_batch = self.training if batch_statistics is None else batch_statistics
         running, weights = self.running.split(self.normalized, -1), [held(weight).mT for weight in self.weights]
         measured: list[Tensor] = []
-        x = (norm(x.expand(len(self.gain), -1, -1), 0) @ weights[0]).float()
+        x = (_aligned(norm(x.expand(len(self.gain), -1, -1), 0)) @ weights[0]).float()
         for index in range(1, len(weights), 2):
             wide = norm(x @ weights[index], index).relu()
             x = x + norm(wide @ weights[index + 1], index + 1).relu()
@@ -61,7 +63,7 @@ class ResidualLayers(nn.Module):
         if self.head is None or self.bias is None:
             return x
         with torch.autocast(x.device.type, enabled=False):
-            return x @ held(self.head).mT + held(self.bias)
+            return (x @ held(self.head).mT)[..., : self.bias.shape[-1]] + held(self.bias)
 
     @torch.no_grad()
     def settle(self, stepped: Tensor) -> None:
@@ -88,6 +90,11 @@ class SingleResidualLayers(ResidualLayers):
 
 def _orthogonal(copies: int, inputs: int, outputs: int) -> Tensor:
     return torch.stack([nn.init.orthogonal_(torch.empty(outputs, inputs)) for _ in range(copies)])
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """Pads the last axis with zeros. Padded weights get no gradient, and so stay 0."""
+    return functional.pad(x, (0, -x.shape[-1] % _ALIGNMENT))
 
 
 def _identity(copies: int, size: int) -> Tensor:

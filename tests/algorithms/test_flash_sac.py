@@ -26,12 +26,13 @@ class Reference(nn.Module):
         self.last, self.head = nn.RMSNorm(layers.gain.shape[-1], 1e-6), nn.Linear(*layers.head.shape[:0:-1])
         for linear, weight in zip(self.linears, layers.weights, strict=True):
             linear.weight.data = weight[copy].clone()
+        self.linears[0].weight.data = layers.weights[0][copy, :, : layers.normalized[0]]
         running = layers.running[:, copy, 0].split(layers.normalized, -1)
         for norm, affine, moments in zip(self.norms, layers.affines, running, strict=True):
             norm.weight.data, norm.bias.data = affine[copy, 0].clone().chunk(2)
             norm.running_mean, norm.running_var = moments.clone()
         self.last.weight.data = layers.gain[copy, 0]
-        self.head.weight.data, self.head.bias.data = layers.head[copy], layers.bias[copy, 0]
+        self.head.weight.data, self.head.bias.data = layers.head[copy, : layers.bias.shape[-1]], layers.bias[copy, 0]
 
     def forward(self, x):
         x = self.linears[0](self.norms[0](x))
