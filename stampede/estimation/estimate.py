@@ -111,7 +111,7 @@ def estimate_value(
         of_value = of_gain = most - least
 
     asked, uncovered = uncovered_states(logs, judged, chosen)
-    loss, win = _at_stake(logs, judged, first, asked, uncovered)
+    loss, win = _at_stake(logs, judged, first, judged.episode[asked], uncovered)
     margin, share = (
         max(of_value, of_gain, _ROUNDING * logs.reward_size * judged.discounted_steps),
         float(uncovered.double().mean()),
@@ -134,17 +134,18 @@ def estimate_value(
     )
 
 
-def _at_stake(logs: Logs, judged: Logs, first: Tensor, asked: Tensor, uncovered: Tensor) -> tuple[float, float]:
-    """How much the value would fall with the worst logged outcome in the `uncovered` states, and rise with the best.
+def _at_stake(logs: Logs, judged: Logs, first: Tensor, episode: Tensor, uncovered: Tensor) -> tuple[float, float]:
+    """How much the value would fall with the worst logged outcome in uncovered states, and rise with the best.
 
-    One decision can change an episode's value, `first`, by the whole range of the logged rewards, but no episode goes
-    beyond the worst or the best logged return.
+    `first` is each judged episode's value. `episode` and `uncovered` are of a sample of their steps. Each uncovered
+    decision moves its episode one reward's share of the way to the worst or the best logged return.
     """
-    reach = logs.discounts[asked] * (logs.rewards[logs.acted].max() - logs.rewards[logs.acted].min()) * uncovered
-    steps = len(judged.acted) / len(judged.starts)
+    sizes = (logs.rewards[logs.acted] - logs.rewards[logs.acted].median()).abs()
+    effective = (sizes.sum().square() / sizes.square().sum()).nan_to_num()  # Kish's count, which large rewards rule
+    share = len(judged.acted) / len(judged.starts) / max(1, float(effective) / len(logs.starts))
     rooms = (first - logs.returns.min()).clamp(min=0), (logs.returns.max() - first).clamp(min=0)
-    loss, win = (min(steps * reach.minimum(room[judged.episode[asked]]).mean(), room.mean()) for room in rooms)
-    return float(loss), float(win)
+    loss, win = (float(min(share * (room[episode] * uncovered).mean(), room.mean())) for room in rooms)
+    return loss, win
 
 
 def _against_a_verdict(episodes: int, uncovered: float) -> list[str]:

@@ -44,7 +44,7 @@ class Logs:
         ordinary = reward[real].clip(*map(float, ordinary_range(torch.tensor(reward[real]))))
         self.offset = 0.0 if (lengths[terminated] < lengths.max()).any() else float(ordinary.mean())
         self.reward_size = float(np.abs(ordinary - self.offset).max())
-        self.rewards, self.discounts = torch.tensor((reward - self.offset) * real), torch.tensor(discounts)
+        self.rewards = torch.tensor((reward - self.offset) * real)
 
         self.episode, self.starts = torch.tensor(episode), torch.tensor(np.flatnonzero(step == 0))
         self.returns = torch.tensor(np.bincount(episode, discounts * (reward - self.offset)))

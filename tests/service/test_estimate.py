@@ -99,6 +99,16 @@ def test_better_must_survive_the_worst_logged_outcome_in_uncovered_states(tmp_pa
     assert f"10.0%.\nVerdict: {verdict}. This assumes that nothing unlogged drove the decisions." in lines
 
 
+def test_one_uncovered_decision_risks_an_outcome_that_comes_only_at_the_end(tmp_path):
+    """Five steps. The first always took action 0, and the last pays 1 for action 1."""
+    step = np.arange(1000) % 5
+    actions = np.random.default_rng(0).integers(2, size=1000) * (step > 0)
+    log = {"observations": step[:, None] * 1.0, "actions": actions, "rewards": actions * (step == 4)}
+    found = estimate_of(tmp_path, log | {"terminals": step == 4}, 1, gamma=1)
+    assert (found.uncovered, found.verdict) == (pytest.approx(0.2), "cannot tell")
+    assert found.policy_value_low <= 0 < found.data_value < found.policy_value
+
+
 @pytest.mark.parametrize("ending", ["timeouts", "terminals"])
 def test_the_estimate_follows_the_unit_and_offset_of_rewards_and_ignores_those_of_observations(tmp_path, ending):
     log, rng = walks(), np.random.default_rng(0)
