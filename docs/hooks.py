@@ -10,9 +10,10 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    """The README is the first page."""
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    """The README is the first page. It and the changelog lie outside this folder."""
+    for source, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = (ROOT / source).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:

@@ -10,6 +10,7 @@ from stampede.service.config.named_code import algorithm_code, named_code
 from stampede.service.config.schema import Config
 from stampede.service.config.text import Entry, read_file
 from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.files.moved_code import present_value
 from stampede.service.files.trust import check_code, vouch_for
 
 
@@ -25,7 +26,7 @@ def has_secrets(config: Config) -> bool:
 
 def read_config(folder: RunFolder) -> list[Entry]:
     """The algorithm is checked here, because no config can be made without importing it."""
-    entries = read_file(folder.fetch(CONFIG))
+    entries = _entries(folder)
     check_code(folder, algorithm_code(algorithm_of(entries)))
     return entries
 
@@ -33,10 +34,17 @@ def read_config(folder: RunFolder) -> list[Entry]:
 def trust(run: str | Path) -> list[str]:
     """Lets the code that a run's config.yaml names be run, from now on, whenever you open it. Returns its names."""
     folder = RunFolder.of_run(run)
-    entries = read_file(folder.fetch(CONFIG))
+    entries = _entries(folder)
     try:
         vouch_for(algorithm_code(algorithm_of(entries)))
         vouch_for(named := list(named_code(Request("run", entries, [], []).config())))
     except OSError as error:
         raise BadInput(f"Cannot note that you trust {folder.name}: {error}") from None
     return [code.name for code in named]
+
+
+def _entries(folder: RunFolder) -> list[Entry]:
+    entries = read_file(folder.fetch(CONFIG))
+    for entry in entries:
+        entry.node.value = present_value(entry.key, entry.node.value)
+    return entries

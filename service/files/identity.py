@@ -15,6 +15,7 @@ from stampede.redaction import redacted
 from stampede.service.config.load import NAMING_CODE
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.moved_code import present_value
 from stampede.service.files.tensor_file import FORMAT, check_format
 from stampede.service.task import Task
 
@@ -55,7 +56,7 @@ class Identity:
 
     def check_config(self, config: Config, stored: Config) -> None:
         """Settings that are newer than the run are as in its `stored` config."""
-        fixed = _fixed(stored) | self.fixed
+        fixed = _fixed(stored) | {key: present_value(key, value) for key, value in self.fixed.items()}
         for key, value in _fixed(config).items():
             if fixed.get(key, value) != value and not (key in NAMING_CODE and _stands_for(fixed[key], value)):
                 raise refusal(key, fixed[key], value)

@@ -17,7 +17,6 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from stampede.aliases import holds_stampede
 from stampede.errors import BadInput, RunFailure
 from stampede.machine import usable_cpus, usable_gpus, usable_memory
 from stampede.service.launchers import ray_internals
@@ -204,8 +203,7 @@ def _local_modules() -> list[str]:
     """The files and packages of the current folder that this process has imported."""
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
         return []  # a job's working folder is on every node already
-    ours = {"stampede", "actors", "learner", "service"} if holds_stampede(Path.cwd()) else set()
-    names = {name.partition(".")[0] for name in sys.modules} - ours
+    names = {name.partition(".")[0] for name in sys.modules} - {"stampede"}
     paths = (Path.cwd() / candidate for name in sorted(names) for candidate in (name, f"{name}.py"))
     return [str(path) for path in paths if path.exists() and _is_imported_from(path)]
 

@@ -136,7 +136,8 @@ class SAC(nn.Module):
         `noise` [B, 2, d] gives the actions at s and at s'. `pairs` holds the stored action at s and the new one at s'.
         """
         batch, scale = self.rewards.normalize(batch)
-        action, log_prob = squashed.draw(*self.policy(batch, self.bf16), noise)
+        mean, log_std = self.policy(batch, self.bf16)
+        action, log_prob = squashed.draw(mean, log_std, noise)
         batch = self.policy.observations(batch)
         features = self.critics.features(policy_inputs(batch, self._with_other_pair(0)), self.bf16)
         pairs = torch.cat([batch["action"][:, :1], action[:, 1:].detach()], 1)
@@ -158,8 +159,8 @@ class SAC(nn.Module):
         config, critics, time = self.config, cast(TwinCritics, self.target.network), self._with_other_pair(1)
         features = critics.features(policy_inputs(acted, time), self.bf16)
         outputs = critics.outputs(features, acted["pairs"][:, time], bf16=self.bf16)[:, :, -1]
-        steps = (acted[key] for key in ("reward", "terminated", "mask"))
-        returns, discount, _ = losses.n_step_returns(*steps, config.gamma, config.n_step)
+        reward, terminated, mask = (acted[key] for key in ("reward", "terminated", "mask"))
+        returns, discount, _ = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
         bonus = -self.log_alpha.exp() * acted["log_prob"][:, 1]
         return self.values.target(outputs, returns[:, 0] + discount[:, 0] * bonus, discount[:, 0])
 

@@ -38,7 +38,7 @@ class CategoricalValues(nn.Module):
 
     def target(self, next_outputs: Tensor, returns: Tensor, discount: Tensor) -> Tensor:
         first, second = self.mean(next_outputs)
-        lesser = torch.where((first < second)[:, None], *next_outputs).softmax(-1)
+        lesser = torch.where((first < second)[:, None], next_outputs[0], next_outputs[1]).softmax(-1)
         return losses.project_onto_atoms(returns[:, None] + discount[:, None] * self.atoms, lesser, self.atoms)
 
     def loss(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

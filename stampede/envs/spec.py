@@ -132,8 +132,6 @@ class Spec:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
         return (self.frames, *part.shape) if self.frames > 1 else part.shape
 
-    seen_shape = stacked_shape  # its name in the first release
-
     def nest(self, parts: Mapping[str, Any]) -> Any:
         """The parts, given by key, put together like an observation. The mask is included if it is given."""
 

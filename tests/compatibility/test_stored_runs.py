@@ -10,10 +10,10 @@ import pytest
 
 from stampede.envs.source import EnvSource
 from stampede.service.api import Player, evaluate, load_policy, resume
-from stampede.service.config.load import load_config
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.identity import Identity
+from stampede.service.files.stored import stored_request
 from stampede.service.files.tensor_file import FORMAT
 from stampede.service.placement import Resources
 from stampede.service.plan import plan_run
@@ -33,7 +33,7 @@ def folder(request, tmp_path, monkeypatch):
 
 
 def test_it_plays_the_same_actions(folder):
-    released, env = folder.read_json("released.json"), EnvSource(load_config(folder.fetch("config.yaml")).env).make()
+    released, env = folder.read_json("released.json"), EnvSource(stored_request(folder).config().env).make()
     np.testing.assert_allclose(play(load_policy(folder.name, "latest"), env), released["played"], atol=1e-4)
     if "played_at_level_9" in released:  # a column that never varied in training
         played = play(load_policy(folder.name, "latest"), Readings(level=9))

@@ -5,15 +5,20 @@ import pytest
 
 from tests.end_to_end.commands import ROOT, add_namesakes
 
+ROLES = ("actors", "learner", "service")
+
 
 @pytest.mark.parametrize(
     "form", ["wheel", *(pytest.param(form, marks=pytest.mark.thorough) for form in ("sdist", "git"))]
 )
-def test_an_installed_copy_trains_the_maze_example_beside_packages_of_the_old_names(form, commands, tmp_path):
+def test_an_installed_copy_trains_the_maze_example_beside_packages_with_the_roles_names(form, commands, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
         ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info")
     )
+    for role in ROLES:  # as a zip download or a Windows checkout has the links
+        (source / "stampede" / role).unlink()
+        (source / "stampede" / role).write_text(f"../{role}")
     if form != "git":  # the wheel is built from the sdist
         commands.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])
         (package,) = tmp_path.glob("*.whl" if form == "wheel" else "*.tar.gz")
@@ -26,13 +31,9 @@ def test_an_installed_copy_trains_the_maze_example_beside_packages_of_the_old_na
     shutil.rmtree(source)
 
     commands.environment["PYTHONPATH"] = str(site)
-    assert str(site) in commands.run([sys.executable, "-c", "import service.cli; print(service.cli.__file__)"])
-    old = {
-        str(path.relative_to(site)) for name in ("actors", "learner", "service") for path in site.glob(f"{name}/*.py")
-    }
-    assert old == {"actors/__init__.py", "learner/__init__.py", "service/__init__.py", "service/__main__.py"}
+    assert str(site) in commands.run([sys.executable, "-c", "import stampede.service as s; print(s.__file__)"])
+    assert not any((site / role).exists() for role in ROLES)
     stampede = site / "bin" / "stampede"
-    assert "dqn-cartpole" in commands.run([sys.executable, "-m", "service", "presets"])
 
     shutil.copytree(ROOT / "examples" / "maze", commands.folder, dirs_exist_ok=True)
     commands.run([stampede, "train", "maze.yaml", "run.seconds=2", "eval.episodes=10", add_namesakes(commands.folder)])

@@ -125,9 +125,8 @@ def test_an_address_without_a_cluster_is_refused(commands):
         assert "Connection refused" in commands.train("dqn-cartpole", status=2, **joining)
 
 
-@pytest.mark.parametrize("example", ["examples/warehouse", "tests/fixtures/released-examples"])
-def test_the_python_example_trains_and_its_policy_opens_without_ray(commands, example):
-    shutil.copytree(ROOT / example, commands.folder, dirs_exist_ok=True)
+def test_the_python_example_trains_and_its_policy_opens_without_ray(commands):
+    shutil.copytree(ROOT / "examples" / "warehouse", commands.folder, dirs_exist_ok=True)
     settings = commands.folder / "warehouse.yaml"
     settings.write_text(settings.read_text() + "  backend: local\nwandb: {mode: disabled}\n")
     assert "Shipped" in commands.run([sys.executable, "train_and_play.py", "3000"])

@@ -52,6 +52,14 @@ class Generated(gym.Env):
         return self.observation_space.sample(), 1.0, self.np_random.random() < 0.3, False, {}
 
 
+def can_be_recorded(space):
+    """The keys of a Minari dataset must be text."""
+    if isinstance(space, spaces.Dict):
+        fine = all(isinstance(key, str) for key in space)
+        return fine and all(map(can_be_recorded, space.values()))
+    return all(map(can_be_recorded, space)) if isinstance(space, spaces.Tuple) else True
+
+
 def go_the_whole_way(folder, observations, actions, export):
     GIVEN[:] = observations, actions
     env = {"env.factory": f"{__name__}:Generated"}
@@ -59,11 +67,11 @@ def go_the_whole_way(folder, observations, actions, export):
     assert stampede.evaluate(folder / "run", episodes=2, which="latest").return_mean >= 1
     if export:
         stampede.export(folder / "run", folder / "policy.pt2", "latest")
-    try:
-        data = stampede.record(folder / "run", 30, folder / "data-v0", which="latest")
-    except BadInput as refusal:
-        assert "has the key" in str(refusal)
+    if not can_be_recorded(observations):
+        with pytest.raises(BadInput, match="has the key"):
+            stampede.record(folder / "run", 30, folder / "data-v0", which="latest")
         return
+    data = stampede.record(folder / "run", 30, folder / "data-v0", which="latest")
     if isinstance(actions, spaces.Discrete | spaces.Box):
         run = {"dataset.path": data, "run.updates": 1, "run.backend": "local", "run.dir": folder / "offline"}
         preset = "cql-pendulum" if isinstance(actions, spaces.Box) else "cql-cartpole"
@@ -72,6 +80,7 @@ def go_the_whole_way(folder, observations, actions, export):
 
 @settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
 @example(spaces.Dict({"arm/angle": spaces.Box(0, 1, (1,))}), spaces.Discrete(2))
+@example(spaces.Dict({"é b": spaces.Tuple([spaces.Discrete(2)])}), spaces.Box(0, 1, (1,)))
 @given(OBSERVATIONS, LEAVES)
 def test_generated_spaces_train_evaluate_record_and_train_on_the_recording(tmp_path_factory, observations, actions):
     go_the_whole_way(tmp_path_factory.mktemp("spaces"), observations, actions, export=False)

@@ -1,3 +1,0 @@
-from stampede.service.cli import main
-
-main()
