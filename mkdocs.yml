@@ -27,5 +27,5 @@ nav:
       [environments.md, running.md, dashboards.md, troubleshooting.md, experiments.md, export.md, faults.md, clusters.md]
   - Learning from logs: [tables.md, estimates.md, offline.md]
   - Other tasks: [capture.md, gpu-environments.md, teams.md, atari.md, migrating.md]
-  - Reference: [configuration.md, api.md, algorithms.md, benchmarks.md, compatibility.md]
+  - Reference: [configuration.md, api.md, algorithms.md, benchmarks.md, compatibility.md, CHANGELOG.md]
   - Development: [architecture.md, new-algorithm.md]
