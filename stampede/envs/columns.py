@@ -17,6 +17,7 @@ from stampede.tensors import Array
 
 Rows = TypeVar("Rows", Array, torch.Tensor)
 FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
+_TYPED = str.maketrans("\u2010\u2013\u2212\u2019", "---'")  # dashes and the apostrophe, as a keyboard has them
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,9 @@ def _as_number(name: str, value: Any) -> float:
 
 def name_key(name: str) -> str:
     """The same for names that differ only in letter case, Unicode form or spacing, or as 7.0 and 7 do."""
-    text = unicodedata.normalize("NFKC", name).casefold()
+    text = unicodedata.normalize("NFKC", name).casefold().translate(_TYPED)
     text = " ".join(re.sub("[\0\u200b\u200e\u200f\u2060\ufeff\xad]", "", text).split())  # these have no width
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", text)
 
 
 @functools.lru_cache(1024)

@@ -18,6 +18,8 @@ def test_numbers_as_people_write_them(tmp_path):
         "french": ["1\u202f296,6", "\u22121 000", "1 234 567 €"],
         "swiss": ["CHF 1'296.60", "1'000-", "1\u2019234\u2019567"],
         "dollars": ["$1,296.60", "($1,000.00)", "$ 1234567"],
+        "swedish": ["1 296,60 kr", "-1 000 kr", "1234567"],
+        "pesos": ["$1.296,60", "-$1.000", "$1234567"],
         "percent": ["129660%", "-100000 %", "1.234567e6"],
     }
     _, rows, _ = read_table(tmp_path, written, {"observations": list(written)})
@@ -37,6 +39,30 @@ def test_a_cell_after_the_first_rows_is_read_by_the_same_rules(tmp_path, monkeyp
     monkeypatch.setattr(table, "_SAMPLED_CELLS", 0)
     _, rows, _ = read_table(tmp_path, {"x": [usual] * 150 + [late]}, delimiter=";")
     assert rows["observation"][-2:, 0].tolist() == [0.5, number]
+
+
+@pytest.mark.parametrize("padding", ["", " "])
+def test_codes_that_first_appear_after_the_first_rows_stay_apart(tmp_path, monkeypatch, padding):
+    monkeypatch.setattr(table, "_SAMPLED_CELLS", 0)
+    spec, _, _ = read_table(tmp_path, {"x": [12] * 150 + [padding + "007", padding + "07"]})
+    assert spec.columns.categories == {"x": ["007", "07", "12"]}
+
+
+@pytest.mark.parametrize("before", [1, 150])
+def test_a_point_among_whole_numbers_may_group_thousands(tmp_path, monkeypatch, before):
+    monkeypatch.setattr(table, "_SAMPLED_CELLS", 0)
+    with pytest.raises(BadInput, match="may have a decimal point or a thousands separator"):
+        read_table(tmp_path, {"x": [950] * before + ["1.200"]})
+
+
+def test_a_dash_in_an_account_is_zero_and_a_spreadsheets_error_is_no_category(tmp_path):
+    assert read_table(tmp_path, {"x": [" $-   ", "$5.00"]})[1]["observation"].tolist() == [[0], [5]]
+    with pytest.raises(BadInput, match="stands for a missing value"):
+        read_table(tmp_path, {"x": ["#DIV/0!", "#DIV/0!", 5]})
+
+
+def test_ids_match_with_a_decimal_comma_or_a_typeset_dash(tmp_path):
+    assert read_table(tmp_path, {"id": ["7", "7,0", "A-1", "A\u20131"]})[2].episodes == 2
 
 
 def test_a_fault_after_the_first_rows_is_refused_with_its_place(tmp_path, monkeypatch):
@@ -70,6 +96,10 @@ def order_of(folder, times, **settings):
         "2024-01-01 00:00:00.000000001|2024-01-01 00:00:00.000000002",
         "2024-W9|2024-W10|2025-W01",
         "31.1.2024|1.2.2024",
+        "20240129T235959Z|20240130T010000+0100",
+        "29JAN2024|29/Jan/2024:10:00:00|Mon Jan 29 10:00:01 2024|2024-01-29_10-00-02",
+        "Q4 2023|Q1 2024",
+        "\u22122|\u22121|0",
         "2024-01-01T09|2024-01-01T10",
     ],
 )
@@ -83,6 +113,7 @@ def test_times_are_put_in_order(tmp_path, times):
         ("31.01|01.02", "may be a number or a date"),
         ("12.31|01.01", "before or after the January"),
         ("1.9|1.10", "may be a number or a date"),
+        ("2024.9|2024.13", "may be a number or a date"),
         ("202412|20251", "may be a number or a date"),
         ("310124|010224", "may be a number or a date"),
         ("2024-01-01 10:00+02:00|2024-01-01 09:00", "row 2, column t: '2024-01-01 09:00' has no time zone"),

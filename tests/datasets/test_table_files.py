@@ -69,6 +69,33 @@ def test_partitioned_parquet_gets_columns_from_its_folders(tmp_path):
     assert rewards(tmp_path / "r=5") == rewards(tmp_path / "r=5/*/*/*.parquet") == [9, 10, 109, 110]
 
 
+def test_a_folder_above_the_path_gives_a_column_too(tmp_path):
+    (folder := tmp_path / "shop=north").mkdir()
+    pyarrow.parquet.write_table(pa.table(day(1) | {"day": [2, 1]}).drop_columns("shop"), folder / "logs.pq")
+    assert rewards(folder) == [101, 1]
+
+
+def test_numbers_in_parquet_do_not_follow_the_decimal_comma_of_its_text(tmp_path):
+    pyarrow.parquet.write_table(pa.table(day(1) | {"x": ["1,5", "2"], "r": [1.125, 2.375]}), tmp_path / "logs.parquet")
+    assert rewards(tmp_path) == [1.125, 2.375]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{header}\r\n{one}\n{two}\r\n",
+        '"Sales\nby day",,,,,\n{header}\n{one}\n{two}\n',
+        '{header}"a long\nname"\n{one}\n{two}\n',
+        "\ufeff{header}\n{one}\n\ufeff{header}\n{two}\n",
+    ],
+)
+def test_no_row_is_lost_with_the_header_and_no_header_becomes_a_row(tmp_path, text):
+    text = text.format(header="shop,day,x,a,r,", one="A,1,0,0,1,", two="A,2,0,0,2,")
+    (tmp_path / "1.csv").write_bytes(text.encode())
+    (tmp_path / "2.csv").write_text("\n")  # as pandas saves a day without rows
+    assert rewards(tmp_path) == [1, 2]
+
+
 def test_a_uri_is_read_through_fsspec_and_leaves_no_copy(tmp_path, daily, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))

@@ -10,7 +10,9 @@ from stampede.envs.columns import index_of, name_key
 from stampede.errors import BadInput
 
 MOST_CATEGORIES = 1000
-_MISSING = "('null', '\\n', 'nan', 'n/a', '#n/a', '<na>', 'nat', '__hive_default_partition__')"  # `NA` may be a name
+_SPREADSHEET_ERRORS = "'#n/a', '#value!', '#div/0!', '#ref!', '#num!', '#name?'"
+# `NA` and `None` may be names, so they stand for a missing value only among numbers.
+_MISSING = f"('null', '\\n', 'nan', 'n/a', '<na>', 'nat', '__hive_default_partition__', {_SPREADSHEET_ERRORS})"
 _MISSING_NUMBER = "('na', 'none', '-', '--', '?', '.')"
 _FLAG_PAIRS = ({"yes", "no"}, {"t", "f"}, {"y", "n"})  # beside true and false
 _A_NUMBER = f"({number_forms.fits('.')} OR {number_forms.fits(',')})"
@@ -135,9 +137,15 @@ class Cells:
         )
         return bool(written > meant or (longest > 2 and written <= MOST_CATEGORIES))
 
+    def _may_group_with_points(self) -> bool:
+        """No program writes the decimals 950 and 1.200 side by side."""
+        return self.any(r"regexp_matches(text, '\.\d\d0')") and self.any(r"bare(text) ~ '-?[1-9]\d*'")
+
     def decimal_mark(self) -> str:
         """By the column's own cells or, if they could have either, by the table's other numbers."""
-        if self.all("try_cast(text AS DOUBLE) IS NOT NULL") and self.table.decimal in (".", ""):
+        in_doubt = self.table.decimal is None or (not self.table.decimal and self._may_group_with_points())
+        usual = not (in_doubt or self.table.decimal == ",") or self.table.type_of(self.name) != "VARCHAR"
+        if usual and self.all("try_cast(text AS DOUBLE) IS NOT NULL"):
             return "."
         advice = "is not a plain number. If the column holds codes, list it in dataset.columns.categories"
         self.require(f"{_A_NUMBER} OR flag(text) IS NOT NULL OR isinf(try_cast(text AS DOUBLE))", advice)
@@ -149,7 +157,7 @@ class Cells:
             self.require(f"NOT {number_forms.shows_mark(',')}", f"has a decimal comma, unlike others. {_HOW_TO_WRITE}")
         if marks or self.table.decimal:
             return marks[0] if marks else str(self.table.decimal)
-        for mark, word in ((",", "comma"), (".", "point"))[: 1 + (self.table.decimal is None)]:
+        for mark, word in ((",", "comma"), (".", "point"))[: 1 + in_doubt]:
             problem = f"may have a decimal {word} or a thousands separator. {_HOW_TO_WRITE}"
             self.require(f"NOT contains(text, '{mark}')", problem)
         return "."

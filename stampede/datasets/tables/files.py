@@ -11,7 +11,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from stampede.errors import BadInput
 
-_IN_A_FOLDER = re.compile(r"\.(csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)
+_PARQUET = (".parquet", ".parq", ".pq")
+_IN_A_FOLDER = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *_PARQUET)
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", ".zip", ".bz2", ".xz", ".zst")
 
 
 class File(NamedTuple):
@@ -22,22 +24,20 @@ class File(NamedTuple):
 
 def fetch_files(source: str, folder: Path) -> list[File]:
     """Links or downloads them into `folder`. They are in the order of their names, with `9` before `10`."""
-    if source.lower().endswith((".xlsx", ".xls", ".ods", ".json", ".jsonl")):
-        raise BadInput(f"dataset.path: {source} must be a .csv, .tsv or .parquet file. Save it as one.")
+    if source.lower().endswith(_OTHER_FORMATS):
+        raise BadInput(f"dataset.path: {source} must be a .csv, .tsv, .csv.gz or .parquet file. Save it as one.")
     remote, files = "://" in source, []
     try:
         system, path = fsspec.url_to_fs(source) if remote else (LocalFileSystem(), _absolute(source))
-        top, found = _find(system, path)
-        for number, each in enumerate(sorted(found, key=_in_counting_order)):
-            inner = each.removeprefix(top).lstrip("/")
-            kind = ".parquet" if each.lower().endswith(".parquet") else ".csv" + ".gz" * each.lower().endswith(".gz")
+        for number, each in enumerate(sorted(_find(system, path), key=_in_counting_order)):
+            kind = ".parquet" if each.lower().endswith(_PARQUET) else ".csv" + ".gz" * each.lower().endswith(".gz")
             own = folder / f"{number}{kind}"
             if remote:
                 system.get_file(each, str(own))
             else:
                 own.symlink_to(each)
             name = source if each == path else system.unstrip_protocol(each) if remote else each
-            parts = (part.partition("=") for part in inner.split("/")[:-1])
+            parts = (part.partition("=") for part in each.split("/")[:-1])
             files.append(File(name, own, {unquote(key): unquote(value) for key, sign, value in parts if sign}))
     except FileNotFoundError:
         files = []
@@ -65,21 +65,19 @@ def _absolute(source: str) -> str:
     return posixpath.abspath(Path(source).expanduser())
 
 
-def _find(system: fsspec.AbstractFileSystem, path: str) -> tuple[str, list[str]]:
-    """The folder below which partitions count, and the files. A name that exists is never taken for a pattern."""
+def _find(system: fsspec.AbstractFileSystem, path: str) -> list[str]:
+    """A name that exists is never taken for a pattern."""
     try:
         if system.info(path)["type"] == "file":
-            return path, [path]
+            return [path]
         top, matches = path, [path]
     except FileNotFoundError:  # `exists` would also say no if the storage fails
         top, matches = posixpath.dirname(re.split(r"[*?[]", path)[0]), system.glob(path)
     found = {
-        name
-        for match in matches
-        for name in (filter(_IN_A_FOLDER.search, system.find(match)) if system.isdir(match) else [match])
+        name for match in matches for name in system.find(match) if name == match or name.lower().endswith(_IN_A_FOLDER)
     }
     # Spark and editors leave files and folders of their own beside the data.
-    return top, [name for name in found if not re.search(r"/[._](?![^/]*=)", name.removeprefix(top.rstrip("/")))]
+    return [name for name in found if not re.search(r"/[._](?![^/]*=)", name.removeprefix(top.rstrip("/")))]
 
 
 def _in_counting_order(name: str) -> list[str | int]:

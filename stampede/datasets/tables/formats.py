@@ -52,16 +52,22 @@ class Csv:
         if not "".join(lines).strip():
             raise BadInput(f"{file.name} is empty.")
         found = []
-        for skip, line in enumerate(lines):
-            delimiter, header = _sniff(database, file, line)
-            found.append((len(wanted & set(map(plain, header))), len(header), -skip, delimiter, header))
+        for start in range(len(lines)):
+            end = _end_of_row(lines, start)
+            delimiter, header = _sniff(database, file, "".join(lines[start:end]))
+            found.append((len(wanted & set(map(plain, header))), len(header), -end, delimiter, header))
             if found[-1][0] == len(wanted):
                 break
-        matches, _, skip, self.delimiter, self.header = max(found)
-        if matches < len(wanted) and any(sign in lines[-skip] for sign in "\ufffd\0"):
+        matches, _, end, self.delimiter, self.header = max(found)
+        self._above, self._tidied = -end, False
+        if matches < len(wanted) and any(sign in lines[self._above - 1] for sign in "\ufffd\0"):
             raise BadInput(f"{file.name} is not UTF-8 text. Save it as CSV in UTF-8.")
         self.types = ["VARCHAR"] * len(self.header)
-        self._above, self._tidied = 1 - skip, False
+        self._wanted = [place for place, name in enumerate(self.header) if plain(name) in wanted]
+        # DuckDB would skip rows along with these lines if a quote spans them, or if they end in different ways.
+        endings = {line[len(line.rstrip("\r\n")) :] for line in lines[: self._above + 1]}
+        if len(endings) > 1 or any(line.count('"') % 2 for line in lines[: self._above]):
+            self.tidy()
 
     def source(self, numbers: Collection[int], decimal: str) -> Query:
         columns = {f"f{place}": "DOUBLE" if place in numbers else "VARCHAR" for place in range(len(self.header))}
@@ -83,8 +89,8 @@ class Csv:
         """As a spreadsheet shows it. DuckDB does not count empty lines."""
         return next(itertools.islice((number for number, cells in self._rows() if cells), index, None))
 
-    def tidy(self, wanted: Collection[int]) -> None:
-        """For a file that DuckDB refuses: names the row at fault, or else writes a copy with uniform lines."""
+    def tidy(self) -> None:
+        """For a file that DuckDB cannot read: names the row at fault, or else writes a copy with uniform lines."""
         width = len(self.header)
         with self.file.path.with_suffix(".tidy").open("w", encoding="utf-8", newline="") as copy:
             writer = csv.writer(copy, delimiter=self.delimiter)
@@ -96,7 +102,7 @@ class Csv:
                         f"{self.delimiter!r} in a value lack quotes? {self.delimiter.join(cells)!r:.200}"
                     )
                 cells = cells and [*cells, *[""] * width][:width]
-                if cells and any("\ufffd" in cells[place] for place in wanted):
+                if cells and any("\ufffd" in cells[place] for place in self._wanted):
                     raise BadInput(f"{where} has a character in another encoding. Save it as UTF-8.")
                 writer.writerow(cells)
         self._tidied = True
@@ -125,10 +131,16 @@ def places_of(names: Sequence[str], reader: Csv | Parquet) -> list[int | str]:
     return [reader.header.index(own) if own in reader.header else partitions[own] for own in found]
 
 
-def _sniff(database: duckdb.DuckDBPyConnection, file: File, line: str) -> tuple[str, list[str]]:
-    """The delimiter and the cells of one line. Shown a whole file, DuckDB is misled by a title or a faulty row."""
+def _end_of_row(lines: list[str], start: int) -> int:
+    """A row goes on in the next line if a quoted cell has a line break."""
+    quotes = itertools.accumulate(line.count('"') for line in lines[start:])
+    return next((end for end, count in enumerate(quotes, start + 1) if count % 2 == 0), start + 1)
+
+
+def _sniff(database: duckdb.DuckDBPyConnection, file: File, row: str) -> tuple[str, list[str]]:
+    """The delimiter and the cells of one row. Shown a whole file, DuckDB is misled by a title or a faulty row."""
     path = file.path.with_suffix(".line")
-    path.write_text(line.rstrip("\r\n") + "\n", encoding="utf-8")
+    path.write_text(row.rstrip("\r\n") + "\n", encoding="utf-8")
     options = f"$path, header = false, all_varchar = true, hive_partitioning = false, {_QUOTES}"
     try:
         (delimiter,), cells = (

@@ -1,10 +1,13 @@
 """The ways in which people write numbers, as SQL. `mark` is the decimal mark, and `text` names a column."""
 
+from collections.abc import Iterable
+
 from stampede.envs.columns import FLAGS
 
-_CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD)"
+_CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|kr|zł|Kč)"
 _REWRITES = (
     (r"[\x{2212}\x{2013}]", "-"),
+    (rf"^{_CURRENCY}\p{{Zs}}*-$|^-\p{{Zs}}*{_CURRENCY}$", "0"),  # as accounts write zero
     (r"[\p{Zs}''\x{2019}](\d{3})\b", r"\1"),  # thousands that are set apart by a space or an apostrophe
     (rf"^([-+(]?)\p{{Zs}}*{_CURRENCY}\p{{Zs}}*", r"\1"),
     (rf"\p{{Zs}}*(?:{_CURRENCY}|%)(\)?)$", r"\1"),
@@ -12,15 +15,14 @@ _REWRITES = (
 )
 
 
-def _bare() -> str:
-    sql = "text"
-    for pattern, replacement in _REWRITES:
+def rewritten(sql: str, rewrites: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in rewrites:
         sql = f"regexp_replace({sql}, '{pattern}', '{replacement}', 'g')"
     return sql
 
 
 MACROS = f"""
-    CREATE MACRO bare(text) AS {_bare()};
+    CREATE MACRO bare(text) AS {rewritten("text", _REWRITES)};
     CREATE MACRO currency(text) AS nullif(regexp_extract(text, '{_CURRENCY}'), '');
     CREATE MACRO flag(text) AS CASE lower(text) {" ".join(f"WHEN '{word}' THEN {n}" for word, n in FLAGS.items())} END;
 """
@@ -38,7 +40,7 @@ def fits(mark: str) -> str:
 
 def shows_mark(mark: str) -> str:
     """Whether `text` leaves no doubt that this is the decimal mark."""
-    dollars = r" OR regexp_matches(text, '^-?[$£]\d')" if mark == "." else ""
+    dollars = " OR regexp_matches(text, '[$£¥₹].*,')" if mark == "." else ""
     return f"({fits(mark)} AND (NOT {fits(other(mark))}{dollars}))"
 
 

@@ -5,10 +5,9 @@ import contextlib
 import functools
 import itertools
 import math
-import re
 import resource
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +26,15 @@ _MOST_MEMORY = 2_000_000_000
 _MEMORY_FOR_A_THREAD = 250_000_000
 _MOST_FRACTIONS = 100
 _SAMPLED_CELLS = 200_000
+_EMPTY_BYTES = 5  # a byte order mark and a line break
+_WHOLE = r"-?(0|[1-9]\d*)"
 # Trimming is slow, so it is spared the cells that begin and end with a visible ASCII character.
-_TRIMMED = """CREATE MACRO trimmed(text) AS if(
+# `whole` raises a conversion error for a cell such as 007 or 1.200, whose meaning depends on its column.
+_MACROS = """CREATE MACRO trimmed(text) AS if(
     ascii(text) BETWEEN 33 AND 126 AND ascii(text[-1]) BETWEEN 33 AND 126,
-    text, nullif(trim(text, ' \t\r\n\xa0\u2007\u202f\u3000'), ''))"""
+    text, nullif(trim(text, ' \t\r\n\xa0\u2007\u202f\u3000\ufeff'), ''));
+    CREATE MACRO whole(text) AS if(
+    contains(text, '.') OR contains(text, '_') OR text >= '00' AND text < '0:', 'no number', text)::DOUBLE"""
 _NO_EXTENSIONS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -53,20 +57,23 @@ class Table:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-")))
         self.files = fetch_files(source, folder)
         self.database = stack.enter_context(_connect(folder))
-        self._readers = [self._reader(file) for file in self.files if file.path.stat().st_size or len(self.files) == 1]
+        filled = [file for file in self.files if file.path.stat().st_size > _EMPTY_BYTES]
+        self._readers = list(map(self._reader, filled or self.files))
         self.starts: list[int] = []  # the id of each file's first row
 
         self.decimal: str | None = "."
+        self._whole = set[str]()  # those of `numbers` that are text in the files, and whole in the first rows
         self._load(max(100, _SAMPLED_CELLS // len(names)))
         candidates = [name for name in names if name not in as_text]
         self.decimal = self._decimal_mark(candidates)
-        # DuckDB parses numbers far quicker than it stores their text. A later cell that is no plain number undoes this.
-        self.numbers = self._plain(candidates) - ({choice} if choice and not self._holds_amounts(choice) else set())
-        try:
-            self._load()
-        except duckdb.ConversionException:
-            self.numbers = set()
-            self._load()
+        # DuckDB parses numbers far quicker than it stores their text. A later cell in another form undoes this.
+        plain = self._plain(candidates) - ({choice} if choice and not self._holds_amounts(choice) else set())
+        self._whole = self._matching([name for name in plain if self.type_of(name) == "VARCHAR"], _WHOLE)
+        for numbers in dict.fromkeys(map(frozenset, (plain, plain - self._whole, ()))):
+            self.numbers = set(numbers)
+            with contextlib.suppress(duckdb.ConversionException):
+                self._load()
+                break
         self.rows: int = self.value("SELECT count(*) FROM cells")
         if not self.rows:
             raise BadInput(f"{source} has no rows below its header.")
@@ -104,9 +111,7 @@ class Table:
     @functools.cached_property
     def finite(self) -> set[str]:
         """Those of `numbers` in which float32 can hold every cell."""
-        names = list(self.numbers)
-        tests = (f"bool_and({number_forms.is_finite(self.column(name))})" for name in names)
-        return set(itertools.compress(names, self.query(f"SELECT {', '.join(tests)} FROM cells")[0] if names else ()))
+        return self._fulfilling(list(self.numbers), number_forms.is_finite)
 
     def locate(self, row: int) -> tuple[str, int]:
         """The file of the row with that id, and its number there."""
@@ -119,7 +124,6 @@ class Table:
             return (Parquet if file.path.suffix == ".parquet" else Csv)(self.database, file, inner)
 
     def _load(self, most: int | None = None) -> None:
-        empty = " AND ".join(f"{self.column(name)} IS NULL" for name in self.names)
         kinds = (f"{self.column(name)} {'DOUBLE' if name in self.numbers else 'VARCHAR'}" for name in self.names)
         self.query(f"CREATE OR REPLACE TABLE loaded ({', '.join(kinds)})")
         self.starts, rows = [], 0
@@ -132,26 +136,36 @@ class Table:
                 except duckdb.InvalidInputException:
                     if not isinstance(reader, Csv):
                         raise
-                    reader.tidy([place for place in places if isinstance(place, int)])
+                    reader.tidy()
                     rows += self._insert(reader, places, limit)
             if rows == most:
                 break
-        # A condition on all columns would slow every query of a wide table.
-        self.query(f"CREATE OR REPLACE TABLE blank AS SELECT rowid AS id FROM loaded WHERE {empty}")
-        filled = "rowid NOT IN (FROM blank)" if self.query("FROM blank LIMIT 1") else "true"
-        self.query(f"CREATE OR REPLACE VIEW cells AS SELECT rowid AS id, * FROM loaded WHERE {filled}")
+        self._create_view()
+
+    def _create_view(self) -> None:
+        """It leaves out empty rows, and the header where it is repeated, as in files that were joined."""
+        reader, empty = self._readers[0], " AND ".join(f"{self.column(name)} IS NULL" for name in self.names)
+        places = {} if self.numbers else dict(zip(self.names, places_of(self.names, reader), strict=True))
+        header = {name: reader.header[place].strip() for name, place in places.items() if isinstance(place, int)}
+        repeated = " AND ".join(f"{self.column(name)} = ?" for name in header) or "false"
+        # A condition on all columns would slow every query of a wide table, so the rows are listed once.
+        skipped = f"SELECT rowid AS id FROM loaded WHERE ({empty}) OR ({repeated})"
+        self.query(f"CREATE OR REPLACE TABLE skipped AS {skipped}", *header.values())
+        kept = "rowid NOT IN (FROM skipped)" if self.query("FROM skipped LIMIT 1") else "true"
+        self.query(f"CREATE OR REPLACE VIEW cells AS SELECT rowid AS id, * FROM loaded WHERE {kept}")
 
     def _insert(self, reader: Csv | Parquet, places: list[int | str], limit: str) -> int:
-        numbers = [place for name, place in zip(self.names, places, strict=True) if name in self.numbers]
+        parsed = self.numbers - self._whole
+        numbers = [place for name, place in zip(self.names, places, strict=True) if name in parsed]
         source, bound = reader.source([place for place in numbers if isinstance(place, int)], self.decimal or ".")
         cells = []
         for name, place in zip(self.names, places, strict=True):
             if isinstance(place, str):
                 cell, bound = f"${self.column(name)}", bound | {self.column(name): place}
             else:
-                cell = reader.cell(place, name in self.numbers)
-            cells.append(f"{cell} AS {self.column(name)}")
-        kept = (f"{'' if name in self.numbers else 'trimmed'}({self.column(name)})" for name in self.names)
+                cell = reader.cell(place, name in parsed)
+            cells.append(f"{'' if name in parsed else 'trimmed'}({cell}) AS {self.column(name)}")
+        kept = (f"{'whole' if name in self.numbers - parsed else ''}({self.column(name)})" for name in self.names)
         insert = f"INSERT INTO loaded SELECT {', '.join(kept)} FROM (SELECT {', '.join(cells)} FROM {source} {limit})"
         return self.database.execute(insert, bound).fetchall()[0][0]
 
@@ -166,11 +180,17 @@ class Table:
     def _plain(self, names: list[str]) -> set[str]:
         """Those whose first rows hold only plain numbers."""
         commas_clash = self.decimal == "," and any(reader.delimiter in ("", ",") for reader in self._readers)
-        if self.decimal is None or commas_clash or not names:
-            return set()
-        pattern = rf"-?(0|[1-9]\d*)({re.escape(self.decimal or '.')}\d+)?([eE][-+]?\d+)?"
-        tests = (f"bool_and(regexp_full_match({self.column(name)}, '{pattern}'))" for name in names)
-        return set(itertools.compress(names, self.query(f"SELECT {', '.join(tests)} FROM cells")[0]))
+        if not self.decimal or commas_clash:
+            return self._matching(names, _WHOLE)
+        return self._matching(names, rf"{_WHOLE}([{self.decimal}]\d+)?([eE][-+]?\d+)?")
+
+    def _matching(self, names: list[str], pattern: str) -> set[str]:
+        return self._fulfilling(names, lambda column: f"regexp_full_match({column}, '{pattern}')")
+
+    def _fulfilling(self, names: list[str], condition: Callable[[str], str]) -> set[str]:
+        """Those in which every cell fulfils the SQL `condition` for their column."""
+        tests = (f"bool_and({condition(self.column(name))})" for name in names)
+        return set(itertools.compress(names, self.query(f"SELECT {', '.join(tests)} FROM cells")[0] if names else ()))
 
     def _holds_amounts(self, name: str) -> bool:
         """Whether the first rows have too many different fractions for choices."""
@@ -200,5 +220,5 @@ def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
     database.execute("SET enable_external_file_cache = false; SET enable_progress_bar = false")
     database.create_function("name_key", name_key, ["VARCHAR"], "VARCHAR")
     database.create_function("text_of_bytes", lambda data: data.decode(errors="backslashreplace"), ["BLOB"], "VARCHAR")
-    database.execute(number_forms.MACROS + _TRIMMED)
+    database.execute(number_forms.MACROS + _MACROS)
     return database

@@ -9,7 +9,8 @@ _HOW_TO_WRITE = "Save dates as in 2024-12-31, and other times as whole numbers"
 _YEAR, _MONTH, _DAY = r"((?:19|20)\d\d)", "(0?[1-9]|1[0-2])", r"(0?[1-9]|[12]\d|3[01])"
 _MM, _DD, _YY = "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])", r"(\d\d)"
 _PADDED, _ENDS_IN_ZERO = "starts_with(text, '0')", r"regexp_matches(text, '[.,]\d+0$')"
-_YEAR_AND_PERIOD = rf"{_YEAR}[.,]?([1-9]|[0-4]\d|5[0-3])"
+_WEEK = r"([1-9]|[0-4]\d|5[0-3])"  # or a month
+_YEAR_AND_PERIOD = f"{_YEAR}[.,]?{_WEEK}"
 
 # Dates that also look like numbers: the pattern of all cells, its groups from the slowest to the quickest, and what
 # one cell must show.
@@ -22,7 +23,8 @@ _NUMERIC_DATES = (
     (f"{_DAY}[.,]{_MONTH}", (2, 1), "true"),
     (f"{_DD}{_MM}", (2, 1), _PADDED),
     (f"{_MONTH}[.,]{_DAY}", (1, 2), _ENDS_IN_ZERO),
-    (f"{_YEAR}[.,]?{_MONTH}", (1, 2), "true"),
+    (f"{_YEAR}{_MONTH}", (1, 2), "true"),
+    (f"{_YEAR}[.,]{_WEEK}", (1, 2), "true"),
     (r"(\d+)[.,]([1-9]\d?)", (1, 2), _ENDS_IN_ZERO),  # as in season 1.9 and 1.10
 )
 
@@ -32,6 +34,15 @@ _ZONE = r"Z| UTC| ?[-+]\d\d:?\d\d"
 _CLOCK = (
     r"^(.*?)(?:(?:t|,? +| at )(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? *(?:([ap])\.?m\.?)?"
     r" *((?:z|utc|gmt)?(?:([-+])(\d\d?):?(\d\d)?)?))?$"
+)
+# These bring other forms, in lower case, into those that `_CLOCK` and the formats below describe.
+_REWRITES = (
+    (r"\p{Zs}", " "),
+    (r"^(\d{4}-\d\d-\d\d[t ]\d\d)$", r"\1:00"),
+    (r"^(\d{8}|\d{4}-\d\d-\d\d)[t _](\d\d)-?(\d\d)-?(\d\d)", r"\1 \2:\3:\4"),  # 20240129T103000
+    (r"^(\d\d?)/?([a-z]{3})/?(\d+):?", r"\1 \2 \3 "),  # 29JAN2024, and 29/Jan/2024:10:30:00
+    (r"^(.+) (\d\d:\d\d:\d\d.*) (\d{4})$", r"\1 \3 \2"),  # Mon Jan 29 10:30:00 2024
+    (r"^(q\d)\W(\d{4})$", r"\2 \1"),
 )
 _PARTS = "['date', 'hour', 'minute', 'second', 'half', 'zone', 'sign', 'zone_hours', 'zone_minutes']"
 _FILLERS = r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+|(\d)(?:st|nd|rd|th)\b|(sep)t\b|\.$"
@@ -45,7 +56,7 @@ _PERIOD = r"(\d{4}) ?[qwm] ?(\d\d?)"  # a quarter, a week or a month
 def time_values(cells: Cells, as_numbers: bool) -> str:
     """A table of each `text`, its `time`, and that time's rank as `value`. With `as_numbers`, no number is a date."""
     spellings = cells.spellings
-    if cells.all(r"regexp_full_match(text, '[-+]?[\d.,]+([eE][-+]?\d+)?')") and not cells.any(_DOTTED_DATE):
+    if cells.all(r"regexp_full_match(text, '[-+\x{2212}]?[\d.,]+([eE][-+]?\d+)?')") and not cells.any(_DOTTED_DATE):
         source, readings = spellings, _of_numbers(cells, as_numbers)
         doubt = "may be a number or a date"
     elif _is_iso_in_one_zone(cells):
@@ -97,8 +108,7 @@ def _of_dates(cells: Cells) -> tuple[str, list[str]]:
     hour = f"if(parts.half = '', {part('hour')}, {part('hour')} % 12 + if(parts.half = 'p', 12, 0))"
     zone = f"if(parts.sign = '-', -1, 1) * ({part('zone_hours')} * 60 + {part('zone_minutes')})"
     minutes = f"({hour} * 60 + {part('minute')} - {zone})::BIGINT"
-    text = r"regexp_replace(regexp_replace(lower(text), '\p{Zs}', ' ', 'g'), '^(\d{4}-\d\d-\d\d[t ]\d\d)$', '\1:00')"
-    parts = f"regexp_extract({text}, '{_CLOCK}', {_PARTS})"
+    parts = f"regexp_extract(rtrim({number_forms.rewritten('lower(text)', _REWRITES)}), '{_CLOCK}', {_PARTS})"
     cells.table.query(
         rf"""CREATE TABLE dates AS SELECT text, parts.zone <> '' AS zoned, contains(parts.date, '.') AS dotted,
             regexp_replace(regexp_replace(parts.date, '{_FILLERS}', '\1\2', 'g'), '[-/., ]+', ' ', 'g') AS date,
