@@ -1,5 +1,6 @@
 """Keeping passwords and tokens out of whatever is shown, uploaded or handed on, and escape codes off the terminal."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,19 +12,28 @@ MASK = "***"
 
 # Names are matched in snake case. `token`, `secret` and `key` also name things in games, so their values count too.
 _PASSWORD = re.compile(r"pass_?(word|wd|phrase|code)|(^|_)(pwd|api_?key)(_|$)")
-_TOKEN = re.compile(r"(secrets?|token|credentials?|(^|_)(pass|pw|auth|authorization|cookies?|sig|signature|jwt))_?$")
-_KEY = re.compile(r"(access|account|private|secret|auth|licen[cs]e|encryption|signing|subscription)_?key")
+_TOKEN = re.compile(
+    r"(secrets?|token|credentials?|(^|_|db|user)(pass|pw|creds|auth|authorization|bearer|cookies?|sig|signature|jwt))"
+    r"(_value|_string)?_?$|(access|account|private|secret|auth|licen[cs]e|encryption|signing|subscription)_?key"
+)
+# Any other key is secret if its value has digits or capitals, unless it is the key of an entry in a dictionary.
+_ENTRY_KEY = re.compile(r"(obs|observation|action|reward|info|state|goal|image|camera|data|dataset|column|sort)_key$")
 _SHORTEST_TOKEN = 6
 _VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|\{[^}\n]*\}|[^\s;&"']+)"""
 _IN_TEXT = [
     re.compile(r"://[^\s/:]*:(?!\d+/)(?P<value>[^\s'\"]+)@(?=[\w\[/])"),  # postgres://user:password@host
     re.compile(r"://(?P<value>[\w%-]{16,})@"),  # https://token@host
-    re.compile(r"(?<![\w/:.-])[\w.-]+:(?P<value>[^\s/]+)@(tcp|unix)\("),  # MySQL's user:password@tcp(host)
-    re.compile(r"\bBearer +(?P<value>[\w.~+/=-]{6,})"),
+    # user:password@host, unlike the module:name@0123abcd of a Python object
+    re.compile(r"(?<![\w/:.-])[\w.-]+:(?P<value>[^\s/]+)@(?![0-9a-f]{8}\b|sha256:)(?=[a-zA-Z]|\d+\.\d+\.)"),
+    re.compile(r"(\bBearer +|(?i:authorization): *(Basic|Token) +)(?P<value>[\w.~+/=-]{6,})"),
+    re.compile(r"(hooks\.slack\.com/\w+/|/webhook\w*/|/bot(?=\d+:))(?P<value>[\w/:@-]{12,})"),
+    re.compile(r"(?<![\w-])(?P<value>((sk|glpat|xox.)-|AIza|eyJ)[\w.-]{20,}|(gh._|hf_|AKIA)[^\W_]{16,})"),
+    re.compile(r"PRIVATE KEY-----\s*(?P<value>[\w+/=][\w+/=\s]*)"),
 ]
 _NAMED_IN_TEXT = [
     re.compile(rf"(?<![\w-])(?=(?P<name>[\w-]+) ?= ?{_VALUE})"),  # connection strings, queries and command lines
     re.compile(rf"""(?<![\w-])(?=(?P<name>[\w-]+)["']: ?{_VALUE})"""),  # JSON, and Python's dictionaries
+    re.compile(rf"(?<![\w-])(?=(?P<name>[A-Z]\w*(-\w+)+|Cookie): ?{_VALUE})"),  # headers of HTTP
     re.compile(rf"(?<![\w-])(?=--(?P<name>[\w-]+) +{_VALUE})"),
 ]
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -43,10 +53,11 @@ def redacted(value: T, known: Collection[str] = _known) -> T:
     pattern = "|".join(map(_pattern_for, sorted({*known, *secrets_in(value)}, key=len, reverse=True)))
 
     def hide(inner: Any, name: str) -> Any:
+        items = itertools.starmap(hide, _named_items(inner, name))
         if isinstance(inner, Mapping):
-            return {key: hide(item, _inner_name(name, key)) for key, item in inner.items()}
+            return dict(zip(inner, items, strict=True))
         if isinstance(inner, list | tuple):
-            return (tuple if isinstance(inner, tuple) else list)(hide(item, name) for item in inner)
+            return (tuple if isinstance(inner, tuple) else list)(items)
         if _is_secret(name, inner):
             return MASK
         if not isinstance(inner, str):
@@ -66,16 +77,24 @@ def printable(text: str) -> str:
 
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:
     """Those that are long enough to be told from other text."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from secrets_in(item, _inner_name(name, key))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from secrets_in(item, name)
+    if isinstance(value, Mapping | list | tuple):
+        for item, inner_name in _named_items(value, name):
+            yield from secrets_in(item, inner_name)
     else:
         found = [value[span] for span in _spans(value)] if isinstance(value, str) else []
         for secret in found + [str(value)] * _is_secret(name, value):
             yield from (form for form in {secret, unquote(secret), repr(secret)[1:-1]} if len(form) > len(MASK))
+
+
+def _named_items(value: Any, name: str) -> Iterator[tuple[Any, str]]:
+    """Each item has its key's name, or the one beside it in `{name: TOKEN, value: x}` and `[--token, x]`."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield item, _inner_name(name, value.get("name", key) if key == "value" else key)
+    elif isinstance(value, list | tuple):
+        for before, item in itertools.pairwise([None, *value]):
+            is_option = isinstance(before, str) and re.fullmatch(r"--?[\w-]+", before)
+            yield item, _inner_name(name, before) if is_option else name
 
 
 def _inner_name(outer: str, key: Any) -> str:
@@ -90,9 +109,10 @@ def _is_secret(name: str, value: Any) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d]+", "_", name).lower()
     if _PASSWORD.search(name):
         return True
-    if not isinstance(value, str) or len(value) < _SHORTEST_TOKEN:
+    if not isinstance(value, str | int) or len(str(value)) < _SHORTEST_TOKEN:
         return False
-    return bool(_TOKEN.search(name) or _KEY.search(name) or (name.endswith("key") and re.search(r"\d", value)))
+    is_key = isinstance(value, str) and name.endswith("key") and not _ENTRY_KEY.search(name)
+    return bool(_TOKEN.search(name) or (is_key and re.search(r"\d|[A-Z]{4}", str(value))))
 
 
 def _spans(text: str) -> Iterator[slice]:

@@ -34,6 +34,14 @@ def forgetting():
         ("dsn", "host=db password='a b' user=me", "host=db password='***' user=me"),
         ("dsn", "me:made-up@tcp(db:3306)/x", "me:***@tcp(db:3306)/x"),
         ("command", "sim --fast --password made-up", "sim --fast --password ***"),
+        ("args", ["--fast", "--token", "made-up", "level"], ["--fast", "--token", "***", "level"]),
+        ("variables", [{"name": "DB_PASSWORD", "value": "abc"}], [{"name": "DB_PASSWORD", "value": "***"}]),
+        ("headers", ["Authorization: Basic bWFkZQ==", "X-Api-Key: a"], ["Authorization: Basic ***", "X-Api-Key: ***"]),
+        ("db_pass", 123456, "***"),
+        ("server", "me:made-up@10.0.0.1:21", "me:***@10.0.0.1:21"),
+        ("notify", "https://hooks.slack.com/services/T0/B0/made-up", "https://hooks.slack.com/services/***"),
+        ("openai", "sk-" + "made-up" * 3, "***"),
+        ("pem", "-----BEGIN PRIVATE KEY-----\nbWFk\nZQ==\n-----END", "-----BEGIN PRIVATE KEY-----\n***-----END"),
         ("body", '{"token": "made-up-text"}', '{"token": "***"}'),
     ],
 )
@@ -45,6 +53,7 @@ def test_a_secret_is_found_by_its_name_or_its_surroundings(name, value, shown):
 def test_other_settings_stay_as_they_are():
     settings = {"token": "X", "secret": 7, "max_tokens": 100, "reward_key": "profit", "has_password": True}
     settings |= {"url": "http://host:80/a@b", "tokenizer": "bert-base", "passengers": "commuters", "pwd": None}
+    settings |= {"obs_key": "camera0", "factory": "__main__:make@abcd0123", "model": "team/net@main"}
     assert redacted(settings) == settings
 
 
