@@ -7,6 +7,7 @@ import logging
 import os
 import queue
 import secrets
+import socket
 import tempfile
 import threading
 import traceback
@@ -167,15 +168,22 @@ class _Trial(tune.Trainable):
                 self._run.vouch()
                 run_request(self._run.request, None, [self._reporter])
             except BaseException as failure:
-                error = (
-                    str(failure) if isinstance(failure, BadInput | RunFailure) else traceback.format_exc(-3).rstrip()
-                )
+                error = _explained(failure)
             try:
                 _hand_in(RunFolder(self._run.folder), f"{output.getvalue()}{error or ''}")
             except (OSError, BadInput) as failure:
                 print(f"Warning: cannot save a run's output.txt and wandb files: {failure}")
         warnings = [line for line in output.getvalue().splitlines() if line.startswith("Warning")]
         self._reporter.results.put({"done": True, "error": error, "warnings": warnings})
+
+
+def _explained(failure: BaseException) -> str:
+    if not isinstance(failure, BadInput | RunFailure):
+        return traceback.format_exc(-3).rstrip()
+    if str(failure).startswith(("dataset.path: there is no", "run.init_from:")):
+        node = socket.gethostname()
+        return f"{failure} That was on the node {node}. Every node of a sweep must reach it, on a disk or at a URI."
+    return str(failure)
 
 
 def _hand_in(folder: RunFolder, output: str) -> None:

@@ -88,6 +88,8 @@ def test_results_arrive_from_a_node_without_the_sweep_s_disk_whose_gpus_go_only_
         assert "sees ''" in (first / "output.txt").read_text() and wandb_history(first)[-1]["env_steps"] >= 640
         (first / "summary.json").unlink()  # as after a kill
         commands.run([*words, "--gpus", "1"], **head)
+        warm = [*words[:-2], "run.init_from=sweep/trial-000-seed-0", "--dir", "warm"]
+        assert "Every node of a sweep must reach it" in commands.run(warm, status=1, **head)
     assert re.search(r"checkpoint at update [1-9]", output := (first / "output.txt").read_text())
     assert re.search(r"sees '[01]'", output)
     assert load_config(commands.folder / "sweep" / "best.yaml").env.kwargs == {"level": 2}
