@@ -90,11 +90,14 @@ def _objection_to_import(module: str, run: Path) -> str | None:
     parts = module.split(".")
     if parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]:
         return "is a program or a part of Python itself"
-    for root in [".", *sys.path] if all(part.isidentifier() for part in parts) else ():
+    # `gymnasium.make` also imports from a folder whose name is no identifier, such as their-run.
+    for root in [".", *sys.path] if all(part and not {"/", "\0"} & set(part) for part in parts) else ():
         for depth, part in enumerate(parts):
             spec = PathFinder.find_spec(part, [str(Path(root, *parts[:depth]).absolute())])
             if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(run.resolve()):
                 return "is code inside the run's folder"
+            if spec and any(Path(root, *parts[: above + 1], "run.json").exists() for above in range(depth)):
+                return "is code inside another run's folder"
     return None
 
 

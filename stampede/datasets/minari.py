@@ -47,11 +47,16 @@ class MinariReader(Reader):
                 "files, set dataset.columns."
             )
         with self._readable("its metadata"):
-            version = json.loads((data / "metadata.json").read_bytes())["minari_version"]
-            if str(version) not in minari.supported_dataset_versions:
+            metadata = json.loads((data / "metadata.json").read_bytes())
+            if str(version := metadata["minari_version"]) not in minari.supported_dataset_versions:
                 raise BadInput(
                     f"{folder} was written by Minari {version}, which the installed Minari {minari.__version__} cannot "
                     "read. If the dataset is the newer one, pip install --upgrade minari. If not, fetch it again."
+                )
+            if not {"observation_space", "action_space"} <= metadata.keys():
+                raise BadInput(
+                    f"{folder} does not state its spaces, and Minari would run the code in its env_spec to find them. "
+                    "Save the dataset again with its observation_space and action_space."
                 )
             self._dataset = minari.MinariDataset(data)
             self.total_steps = int(self._dataset.total_steps)

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
 from stampede.errors import BadInput
 from stampede.service.api import record
@@ -86,6 +87,17 @@ def test_a_dataset_of_a_newer_minari_asks_for_an_upgrade(root):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"minari_version": "99.0.0", "data_format": "new"}))
     with pytest.raises(BadInput, match=r"written by Minari 99\.0\.0.*pip install --upgrade minari"):
         plan_with("test/logged-v0")
+
+
+def test_the_code_that_a_dataset_names_is_not_run(root, tmp_path):
+    create("hdf5")
+    path, marker = next(root.rglob("metadata.json")), tmp_path / "marker"
+    named = EnvSpec("Marker-v0", "os:mkdir", kwargs={"path": str(marker)})
+    metadata = {key: value for key, value in json.loads(path.read_text()).items() if key != "action_space"}
+    path.write_text(json.dumps(metadata | {"env_spec": named.to_json()}))
+    with pytest.raises(BadInput, match="does not state its spaces"):
+        plan_with("test/logged-v0")
+    assert not marker.exists()
 
 
 def test_an_action_that_its_mask_forbids_is_refused(tmp_path):

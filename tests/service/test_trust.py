@@ -138,6 +138,13 @@ def test_ones_own_task_needs_no_trust_on_another_machine(key, name):
     assert objection(Code(key, name, {"url": "db:5432", "level": 3}), Path("run")) is None
 
 
+def test_no_run_lends_its_files_to_another_or_to_gymnasiums_import():
+    run = Path(their_run({}))
+    assert "another run's folder" in objection(Code("env.factory", "theirs.extra:make"), Path("second"))
+    assert objection(Code("env.factory", "gymnasium:make", {"id": "their-run.extra:Task-v0"}), run.rename("their-run"))
+    assert not Path("marker").exists()
+
+
 def test_a_run_may_have_the_name_of_the_users_module():
     Path("own").mkdir()
     assert objection(Code("env.factory", "own:by_id", {"url": "http://host"}), Path("own")) is None
