@@ -16,7 +16,7 @@ _TOKEN = re.compile(
     r"(secrets?|token|credentials?|(^|_|db|user)(pass|pw|creds|auth|authorization|bearer|cookies?|sig|signature|jwt))"
     r"(_value|_string)?_?$|(access|account|private|secret|auth|licen[cs]e|encryption|signing|subscription)_?key"
 )
-# Any other key is secret if its value has digits or capitals, unless it is the key of an entry in a dictionary.
+# Any other key is secret if its value has a digit, or is long and has a capital. These name an entry of a dictionary.
 _ENTRY_KEY = re.compile(r"(obs|observation|action|reward|info|state|goal|image|camera|data|dataset|column|sort)_key$")
 _SHORTEST_TOKEN = 6
 _VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|\{[^}\n]*\}|[^\s;&"']+)"""
@@ -112,7 +112,7 @@ def _is_secret(name: str, value: Any) -> bool:
     if not isinstance(value, str | int) or len(str(value)) < _SHORTEST_TOKEN:
         return False
     is_key = isinstance(value, str) and name.endswith("key") and not _ENTRY_KEY.search(name)
-    return bool(_TOKEN.search(name) or (is_key and re.search(r"\d|[A-Z]{4}", str(value))))
+    return bool(_TOKEN.search(name) or (is_key and re.search(r"\d|[A-Z]\S{11}", str(value))))
 
 
 def _spans(text: str) -> Iterator[slice]:

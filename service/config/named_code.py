@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from stampede.errors import BadInput
@@ -140,12 +140,17 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
             with contextlib.suppress(BadInput, ImportError):
                 scopes.append(vars(import_module(instruction.argval, "")))
     for scope in scopes:
-        for name in scope.keys() & set(function.__code__.co_names):
+        for name in scope.keys() & _names_in(function.__code__):
             yield name, (value := scope[name])
             if isinstance(value, dict) and scope is function.__globals__:
                 yield from (("", entry) for entry in list(value.values()))
             if isinstance(value, ModuleType) and not any(vars(value) is known for known in scopes):
                 scopes.append(vars(value))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Also those in its inner functions and lambdas."""
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _package(found: Any) -> str:

@@ -24,6 +24,7 @@ def indirect(): return by_id()
 def imported_late():
     from tests.envs import Dial
     return Dial()
+def nested(): return (lambda: by_id())()
 def from_a_table(): return TABLE["a"]()
 def obscure(path=None): return globals()["by_id"]()
 def wrap(env): return env
@@ -124,6 +125,7 @@ def test_what_is_not_plainly_a_part_of_a_task_needs_trust(key, name, arguments):
     ("key", "name"),
     [
         *(("env.factory", f"own:{name}") for name in ("by_id", "indirect", "imported_late", "bound", "from_a_table")),
+        ("env.factory", "own:nested"),
         ("env.factory", "gymnasium:make"),
         ("env.factory", "mpe2.simple_spread_v4:parallel_env"),
         ("env.id", "own:Task-v0"),
