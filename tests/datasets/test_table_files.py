@@ -86,6 +86,7 @@ def test_numbers_in_parquet_do_not_follow_the_decimal_comma_of_its_text(tmp_path
         "{header}\r\n{one}\n{two}\r\n",
         '"Sales\nby day",,,,,\n{header}\n{one}\n{two}\n',
         '{header}"a long\nname"\n{one}\n{two}\n',
+        '{header}size"\n{one}5"\n{two}\n',
         "\ufeff{header}\n{one}\n\ufeff{header}\n{two}\n",
     ],
 )

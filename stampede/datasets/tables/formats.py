@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from stampede.errors import BadInput
 _HEADER_LINES = 50  # among which the header is looked for
 _LONGEST_LINE = 1 << 20
 _QUOTES = "quote = '\"', escape = '\"', comment = ''"
+_OPEN_QUOTE = re.compile(r'(^|[,;|\t])"[^"]*$')
 _PARQUET = "read_parquet($path, hive_partitioning = false)"
 
 Query = tuple[str, dict[str, Any]]
@@ -133,6 +135,8 @@ def places_of(names: Sequence[str], reader: Csv | Parquet) -> list[int | str]:
 
 def _end_of_row(lines: list[str], start: int) -> int:
     """A row goes on in the next line if a quoted cell has a line break."""
+    if not _OPEN_QUOTE.search(lines[start]):
+        return start + 1
     quotes = itertools.accumulate(line.count('"') for line in lines[start:])
     return next((end for end, count in enumerate(quotes, start + 1) if count % 2 == 0), start + 1)
 
