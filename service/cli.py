@@ -89,7 +89,7 @@ def estimate(
     from stampede.service.dashboard.readouts import describe_estimate
 
     with contextlib.redirect_stdout(sys.stderr):
-        _say("Fitting the policy's values takes a minute or two.")
+        _say("Fitting the policy's values may take up to a minute.")
         result = estimating.estimate(run, gamma, seed, policy, overrides)
     _report(result, describe_estimate(result), as_json)
 

@@ -29,6 +29,7 @@ from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
 
 _LARGEST_WEIGHT = 100
+_PRIOR_PRECISION = 30  # of a Gaussian prior on the networks' weights
 
 
 @dataclass
@@ -92,7 +93,9 @@ class IQL(nn.Module):
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
-        return losses.weighted_total(*self.losses(batch), batch["weight"])
+        terms, diagnostics = self.losses(batch)
+        loss, errors, metrics = losses.weighted_total(terms, diagnostics, batch["weight"])
+        return loss + self._weight_penalty(terms), errors, metrics
 
     def losses(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         """Each loss for each sample, [B], by what it trains; and diagnostics."""
@@ -122,3 +125,19 @@ class IQL(nn.Module):
             largest = advantage.abs().topk(min(len(advantage), 2 + len(advantage) // 256)).values[-1]
             advantage = advantage.clamp(-2 * largest, 2 * largest)
         return advantage.std(correction=0)
+
+    def _weight_penalty(self, terms: Tensors) -> Tensor | float:
+        """Keeps the value and the policy from learning small logs by heart, which would make the policy a mere copy.
+
+        As in ridge regression, the penalty grows with the error that is left, and shrinks with the number of steps.
+        """
+        moments = next(iter(self.policy.observations.by_key.values()), None)
+        if moments is None or self.policy.model.input_version < 3:
+            return 0
+        total = sum(
+            terms[name].mean().detach() * weight.square().sum()
+            for name, network in (("value", self.value), ("policy", self.policy))
+            for path, weight in network.named_parameters()
+            if weight.ndim > 1 and "encoder" not in path  # which may be pretrained
+        )
+        return _PRIOR_PRECISION * total / moments.count.float().clamp(min=1)

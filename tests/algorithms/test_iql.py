@@ -138,6 +138,18 @@ def test_in_any_units_iql_takes_the_better_action_and_cloning_the_usual_one(tmp_
     assert played == {"iql": [False, True], "bc": [False, False]}
 
 
+def test_on_small_logs_in_which_no_state_recurs_iql_does_not_just_copy_each_action(tmp_path):
+    rng, count = np.random.default_rng(0), 200
+    observations, actions = rng.normal(size=(count, 8)), rng.integers(2, size=count)
+    log = {"observations": observations, "actions": actions, "terminals": np.ones(count, bool)}
+    log["rewards"] = (actions == (observations[:, 0] > 0)) + rng.normal(0, 0.5, count)
+    settings = {"run__updates": 600, "optimizer__lr": 0.02, "learner__batch_size": 128, "model__hidden": [64]}
+    run = LocalRun(plan_on(tmp_path, "iql", True, log, **settings))
+    run.learn()
+    new = rng.normal(size=(1000, 8))
+    assert (Player(run.learner.policy).act(new) == (new[:, 0] > 0)).mean() > 0.8
+
+
 @either_preset
 @either_space
 def test_captured_updates_equal_eager_ones(tmp_path, preset, discrete, device, capturing):

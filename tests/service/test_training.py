@@ -81,9 +81,8 @@ def test_a_ruined_policy_that_ties_does_not_displace_the_best_checkpoint(train):
     assert Checkpoints(RunFolder(run), 2, print).read_best().counters.updates == 20
 
 
-def test_without_evaluations_the_last_checkpoint_before_new_settings_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr("stampede.service.task._if_estimable", lambda *_: None)
-    data = {"dataset.path": saved(tmp_path, clean_log(discrete=True)), "dataset.action_count": 2}
+def test_without_evaluations_the_last_checkpoint_before_new_settings_is_kept(tmp_path):
+    data = {"dataset.path": saved(tmp_path, clean_log(discrete=True)), "dataset.action_count": 2, "dataset.holdout": 0}
     run = stampede.train("bc", BRIEF | data | {"run.dir": tmp_path / "run"}).run_dir
     for settings in ({"run.updates": 40}, {"run.updates": 60, "optimizer.lr": 30}, {"run.updates": 80}):
         stampede.resume(run, settings)
