@@ -7,6 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from stampede.envs.proxy import Proxy
+from stampede.envs.wrappers import layers_of
+
 _UNDECLARED = 30
 _ATARI_FRAMES, _ATARI_FRAMESKIP = 60, 4  # ALE declares 30 frames a second, whatever it skips
 
@@ -31,13 +34,14 @@ def measuring_frame_rate(env: Any) -> Iterator[Callable[[], float]]:
     def counted(action: Any) -> Any:
         nonlocal steps
         steps += 1
-        return step(action)
+        return beneath.step(action)
 
-    step, inner.step = inner.step, counted
+    innermost = layers_of(env)[0]
+    beneath, innermost.env = innermost.env, Proxy(innermost.env, step=counted)
     try:
         yield lambda: rate / max(1, steps)
     finally:
-        inner.step = step
+        innermost.env = beneath
 
 
 def _render_fps(env: Any) -> float | None:

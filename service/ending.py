@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
+from stampede.envs.source import Source
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import redacted
 from stampede.service.callbacks import Callbacks
@@ -18,6 +19,7 @@ from stampede.service.files.config_file import has_secrets, write_config
 from stampede.service.files.folder import CONFIG, ON_END_OWED, SUMMARY, RunFolder, Summary
 from stampede.service.files.identity import Identity
 from stampede.service.files.trust import vouch_for
+from stampede.service.handover import write_conversion
 from stampede.service.signals import StopRequest
 from stampede.service.watchdog import Watchdog
 
@@ -32,6 +34,7 @@ class Ending:
     config: Config
     folder: RunFolder
     identity: Identity
+    source: Source | None
     earlier_config: bytes | None  # of a resumed run
     checkpoints: CheckpointManager
     monitor: Monitor
@@ -135,7 +138,7 @@ class Ending:
         name = f"rescued-{self.identity.id}-{self.identity.starts}-{self._failed_rescues}"
         refuge = RunFolder(self.folder.cache / name)
         with Watchdog(_SECONDS_TO_WRITE, "Writing"):
-            write_run_files(refuge, self.config, self.identity)
+            write_run_files(refuge, self.config, self.identity, self.source)
             copy = self.checkpoints.copied_to(refuge)
             self.callbacks.save(copy.writer, refuge)
             copy.close(_SECONDS_TO_WRITE)
@@ -173,12 +176,13 @@ def _mark_failed(folder: RunFolder, summary: Summary, reason: str) -> Summary:
     return summary
 
 
-def write_run_files(folder: RunFolder, config: Config, identity: Identity) -> None:
+def write_run_files(folder: RunFolder, config: Config, identity: Identity, source: Source | None) -> None:
     """For a start or a rescue. config.yaml makes it a run's folder, so it comes after run.json."""
     try:
         identity.write(folder)
         folder.remove(SUMMARY)
         folder.remove(ON_END_OWED)
+        write_conversion(folder, source)
         write_config(folder, config)
     except OSError as error:
         raise BadInput(f"Cannot write to {folder.name}: {error}") from None

@@ -25,18 +25,25 @@ def write_conversion(folder: RunFolder, source: Source | None) -> None:
 
 def read_conversion(run: str | Path, config: Config, wrapped: bool) -> Conversion:
     """There is none for a caller who has the `wrapped` environment, as all callers of an older run's policy do."""
-    if wrapped or config.env.legacy or not (config.env.name and config.env.wrappers):
+    if config.env.legacy or not (config.env.name and config.env.wrappers):
         return Conversion()
-    return Conversion(**RunFolder.of_run(run).read_json(_FILE))
+    conversion = Conversion(**RunFolder.of_run(run).read_json(_FILE))
+    if wrapped and conversion.left_out and not conversion.outside:
+        raise BadInput(
+            f"The policy learnt without {', '.join(conversion.left_out)}, so it would be wrong on the wrapped "
+            "environment. Give it raw observations, and leave out `wrapped`."
+        )
+    return Conversion() if wrapped else conversion
 
 
 def converted(policy: Policy, conversion: Conversion, option: str) -> Policy:
     """`option` is how the caller's user says that they apply the wrappers themselves."""
     if conversion.outside:
+        but = f" but {', '.join(conversion.left_out)}" if conversion.left_out else ""
         raise BadInput(
             f"The policy learnt through {', '.join(conversion.outside)} in env.wrappers, which Stampede cannot put "
             "inside it, so it would be wrong on the environment's own observations and actions. If your program "
-            f"applies all of env.wrappers itself, say so with {option}."
+            f"itself applies all of env.wrappers{but}, say so with {option}."
         )
     return Converted(policy, conversion) if conversion.raw_spec else policy
 
@@ -48,7 +55,7 @@ def load_policy(run: str | Path, which: str = "best", wrapped: bool = False) -> 
     """
     config, policy = open_policy(run, which, plays=False)
     conversion = read_conversion(run, config, wrapped)
-    if conversion.outside and not (conversion.keeps_shapes or policy.spec.team):
+    if conversion.outside and not (conversion.keeps_shapes or conversion.left_out or policy.spec.team):
         return _WrappedPlayer(policy, conversion.outside)
     policy = converted(policy, conversion, "wrapped=True")
     return TeamPlayer(policy, policy.spec.team.agents) if policy.spec.team else Player(policy)

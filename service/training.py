@@ -26,7 +26,6 @@ from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summar
 from stampede.service.files.identity import Identity
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.stored import stored_request
-from stampede.service.handover import write_conversion
 from stampede.service.launchers.base import Backend
 from stampede.service.launchers.local import LocalBackend
 from stampede.service.objective import Objective
@@ -91,10 +90,9 @@ def run_training(
                 checkpoints.saved,
             )
             stop = stack.enter_context(stop_requests())
-            write_run_files(folder, config, identity)
+            write_run_files(folder, config, identity, task.source)
             if not identity.starts and (task.dataset or warm_start):
                 task.learnt.write(folder)
-            write_conversion(folder, task.source)
             if copied := checkpoints.secure_start(any(key.startswith(_OF_UPDATES) for key in given)):
                 hooks.save(checkpoints.writer, which=copied)
             display.say("\n".join([*introduction(plan, identity.starts, first), f"Folder: {folder.name}"]))
@@ -103,7 +101,7 @@ def run_training(
             counters = first.counters if first else Counters()
             monitor = Monitor(plan, identity.id, folder, checkpoints.writer, display, counters, began, hooks.on_metrics)
 
-        with Ending(config, folder, identity, earlier_config, checkpoints, monitor, hooks, stop) as ending:
+        with Ending(config, folder, identity, task.source, earlier_config, checkpoints, monitor, hooks, stop) as ending:
             hooks.on_start(monitor.progress)
             launcher = stack.enter_context(backend.start())
             group = WorkerGroup(plan, launcher, checkpoints, display, identity.starts, hooks.calls)

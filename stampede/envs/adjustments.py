@@ -4,19 +4,18 @@ Gymnasium's normalisers are taken out, because their statistics would not be sav
 The score is taken from beneath wrappers that scale or clip rewards. A mask from `action_masks()` goes into the info.
 """
 
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from gymnasium import wrappers
 
 from stampede.envs.effects import OF_OBSERVATIONS, OF_REWARDS, Effect
 from stampede.envs.generators import held_by
 from stampede.envs.info import SCORE
-from stampede.envs.spec import MASK
+from stampede.envs.masks import with_masks
+from stampede.envs.proxy import Proxy
 from stampede.envs.wrappers import layers_of
 from stampede.errors import BadInput
 
@@ -52,10 +51,8 @@ class Adjustments:
                 outer.env = gone.env
             env = gone.env if env is gone else env
         if self.scored_beneath in layers:
-            _report_score(env, layers[self.scored_beneath].env)
-        if self.masks:
-            report_masks(env)
-        return env
+            env = _with_score(env, layers[self.scored_beneath])
+        return with_masks(env) if self.masks else env
 
     def describe(self) -> Iterator[str]:
         for kind in ("observations", "rewards"):
@@ -109,7 +106,7 @@ def unsaved_statistics(name: str) -> BadInput:
     return BadInput(
         f"{name} keeps statistics of the episodes that it has seen. They would not be saved with the policy, which "
         "would then see other values than it has learnt from. Remove it: Stampede scales observations and rewards "
-        "itself, and saves those statistics."
+        "itself, and saves those statistics. If it should remember only the current episode, clear it in reset()."
     )
 
 
@@ -131,54 +128,25 @@ def by_place(env: Any) -> dict[Place, Any]:
     return layers
 
 
-def masks_method(env: Any) -> Callable[[], Any] | None:
-    """The outermost `action_masks`, as sb3-contrib's MaskablePPO calls it."""
-    layers = layers_of(env)
-    methods = (getattr(each, "action_masks", None) for each in (*layers[::-1], layers[0].env if layers else env))
-    return next(filter(callable, methods), None)
-
-
-def report_masks(env: Any) -> None:
-    reset, step, method = env.reset, env.step, masks_method(env)
-    shape = (env.num_envs, -1) if hasattr(env, "single_action_space") else (-1,)
-    assert method
-
-    def masked(*result: Any) -> tuple[Any, ...]:
-        mask = method()
-        if isinstance(mask, list | tuple):  # of flags, or with an array for each element of the action
-            mask = np.concatenate(mask) if np.ndim(mask[0]) else np.array(mask)
-        return *result[:-1], {**result[-1], MASK: mask.reshape(shape)}
-
-    def masked_step(action: Any) -> Any:
-        result = step(action)
-        # MaskablePPO never asks for the mask of an episode that has ended, so the method need not have one.
-        if len(shape) == 1 and (result[2] or result[3]):
-            with contextlib.suppress(Exception):
-                return masked(*result)
-            return result
-        return masked(*result)
-
-    vars(env).update(reset=lambda **kwargs: masked(*reset(**kwargs)), step=masked_step)
-
-
-def _report_score(env: Any, inner: Any) -> None:
-    """Has the info of each of `env`'s steps tell what `inner` paid during it."""
-    step, inner_step = env.step, inner.step
+def _with_score(env: Any, layer: Any) -> Any:
+    """Has the info of each of `env`'s steps tell what the environment beneath its wrapper `layer` paid during it."""
+    inner = layer.env
     total: Any = None
 
-    def counted_step(action: Any) -> Any:
+    def counted_step(*args: Any, **kwargs: Any) -> Any:
         nonlocal total
-        result = inner_step(action)
+        result = inner.step(*args, **kwargs)
         total = _plus(total, result[1])
         return result
 
     def scored_step(action: Any) -> Any:
         nonlocal total
         total = None
-        *result, info = step(action)
+        *result, info = env.step(action)
         return *result, {**info, SCORE: result[1] if total is None else total}
 
-    vars(inner)["step"], vars(env)["step"] = counted_step, scored_step
+    layer.env = Proxy(inner, step=counted_step)
+    return Proxy(env, step=scored_step)
 
 
 def _plus(total: Any, reward: Any) -> Any:

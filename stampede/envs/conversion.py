@@ -1,6 +1,6 @@
 """How `env.wrappers` stand between the environment's own observations and actions, and those of the policy."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,15 +24,19 @@ class Conversion:
     observations: list[Affine] = field(default_factory=list)  # each list in the order in which it applies
     actions: list[Affine] = field(default_factory=list)
     raw_spec: str | None = None  # if there is anything to convert
+    left_out: list[str] = field(default_factory=list)  # wrappers of observations that training did without
 
 
-def conversion_for(raw: Any, env: Any, effects: Sequence[Effect], removed: Collection[Place], spec: Spec) -> Conversion:
+def conversion_for(
+    raw: Any, env: Any, effects: Sequence[Effect], removed: Mapping[Place, str], spec: Spec
+) -> Conversion:
     """`env` is `raw` with `env.wrappers` around it. `effects` are those of all its wrappers."""
     layers = [(layer, effect, place) for (place, layer), effect in zip(by_place(env).items(), effects, strict=True)]
     first = next((index for index, (layer, _, _) in enumerate(layers) if layer.env is raw), None)
     if first is None:
         return Conversion([] if env is raw else [type(env).__name__])
     conversion, observations, actions = Conversion(), spec.observations, spec.actions
+    conversion.left_out = [place[0] for _, _, place in layers[first:] if removed.get(place) == "observations"]
     for layer, effect, place in layers[first:]:
         if place in removed or (effect.observations == "same" and not effect.changes_actions) or _picks_keys(layer):
             continue
@@ -46,7 +50,7 @@ def conversion_for(raw: Any, env: Any, effects: Sequence[Effect], removed: Colle
             conversion.outside.append(place[0])
     if conversion.outside:
         shapes = {getattr(each.observation_space, "shape", None) for each in (raw, env)}
-        return Conversion(conversion.outside, len(shapes) == 1)
+        return Conversion(conversion.outside, len(shapes) == 1, left_out=conversion.left_out)
     if conversion.observations or conversion.actions:
         conversion.raw_spec = spec_to_json(Spec(observations, actions, spec.masked, spec.frames))
     return conversion

@@ -6,12 +6,12 @@ one, so a slow simulator costs no more time than a quick one.
 
 import contextlib
 import copy
-import functools
 import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +19,7 @@ import torch
 from gymnasium import wrappers
 from gymnasium.vector import VectorActionWrapper, VectorObservationWrapper, VectorRewardWrapper
 
+from stampede.envs.proxy import Proxy
 from stampede.envs.wrappers import layers_of
 from stampede.seeds import own_random_state, seed_globals
 from stampede.tensors import Array
@@ -27,10 +28,10 @@ OF_OBSERVATIONS = gym.ObservationWrapper | VectorObservationWrapper
 OF_REWARDS = gym.RewardWrapper | VectorRewardWrapper
 _OF_ACTIONS = gym.ActionWrapper | VectorActionWrapper
 
-_REWARDS = (0, -0.5, 0.5, -3, 3, -1000, 1000, 1)  # of a made-up episode's steps
+_REWARDS = (0, -0.5, 0.5, -3, 3, -1000, 2000, 0)  # of a made-up episode's steps; a bonus for its end shows in the last
 _WILD_PAY = 1e4  # times those
-_COMPARED = 4  # last steps of an episode, by which a short memory of the episode before has passed
-_MOST_EPISODES, _SECONDS = 32, 0.1  # of a trial
+_COMPARED = 2  # last steps of two ordinary episodes, by which a memory of 16 steps has passed
+_MOST_EPISODES, _SECONDS = 128, 0.2  # before those two
 _MOST_INNER_STEPS = 100  # that a wrapper may take for one of its own
 
 Change = Callable[[Any, int], Any]  # of a real observation, at a step
@@ -56,49 +57,38 @@ _OF_FRAMES = (
 _KNOWN: dict[type, Effect] = dict.fromkeys(_HARMLESS, Effect()) | dict.fromkeys(_OF_FRAMES, Effect("changed"))
 
 
-def effects_of(env: Any, take_one_step: Callable[[], None]) -> list[Effect]:
-    """For each of `layers_of(env)`. The environment is not fit for training afterwards."""
+def effects_of(env: Any, take_one_step: Callable[[Any], None]) -> list[Effect]:
+    """For each of `layers_of(env)`. `take_one_step` is given a proxy of `env`, which is not fit for training after."""
     layers = layers_of(env)
     if all(type(layer) in _KNOWN for layer in layers):
         return [_KNOWN[type(layer)] for layer in layers]
+    calls: list[dict[str, Any]] = [{} for _ in range(len(layers) + 1)]
+    effects: list[Effect] = []
     with own_random_state(), warnings.catch_warnings(action="ignore"):
         with contextlib.ExitStack() as stack:
-            calls = [stack.enter_context(_first_calls(each)) for each in (layers[0].env, *layers)]
+            for layer, inner in zip(layers, calls, strict=False):
+                stack.enter_context(mock.patch.object(layer, "env", _keeping_first_calls(layer.env, inner)))
             with contextlib.suppress(Exception):  # the actors will meet the same fault, and report it properly
-                take_one_step()
-        return [
-            _KNOWN.get(type(layer)) or _effect(layer, inner, outer)
-            for layer, (inner, outer) in zip(layers, itertools.pairwise(calls), strict=True)
-        ]
+                take_one_step(_keeping_first_calls(env, calls[-1]))
+        for layer, (inner, outer) in zip(layers, itertools.pairwise(calls), strict=True):
+            on_scaled_rewards = any(effect.rewards in ("scaled", "running") for effect in effects)
+            effects.append(_KNOWN.get(type(layer)) or _effect(layer, inner, outer, on_scaled_rewards))
+    return effects
 
 
-@contextlib.contextmanager
-def _first_calls(env: Any) -> Iterator[dict[str, Any]]:
+def _keeping_first_calls(env: Any, calls: dict[str, Any]) -> Proxy:
     """Keeps copies of the first `action` that `env` is given, and of the first results of its `reset` and `step`."""
-    calls: dict[str, Any] = {}
-    reset, step = env.reset, env.step
 
     def kept(name: str, value: Any) -> Any:
         calls.setdefault(name, _copy(value))
         calls.setdefault(f"original {name}", value)
         return value
 
-    def keeping_reset(*args: Any, **kwargs: Any) -> Any:
-        return kept("reset", reset(*args, **kwargs))
-
-    with _replaced(env, keeping_reset, lambda action: kept("step", step(kept("action", action)))):
-        yield calls
-
-
-@contextlib.contextmanager
-def _replaced(env: Any, reset: Callable[..., Any], step: Callable[..., Any]) -> Iterator[None]:
-    own = {name: vars(env)[name] for name in ("reset", "step") if name in vars(env)}
-    vars(env).update(reset=reset, step=step)
-    try:
-        yield
-    finally:
-        del vars(env)["reset"], vars(env)["step"]
-        vars(env).update(own)
+    return Proxy(
+        env,
+        reset=lambda *args, **kwargs: kept("reset", env.reset(*args, **kwargs)),
+        step=lambda action: kept("step", env.step(kept("action", action))),
+    )
 
 
 class _Step(NamedTuple):
@@ -115,18 +105,25 @@ class _Trial:
     def __init__(self, layer: Any, inner: dict[str, Any], outer: dict[str, Any]) -> None:
         self.layer, self._real, self._action = layer, inner, outer["action"]
         self._shared = [layer, layer.env, getattr(layer, "unwrapped", None), *layers_of(layer.env)]
-        self._state = self._copied(vars(layer))
+        self._state, self._episodes = self._copied(vars(layer)), 0
 
-    def play(self, change: Change, pay: float, episodes: int) -> list[_Step]:
-        """So many episodes with changed observations and `pay` times the rewards, and then an ordinary one."""
-        with self._started_over():
-            history = [step for _ in range(episodes) for step in self._episode(change, pay, True)]
-            return [*history, *self._episode(_ordinary, 1, True)]
+    def play(self, change: Change, pay: float, then: Change | None = None) -> list[_Step]:
+        """Plays many episodes with changed observations and `pay` times the rewards, and returns two that follow.
 
-    def play_briefly(self, change: Change) -> list[_Step]:
-        """An episode that does not end, so that a wrapper which logs episodes has nothing to write."""
+        Those are ordinary, or changed by `then`. The time that the first call takes decides how many come before them.
+        """
         with self._started_over():
-            return list(self._episode(change, 1, False))
+            deadline = time.monotonic() + _SECONDS
+            for episode in range(1, (self._episodes or _MOST_EPISODES) + 1):
+                self._episode(change, pay, ("terminated", "truncated")[episode % 2], noted=False)
+                if not self._episodes and time.monotonic() > deadline:
+                    break
+            self._episodes = episode
+            return [step for end in ("truncated", "terminated") for step in self._episode(then or _ordinary, 1, end)]
+
+    def play_once(self, change: Change, pay: float = 1, end: str | None = None) -> list[_Step]:
+        with self._started_over():
+            return self._episode(change, pay, end)
 
     @contextlib.contextmanager
     def _started_over(self) -> Iterator[None]:
@@ -134,28 +131,29 @@ class _Trial:
         seed_globals(0)
         if isinstance(self.layer, gym.Env):
             self.layer.np_random = np.random.default_rng(0)
-        with _replaced(self.layer.env, self._inner_reset, self._inner_step), torch.no_grad():
+        made_up = Proxy(self.layer.env, reset=self._inner_reset, step=self._inner_step)
+        with mock.patch.object(self.layer, "env", made_up), torch.no_grad():
             yield
 
-    def _episode(self, change: Change, pay: float, ends: bool) -> Iterator[_Step]:
-        real = self._real["step"][0]
-        self._make_up(real, 0, False)  # for a wrapper that steps while it resets
+    def _episode(self, change: Change, pay: float, end: str | None, noted: bool = True) -> list[_Step]:
+        real, steps = self._real["step"][0], []
+        self._make_up(real, 0, None)  # for a wrapper that steps while it resets
         self.layer.reset(seed=0)
         for step, reward in enumerate(_REWARDS, 1):
-            self._make_up(observation := change(real, step), pay * reward, ends and step == len(_REWARDS))
+            self._make_up(observation := change(real, step), pay * reward, end if step == len(_REWARDS) else None)
             seen, paid, *_ = self.layer.step(_copy(self._action))
-            yield _Step(
-                (_flat(observation), _flat(seen)),
-                (np.full_like(_flat(paid), pay * reward * len(self._inner_actions)), _flat(paid)),
-                (_flat(self._action), _flat(self._inner_actions[-1])),
-            )
+            if noted:
+                rewards = np.full_like(_flat(paid), pay * reward * len(self._inner_actions)), _flat(paid)
+                actions = _flat(self._action), _flat(self._inner_actions[-1])
+                steps.append(_Step((_flat(observation), _flat(seen)), rewards, actions))
+        return steps
 
-    def _make_up(self, observation: Any, reward: float, ends: bool) -> None:
+    def _make_up(self, observation: Any, reward: float, end: str | None) -> None:
         """The step that the inner environment gives from now on."""
         _, rewards, flags, _, info = self._real["step"]
-        never, always = _mapped(flags, lambda flag: flag != flag), _mapped(flags, lambda flag: flag == flag)
-        paid = _mapped(rewards, lambda real: real * 0.0 + reward)
-        self._result = observation, paid, never, always if ends else never, info
+        terminated = _mapped(flags, lambda flag: (flag == flag) & (end == "terminated"))
+        truncated = _mapped(flags, lambda flag: (flag == flag) & (end == "truncated"))
+        self._result = observation, _mapped(rewards, lambda real: real * 0.0 + reward), terminated, truncated, info
         self._inner_actions: list[Any] = []
 
     def _inner_reset(self, *_: Any, **__: Any) -> Any:
@@ -176,30 +174,32 @@ class _Trial:
         return copied
 
 
-def _effect(layer: Any, inner: dict[str, Any], outer: dict[str, Any]) -> Effect:
-    """Where a trial fails, the wrapper's base class has to tell."""
-    of_observations, of_rewards = isinstance(layer, OF_OBSERVATIONS), isinstance(layer, OF_REWARDS)
-    of_actions = isinstance(layer, _OF_ACTIONS)
-    effect = Effect("same" if of_rewards or of_actions else "changed", "changed" if of_rewards else "same", of_actions)
+def _effect(layer: Any, inner: dict[str, Any], outer: dict[str, Any], on_scaled_rewards: bool) -> Effect:
+    """Where a trial fails, the real step and the wrapper's base class have to tell."""
+    of_rewards, of_actions = isinstance(layer, OF_REWARDS), isinstance(layer, _OF_ACTIONS)
+    given, made = inner.get("original step"), outer.get("original step")
+    passes_observation = given and made and given[0] is made[0] and not isinstance(layer, OF_OBSERVATIONS)
+    passes_both = given and made and passes_observation and given[1] is made[1] and not of_rewards
+    same = passes_observation or of_rewards or of_actions
+    effect = Effect("same" if same else "changed", "changed" if of_rewards else "same", of_actions)
     with contextlib.suppress(Exception):  # a wrapper need not take values that its environment never gives
         trial = _Trial(layer, inner, outer)
-        given, made = inner["original step"], outer["original step"]
-        passes_on = given[0] is made[0] and given[1] is made[1] and not (of_observations or of_rewards)
-        began, effect = time.monotonic(), _plain_effect(layer, trial.play_briefly(_ordinary))
-        if passes_on and effect[:2] == ("same", "same"):
-            return effect
-        episodes = int(np.clip(_SECONDS / (time.monotonic() - began), 1, _MOST_EPISODES))
-        plain = [trial.play(_ordinary, 1, episodes) for _ in range(2)]
-        wild = trial.play(_wild(layer.env), _WILD_PAY, episodes)
+        effect = _plain_effect(layer, trial.play_once(_ordinary))
+        if passes_both and effect[:2] == ("same", "same") and not on_scaled_rewards:
+            return effect  # no episode has ended, so a wrapper that logs episodes has written nothing
+        if effect.rewards != "changed":
+            effect = effect._replace(rewards=_effect_on_rewards(trial.play_once(_ordinary, 1, "terminated")))
+        plain, wild = [trial.play(_ordinary, 1) for _ in range(2)], trial.play(_wild(layer.env), _WILD_PAY)
         if _drifts("reward", plain, wild):
             effect = effect._replace(rewards="running")
-        again = functools.partial(trial.play, _wild(layer.env), _WILD_PAY, episodes)
-        if _drifts("observation", plain, wild) and _drifts("observation", plain, again()):  # noise hardly does so twice
+        # Noise may look like a drift once, but hardly twice.
+        if _drifts("observation", plain, wild) and _drifts(
+            "observation", plain, trial.play(_wild(layer.env), _WILD_PAY)
+        ):
             effect = effect._replace(observations="running")
-        elif not _leaves(step.observation for step in wild):
-            effect = effect._replace(observations="changed")
-            if _leaves(step.observation for step in trial.play_briefly(_small)):
-                effect = effect._replace(observations="clipped")
+        elif not _leaves(step.observation for step in plain[0] + trial.play_once(_wild(layer.env))):
+            clipped = _leaves(step.observation for step in trial.play(_small, 1, _small))
+            effect = effect._replace(observations="clipped" if clipped else "changed")
     return effect
 
 
@@ -223,7 +223,8 @@ def _effect_on_rewards(steps: list[_Step]) -> Literal["same", "scaled", "changed
     if _leaves(step.reward for step in steps):
         return "same"
     given, made = (np.sign(np.concatenate(each)) for each in zip(*(step.reward for step in steps), strict=True))
-    return "scaled" if made.any() and ((made == given) | (made == 0)).all() else "changed"
+    known = ~np.isnan(made)  # a root or a logarithm is not meant for negative rewards
+    return "scaled" if made[known].any() and ((made == given) | (made == 0))[known].all() else "changed"
 
 
 def _leaves(pairs: Iterator[tuple[Array, Array]]) -> bool:

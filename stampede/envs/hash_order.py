@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import hashlib
+import itertools
 import os
 import pickle
 import subprocess
@@ -48,13 +49,18 @@ def depends_on_hash_seed(recipe: Recipe) -> bool:
         try:
             job: Any = functools.partial(_play, recipe.make, recipe.kwargs, recipe.wrappers)
             (file := Path(folder, "recipe")).write_bytes(pickle.dumps(CloudpickleWrapper(job)))
-        except (pickle.PicklingError, TypeError):
+        except Exception:  # each object that cannot be pickled raises an error of its own choice
             return False
         began, play = time.monotonic(), functools.partial(_play_in_child, file)
-        first, *others = pool.map(play, _HASH_SEEDS)
-        if _agree(first, *others) and time.monotonic() < began + _QUICK_SECONDS:
-            others = list(pool.map(play, _MORE_HASH_SEEDS))
-        return not _agree(first, *others) and _agree(first, play(_HASH_SEEDS[0]))
+        played = dict(zip(_HASH_SEEDS, pool.map(play, _HASH_SEEDS), strict=True))
+        if not _differing(played) and time.monotonic() < began + _QUICK_SECONDS:
+            played |= zip(_MORE_HASH_SEEDS, pool.map(play, _MORE_HASH_SEEDS), strict=True)
+        if not (found := _differing(played)):
+            return False
+        # An environment that draws without a seed may differ by chance, but will hardly differ in the same way again.
+        pair, steps = found
+        again = pool.map(play, pair)
+        return all(each[:steps] == played[seed][:steps] for seed, each in zip(pair, again, strict=True))
 
 
 def _play_in_child(file: Path, hash_seed: int) -> list[str]:
@@ -68,8 +74,13 @@ def _play_in_child(file: Path, hash_seed: int) -> list[str]:
     return output.read_text().split()
 
 
-def _agree(first: list[str], *others: list[str]) -> bool:
-    return all(mine == theirs for other in others for mine, theirs in zip(first, other, strict=False))
+def _differing(played: dict[int, list[str]]) -> tuple[tuple[int, int], int] | None:
+    """Two hash seeds under which the play differs, and the number of steps that show it."""
+    for pair in itertools.combinations(played, 2):
+        for steps, (one, other) in enumerate(zip(played[pair[0]], played[pair[1]], strict=False), 1):
+            if one != other:
+                return pair, steps
+    return None
 
 
 def _play(make: Callable[..., Any], kwargs: Any, wrappers: Any) -> Iterator[Any]:

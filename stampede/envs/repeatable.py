@@ -1,8 +1,10 @@
 """Whether the seed decides an environment's episodes: the same seed gives the same ones, and another gives others."""
 
 import contextlib
+import functools
 import itertools
 import random
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -46,15 +48,14 @@ def why_not_repeatable(source: Source) -> str:
 
 
 def check_seeding(source: Source, spec: Spec) -> None:
-    remedy = "If that is as intended, set env.check_seeding=false."
-    if source.quick_to_make and _fixes_its_seed(source, spec):
+    recipe, remedy = source.recipe(), "If that is as intended, set env.check_seeding=false."
+    if source.shows_generators and _fixes_its_seed(source, spec):
         raise BadInput(
             f"{source.name} sets a fixed seed of its own, so all its episodes have the same random numbers. A policy "
             "would learn those by heart, and its score would not show that. Pass reset()'s seed on, as in "
             "super().reset(seed=seed), and draw from self.np_random. Draw what should never change, such as one map, "
             f"in __init__. {remedy}"
         )
-    recipe = source.recipe()
     if name := ordered_by_set_in_script(recipe.names):
         raise BadInput(
             f"{source.name} uses {name}, whose order comes from a set of strings. That order changes with each start "
@@ -89,21 +90,24 @@ def _fixes_its_seed(source: Source, spec: Spec) -> bool:
     with own_random_state(), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         one, other = (stack.enter_context(contextlib.closing(source.make_stepper(spec, 1))) for _ in range(2))
         one.reset(1), other.reset(2)  # which may build what never changes
+        play = functools.partial(_play, spec, [sys.modules.get(module) for module, _ in source.recipe().names])
         for seeded in (True,) if source.batched else (True, False):
-            first, second = _play(one, spec, 1, seeded, 0), _play(other, spec, 2, seeded, 0)
+            first, second = play(one, 1, seeded, 0), play(other, 2, seeded, 0)
             if first.states & second.states and _same(first.steps, second.steps):
-                first = _play(one, spec, 1, seeded, _MOST_STEPS, _MOST_SECONDS)
-                second = _play(other, spec, 2, seeded, len(first.steps) - 1)
+                first = play(one, 1, seeded, _MOST_STEPS, _MOST_SECONDS)
+                second = play(other, 2, seeded, len(first.steps) - 1)
                 if first.drawn and first.drawn == second.drawn and _same(first.steps, second.steps):
                     return True
     return False
 
 
-def _play(stepper: Stepper, spec: Spec, seed: int, seeded: bool, steps: int, seconds: float = np.inf) -> _Played:
+def _play(
+    spec: Spec, modules: list[Any], stepper: Stepper, seed: int, seeded: bool, steps: int, seconds: float = np.inf
+) -> _Played:
     """Seeds every generator, and begins an episode: `seeded` as an evaluation does, or else as training does."""
     seed_generators(global_generators() + own_generators(stepper), seed)
     played, deadline = _Played([], set(), set()), time.monotonic() + seconds
-    with _new_generators() as new:
+    with _new_generators(modules) as new:
         if seeded:
             first = stepper.reset(seed)
         else:
@@ -121,8 +125,11 @@ def _play(stepper: Stepper, spec: Spec, seed: int, seeded: bool, steps: int, sec
 
 
 @contextlib.contextmanager
-def _new_generators() -> Iterator[list[Any]]:
-    """Collects those that are made meanwhile, since an environment may keep one in a local variable only."""
+def _new_generators(modules: list[Any]) -> Iterator[list[Any]]:
+    """Collects those that are made meanwhile, since an environment may keep one in a local variable only.
+
+    The environment's `modules` may have imported a generator's class by name.
+    """
     made: list[Any] = []
 
     def default_rng(seed: Any = None, make: Any = np.random.default_rng) -> Any:
@@ -136,10 +143,13 @@ def _new_generators() -> Iterator[list[Any]]:
 
         return type(kind.__name__, (kind,), {"__init__": begin})
 
-    with (
-        mock.patch.multiple(np.random, default_rng=default_rng, RandomState=collecting(np.random.RandomState)),
-        mock.patch.object(random, "Random", collecting(random.Random)),
-    ):
+    replacements: dict[int, Any] = {id(np.random.default_rng): default_rng}
+    replacements |= {id(kind): collecting(kind) for kind in (np.random.RandomState, random.Random)}
+    with contextlib.ExitStack() as stack:
+        for module in filter(None, (np.random, random, *modules)):
+            for name, value in list(vars(module).items()):
+                if id(value) in replacements:
+                    stack.enter_context(mock.patch.object(module, name, replacements[id(value)]))
         yield made
 
 

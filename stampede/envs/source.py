@@ -12,17 +12,12 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from stampede.envs import atari
-from stampede.envs.adjustments import (
-    Adjustments,
-    adjustments_for,
-    check_no_normalizer_is_left,
-    masks_method,
-    report_masks,
-)
+from stampede.envs.adjustments import Adjustments, adjustments_for, check_no_normalizer_is_left
 from stampede.envs.config import EXACTLY_ONE, EnvConfig
 from stampede.envs.conversion import Conversion, conversion_for
 from stampede.envs.effects import effects_of
 from stampede.envs.hash_order import Recipe
+from stampede.envs.masks import has_masks_method, with_masks
 from stampede.envs.random_play import take_one_step
 from stampede.envs.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
 from stampede.envs.spec import MASK, Spec, split_keys
@@ -44,7 +39,7 @@ class Source(Protocol):
     # `probe` finds these:
     adjustments: Adjustments
     conversion: Conversion
-    quick_to_make: bool  # whether a check may make further copies, and can see their generators
+    shows_generators: bool  # whether its random generators are Python objects in this process
 
     @property
     def batched(self) -> bool:
@@ -77,7 +72,7 @@ class EnvSource:
         self._native: functools.partial[NativeEnvs] | None = None
         self._single: Callable[..., Env]
         self.notices: list[str] = []
-        self.adjustments, self.conversion, self.quick_to_make = Adjustments(), Conversion(), False
+        self.adjustments, self.conversion, self.shows_generators = Adjustments(), Conversion(), False
         self._names: list[tuple[str, str]] = []
         if config.id is None:
             self._single = import_callable(self.name, "env.factory")
@@ -166,20 +161,21 @@ class EnvSource:
         except gym.error.DependencyNotInstalled as error:
             raise missing_dependency(self.name, error) from None
         with contextlib.closing(env := wrapped(raw, self._wrappers)):
-            self.quick_to_make = not isinstance(env, VectorEnv)
+            self.shows_generators = not isinstance(env, VectorEnv)
             self._names = names_of(env, self._single, self._wrappers)
             spec, info = self._spec_of(env)
-            if self.quick_to_make and not self.config.legacy:
+            if self.shows_generators and not self.config.legacy:
                 spec = self._adjust(raw, env, spec)
             self.notices += [*self.adjustments.describe(), *(() if spec.team else self._notices(env, info))]
         return spec
 
     def _adjust(self, raw: Env, env: Env, spec: Spec) -> Spec:
         """Decides what is changed in each copy, and returns the spaces after that."""
-        if masks := not (spec.masked or spec.team) and masks_method(env) is not None:
-            report_masks(env)
-            spec = self._spec_of(env)[0]
-        effects = effects_of(env, lambda: take_one_step(self._stepper_of([env], spec), spec))
+        if masks := has_masks_method(env, spec):
+            spec = self._spec_of(with_masks(env))[0]
+        effects = effects_of(
+            env, lambda same: take_one_step(self._stepper_of([with_masks(same) if masks else same], spec), spec)
+        )
         self.adjustments = dataclasses.replace(adjustments_for(env, effects), masks=masks)
         self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
         check_no_normalizer_is_left(env := self.adjustments.apply(env))

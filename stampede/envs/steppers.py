@@ -15,6 +15,7 @@ from stampede.envs.calls import EnvCall
 from stampede.envs.generators import own_generators, seed_generators
 from stampede.envs.info import SCORE, Measures, measures_at, measures_of
 from stampede.envs.observed import Misfit, blank, flatten_batch, scalar, shaped, write_observation
+from stampede.envs.proxy import Proxy
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
@@ -90,6 +91,16 @@ class Seeder:
         if isinstance(env, gym.Env):
             _seed_generators(env, derive_seed(seed, "generators", episode))
         return env.reset(seed=own)
+
+
+def with_own_generators_seeded(env: Any) -> Any:
+    """For a single environment that a vector environment resets."""
+    seeder = Seeder(True)
+
+    def reset(*, seed: int | None = None, options: Any = None) -> Any:
+        return env.reset(seed=seed, options=options) if seed is None else seeder.reset(env, seed, 0)
+
+    return Proxy(env, reset=reset) if own_generators(env) else env
 
 
 class NativeStepper:

@@ -1,6 +1,7 @@
 """Reading the user's own code, to see whether the order of a set could reach an environment."""
 
 import ast
+import contextlib
 import importlib.util
 import site
 import sys
@@ -31,16 +32,44 @@ def ordered_by_set_in_script(names: Sequence[tuple[str, str]]) -> str | None:
     if not (script := _trees(names).get("__main__")):
         return None
     used = _reached([script], {name for _, name in names})
-    mentioned = _mentioned(used)
     main, classes = sys.modules["__main__"], [each for each in used if isinstance(each, ast.ClassDef)]
+    sets = {name for name, value in vars(main).items() if isinstance(value, set | frozenset)}
+    sorted_later = {
+        _name_of(node.value) for node in ast.walk(script) if isinstance(node, ast.Attribute) and node.attr == "sort"
+    }
+    mentioned, listed = _mentioned(used), set[str]()
     for owner, body in [(main, script.body), *((getattr(main, each.name, None), each.body) for each in classes)]:
         for statement in body:
             match statement:
-                case ast.Assign(targets=[ast.Name(id=name)]) if name in mentioned and _has_ordered_set(statement):
-                    value = getattr(owner, name, None)
-                    if isinstance(value, list | tuple | dict) and sum(isinstance(each, str) for each in value) > 1:
-                        return name
+                case ast.Assign([ast.Name(name)], code) | ast.AnnAssign(ast.Name(name), _, ast.expr() as code):
+                    if name not in sorted_later and _numbers_elements(code, sets, listed):
+                        listed.add(name)
+                        if name in mentioned and _holds_strings(getattr(owner, name, None)):
+                            return name
     return None
+
+
+def _numbers_elements(node: ast.AST, sets: set[str], listed: set[str]) -> bool:
+    """Whether an expression gives each element of a set a place. `listed` are the names of earlier ones that do."""
+    looped: Sequence[ast.AST] = ()
+    match node:
+        case ast.Call(func=function) if _name_of(function) in _ORDER_FREE:
+            return False
+        case ast.Call(func=ast.Name(id="list" | "tuple" | "enumerate" | "zip")):
+            looped = node.args
+        case ast.ListComp(generators=loops) | ast.GeneratorExp(generators=loops):
+            looped = [loop.iter for loop in loops]
+        case ast.Starred(value=value):
+            looped = [value]
+    parts = [part for each in looped for part in ([each.left] if isinstance(each, ast.BinOp) else []) + [each]]
+    return any(_is_set(part) or _name_of(part) in sets | listed for part in parts) or any(
+        _numbers_elements(child, sets, listed) for child in ast.iter_child_nodes(node)
+    )
+
+
+def _holds_strings(value: object) -> bool:
+    elements = [*value, *value.values()] if isinstance(value, dict) else value
+    return isinstance(elements, list | tuple) and sum(isinstance(each, str) for each in elements) > 1
 
 
 def _reached(trees: Iterable[ast.Module], mentioned: set[str]) -> list[ast.stmt]:
@@ -85,9 +114,10 @@ def _imports(tree: ast.Module, package: str | None) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):  # the module tries a relative import, and falls back on another
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
 
 
 def _name_of(node: ast.AST) -> str:
@@ -97,13 +127,13 @@ def _name_of(node: ast.AST) -> str:
     return ""
 
 
-def _has_ordered_set(node: ast.AST) -> bool:
-    """A set that is only compared, counted or sorted does not show its order."""
-    ignores_order = isinstance(node, ast.Compare) or (isinstance(node, ast.Call) and _name_of(node.func) in _ORDER_FREE)
-    keyed = isinstance(node, ast.Call) and bool(node.keywords)  # a key's ties are broken by the order
+def _has_ordered_set(code: ast.AST) -> bool:
+    """A set that is only compared, counted or sorted does not show its order. A key's ties are broken by it, though."""
     return any(
-        (_is_set(child) and (keyed or not ignores_order)) or _has_ordered_set(child)
-        for child in ast.iter_child_nodes(node)
+        any(map(_is_set, ast.iter_child_nodes(node)))
+        for node in ast.walk(code)
+        if not isinstance(node, ast.Compare)
+        and not (isinstance(node, ast.Call) and _name_of(node.func) in _ORDER_FREE and not node.keywords)
     )
 
 

@@ -1,5 +1,6 @@
 """Environments whose episodes do not follow from the seed that they are given."""
 
+import importlib
 import random
 import runpy
 import sys
@@ -10,12 +11,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from numpy.random import default_rng
 
 from stampede.envs import hash_order
 from stampede.envs.batched.classic import CartPole
 from stampede.envs.repeatable import check_hash_seed_of_older_run, check_seeding
 from stampede.envs.source import EnvConfig, EnvSource
-from stampede.envs.uses_sets import ordered_by_set_in_script
+from stampede.envs.uses_sets import may_use_sets, ordered_by_set_in_script
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from stampede.importing import name_of
@@ -60,6 +62,7 @@ def source_of(make, **config):
         lambda env, seed: torch.manual_seed(0) and (lambda: torch.rand(()).item()),
         lambda env, seed: setattr(env, "rng", np.random.RandomState(0)) or env.rng.rand,
         lambda env, seed: np.random.default_rng(0).random(1).item,
+        lambda env, seed: default_rng(0).random(1).item,
         lambda env, seed: np.random.RandomState(0).rand(1).item,
         lambda env, seed: random.Random(0).random().__float__,
     ],
@@ -112,6 +115,14 @@ def test_a_fixed_seed_in_a_batch_is_refused():
         check_seeding(plan.source, plan.spec)
 
 
+def test_the_environments_of_a_batch_do_not_share_the_seed_of_their_constructor():
+    def batch(num_envs, device):
+        return gym.vector.SyncVectorEnv([lambda: Coins(lambda env, seed: env.rng.random)] * num_envs)
+
+    score = plan_for("ppo", env__vector_factory=batch, eval__episodes=2).make_evaluation()().score(0)
+    assert score.return_std > 0
+
+
 SHELF = """
 import gymnasium as gym, numpy as np
 from {name}_goods import ORDER
@@ -150,6 +161,23 @@ def test_no_process_is_started_for_a_set_that_is_sorted_at_once(tmp_path, monkey
     assert not started
 
 
+def test_an_environment_that_differs_by_chance_is_not_blamed_on_the_hash_seed(tmp_path, monkeypatch):
+    source, spec = shelf(tmp_path, monkeypatch, "lucky", "list(set")
+    luck = {1: [["usual"], ["rare"]]}
+    monkeypatch.setattr(hash_order, "_play_in_child", lambda _, seed: luck.get(seed, [["usual"]]).pop())
+    check_seeding(source, spec)
+    assert luck == {1: []}
+
+
+def test_a_relative_import_that_fails_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop" / "task.py").write_text(
+        "try:\n    from ..goods import ORDER\nexcept ImportError:\n    ORDER = 1"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not may_use_sets([(importlib.import_module("shop.task").__name__, "ORDER")])
+
+
 def test_an_older_run_that_depends_on_the_hash_seed_is_not_played_under_a_random_one(tmp_path, monkeypatch):
     source, _ = shelf(tmp_path, monkeypatch, "older", "list(set")
     source.config.legacy = True
@@ -161,9 +189,20 @@ def test_an_older_run_that_depends_on_the_hash_seed_is_not_played_under_a_random
         check_hash_seed_of_older_run(source)
 
 
-@pytest.mark.parametrize(("order", "found"), [("list", "ORDER"), ("sorted", None)])
+@pytest.mark.parametrize(
+    ("order", "found"),
+    [
+        ("ORDER = list(set('abcd'))", "ORDER"),
+        ("GOODS = {'a', 'b'}; ORDER: list = [name for name in GOODS]", "ORDER"),
+        ("GOODS = list({'a', 'b'}); ORDER = {name: place for place, name in enumerate(GOODS)}", "ORDER"),
+        ("ORDER = sorted(set('abcd'))", None),
+        ("ORDER = list(set('abcd')); ORDER.sort()", None),
+        ("ORDER = {'easy': {(1, 1)}, 'hard': {(1, 1), (2, 2)}}", None),
+        ("ORDER = {name: len(name) for name in {'tea', 'milk'}}", None),
+    ],
+)
 def test_a_script_s_constant_in_the_order_of_a_set_is_found(tmp_path, monkeypatch, order, found):
-    code = SHELF.format(name="").replace("from _goods import ORDER", f"ORDER = {order}(set('abcd'))")
+    code = SHELF.format(name="").replace("from _goods import ORDER", order)
     (file := tmp_path / "script.py").write_text(code + "UNUSED = list(set('abcd'))")
     monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(**runpy.run_path(str(file))))
     assert ordered_by_set_in_script([("__main__", "Shelf")]) == found

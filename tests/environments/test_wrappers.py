@@ -1,5 +1,7 @@
 """Wrappers that keep statistics, scale rewards, or stand between an environment and the policy that is handed over."""
 
+import collections
+import copy
 import functools
 
 import gymnasium as gym
@@ -11,6 +13,7 @@ from pettingzoo.utils import BaseParallelWrapper
 
 import stampede
 from stampede import load_policy
+from stampede.envs import effects
 from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
@@ -61,17 +64,42 @@ class SharedStatistics(gym.ObservationWrapper):
         return (observation - self.statistics.mean) / np.sqrt(self.statistics.var)
 
 
+class UpdatedSeldom(gym.Wrapper):
+    """After `every` steps, or when an episode terminates."""
+
+    def __init__(self, env, every=None):
+        super().__init__(env)
+        self.every, self.seen, self.mean = every, [], 0
+
+    def step(self, action):
+        observation, reward, terminated, *rest = super().step(action)
+        self.seen.append(observation)
+        if len(self.seen) % self.every == 0 if self.every else terminated:
+            self.mean = np.mean(self.seen[-1000:], 0)
+        return observation - self.mean, reward, terminated, *rest
+
+
+class Prize(gym.Wrapper):
+    def step(self, action):
+        observation, reward, terminated, *rest = super().step(action)
+        return observation, reward + 100 if terminated else reward, terminated, *rest
+
+
 class Noisy(gym.ObservationWrapper):
     def observation(self, observation):
         return observation + np.random.default_rng().normal(size=observation.shape).astype(np.float32)
 
 
 class Differences(gym.ObservationWrapper):
-    last = 0
+    """From the observation 16 steps ago, which may be of the last episode."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.last = collections.deque([0], 16)
 
     def observation(self, observation):
-        difference, self.last = observation - self.last, observation
-        return difference
+        self.last.append(observation)
+        return observation - self.last[0]
 
 
 class CentredRewards(gym.Wrapper):
@@ -129,8 +157,10 @@ def played(make, **config):
         ([paying(np.sign)], 1, 60),
         ([paying(lambda reward: reward / 10), paying(lambda reward: min(reward, 1))], 1, 60),
         ([paying(np.sign), Twice], 1, 60),
+        ([paying(lambda reward: np.sqrt(reward + 0.0) / np.sqrt(20))], 1, 60),
         ([CentredRewards], 5, 60),
-        ([paying(lambda reward: -reward)], -20, -60),  # these two say what the task is
+        ([paying(lambda reward: -reward)], -20, -60),  # these say what the task is
+        ([paying(np.sign), Prize], 101, 103),
         ([paying(lambda reward: reward + 1), paying(np.sign)], 1, 63),
     ],
 )
@@ -150,6 +180,46 @@ def test_a_short_memory_of_the_last_episode_is_no_statistic_and_the_simulator_ta
     assert Gauge.steps == 1
 
 
+class Nim(gym.Env):
+    """Its `step` calls itself for the opponent, and its mask comes from trying each move on a copy."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.left = 6
+        return np.float32([self.left]), {}
+
+    def step(self, action, own=True):
+        self.left -= 1 + action
+        return self.step(0, False) if own else (np.float32([max(self.left, 0)]), 10.0, self.left <= 0, False, {})
+
+    def action_masks(self):
+        tried = [copy.deepcopy(self), copy.copy(self)]
+        return [game.step(move)[0][0] >= 0 and game.left >= 0 for move, game in enumerate(tried)]
+
+
+@pytest.mark.parametrize(("wrap", "reward"), [(lambda env: env, 10), (paying(np.sign), 1)])
+def test_an_environment_may_step_itself_and_copies_of_itself(wrap, reward):
+    assert played(lambda: wrap(Nim())) == (0, reward, 30)
+
+
+def test_a_method_that_maskable_ppo_could_not_call_gives_no_mask():
+    for changes in ({"action_masks": lambda self, player: [1, 0]}, {"action_space": spaces.Box(0, 1, (2,))}):
+        assert not EnvSource(EnvConfig(factory=name_of(type("Other", (Nim,), changes)))).probe().masked
+
+
+class KnownRewards(gym.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, {20: 1}[reward], *rest
+
+
+def test_a_wrapper_that_refuses_made_up_rewards_does_not_hinder_an_export():
+    source = EnvSource(EnvConfig(factory=name_of(Gauge), wrappers=[name_of(KnownRewards)]))
+    source.probe()
+    assert not source.conversion.outside
+
+
 class Holds(Gauge):
     def __init__(self, env):
         self.inner = env
@@ -161,12 +231,15 @@ class Holds(Gauge):
         ([wrappers.NormalizeObservation, Holds], "NormalizeObservation keeps statistics"),
         ([SharedStatistics], "SharedStatistics keeps statistics"),
         ([RunningMaximum], "RunningMaximum keeps statistics"),
+        ([UpdatedSeldom], "UpdatedSeldom keeps statistics"),
+        ([functools.partial(UpdatedSeldom, every=1000)], "UpdatedSeldom keeps statistics"),
         ([Noisy, MovingAverage, STACK], "MovingAverage keeps statistics"),
         ([wrappers.NormalizeObservation, observing(np.tanh)], "TransformObservation works on what NormalizeObs"),
         ([wrappers.NormalizeReward, paying(lambda reward: reward - 1)], "TransformReward works on what NormalizeRew"),
     ],
 )
-def test_statistics_that_cannot_be_taken_out_are_refused_by_name(wrap, message):
+def test_statistics_that_cannot_be_taken_out_are_refused_by_name(wrap, message, monkeypatch):
+    monkeypatch.setattr(effects, "_SECONDS", 60)
     with pytest.raises(BadInput, match=message):
         played(lambda: gauge(wrap))
 
@@ -305,6 +378,17 @@ def test_other_wrappers_are_named_unless_the_caller_applies_them(tmp_path):
         with pytest.raises(BadInput, match=r"learnt through Differences in env\.wrappers"):
             hand_over(run)
     assert abs(load_policy(run, wrapped=True).act(np.ones(2))) <= 1
+
+
+def test_a_caller_is_told_not_to_apply_a_normalizer_that_was_left_out(tmp_path):
+    normalizer, stack = (
+        "gymnasium.wrappers:NormalizeObservation",
+        {"gymnasium.wrappers:FrameStackObservation": {"stack_size": 3}},
+    )
+    with pytest.raises(BadInput, match="learnt without NormalizeObservation"):
+        load_policy(trained(tmp_path / "alone", normalizer), wrapped=True)
+    with pytest.raises(BadInput, match=r"all of env\.wrappers but NormalizeObservation"):
+        load_policy(trained(tmp_path / "stacked", normalizer, stack))
 
 
 def test_a_player_takes_wrapped_observations_whose_shape_tells_them_from_raw_ones(tmp_path):

@@ -189,14 +189,15 @@ def test_a_rescue_that_fails_after_a_signal_is_tried_again_at_the_end(train, no_
         monkeypatch.setattr(ending, "write_run_files", write_run_files)
         raise BadInput("no room")
 
-    sent, write_run_files = [], ending.write_run_files
+    sent, write_run_files, wrapper = [], ending.write_run_files, "gymnasium.wrappers:RecordEpisodeStatistics"
     no_space_for("safetensors")
     monkeypatch.setattr(ending, "write_run_files", once_broken)
     monkeypatch.setattr(ending, "SECONDS_IN_A_HURRY", 0)
     monkeypatch.setattr(checkpoint_manager, "SECONDS_IN_A_HURRY", 1)
     with pytest.raises(RunFailure, match="No space left"):
-        train([Stopping()], **{"run.updates": None, "run.log_seconds": 0.1})
-    assert re.search(r"(?s)no room.*They are in", capsys.readouterr().out)
+        train([Stopping()], **{"run.updates": None, "run.log_seconds": 0.1, "env.wrappers": [wrapper]})
+    refuge = re.search(r"(?s)no room.*They are in (.*?), which", capsys.readouterr().out)[1]
+    assert stampede.load_policy(refuge).act([0, 0, 0, 0]) in (0, 1)
 
 
 def test_after_a_signal_weights_are_rescued_while_the_disk_still_stalls(train, tmp_path, monkeypatch):

@@ -11,13 +11,7 @@ import gymnasium as gym
 import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from stampede.envs.adjustments import (
-    Adjustments,
-    adjustments_for,
-    check_no_normalizer_is_left,
-    masks_method,
-    report_masks,
-)
+from stampede.envs.adjustments import Adjustments, adjustments_for, check_no_normalizer_is_left
 from stampede.envs.batched.base import BatchedEnv
 from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.batched.rsl_rl import PlaygroundBatch, RslRlBatch
@@ -27,12 +21,14 @@ from stampede.envs.batched.torchrl import TorchRLBatch
 from stampede.envs.batched.transforms import check_transforms, take_out_normalizers
 from stampede.envs.batched.vmas import VmasBatch
 from stampede.envs.conversion import Conversion, conversion_for
-from stampede.envs.effects import Effect, effects_of
+from stampede.envs.effects import effects_of
 from stampede.envs.hash_order import Recipe
+from stampede.envs.masks import has_masks_method, with_masks
 from stampede.envs.random_play import take_one_step
 from stampede.envs.registry import loses_steps
 from stampede.envs.source import EnvConfig, EnvSource, Source
 from stampede.envs.spec import MASK, Spec, Team, split_keys
+from stampede.envs.steppers import with_own_generators_seeded
 from stampede.envs.wrappers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
@@ -52,7 +48,7 @@ class VectorSource:
         _share_the_gpu()
         self.config, self.name = config, str(config.name)
         self.notices: list[str] = []
-        self.adjustments, self.conversion, self.quick_to_make = Adjustments(), Conversion(), False
+        self.adjustments, self.conversion, self.shows_generators = Adjustments(), Conversion(), False
         self._of_singles = Adjustments()  # for each environment in a `SyncVectorEnv`
         self._names: list[tuple[str, str]] = []
         self.same_step = self.captured = False
@@ -89,7 +85,9 @@ class VectorSource:
             env = wrapped(raw := self._make_raw(_PROBED), self._wrappers)
             with contextlib.closing(batch := self._batch_of(env, _PROBED)):
                 self.same_step, self.captured = batch.same_step, isinstance(env, TensorEnv)
-                self.quick_to_make = isinstance(env, VectorEnv) and isinstance(env.unwrapped, TensorEnv | SyncVectorEnv)
+                self.shows_generators = isinstance(env, VectorEnv) and isinstance(
+                    env.unwrapped, TensorEnv | SyncVectorEnv
+                )
                 self._names, spec = names_of(env, self._factory, self._wrappers), self._spec_of(batch)
                 if not self.config.legacy:
                     spec = self._adjust(raw, batch, spec)
@@ -114,29 +112,34 @@ class VectorSource:
             )
         if isinstance(env.unwrapped, AsyncVectorEnv):
             self._check_workers(env.unwrapped)
-        masks = not (spec.masked or self.captured) and masks_method(env) is not None
-        if masks:
-            report_masks(env)
-        elif isinstance(env.unwrapped, SyncVectorEnv):
-            self._of_singles = self._adjustments_of_singles(batch)
-        effects = self._effects(env, batch)
+        masks = not self.captured and has_masks_method(env, spec)
+        if isinstance(env.unwrapped, SyncVectorEnv):
+            self._of_singles = self._adjustments_of_singles(env, not masks)
+            self._adjust_singles(env.unwrapped)
+        effects = effects_of(env, lambda same: self._take_one_step(with_masks(same) if masks else same))
         self.adjustments = dataclasses.replace(adjustments_for(env, effects), masks=masks)
         if self._of_singles.scored_beneath and self.adjustments.scored_beneath:
             self.adjustments.scored_beneath = None  # the score from inside passes through
         self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
-        check_no_normalizer_is_left(env := self._adjusted(env))
+        check_no_normalizer_is_left(env := self.adjustments.apply(env))
         return self._spec_of(self._batch_of(env, _PROBED)) if self.adjustments or self._of_singles else spec
 
-    def _adjustments_of_singles(self, batch: BatchedEnv) -> Adjustments:
-        singles = batch.env.unwrapped.envs
-        if masks := not self._spec_of(batch).masked and masks_method(singles[0]) is not None:
-            for single in singles:
-                report_masks(single)
-        return dataclasses.replace(adjustments_for(singles[0], self._effects(singles[0], batch)), masks=masks)
+    def _adjustments_of_singles(self, env: Any, may_mask: bool = True) -> Adjustments:
+        """`env` is a `SyncVectorEnv`, perhaps in wrappers."""
+        singles, first = env.unwrapped.envs, env.unwrapped.envs[0]
+        masks = may_mask and has_masks_method(first, self._spec_of(GymnasiumBatch(env)))
+
+        def step(same: Any) -> None:
+            env.unwrapped.envs = [with_masks(single) if masks else single for single in (same, *singles[1:])]
+            self._take_one_step(env)
+
+        effects = effects_of(first, step)
+        env.unwrapped.envs = singles
+        return dataclasses.replace(adjustments_for(first, effects), masks=masks)
 
     def _check_workers(self, env: AsyncVectorEnv) -> None:
-        with contextlib.closing(GymnasiumBatch(SyncVectorEnv(env.env_fns))) as batch:
-            needed = self._adjustments_of_singles(batch)
+        with contextlib.closing(SyncVectorEnv(env.env_fns)) as in_this_process:
+            needed = self._adjustments_of_singles(in_this_process)
         if needed:
             places = [*needed.removed, *filter(None, [needed.scored_beneath])]
             names = ", ".join([name for name, _ in places] + ["action_masks()"] * needed.masks)
@@ -145,19 +148,21 @@ class VectorSource:
                 "the single environment in env.factory, which is played in several processes too."
             )
 
-    def _effects(self, env: Any, batch: BatchedEnv) -> list[Effect]:
-        """Of the wrappers of `env`, which is the batch or a part of it."""
-
-        def step() -> None:
-            spec = self._spec_of(batch)
-            take_one_step(BatchStepper(batch, spec, _PROBED, torch.device(self.device)), spec)
-
-        return effects_of(env, step)
+    def _take_one_step(self, env: Any) -> None:
+        spec = self._spec_of(batch := GymnasiumBatch(env))
+        take_one_step(BatchStepper(batch, spec, _PROBED, torch.device(self.device)), spec)
 
     def _adjusted(self, env: Any) -> Any:
-        if self._of_singles:
-            env.unwrapped.envs = [self._of_singles.apply(single) for single in env.unwrapped.envs]
-        return self.adjustments.apply(env) if isinstance(env, VectorEnv) else env
+        if not isinstance(env, VectorEnv):
+            return env
+        if isinstance(env.unwrapped, SyncVectorEnv):
+            self._adjust_singles(env.unwrapped)
+        return self.adjustments.apply(env)
+
+    def _adjust_singles(self, env: SyncVectorEnv) -> None:
+        env.envs = [self._of_singles.apply(single) for single in env.envs]
+        if self.config.check_seeding:
+            env.envs = [with_own_generators_seeded(single) for single in env.envs]
 
     def _batch_of(self, env: Any, count: int) -> BatchedEnv:
         libraries = {kind.__module__.partition(".")[0] for kind in type(env).__mro__}
