@@ -6,14 +6,12 @@ from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import RewardScaler
 from stampede.tensors import Tensors
 
-_FIRST_UPDATES = 64
-EVERY = {"observations": 64, "rewards": 16}
-"""Updates between two batches that are added. Rewards are added more often, so that a rare one is soon noticed."""
+_EVERY = {"observations": 64, "rewards": 16}  # updates; a rare reward must be noticed soon
 
 
 def is_due(kind: str, update: int) -> bool:
     """Whether a batch is added before this update. It goes by their count, and so is the same on any machine."""
-    return update < _FIRST_UPDATES or update % EVERY[kind] == 0
+    return update % _EVERY[kind] == 0 or (kind == "rewards" and update < _EVERY[kind])
 
 
 def normalizers_of(policy: nn.Module) -> list[ObservationNormalizer]:

@@ -5,12 +5,14 @@ import dataclasses
 from collections.abc import Callable, Collection
 
 import torch
+from gymnasium import spaces
 
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import is_transient
 from stampede.learner.statistics import normalizers_of
+from stampede.networks.inputs import input_for
 from stampede.networks.moments import Moments
 from stampede.networks.rewards import RewardScaler
 from stampede.policies.base import Policy
@@ -43,6 +45,7 @@ class WarmStart:
         self._folder, self._name, self.spec = folder, folder.name, self._file.spec
         self.state: Arrays = saved.state if saved else {}
         self._keeps_critics, self._has_own_critic = True, False
+        self._budget: int | None = None
         self._changed: list[str] = []  # the observation parts whose unit or level is new
 
     def inherit(self, config: Config, given: Collection[str]) -> None:
@@ -63,7 +66,7 @@ class WarmStart:
                 raise self._misfit(f"{key.name} was {value} there, and is {key.default} here. Leave it out")
         if "model.encoder" not in given:
             check_code(self._folder, (code for code in named_code(self._config) if code.key == "model.encoder"))
-        config.model.widen = False
+        config.model.widen, self._budget = False, config.run.steps
         config.algorithm.skip_early_exploration(given)
 
     def drop_unfit_critics(self, config: Config) -> None:
@@ -73,10 +76,17 @@ class WarmStart:
             self._keeps_critics, self.state = False, {}
 
     def spec_for(self, spec: Spec) -> Spec:
-        """The earlier one: the weights depend on its bounds, and on the places of its agents."""
-        if not spec.fits(self.spec):
-            raise self._misfit(f"its spaces are {self.spec}, and here they are {spec}")
-        return self.spec.with_columns(self.spec.columns or spec.columns)
+        """The earlier one, on whose order of agents the weights depend, with any new bounds that leave them their
+        meaning. A policy acts between -1 and 1, so a Box of actions may have other finite bounds.
+        """
+        earlier, model = self.spec, self._config.model
+        boxes = [each for each in (spec.actions, earlier.actions) if isinstance(each, spaces.Box) and each.is_bounded()]
+        actions = spec.actions if len(boxes) == 2 and boxes[0].shape == boxes[1].shape else earlier.actions
+        inputs = [[input_for(part, model) for part in each.parts] for each in (spec, earlier)]
+        observations = spec.observations if inputs[0] == inputs[1] and not earlier.columns else earlier.observations
+        if not spec.fits(earlier.with_spaces(earlier.observations, actions)):
+            raise self._misfit(f"its spaces are {earlier}, and here they are {spec}")
+        return earlier.with_spaces(observations, actions).with_columns(earlier.columns or spec.columns)
 
     def load_into(
         self, policy: Policy, source: Source | None = None, report: Callable[[str, int, int], None] = lambda *_: None
@@ -87,7 +97,11 @@ class WarmStart:
         """
         own = copy.deepcopy(normalizers_of(policy))
         self._load_weights(policy)
-        rows = play_episodes(source, policy, report) if source and (own or "rewards.scale" in self.state) else None
+        rows = (
+            play_episodes(source, policy, self._budget, report)
+            if source and (own or "rewards.scale" in self.state)
+            else None
+        )
         for inherited, measured in zip(normalizers_of(policy), own, strict=True):
             if rows:
                 measured.calibrate(rows)
@@ -102,7 +116,7 @@ class WarmStart:
         state, now = self.state, Moments(())
         if rows:
             reward, played = rows["reward"].flatten(), ~rows["final"].flatten()
-            now.add(now.winsorized(reward, played), played)
+            now.add_winsorized(reward, played)
         mean, variance = (torch.tensor(state[f"rewards.moments.{name}"]) for name in ("mean", "variance"))
         if not rows or has_changed(mean, variance, now):
             self.state = {name: value for name, value in state.items() if not name.startswith(("rewards.", "returns."))}

@@ -33,10 +33,14 @@ class ConstantRewardCheck:
         (_, earlier), (_, later) = quarters
         returns, lengths = np.concatenate(quarters, 1)
         constant = returns.sum() / lengths.sum()
-        spread = np.std((returns - constant * lengths) / np.sqrt(lengths))
+        remainders = returns - constant * lengths
+        spread = np.std(remainders / np.sqrt(lengths))
         standard_error = np.sqrt(earlier.var() / len(earlier) + later.var() / len(later))
         drowned = _ROUNDING * abs(constant) < spread < abs(constant) / _DROWNED
-        if drowned and abs(later.mean() - earlier.mean()) < 3 * standard_error:
+        drowned &= np.abs(remainders).max() < abs(constant) / 2  # or some step, such as a goal, pays otherwise
+        # Episodes that shortened within the first few would hardly move the first quarter's mean.
+        shortened = earlier[:_FEWEST_EPISODES].mean() > 1.5 * later.mean()
+        if drowned and not shortened and abs(later.mean() - earlier.mean()) < 3 * standard_error:
             raise RunFailure(
                 f"Each reward is about {constant:.6g} and varies by only {spread:.2g}, which is too little to learn "
                 "from. Episodes can end early, so that constant counts as the pay for going on, but their length has "

@@ -104,7 +104,8 @@ class Monitor:
         self.counters, self._rates = progress.counters, progress.rates
         self._add("learner", progress.report)
         self._diagnostics.check_learner(progress)
-        if progress.report.metrics.get("reward_offset") == 0:
+        from_scratch = not (self._first.updates or self._plan.config.run.init_from)
+        if from_scratch and progress.report.metrics.get("reward_offset") == 0:
             self._constant_reward.judge(self.progress)
         if progress.acting:
             self.add_actor(progress.acting)

@@ -114,6 +114,7 @@ class PPO(nn.Module):
         scales = config.normalize_rewards and policy.model.input_version >= 3
         self.rewards = RewardScaler(policy.spec.agents).to(device) if scales else None
         self.returns = Moments(()).to(device) if scales else None
+        self.rows_seen = nn.Buffer(torch.zeros((), dtype=torch.int64, device=device), persistent=scales)
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
         # Until a reward is found no step is taken. The entropy bonus alone would widen the policy without bound.
         self.unrewarded = nn.Buffer(torch.zeros_like(self.diverged), persistent=False)
@@ -246,10 +247,11 @@ class PPO(nn.Module):
         if self.rewards is None or self.returns is None:  # a stored run's statistics are in its policy
             policy.returns.add(returns_of(rows).flatten(), real.flatten())
             return divide_by_returns(reward, real, policy.returns, policy.reward_sizes)
-        # Each step is added once, so the number of steps before this iteration gives ids that are new.
-        ids = self.rewards.moments.count.long() * reward.numel() + torch.arange(reward.numel(), device=reward.device)
+        ids = self.rows_seen.add_(reward.numel()) + torch.arange(reward.numel(), device=reward.device)
         columns = reward, real, ids, rows["step"][:-1] + 1, rows["terminated"]
         ordinary = self.rewards.add(*(column.flatten() for column in columns)).view_as(reward)
+        self.returns.count.masked_fill_(self.rewards.was_glitch, 0)
+        self.running_return.masked_fill_(self.rewards.was_glitch, 0)
         self.returns.add(returns_of(rows | {"reward": ordinary}).flatten(), real.flatten())
         spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
         return self.rewards.scaled(reward, spread.maximum(self.rewards.largest / _LARGEST_REWARD))

@@ -49,7 +49,6 @@ class Config(AlgorithmConfig):
     atoms: int | None = setting(
         None, "Learn the probabilities of this many returns; `null` learns their mean.", low=3, high=1024
     )
-    policy_lr: float | None = setting(None, "For the policy and its entropy weight; `null` is `optimizer.lr`.", above=0)
     critic_width: int = setting(1, "The critics' layers are this many times as wide as `model.hidden`.", low=1, high=16)
     layer_norm: bool = setting(True, "Normalise the critics' hidden layers, against diverging values.")
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
@@ -109,10 +108,9 @@ class SAC(nn.Module):
         )
         self.to(device)
 
-        for_policy = tools.optimizer.at(config.policy_lr or tools.optimizer.lr)
         self.optimizer = Adam(self.critics.parameters(), tools.optimizer, policy.clock, tools.speedups)
-        self.policy_optimizer = Adam(policy.parameters(), for_policy, policy.clock, tools.speedups)
-        self.alpha_optimizer = Adam([self.log_alpha], for_policy, policy.clock, tools.speedups)
+        self.policy_optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
+        self.alpha_optimizer = Adam([self.log_alpha], tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(self.critics, self.optimizer, 1, config.target_tau, tools.speedups)
         self._step = step_together([self.optimizer, self.policy_optimizer, self.alpha_optimizer], tools.speedups)
 

@@ -128,6 +128,9 @@ class Spec:
     def with_columns(self, columns: Columns | None) -> "Spec":
         return Spec(self.observations, self.actions, self.masked, self.frames, self.team, self.privileged, columns)
 
+    def with_spaces(self, observations: Space, actions: Space) -> "Spec":
+        return Spec(observations, actions, self.masked, self.frames, self.team, self.privileged, self.columns)
+
     def stacked_shape(self, part: Part) -> tuple[int, ...]:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
         return (self.frames, *part.shape) if self.frames > 1 else part.shape

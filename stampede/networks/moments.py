@@ -20,6 +20,8 @@ class Moments(nn.Module):
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+        # While a feature has left its median by one distance only, that may yet prove to be a glitch. Otherwise NaN.
+        self.only_distance = nn.Buffer(torch.full_like(self.mean, torch.nan), persistent=False)
 
     def add(self, samples: Tensor, counted: Tensor) -> None:
         """Adds those of `samples` [N, *shape] where `counted` [N] is set."""
@@ -33,20 +35,27 @@ class Moments(nn.Module):
         self.mean.add_(shift)
         self.variance.mul_(1 - counted.sum() / total).add_(spread - shift.square()).clamp_(min=0)
 
-    def winsorized(self, samples: Tensor, counted: Tensor) -> Tensor:
-        """Clamps each feature to `FAR` standard deviations, or to `FAR` times its median distance in this batch if
-        that is more. A glitch then moves the statistics little, and a lasting change is followed at once.
+    def add_winsorized(self, samples: Tensor, counted: Tensor) -> None:
+        """First clamps each feature to `FAR` standard deviations, or to `FAR` times its median distance in this batch
+        if that is more. A glitch then moves the statistics little, and a lasting change is followed at once.
 
-        Until a feature has varied, distances are from the batch's median. Distances of 0 are left out of the median,
-        so that a feature which is seldom set still has a scale.
+        Until a feature has a spread to go by, distances are from the batch's median. Distances of 0 are left out, so
+        that a feature which is seldom set still has a scale.
         """
         stride = len(samples) // _RANKED | 1  # odd, or it might pick the same few lanes at every step
         some = torch.where(self._per_sample(counted)[::stride], samples[::stride].double(), torch.nan)
-        centre = torch.where(self.varied, self.mean, some.nanmedian(0).values.nan_to_num(0))
-        distance = (some - centre).abs()
+        has_spread = self.varied & self.only_distance.isnan()
+        centre = torch.where(has_spread, self.mean, some.nanmedian(0).values.nan_to_num(0))
+        distance = (some - centre).abs().nan_to_num(0)
         usual = torch.where(distance > 0, distance, torch.nan).nanmedian(0).values
-        reach = FAR * usual.fmax(torch.where(self.varied, self.std, torch.nan)).nan_to_num(torch.inf)
-        return samples.double().clamp(centre - reach, centre + reach)
+
+        was_glitch = FAR * usual < self.only_distance
+        self.mean.copy_(torch.where(was_glitch, centre, self.mean))
+        self.variance.masked_fill_(was_glitch, 0)
+        usual = torch.where(has_spread, usual.fmax(self.std), usual.fmin(self.only_distance))
+        self.only_distance.copy_(torch.where(has_spread | (distance.amax(0) > usual), torch.nan, usual))
+        reach = FAR * usual.nan_to_num(torch.inf)
+        self.add(samples.double().clamp(centre - reach, centre + reach), counted)
 
     @property
     def std(self) -> Tensor:

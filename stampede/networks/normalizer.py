@@ -62,7 +62,7 @@ class ObservationNormalizer(nn.Module):
                     cells.reshape(-1, *moments.mean.shape),
                     weight[:, None].expand(cells.shape[:2]).flatten(),
                 )
-            moments.add(moments.winsorized(samples, weight), weight)
+            moments.add_winsorized(samples, weight)
 
     def calibrate(self, rows: Tensors) -> None:
         """Adds a piece of a dataset in several interleaved batches, over which the bound on outliers can widen."""

@@ -32,6 +32,9 @@ class RewardScaler(nn.Module):
         # Minus the lowest rewards and the highest ones, with their steps' ids: [going on or terminating, side, rank].
         self.extremes = nn.Buffer(torch.full((2, 2, _RECURRING), -torch.inf))
         self.extreme_ids = nn.Buffer(torch.full((2, 2, _RECURRING), _NO_STEP))
+        self.width = nn.Buffer(torch.zeros(()))  # of the ordinary range
+        # Whether that range has just shrunk, because what had set it proved to be a glitch. Statistics then begin anew.
+        self.was_glitch = nn.Buffer(torch.zeros((), dtype=torch.bool), persistent=False)
         self.earliest_end = nn.Buffer(torch.full((1,), torch.inf))  # the length of the shortest terminated episode
         self.longest = nn.Buffer(torch.zeros(1))
         self.offset, self.scale = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.ones(1))
@@ -70,14 +73,19 @@ class RewardScaler(nn.Module):
         known = self.extremes.isfinite()
         ends = torch.where(known, self.extremes, torch.inf).amin(-1).nan_to_num(posinf=-torch.inf).amax(0)
         ends = torch.stack([-ends[0], ends[1]]).nan_to_num(0, 0, 0)
-        ordinary = reward.clamp(ends.amin(), ends.amax())
-        self.moments.add(ordinary, counted)
+        low, high = ends.aminmax()
+        # If all ordinary rewards are equal, the nearest other one sets the unit.
+        beyond = torch.stack([self.extremes[:, 0] + low, self.extremes[:, 1] - high]).abs()
+        nearest = torch.where(beyond > 0, beyond, torch.inf).amin().nan_to_num(posinf=0)
+        width = torch.where(high > low, high - low, nearest)
+        self.was_glitch.copy_(FAR * width < self.width)
+        self.width.copy_(width)
+        self.moments.count.masked_fill_(self.was_glitch, 0)
+        self.moments.add(ordinary := reward.clamp(low, high), counted)
 
         self.offset.copy_(torch.where(self.ends_early, 0, self.moments.mean))
-        # If all ordinary rewards equal the offset, the nearest other one sets the unit.
-        distances = torch.stack([self.extremes[:, 0] + self.offset, self.extremes[:, 1] - self.offset]).abs()
-        nearest = torch.where(distances > 0, distances, torch.inf).amin().nan_to_num(posinf=0)
-        self.largest.copy_((ends - self.offset).abs().amax().maximum(nearest))
+        largest = (ends - self.offset).abs().amax()
+        self.largest.copy_(torch.where(largest > 0, largest, nearest))
         root_mean_square = (self.moments.variance + (self.moments.mean.float() - self.offset).double().square()).sqrt()
         self.scale.copy_((self.largest / FAR).maximum(root_mean_square))
         return ordinary - self.offset
@@ -111,6 +119,7 @@ class ReturnScaler(RewardScaler):
         super().add_slices(batch)
         later = (batch["later_reward"] - self.offset).clamp(-self.largest, self.largest).nan_to_num(0)
         discounts = self.gamma ** torch.arange(later.shape[1], device=later.device)
+        self.largest_return.masked_fill_(self.was_glitch, 0)
         self.largest_return.copy_(self.largest_return.maximum((later * discounts).sum(1).abs().amax()))
         self.scale.copy_(self.largest_return.maximum(self.largest) / LARGEST_RETURN)
 

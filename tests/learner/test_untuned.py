@@ -85,7 +85,7 @@ def test_off_policy_statistics_are_those_of_the_newest_frames_and_reach_the_acto
     run.collect()
     assert_same_state(*(state_of(each.policy.observations) for each in (run.collectors[0].inference, run.learner)))
     (moments,) = run.learner.policy.observations.moments
-    assert moments.count == 64 * (63 - -run.learner.updates // 64) > 64 * 64
+    assert moments.count == 64 * -(-run.learner.updates // 64) > 64
     assert [moments.mean.mean().item(), moments.variance.mean().item()] == pytest.approx([1005, 26], abs=1.5)
 
 
@@ -150,3 +150,21 @@ def test_a_whole_run_stops_for_such_a_constant(tmp_path, monkeypatch):
     with pytest.raises(RunFailure, match="subtract the constant"):
         settings = {"env__factory": Uneven, "env__kwargs": {"base": 1000}, "run__steps": 3000, "algorithm__epochs": 1}
         train_briefly(tmp_path, "ppo", None, **settings)
+
+
+@pytest.mark.parametrize("kind", ["a rare goal that pays nothing", "a short way that is found at once"])
+def test_a_cost_for_each_step_does_not_stop_a_run_that_learns(kind):
+    check, rng, stopped = ConstantRewardCheck(), np.random.default_rng(0), False
+    for number, progress in enumerate(np.linspace(0, 0.49, 4000)):
+        if "rare" in kind:
+            length = 500 if rng.random() < 0.97 else int(rng.integers(300, 500))
+            score = (length < 500) - length
+        else:
+            length = 200 if number < 3 else int(rng.integers(5, 15))
+            score = rng.normal(-length, 0.005 * length**0.5)
+        check.add([Episode(0, [score], length)], progress)
+    try:
+        check.judge(0.5)
+    except RunFailure:
+        stopped = True
+    assert not stopped

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stampede.envs.spec import Spec
 from stampede.networks.moments import Moments
 from stampede.networks.normalizer import ObservationNormalizer
-from stampede.networks.rewards import RewardScaler
+from stampede.networks.rewards import ReturnScaler, RewardScaler
 
 
 def normalizer_of(batches):
@@ -69,6 +69,16 @@ def test_so_does_a_burst_of_them(batch, value, length):
     assert normalizer_of(samples).moments[0].std < 8
 
 
+@pytest.mark.parametrize("share", [0.003, 0.5])
+@pytest.mark.parametrize("batch", [1, 30])
+def test_a_flag_outlives_a_glitch_that_comes_before_or_after_it_was_first_set(share, batch):
+    samples = (torch.rand(40, 256, 1) < share).double()
+    samples[:3] = samples[batch] = 0
+    std = samples.std().item()
+    samples[batch, 5] = 1e9
+    assert std / 2 < normalizer_of(samples).moments[0].std.item() < 3 * std
+
+
 def test_a_lasting_change_of_scale_is_followed():
     normalizer = normalizer_of([scale * torch.randn(500, 17) for scale in (1, 1000)])
     assert normalizer.moments[0].std.tolist() == pytest.approx([707] * 17, rel=0.15)
@@ -113,7 +123,8 @@ def test_one_glitch_leaves_the_other_rewards_as_they_were_however_often_it_is_dr
     rewards[-int(600 * paid) :] = 1  # where few are paid, the glitch is the first reward that is not 0
     glitched, others = rewards.index_fill(0, torch.tensor(place), value), torch.arange(600) != place
     actual, expected = (scaled(each, 5, early_end or paid == 1) for each in (glitched, rewards))
-    torch.testing.assert_close(actual[others], expected[others], atol=0.02, rtol=0.05)
+    # The statistics may begin anew when the glitch is found out, and then lack the first steps.
+    torch.testing.assert_close(actual[others], expected[others], atol=0.15, rtol=0.05)
     assert actual[place].abs() <= 10 * expected.abs().max() * 1.05
 
 
@@ -142,3 +153,13 @@ def test_a_first_reward_is_ten_whether_or_not_the_statistics_have_seen_it(prize)
     scaler, ids = RewardScaler(), torch.arange(9)
     scaler.add(torch.zeros(9), ids >= 0, ids, ids, ids < 0)
     assert scaler.normalize({"reward": torch.tensor([0, prize])})[0]["reward"].tolist() == [0, 10]
+
+
+@pytest.mark.parametrize("terminates", [True, False])
+def test_a_glitch_that_was_the_first_of_its_kind_is_forgotten(terminates):
+    scaler, rows = ReturnScaler(0.9), torch.arange(100)[:, None]
+    for batch in range(4):
+        reward = (rows < 5) * float(batch > 0) + (rows == 0) * (batch == 0) * -1e9
+        columns = {"reward": reward, "later_reward": reward, "mask": rows >= 0, "row": rows + 100 * batch}
+        scaler.add_slices(columns | {"step": 0 * rows, "terminated": (rows == 0) & terminates})
+    assert [scaler.offset.item(), scaler.scale.item()] == pytest.approx([0.05, 0.95 / 4], abs=0.02)

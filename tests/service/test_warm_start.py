@@ -13,7 +13,7 @@ from stampede.service.files.folder import RunFolder
 from stampede.service.task import inspect_task
 from stampede.service.warm_start import WarmStart
 from tests.end_to_end.commands import ROOT
-from tests.envs import Dial
+from tests.envs import Constant, Dial
 from tests.harness import logged, train_briefly
 from tests.logs import clean_log, saved
 
@@ -174,3 +174,15 @@ def test_a_new_unit_or_level_is_measured_before_training_and_all_else_is_kept(on
     assert (task.policy.observations.moments[0].variance == before.variance).tolist() == [not change, True]
     assert ("rewards.scale" in warm.state) == ("prize" not in change)
     assert ("has changed" in warm.describe()) == bool(change)
+
+
+def test_the_new_run_has_its_own_bounds_for_actions_and_keeps_the_digits_of_a_timestamp(tmp_path):
+    def simulator(high):
+        env = gym.wrappers.RescaleAction(Constant(box=True), np.float32(0), np.float32(high))
+        return gym.wrappers.TransformObservation(env, np.float64, gym.spaces.Box(0, high, (1,), np.float64))
+
+    first = train_briefly(tmp_path, "ppo", env__factory=lambda: simulator(1), run__steps=128).run_dir
+    config = load_config("ppo", {"env.factory": lambda: simulator(2e9)})
+    (warm := WarmStart(first)).inherit(config, ())
+    spec = inspect_task(config, warm_start=warm).policy.spec
+    assert (spec.parts[0].dtype, spec.actions.high) == (np.float64, 2e9)
