@@ -20,7 +20,7 @@ from stampede.service.config.load import load_config
 from stampede.service.config.schema import Config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "estimates.md"]
 _HEADLINES = [
     ("iqn-atari", "ALE/Breakout-v5"),
     ("ppo-atari", "pong-not-sticky"),
@@ -178,6 +178,14 @@ def estimates() -> Rows:
         yield task, method, *accuracy, f"{ranks:.2f}", _count(held), number(median(run["seconds"] for run in runs))
 
 
+def verdicts() -> Rows:
+    yield "tables", "better", "worse", "true gain in interval"
+    for (has_gain,), runs in grouped(read("verdicts"), "has_gain").items():
+        said = (_count([run["verdict"] == verdict for run in runs]) for verdict in ("better", "worse"))
+        held = _count([run["interval"][0] <= run["true_gain"] <= run["interval"][1] for run in runs])
+        yield "with a real gain" if has_gain else "where no policy is better", *said, held
+
+
 def reading() -> Rows:
     yield "format", "steps", "seconds", "memory added, MB"
     for (kind, steps), runs in grouped([run for run in read("load") if "added_mb" in run], "format", "steps").items():
@@ -246,7 +254,7 @@ def age() -> Rows:
         yield run["weeks"], number(run["rows_read"]), number(run["seconds"])
 
 
-_OF_LEARNING = headlines, scores, general, actors, offline, estimates
+_OF_LEARNING = headlines, scores, general, actors, offline, estimates, verdicts
 _OF_RESOURCES = reading, on_disk, speed, laptop, kills, soak, age
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 

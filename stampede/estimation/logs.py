@@ -32,6 +32,7 @@ class Logs:
     depend on nothing else.
 
     `rewards` and `returns` are without the mean reward, `offset`, unless that is the pay for not terminating early.
+    `reward_size` is the largest of them that is no glitch.
     """
 
     def __init__(self, rows: Arrays, spec: Spec, gamma: float) -> None:
@@ -41,7 +42,8 @@ class Logs:
         lengths, terminated = np.bincount(episode, real).astype(int), np.bincount(episode, rows["terminated"]) > 0
         longest = len(step) if gamma >= 1 else int(np.ceil(np.log(_NEGLIGIBLE) / np.log(max(gamma, 1e-9))))
         discounts = (real & (step < longest)) * self.gamma**step
-        ordinary = reward[real].clip(*map(float, ordinary_range(torch.tensor(reward[real]))))
+        low, high = ordinary_range(torch.tensor(reward[real]))
+        ordinary = reward[real].clip(float(low), float(high))
         self.offset = 0.0 if (lengths[terminated] < lengths.max()).any() else float(ordinary.mean())
         self.reward_size = float(np.abs(ordinary - self.offset).max())
         self.rewards = torch.tensor((reward - self.offset) * real)
