@@ -24,7 +24,7 @@ replay:
   capacity: 1_000_000
   warmup: 5000
   samples_per_insert: 512
-  slack: 256
+  slack: 512
   alpha: 0
 learner:
   batch_size: 512
