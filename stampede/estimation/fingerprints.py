@@ -15,6 +15,7 @@ from stampede.tensors import Array, Arrays
 
 _MOST_REPEATS = 0.02
 _LONGEST_WINDOW = 512
+_CACHED = 1 << 15  # numbers that fit in the processor's cache
 _MOST_COPIES = 4  # a window that occurs more often than this identifies nothing
 _ABOVE_CHANCE = 5  # an episode was learnt if this many times more of its rows match than chance explains, and one more
 
@@ -29,12 +30,13 @@ class Fingerprints(NamedTuple):
     def of(cls, piece: Arrays) -> "Fingerprints":
         """The hashes are stored with runs, so they must never change."""
         real, keys = acted(piece)[:, 0], [*sorted(filter(is_observation, piece)), "action", "reward"]
-        numbers = np.concatenate([piece[key].reshape(len(real), -1).astype(np.float32) for key in keys], 1)[real]
-        words = (numbers + np.float32(0)).view(np.uint32).astype(np.uint64)  # -0.0 + 0.0 is 0.0
+        numbers = np.concatenate([piece[key].reshape(len(real), -1) for key in keys], 1, dtype=np.float32)
+        numbers += 0  # -0.0 + 0.0 is 0.0
+        words = numbers.view(np.uint32)
         factors = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-        decision = words[:, :-1] @ factors[:-1]
-        codes = _mixed(np.stack([decision, decision + words[:, -1] * factors[-1]]))
-        return cls(codes.astype(np.uint32), piece["step"][real, 0] == 0)
+        decision = np.einsum("rw,w->r", words[:, :-1], factors[:-1])
+        codes = _mixed(np.stack([decision, decision + words[:, -1] * factors[-1:]]))
+        return cls(codes.astype(np.uint32).compress(real, 1), piece["step"][real, 0] == 0)
 
     @classmethod
     def joined(cls, parts: Sequence["Fingerprints"]) -> "Fingerprints":
@@ -54,8 +56,10 @@ class TrainingRows(NamedTuple):
         found, lengths = known[logs.first], np.bincount(episode)
         for own, theirs in zip(self.codes, logs.codes, strict=True):
             width, chance = _window_for(own)
-            matches = self._matches(_windows(own, width), _windows(theirs, width), width, ~known)
-            found |= np.bincount(episode, matches) > _ABOVE_CHANCE * chance * lengths + (lengths > 2)
+            windows = _windows(own, width)
+            others = windows if np.array_equal(own, theirs) else _windows(theirs, width)
+            matches = np.bincount(episode[self._matches(windows, others, width, ~known)], minlength=len(lengths))
+            found |= matches > _ABOVE_CHANCE * chance * lengths + (lengths > 2)
             if width == 1:  # rewards would tell no more rows apart
                 break
         return found
@@ -66,8 +70,9 @@ class TrainingRows(NamedTuple):
         for place in {0, width - 1}:
             index = np.flatnonzero(asked[place : place + len(theirs)])
             index = index[theirs[index].argsort()]  # searching is several times quicker in order
-            windows, learnt = theirs[index], np.sort(own[self.learnt[place : place + len(own)]])
-            matches[place + index] |= (_copies(learnt, windows) > 0) & (_copies(ordered, windows) <= _MOST_COPIES)
+            copies = _copies(ordered, theirs[index])
+            held_out = _copies(np.sort(own[~self.learnt[place : place + len(own)]]), theirs[index])
+            matches[place + index] |= (copies > held_out) & (copies <= _MOST_COPIES)
         return matches
 
 
@@ -95,7 +100,7 @@ def _windows(codes: Array, width: int) -> Array:
 
 def _doubled(windows: Array, width: int) -> Array:
     """From the hash of each window of `width` rows, that of each window of twice as many."""
-    return _mixed(windows[:-width].astype(np.uint64)) + windows[width:]
+    return _mixed(windows[:-width]) + windows[width:]
 
 
 def _distinct(values: Array) -> int:
@@ -108,6 +113,11 @@ def _copies(ordered: Array, values: Array) -> Array:
 
 def _mixed(x: Array) -> Array:
     """The output function of SplitMix64 (Steele et al. 2014)."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    mixed = x.astype(np.uint64).ravel()
+    for part in np.array_split(mixed, 1 + len(mixed) // _CACHED):
+        part ^= part >> np.uint64(30)
+        part *= np.uint64(0xBF58476D1CE4E5B9)
+        part ^= part >> np.uint64(27)
+        part *= np.uint64(0x94D049BB133111EB)
+        part ^= part >> np.uint64(31)
+    return mixed.reshape(x.shape)
