@@ -31,6 +31,7 @@ def estimate(
 ) -> Estimate:
     """The policy's discounted value beside that of the logged behaviour, by the episodes that it has not learnt from.
 
+    If it has learnt from all of them, the figures are `in_sample`, and there is no verdict.
     `gamma` is by default the run's. `overrides` change settings under `dataset`, to name other logs than the run's.
     """
     if gamma is not None and not 0 <= gamma <= 1:
@@ -47,13 +48,16 @@ def estimate(
             raise BadInput(why)
         learnt = learnt_by(folder.name, spec, logs)
         rows = sample_of(logs, spec, learnt, SAMPLED_STEPS)
-        if learnt.lost == logs.path:
-            raise BadInput(f"{logs.path} has changed, and the run has no record of which rows it learnt. {_REMEDY}")
+        if in_sample := bool(learnt.lost == logs.path or rows["learnt"].all()):
+            rows["learnt"][:] = False
         if why := why_none_is_judged(rows):
             raise BadInput(f"{why} {_REMEDY}")
         estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS, UPDATES)
         with threads_for(config, policy):
             found = to_the_end(estimation.play(seed))
+    if in_sample:
+        why = f"A verdict needs episodes that the policy has not learnt from, since the others flatter it. {_REMEDY}"
+        found = dataclasses.replace(found, verdict="cannot tell", in_sample=True, warnings=[*found.warnings, why])
     if learnt.lost and found.verdict == "better":
         why = f"{learnt.lost} has gone or changed, so these logs may hold rows that the policy learnt from there."
         found = dataclasses.replace(found, verdict="cannot tell", warnings=[*found.warnings, why])

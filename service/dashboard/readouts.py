@@ -75,9 +75,10 @@ def describe_score(score: "Score") -> Iterator[str]:
 
 def describe_estimate(estimate: "Estimate") -> Iterator[str]:
     steps = f"up to {estimate.horizon:,} steps" if estimate.horizon > 1 else "one step"
+    seen = "may have learnt from (in-sample)" if estimate.in_sample else "has not learnt from"
     yield (
         f"The {estimate.policy} policy{_age(estimate.env_steps, estimate.updates)}, from the first states of "
-        f"{_episodes(estimate.episodes)} that it has not learnt from, over {steps} with the "
+        f"{_episodes(estimate.episodes)} that it {seen}, over {steps} with the "
         f"discount {estimate.gamma:g}:"
     )
     values = estimate.policy_value, estimate.policy_value_low, estimate.policy_value_high, estimate.data_value

@@ -39,6 +39,8 @@ class Estimate:
     gamma: float
     warnings: list[str]
     assumption: str = "nothing unlogged drove the decisions"
+    in_sample: bool = False
+    """The logs have no episode that is known to be new to the policy, so the figures may flatter it."""
     # Of a stored policy, as for a `Score`.
     policy: str | None = field(default=None, compare=False)
     env_steps: int | None = field(default=None, compare=False)

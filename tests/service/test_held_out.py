@@ -9,6 +9,7 @@ import pytest
 import stampede
 from stampede.datasets.episodes import Holdout
 from stampede.estimation.fingerprints import Fingerprints, TrainingRows
+from stampede.service.dashboard.readouts import describe_estimate
 from stampede.service.task import pieces_of_dataset
 from tests.harness import logged, plan_for, train_briefly
 from tests.logs import clean_log, saved
@@ -110,8 +111,7 @@ def test_noise_that_was_learnt_by_heart_is_no_gain_even_in_a_file_that_has_grown
 
 def test_a_warm_start_remembers_what_the_earlier_run_learnt_also_after_a_resume(tmp_path):
     first = train_on(saved(tmp_path, lucky(100)), tmp_path / "first", dataset__holdout=0)
-    with pytest.raises(stampede.BadInput, match=r"learnt from every episode.*dataset\.holdout"):
-        stampede.estimate(first)
+    assert stampede.estimate(first).in_sample
     then = train_on(saved(tmp_path, lucky(200)), tmp_path / "then", run__init_from=first)
     shutil.rmtree(first)
     stampede.resume(then, {"run.updates": 2})
@@ -128,17 +128,21 @@ def test_a_run_without_a_record_is_judged_only_on_rows_that_are_known_to_be_new(
     Path(run, "learnt-rows.safetensors").unlink()
     grown = {"dataset.path": saved(tmp_path, log, "grown.npz")}
     found = stampede.estimate(run, overrides=grown)
-    assert (found.verdict, found.episodes) == ("better", 200)
+    assert (found.verdict, found.episodes, found.in_sample) == ("better", 200, False)
 
     moved = Path(path).rename(tmp_path / "moved.npz")
     assert stampede.estimate(run, overrides=grown).verdict == "cannot tell"
-    with pytest.raises(stampede.BadInput, match="learnt from every episode"):
-        stampede.estimate(run, overrides={"dataset.path": moved})
+    own = stampede.estimate(run, overrides={"dataset.path": moved})
     saved(tmp_path, log)
-    with pytest.raises(stampede.BadInput, match="has changed"):
-        stampede.estimate(run)
+    for found in (own, stampede.estimate(run)):
+        assert (found.verdict, found.in_sample, found.policy_value_low > found.data_value) == (
+            "cannot tell",
+            True,
+            True,
+        )
 
 
-def test_a_run_of_the_last_release_is_not_judged_on_its_own_logs():
-    with pytest.raises(stampede.BadInput, match="learnt from every episode"):
-        stampede.estimate(FIXTURES / "format-2-iql", overrides={"dataset.path": FIXTURES / "readings.npz"})
+def test_a_run_of_the_last_release_gets_figures_but_no_verdict_on_its_own_logs():
+    found = stampede.estimate(FIXTURES / "format-2-iql", overrides={"dataset.path": FIXTURES / "readings.npz"})
+    lines = "\n".join(describe_estimate(found))
+    assert "(in-sample)" in lines and "Verdict: cannot tell" in lines and "dataset.holdout" in lines
