@@ -33,8 +33,9 @@ _WHOLE = r"-?(0|[1-9]\d*)"
 _MACROS = """CREATE MACRO trimmed(text) AS if(
     ascii(text) BETWEEN 33 AND 126 AND ascii(text[-1]) BETWEEN 33 AND 126,
     text, nullif(trim(text, ' \t\r\n\xa0\u2007\u202f\u3000\ufeff'), ''));
-    CREATE MACRO whole(text) AS if(
-    contains(text, '.') OR contains(text, '_') OR text >= '00' AND text < '0:', 'no number', text)::DOUBLE"""
+    CREATE MACRO whole(text, point_is_decimal) AS if(
+    ascii(text) <= 48 AND strlen(text) > 1 AND regexp_matches(text, '^ *0[0-9]')
+    OR NOT point_is_decimal AND contains(text, '.'), 'no number', text)::DOUBLE"""
 _NO_EXTENSIONS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -164,8 +165,9 @@ class Table:
                 cell, bound = f"${self.column(name)}", bound | {self.column(name): place}
             else:
                 cell = reader.cell(place, name in parsed)
-            cells.append(f"{'' if name in parsed else 'trimmed'}({cell}) AS {self.column(name)}")
-        kept = (f"{'whole' if name in self.numbers - parsed else ''}({self.column(name)})" for name in self.names)
+            cells.append(f"{cell} AS {self.column(name)}")
+        forms = dict.fromkeys(self.numbers, f"whole({{}}, {self.decimal == '.'})") | dict.fromkeys(parsed, "{}")
+        kept = (forms.get(name, "trimmed({})").format(self.column(name)) for name in self.names)
         insert = f"INSERT INTO loaded SELECT {', '.join(kept)} FROM (SELECT {', '.join(cells)} FROM {source} {limit})"
         return self.database.execute(insert, bound).fetchall()[0][0]
 
