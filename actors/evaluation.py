@@ -65,7 +65,9 @@ class Score:
     agent_returns: dict[str, float]
     """Each agent's part of a team's return."""
     info: dict[str, float] = field(default_factory=dict)
-    """Means of the numbers and flags in the episodes' last infos. A key that a cut episode lacks has no mean."""
+    """Means of the numbers and flags in the episodes' last infos. It lacks a key that a cut episode lacks, and a flag
+    that any episode lacks.
+    """
     returns: list[float] = field(default_factory=list)
     """Each episode's return, in an order that only the seed decides."""
     info_values: dict[str, list[float]] = field(default_factory=dict)
@@ -114,7 +116,7 @@ class Evaluation:
         returns, length = scores.sum(1), float(np.mean([episode.length for episode in played]))
         by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
         values = dict(itertools.islice(values_by_key(episode.info for episode in played).items(), MOST_KEYS))
-        info = {key: float(np.mean(own)) for key, own in values.items() if all(key in each.info for each in cut)}
+        info = {key: float(np.mean(own)) for key, own in values.items() if _has_mean(key, own, played, cut)}
         mean, spread = float(returns.mean()), float(returns.std())
         return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values)
 
@@ -181,3 +183,8 @@ def to_the_end(steps: Stepwise[T]) -> T:
             next(steps)
     except StopIteration as stop:
         return stop.value
+
+
+def _has_mean(key: str, values: list[float], played: list[Episode], cut: list[Episode]) -> bool:
+    """A number such as the time to the goal may be of some episodes only. A rate of success would then be too high."""
+    return all(key in episode.info for episode in (played if set(values) <= {0, 1} else cut))

@@ -68,7 +68,7 @@ def describe_score(score: "Score") -> Iterator[str]:
     for name, values in score.info_values.items():
         spread = f", from {figure(min(values))} to {figure(max(values))}" * (min(values) < max(values))
         among = f", in the {_episodes(len(values))} with a finite value" * (len(values) < score.episodes)
-        yield f"  info/{name}: {figure(score.info[name])}{spread}{among}"
+        yield f"  info/{name}: {figure(sum(values) / len(values))}{spread}{among}"
     if score.env_kwargs:
         yield f"The conditions were {' '.join(f'env.kwargs.{key}={value}' for key, value in score.env_kwargs.items())}"
 

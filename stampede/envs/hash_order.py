@@ -101,11 +101,18 @@ def _play(make: Callable[..., Any], kwargs: Any, wrappers: Any) -> Iterator[Any]
                 observation, reward, _, _, info = env.step(actions)
                 ended = not env.agents
             else:
-                observation, reward, *ends, info = env.step(_random(env.action_space, step, observation, info))
+                action = _random(env.action_space, step, observation, info, _mask_from_method(env))
+                observation, reward, *ends, info = env.step(action)
                 ended = bool(np.any(ends))
             yield observation, reward
             if time.monotonic() > deadline:
                 return
+
+
+def _mask_from_method(env: Any) -> dict[str, Any]:
+    with contextlib.suppress(AttributeError, TypeError):
+        return {"action_mask": env.get_wrapper_attr("action_masks")()}
+    return {}
 
 
 def _random(space: spaces.Space[Any], seed: int, *holders: Any) -> Any:

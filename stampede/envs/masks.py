@@ -49,7 +49,9 @@ def with_masks(env: Any) -> Any:
 
 
 def _method_of(env: Any) -> Callable[[], Any] | None:
-    """That of the outermost wrapper which has one."""
+    """The outermost. One beneath a wrapper that has changed the action space is for other actions."""
     layers = layers_of(env)
-    methods = (getattr(each, "action_masks", None) for each in (*layers[::-1], layers[0].env if layers else env))
-    return next(filter(callable, methods), None)
+    for each in (*layers[::-1], layers[0].env if layers else env):
+        if callable(method := getattr(each, "action_masks", None)):
+            return method if each is env or each.action_space == env.action_space else None
+    return None

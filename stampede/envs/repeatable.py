@@ -1,12 +1,11 @@
 """Whether the seed decides an environment's episodes: the same seed gives the same ones, and another gives others."""
 
 import contextlib
-import functools
 import itertools
 import random
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -86,23 +85,28 @@ class _Played(NamedTuple):
 
 def _fixes_its_seed(source: Source, spec: Spec) -> bool:
     """Whether two copies with different seeds draw the same random numbers. A deterministic task draws none."""
+    starts = (True,) if source.batched else (True, False)
+    modules = [sys.modules.get(module) for module, _ in source.recipe().names]
+
+    def play(seed: int, starts: Sequence[bool], steps: int, seconds: float = np.inf) -> list[_Played]:
+        """Each call has a copy of its own, and closes it, since a simulator may allow only one at a time."""
+        with contextlib.closing(source.make_stepper(spec, 1)) as stepper:
+            stepper.reset(seed)  # which may build what never changes
+            return [_play(spec, modules, stepper, seed, seeded, steps, seconds) for seeded in starts]
+
     # The actors will meet any fault of the environment too, and report it properly.
-    with own_random_state(), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
-        one, other = (stack.enter_context(contextlib.closing(source.make_stepper(spec, 1))) for _ in range(2))
-        one.reset(1), other.reset(2)  # which may build what never changes
-        play = functools.partial(_play, spec, [sys.modules.get(module) for module, _ in source.recipe().names])
-        for seeded in (True,) if source.batched else (True, False):
-            first, second = play(one, 1, seeded, 0), play(other, 2, seeded, 0)
+    with own_random_state(), contextlib.suppress(Exception):
+        for seeded, first, second in zip(starts, play(1, starts, 0), play(2, starts, 0), strict=True):
             if first.states & second.states and _same(first.steps, second.steps):
-                first = play(one, 1, seeded, _MOST_STEPS, _MOST_SECONDS)
-                second = play(other, 2, seeded, len(first.steps) - 1)
+                [first] = play(1, [seeded], _MOST_STEPS, _MOST_SECONDS)
+                [second] = play(2, [seeded], len(first.steps) - 1)
                 if first.drawn and first.drawn == second.drawn and _same(first.steps, second.steps):
                     return True
     return False
 
 
 def _play(
-    spec: Spec, modules: list[Any], stepper: Stepper, seed: int, seeded: bool, steps: int, seconds: float = np.inf
+    spec: Spec, modules: list[Any], stepper: Stepper, seed: int, seeded: bool, steps: int, seconds: float
 ) -> _Played:
     """Seeds every generator, and begins an episode: `seeded` as an evaluation does, or else as training does."""
     seed_generators(global_generators() + own_generators(stepper), seed)

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.service.dashboard.readouts import describe_score
 from tests.envs import Echo
 from tests.harness import assert_same_state, plan_for, state_of
 
@@ -143,3 +144,9 @@ def test_a_cut_episode_counts_in_the_measures_and_a_measure_that_it_lacks_has_no
     score = evaluation_of(plan_for("ppo", **env), episodes=12, **{limit: 3}).score(0)
     assert 0 < score.value_of("info/is_success") == score.return_mean < 1
     assert score.value_of("info/docked") is None and "docked" not in score.info
+    assert "with a finite value" in list(describe_score(score))[-1]
+
+
+def test_a_flag_that_episodes_at_their_time_limit_lack_has_no_mean():
+    score = evaluation_of(plan_for("ppo", env__factory=lambda: gym.wrappers.TimeLimit(Dock(), 3)), episodes=12).score(0)
+    assert 0 < score.info["is_success"] < 1 and "docked" not in score.info

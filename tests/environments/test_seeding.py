@@ -4,6 +4,7 @@ import importlib
 import random
 import runpy
 import sys
+import threading
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -21,6 +22,8 @@ from stampede.envs.uses_sets import may_use_sets, ordered_by_set_in_script
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from stampede.importing import name_of
+from stampede.seeds import own_random_state
+from tests.environments.test_as_people_write_them import ForMaskablePPO
 from tests.harness import plan_for, train_briefly
 
 
@@ -87,6 +90,20 @@ def test_an_honest_environment_passes_and_its_copies_differ_if_it_has_luck(start
     check_seeding(source, spec)
     envs = Envs(source, spec, 3, 0, "a test")
     assert len(np.unique([envs.step(np.zeros(3))["reward"] for _ in range(9)][-1])) == different
+
+
+def test_the_check_opens_one_copy_at_a_time():
+    class Licensed(Coins):
+        def __init__(self):
+            super().__init__(lambda env, seed: env.seeded(42))
+            assert licence.acquire(blocking=False)
+
+        def close(self):
+            licence.release()
+
+    licence = threading.Lock()
+    with pytest.raises(BadInput, match="sets a fixed seed"):
+        check_seeding(*source_of(Licensed))
 
 
 def test_a_map_that_the_first_reset_draws_is_the_same_in_all_copies():
@@ -167,6 +184,11 @@ def test_an_environment_that_differs_by_chance_is_not_blamed_on_the_hash_seed(tm
     monkeypatch.setattr(hash_order, "_play_in_child", lambda _, seed: luck.get(seed, [["usual"]]).pop())
     check_seeding(source, spec)
     assert luck == {1: []}
+
+
+def test_play_under_another_hash_seed_keeps_to_the_mask_of_a_method():
+    with own_random_state():
+        assert len(list(hash_order._play(ForMaskablePPO, {"multi": False}, []))) > 6  # its step asserts that
 
 
 def test_a_relative_import_that_fails_is_passed_over(tmp_path, monkeypatch):

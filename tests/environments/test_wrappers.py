@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import os
 
 import gymnasium as gym
 import numpy as np
@@ -206,6 +207,32 @@ def test_an_environment_may_step_itself_and_copies_of_itself(wrap, reward):
 def test_a_method_that_maskable_ppo_could_not_call_gives_no_mask():
     for changes in ({"action_masks": lambda self, player: [1, 0]}, {"action_space": spaces.Box(0, 1, (2,))}):
         assert not EnvSource(EnvConfig(factory=name_of(type("Other", (Nim,), changes)))).probe().masked
+
+
+class OneMove(gym.ActionWrapper):
+    action_space, action = spaces.Discrete(1), int
+
+
+def test_a_mask_for_the_actions_beneath_a_wrapper_is_not_used():
+    assert played(lambda: OneMove(Nim())) == (0, 10, 30)
+
+
+class OneAtATime(Gauge):
+    open_in = None  # the process
+
+    def __init__(self):
+        assert OneAtATime.open_in != os.getpid()
+        OneAtATime.open_in = os.getpid()
+
+    def close(self):
+        OneAtATime.open_in = None
+
+
+def test_a_simulator_that_needs_a_process_for_each_copy_may_be_in_an_async_vector_environment():
+    def batch(num_envs, device):
+        return gym.vector.AsyncVectorEnv([OneAtATime] * num_envs)
+
+    assert plan_for("ppo", env__vector_factory=batch).spec.observations == Gauge.observation_space
 
 
 class KnownRewards(gym.Wrapper):

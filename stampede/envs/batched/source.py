@@ -138,7 +138,8 @@ class VectorSource:
         return dataclasses.replace(adjustments_for(first, effects), masks=masks)
 
     def _check_workers(self, env: AsyncVectorEnv) -> None:
-        with contextlib.closing(SyncVectorEnv(env.env_fns)) as in_this_process:
+        """Makes one copy only, as Gymnasium does, since a simulator may allow no more in a process."""
+        with contextlib.closing(SyncVectorEnv(env.env_fns[:1])) as in_this_process:
             needed = self._adjustments_of_singles(in_this_process)
         if needed:
             places = [*needed.removed, *filter(None, [needed.scored_beneath])]
@@ -150,7 +151,7 @@ class VectorSource:
 
     def _take_one_step(self, env: Any) -> None:
         spec = self._spec_of(batch := GymnasiumBatch(env))
-        take_one_step(BatchStepper(batch, spec, _PROBED, torch.device(self.device)), spec)
+        take_one_step(BatchStepper(batch, spec, env.num_envs, torch.device(self.device)), spec)
 
     def _adjusted(self, env: Any) -> Any:
         if not isinstance(env, VectorEnv):
