@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,21 +13,37 @@ from stampede.actors.inference import InferencePolicy
 from stampede.capture.graph import Speedups
 from stampede.envs.source import Source
 from stampede.envs.vector import Envs
-from stampede.networks.moments import Moments
+from stampede.learner.statistics import normalizers_of
+from stampede.networks.normalizer import ObservationNormalizer
 from stampede.policies.base import Policy
 from stampede.replay.chunks import newest_frames
 from stampede.seeds import own_random_state, seed_globals
 from stampede.tensors import Tensors, to_device
 
 _ENVS, _FEWEST_STEPS, _MOST_STEPS = 4, 100, 1000  # the steps are those of each environment
-# A trained policy visits other states than its whole run did, so only a large difference shows a change.
-_SHIFTED, _WIDER, _NARROWER = 4, 5, 30
+
+
+class Tolerance(NamedTuple):
+    """How far a feature's statistics may lie from the earlier ones."""
+
+    shift: float  # of the mean, in standard deviations
+    wider: float
+    narrower: float
+
+
+# A trained policy visits other states than its whole run did, so only a large difference proves a change.
+CERTAIN, POSSIBLE = Tolerance(4, 5, 30), Tolerance(0.5, 1.5, 1.5)
+
+
+class Played(NamedTuple):
+    rows: Tensors  # [time, lane, ...]
+    mean_return: float
 
 
 def play_episodes(
     source: Source, policy: Policy, budget: int | None, report: Callable[[str, int, int], None]
-) -> Tensors:
-    """Rows [time, lane, ...] in which `policy` explores, until a few environments have each finished an episode.
+) -> Played:
+    """`policy` explores until a few environments have each finished an episode.
 
     Long episodes are cut, so that they take about a tenth of the run's `budget` of steps at the most.
     """
@@ -45,22 +62,27 @@ def play_episodes(
                 report("trying the earlier policy", step, most)
                 if step >= _FEWEST_STEPS and ended.all():
                     break
-    return to_device({key: np.stack([row[key] for row in rows]) for key in rows[0]}, "cpu")
+            episodes = envs.take_episodes() + [envs.episode(env) for env in np.flatnonzero(~ended).tolist()]
+    stacked = to_device({key: np.stack([row[key] for row in rows]) for key in rows[0]}, "cpu")
+    return Played(stacked, float(np.mean([episode.score for episode in episodes])))
 
 
-def has_changed(mean: Tensor, variance: Tensor, now: Moments) -> Tensor:
-    """For each feature, whether it no longer fits the earlier `mean` and `variance`."""
-    std = variance.sqrt()
-    return ((now.mean - mean).abs() > _SHIFTED * std) | (now.std > _WIDER * std) | (now.std < std / _NARROWER)
+def has_changed(mean: Tensor, std: Tensor, new_mean: Tensor, new_std: Tensor, tolerance: Tolerance) -> Tensor:
+    shifted = (new_mean - mean).abs() > tolerance.shift * std
+    return shifted | (new_std > tolerance.wider * std) | (new_std < std / tolerance.narrower)
 
 
-def follow_changes(moments: Moments, now: Moments) -> bool:
-    """Gives each feature that has changed its new statistics, and says whether there was any.
+def refit(policy: Policy, measured: list[ObservationNormalizer], tolerance: Tolerance) -> set[str]:
+    """Gives each feature that has changed its `measured` statistics. Returns the parts that had such a feature.
 
-    A feature that has not varied in the few episodes of `now` keeps its spread, and moves only if it lies elsewhere.
+    A feature that has not varied in the few episodes that were measured keeps its spread.
     """
-    now.variance.copy_(torch.where(now.varied, now.variance, moments.variance))
-    changed = has_changed(moments.mean, moments.variance, now)
-    moments.mean.copy_(torch.where(changed, now.mean, moments.mean))
-    moments.variance.copy_(torch.where(changed, now.variance, moments.variance))
-    return bool(changed.any())
+    parts = set()
+    for inherited, own in zip(normalizers_of(policy), measured, strict=True):
+        for (key, before), now in zip(inherited.by_key.items(), own.by_key.values(), strict=True):
+            std = torch.where(now.varied, now.std, before.std)
+            changed = has_changed(before.mean, before.std, now.mean, std, tolerance) & (now.count > 0)
+            before.mean.copy_(torch.where(changed, now.mean, before.mean))
+            before.variance.copy_(torch.where(changed, std.square(), before.variance))
+            parts |= {key} if changed.any() else set()
+    return parts

@@ -14,11 +14,12 @@ from stampede.importing import is_transient
 from stampede.learner.statistics import normalizers_of
 from stampede.networks.inputs import input_for
 from stampede.networks.moments import Moments
+from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import RewardScaler
 from stampede.policies.base import Policy
 from stampede.policies.mixture import fitted_weights
 from stampede.policies.weights import Weights
-from stampede.service.changed_scales import follow_changes, has_changed, play_episodes
+from stampede.service.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, play_episodes, refit
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.checkpoints import Checkpoints
@@ -46,7 +47,7 @@ class WarmStart:
         self.state: Arrays = saved.state if saved else {}
         self._keeps_critics, self._has_own_critic = True, False
         self._budget: int | None = None
-        self._changed: list[str] = []  # the observation parts whose unit or level is new
+        self._changed: set[str] = set()  # the observation parts whose unit or level is new
 
     def inherit(self, config: Config, given: Collection[str]) -> None:
         """Takes over the settings that shape the networks, but for those that the user has `given`.
@@ -95,21 +96,30 @@ class WarmStart:
 
         That is measured on a few episodes from `source`. Without one, `policy` has the statistics of a dataset.
         """
-        own = copy.deepcopy(normalizers_of(policy))
+        measured, played = copy.deepcopy(normalizers_of(policy)), None
         self._load_weights(policy)
-        rows = (
-            play_episodes(source, policy, self._budget, report)
-            if source and (own or "rewards.scale" in self.state)
-            else None
-        )
-        for inherited, measured in zip(normalizers_of(policy), own, strict=True):
-            if rows:
-                measured.calibrate(rows)
-            for key, moments in inherited.by_key.items():
-                if measured.by_key[key].count and follow_changes(moments, measured.by_key[key]):
-                    self._changed.append(key)
+        if source and (measured or "rewards.scale" in self.state):
+            played = self._refit_by_playing(
+                policy, measured, lambda each: play_episodes(source, each, self._budget, report)
+            )
+        else:
+            self._changed = refit(policy, measured, CERTAIN)
         if "rewards.scale" in self.state:
-            self._check_rewards(rows)
+            self._check_rewards(played.rows if played else None)
+
+    def _refit_by_playing(
+        self, policy: Policy, measured: list[ObservationNormalizer], play: Callable[[Policy], Played]
+    ) -> Played:
+        """A change that is not certain is taken over if the policy then earns more. Returns how the result plays."""
+        played = play(policy)
+        for normalizer in measured:
+            normalizer.calibrate(played.rows)
+        self._changed = refit(policy, measured, CERTAIN)
+        played, trial = play(policy) if self._changed else played, copy.deepcopy(policy)
+        if (doubtful := refit(trial, measured, POSSIBLE)) and (tried := play(trial)).mean_return > played.mean_return:
+            policy.load_state_dict(trial.state_dict())
+            self._changed, played = self._changed | doubtful, tried
+        return played
 
     def _check_rewards(self, rows: Tensors | None) -> None:
         """Critics hold scaled values. They stay of use if the statistics of changed rewards begin anew."""
@@ -118,7 +128,7 @@ class WarmStart:
             reward, played = rows["reward"].flatten(), ~rows["final"].flatten()
             now.add_winsorized(reward, played)
         mean, variance = (torch.tensor(state[f"rewards.moments.{name}"]) for name in ("mean", "variance"))
-        if not rows or has_changed(mean, variance, now):
+        if not rows or has_changed(mean, variance.sqrt(), now.mean, now.std, CERTAIN):
             self.state = {name: value for name, value in state.items() if not name.startswith(("rewards.", "returns."))}
         elif state["rewards.earliest_end"] >= state["rewards.longest"]:  # the episodes may have another fixed length
             fresh = to_host(RewardScaler().state_dict())
@@ -140,7 +150,7 @@ class WarmStart:
         dataclasses.replace(own, arrays=own.arrays | {name: earlier[name] for name in taken}).copy_into(policy)
 
     def describe(self) -> str:
-        refitted = f" The unit or level of {', '.join(self._changed)} has changed, and is measured anew."
+        refitted = f" The unit or level of {', '.join(sorted(self._changed))} has changed, and is measured anew."
         described = f"It starts from the best policy of {self._name}, with that run's network and normalisers."
         return described + refitted * bool(self._changed)
 

@@ -113,6 +113,8 @@ class Spec:
                 f"The action space is a {type(actions).__name__}, {actions}. "
                 "Stampede takes Discrete, MultiDiscrete, MultiBinary and Box actions."
             )
+        if 0 in (actions.shape or ()):
+            raise BadInput(f"The action space {actions} has no elements, so there is nothing to decide.")
         if self.masked and not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
             raise BadInput(f"An {MASK} needs Discrete or MultiDiscrete actions, not {actions}.")
         self.choices = () if isinstance(actions, spaces.Box) else tuple(categories(actions)[1].tolist())

@@ -37,7 +37,9 @@ class ObservationNormalizer(nn.Module):
         )
         self.moments = nn.ModuleList(map(Moments, shapes))
         self._standardise: Callable[[Tensor, Moments], Tensor] = standardise
+        self._dtype = torch.float64
         if model.input_version < 3:
+            self._dtype = torch.float32
             self._standardise = functools.partial(stored_scaling.standardise, version=model.input_version)
         self.was_used = False
 
@@ -62,7 +64,7 @@ class ObservationNormalizer(nn.Module):
                     cells.reshape(-1, *moments.mean.shape),
                     weight[:, None].expand(cells.shape[:2]).flatten(),
                 )
-            moments.add_winsorized(samples, weight)
+            moments.add_winsorized(samples.to(self._dtype), weight)
 
     def calibrate(self, rows: Tensors) -> None:
         """Adds a piece of a dataset in several interleaved batches, over which the bound on outliers can widen."""

@@ -10,6 +10,7 @@ from stampede.networks.stored_scaling import RootMeanSquare
 from stampede.tensors import Tensors
 
 LARGEST_RETURN = 4.0  # once a `ReturnScaler` has scaled it
+_LARGE_MEAN = 3  # standard deviations of the rewards, at which half of their mean is subtracted
 _RECURRING = 3  # steps that must have reached a reward before it counts in full
 _NO_STEP = torch.iinfo(torch.int64).min
 
@@ -17,8 +18,9 @@ _NO_STEP = torch.iinfo(torch.int64).min
 class RewardScaler(nn.Module):
     """Subtracts an `offset`, bounds outliers, and divides by a `scale`. Until it has seen rewards, it changes nothing.
 
-    The offset is the mean reward. It is 0 once an episode has terminated sooner than another, because a constant in
-    the rewards is then the pay for going on.
+    The offset is the mean reward where that is large beside the rewards' spread, and fades to 0 where it is not. The
+    task's own zero is then the better origin, as for sparse rewards. The offset is also 0 once an episode has
+    terminated sooner than another, because a constant in the rewards is then the pay for going on.
 
     The ordinary range ends at the third highest and the third lowest reward. Statistics are of rewards clamped to that
     range, so a glitch leaves no trace in them, and a rare reward counts in full once it has recurred. Terminating steps
@@ -83,7 +85,9 @@ class RewardScaler(nn.Module):
         self.moments.count.masked_fill_(self.was_glitch, 0)
         self.moments.add(ordinary := reward.clamp(low, high), counted)
 
-        self.offset.copy_(torch.where(self.ends_early, 0, self.moments.mean))
+        mean = self.moments.mean
+        share = (1 + (_LARGE_MEAN * self.moments.std / mean) ** 4).reciprocal().nan_to_num(0)
+        self.offset.copy_(torch.where(self.ends_early, 0, share * mean))
         largest = (ends - self.offset).abs().amax()
         self.largest.copy_(torch.where(largest > 0, largest, nearest))
         root_mean_square = (self.moments.variance + (self.moments.mean.float() - self.offset).double().square()).sqrt()

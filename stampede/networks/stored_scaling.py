@@ -8,10 +8,10 @@ from stampede.tensors import Tensors
 
 
 def standardise(x: Tensor, moments: Moments, version: int) -> Tensor:
-    """A feature that has hardly varied is centred, but keeps its unit."""
+    """A feature that has hardly varied is centred, but keeps its unit. Values are rounded to float32 first."""
     varied = moments.variance > 1e-12 * (moments.mean.square() + 1e-4)
     variance = torch.where(varied, moments.variance + (1e-8 if version == 1 else 1e-16), 1)
-    z = ((x - moments.mean) * variance.rsqrt()).float()
+    z = ((x.float() - moments.mean) * variance.rsqrt()).float()
     if version == 1:
         return z.clamp(-10, 10)
     linear = z.clamp(-5, 5)

@@ -2,7 +2,9 @@ import math
 
 import pytest
 import torch
+from gymnasium import spaces
 
+from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from tests.algorithms.oracle_networks import Critic, Gaussian, copy_critics
 from tests.algorithms.test_cql import B, D, batch_of
@@ -105,6 +107,11 @@ def test_a_nan_moves_nothing(preset):
     before = state_of(sac)
     assert not sac.update(batch | {"reward": batch["reward"] * torch.nan}).finite
     assert_same_state(state_of(sac), before)
+
+
+def test_an_action_without_elements_is_refused():
+    with pytest.raises(BadInput, match="has no elements"):
+        Spec(spaces.Discrete(2), spaces.Box(0, 1, (0,)))
 
 
 def test_it_explores_the_whole_range_at_first_however_large_the_observations():

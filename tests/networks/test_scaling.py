@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stampede.envs.spec import Spec
+from stampede.networks.config import ModelConfig
 from stampede.networks.moments import Moments
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import ReturnScaler, RewardScaler
@@ -42,6 +43,16 @@ def test_observations_come_out_alike_in_any_unit_and_at_any_level(unit, level):
     expected = seen(normalizer_of(samples), samples)
     torch.testing.assert_close(seen(normalizer_of(changed), changed), expected, atol=1e-4, rtol=0)
     assert expected[..., 1].max() > 5
+
+
+def test_a_stored_run_still_sees_a_timestamp_rounded_to_float32():
+    spec = Spec(spaces.Box(0, np.inf, (1,), np.float64), spaces.Discrete(2))
+    normalizer, clock = (
+        ObservationNormalizer(spec, True, ModelConfig(input_version=2)),
+        1.7e9 + torch.arange(60).double(),
+    )
+    normalizer.add({"observation": clock[:, None]}, clock > 0)
+    assert not seen(normalizer, clock[:, None]).any()
 
 
 def test_a_column_that_never_varied_is_not_shown_until_it_does():
@@ -105,11 +116,15 @@ def scaled(rewards, passes=1, early_end=False, agents=1):
     return scaler.normalize({"reward": rewards})[0]["reward"]
 
 
-@given(st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([0, -1000]))
-def test_rewards_come_out_alike_in_any_unit_and_with_any_constant(unit, constant):
+@given(st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([50, -1000]))
+def test_rewards_come_out_alike_in_any_unit_and_with_any_large_constant(unit, constant):
     rewards = torch.randint(5, (300,)).float()
     expected = (rewards - rewards.mean()) / rewards.std(correction=0)
     torch.testing.assert_close(scaled(unit * (rewards + constant)), expected, atol=1e-3, rtol=0)
+
+
+def test_sparse_rewards_keep_their_zero():
+    assert scaled((torch.arange(300) % 30 == 29).float())[0].abs() < 1e-4
 
 
 def test_a_constant_stays_where_an_episode_can_end_early():
@@ -162,4 +177,4 @@ def test_a_glitch_that_was_the_first_of_its_kind_is_forgotten(terminates):
         reward = (rows < 5) * float(batch > 0) + (rows == 0) * (batch == 0) * -1e9
         columns = {"reward": reward, "later_reward": reward, "mask": rows >= 0, "row": rows + 100 * batch}
         scaler.add_slices(columns | {"step": 0 * rows, "terminated": (rows == 0) & terminates})
-    assert [scaler.offset.item(), scaler.scale.item()] == pytest.approx([0.05, 0.95 / 4], abs=0.02)
+    assert [scaler.offset.item(), scaler.scale.item()] == pytest.approx([0, 1 / 4], abs=0.001)

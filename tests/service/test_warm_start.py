@@ -163,7 +163,9 @@ def on_sensor(tmp_path_factory):
     return train_briefly(tmp_path_factory.mktemp("sensor"), "dqn", **settings).run_dir
 
 
-@pytest.mark.parametrize("change", [{}, {"level": 100}, {"unit": 1000}, {"unit": 0.01, "prize": 0.001}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{}, {"level": 100}, {"level": 2}, {"unit": 1000}, {"unit": 0.01, "prize": 0.001}], ids=str
+)
 def test_a_new_unit_or_level_is_measured_before_training_and_all_else_is_kept(on_sensor, change):
     config = load_config("dqn", {"env.factory": Sensor, "env.kwargs": change})
     (warm := WarmStart(on_sensor)).inherit(config, ())
