@@ -62,6 +62,8 @@ def run_training(
     began, start_from = time.monotonic(), "best" if resume == "best" else "latest"
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
+        if config.run.backend == "local":
+            display.make_way_for_debuggers()
         with Watchdog(config.run.patience, "The start"):
             objective, callbacks = Objective(config.eval), callbacks_of(config, callbacks)
             folder, identity = _open(config, bool(resume), stack)
@@ -76,7 +78,7 @@ def run_training(
         with Watchdog(config.run.patience, "The start") as watchdog:
             warm_start = _warm_start(config, given, folder if identity else None)
             task = _inspect(config, identity, warm_start, display, watchdog)
-            backend = _backend(config, stack, display)
+            backend = _backend(config, stack)
             plan = plan_run(config, task, backend.resources)
             folder = folder or RunFolder.new(config.name)
             earlier_config = folder.read(CONFIG) if identity else None
@@ -135,9 +137,8 @@ def _warm_start(config: Config, given: Collection[str], resumed: RunFolder | Non
     return warm_start
 
 
-def _backend(config: Config, stack: contextlib.ExitStack, display: Display) -> Backend:
+def _backend(config: Config, stack: contextlib.ExitStack) -> Backend:
     if config.run.backend == "local":
-        display.make_way_for_debuggers()
         return LocalBackend(config.run.patience)
     from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
 

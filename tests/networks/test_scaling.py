@@ -116,7 +116,7 @@ def scaled(rewards, passes=1, early_end=False, agents=1):
     return scaler.normalize({"reward": rewards})[0]["reward"]
 
 
-@given(st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([50, -1000]))
+@given(st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([200, -1000]))
 def test_rewards_come_out_alike_in_any_unit_and_with_any_large_constant(unit, constant):
     rewards = torch.randint(5, (300,)).float()
     expected = (rewards - rewards.mean()) / rewards.std(correction=0)
