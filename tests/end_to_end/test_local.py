@@ -80,7 +80,7 @@ def test_breakpoints_stop_in_the_terminal_with_no_bar_in_the_way(commands):
         answers.append(read_until("(Pdb) ").split("'")[1])
         os.write(terminal, b"continue\n")
     read_until("Finished (run.updates)")
-    assert (process.wait(60), answers) == (0, ["LOSS", "ENCODER", "ENVIRONMENT"])
+    assert (process.wait(60), answers) == (0, ["ENVIRONMENT", "LOSS", "ENCODER"])
 
 
 DEBUGGED = """

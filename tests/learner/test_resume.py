@@ -23,6 +23,7 @@ KINDS = {
     "r2d2": ("r2d2-memory", {"model__memory_size": 8}),
     "ppo": ("ppo-pendulum", {"algorithm__max_lag": 0}),
     "sac": ("sac", {"env__id": "Pendulum-v1"}),
+    "flash-sac": ("flash-sac", {"env__id": "Pendulum-v1"}),
     "iqn": ("dqn-cartpole", {"algorithm__quantiles": 4, "algorithm__munchausen": 0.9}),
     "team": ("mappo-spread", {"env": "Relay", "model__agents": "separate", "algorithm__max_lag": 0}),
     "cql": ("cql-pendulum", {"algorithm__gap_threshold": 1, "dataset__offline_updates": 20, "run__updates": 9999}),
