@@ -6,7 +6,7 @@ from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import RewardScaler
 from stampede.tensors import Tensors
 
-_EVERY = {"observations": 64, "rewards": 16}  # updates; a rare reward must be noticed soon
+_EVERY = {"observations": 64, "rewards": 32}  # updates; a rare reward must be noticed soon
 
 
 def is_due(kind: str, update: int) -> bool:

@@ -65,7 +65,8 @@ def test_an_update_that_extends_dqn_gets_observations_as_its_actors_do(standardi
         def build(self, policy, tools):
             return Algorithm(policy)
 
-    plan = plan_for(device=device, env__factory="tests.learner.test_untuned:Gauge")
+    wide = {"learner__batch_size": 256, "actors__envs": 64}  # so that one batch gives good statistics
+    plan = plan_for(device=device, env__factory="tests.learner.test_untuned:Gauge", **wide)
     make_policy = functools.partial(Own().policy, plan.spec, plan.config.model)
     learner = dataclasses.replace(plan.learner, algorithm=Own(), make_policy=make_policy)
     metrics = LocalRun(dataclasses.replace(plan, learner=learner), capturing).run(8).metrics

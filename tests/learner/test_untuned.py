@@ -78,14 +78,15 @@ def test_off_policy_statistics_are_those_of_the_newest_frames_and_reach_the_acto
     settings = {
         "replay__mirror": mirror,
         "env__frame_stack": 2,
-        "learner__batch_size": 64,
-        "replay__samples_per_insert": 32,
+        "learner__batch_size": 256,
+        "actors__envs": 16,
+        "replay__samples_per_insert": 64,
     }
     run = LocalRun(plan_for(env__factory=f"{__name__}:Gauge", device=device, **settings), capturing).run(6)
     run.collect()
     assert_same_state(*(state_of(each.policy.observations) for each in (run.collectors[0].inference, run.learner)))
     (moments,) = run.learner.policy.observations.moments
-    assert moments.count == 64 * -(-run.learner.updates // 64) > 64
+    assert moments.count == 256 * -(-run.learner.updates // 64) > 256
     assert [moments.mean.mean().item(), moments.variance.mean().item()] == pytest.approx([1005, 26], abs=1.5)
 
 
