@@ -42,7 +42,7 @@ class EvalConfig:
     minimize: bool = setting(False, "A lower objective is better, as for a cost.")
     env_kwargs: dict[str, Any] = setting({}, "Changes to `env.kwargs` for evaluation.")
     device: str = setting("auto", "Where the policy runs; `auto` follows the actors.", choices=DEVICES)
-    episodes: int = setting(10, "Episodes in each evaluation.", low=1, high=1_000_000)
+    episodes: int = setting(10, "Episodes in each evaluation; 0 turns evaluation off.", low=0, high=1_000_000)
     envs: int = setting(10, "Episodes played side by side.", low=1, high=4096)
     same_episodes: bool = setting(
         True, "A seed gives the same episodes whatever `envs` is. Runs of the first release keep false."

@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "e
 _HEADLINES = [
     ("iqn-atari", "ALE/Breakout-v5"),
     ("ppo-atari", "pong-not-sticky"),
-    ("sac-mujoco", "HalfCheetah-v5"),
+    ("flash-sac", "Humanoid-v5"),
     ("ppo", "LunarLander-v3"),
 ]
 _TASK_NAMES = {

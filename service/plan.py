@@ -93,6 +93,10 @@ class Plan:
 
 def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     config = copy.deepcopy(config)
+    if not config.eval.episodes and (config.run.target_return, config.run.target_objective) != (None, None):
+        raise BadInput(
+            "eval.episodes=0 never reaches a target. Set run.target_return and run.target_objective to null."
+        )
     if config.run.lockstep:
         _make_repeatable(config)
     learner, source = config.learner, task.source
@@ -161,7 +165,10 @@ def _actor_count(config: Config, resources: Resources, cpus_each: int) -> int:
 
 def _shares(config: Config, count: int, evaluated: bool, resources: Resources) -> tuple[Share, Share, Share]:
     """What each of `count` actors reserves, what the learner does, and what the evaluator does."""
-    actors, evaluator = config.actors.device == "cuda", evaluated and config.eval.device == "cuda"
+    actors, evaluator = (
+        config.actors.device == "cuda",
+        evaluated and config.eval.episodes > 0 and config.eval.device == "cuda",
+    )
     cpus = placement.cpu_share(count, resources)
     gpus, learner_gpus = placement.gpu_shares(count * actors + evaluator, config.learner.device == "cuda", resources)
     return Share(cpus, gpus * actors), Share(cpus, learner_gpus), Share(0, gpus * evaluator)

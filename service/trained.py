@@ -66,6 +66,8 @@ def evaluate(
 
     `overrides` change settings under `env` and `eval`. `video` names an MP4 file for one episode.
     """
+    if episodes < 1:
+        raise BadInput(f"An evaluation needs at least 1 episode, not {episodes}.")
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise BadInput(f"A video is an MP4 file, so its name must end in .mp4, unlike {video}.")
     folder = RunFolder.of_run(run)

@@ -136,6 +136,8 @@ class Sweep:
             raise BadInput("Trials are ranked by one objective, so it cannot be searched.")
         if configs[0].run.dir or configs[0].env.name is None:
             raise BadInput("A sweep takes --dir in place of run.dir, and needs an environment to evaluate in.")
+        if not all(config.eval.episodes for config in configs):
+            raise BadInput("A sweep ranks its trials by their evaluations, so eval.episodes cannot be 0.")
         for config in configs:
             try:
                 with Watchdog(config.run.patience, "The start") as watchdog:

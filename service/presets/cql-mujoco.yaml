@@ -7,7 +7,7 @@ model:
   hidden: [256, 256, 256]
 algorithm:
   name: cql
-  penalty: 10
+  penalty: 5 # in scaled rewards
   layer_norm: true # without it, values diverge on narrow data
   policy_lr: 1e-4
 optimizer:

@@ -7,7 +7,7 @@ model:
   hidden: [64, 64]
 algorithm:
   name: cql
-  penalty: 10
+  penalty: 4
   cloning_updates: 2000
   policy_lr: 1e-3
   target_tau: 0.02

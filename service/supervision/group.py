@@ -64,7 +64,7 @@ class WorkerGroup:
                 prepare = functools.partial(self._prepare_actor, index)
                 self.actors.append(self._worker(f"actor {index}", Actor, plan.actor_share, prepare))
         self.evaluator: WorkerHandle | None = None
-        if plan.source or plan.sample:
+        if (plan.source or plan.sample) and plan.config.eval.episodes:
             self.evaluator = self._worker("evaluator", Evaluator, plan.evaluator_share, self._prepare_evaluator)
         self.roles = list(filter(None, [self.replay, self.learner, *self.actors, self.evaluator]))
 

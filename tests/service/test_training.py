@@ -29,7 +29,7 @@ from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
 from stampede.service.watchdog import Watchdog
 from tests.envs import Constant, Dial
-from tests.harness import SMALL, train_briefly
+from tests.harness import SMALL, logged, train_briefly
 from tests.logs import clean_log, saved
 
 BRIEF = SMALL | {"run.backend": "local", "run.updates": 20, "eval.episodes": 2, "wandb.mode": "disabled"}
@@ -340,3 +340,14 @@ def test_the_same_command_resumes_an_older_run_that_has_added_to_the_user_s_list
     fitted = {"model__vectors": ["observation.other", "observation.rows"], "model__input_version": 2}
     train_briefly(tmp_path, run__steps=64, **settings | fitted)
     assert train_briefly(tmp_path, run__steps=128, **settings).env_steps >= 128
+
+
+def test_without_evaluation_a_run_has_no_evaluator_and_hands_out_its_latest_policy(tmp_path):
+    summary = train_briefly(tmp_path, eval__episodes=0)
+    assert (summary.status, summary.eval_return, logged(tmp_path, "eval/return")) == ("finished", None, [])
+    assert "evaluator" not in (tmp_path / "roles.json").read_text()
+    assert stampede.evaluate(tmp_path, 2).policy == "latest"
+    with pytest.raises(BadInput, match="at least 1 episode"):
+        stampede.evaluate(tmp_path, 0)
+    with pytest.raises(BadInput, match="never reaches a target"):
+        stampede.resume(tmp_path, {"run.steps": 900, "run.target_return": 5})
