@@ -67,9 +67,10 @@ class ObservationNormalizer(nn.Module):
             moments.add_winsorized(samples.to(self._dtype), weight)
 
     def calibrate(self, rows: Tensors) -> None:
-        """Adds a piece of a dataset in several interleaved batches, over which the bound on outliers can widen."""
-        for start in range(min(_PASSES, len(rows["final"]))):
-            self.add({key: rows[key][start::_PASSES] for key in self.keys}, ~rows["final"][start::_PASSES])
+        """Adds a piece of a dataset. The first is added in several batches, so that the bound on outliers widens."""
+        passes = 1 if any(moments.count for moments in self.by_key.values()) else min(_PASSES, len(rows["final"]))
+        for start in range(passes):
+            self.add({key: rows[key][start::passes] for key in self.keys}, ~rows["final"][start::passes])
 
 
 def standardise(x: Tensor, moments: Moments) -> Tensor:

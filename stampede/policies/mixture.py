@@ -22,7 +22,9 @@ _PULL_ON_ALL = 0.001  # of a value on every centre, so that no centre stays wher
 _LOG_WIDTH_RANGE = (-7.0, 0.0)
 _LEAST_SPREAD = 1e-4
 _LEAST_SHARE = 0.04  # of the values that a centre needs to be chosen; one with less may lie between two modes
-_MEAN_PREFERENCE = 2.0  # a centre is the best value only if it is this many times as likely as the mean
+# A centre is the best value only if it is this many times as likely as the mean. With less, noisy actions that were
+# clipped to a bound would pile up there and pass for a mode.
+_MEAN_PREFERENCE = 5.0
 
 
 class Mixture(NamedTuple):
