@@ -14,6 +14,8 @@ from stampede.envs.steppers import LoopStepper, NativeStepper
 from stampede.errors import RunFailure
 from stampede.tensors import Array, Arrays
 
+_FIRST_STEPS, _LARGE_REWARD = 100, 1e4
+
 
 class Episode(NamedTuple):
     env: int
@@ -42,6 +44,7 @@ class Envs:
         self._calls: list[EnvCall] = []
         self._name = f"{source.name} in {owner}"
         self._clip_reward, self._counts_lives = source.config.clip_reward, source.config.terminal_on_life_loss
+        self._first_rewards: list[Array] | None = None if source.config.legacy else []
         self._stepper = source.make_stepper(spec, count)
         self.reset(seed)
 
@@ -71,6 +74,8 @@ class Envs:
             check_observed(self._spec, observed | {"reward": reward}, self.final)
         except Misfit as misfit:
             raise self._failure(misfit) from None
+        if self._first_rewards is not None:
+            self._check_precision(self._first_rewards, paid[~was_final])
         self.obs = stack_frames(self._spec, observed, step, self.obs)
         self.score = paid if score is None else score
         self._keep_score(self.score)
@@ -124,6 +129,19 @@ class Envs:
 
     def close(self) -> None:
         self._stepper.close()
+
+    def _check_precision(self, first: list[Array], paid: Array) -> None:
+        """Refuses a constant so large that float32, in which rewards are stored, would lose their differences."""
+        first.append(paid)
+        if len(first) < _FIRST_STEPS:
+            return
+        rewards, self._first_rewards = np.concatenate(first), None
+        size, width = np.abs(rewards).max(initial=0), np.ptp(rewards) if len(rewards) else 0
+        if size > _LARGE_REWARD and size * 1e-13 < width < size * 1e-6:  # less is the rounding of float64 itself
+            raise RunFailure(
+                f"The rewards of {self._name} stay near {rewards[0]:.6g} and differ by only {width:.2g}, which float32 "
+                "cannot hold. Subtract that constant from them."
+            )
 
     def _keep_score(self, score: Array) -> None:
         self._scores = np.where(self.over[:, None], 0, self._scores + score.reshape(self.count, -1))

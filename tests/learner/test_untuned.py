@@ -169,3 +169,9 @@ def test_a_cost_for_each_step_does_not_stop_a_run_that_learns(kind):
     except RunFailure:
         stopped = True
     assert not stopped
+
+
+def test_a_constant_that_leaves_float32_no_digits_for_the_rest_is_refused():
+    assert run_on("dqn", {"base": 1e5}, 8).learner.updates
+    with pytest.raises(RunFailure, match=r"stay near 1e\+08 and differ by only 0.2"):
+        run_on("dqn", {"base": 1e8}, 8)
