@@ -189,3 +189,9 @@ def test_a_mask_is_read_from_the_table_and_from_a_players_row(tmp_path, form):
 def test_a_logged_action_that_its_mask_forbids_is_refused(tmp_path):
     with pytest.raises(BadInput, match="row 3, column a: '50' is not allowed by that row's allowed"):
         read_table(tmp_path, {"a": [100, 50, 0], "allowed": ["100", "0;100", "0"]}, {"action_mask": ["allowed"]})
+
+
+def test_a_stored_run_reads_the_cells_that_it_learnt_from_as_it_did(tmp_path):
+    assert read_table(tmp_path, {"x": [950, "1.200"]}, input_version=2)[1]["observation"].tolist() == [[950], [1.2]]
+    spec = read_table(tmp_path, {"x": ["#DIV/0!", "#DIV/0!", "low"]}, input_version=2)[0]
+    assert spec.columns.categories == {"x": ["#DIV/0!", "low"]}

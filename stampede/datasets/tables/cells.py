@@ -12,7 +12,7 @@ from stampede.errors import BadInput
 MOST_CATEGORIES = 1000
 _SPREADSHEET_ERRORS = "'#n/a', '#value!', '#div/0!', '#ref!', '#num!', '#name?'"
 # `NA` and `None` may be names, so they stand for a missing value only among numbers.
-_MISSING = f"('null', '\\n', 'nan', 'n/a', '<na>', 'nat', '__hive_default_partition__', {_SPREADSHEET_ERRORS})"
+_MISSING = "'null', '\\n', 'nan', 'n/a', '<na>', 'nat', '__hive_default_partition__'"
 _MISSING_NUMBER = "('na', 'none', '-', '--', '?', '.')"
 _FLAG_PAIRS = ({"yes", "no"}, {"t", "f"}, {"y", "n"})  # beside true and false
 _A_NUMBER = f"({number_forms.fits('.')} OR {number_forms.fits(',')})"
@@ -24,8 +24,10 @@ _HOW_TO_WRITE = "Save numbers as in 1234.5"
 class Cells:
     """Gives SQL for each row's value. A condition is SQL about `text`, and is tried once on each spelling."""
 
-    def __init__(self, table: Table, name: str) -> None:
+    def __init__(self, table: Table, name: str, input_version: int = 3) -> None:
         self.table, self.name, self.column = table, name, table.column(name)
+        # A stored run may have learnt from a spreadsheet's error as a category, or from 1.200 beside 950 as a decimal.
+        self._strict = input_version >= 3
 
     @cached_property
     def spellings(self) -> str:
@@ -33,7 +35,8 @@ class Cells:
         name = f"spellings_{self.column}"
         self.table.query(f"CREATE TABLE {name} AS SELECT {self.column} AS text, count(*) AS uses FROM cells GROUP BY 1")
         self._require_in_rows(f"{self.column} IS NOT NULL", "is missing")
-        self.require(f"lower(text) NOT IN {_MISSING}", "stands for a missing value", name)
+        missing = f"{_MISSING}, {_SPREADSHEET_ERRORS}" if self._strict else _MISSING
+        self.require(f"lower(text) NOT IN ({missing})", "stands for a missing value", name)
         return name
 
     def all(self, condition: str) -> bool:
@@ -143,7 +146,9 @@ class Cells:
 
     def decimal_mark(self) -> str:
         """By the column's own cells or, if they could have either, by the table's other numbers."""
-        in_doubt = self.table.decimal is None or (not self.table.decimal and self._may_group_with_points())
+        in_doubt = self.table.decimal is None or (
+            self._strict and not self.table.decimal and self._may_group_with_points()
+        )
         usual = not (in_doubt or self.table.decimal == ",") or self.table.type_of(self.name) != "VARCHAR"
         if usual and self.all("try_cast(text AS DOUBLE) IS NOT NULL"):
             return "."

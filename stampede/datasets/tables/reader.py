@@ -47,7 +47,7 @@ class TableReader(Reader):
         as_text |= set(names.action if names.action_mask or (known and known.choices) else ())
         choice = names.action[0] if len(names.action) == 1 else None
         self._table = table = Table(self._origin, wanted, as_text, choice, stack)
-        self._cells = cells = functools.cache(functools.partial(Cells, table))
+        self._cells = cells = functools.cache(functools.partial(Cells, table, input_version=config.input_version))
         for name in wanted:
             if [name] != names.action_mask and any(sign in table.type_of(name) for sign in ("[", "STRUCT", "MAP")):
                 raise BadInput(
