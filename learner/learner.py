@@ -97,7 +97,8 @@ class Learner:
             {"algorithm": self.algorithm, "iterator": self.iterator, "accumulator": self._accumulator}
         )
         residual = (module for module in self.algorithm.modules() if isinstance(module, ResidualLayers))
-        self._residual = [layers for layers in residual if layers.gain.requires_grad]  # a target's only follow
+        # A target network's layers are left out, since they only follow the trained ones.
+        self._residual = [layers for layers in residual if layers.gain.requires_grad]
         self._draw = speedups.compile(self.iterator.draw)
         self._score = speedups.compile(self.iterator.score)
         self._conclude_update = speedups.compile(self._after_update)

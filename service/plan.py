@@ -108,7 +108,8 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     else:
         source = _place_actors(config, task, resources, offline)
     actors = 0 if colocated else config.actors.count or 0
-    shares = _shares(config, actors, source is not None, resources) if config.run.backend == "ray" else (Share(),) * 3
+    evaluated = source is not None and config.eval.episodes > 0
+    shares = _shares(config, actors, evaluated, resources) if config.run.backend == "ray" else (Share(),) * 3
     experience = _experience(config, task, colocated)
     placement.check_memory("The run's steps", experience.bytes, resources, experience.advice["memory"])
 
@@ -165,10 +166,7 @@ def _actor_count(config: Config, resources: Resources, cpus_each: int) -> int:
 
 def _shares(config: Config, count: int, evaluated: bool, resources: Resources) -> tuple[Share, Share, Share]:
     """What each of `count` actors reserves, what the learner does, and what the evaluator does."""
-    actors, evaluator = (
-        config.actors.device == "cuda",
-        evaluated and config.eval.episodes > 0 and config.eval.device == "cuda",
-    )
+    actors, evaluator = config.actors.device == "cuda", evaluated and config.eval.device == "cuda"
     cpus = placement.cpu_share(count, resources)
     gpus, learner_gpus = placement.gpu_shares(count * actors + evaluator, config.learner.device == "cuda", resources)
     return Share(cpus, gpus * actors), Share(cpus, learner_gpus), Share(0, gpus * evaluator)
