@@ -10,6 +10,7 @@ import torch
 
 from stampede.actors.inference import REPORTED, InferencePolicy
 from stampede.actors.rollout import rollout
+from stampede.arrays import Array, Arrays
 from stampede.capture.graph import Speedups
 from stampede.envs.bounds import BoundsCheck
 from stampede.envs.calls import EnvCall
@@ -19,7 +20,6 @@ from stampede.policies.base import Policy
 from stampede.replay.chunks import Chunk, newest_frames
 from stampede.seeds import derive_seed, seed_globals
 from stampede.settings import DEVICES, setting
-from stampede.tensors import Array, Arrays
 
 
 @dataclass

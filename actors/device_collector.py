@@ -1,4 +1,4 @@
-"""Playing a batch of environments on the learner's device, straight into a `Rollout`, without a host read."""
+"""Playing a batch of environments on the learner's device, straight into a `RolloutBuffer`, without a host read."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ from stampede.networks.precision import in_tf32
 from stampede.networks.user_encoder import can_be_compiled
 from stampede.policies.base import Policy
 from stampede.replay.chunks import newest_frames
-from stampede.replay.rollout import Rollout
+from stampede.replay.rollout import RolloutBuffer
 from stampede.seeds import seed_globals
 from stampede.tensors import Buffers, Tensors, select, to_device, to_host, torch_type
 
@@ -49,7 +49,7 @@ class DeviceCollector(nn.Module):
         config: ActorsConfig,
         source: VectorSource,
         policy: Policy,
-        rollout: Rollout,
+        rollout: RolloutBuffer,
         seed: int,
         tf32: bool,
         bounds: BoundsCheck,

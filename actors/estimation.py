@@ -5,12 +5,13 @@ from torch import Tensor
 
 from stampede.actors.evaluation import Stepwise
 from stampede.algorithms.base import AlgorithmConfig
+from stampede.arrays import Arrays
 from stampede.datasets.checks import Column
 from stampede.estimation.estimate import CrossFit, Estimate, estimate_value
 from stampede.estimation.logs import Logs
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, seed_globals
-from stampede.tensors import Arrays, Tensors
+from stampede.tensors import Tensors
 
 # For the curve of a run, whose learner may need the same core:
 _FIRST_UPDATES = 1500
@@ -38,7 +39,7 @@ class Estimation:
     def _choose(self, obs: Tensors) -> Tensor:
         """By way of the environment's units, since each kind of policy stores its actions in its own."""
         policy = self.policy
-        commands = policy.command(policy.exploit(obs, None)[0])
+        commands = policy.command(policy.mode(obs, None)[0])
         actions = Column("The policy", "action", commands.numpy()).actions(policy.spec.actions, clip=True)
         return torch.tensor(actions, dtype=self._logs.rows["action"].dtype)
 

@@ -12,6 +12,7 @@ import torch
 from stampede.actors.inference import InferencePolicy
 from stampede.actors.rollout import rollout
 from stampede.actors.video import MOST_FRAMES, Camera
+from stampede.arrays import Array
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import VectorSource
 from stampede.envs.info import MOST_KEYS, values_by_key
@@ -22,7 +23,6 @@ from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, own_random_state, seed_globals
 from stampede.settings import DEVICES, setting
-from stampede.tensors import Array
 
 T = TypeVar("T")
 Stepwise = Generator[None, None, T]

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stampede.arrays import Arrays
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups, preserved
 from stampede.envs.dummy import random_observations
 from stampede.networks.user_encoder import can_be_compiled
 from stampede.policies.base import EXPLORATION, Decision, Policy
 from stampede.policies.weights import Weights
-from stampede.tensors import Arrays, Tensors, start_to_host, to_device
+from stampede.tensors import Tensors, start_to_host, to_device
 
 REPORTED = "reported/"
 
@@ -23,9 +24,9 @@ class StatefulPolicy(nn.Module):
     `rank` [group, lane] is each lane's place from 0 to 1 among the run's environments, and sets how much it explores.
     """
 
-    def __init__(self, policy: Policy, rank: Tensor, explore: bool = True) -> None:
+    def __init__(self, policy: Policy, rank: Tensor, samples: bool = True) -> None:
         super().__init__()
-        self.policy, self.explore = policy, explore
+        self.policy, self.samples = policy, samples
         self.rank = nn.Buffer(rank)
         self.memory = nn.Buffer(rank.new_zeros(*rank.shape, policy.memory_size))
         self.exploration = nn.Buffer(rank.new_zeros(*rank.shape, policy.exploration_size))
@@ -34,12 +35,12 @@ class StatefulPolicy(nn.Module):
     def step(self, obs: Tensors) -> Tensors:
         group = obs["group"]  # a tensor, so that one graph serves every group
         memory = self.memory.index_select(0, group)[0] if self.policy.memory_size else None
-        if self.explore:
+        if self.samples:
             if self.policy.exploration_size:
                 obs = obs | {EXPLORATION: self.exploration.index_select(0, group)[0]}
-            decision = self.policy.explore(obs, memory, self.rank.index_select(0, group)[0])
+            decision = self.policy.sample(obs, memory, self.rank.index_select(0, group)[0])
         else:
-            action, next_memory = self.policy.exploit(obs, memory)
+            action, next_memory = self.policy.mode(obs, memory)
             decision = Decision({"action": action}, {}, next_memory)
         outputs = decision.stored | {"command": self.policy.command(decision.stored["action"])}
         if memory is not None and decision.memory is not None:
@@ -54,9 +55,9 @@ class InferencePolicy(StatefulPolicy):
     """For environments on the host, with a copy of the policy that is its own."""
 
     def __init__(
-        self, policy: Policy, rank: Tensor, device: torch.device, speedups: Speedups, explore: bool = True
+        self, policy: Policy, rank: Tensor, device: torch.device, speedups: Speedups, samples: bool = True
     ) -> None:
-        super().__init__(policy.eval().requires_grad_(False), rank, explore)
+        super().__init__(policy.eval().requires_grad_(False), rank, samples)
         speedups = speedups.compiled_if(can_be_compiled(policy, training=False))
         self.to(device)
         self.version = -1
@@ -66,7 +67,7 @@ class InferencePolicy(StatefulPolicy):
     @classmethod
     def greedy(cls, policy: Policy, lanes: int) -> "InferencePolicy":
         """One that plays the best action, on the CPU."""
-        return cls(policy, torch.zeros(1, lanes), torch.device("cpu"), Speedups("eval"), explore=False)
+        return cls(policy, torch.zeros(1, lanes), torch.device("cpu"), Speedups("eval"), samples=False)
 
     def act(self, obs: Arrays, group: int = 0) -> Callable[[], Arrays]:
         """Sets a GPU to work. The result waits for `command`, what to store with the step, and what is `REPORTED`."""

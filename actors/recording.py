@@ -10,12 +10,12 @@ from gymnasium import spaces
 
 from stampede.actors.inference import InferencePolicy
 from stampede.actors.rollout import rollout
+from stampede.arrays import Array, Arrays
 from stampede.envs.spec import MASK, Spec, categories
 from stampede.envs.vector import Envs
 from stampede.policies.base import Policy
 from stampede.replay.chunks import newest_frames
 from stampede.seeds import derive_seed, seed_globals
-from stampede.tensors import Array, Arrays
 
 
 class Recorded(NamedTuple):

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from stampede.actors.report import Effort, Report, own_memory
 from stampede.actors.rpc import Deferred, Future
+from stampede.arrays import Arrays
 from stampede.policies.weights import Weights
 from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Idle, Message
 from stampede.replay.store import LearnerStatus, Store
-from stampede.tensors import Arrays
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from stampede.arrays import Arrays
 from stampede.envs.vector import Envs
-from stampede.tensors import Arrays
 
 Act = Callable[[Arrays, int], Callable[[], Arrays]]
 """Begins to decide for a group's observations. The result waits for the `command` and whatever else was decided."""

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from stampede.actors.frame_rate import measuring_frame_rate
+from stampede.arrays import Array
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from stampede.importing import import_extra
-from stampede.tensors import Array
 
 MOST_FRAMES = 3000
 

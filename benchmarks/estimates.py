@@ -33,7 +33,7 @@ from stampede.datasets.config import DatasetConfig
 from stampede.envs.spec import Spec
 from stampede.estimation.estimate import FITS, CrossFit, estimate_value
 from stampede.estimation.logs import Logs
-from stampede.service.learnt import Learnt, sample_of
+from stampede.service.training.learnt import Learnt, sample_of
 
 GAMMA, STEPS = 0.99, 20_000
 _FOR_EVER = 700  # steps

@@ -24,7 +24,7 @@ import pyarrow.parquet
 import stampede
 from benchmarks.result_file import ResultFile, parser_for
 from stampede.service.config.load import load_config
-from stampede.service.task import inspect_task
+from stampede.service.training.task import inspect_task
 
 _EPISODE = 1000  # steps
 

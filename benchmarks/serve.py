@@ -13,8 +13,8 @@ from stampede.replay.store import LearnerStatus
 from stampede.service.config.load import load_config
 from stampede.service.launchers.base import Launcher, Process
 from stampede.service.launchers.on_ray import RayBackend
-from stampede.service.plan import Plan, plan_run
-from stampede.service.task import inspect_task
+from stampede.service.training.plan import Plan, plan_run
+from stampede.service.training.task import inspect_task
 from stampede.tensors import to_device
 
 SETTINGS = "actors.count=1 replay.capacity=50_000 replay.warmup=1 replay.samples_per_insert=1000 learner.batch_size=512"

@@ -14,9 +14,9 @@ from benchmarks.result_file import ResultFile, parser_for
 from stampede.learner.learner import Learner
 from stampede.replay.messages import NewSteps
 from stampede.service.config.load import load_config
-from stampede.service.placement import Resources
-from stampede.service.plan import plan_run
-from stampede.service.task import inspect_task
+from stampede.service.training.placement import Resources
+from stampede.service.training.plan import plan_run
+from stampede.service.training.task import inspect_task
 
 _BLOCK = 128  # updates
 

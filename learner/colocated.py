@@ -12,14 +12,14 @@ import torch
 from stampede.actors.device_collector import DeviceCollector
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
+from stampede.arrays import Arrays
 from stampede.envs.calls import EnvCall, FailedCall, make_calls
 from stampede.learner.learner import LearnerPlan
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker, Progress
 from stampede.policies.base import Policy
 from stampede.replay.messages import Idle
-from stampede.replay.rollout import Rollout
-from stampede.tensors import Arrays
+from stampede.replay.rollout import RolloutBuffer
 
 LARGEST_SAVED_TABLE = 2 * 10**9  # bytes; the learner stands still while it copies its table for a checkpoint
 
@@ -33,7 +33,7 @@ class ColocatedWorker(LearnerWorker):
         self.store = plan.experience.make_device_store(self.learner.iterator)
         return "its own replay buffer" if self.learner.iterator.mirrored else description
 
-    def start_acting(self, make_collector: Callable[[Policy, Rollout], DeviceCollector]) -> None:
+    def start_acting(self, make_collector: Callable[[Policy, RolloutBuffer], DeviceCollector]) -> None:
         """Comes after any `restore`."""
         self.store.attach(self.learner.status)
         self.collector = make_collector(self.learner.policy, self.store.rollout)

@@ -24,7 +24,7 @@ from stampede.replay.mixed import Logged
 from stampede.replay.on_device import DeviceReplay, DeviceStore
 from stampede.replay.plan import ReplayConfig, TablePlan
 from stampede.replay.queue import RolloutQueue
-from stampede.replay.rollout import Rollout, RolloutPlan, Rollouts
+from stampede.replay.rollout import RolloutBuffer, RolloutPlan, Rollouts
 from stampede.replay.sampler import Slices
 from stampede.replay.store import Store
 from stampede.settings import Unused
@@ -115,7 +115,7 @@ class OffPolicy(Experience):
 
     def make_device_store(self, iterator: BatchIterator) -> DeviceStore:
         assert isinstance(iterator, MirrorIterator)
-        rollout = Rollout(RolloutPlan(Rollouts(epochs=1, max_lag=0), self.sizes), iterator.device)
+        rollout = RolloutBuffer(RolloutPlan(Rollouts(epochs=1, max_lag=0), self.sizes), iterator.device)
         return DeviceReplay(rollout, self.table, iterator.sampler)
 
 

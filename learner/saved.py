@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from stampede.arrays import Arrays
 from stampede.errors import BadInput
 from stampede.optim import Adam
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
-from stampede.tensors import Arrays, Tensors, to_device, to_host
+from stampede.tensors import Tensors, to_device, to_host
 
 _CPU_RANDOM, _CUDA_RANDOM = "random/cpu", "random/cuda"
 

@@ -10,10 +10,10 @@ from stampede.actors.replay_server import Published, ReplayServer
 from stampede.actors.report import Effort, Report
 from stampede.actors.rpc import Died, Future, Handle, NotReady
 from stampede.actors.worker import Worker, WorkInterval
+from stampede.arrays import Arrays
 from stampede.learner.learner import Learner, LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_what_fits
 from stampede.policies.weights import Weights
-from stampede.tensors import Arrays
 
 _LARGEST_COPIED = 2**20  # bytes of weights; for each that is shared instead, Ray keeps some 400 bytes for good
 

@@ -12,15 +12,15 @@ from stampede.player import Player, TeamPlayer
 from stampede.service.callbacks import Callback
 from stampede.service.comparison.compare import compare
 from stampede.service.config.load import Request
-from stampede.service.estimate import estimate
-from stampede.service.export import export
 from stampede.service.files.config_file import trust
 from stampede.service.files.folder import Summary
-from stampede.service.handover import load_policy
-from stampede.service.record import record
-from stampede.service.resume import resumed_request
-from stampede.service.trained import evaluate
-from stampede.service.training import run_request
+from stampede.service.trained.estimate import estimate
+from stampede.service.trained.export import export
+from stampede.service.trained.handover import load_policy
+from stampede.service.trained.opening import evaluate
+from stampede.service.trained.record import record
+from stampede.service.training.resume import resumed_request
+from stampede.service.training.start import run_request
 
 __all__ = [
     "BadInput",

@@ -51,7 +51,7 @@ def resume(
 ) -> None:
     """Go on with a run from its newest checkpoint, or from that of its best policy."""
     _import_torch()
-    from stampede.service.resume import resumed_request
+    from stampede.service.training.resume import resumed_request
 
     _train(resumed_request(run, overrides or []), resume=checkpoint)
 
@@ -67,11 +67,11 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Score a run's policy on fresh episodes. Settings under env and eval change the conditions."""
-    from stampede.service import trained
     from stampede.service.dashboard.readouts import describe_score
+    from stampede.service.trained import opening
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not the result
-        score = trained.evaluate(run, episodes, seed, policy, video, overrides)
+        score = opening.evaluate(run, episodes, seed, policy, video, overrides)
     _report(score, describe_score(score), as_json)
 
 
@@ -85,8 +85,8 @@ def estimate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Estimate a policy's value from logged data, without an environment. Settings under dataset name other logs."""
-    from stampede.service import estimate as estimating
     from stampede.service.dashboard.readouts import describe_estimate
+    from stampede.service.trained import estimate as estimating
 
     with contextlib.redirect_stdout(sys.stderr):
         _say("Fitting the policy's values may take up to a minute.")
@@ -146,9 +146,9 @@ def export(
     wrapped: Annotated[bool, typer.Option(help="The program that calls the file applies env.wrappers itself.")] = False,
 ) -> None:
     """Write a run's policy as a file that runs without Stampede."""
-    from stampede.service import export as exporting
     from stampede.service.files.folder import RunFolder
     from stampede.service.files.stored import which_policy
+    from stampede.service.trained import export as exporting
 
     policy = which_policy(RunFolder.of_run(run), policy)
     _say(f"Wrote {output}, with the {policy} policy: {exporting.export(run, output, policy, wrapped)}")
@@ -167,7 +167,7 @@ def record(
     policy: Which = "best",
 ) -> None:
     """Write a run's play as a Minari dataset."""
-    from stampede.service import record as recording
+    from stampede.service.trained import record as recording
 
     if not steps.is_integer():
         raise BadInput(f"--steps must be a whole number, not {steps}.")
@@ -219,7 +219,7 @@ def _report(result: Any, lines: Iterable[str], as_json: bool) -> None:
 
 def _train(request: "Request", resume: str | None) -> None:
     from stampede.service.dashboard.readouts import describe_summary
-    from stampede.service.training import run_request
+    from stampede.service.training.start import run_request
 
     _say("\n".join(describe_summary(run_request(request, resume))))
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.observed import Misfit, blank, check_observed, flatten_batch, stack_frames, write_observation
 from stampede.envs.spec import AGENT, MASK
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
-from stampede.tensors import Array, Arrays, to_device
+from stampede.tensors import to_device
 
 
 class Player:
@@ -74,7 +75,7 @@ class Player:
         memory = self._memory if self._obs else policy.blank_memory(count)
         step = self._obs["step"] + 1 if self._obs else np.zeros(count, np.int32)
         self._obs = stack_frames(spec, observed | {AGENT: np.full(count, self._agent)}, step, self._obs)
-        action, self._memory = policy.exploit(to_device(self._obs, "cpu"), memory)
+        action, self._memory = policy.mode(to_device(self._obs, "cpu"), memory)
         return policy.command(action).numpy().astype(spec.actions.dtype)
 
 

@@ -1,15 +1,14 @@
 """Batches are flat dictionaries: of tensors inside a process, of numpy arrays between processes."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
-Array = NDArray[Any]
-Arrays = dict[str, Array]
+from stampede.arrays import Array, Arrays
+
 Tensors = dict[str, Tensor]
 
 

@@ -21,10 +21,10 @@ from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsReader
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.launchers.local import LocalLauncher
-from stampede.service.placement import Resources
-from stampede.service.plan import plan_run
 from stampede.service.supervision.group import WorkerGroup
-from stampede.service.task import inspect_task
+from stampede.service.training.placement import Resources
+from stampede.service.training.plan import plan_run
+from stampede.service.training.task import inspect_task
 
 SMALL = {
     "model.hidden": [16],

@@ -21,8 +21,8 @@ from stampede.envs.source import EnvSource
 from stampede.learner.learner import Learner
 from stampede.service.config.load import load_config
 from stampede.service.launchers.cluster import machine
-from stampede.service.plan import Plan, plan_run
-from stampede.service.task import inspect_task
+from stampede.service.training.plan import Plan, plan_run
+from stampede.service.training.task import inspect_task
 
 
 def environments(plan: Plan, _: Workload, meter: Meter) -> None:

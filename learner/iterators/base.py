@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor, nn
 
+from stampede.arrays import Arrays
 from stampede.capture.graph import Captured
 from stampede.policies.base import Policy
 from stampede.replay.messages import Message
-from stampede.tensors import Arrays, Tensors
+from stampede.tensors import Tensors
 
 Capture = Callable[[str, Callable[[Tensors], Tensors]], Captured]
 """Captures and audits a named function of the learner's state."""

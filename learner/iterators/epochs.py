@@ -10,7 +10,7 @@ from stampede.networks.precision import in_tf32
 from stampede.policies.base import Policy
 from stampede.replay.chunks import dummy_rows
 from stampede.replay.messages import Iteration, Message
-from stampede.replay.rollout import Rollout, RolloutPlan
+from stampede.replay.rollout import RolloutBuffer, RolloutPlan
 from stampede.tensors import Tensors
 
 
@@ -20,7 +20,7 @@ class EpochIterator(BatchIterator):
     def __init__(self, plan: RolloutPlan, algorithm: OnPolicyAlgorithm, device: torch.device) -> None:
         super().__init__()
         self.plan, self.algorithm = plan, algorithm
-        self.rollout = Rollout(plan, device)
+        self.rollout = RolloutBuffer(plan, device)
         # All minibatches have one size. The few sequences that this leaves over differ from epoch to epoch.
         self.sequences = plan.sizes.rows // plan.rollouts.sequence
         self.minibatches = min(self.sequences, plan.sizes.minibatches)

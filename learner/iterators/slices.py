@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stampede.arrays import Arrays
 from stampede.errors import BadInput
 from stampede.learner.iterators.base import BatchIterator, Capture
 from stampede.policies.base import Clock, Policy
@@ -15,7 +16,7 @@ from stampede.replay.plan import TablePlan
 from stampede.replay.priorities import importance_weights
 from stampede.replay.sampler import SliceSampler
 from stampede.replay.snapshot import restore
-from stampede.tensors import Arrays, Tensors, to_device, to_host
+from stampede.tensors import Tensors, to_device, to_host
 
 _LARGEST_CPU_MIRROR = 10**9
 _FEEDBACK_SECONDS = 2.0

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stampede.arrays import Array
 from stampede.errors import BadInput, nearest
 from stampede.redaction import printable
 from stampede.service.comparison.groups import MOST_RUNS, Group, curve_of, folders_of, grouped, mean_and_spread
@@ -17,7 +18,6 @@ from stampede.service.dashboard.readouts import table
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsReader
 from stampede.service.files.storage import write_output
-from stampede.tensors import Array
 
 _AXES = {"env_steps": "environment steps", "updates": "updates", "seconds": "seconds"}
 _FORMATS = ("png", "svg", "pdf")

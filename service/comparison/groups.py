@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stampede.arrays import Array
 from stampede.redaction import redacted
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.axes import place_of
@@ -15,7 +16,6 @@ from stampede.service.dashboard.readouts import figure
 from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.metrics_file import MetricsReader
 from stampede.service.files.stored import stored_request
-from stampede.tensors import Array
 
 MOST_RUNS = 1000  # in a comparison, and so in a sweep
 SWEEP = "sweep.json"

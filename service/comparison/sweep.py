@@ -24,8 +24,8 @@ from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.files.stored import stored_request
 from stampede.service.files.trust import vouch_for
 from stampede.service.objective import Objective
-from stampede.service.task import Task, inspect_task
-from stampede.service.watchdog import Watchdog
+from stampede.service.training.task import Task, inspect_task
+from stampede.service.training.watchdog import Watchdog
 
 BEST = "best.yaml"
 BY_SWEEP = "the sweep"  # the reason of a run that it has stopped

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from stampede.actors.report import Effort
-from stampede.service.plan import Plan
+from stampede.service.training.plan import Plan
 
 _MUCH = 0.3
 

@@ -9,7 +9,7 @@ from stampede.actors.report import Effort
 from stampede.learner.worker import Progress
 from stampede.service.dashboard.bottleneck import Waits, name_bottleneck
 from stampede.service.objective import Result
-from stampede.service.plan import Plan
+from stampede.service.training.plan import Plan
 
 _SECONDS_TO_JUDGE = 20  # over which the bottleneck is named
 _LARGEST_RATE = 0.1  # Adam moves each weight by about the rate at every update, and few weights are larger than this

@@ -12,7 +12,7 @@ from stampede.networks.arrays import sides_of
 from stampede.networks.distributions import Bounds
 from stampede.networks.inputs import input_for, is_picture
 from stampede.service.config.schema import keys
-from stampede.service.plan import Plan
+from stampede.service.training.plan import Plan
 
 _KINDS = {"vector": "a vector of {}", "image": "an image of {}", "grid": "a grid of {}"}
 

@@ -27,7 +27,7 @@ from stampede.service.files.event_file import EventFile
 from stampede.service.files.folder import METRICS, SUMMARY, RunFolder, Summary
 from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.objective import Result
-from stampede.service.plan import Plan
+from stampede.service.training.plan import Plan
 
 _ROLES = ("actors", "learner", "replay", "evaluator")
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from stampede.actors.evaluation import EvalConfig
+from stampede.arrays import Arrays
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.saved import Saved
@@ -18,7 +19,6 @@ from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged
 from stampede.service.objective import Objective, Result
-from stampede.tensors import Arrays
 
 _LEARNER, _BEST, _BEST_CHECKPOINT = "the learner's checkpoint", "the best policy", "the best policy's checkpoint"
 _LATEST = "the latest policy"

@@ -6,12 +6,12 @@ Any table goes with any learner, so a large table never holds up the small file 
 import re
 from collections.abc import Callable, Iterator
 
+from stampede.arrays import Arrays
 from stampede.errors import BadInput
 from stampede.learner.saved import Counters, Saved
 from stampede.policies.weights import Weights
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged, read_tensors, write_tensors
-from stampede.tensors import Arrays
 
 _LEARNER = "checkpoints/learner-{:06}.safetensors"
 _BEST = "checkpoints/learner-best.safetensors"  # that of the best policy, which newer ones never push out

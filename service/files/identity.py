@@ -17,7 +17,7 @@ from stampede.service.config.schema import Config, keys
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.moved_code import present_value
 from stampede.service.files.tensor_file import FORMAT, check_format
-from stampede.service.task import Task
+from stampede.service.training.task import Task
 
 _FILE = "run.json"
 # The saved networks, steps and priorities mean something else under other values of these.

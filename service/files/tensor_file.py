@@ -8,9 +8,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from stampede.arrays import Arrays
 from stampede.errors import BadInput
 from stampede.service.files.storage import Storage
-from stampede.tensors import Arrays
 
 FORMAT = 2
 

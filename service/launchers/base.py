@@ -6,7 +6,7 @@ from typing import Protocol
 
 from stampede.actors.rpc import Future, Handle
 from stampede.actors.worker import Worker
-from stampede.service.placement import Resources, Share
+from stampede.service.training.placement import Resources, Share
 
 
 class Process(Handle, Protocol):

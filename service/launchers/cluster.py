@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from stampede.errors import BadInput, RunFailure
 from stampede.machine import usable_cpus, usable_gpus, usable_memory
 from stampede.service.launchers import ray_internals
-from stampede.service.placement import Resources, room_in
+from stampede.service.training.placement import Resources, room_in
 
 _SECONDS_TO_CONNECT = 10
 _LONGEST_TEMP_PATH = 35  # bytes. Ray adds up to 68 for its sockets, whose paths may have 103.

@@ -23,8 +23,8 @@ from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
 from stampede.machine import usable_cpus, usable_gpus, usable_memory
 from stampede.seeds import global_random_state, set_global_random_state
-from stampede.service.placement import Resources, Share
-from stampede.service.watchdog import Watchdog
+from stampede.service.training.placement import Resources, Share
+from stampede.service.training.watchdog import Watchdog
 from stampede.threads import torch_threads
 
 _IDLE_SECONDS = 0.01

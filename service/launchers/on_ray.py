@@ -20,7 +20,7 @@ from stampede.actors.worker import Worker
 from stampede.errors import BadInput, RunFailure
 from stampede.service.launchers import cluster
 from stampede.service.launchers.ray_internals import STOP_SIGNALS
-from stampede.service.placement import Share, beside_gpu
+from stampede.service.training.placement import Share, beside_gpu
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_FREE = 5

@@ -20,7 +20,6 @@ from ray import tune
 
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable
-from stampede.service import watchdog
 from stampede.service.callbacks import Callback, Run
 from stampede.service.comparison.sweep import BY_SWEEP, Sweep, SweptRun
 from stampede.service.dashboard.wandb_logger import own_variables
@@ -29,9 +28,10 @@ from stampede.service.files.storage import Storage, mounted
 from stampede.service.launchers import cluster
 from stampede.service.launchers.file_relay import RelayedFiles, serving
 from stampede.service.objective import Objective
-from stampede.service.placement import trial_gpus
-from stampede.service.signals import StopRequest, stop_requests
-from stampede.service.training import run_request
+from stampede.service.training import watchdog
+from stampede.service.training.placement import trial_gpus
+from stampede.service.training.signals import StopRequest, stop_requests
+from stampede.service.training.start import run_request
 
 _QUIET_TUNE = {
     "RAY_AIR_NEW_OUTPUT": "0",

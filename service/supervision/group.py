@@ -13,6 +13,7 @@ from stampede.actors.evaluator import Evaluator
 from stampede.actors.replay_server import ReplayServer
 from stampede.actors.rpc import Future, Handle, Lost, NotReady
 from stampede.actors.worker import Worker
+from stampede.arrays import Arrays
 from stampede.envs.calls import EnvCall
 from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker
@@ -23,12 +24,11 @@ from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.launchers.base import Launcher
-from stampede.service.placement import Share
-from stampede.service.plan import Plan
 from stampede.service.supervision.handle import Preparation, WorkerHandle
-from stampede.service.task import pieces_of_dataset
-from stampede.service.watchdog import each_within
-from stampede.tensors import Arrays
+from stampede.service.training.placement import Share
+from stampede.service.training.plan import Plan
+from stampede.service.training.task import pieces_of_dataset
+from stampede.service.training.watchdog import each_within
 
 _SHORT_LIFE = 60  # seconds of work
 

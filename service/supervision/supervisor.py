@@ -20,10 +20,10 @@ from stampede.service.callbacks import Callbacks
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
-from stampede.service.signals import StopRequest
 from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.handle import WorkerHandle
+from stampede.service.training.signals import StopRequest
 
 _SECONDS_BEFORE_NOTICE = 20  # that a role waits for room
 _SECONDS_TO_CLOSE = 5

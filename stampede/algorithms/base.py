@@ -13,7 +13,7 @@ from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.optim import OptimizerConfig
 from stampede.policies.base import Policy
-from stampede.replay.rollout import Rollout, Rollouts
+from stampede.replay.rollout import RolloutBuffer, Rollouts
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
@@ -41,10 +41,10 @@ class OnPolicyAlgorithm(Algorithm, Protocol):
 
     columns: tuple[str, ...]
 
-    def prepare(self, rollout: Rollout) -> tuple[Tensors, Tensors]:
+    def prepare(self, rollout: RolloutBuffer) -> tuple[Tensors, Tensors]:
         """The `columns`, [time, lane] each, that its batches will also have; and scalar notes."""
 
-    def conclude(self, rollout: Rollout) -> None: ...
+    def conclude(self, rollout: RolloutBuffer) -> None: ...
 
     def review(self, notes: dict[str, float]) -> dict[str, float]:
         """Turns the notes into metrics, before the iteration's weights are published. May raise `RunFailure`."""

@@ -24,7 +24,7 @@ from stampede.networks.stored_scaling import divide_by_returns
 from stampede.optim import Adam
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import Policy
-from stampede.replay.rollout import Rollout, Rollouts
+from stampede.replay.rollout import RolloutBuffer, Rollouts
 from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors, masked_mean
 
@@ -128,7 +128,7 @@ class PPO(nn.Module):
         self._loss = self._loss_in_branches(device) if branches else tools.speedups.compile(self.loss)
 
     @torch.no_grad()
-    def prepare(self, rollout: Rollout) -> tuple[Tensors, Tensors]:
+    def prepare(self, rollout: RolloutBuffer) -> tuple[Tensors, Tensors]:
         # Only a colocated run's iterations come fast enough for these to be worth compiling.
         fast = self._speedups.compile if rollout.colocated else lambda function: function
         assessed, reward = fast(self._assess)(rollout), rollout.rows["reward"]
@@ -163,7 +163,7 @@ class PPO(nn.Module):
         outputs, value, _ = self.policy(batch, batch.get("memory"), self.bf16)
         return _summed(self._actor_loss(batch, outputs), self._critic_loss(batch, value))
 
-    def conclude(self, rollout: Rollout) -> None:
+    def conclude(self, rollout: RolloutBuffer) -> None:
         """Statistics move only now, so that the whole iteration saw observations as the actors did."""
         self.policy.observations.add(rollout.frames_played(), ~rollout.rows["final"])
 
@@ -213,7 +213,7 @@ class PPO(nn.Module):
         both = side_by_side([actor, critic], device, self._speedups)
         return lambda batch: _summed(*both(batch))
 
-    def _assess(self, rollout: Rollout) -> Tensors:
+    def _assess(self, rollout: RolloutBuffer) -> Tensors:
         """`value` [T + 1, lanes] and `log_prob`, and any `final_value`."""
         assessed = self._assess_own(rollout) if rollout.colocated else self._assess_actors(rollout)
         if rollout.final_observations:
@@ -221,7 +221,7 @@ class PPO(nn.Module):
             assessed["final_value"] = self.policy.value(final, final.get("memory")).view(rollout.length, -1)
         return assessed
 
-    def _assess_actors(self, rollout: Rollout) -> Tensors:
+    def _assess_actors(self, rollout: RolloutBuffer) -> Tensors:
         """In float32; an actor at a time, to bound memory."""
         log_probs, values = [], []
         for actor in range(rollout.lanes // rollout.width):
@@ -230,7 +230,7 @@ class PPO(nn.Module):
             values.append(value.view(-1, rollout.width))
         return {"log_prob": torch.cat(log_probs, 1), "value": torch.cat(values, 1)}
 
-    def _assess_own(self, rollout: Rollout) -> Tensors:
+    def _assess_own(self, rollout: RolloutBuffer) -> Tensors:
         """These weights chose the actions, so the stored log-probs hold. The first step's are redone as a check."""
         steps = rollout.single_steps(0)
         log_prob, _ = self._log_prob_and_value({key: value[: rollout.lanes] for key, value in steps.items()})
@@ -264,7 +264,7 @@ class PPO(nn.Module):
         self.running_return.copy_(keep[-1] * returns[-1])
         return returns
 
-    def _columns(self, rollout: Rollout, assessed: Tensors, reward: Tensor) -> tuple[Tensors, Tensors]:
+    def _columns(self, rollout: RolloutBuffer, assessed: Tensors, reward: Tensor) -> tuple[Tensors, Tensors]:
         config, rows, value = self.config, rollout.rows, assessed["value"]
         real, terminated = ~rows["final"], rows["terminated"]
         difference = assessed["log_prob"] - rows["log_prob"][: len(assessed["log_prob"])]

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array
 from stampede.datasets.config import DatasetConfig
 from stampede.envs.spec import Space
 from stampede.errors import BadInput
-from stampede.tensors import Array
 
 SAMPLED_NUMBERS = 1_000_000
 _FAR = 30  # times the width of the usual amounts: in such bounds a policy can hardly tell them apart

@@ -11,9 +11,9 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from stampede.arrays import Array
 from stampede.errors import BadInput
 from stampede.importing import import_extra
-from stampede.tensors import Array
 
 
 class Stored(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array
 from stampede.datasets.action_space import float_type
 from stampede.envs.spec import Part, categories
 from stampede.errors import BadInput
-from stampede.tensors import Array
 
 _BOUND_TOLERANCE = 1e-3  # of half the range: covers bounds that were rounded to float32 or float16
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array, Arrays
 from stampede.datasets.action_space import (
     SAMPLED_NUMBERS,
     barely_exceeds,
@@ -26,7 +27,6 @@ from stampede.datasets.endings import count_as_terminated
 from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
 from stampede.envs.spec import OBSERVATION, Space, Spec
 from stampede.errors import BadInput, nearest
-from stampede.tensors import Array, Arrays
 
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _OPTIONAL = {"timeouts": "trunc|time_?out", "next_observations": "next_?(obs|state)"}  # with other spellings

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stampede.arrays import Arrays
 from stampede.datasets.config import ColumnsConfig, DatasetConfig
 from stampede.datasets.d4rl import D4RLReader
 from stampede.datasets.minari import MinariReader, minari_data, minari_folder
@@ -15,7 +16,6 @@ from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
-from stampede.tensors import Arrays
 
 _TABLES = (".csv", ".tsv", ".txt", ".parquet", ".gz")
 _ARRAYS = (".npz", ".hdf5", ".h5")

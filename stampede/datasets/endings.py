@@ -6,9 +6,9 @@ loss in long episodes. It is not when those steps are much of the data, or hold 
 
 import numpy as np
 
+from stampede.arrays import Array
 from stampede.datasets.config import DatasetConfig
 from stampede.errors import BadInput
-from stampede.tensors import Array
 
 _MOST_STEPS_LOST = 0.2
 _MOST_REWARD_LOST = 0.1

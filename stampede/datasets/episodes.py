@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stampede.tensors import Array, Arrays
+from stampede.arrays import Array, Arrays
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, in step with no pattern of the data
 _MOST_BYTES = 200_000_000

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from stampede.arrays import Array, Arrays
 from stampede.datasets.checks import Column
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.reader import Reader, Steps
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
-from stampede.tensors import Array, Arrays
 
 STUB = "cut_by_step_limit"
 """Metadata of a recording's last episode, if it was truncated to fit. Its return is not counted."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.spec import Spec
-from stampede.tensors import Array, Arrays
 
 PIECE_BYTES = 8 << 20
 """About how much is read, converted and sent at a time."""

@@ -3,8 +3,8 @@
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.spec import Spec
-from stampede.tensors import Array, Arrays
 
 
 class BoundsCheck:

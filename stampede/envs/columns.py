@@ -6,16 +6,14 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
+from stampede.arrays import Array
 from stampede.errors import BadInput, nearest
-from stampede.tensors import Array
 
-Rows = TypeVar("Rows", Array, torch.Tensor)
 FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
 _TYPED = str.maketrans("\u2010\u2013\u2212\u2019", "---'")  # dashes and the apostrophe, as a keyboard has them
 
@@ -52,7 +50,7 @@ class Columns:
             return self.choices
         return list(range(actions.start, actions.start + actions.n))
 
-    def nest(self, rows: Rows) -> Rows | dict[str, Rows]:
+    def nest(self, rows: Any) -> Any:
         """[..., columns], as `space` has them."""
         if not self.categories:
             return rows

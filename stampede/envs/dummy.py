@@ -3,8 +3,8 @@
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.spec import AGENT, MASK, Part, Spec, categories
-from stampede.tensors import Array, Arrays
 
 
 def random_observations(spec: Spec, count: int, rng: np.random.Generator | None = None) -> Arrays:

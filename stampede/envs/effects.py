@@ -19,10 +19,10 @@ import torch
 from gymnasium import wrappers
 from gymnasium.vector import VectorActionWrapper, VectorObservationWrapper, VectorRewardWrapper
 
+from stampede.arrays import Array
 from stampede.envs.proxy import Proxy
 from stampede.envs.wrappers import layers_of
 from stampede.seeds import own_random_state, seed_globals
-from stampede.tensors import Array
 
 OF_OBSERVATIONS = gym.ObservationWrapper | VectorObservationWrapper
 OF_REWARDS = gym.RewardWrapper | VectorRewardWrapper

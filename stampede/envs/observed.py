@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.spec import AGENT, MASK, Spec, categories
-from stampede.tensors import Array, Arrays
 
 LARGEST = float(np.finfo(np.float32).max)  # a float64 beyond it is infinite in a network
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from stampede.arrays import Arrays
 from stampede.envs.spec import MASK, Spec, categories
 from stampede.envs.steppers import Stepper
-from stampede.tensors import Arrays
 
 
 def random_steps(stepper: Stepper, spec: Spec, observed: Arrays, steps: int) -> Iterator[Arrays]:

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from stampede.tensors import Array
+from stampede.arrays import Array
 
 
 class Recall(gym.Env[Array, Any]):

@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 
+from stampede.arrays import Arrays
 from stampede.envs.generators import global_generators, own_generators, seed_generators, state_of
 from stampede.envs.hash_order import depends_on_hash_seed
 from stampede.envs.observed import Misfit
@@ -21,7 +22,6 @@ from stampede.envs.steppers import Stepper
 from stampede.envs.uses_sets import ordered_by_set_in_script
 from stampede.errors import BadInput
 from stampede.seeds import hash_seed, own_random_state, seed_globals
-from stampede.tensors import Arrays
 
 _STEPS = 20  # in which two copies are compared
 _MOST_STEPS, _MOST_SECONDS = 200, 0.5  # for which an environment that has set a seed is watched for a draw

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array, Batch
 from stampede.envs.columns import Columns
 from stampede.errors import BadInput, nearest
-from stampede.tensors import Array, Tensors
 
 OBSERVATION = "observation"
 MASK = "action_mask"
@@ -246,7 +246,7 @@ def is_policy_input(key: str) -> bool:
     return key in (MASK, AGENT, "step") or is_observation(key)
 
 
-def policy_inputs(batch: Tensors, time: int | slice) -> Tensors:
+def policy_inputs(batch: Batch, time: int | slice) -> Batch:
     """What a policy is shown at that `time` of each slice."""
     return {key: value[:, time] for key, value in batch.items() if is_policy_input(key)}
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array
 from stampede.envs.columns import Columns
 from stampede.envs.spec import Space, Spec, Team
-from stampede.tensors import Array
 
 
 def spec_to_json(spec: Spec) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 import numpy as np
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.calls import EnvCall
 from stampede.envs.generators import own_generators, seed_generators
 from stampede.envs.info import SCORE, Measures, measures_at, measures_of
@@ -19,7 +20,6 @@ from stampede.envs.proxy import Proxy
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
-from stampede.tensors import Array, Arrays
 
 Env = gym.Env[Any, Any]
 NativeEnvs = gym.vector.VectorEnv[Any, Any, Any]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.calls import EnvCall
 from stampede.envs.info import SCORE, Measures, mean_measures, measures_of
 from stampede.envs.observed import Misfit, blank, scalar, store, write_observation
 from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
 from stampede.envs.steppers import Seeder, TimeStep, first_reset
 from stampede.errors import BadInput
-from stampede.tensors import Array, Arrays
 
 ParallelEnv = Any  # PettingZoo is not imported: only its users have it
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.calls import EnvCall, NoSuchMethod
 from stampede.envs.observed import Misfit, check_observed, stack_frames
 from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import STATE, Spec
 from stampede.envs.steppers import LoopStepper, NativeStepper
 from stampede.errors import RunFailure
-from stampede.tensors import Array, Arrays
 
 _FIRST_STEPS, _LARGE_REWARD = 100, 1e4
 

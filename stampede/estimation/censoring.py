@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stampede.tensors import Array, Arrays
+from stampede.arrays import Array, Arrays
 
 
 def horizons(lengths: Array, terminated: Array) -> Array:

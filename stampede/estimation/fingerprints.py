@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stampede.arrays import Array, Arrays
 from stampede.datasets.episodes import acted
 from stampede.envs.spec import is_observation
-from stampede.tensors import Array, Arrays
 
 _MOST_REPEATS = 0.02
 _LONGEST_WINDOW = 512

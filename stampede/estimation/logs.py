@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from stampede.arrays import Arrays
 from stampede.datasets.episodes import acted
 from stampede.envs.spec import Spec, categories, is_observation, is_policy_input
 from stampede.estimation.censoring import horizons, transition_weights
@@ -16,7 +17,7 @@ from stampede.networks.critics import action_features
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.torso import Torso
 from stampede.replay.table import frame_ages
-from stampede.tensors import Arrays, Tensors, to_device
+from stampede.tensors import Tensors, to_device
 
 _NEGLIGIBLE = 1e-4  # a discount
 _BLOCK = 2048  # rows

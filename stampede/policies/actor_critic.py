@@ -84,14 +84,14 @@ class ActorCritic(Policy):
         features, memory = self.torso(self.observations(obs), memory, bf16)
         return self._head(features, obs), memory
 
-    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+    def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         outputs, memory = self.actor_outputs(obs, memory)
         action, noise = self._sample(outputs, obs, rank)
         log_prob = self.distribution.log_prob(outputs, obs.get(MASK), action)
         spread = self.distribution.spread(action, self.distribution.best(outputs, obs.get(MASK)))
         return Decision({"action": action, "log_prob": log_prob}, {"action_spread": spread}, memory, noise)
 
-    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         outputs, memory = self.actor_outputs(obs, memory)
         return self.distribution.best(outputs, obs.get(MASK)), memory
 

@@ -51,14 +51,14 @@ class Policy(nn.Module, ABC):
         self.spec = spec
         self.clock = Clock()
         self.memory_size = 0
-        self.exploration_size = 0  # numbers that `explore` carries from step to step, in `obs[EXPLORATION]`
+        self.exploration_size = 0  # numbers that `sample` carries from step to step, in `obs[EXPLORATION]`
 
     @abstractmethod
-    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+    def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         """Actions to learn from. `rank` [B] places each lane's environment among all of the run's, from 0 to 1."""
 
     @abstractmethod
-    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The best known actions, and the next recurrent state."""
 
     @abstractmethod
@@ -69,7 +69,7 @@ class Policy(nn.Module, ABC):
         """Sees each piece of a dataset before training, to take statistics from it. Online, the learner does."""
 
     def exploration(self, obs: Tensors) -> Tensor:
-        """What `explore` has carried to this step: zeros where an episode begins."""
+        """What `sample` has carried to this step: zeros where an episode begins."""
         carried = obs.get(EXPLORATION, self.clock.progress.new_zeros(1, self.exploration_size))
         return torch.where(obs["step"][:, None] == 0, 0, carried)
 

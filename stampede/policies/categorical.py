@@ -24,10 +24,10 @@ class CategoricalPolicy(Policy):
     def forward(self, obs: Tensors, bf16: bool = False) -> Tensor:
         return self.actor(self.torso(self.observations(obs), None, bf16)[0])
 
-    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+    def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         return Decision({"action": self.distribution.sample(self(obs), obs.get(MASK))[..., 0]}, {}, None)
 
-    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self.distribution.best(self(obs), obs.get(MASK))[..., 0], None
 
     def command(self, action: Tensor) -> Tensor:

@@ -24,11 +24,11 @@ class Converted(Policy):
         if isinstance(raw.actions, spaces.Box):
             self.low, self.high = (nn.Buffer(torch.tensor(end).double()) for end in (raw.actions.low, raw.actions.high))
 
-    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
-        return self.policy.explore(self._wrapped(obs), memory, rank)
+    def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+        return self.policy.sample(self._wrapped(obs), memory, rank)
 
-    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return self.policy.exploit(self._wrapped(obs), memory)
+    def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return self.policy.mode(self._wrapped(obs), memory)
 
     def command(self, action: Tensor) -> Tensor:
         command = self.policy.command(action)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stampede.arrays import Arrays
 from stampede.envs.spec import Spec
 from stampede.networks.config import ModelConfig
 from stampede.policies.base import Decision
 from stampede.policies.squashed import SquashedPolicy
-from stampede.tensors import Arrays, Tensors
+from stampede.tensors import Tensors
 
 _CENTRES, _HIDDEN = 8, 64
 _PULL_ON_ALL = 0.001  # of a value on every centre, so that no centre stays where it is never the nearest
@@ -96,12 +97,12 @@ class MixturePolicy(SquashedPolicy):
         super().__init__(spec, model, normalize)
         self.mixture = MixtureHead(self.torso.width, self.bounds.size)
 
-    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+    def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         features, mean, spread = self._summary(obs)
         action = self.mixture.choose(features, mean, spread, Mixture.sample)
         return Decision({"action": action}, {"action_spread": (action - mean).abs().mean(-1)}, None)
 
-    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self.mixture.choose(*self._summary(obs), Mixture.best), None
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:

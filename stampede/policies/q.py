@@ -107,7 +107,7 @@ class QPolicy(Policy):
         self.exploration_size = 2 * (epsilon.longest_repeat > 1)  # the action, and how often it is still to come
         self._mean_repeat = sum(1 / steps for steps in range(1, epsilon.longest_repeat + 1))
 
-    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+    def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         q, memory = self.network(self.observations(obs), memory)
         best, greedy = only_legal(q, obs.get(MASK)).max(-1)
         chance = torch.rand(len(q), 1 + q.shape[-1], device=q.device)  # whether to explore, and what
@@ -119,7 +119,7 @@ class QPolicy(Policy):
         action = torch.where(explores, random, greedy)
         return Decision({"action": action}, {"epsilon": epsilon, "q": best}, memory, carried)
 
-    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         q, memory = self.network(self.observations(obs), memory)
         return only_legal(q, obs.get(MASK)).argmax(-1), memory
 

@@ -45,7 +45,7 @@ class SquashedPolicy(Policy):
         mean, log_std = self.head(self.torso(self.observations(obs), None, bf16)[0]).chunk(2, -1)
         return mean, log_std.clamp(*_LOG_STD_RANGE)
 
-    def explore(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
+    def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         mean, log_std = self(obs)
         if not self.exploration_size:
             noise = torch.randn_like(mean)
@@ -57,7 +57,7 @@ class SquashedPolicy(Policy):
         spread = {"action_spread": (action - mean.tanh()).abs().mean(-1)}
         return Decision({"action": action}, spread, None, noise if self.exploration_size else None)
 
-    def exploit(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self(obs)[0].tanh(), None
 
     def command(self, action: Tensor) -> Tensor:

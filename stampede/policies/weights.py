@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from stampede.arrays import Arrays
 from stampede.policies.base import Policy
-from stampede.tensors import Arrays, to_device, to_host
+from stampede.tensors import to_device, to_host
 
 
 @dataclass(frozen=True)

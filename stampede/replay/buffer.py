@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from stampede.arrays import Arrays
 from stampede.replay.chunks import DATASET, Chunk
 from stampede.replay.messages import Batches, Message, NewSteps, TablePiece
 from stampede.replay.plan import TablePlan
@@ -15,7 +16,7 @@ from stampede.replay.sampler import SliceSampler
 from stampede.replay.snapshot import Snapshot, is_index, restore
 from stampede.replay.store import LearnerStatus, Store
 from stampede.seeds import derive_seed
-from stampede.tensors import Arrays, to_device
+from stampede.tensors import to_device
 
 _CPU = torch.device("cpu")
 

@@ -22,11 +22,12 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.networks.modes import evaluating
 from stampede.policies.base import Policy
-from stampede.tensors import Array, Arrays, to_device, to_host
+from stampede.tensors import to_device, to_host
 
 Rows = TypeVar("Rows", Array, torch.Tensor)
 
@@ -89,7 +90,7 @@ def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator)
     obs["step"] = (time % (steps + 1)).astype(np.int32)
     memory = policy.blank_memory(length * envs)
     with torch.no_grad(), evaluating(policy):
-        stored = policy.explore(to_device(obs, device), memory, torch.zeros(length * envs, device=device)).stored
+        stored = policy.sample(to_device(obs, device), memory, torch.zeros(length * envs, device=device)).stored
 
     rows = newest_frames(policy.spec, obs) | to_host(stored | ({} if memory is None else {"memory": memory}))
     rows["reward"] = rng.standard_normal(length * envs, np.float32)

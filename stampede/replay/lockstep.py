@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Iterator
 
+from stampede.arrays import Arrays
 from stampede.replay.chunks import DATASET, Chunk
 from stampede.replay.messages import EndOfRound, Message
 from stampede.replay.queue import RolloutQueue
 from stampede.replay.store import LearnerStatus, Store
-from stampede.tensors import Arrays
 
 
 class LockstepStore(Store):

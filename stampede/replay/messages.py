@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from stampede.arrays import Arrays
 from stampede.replay.chunks import Chunk
-from stampede.tensors import Arrays
 
 
 @dataclass(frozen=True)

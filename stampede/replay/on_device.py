@@ -6,21 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stampede.arrays import Arrays
 from stampede.envs.spec import is_observation
 from stampede.replay.buffer import ReplayBuffer
 from stampede.replay.messages import Iteration, Message, NewSteps
 from stampede.replay.plan import TablePlan
-from stampede.replay.rollout import Rollout
+from stampede.replay.rollout import RolloutBuffer
 from stampede.replay.sampler import SliceSampler
 from stampede.replay.snapshot import Snapshot, restore
 from stampede.replay.store import LearnerStatus
-from stampede.tensors import Arrays, Tensors
+from stampede.tensors import Tensors
 
 
 class DeviceStore:
     """For on-policy learning. Each chunk is played into `rollout`, and that is the iteration."""
 
-    def __init__(self, rollout: Rollout) -> None:
+    def __init__(self, rollout: RolloutBuffer) -> None:
         self.rollout = rollout
 
     def attach(self, status: LearnerStatus) -> None:
@@ -43,7 +44,7 @@ class DeviceStore:
 class DeviceReplay(DeviceStore):
     """For off-policy learning. Chunks go on into the table that the learner draws from."""
 
-    def __init__(self, rollout: Rollout, plan: TablePlan, sampler: SliceSampler) -> None:
+    def __init__(self, rollout: RolloutBuffer, plan: TablePlan, sampler: SliceSampler) -> None:
         super().__init__(rollout)
         self._plan, self._sampler, self._limiter = plan, sampler, plan.limiter()
         self._restored = ReplayBuffer(plan, seed=0)  # on the host, and empty unless it is given pieces
@@ -72,7 +73,7 @@ class DeviceReplay(DeviceStore):
         self._restored.restore(piece)
 
 
-def _table_rows(rollout: Rollout) -> tuple[Tensors, Tensor | None]:
+def _table_rows(rollout: RolloutBuffer) -> tuple[Tensors, Tensor | None]:
     """The chunk's rows, and how many each lane has. Each final observation becomes a row of its own."""
     from tensordict import TensorDict  # takes a second, which runs on ordinary environments need not pay
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stampede.arrays import Arrays
 from stampede.envs.spec import MASK, is_observation, is_policy_input
 from stampede.replay.chunks import Sizes
 from stampede.replay.table import frame_ages, zeros
-from stampede.tensors import Arrays, Tensors, to_device
+from stampede.tensors import Tensors, to_device
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class RolloutPlan:
     tf32: bool = False  # whether it then plays with TF32 products
 
 
-class Rollout:
+class RolloutBuffer:
     """A chunk from every actor, side by side at fixed addresses: [time, lane, ...], laid out as `whole` chunks."""
 
     def __init__(self, plan: RolloutPlan, device: torch.device) -> None:

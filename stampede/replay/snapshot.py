@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stampede.arrays import Arrays
 from stampede.replay.sampler import SliceSampler
-from stampede.tensors import Arrays, to_device, to_host
+from stampede.tensors import to_device, to_host
 
 PIECE_BYTES = 32 << 20
 

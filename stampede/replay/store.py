@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from stampede.arrays import Arrays
 from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Message
-from stampede.tensors import Arrays
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ def test_stored_memory_is_the_state_before_each_step(memory, preset, device, cap
     collector.collect()
     rows, policy = to_device(collector.collect().rows, device), collector.inference.policy
     for t in range(15):
-        _, after = policy.exploit({key: rows[key][t] for key in ("observation", "step")}, rows["memory"][t])
+        _, after = policy.mode({key: rows[key][t] for key in ("observation", "step")}, rows["memory"][t])
         torch.testing.assert_close(after, rows["memory"][t + 1])
     assert rows["memory"].abs().mean() > 0.01
 

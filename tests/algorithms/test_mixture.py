@@ -11,7 +11,7 @@ from stampede.networks.config import ModelConfig
 from stampede.policies.mixture import MixturePolicy, fitted_weights
 from stampede.policies.squashed import SquashedPolicy
 from stampede.policies.weights import Weights
-from stampede.service.export import export_policy
+from stampede.service.trained.export import export_policy
 
 SPEC = Spec(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (5,)))
 MODEL = ModelConfig(hidden=[16])
@@ -43,7 +43,7 @@ def policy():
 
 
 def test_the_best_action_lies_in_one_mode_and_is_the_mean_where_there_is_only_one(policy):
-    best = policy.exploit(obs := observations(200), None)[0]
+    best = policy.mode(obs := observations(200), None)[0]
     side = best[:, 0].sign()
     expected = torch.stack([0.7 * side, -0.4 * side, 0.6 + 0 * side, 0.4 * obs["observation"][:, 0], side.abs()], 1)
     assert (best - expected).abs().max() < 0.12
@@ -51,7 +51,7 @@ def test_the_best_action_lies_in_one_mode_and_is_the_mean_where_there_is_only_on
 
 
 def test_exploration_draws_each_mode_as_often_as_the_logs(policy):
-    drawn = policy.explore(observations(2000), None, torch.zeros(2000)).stored["action"]
+    drawn = policy.sample(observations(2000), None, torch.zeros(2000)).stored["action"]
     assert (drawn[:, :3] > 0).float().mean(0).tolist() == pytest.approx([0.5, 0.5, 0.7], abs=0.06)
     assert (drawn[:, 0] * drawn[:, 1] < -0.15).float().mean() > 0.95
     assert drawn.abs().max() <= 1
@@ -61,7 +61,7 @@ def test_a_warm_start_keeps_the_mean_action_in_both_directions(policy):
     obs, squashed, mixture = observations(20), SquashedPolicy(SPEC, MODEL, False), MixturePolicy(SPEC, MODEL, False)
     for earlier, later in ((policy, squashed), (squashed, mixture)):
         Weights(0, fitted_weights(Weights.of(earlier, 0).arrays, Weights.of(later, 0).arrays)).copy_into(later)
-        np.testing.assert_allclose(later.exploit(obs, None)[0].detach(), policy(obs)[0].tanh(), atol=1e-6)
+        np.testing.assert_allclose(later.mode(obs, None)[0].detach(), policy(obs)[0].tanh(), atol=1e-6)
 
 
 @pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=pytest.mark.thorough)])

@@ -15,10 +15,10 @@ from stampede.service.files.folder import RunFolder
 from stampede.service.files.identity import Identity
 from stampede.service.files.stored import stored_request
 from stampede.service.files.tensor_file import FORMAT
-from stampede.service.placement import Resources
-from stampede.service.plan import plan_run
-from stampede.service.resume import resumed_config
-from stampede.service.task import inspect_task
+from stampede.service.training.placement import Resources
+from stampede.service.training.plan import plan_run
+from stampede.service.training.resume import resumed_config
+from stampede.service.training.task import inspect_task
 from tests.end_to_end.commands import ROOT
 from tests.fixtures.tasks import Readings, play
 from tests.harness import LocalRun

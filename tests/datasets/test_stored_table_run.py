@@ -35,7 +35,7 @@ def test_it_resumes_on_the_same_steps(run):
 
 
 def test_it_is_estimated_from_other_logs(run, monkeypatch):
-    monkeypatch.setattr("stampede.service.estimate.UPDATES", 5)
+    monkeypatch.setattr("stampede.service.trained.estimate.UPDATES", 5)
     other = re.sub(r"(2024\.\d+),", r"\1,1", (run / "logs.csv").read_text())  # with ten more pieces in stock
     (run / "other.csv").write_text(other)
     assert stampede.estimate(run, overrides={"dataset.path": "other.csv"}).episodes == 12

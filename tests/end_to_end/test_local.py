@@ -85,7 +85,7 @@ def test_breakpoints_stop_in_the_terminal_with_no_bar_in_the_way(commands):
 
 DEBUGGED = """
 import time
-from stampede.service.watchdog import Watchdog
+from stampede.service.training.watchdog import Watchdog
 
 def step():
     with Watchdog(0.3, "The step"):
@@ -143,7 +143,7 @@ def test_trying_a_vmas_task_does_not_import_the_compiler_for_which_every_worker_
         "import vmas\ndef make(num_envs, device): return vmas.make_env('simple_spread', num_envs, device)"
     )
     script = (
-        "import sys; from stampede.service.config.load import load_config; from stampede.service import task; "
+        "import sys; from stampede.service.config.load import load_config; from stampede.service.training import task; "
         "task.inspect_task(load_config('ppo-vector', ['env.vector_factory=spread:make'])); "
         "print('torch._dynamo' in sys.modules)"
     )
@@ -152,8 +152,8 @@ def test_trying_a_vmas_task_does_not_import_the_compiler_for_which_every_worker_
 
 @pytest.mark.parametrize("command", ["evaluate", "record"])
 def test_a_small_policy_is_played_on_one_thread(tmp_path, monkeypatch, command):
-    run, seen, exploit = train_briefly(tmp_path / "run").run_dir, set(), QPolicy.exploit
-    monkeypatch.setattr(QPolicy, "exploit", lambda *given: seen.add(torch.get_num_threads()) or exploit(*given))
+    run, seen, mode = train_briefly(tmp_path / "run").run_dir, set(), QPolicy.mode
+    monkeypatch.setattr(QPolicy, "mode", lambda *given: seen.add(torch.get_num_threads()) or mode(*given))
     with torch_threads(2):
         stampede.evaluate(run, 2) if command == "evaluate" else stampede.record(run, 8, tmp_path / "logs")
         assert (seen, torch.get_num_threads()) == ({1}, 2)

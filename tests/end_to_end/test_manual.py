@@ -58,8 +58,8 @@ def _train_with(settings, train, source, overrides, *callbacks):
 
 def test_from_a_table_to_an_exported_policy_and_its_estimate(follow, monkeypatch):
     monkeypatch.setattr("stampede.actors.estimation._FIRST_UPDATES", 10)
-    monkeypatch.setattr("stampede.service.estimate.UPDATES", 150)
-    monkeypatch.setattr("stampede.service.estimate.FITS", 2)
+    monkeypatch.setattr("stampede.service.trained.estimate.UPDATES", 150)
+    monkeypatch.setattr("stampede.service.trained.estimate.FITS", 2)
     output, names = follow("tables.md", {"run.updates": 600, "optimizer.lr": 0.01, "eval.every_seconds": 1000})
     assert "20,000 rows in 200 episodes" in output
     assert logged("runs/logs", "estimate/policy_value")[-1] > logged("runs/logs", "estimate/data_value")[-1]

@@ -91,9 +91,7 @@ def test_the_penalty_keeps_the_policy_on_the_datas_action(tmp_path):
             plan_for("cql-cartpole", dataset__path=saved(tmp_path, log), algorithm__penalty=penalty, **settings)
         )
         run.learn()
-        played += run.learner.policy.exploit({"observation": torch.zeros(1, 4), "step": torch.ones(1)}, None)[
-            0
-        ].tolist()
+        played += run.learner.policy.mode({"observation": torch.zeros(1, 4), "step": torch.ones(1)}, None)[0].tolist()
     assert played == [0, 1]
 
 

@@ -12,7 +12,7 @@ from stampede.errors import BadInput
 from stampede.replay.snapshot import is_index
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.storage import Storage
-from stampede.service.task import inspect_task
+from stampede.service.training.task import inspect_task
 from tests.envs import SPACES, Relay
 from tests.harness import LocalRun, assert_same_state, plan_for, state_of
 from tests.logs import clean_log, saved

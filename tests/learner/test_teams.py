@@ -6,7 +6,7 @@ import torch
 from stampede.envs.dummy import random_observations
 from stampede.errors import BadInput
 from stampede.service.api import evaluate, load_policy, record
-from stampede.service.export import export_policy
+from stampede.service.trained.export import export_policy
 from stampede.tensors import to_device
 from tests.envs import Relay
 from tests.harness import LocalRun, assert_same_state, plan_for, saved_run, state_of

@@ -13,9 +13,9 @@ from stampede.envs.vector import Episode
 from stampede.errors import RunFailure
 from stampede.service.config.load import load_config, presets
 from stampede.service.dashboard.constant_reward import ConstantRewardCheck
-from stampede.service.placement import Resources
-from stampede.service.plan import plan_run
-from stampede.service.task import inspect_task
+from stampede.service.training.placement import Resources
+from stampede.service.training.plan import plan_run
+from stampede.service.training.task import inspect_task
 from tests.harness import LocalRun, assert_same_state, plan_for, state_of, train_briefly
 
 

@@ -11,7 +11,7 @@ import ray
 
 from stampede.service import cli
 from stampede.service.launchers import cluster
-from stampede.service.placement import Resources
+from stampede.service.training.placement import Resources
 
 
 @pytest.fixture

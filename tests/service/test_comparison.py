@@ -17,7 +17,7 @@ from stampede.service.config.load import Request, load_config, to_yaml
 from stampede.service.config.named_code import named_code
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.trust import check_code
-from stampede.service.training import run_request
+from stampede.service.training.start import run_request
 from tests.envs import Dial
 from tests.harness import train_briefly
 

@@ -15,8 +15,8 @@ from stampede.datasets.config import DatasetConfig
 from stampede.envs.spec import Spec
 from stampede.estimation.estimate import CrossFit, estimate_value
 from stampede.estimation.logs import Logs
-from stampede.service import learnt
 from stampede.service.dashboard.readouts import describe_estimate
+from stampede.service.training import learnt
 from tests.harness import logged, plan_for, saved_run, train_briefly
 from tests.logs import clean_log, saved
 
@@ -181,7 +181,7 @@ def test_where_actions_change_nothing_the_policy_is_worth_what_the_logs_earned(t
 @pytest.fixture
 def quick_fits(monkeypatch):
     monkeypatch.setattr("stampede.actors.estimation._FIRST_UPDATES", 10)
-    monkeypatch.setattr("stampede.service.estimate.UPDATES", 10)
+    monkeypatch.setattr("stampede.service.trained.estimate.UPDATES", 10)
 
 
 @pytest.mark.usefixtures("quick_fits")

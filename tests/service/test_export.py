@@ -12,7 +12,7 @@ from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.service.api import export
 from stampede.service.config.load import load_config
-from stampede.service.export import Standalone, export_policy
+from stampede.service.trained.export import Standalone, export_policy
 from stampede.tensors import to_device
 from tests.harness import LocalRun, assert_same_state, plan_for, saved_run, state_of
 
@@ -90,7 +90,7 @@ def test_files_of_every_algorithm_give_the_policy_s_actions_in_a_fresh_process(t
         obs = random_observations(policy.spec, 7, np.random.default_rng(7)) | {"step": np.full(7, 3)}
         memory = torch.tensor(inputs["memory"]) if policy.memory_size else None
         with torch.no_grad():
-            action, memory = policy.exploit(to_device(obs, "cpu"), memory)
+            action, memory = policy.mode(to_device(obs, "cpu"), memory)
         expected[name] = [policy.command(action), *([] if memory is None else [memory])]
 
     fresh = subprocess.run([sys.executable, "-I", "-c", FRESH], cwd=tmp_path, capture_output=True, text=True)

@@ -10,7 +10,7 @@ import stampede
 from stampede.datasets.episodes import Holdout
 from stampede.estimation.fingerprints import Fingerprints, TrainingRows
 from stampede.service.dashboard.readouts import describe_estimate
-from stampede.service.task import pieces_of_dataset
+from stampede.service.training.task import pieces_of_dataset
 from tests.harness import logged, plan_for, train_briefly
 from tests.logs import clean_log, saved
 
@@ -20,8 +20,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 @pytest.fixture(autouse=True)
 def quick_fits(monkeypatch):
     monkeypatch.setattr("stampede.actors.estimation._FIRST_UPDATES", 10)
-    monkeypatch.setattr("stampede.service.estimate.UPDATES", 10)
-    monkeypatch.setattr("stampede.service.estimate.FITS", 1)
+    monkeypatch.setattr("stampede.service.trained.estimate.UPDATES", 10)
+    monkeypatch.setattr("stampede.service.trained.estimate.FITS", 1)
 
 
 def piece_of(numbers, length=1):

@@ -8,9 +8,9 @@ import torch
 
 from stampede import machine
 from stampede.errors import BadInput
-from stampede.service import placement
 from stampede.service.launchers import cluster
 from stampede.service.launchers.local import LocalBackend
+from stampede.service.training import placement
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
 V100, A10, L4, FUTURE = (7, 0), (8, 6), (8, 9), (13, 0)

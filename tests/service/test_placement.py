@@ -3,9 +3,17 @@ import yaml
 
 from stampede.errors import BadInput
 from stampede.service.config.load import load_config
-from stampede.service.placement import Resources, Share, actor_count, beside_gpu, cpu_share, gpu_shares, trial_gpus
-from stampede.service.plan import plan_run
-from stampede.service.task import inspect_task
+from stampede.service.training.placement import (
+    Resources,
+    Share,
+    actor_count,
+    beside_gpu,
+    cpu_share,
+    gpu_shares,
+    trial_gpus,
+)
+from stampede.service.training.plan import plan_run
+from stampede.service.training.task import inspect_task
 from tests.end_to_end.commands import ROOT
 
 

@@ -11,7 +11,7 @@ from stampede.actors.rpc import NotReady
 from stampede.actors.worker import Worker
 from stampede.service.launchers import cluster
 from stampede.service.launchers.on_ray import RayBackend, RayLauncher
-from stampede.service.placement import Resources, Share
+from stampede.service.training.placement import Resources, Share
 
 pytestmark = pytest.mark.thorough
 

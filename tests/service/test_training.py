@@ -19,7 +19,6 @@ import stampede
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.learner import Learner
-from stampede.service import ending, signals, watchdog
 from stampede.service.files import checkpoint_manager
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
@@ -27,7 +26,8 @@ from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
-from stampede.service.watchdog import Watchdog
+from stampede.service.training import ending, signals, watchdog
+from stampede.service.training.watchdog import Watchdog
 from tests.envs import Constant, Dial
 from tests.harness import SMALL, logged, train_briefly
 from tests.logs import clean_log, saved

@@ -10,8 +10,8 @@ from stampede.errors import BadInput
 from stampede.service.config.load import load_config
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
-from stampede.service.task import inspect_task
-from stampede.service.warm_start import WarmStart
+from stampede.service.training.task import inspect_task
+from stampede.service.training.warm_start import WarmStart
 from tests.end_to_end.commands import ROOT
 from tests.envs import Constant, Dial
 from tests.harness import logged, train_briefly

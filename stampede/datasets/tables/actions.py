@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array
 from stampede.datasets.action_space import SAMPLED_NUMBERS, count_outside, float_type, logged_box
 from stampede.datasets.config import ColumnsConfig
 from stampede.datasets.tables.cells import MOST_CATEGORIES, Cells
 from stampede.envs.columns import name_key
 from stampede.envs.spec import Space
 from stampede.errors import BadInput
-from stampede.tensors import Array
 
 _MOST_CHOICES = 32  # different numbers that are choices however they are spaced
 _USES_OF_A_CHOICE = 10  # on average, unless they are whole numbers

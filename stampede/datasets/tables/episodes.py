@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stampede.arrays import Array, Arrays
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.endings import count_as_terminated
 from stampede.datasets.tables.cells import Cells
@@ -13,7 +14,6 @@ from stampede.datasets.tables.files import names_give_order
 from stampede.datasets.tables.table import Table
 from stampede.datasets.tables.times import time_values
 from stampede.errors import BadInput
-from stampede.tensors import Array, Arrays
 
 
 class Episodes:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from gymnasium import spaces
 
+from stampede.arrays import Array, Arrays
 from stampede.datasets.action_space import barely_exceeds, float_type, given_actions, trained_actions
 from stampede.datasets.checks import Column
 from stampede.datasets.config import ColumnsConfig, DatasetConfig
@@ -24,7 +25,6 @@ from stampede.datasets.tables.table import Table
 from stampede.envs.columns import Columns, allowed_actions, plain
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput, nearest
-from stampede.tensors import Array, Arrays
 
 MOST_COLUMNS = 1000
 _SAMPLED_ROWS = 10_000

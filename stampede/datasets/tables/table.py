@@ -14,13 +14,13 @@ from typing import Any
 import duckdb
 import numpy as np
 
+from stampede.arrays import Array
 from stampede.datasets.tables import number_forms
 from stampede.datasets.tables.files import File, fetch_files
 from stampede.datasets.tables.formats import Csv, Parquet, places_of
 from stampede.envs.columns import name_key
 from stampede.errors import BadInput
 from stampede.machine import usable_cpus, usable_memory
-from stampede.tensors import Array
 
 _MOST_MEMORY = 2_000_000_000
 _MEMORY_FOR_A_THREAD = 250_000_000

@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.batched.base import BatchedEnv
 from stampede.envs.batched.observed import Reader
 from stampede.envs.calls import EnvCall
 from stampede.envs.info import Measures, mean_measures, measures_at
 from stampede.envs.spec import Spec
 from stampede.envs.steppers import TimeStep
-from stampede.tensors import Array, Arrays, select, to_host
+from stampede.tensors import select, to_host
 
 
 class BatchStepper:

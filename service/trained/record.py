@@ -22,7 +22,7 @@ from stampede.importing import import_extra
 from stampede.redaction import redacted
 from stampede.seeds import own_random_state
 from stampede.service.dashboard.display import Display
-from stampede.service.trained import environment_of, open_policy, threads_for
+from stampede.service.trained.opening import environment_of, open_policy, threads_for
 
 _EPISODES_A_WRITE = 16
 

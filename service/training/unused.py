@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import fields
 
-from stampede.service.plan import Plan
+from stampede.service.training.plan import Plan
 from stampede.settings import Unused, unused_if
 
 

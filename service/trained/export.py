@@ -18,6 +18,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from stampede.arrays import Array, Arrays
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import AGENT, MASK, OBSERVATION, Part, Spec
 from stampede.errors import BadInput, RunFailure
@@ -28,10 +29,10 @@ from stampede.redaction import redacted
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import write_output
 from stampede.service.files.stored import which_policy
-from stampede.service.handover import converted, read_conversion
-from stampede.service.signature import MEMORY, describe_array, describe_input, describe_output
-from stampede.service.trained import open_policy
-from stampede.tensors import Array, Arrays, Tensors, to_device, torch_type
+from stampede.service.trained.handover import converted, read_conversion
+from stampede.service.trained.opening import open_policy
+from stampede.service.trained.signature import MEMORY, describe_array, describe_input, describe_output
+from stampede.tensors import Tensors, to_device, torch_type
 
 Run = Callable[[Arrays], Sequence[Array]]
 
@@ -74,7 +75,7 @@ class Standalone(nn.Module):
             obs[MASK] = inputs[MASK] != 0
         # Never an episode's first step: there, the caller passes a memory of zeros.
         obs["step"] = torch.ones(inputs[self.inputs[0]].shape[0], dtype=torch.int32)
-        action, memory = self.policy.exploit(obs, inputs.get(MEMORY) if self.policy.memory_size else None)
+        action, memory = self.policy.mode(obs, inputs.get(MEMORY) if self.policy.memory_size else None)
         action = self.policy.command(action).to(torch_type(self.policy.spec.actions.dtype))
         action = action if self.choices is None else self.choices[action]
         return action if memory is None else (action, memory)

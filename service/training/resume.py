@@ -11,7 +11,7 @@ from stampede.service.files.identity import refusal
 from stampede.service.files.stored import stored_request
 from stampede.service.files.trust import check_code, still_named
 from stampede.service.objective import Objective
-from stampede.service.watchdog import Watchdog
+from stampede.service.training.watchdog import Watchdog
 
 
 def resumed_request(run: str | Path, overrides: Overrides) -> Request:

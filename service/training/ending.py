@@ -19,9 +19,9 @@ from stampede.service.files.config_file import has_secrets, write_config
 from stampede.service.files.folder import CONFIG, ON_END_OWED, SUMMARY, RunFolder, Summary
 from stampede.service.files.identity import Identity
 from stampede.service.files.trust import vouch_for
-from stampede.service.handover import write_conversion
-from stampede.service.signals import StopRequest
-from stampede.service.watchdog import Watchdog
+from stampede.service.trained.handover import write_conversion
+from stampede.service.training.signals import StopRequest
+from stampede.service.training.watchdog import Watchdog
 
 _SECONDS_TO_WRITE = 10
 _TICK = 0.25  # seconds

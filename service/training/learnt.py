@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stampede.arrays import Array, Arrays
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.episodes import EpisodeNumbers, Holdout, SplitSample, acted
@@ -17,7 +18,6 @@ from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.stored import stored_request
 from stampede.service.files.tensor_file import read_tensors, write_tensors
-from stampede.tensors import Array, Arrays
 
 _FILE = "learnt-rows.safetensors"
 _HOLDOUT = 0.25

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.episodes import SplitSample, rows_where
 from stampede.datasets.reader import Reader
@@ -22,11 +23,11 @@ from stampede.replay.chunks import layout_of, row_bytes
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import RunFolder
-from stampede.service.learnt import Learnt, Recorder, holdout_of, learnt_by, sample_of
-from stampede.service.placement import check_room_for_data
-from stampede.service.warm_start import WarmStart
-from stampede.service.watchdog import each_within
-from stampede.tensors import Arrays, to_device
+from stampede.service.training.learnt import Learnt, Recorder, holdout_of, learnt_by, sample_of
+from stampede.service.training.placement import check_room_for_data
+from stampede.service.training.warm_start import WarmStart
+from stampede.service.training.watchdog import each_within
+from stampede.tensors import to_device
 
 _SAMPLED_STEPS = 20_000
 

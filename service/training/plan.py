@@ -9,6 +9,7 @@ from stampede.actors.collector import ActorsConfig, Collector
 from stampede.actors.device_collector import DeviceCollector
 from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import EvalConfig, Evaluation, evaluates_on_gpu
+from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset
 from stampede.envs.batched.source import VectorSource
 from stampede.envs.bounds import BoundsCheck
@@ -25,14 +26,13 @@ from stampede.policies.weights import Weights
 from stampede.replay.chunks import Sizes, layout_of
 from stampede.replay.mixed import Logged
 from stampede.replay.plan import BLOCK
-from stampede.replay.rollout import Rollout
+from stampede.replay.rollout import RolloutBuffer
 from stampede.seeds import derive_seed
-from stampede.service import placement
 from stampede.service.config.schema import Config
-from stampede.service.placement import Resources, Share
-from stampede.service.task import Task
-from stampede.service.warm_start import WarmStart
-from stampede.tensors import Arrays
+from stampede.service.training import placement
+from stampede.service.training.placement import Resources, Share
+from stampede.service.training.task import Task
+from stampede.service.training.warm_start import WarmStart
 
 _LARGEST_BLOCK = 512  # updates
 
@@ -66,7 +66,7 @@ class Plan:
         too_large = self.colocated and self.learner.experience.bytes > LARGEST_SAVED_TABLE
         return self.config.checkpoint.replay and not too_large
 
-    def make_device_collector(self, start: int, incarnation: int) -> Callable[[Policy, Rollout], DeviceCollector]:
+    def make_device_collector(self, start: int, incarnation: int) -> Callable[[Policy, RolloutBuffer], DeviceCollector]:
         assert isinstance(self.source, VectorSource)
         config = self.config
         seed, tf32 = derive_seed(config.seed, f"batch, start {start}", incarnation), config.learner.uses_tf32

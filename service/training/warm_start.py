@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 import torch
 from gymnasium import spaces
 
+from stampede.arrays import Arrays
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
@@ -19,14 +20,14 @@ from stampede.networks.rewards import RewardScaler
 from stampede.policies.base import Policy
 from stampede.policies.mixture import fitted_weights
 from stampede.policies.weights import Weights
-from stampede.service.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, play_episodes, refit
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
 from stampede.service.files.trust import check_code
-from stampede.tensors import Arrays, Tensors, to_host
+from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, play_episodes, refit
+from stampede.tensors import Tensors, to_host
 
 # Beside all of `model`, these decide what an algorithm's stored weights mean.
 _OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")

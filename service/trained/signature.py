@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.arrays import Array
 from stampede.envs.spec import AGENT, MASK, Part, Space, Spec, categories
-from stampede.tensors import Array
 
 MEMORY = "memory"
 

@@ -20,7 +20,6 @@ from stampede.service.config.schema import Config
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.introduction import introduction
 from stampede.service.dashboard.monitor import Monitor
-from stampede.service.ending import Ending, end_again, write_run_files
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summary
 from stampede.service.files.identity import Identity
@@ -29,15 +28,16 @@ from stampede.service.files.stored import stored_request
 from stampede.service.launchers.base import Backend
 from stampede.service.launchers.local import LocalBackend
 from stampede.service.objective import Objective
-from stampede.service.plan import plan_run
-from stampede.service.resume import already_finished, as_stored
-from stampede.service.signals import stop_requests
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
-from stampede.service.task import Task, inspect_task
-from stampede.service.unused import unused_settings
-from stampede.service.warm_start import WarmStart
-from stampede.service.watchdog import Watchdog
+from stampede.service.training.ending import Ending, end_again, write_run_files
+from stampede.service.training.plan import plan_run
+from stampede.service.training.resume import already_finished, as_stored
+from stampede.service.training.signals import stop_requests
+from stampede.service.training.task import Task, inspect_task
+from stampede.service.training.unused import unused_settings
+from stampede.service.training.warm_start import WarmStart
+from stampede.service.training.watchdog import Watchdog
 
 _OF_UPDATES = ("optimizer.", "learner.", "replay.")
 

@@ -12,7 +12,7 @@ from stampede.policies.base import Policy
 from stampede.policies.converted import Converted
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import RunFolder
-from stampede.service.trained import open_policy
+from stampede.service.trained.opening import open_policy
 
 _FILE = "wrappers.json"
 

@@ -14,8 +14,8 @@ from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
-from stampede.service.learnt import learnt_by, sample_of
-from stampede.service.trained import policy_of, threads_for
+from stampede.service.trained.opening import policy_of, threads_for
+from stampede.service.training.learnt import learnt_by, sample_of
 
 _REMEDY = (
     "Name logs with new episodes in dataset.path=FILE, or train with dataset.holdout=0.25 on ten or more episodes."

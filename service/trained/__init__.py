@@ -1,0 +1,1 @@
+"""Using a trained policy: evaluating, exporting and recording it, and estimating its value from logs."""
