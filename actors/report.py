@@ -18,6 +18,10 @@ class Total(NamedTuple):
     sum: float = 0
     terms: float = 0
 
+    @property
+    def mean(self) -> float:
+        return self.sum / self.terms
+
     def plus(self, other: "Total") -> "Total":
         return Total(self.sum + other.sum, self.terms + other.terms)
 

@@ -16,6 +16,7 @@ import typer
 
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable, redacted
+from stampede.service.terminal import LOGGER
 
 if TYPE_CHECKING:
     from stampede.service.config.load import Request
@@ -249,6 +250,7 @@ def _start_over_with_a_hash_seed() -> None:
 
 def main() -> None:
     _start_over_with_a_hash_seed()
+    LOGGER.propagate = False  # a handler that an environment's code gives the root logger must not take the output
     try:
         app(prog_name="stampede")
     except (BadInput, RunFailure) as error:
@@ -257,3 +259,5 @@ def main() -> None:
     except Exception:
         print(printable(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(1)
+    finally:
+        LOGGER.propagate = True

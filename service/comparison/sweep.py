@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from stampede.envs.batched.source import VectorSource
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
 from stampede.networks.fitting import is_large
-from stampede.redaction import printable, redacted
+from stampede.redaction import redacted
 from stampede.service.callbacks import callbacks_of
 from stampede.service.comparison.groups import SWEEP, mean_and_spread
 from stampede.service.comparison.search import MedianStopping, Search
@@ -24,8 +25,11 @@ from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.files.stored import stored_request
 from stampede.service.files.trust import vouch_for
 from stampede.service.objective import Objective
+from stampede.service.terminal import without_repeats
 from stampede.service.training.task import Task, inspect_task
 from stampede.service.training.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
 
 BEST = "best.yaml"
 BY_SWEEP = "the sweep"  # the reason of a run that it has stopped
@@ -61,8 +65,8 @@ class Sweep:
         self._needs_gpu, self._gains_from_gpu = "cuda" in devices, gains and config.learner.device != "cpu"
         # A store that fails at the first try is more likely mistyped than away, so only later tries wait for it.
         self.folder = RunFolder(folder) if folder else RunFolder.new(f"sweep-{config.name}")
-        self.stopping, self._errors, self._said = self._resumed(), dict[str, str](), set[str]()
-        self._outages = Outages(config.run.patience, self._say_once)
+        self.stopping, self._errors = self._resumed(), dict[str, str]()
+        self._outages = Outages(config.run.patience)
         self.folder = RunFolder(self.folder.name, self._outages)
         self.runs = [self._run(trial, seed) for seed in range(search.seeds) for trial in self.trials]
 
@@ -75,14 +79,14 @@ class Sweep:
         import_extra("ray.tune", "sweep")
         from stampede.service.launchers.on_tune import run_on_tune
 
-        with self.folder.locked():
+        with self.folder.locked(), without_repeats():
             self._save()
             unfinished = [run for run in self.runs if not self.is_given_up(run) and not self._is_finished(run)]
             for run in unfinished:
                 run.vouch()
-            _say(f"The sweep in {self.folder.name} has {len(unfinished)} of its {len(self.runs)} runs to go.")
+            log.info(f"The sweep in {self.folder.name} has {len(unfinished)} of its {len(self.runs)} runs to go.")
             if unfinished and (signal := run_on_tune(self, unfinished, cpus, gpus)):
-                _say(f"Stopped ({signal}). To go on, give the same command with --dir {self.folder.name}")
+                log.info(f"Stopped ({signal}). To go on, give the same command with --dir {self.folder.name}")
 
     def is_given_up(self, run: SweptRun) -> bool:
         return self._stops_early and run.trial in self.stopping.stopped
@@ -94,17 +98,16 @@ class Sweep:
             with contextlib.suppress(OSError):  # a resume then only judges the trial again
                 self._save()
         if self.is_given_up(run):
-            self._say_once(f"{self._describe(run)} is behind the others at {figure(best)}, and stops early.")
+            message = f"{self._describe(run)} is behind the others at {figure(best)}, and stops early."
+            log.info(message, extra={"topic": run.name})
 
-    def hear_end(self, run: SweptRun, error: str | None, warnings: list[str]) -> None:
-        for warning in warnings:
-            self._say_once(warning)
+    def hear_end(self, run: SweptRun, error: str | None) -> None:
         if error:
             self._errors[run.trial] = error
-            _say(f"{self._describe(run)} failed: {error}")
+            log.info(f"{self._describe(run)} failed: {error}")
         elif (summary := self._summary(run)) and summary.latest:
             score = figure(summary.latest.objective)
-            _say(f"{self._describe(run)} {summary.status}: {self.objective.name} {score}")
+            log.info(f"{self._describe(run)} {summary.status}: {self.objective.name} {score}")
 
     def report(self) -> Iterator[str]:
         """Ranks the trials by their last evaluations. The best ones would favour whichever trial is the noisiest."""
@@ -223,12 +226,3 @@ class Sweep:
 
     def _describe(self, run: SweptRun) -> str:
         return f"{run.name} ({' '.join(redacted(self.trials[run.trial]))})".removesuffix(" ()")
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            _say(text)
-
-
-def _say(text: str) -> None:
-    print(printable(text))

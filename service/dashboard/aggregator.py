@@ -1,8 +1,9 @@
 """From the roles' reports to rows of metrics."""
 
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from stampede.actors.evaluation import Score
 from stampede.actors.report import Report, Total, own_memory
@@ -12,15 +13,16 @@ from stampede.learner.saved import Counters
 from stampede.policies.weights import Weights
 from stampede.service.dashboard.bottleneck import Waits
 
+log = logging.getLogger(__name__)
+
 Row = dict[str, float]
 
 
 class MetricsAggregator:
-    def __init__(self, counters: Counters, agents: Sequence[str]) -> None:
-        """`agents` are a team's, or none."""
-        self._agents, self._totals = agents, defaultdict[str, Total](Total)
+    def __init__(self, counters: Counters) -> None:
+        self._totals = defaultdict[str, Total](Total)
         self._info_keys: set[str] = set()
-        self.dropped_info = False  # for having too many keys
+        self._dropped_info = False
         self._gauges: Row = {}
         self._waits = Waits()
         self.begin(counters)
@@ -36,10 +38,6 @@ class MetricsAggregator:
             self.add_levels(report.metrics)
         else:
             self._add(role, report.metrics)
-        for episode in report.episodes:
-            self._add("train", {"return": episode.score, "length": episode.length})
-            self._add("train/agent_return", dict(zip(self._agents, episode.scores, strict=False)))
-            self._add("train/info", episode.info)
         for key, total in report.totals.items():
             self._add_total(key, total)
 
@@ -57,7 +55,7 @@ class MetricsAggregator:
             "memory/driver_mb": own_memory() / 1e6,
         }
         row |= {f"waiting/{role}": share for role, share in self._waits.take().items()}
-        row |= {key: total.sum / total.terms for key, total in self._totals.items()}
+        row |= {key: total.mean for key, total in self._totals.items()}
         self._totals.clear()
         self.begin(counters)
         return row | self._gauges
@@ -69,7 +67,9 @@ class MetricsAggregator:
     def _add_total(self, key: str, total: Total) -> None:
         if key.startswith("train/info/") and key not in self._info_keys:
             if len(self._info_keys) == MOST_KEYS:
-                self.dropped_info = True
+                if not self._dropped_info:
+                    log.warning(f"Only the first {MOST_KEYS} numbers in the environment's info are logged.")
+                self._dropped_info = True
                 return
             self._info_keys.add(key)
         self._totals[key] = self._totals[key].plus(total)

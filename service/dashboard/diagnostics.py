@@ -1,8 +1,8 @@
 """What a run notices about itself, and tells the user."""
 
+import logging
 import math
 import shlex
-from collections.abc import Callable
 
 from stampede.actors.evaluation import Score
 from stampede.actors.report import Effort
@@ -11,21 +11,23 @@ from stampede.service.dashboard.bottleneck import Waits, name_bottleneck
 from stampede.service.objective import Result
 from stampede.service.training.plan import Plan
 
+log = logging.getLogger(__name__)
+
 _SECONDS_TO_JUDGE = 20  # over which the bottleneck is named
 _LARGEST_RATE = 0.1  # Adam moves each weight by about the rate at every update, and few weights are larger than this
 _FALLS = 2  # evaluations in a row
 
 
 class Diagnostics:
-    def __init__(self, plan: Plan, run_dir: str, say: Callable[[str], None], best_return: float = -math.inf) -> None:
+    def __init__(self, plan: Plan, run_dir: str, best_return: float = -math.inf) -> None:
         """`best_return` is that of the run's earlier starts."""
-        self._plan, self._run_dir, self._say = plan, run_dir, say
+        self._plan, self._run_dir = plan, run_dir
         self._waits, self._believable_q = Waits(), _believable_q(plan)
-        self._told: set[str] = set()
+        self._warned_of: set[str] = set()
         self._best_return, self._worst_return, self._falls = best_return, math.inf, 0
         self.bottleneck: str | None = None
         if (rate := plan.config.optimizer.lr) >= _LARGEST_RATE:
-            say(f"Warning: training is likely to diverge with optimizer.lr={rate:g}. Most tasks need 1e-3 or less.")
+            log.warning(f"training is likely to diverge with optimizer.lr={rate:g}. Most tasks need 1e-3 or less.")
 
     def add_effort(self, role: str, effort: Effort) -> None:
         self._waits.add(role, effort)
@@ -35,24 +37,24 @@ class Diagnostics:
         if self._waits.seconds["learner"] > (0 if ending and not self.bottleneck else _SECONDS_TO_JUDGE):
             before, self.bottleneck = self.bottleneck or "", name_bottleneck(self._plan, self._waits.take())
             if before.partition(":")[0] != self.bottleneck.partition(":")[0]:
-                self._say(self.bottleneck)
+                log.info(self.bottleneck)
 
     def check_learner(self, progress: Progress) -> None:
         metrics, counters = progress.report.metrics, progress.counters
         q = metrics.get("q", 0) * metrics.get("reward_scale", 1)
         if counters.env_steps == 0 and abs(q) > self._believable_q:
-            self.say_once(
+            self._warn_once(
                 "divergence",
-                f"Warning: Q on the data is {q:,.0f} at update {counters.updates:,}, far beyond any return that "
+                f"Q on the data is {q:,.0f} at update {counters.updates:,}, far beyond any return that "
                 "its rewards allow. The values are diverging: expect later policies to be worse than the best one.",
             )
 
     def check_evaluation(self, score: Score, result: Result | None) -> None:
         objective = self._plan.config.eval.objective
         if result is None:
-            self.say_once(
+            self._warn_once(
                 "objective",
-                f"Warning: episodes of an evaluation gave no finite {objective}, so its policy cannot be the best.",
+                f"episodes of an evaluation gave no finite {objective}, so its policy cannot be the best.",
             )
         best_return = self._best_return = max(self._best_return, score.return_mean)
         self._worst_return = min(self._worst_return, score.return_mean)
@@ -60,23 +62,23 @@ class Diagnostics:
         fell = loss > max(0.9 * range_seen, 0.5 * abs(best_return), 3 * score.return_std)
         self._falls = self._falls + 1 if fell else 0
         if self._falls >= _FALLS:
-            self.say_once(
+            self._warn_once(
                 "collapse",
-                f"Warning: evaluations have fallen from {best_return:,.1f} to {score.return_mean:,.1f}. The best "
+                f"evaluations have fallen from {best_return:,.1f} to {score.return_mean:,.1f}. The best "
                 "policy is kept. To train on from it, give a lower optimizer.lr to: "
                 f"stampede resume {shlex.quote(self._run_dir)} --from best",
             )
         if score.cut_episodes:
-            self.say_once(
+            self._warn_once(
                 "cuts",
                 f"{score.cut_episodes} of an evaluation's {score.episodes} episodes did not end by eval.max_steps or "
                 "eval.max_idle_steps. Such episodes count with their return so far; see eval/cut_episodes.",
             )
 
-    def say_once(self, topic: str, text: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
-            self._say(text)
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            log.warning(text)
 
 
 def _believable_q(plan: Plan) -> float:

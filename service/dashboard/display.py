@@ -1,6 +1,7 @@
 """What the terminal or the notebook shows: a live bar, or a plain line now and then if the output is a log."""
 
 import contextlib
+import logging
 import math
 import sys
 import time
@@ -14,6 +15,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from stampede.redaction import printable
 from stampede.service.dashboard.notebook import NotebookBar
 from stampede.service.dashboard.readouts import figure
+from stampede.service.terminal import without_repeats
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
 _SHOWN = {
@@ -27,20 +31,24 @@ _OF_PLAY = ("env_steps", "steps_per_second")  # not shown while a run learns fro
 
 class Display:
     def __init__(self) -> None:
-        self._notebook = NotebookBar() if Console().is_jupyter else None
+        silent = not log.isEnabledFor(logging.INFO)
+        self._notebook = NotebookBar() if Console().is_jupyter and not silent else None
         plain: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if self._notebook else {}
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **plain)
+        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **plain)
         columns = BarColumn(12), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._bar = Progress(*columns, console=console, transient=True, disable=silent or not console.is_terminal)
         self._task = self._bar.add_task("starting", total=None)
         self._latest: dict[str, float] = {}
         self._printed_at = -math.inf
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        self._stack.enter_context(without_repeats())
         self._bar.start()
         return self
 
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        self._stack.close()
         if self._live:
             self._bar.stop()
 
@@ -55,13 +63,12 @@ class Display:
             sys.addaudithook(end_bar)
 
     def say(self, text: str) -> None:
-        with contextlib.suppress(OSError, SystemExit):  # a full disk or a closed pipe must not end the run
-            self._console.print(printable(text))
+        log.log(logging.WARNING if text.startswith("Warning: ") else logging.INFO, text.removeprefix("Warning: "))
 
     def status(self, text: str) -> None:
         self._bar.update(self._task, description=printable(text))
         if not (self._live or self._notebook):
-            self.say(text)
+            log.info(text)
 
     def count(self, what: str, done: int, total: int) -> None:
         line = f"{what}: {done:,} of {total:,}"
@@ -87,7 +94,7 @@ class Display:
             self._notebook.update(printable(line), share)
         elif not self._live and time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
-            self.say(line)
+            log.info(line)
 
     @property
     def _live(self) -> bool:

@@ -1,7 +1,7 @@
 """Where rows of metrics go. wandb's logger has a module of its own."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 from stampede.service.dashboard.curve import Curve
@@ -28,8 +28,8 @@ class RowFile(Protocol):
 class FileLogger:
     """Writes from a thread of its own, so that a checkpoint delays no row."""
 
-    def __init__(self, name: str, file: RowFile, say: Callable[[str], None]) -> None:
-        self._name, self._file, self._writer = name, file, AsyncWriter(say)
+    def __init__(self, name: str, file: RowFile) -> None:
+        self._name, self._file, self._writer = name, file, AsyncWriter()
         self._rows: deque[Mapping[str, float]] = deque()
 
     def log(self, row: Mapping[str, float]) -> None:

@@ -1,15 +1,15 @@
 """The record of a run: reports go to the aggregator and the diagnostics, and rows of metrics to the loggers."""
 
 import itertools
+import logging
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from stampede.actors.evaluation import Score
-from stampede.actors.report import Report
-from stampede.envs.info import MOST_KEYS
+from stampede.actors.report import Report, Total
 from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress
@@ -59,14 +59,14 @@ class Monitor:
             self._latest |= row
             best_return = max(best_return, row.get("eval/return", -math.inf))
             self._evaluations = int(row.get("eval/number", self._evaluations + ("eval/return" in row)))
-        self._files = [FileLogger(METRICS, metrics, display.say)]
+        self._files = [FileLogger(METRICS, metrics)]
         if plan.config.run.tensorboard:
-            self._files.append(FileLogger("TensorBoard's events", EventFile(folder, axis_of(plan.config)), display.say))
-        self._wandb = WandbLogger(plan.config, run_id, folder, display.say)
+            self._files.append(FileLogger("TensorBoard's events", EventFile(folder, axis_of(plan.config))))
+        self._wandb = WandbLogger(plan.config, run_id, folder)
         self._loggers: list[Logger] = [*self._files, CurveLogger(curve, folder, writer), self._wandb]
-        self._aggregator = MetricsAggregator(counters, plan.spec.team.agents if plan.spec.team else ())
-        self._diagnostics = Diagnostics(plan, folder.name, display.say, best_return)
-        self._constant_reward = ConstantRewardCheck()
+        self._aggregator = MetricsAggregator(counters)
+        self._diagnostics = Diagnostics(plan, folder.name, best_return)
+        self._constant_reward = ConstantRewardCheck(len(plan.spec.team.agents) if plan.spec.team else 1)
 
         self.counters = self._first = counters
         self._began, self._earlier = began, dict(self._latest)
@@ -92,10 +92,9 @@ class Monitor:
             self._writer.write("roles.json", lambda: self._folder.write_json("roles.json", places), dispensable=True)
 
     def add_actor(self, report: Report) -> None:
+        report = _with_totals(report, self._plan.spec.team.agents if self._plan.spec.team else ())
         self._add("actors", report)
-        self._constant_reward.add(report.episodes, self.progress)
-        for topic, warning in report.warnings.items():
-            self._diagnostics.say_once(topic, warning)
+        self._constant_reward.add(report.totals, self.progress)
 
     def add_replay(self, report: Report) -> None:
         self._add("replay", report)
@@ -125,10 +124,6 @@ class Monitor:
         self._log(estimate_row(estimate, weights))
 
     def log(self, object_store_bytes: float) -> None:
-        if self._aggregator.dropped_info:
-            self._diagnostics.say_once(
-                "info", f"Only the first {MOST_KEYS} numbers in the environment's info are logged."
-            )
         row = self._aggregator.take(self.counters) | {"memory/object_store_mb": object_store_bytes / 1e6}
         self._log(row | self._restarts)
         self._diagnostics.check_bottleneck()
@@ -196,3 +191,16 @@ class Monitor:
         self.display.show(row, self.progress, self._plan.config.eval.objective)
         self._on_row(row, self.progress)
         return row
+
+
+def _with_totals(report: Report, agents: Sequence[str]) -> Report:
+    """Adds the report's episodes to its totals, and logs its warnings."""
+    totals = dict(report.totals)
+    for episode in report.episodes:
+        values = {"return": episode.score, "length": episode.length}
+        values |= {f"agent_return/{agent}": score for agent, score in zip(agents, episode.scores, strict=False)}
+        for name, value in (values | {f"info/{key}": value for key, value in episode.info.items()}).items():
+            totals[f"train/{name}"] = totals.get(f"train/{name}", Total()).plus(Total(value, 1))
+    for topic, warning in report.warnings.items():
+        logging.getLogger(__name__).warning(warning.removeprefix("Warning: "), extra={"topic": topic})
+    return replace(report, totals=totals)

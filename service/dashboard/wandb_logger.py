@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import logging
 import os
 import queue
 import re
@@ -17,14 +18,16 @@ from stampede.service.config.schema import Config
 from stampede.service.dashboard.axes import EVALUATION_AXES, axis_for, axis_of
 from stampede.service.files.storage import Storage
 
+log = logging.getLogger(__name__)
+
 _MOST_WAITING_ROWS = 10_000
 _SECONDS_TO_FINISH = 30
 _AXES = (*EVALUATION_AXES, *EVALUATION_AXES.values())
 
 
 class WandbLogger:
-    def __init__(self, config: Config, run_id: str, folder: Storage, say: Callable[[str], None]) -> None:
-        self._config, self._id, self._folder, self._say = config, run_id, folder, say
+    def __init__(self, config: Config, run_id: str, folder: Storage) -> None:
+        self._config, self._id, self._folder = config, run_id, folder
         self._jobs: queue.Queue[Callable[[Any], None] | None] = queue.Queue(_MOST_WAITING_ROWS)
         self._summary: Mapping[str, Any] = {}
         self._notes: dict[str, str | None] = {}
@@ -58,7 +61,7 @@ class WandbLogger:
         self._queue(None)
         self._thread.join(_SECONDS_TO_FINISH)
         if self._thread.is_alive():
-            self._say(f"wandb did not finish within {_SECONDS_TO_FINISH} s. All metrics are in metrics.jsonl.")
+            log.warning(f"wandb did not finish within {_SECONDS_TO_FINISH} s. All metrics are in metrics.jsonl.")
 
     def _log(self, run: Any, row: Mapping[str, Any]) -> None:
         """Each metric is given its axis by name, because wandb picks at random among patterns that overlap."""
@@ -81,7 +84,7 @@ class WandbLogger:
             with _wandb() as wandb:  # its import takes a second, which this thread can spare
                 self._track(wandb)
         except Exception as error:
-            self._say(f"wandb failed, and training goes on without it: {error}")
+            log.warning(f"wandb failed, and training goes on without it: {error}")
 
     def _track(self, wandb: Any) -> None:
         """What our config leaves open is for wandb's own settings to decide: its files and its variables."""
@@ -108,9 +111,9 @@ class WandbLogger:
         if run.offline:
             reason = " (no API key)" if keyless else ""
             starts = f"{shlex.quote(str(Path(run.dir).parents[1]))}/offline-run-*-{shlex.quote(run.id)}"
-            self._say(f"wandb is offline{reason}. To upload later: wandb sync {starts}")
+            log.info(f"wandb is offline{reason}. To upload later: wandb sync {starts}")
         else:
-            self._say(f"wandb: {run.url}")
+            log.info(f"wandb: {run.url}")
         while job := self._jobs.get():
             job(run)
         run.summary.update(redacted(dict(self._summary)))

@@ -1,10 +1,13 @@
 """Writing in the background, so that a slow or full disk holds up nothing."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 
 from stampede.errors import RunFailure
+
+log = logging.getLogger(__name__)
 
 _SECONDS_TO_RETRY = 2.0
 
@@ -16,8 +19,8 @@ class AsyncWriter:
     loads its fonts again for each thread that draws.
     """
 
-    def __init__(self, say: Callable[[str], None], retries: bool = True) -> None:
-        self._say, self._retries = say, retries
+    def __init__(self, say: object = None, retries: bool = True) -> None:
+        self._retries = retries
         self._jobs: dict[str, Callable[[], None]] = {}
         self._failed: dict[str, Callable[[], None]] = {}
         self._changed, self._retry_at = threading.Condition(), 0.0
@@ -65,7 +68,7 @@ class AsyncWriter:
                 self.failures.pop(name, None)
             except Exception as error:  # each file system has its own
                 if name not in self.failures:
-                    self._say(f"Warning: cannot save {name}: {error}. What was saved before is kept.")
+                    log.warning(f"cannot save {name}: {error}. What was saved before is kept.")
                 self.failures[name] = error.with_traceback(None)
                 with self._changed:
                     if self._retries and not self._closed:

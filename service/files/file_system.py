@@ -1,6 +1,7 @@
 """The operations on files that a `Storage` needs, with the same errors on every file system of fsspec's."""
 
 import contextlib
+import logging
 import os
 import posixpath
 import time
@@ -12,6 +13,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from stampede.errors import BadInput
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SECONDS_TO_RETRY = 2.0
@@ -29,8 +32,8 @@ class Files(Protocol):
 class Outages:
     """How long to wait for a remote store. All calls share the wait, so that a store that is gone delays only once."""
 
-    def __init__(self, patience: float = 0, say: Callable[[str], None] = lambda _: None) -> None:
-        self._patience, self._say = patience, say
+    def __init__(self, patience: float = 0) -> None:
+        self._patience = patience
         self._began: float | None = None
 
     def end(self) -> None:
@@ -40,7 +43,7 @@ class Outages:
         """For a moment, after which a call may try again. Raises `error` once it or the outage has lasted too long."""
         if (began := self._began) is None:
             began = self._began = time.monotonic()
-            self._say(f"{error}. Trying again for up to run.patience={self._patience:g} s.")
+            log.warning(f"{error}. Trying again for up to run.patience={self._patience:g} s.")
         if time.monotonic() >= min(began, first_try) + self._patience:
             raise error from None
         time.sleep(min(_SECONDS_TO_RETRY, self._patience))

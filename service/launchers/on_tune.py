@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import logging
+import math
 import os
 import queue
 import secrets
@@ -12,6 +13,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ from stampede.service.files.storage import Storage, mounted
 from stampede.service.launchers import cluster
 from stampede.service.launchers.file_relay import RelayedFiles, serving
 from stampede.service.objective import Objective
+from stampede.service.terminal import LOGGER
 from stampede.service.training import watchdog
 from stampede.service.training.placement import trial_gpus
 from stampede.service.training.signals import StopRequest, stop_requests
@@ -75,7 +78,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
             ),
         ).fit()
         for result in (result for result in results if result.error and result.config):
-            sweep.hear_end(runs[result.config["run"]], f"its process was lost: {result.error}", [])
+            sweep.hear_end(runs[result.config["run"]], f"its process was lost: {result.error}")
         return stop.signal
 
 
@@ -107,7 +110,9 @@ class _Judge(tune.Stopper):
         if "best" in result:
             self._sweep.hear(run, result["progress"], result["best"])
         if "error" in result:
-            self._sweep.hear_end(run, result["error"], result["warnings"])
+            for name, warning in result["warnings"]:
+                logging.getLogger(name).warning(warning)
+            self._sweep.hear_end(run, result["error"])
         return self._sweep.is_given_up(run)
 
     def stop_all(self) -> bool:
@@ -159,6 +164,9 @@ class _Trial(tune.Trainable):
     def _train(self) -> None:
         """Unless this node has the sweep's disk, the driver reads and writes the run's files for it."""
         error, mark = None, self._driver.mark
+        warnings = BufferingHandler(math.inf)  # type: ignore[arg-type]
+        warnings.setLevel(logging.WARNING)
+        LOGGER.addHandler(warnings)
         files = dataclasses.replace(self._driver.files, inside=self._run.name)
         with (
             contextlib.nullcontext() if mark and os.access(mark, os.F_OK) else mounted(self._run.folder, files),
@@ -172,9 +180,9 @@ class _Trial(tune.Trainable):
             try:
                 _hand_in(RunFolder(self._run.folder), f"{output.getvalue()}{error or ''}")
             except (OSError, BadInput) as failure:
-                print(f"Warning: cannot save a run's output.txt and wandb files: {failure}")
-        warnings = [line for line in output.getvalue().splitlines() if line.startswith("Warning")]
-        self._reporter.results.put({"done": True, "error": error, "warnings": warnings})
+                LOGGER.warning(f"cannot save a run's output.txt and wandb files: {failure}")
+        logged = [(record.name, record.getMessage()) for record in warnings.buffer]
+        self._reporter.results.put({"done": True, "error": error, "warnings": logged})
 
 
 def _explained(failure: BaseException) -> str:

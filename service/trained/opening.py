@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from stampede.errors import BadInput
 from stampede.machine import usable_gpus
 from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
-from stampede.redaction import printable, redacted
+from stampede.redaction import redacted
 from stampede.seeds import own_random_state
 from stampede.service.config.load import NAMING, Overrides, read_overrides
 from stampede.service.config.named_code import named_code
@@ -25,6 +26,8 @@ from stampede.service.files.storage import write_output
 from stampede.service.files.stored import stored_policy, stored_request
 from stampede.service.files.trust import check_code, still_named
 from stampede.threads import torch_threads
+
+log = logging.getLogger(__name__)
 
 _OF_EVALUATION = ("env.", "eval.", "model.encoder")
 _OF_TRAINING = ("eval.objective", "eval.minimize", "eval.every_", "eval.video_seconds")
@@ -86,7 +89,7 @@ def evaluate(
     if settings.same_episodes and source.batched and "eval.envs" not in given:
         settings.envs = _BATCH  # a batch's episodes may depend on its size
     if settings.same_episodes and not is_repeatable(source.on(settings.device), policy.spec.with_critic("own")):
-        print(printable(f"Warning: the seed does not decide the episodes, because {why_not_repeatable(source)}"))
+        log.warning(f"the seed does not decide the episodes, because {why_not_repeatable(source)}")
     with (
         own_random_state(),
         threads_for(config, policy),

@@ -9,7 +9,7 @@ import pytest
 import stampede
 from stampede.actors import worker
 from stampede.actors.evaluation import EvalConfig, Evaluation
-from stampede.envs.vector import Episode
+from stampede.actors.report import Total
 from stampede.errors import RunFailure
 from stampede.service.config.load import load_config, presets
 from stampede.service.dashboard.constant_reward import ConstantRewardCheck
@@ -132,6 +132,10 @@ def test_environments_for_each_actor_replace_the_preset_s_total():
     assert load_config("ppo", ["actors.envs=3", "actors.total_envs=9"]).actors.total_envs == 9
 
 
+def totals_of(score, length):
+    return {"train/return": Total(score, 1), "train/length": Total(length, 1)}
+
+
 @pytest.mark.parametrize(
     ("constant", "spread", "growth", "stops"),
     [(1000, 1, 0, True), (1000, 1, 5, False), (1000, 0, 0, False), (9, 1, 0, False)],
@@ -140,7 +144,7 @@ def test_a_constant_that_drowns_the_rewards_stops_the_run_unless_the_episodes_gr
     check, rng = ConstantRewardCheck(), np.random.default_rng(0)
     for progress in np.linspace(0, 0.49, 400):
         length = rng.geometric(0.1 / (1 + growth * progress))
-        check.add([Episode(0, [(constant + spread * rng.random(length)).sum()], length)], progress)
+        check.add(totals_of((constant + spread * rng.random(length)).sum(), length), progress)
         check.judge(progress)
     with pytest.raises(RunFailure, match="Each reward is about 1000") if stops else contextlib.nullcontext():
         check.judge(0.5)
@@ -163,7 +167,7 @@ def test_a_cost_for_each_step_does_not_stop_a_run_that_learns(kind):
         else:
             length = 200 if number < 3 else int(rng.integers(5, 15))
             score = rng.normal(-length, 0.005 * length**0.5)
-        check.add([Episode(0, [score], length)], progress)
+        check.add(totals_of(score, length), progress)
     try:
         check.judge(0.5)
     except RunFailure:

@@ -1,5 +1,4 @@
 import gc
-import io
 
 import imageio_ffmpeg
 import numpy as np
@@ -25,7 +24,7 @@ from tests.logs import clean_log, saved
 
 def monitor_for(tmp_path, *args, **overrides):
     plan = plan_for(*args, wandb__mode="disabled", **overrides)
-    monitor = Monitor(plan, "id", RunFolder(tmp_path), AsyncWriter(print), Display(), Counters(), began=0)
+    monitor = Monitor(plan, "id", RunFolder(tmp_path), AsyncWriter(), Display(), Counters(), began=0)
     monitor.training_began()
     return monitor
 
@@ -111,26 +110,13 @@ def test_the_first_evaluation_with_cut_episodes_is_pointed_out(tmp_path, capsys)
     for cut in (0, 3, 5):
         monitor.add_evaluation(Score(1, 0, 9, 8, cut, {}), plan_for().learner.initial, Result(1, 1), None)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "episodes" in line]
-    assert line.startswith("3 of an evaluation's 8 episodes did not end by eval.max_steps")
+    assert line.startswith("Warning: 3 of an evaluation's 8 episodes did not end by eval.max_steps")
 
 
 def test_an_environment_without_pictures_is_named(tmp_path):
     saved_run(tmp_path, "dqn-cartpole", "Echo")
     with pytest.raises(BadInput, match="render_mode"):
         evaluate(tmp_path, video=tmp_path / "film.mp4")
-
-
-def test_a_full_disk_under_the_output_ends_nothing(monkeypatch):
-    attempts = []
-
-    class Full(io.StringIO):
-        def write(self, text):
-            attempts.append(text)
-            raise OSError("No space left on device")
-
-    monkeypatch.setattr("sys.stdout", Full())
-    Display().say("a warning")
-    assert attempts == ["a warning\n"]
 
 
 @pytest.mark.parametrize(("steps", "line"), [(0, "5 updates"), (8, "8 steps  5 updates  0 steps/s")])

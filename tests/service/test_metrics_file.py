@@ -75,7 +75,7 @@ def test_rows_that_a_kill_kept_from_being_uploaded_follow_with_the_next_start(fo
 
 def test_rows_wait_for_a_stalled_or_full_disk_without_holding_up_the_caller(folder, monkeypatch):
     file, released, errors = MetricsFile(folder), threading.Event(), [OSError("No space left")]
-    logger, append = FileLogger("metrics.jsonl", file, print), file.append
+    logger, append = FileLogger("metrics.jsonl", file), file.append
 
     def troubled(row):
         assert released.wait(5)

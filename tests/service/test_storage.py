@@ -37,12 +37,12 @@ def test_a_checkpoint_that_cannot_be_reached_is_not_taken_for_damaged(uri):
     assert not isinstance(raised.value, Damaged)
 
 
-def test_a_short_outage_is_waited_out_and_a_long_one_delays_only_once(uri, monkeypatch):
+def test_a_short_outage_is_waited_out_and_a_long_one_delays_only_once(uri, monkeypatch, caplog):
     monkeypatch.setattr("stampede.service.files.file_system._SECONDS_TO_RETRY", 0.01)
-    storage = Storage(uri, Outages(0.3, (said := []).append))
+    storage = Storage(uri, Outages(0.3))
     FlakyStore.go_away(0.05)
     storage.write("file", b"1")
-    assert storage.read("file") == b"1" and len(said) == 1
+    assert storage.read("file") == b"1" and len(caplog.messages) == 1
     FlakyStore.go_away(60)
     for _ in range(2):
         with pytest.raises(OSError, match="away"):

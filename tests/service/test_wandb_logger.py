@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from fnmatch import fnmatch
+from unittest import mock
 
 import pytest
 
@@ -39,12 +40,12 @@ def refusing_server(monkeypatch, tmp_path):
 
 
 def track(folder, *overrides, rows=None, summary=()):
-    said = []
-    tracker = WandbLogger(load_config("dqn-cartpole", overrides), "abc123", Storage(folder), said.append)
-    for row in rows or [{"env_steps": steps, "train/return": steps / 10} for steps in (100, 200)]:
-        tracker.log(row)
-    tracker.finish({"status": "finished", **dict(summary)})
-    return said
+    with mock.patch("stampede.service.dashboard.wandb_logger.log") as log:
+        tracker = WandbLogger(load_config("dqn-cartpole", overrides), "abc123", Storage(folder))
+        for row in rows or [{"env_steps": steps, "train/return": steps / 10} for steps in (100, 200)]:
+            tracker.log(row)
+        tracker.finish({"status": "finished", **dict(summary)})
+    return [call.args[0] for call in log.method_calls]
 
 
 def test_without_a_key_it_is_offline_and_says_so_once(tmp_path, refusing_server):
