@@ -201,8 +201,9 @@ def test_a_sweep_shows_and_lists_no_secret(tmp_path, capsys):
     request = Request.read("ppo", {"env.factory": f"{__name__}:connect", "env.kwargs.password": "FAKEPW123"})
     search = Search(["env.kwargs.url=postgres://me:FAKEPW456@one/x,postgres://me:FAKEPW789@two/x"])
     (sweep := Sweep(request, search, str(tmp_path), stops_early=True))._save()
+    report = list(sweep.report())
     sweep.hear_end(sweep.runs[0], "FAKEPW123 was refused")
-    shown = "".join([*sweep.report(), capsys.readouterr().out, (tmp_path / "sweep.json").read_text()])
+    shown = "".join([*report, capsys.readouterr().out, (tmp_path / "sweep.json").read_text()])
     assert "FAKEPW" not in shown and "postgres://me:***@two/x" in shown
     assert len(Sweep(request, search, str(tmp_path), stops_early=True).runs) == 2
 
