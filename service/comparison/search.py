@@ -13,7 +13,7 @@ import yaml
 from stampede.errors import BadInput
 from stampede.service.comparison.groups import MOST_RUNS
 from stampede.service.config.schema import Config, keys
-from stampede.service.config.text import FREE_FORM, parse, read_words
+from stampede.service.config.text import FREE_FORM, parse, read_word
 
 _RUNGS = (0.3, 0.6)  # shares of the budget
 _FEWEST_RIVALS = 2
@@ -71,7 +71,7 @@ class MedianStopping:
 
 def _values(word: str) -> tuple[str, list[str]]:
     """The key, and the text of each value. `[64,64],[128,128]` and `[[64,64],[128,128]]` both hold two."""
-    (entry,) = read_words([word])
+    entry = read_word(word)
     text = f"[{entry.node.value}]"
     node: Any = parse(text, entry.key)
     if not isinstance(node, yaml.SequenceNode):

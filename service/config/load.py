@@ -1,4 +1,4 @@
-"""From a preset or a file, and overrides, to a checked `Config`."""
+"""Layers a preset, a file and overrides, and has OmegaConf turn them into a checked `Config`."""
 
 import dataclasses
 import decimal
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from stampede.errors import BadInput, nearest
@@ -22,12 +22,10 @@ from stampede.service.config.text import (
     DEEPEST_NESTING,
     FREE_FORM,
     Entry,
-    check_limits,
-    free_value,
+    parse,
     read_file,
     read_mapping,
-    read_words,
-    texts_of,
+    read_word,
     write,
 )
 
@@ -35,14 +33,15 @@ Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` words, or values by dotted key."""
 
 PRESETS = Path(__file__).parent.parent / "presets"
-NAMING = ("env.id", "env.factory", "env.vector_factory")
+NAMING_ENVIRONMENT = ("env.id", "env.factory", "env.vector_factory")
 NAMING_CODE = ("env.factory", "env.vector_factory", "env.wrappers", "model.encoder")
+# A preset's values of these keys hold only for its own environment.
 _OF_ENVIRONMENT = (
     *("env.kwargs", "env.observation_keys", "env.critic_keys", "run.target_return"),
     *("eval.env_kwargs", "eval.objective", "eval.minimize", "run.target_objective"),
     *("model.vectors", "model.images", "model.grids"),
 )
-# Setting a key drops what an earlier layer said of the one that would otherwise replace it.
+# Setting the first key drops an earlier layer's value of the second, which would otherwise overrule it.
 _OVERRULES = {
     "actors.envs": "actors.total_envs",
     "model.hidden": "model.widen",
@@ -81,22 +80,22 @@ class Request:
                 _assign(typed, entry, known)
         config = cast(Config, OmegaConf.to_object(typed))
         remember_secrets(dataclasses.asdict(config))
-        check_limits(to_yaml(config).encode(), "The whole config, as its run would save it,")  # must open again
+        parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # checks the limits
         return config
 
     def given(self, config: Config) -> list[str]:
-        """The settings that the user set, wholly or in part. A file may list all, so a default there does not count."""
+        """The settings that the user set, wholly or in part. A default that a file repeats does not count."""
         pairs = zip(keys(config), keys(defaults(config.algorithm.name)), strict=True)
         changed = {key.name for key, default in pairs if key.default != default.default}
         in_file, overridden = ([_setting_of(entry.key) for entry in layer] for layer in (self.file, self.overrides))
         return list(dict.fromkeys([key for key in in_file if key in changed] + overridden))
 
     def chosen(self, config: Config) -> list[str]:
-        """Those of the `given` settings that did not reach a saved config, which lists most, from a preset."""
-        if 2 * len(self.file) < len(list(keys(config))):
+        """Like `given`, but if the file is a saved config, the values that it got from a preset do not count."""
+        if 2 * len(self.file) < len(list(keys(config))):  # a saved config lists most keys
             return self.given(config)
-        of_presets = [(entry.key, free_value(entry)) for path in presets().values() for entry in read_file(path)]
-        own = [entry for entry in self.file if (entry.key, free_value(entry)) not in of_presets]
+        of_presets = [(entry.key, entry.value()) for path in presets().values() for entry in read_file(path)]
+        own = [entry for entry in self.file if (entry.key, entry.value()) not in of_presets]
         return dataclasses.replace(self, file=own).given(config)
 
 
@@ -105,11 +104,11 @@ def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
 
 
 def read_overrides(overrides: Overrides) -> list[Entry]:
-    return read_mapping(_with_names(overrides)) if isinstance(overrides, Mapping) else read_words(overrides)
+    return read_mapping(_with_names(overrides)) if isinstance(overrides, Mapping) else list(map(read_word, overrides))
 
 
 def algorithm_of(entries: list[Entry]) -> str:
-    return next((str(free_value(entry)) for entry in reversed(entries) if entry.key == "algorithm.name"), "dqn")
+    return next((str(entry.value()) for entry in reversed(entries) if entry.key == "algorithm.name"), "dqn")
 
 
 def to_yaml(config: Config) -> str:
@@ -122,7 +121,7 @@ def _setting_of(key: str) -> str:
 
 
 def _with_names(value: Any, key: str = "") -> Any:
-    """Where a setting names code, Python may give the class or the function itself."""
+    """Replaces classes and functions by their `module:name` in the settings that name code."""
     if key in NAMING_CODE and callable(value):
         return name_of(value)
     if isinstance(value, Mapping) and key in NAMING_CODE:
@@ -133,34 +132,29 @@ def _with_names(value: Any, key: str = "") -> Any:
 
 
 def _layers(source: str) -> tuple[str, list[Entry], list[Entry]]:
-    """The run's default name, and the entries of the preset and of the file."""
-    if source.lower() in presets():
-        return source.lower(), read_file(presets()[source.lower()]), []
+    """The run's default name, the preset's entries and the file's entries."""
     path = Path(source).expanduser()
-    if not (path.suffix.lower() in (".yaml", ".yml") or path.is_file()):
-        raise _no_preset(source, "")
-    entries, preset = read_file(path), []
-    for entry in entries:
-        if entry.key == "base":
-            base = str(free_value(entry))
-            if base.lower() not in presets():
-                raise _no_preset(base, entry.origin)
-            preset = read_file(presets()[base.lower()])
-    return path.stem, preset, [entry for entry in entries if entry.key != "base"]
+    if source.lower() in presets() or not (path.suffix.lower() in (".yaml", ".yml") or path.is_file()):
+        return source.lower(), _read_preset(source), []
+    entries = {entry.key: entry for entry in read_file(path)}
+    base = entries.pop("base", None)
+    return path.stem, _read_preset(str(base.value()), base.origin) if base else [], list(entries.values())
 
 
-def _no_preset(name: str, origin: str) -> BadInput:
-    return BadInput(f"{origin}There is no preset {name:.200}.{nearest(name, presets())} See `stampede presets`.")
+def _read_preset(name: str, origin: str = "") -> list[Entry]:
+    if name.lower() not in presets():
+        raise BadInput(f"{origin}There is no preset {name:.200}.{nearest(name, presets())} See `stampede presets`.")
+    return read_file(presets()[name.lower()])
 
 
 def _merge(layers: list[list[Entry]]) -> list[Entry]:
-    """Later layers win. One that names another environment drops what a preset said of its own."""
+    """Later layers win. A layer that names another environment drops the preset's settings for its own."""
     merged: list[Entry] = []
     for layer in layers:
         before, now = _environment(merged), _environment(layer)
         if before and now not in (None, before):
             merged = [entry for entry in merged if not (_is_presets(entry) and entry.key.startswith(_OF_ENVIRONMENT))]
-        overruled = {_OVERRULES.get(entry.key) for entry in layer} | set(NAMING if now else ())
+        overruled = {_OVERRULES.get(entry.key) for entry in layer} | set(NAMING_ENVIRONMENT if now else ())
         merged = [entry for entry in merged if entry.key not in overruled]
         merged += layer
     return merged
@@ -171,89 +165,81 @@ def _is_presets(entry: Entry) -> bool:
 
 
 def _environment(entries: list[Entry]) -> Any:
-    named = [entry.node.value for entry in entries if entry.key in NAMING and not entry.is_null]
+    named = [entry.node.value for entry in entries if entry.key in NAMING_ENVIRONMENT and not entry.is_null]
     return named[-1] if named else None
 
 
-def _assign(typed: Any, entry: Entry, known: dict[str, Key]) -> None:
+def _assign(typed: DictConfig, entry: Entry, known: dict[str, Key]) -> None:
     argument = next((entry.key.removeprefix(prefix) for prefix in FREE_FORM if entry.key.startswith(prefix)), "")
-    if all(argument.split(".")):
-        if argument.count(".") + argument.count("[") > DEEPEST_NESTING:
-            raise BadInput(f"{entry.origin}{entry.key:.60} nests deeper than {DEEPEST_NESTING} levels.")
-        try:
-            OmegaConf.update(typed, entry.key, _escaped(free_value(entry)), merge=False)
-        except (OmegaConfBaseException, ValueError, TypeError) as error:
-            raise BadInput(f"{entry.origin}{entry.key} cannot be set: {str(error).splitlines()[0]}") from None
-        return
-    if entry.key not in known:
-        inside = [name for name in known if name.startswith(f"{entry.key}.")]
-        if inside and (entry.is_null or entry.node.value == []):
+    key, is_argument = known.get(entry.key), all(argument.split("."))
+    if not (key or is_argument):
+        if (entry.is_null or entry.node.value == []) and any(name.startswith(f"{entry.key}.") for name in known):
             return  # a section whose lines are all commented out
-        if inside:
-            raise BadInput(f"{entry.origin}{entry.key} is a section. Set a key in it, such as {inside[0]}.")
-        if outer := [name for name in known if entry.key.startswith(f"{name}.")]:
-            raise BadInput(f"{entry.origin}{outer[0]} has no keys inside it. A list's entries begin with a dash.")
-        if entry.key == "base":
-            raise BadInput(
-                "base names a preset only in a YAML file. Change it there, or train that preset by its name."
-            )
-        if _is_presets(entry):
-            name = known["algorithm.name"].default
-            raise BadInput(f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}.")
-        same_ending = [name for name in known if name.rpartition(".")[2] == entry.key.rpartition(".")[2]]
-        hint = nearest(entry.key, same_ending) or nearest(entry.key.lower(), [*known, "base"])
-        hint = hint or (f" Did you mean {same_ending[0]}?" if same_ending else "")
-        raise BadInput(f"{entry.origin}There is no setting {ascii(entry.key)[1:-1]:.200}.{hint}")
-
-    key = known[entry.key]
+        raise BadInput(_why_unknown(entry, known))
+    if argument.count(".") + argument.count("[") > DEEPEST_NESTING:
+        raise BadInput(f"{entry.origin}{entry.key:.60} nests deeper than {DEEPEST_NESTING} levels.")
     try:
-        OmegaConf.update(typed, key.name, _escaped(_convert(entry, key)), merge=False)
-    except (OmegaConfBaseException, ValueError, ArithmeticError):
+        OmegaConf.update(typed, entry.key, _escaped(_convert(entry, key) if key else entry.value()), merge=False)
+    except (OmegaConfBaseException, ValueError, TypeError, ArithmeticError) as error:
+        if key is None:
+            raise BadInput(f"{entry.origin}{entry.key} cannot be set: {str(error).splitlines()[0]}") from None
         kind = _KINDS.get(key.type) or ("a mapping" if isinstance(key.default, dict) else "a list")
-        allowed = key.setting.allowed
-        wanted = allowed if key.setting.choices else ", ".join(filter(None, [kind, allowed]))
-        written = entry.node.value if isinstance(entry.node, yaml.ScalarNode) else free_value(entry)
+        wanted = ", ".join(filter(None, [None if key.setting.choices else kind, key.setting.allowed]))
+        written = entry.node.value if isinstance(entry.node, yaml.ScalarNode) else entry.value()
         raise BadInput(f"{entry.origin}{key.name} must be {wanted}, not {written!r:.200}.") from None
 
 
+def _why_unknown(entry: Entry, known: dict[str, Key]) -> str:
+    if inside := [name for name in known if name.startswith(f"{entry.key}.")]:
+        return f"{entry.origin}{entry.key} is a section. Set a key in it, such as {inside[0]}."
+    if outer := [name for name in known if entry.key.startswith(f"{name}.")]:
+        return f"{entry.origin}{outer[0]} has no keys inside it. A list's entries begin with a dash."
+    if entry.key == "base":
+        return "base names a preset only in a YAML file. Change it there, or train that preset by its name."
+    if _is_presets(entry):
+        name = known["algorithm.name"].default
+        return f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}."
+    same_ending = [name for name in known if name.rpartition(".")[2] == entry.key.rpartition(".")[2]]
+    hint = nearest(entry.key, same_ending) or nearest(entry.key, [*known, "base"])
+    hint = hint or (f" Did you mean {same_ending[0]}?" if same_ending else "")
+    return f"{entry.origin}There is no setting {ascii(entry.key)[1:-1]:.200}.{hint}"
+
+
 def _convert(entry: Entry, key: Key) -> Any:
-    """The value for omegaconf, which checks its type. Raises ValueError if it is out of range."""
+    """The value to give OmegaConf, which then checks it against the key's type."""
     container = typing.get_origin(key.type)
     if entry.is_null:
-        if key.setting.choices and "none" in key.setting.choices:
-            return "none"
-        return container() if container else None
+        return "none" if "none" in key.setting.choices else container and container()
     if container is None:
-        if not isinstance(entry.node, yaml.ScalarNode):
+        return _scalar(entry.node, key.type, key)
+    if (element := typing.get_args(key.type)[-1]) is Any:
+        if not isinstance(value := entry.value(), container):  # OmegaConf would accept `${...}` for any container
             raise ValueError
-        return _scalar(entry.node.value, key.type, key)
-    if (element := typing.get_args(key.type)[-1]) is not Any:
-        return [_scalar(text, element, key) for text in texts_of(entry)]
-    if not isinstance(value := free_value(entry), container):
+        return value
+    node = entry.parsed()
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]  # a list of one needs no brackets
+    return [_scalar(item, element, key) for item in items]
+
+
+def _scalar(node: yaml.Node | None, kind: type, key: Key) -> Any:
+    """Checks the range. It also reads numbers, because OmegaConf refuses 1e6 as a whole number and accepts nan."""
+    if not isinstance(node, yaml.ScalarNode):
         raise ValueError
-    return value
-
-
-def _scalar(text: str, kind: type, key: Key) -> Any:
-    value: Any = text
-    if key.optional and kind is not str and text.lower() in ("none", "null", "auto"):
+    value = node.value.lower() if key.setting.choices else node.value
+    if key.optional and kind is not str and value.lower() in ("none", "null", "auto"):
         return None
     if kind in (int, float):
-        number = decimal.Decimal(text)  # takes 1e6 and 1_000_000, and keeps large integers exact
+        number = decimal.Decimal(value)  # keeps large integers exact
         if not math.isfinite(number) or (kind is int and (number != int(number) or abs(number) >= 2**63)):
             raise ValueError
         value = kind(number)
-    elif key.setting.choices:
-        value = text.lower()
     if not key.setting.allows(value):
         raise ValueError
     return value
 
 
 def _escaped(value: Any) -> Any:
-    """Keeps omegaconf from resolving `${...}`, which could copy a secret from the environment into logs,
-    and from taking `???` for a missing value.
-    """
+    """Keeps `???` and `${...}` as text. OmegaConf could otherwise copy a secret from the environment into logs."""
     if isinstance(value, str):
         value = re.sub(r"\A\\*\?\?\?\Z", r"\\\g<0>", value)
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)

@@ -1,4 +1,4 @@
-"""The code that a config names, and whether it may be run when it is not known who wrote the config."""
+"""Lists the code that a config names, and decides whether it is harmless enough to run for an unknown author."""
 
 import contextlib
 import dis
@@ -32,7 +32,7 @@ class Code(NamedTuple):
 
     @property
     def module(self) -> str:
-        """Empty for an environment that is registered already."""
+        """The module that using this code imports. It is empty for an environment that is registered already."""
         return self.name.rpartition(":")[0] if self.key == "env.id" else self.name.partition(":")[0]
 
 
@@ -55,20 +55,20 @@ def named_code(config: Config) -> Iterator[Code]:
 
 
 def objection(code: Code, run: Path) -> str | None:
-    """Why `code` must not be run for the run in the folder `run`, to follow the word "which"."""
+    """Why `code` must not be run for the run in the folder `run`, as a clause such as "is a part of Python"."""
     if why := _objection_to_import(code.module, run):
         return why
     arguments = list(_leaves(code.arguments))
     for name, text in arguments:
-        module, colon, _ = text.partition(":")  # which `gymnasium.make` would import
+        module, colon, _ = text.partition(":")  # `gymnasium.make` imports the module of a `module:id`
         if colon and module != "http" and _objection_to_import(module, run):
             return f"is given other code to run, in its argument {name}"
     if code.key in ("env.id", "algorithm.name") or not find_module(code.module):
-        return None  # the registry's environments and an algorithm's `Config` are all that these two can call
+        return None  # these keys can only call a registered environment or an algorithm's `Config`
     try:
         found = import_callable(code.name, code.key)
     except Exception:  # such as a simulator that does not load on this machine
-        return None  # whatever needs it will fail in the same way
+        return None  # code that cannot be imported cannot run either
     if not _makes(found, code.key, code.name.partition(":")[2], set()):
         return f"is not recognisable as {_KINDS.get(code.key, 'an environment')}"
     paths = [name for name, _ in arguments if _OUTPUT.search(name)]
@@ -102,10 +102,10 @@ def _objection_to_import(module: str, run: Path) -> str | None:
 
 
 def _makes(found: Any, key: str, name: str, seen: set[int]) -> bool:
-    """Whether it is a class of the kind that `key` is for, or a function that uses one.
+    """Whether `found` is a class of the kind that the setting `key` is for, or a function that uses such a class.
 
-    The user's functions may use it through others. A library's may not, since most of a library could be reached so.
-    Nor may it take an environment, because then it is for something else.
+    A function of the user's may use the class through other functions. A library's function must use it directly, or
+    most of the library would pass, and must not take an environment, because then it does more than make one.
     """
     found = found.func if isinstance(found, functools.partial) else found
     if id(found) in seen or not callable(found) or _package(found) in sys.stdlib_module_names:
@@ -132,7 +132,7 @@ def _makes(found: Any, key: str, name: str, seen: set[int]) -> bool:
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """What the names in its body stand for, in its own module or in any that it uses, and what such a table holds."""
+    """The objects that a function's body names, in its own module or in imported ones, and in global dictionaries."""
     yield from inspect.getclosurevars(function).nonlocals.items()
     scopes = [function.__globals__]
     for instruction in dis.get_instructions(function):
@@ -149,7 +149,7 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """Also those in its inner functions and lambdas."""
+    """The global names and attributes that `code` uses, also in its inner functions and lambdas."""
     return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
@@ -158,7 +158,7 @@ def _package(found: Any) -> str:
 
 
 def _is_users(found: Any) -> bool:
-    """Whether it is defined in the user's own files, and not by an installed package."""
+    """Whether `found` is defined in the user's own files, and not by an installed package."""
     file = getattr(sys.modules.get(getattr(found, "__module__", "")), "__file__", None) or ""
     return _package(found) != "stampede" and not {"site-packages", "dist-packages"} & set(Path(file).parts)
 

@@ -1,10 +1,11 @@
-"""YAML files and command-line words, as dotted keys with values that are still text.
+"""Reads YAML files, command-line words and Python values as dotted keys whose values are still text.
 
-What `off`, `010` or `1e6` means depends on the key's type, so YAML is not allowed to guess first.
+What `off`, `010` or `1e6` means depends on the key's type. OmegaConf's own YAML reader guesses before it knows the
+type, so `load.py` gives OmegaConf the text instead.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -18,26 +19,68 @@ LARGEST_FILE = 1_000_000
 DEEPEST_NESTING = 20
 MOST_ITEMS = 10_000  # keys and values
 MOST_DIGITS = 1_000
-_HUGE_NUMBER = re.compile(rf"[-+]?(0[xob][\da-fA-F_]{{{MOST_DIGITS + 1},}}|[\d_]{{{MOST_DIGITS + 1},}})")
-_NULL = "tag:yaml.org,2002:null"
-# Below these keys, values belong to the user and stay whole.
 FREE_FORM = ("env.kwargs.", "eval.env_kwargs.", "model.encoder_kwargs.")
+"""The keys below these are the user's own arguments, which have no declared type."""
+
+_HUGE_NUMBER = re.compile(rf"[-+]?(0[xob][\da-fA-F_]{{{MOST_DIGITS + 1},}}|[\d_]{{{MOST_DIGITS + 1},}})")
+_TAG = "tag:yaml.org,2002:"
+_WORD = "word"  # the tag of a value from the command line, which is parsed as YAML only if its key needs that
 _NO_SPACE = " Does a colon, here or in the line before, lack its space?"
 _HINTS = {"'\\t'": " Use spaces, not tabs.", "mapping values are not allowed": _NO_SPACE, "expected ':'": _NO_SPACE}
 
 
 class Entry(NamedTuple):
+    """One setting as it was written."""
+
     key: str
     node: yaml.Node
-    origin: str  # where it was written, to begin a message with
+    origin: str = ""  # the file and the line, as the beginning of a message
 
     @property
     def is_null(self) -> bool:
-        return self.node.tag == _NULL
+        return self.node.tag == f"{_TAG}null"
+
+    def parsed(self) -> yaml.Node | None:
+        return parse(self.node.value, self.key) if self.node.tag == _WORD else self.node
+
+    def value(self) -> Any:
+        """The value with YAML's own typing, for keys that declare no type."""
+        if (self.node.tag, self.node.value) == (_WORD, "None"):
+            raise BadInput(f"""{self.key}=None is ambiguous. Write null for no value, or "'None'" for the text.""")
+        if (node := self.parsed()) is None:  # YAML takes a word such as #fff for a comment
+            return self.node.value
+        try:
+            return _Loader("").construct_document(node)
+        except (yaml.YAMLError, ValueError, LookupError) as error:
+            remember_secrets({self.key: node.tag})  # YAML takes a password that begins with ! for a tag
+            raise _broken(self.origin + self.key, error) from None
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number, `064` as 64, and dates and `12:30` as text. Refuses repeated keys."""
+    """Reads `1e-3` as a number, `064` as 64, and dates and `12:30` as text. Refuses input beyond the limits."""
+
+    _items = _depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        event = self.peek_event()
+        line = event.start_mark.line + 1
+        self._items += 1
+        if self._items > MOST_ITEMS:
+            raise BadInput(f"has more than {MOST_ITEMS:,} keys and values.")
+        if isinstance(event, yaml.CollectionStartEvent) and self._depth == DEEPEST_NESTING:
+            raise BadInput(f"nests deeper than {DEEPEST_NESTING} levels.")
+        if isinstance(event, yaml.AliasEvent):
+            raise BadInput(f"uses a YAML alias in line {line}. Write the value out, or quote its *.")
+        if (
+            isinstance(event, yaml.ScalarEvent)
+            and (event.tag or not event.style)
+            and _HUGE_NUMBER.fullmatch(event.value)
+        ):
+            raise BadInput(f"has a number of more than {MOST_DIGITS:,} digits.")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
@@ -53,22 +96,21 @@ class _Loader(yaml.SafeLoader):
         return int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_]*(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?\d[\d_]*(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789"))
+_Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
+_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
+_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_scalar)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes what `_Loader` reads back unchanged; paths and numpy's numbers as the plain values they are."""
+    """Writes what `_Loader` reads back unchanged. Paths become text, and numpy's numbers become plain ones."""
+
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-_Dumper.yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
 for _text_like in (str, PurePath):
     _Dumper.add_multi_representer(_text_like, lambda dumper, text: dumper.represent_str(str(text)))
 for _number_like in (np.integer, np.floating):
@@ -82,105 +124,59 @@ def write(values: Mapping[str, Any]) -> str:
 def read_file(path: Path) -> list[Entry]:
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
+            return read_yaml(file.read(LARGEST_FILE + 1), str(path))
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-    root = parse(data, str(path))
-    if not isinstance(root, yaml.MappingNode):
+
+
+def read_yaml(data: bytes, path: str) -> list[Entry]:
+    if not isinstance(root := parse(data, path), yaml.MappingNode):
         raise BadInput(f"{path} must hold `key: value` lines, such as `base: dqn-cartpole`.")
-    entries = list(_flatten(root, "", lambda node: f"{path}, line {node.start_mark.line + 1}: "))
-    seen: set[str] = set()
-    for entry in entries:
-        if entry.key in seen:
-            raise BadInput(f"{entry.origin}{entry.key} is set twice.")
-        seen.add(entry.key)
-    return entries
+    entries: dict[str, Entry] = {}
+    for key, node, line in _flatten(root):
+        if key in entries:
+            raise BadInput(f"{path}, line {line}: {key} is set twice.")
+        entries[key] = Entry(key, node, f"{path}, line {line}: ")
+    return list(entries.values())
 
 
-def read_words(words: Sequence[str]) -> list[Entry]:
-    """Each word is `key=value` or `--key=value`."""
-    entries = []
-    for word in words:
-        key, equals, text = word.removeprefix("--").partition("=")
-        if not (key and equals and text):
-            raise BadInput(f"{word!r} is not key=value. Write it without spaces, as in run.steps=1e6.")
-        # Marked as not yet parsed, because a text setting must keep its `#`, `:` and brackets.
-        entries.append(Entry(key, yaml.ScalarNode(_NULL if text == "null" else "word", text), ""))
-    return entries
+def read_word(word: str) -> Entry:
+    """Reads `key=value` or `--key=value`. A text setting keeps any `#`, `:` and brackets in its value."""
+    key, equals, text = word.removeprefix("--").partition("=")
+    if not (key and equals and text):
+        raise BadInput(f"{word!r} is not key=value. Write it without spaces, as in run.steps=1e6.")
+    return Entry(key, yaml.ScalarNode(f"{_TAG}null" if text == "null" else _WORD, text))
 
 
 def read_mapping(values: Mapping[str, Any]) -> list[Entry]:
-    """Python values by dotted key, or nested."""
+    """Reads Python values that are nested or have dotted keys."""
     try:
-        text = write(values)
+        root: Any = parse(write(values), "The settings")
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise BadInput(f"Settings must be numbers, text, paths, lists or dictionaries: {error}") from None
-    root = parse(text, "The settings")
-    assert isinstance(root, yaml.MappingNode)
-    return list(_flatten(root, "", lambda _: ""))
+    return [Entry(key, node) for key, node, _ in _flatten(root)]
 
 
 def parse(text: str | bytes, where: str) -> yaml.Node | None:
-    check_limits(text, where)
-    try:
-        return yaml.compose(text, _Loader)
-    except yaml.YAMLError as error:
-        raise _broken(where, error) from None
-
-
-def check_limits(text: str | bytes, where: str) -> None:
+    """YAML's tree of nodes for `text`. Messages call the text `where`."""
     if len(text) > LARGEST_FILE:
         raise BadInput(f"{where} is larger than the {LARGEST_FILE:,} bytes that a config file may have.")
     try:
-        depth = 0
-        for count, event in enumerate(yaml.parse(text, _Loader)):
-            if count > MOST_ITEMS:
-                raise BadInput(f"{where} has more than {MOST_ITEMS:,} keys and values.")
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > DEEPEST_NESTING:
-                raise BadInput(f"{where} nests deeper than {DEEPEST_NESTING} levels.")
-            if (
-                isinstance(event, yaml.ScalarEvent)
-                and (event.tag or not event.style)
-                and _HUGE_NUMBER.fullmatch(event.value)
-            ):
-                raise BadInput(f"{where} has a number of more than {MOST_DIGITS:,} digits.")
-            if isinstance(event, yaml.AliasEvent):
-                line = event.start_mark.line + 1 if event.start_mark else 1
-                raise BadInput(f"{where} uses a YAML alias in line {line}. Write the value out, or quote its *.")
+        return yaml.compose(text, _Loader)
+    except BadInput as beyond_limits:
+        raise BadInput(f"{where} {beyond_limits}") from None
     except yaml.YAMLError as error:
         raise _broken(where, error) from None
 
 
-def free_value(entry: Entry) -> Any:
-    """The value as YAML reads it, for keys without a type of their own."""
-    typed = entry.node.tag == "word"
-    if typed and entry.node.value == "None":
-        raise BadInput(f"""{entry.key}=None is ambiguous. Write null for no value, or "'None'" for the text.""")
-    node = parse(entry.node.value, entry.key) if typed else entry.node
-    try:
-        return entry.node.value if node is None else _Loader("").construct_document(node)  # such as #fff
-    except (yaml.YAMLError, ValueError, LookupError) as error:
-        remember_secrets({entry.key: node and node.tag})  # YAML takes a password that begins with ! for a tag
-        raise _broken(entry.origin + entry.key, error) from None
-
-
-def texts_of(entry: Entry) -> list[str]:
-    """A list's items as they were written. A list of one needs no brackets. Raises ValueError if it nests."""
-    node = parse(entry.node.value, entry.key) if entry.node.tag == "word" else entry.node
-    items: list[Any] = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    if not all(isinstance(item, yaml.ScalarNode) for item in items):
-        raise ValueError
-    return [item.value for item in items]
-
-
-def _flatten(mapping: yaml.MappingNode, prefix: str, origin: Any) -> Iterator[Entry]:
+def _flatten(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str, yaml.Node, int]]:
+    """Each setting's dotted key, value and line."""
     for name, value in mapping.value:
         key = f"{prefix}{name.value}"
         if isinstance(value, yaml.MappingNode) and value.value and not key.startswith(FREE_FORM):
-            yield from _flatten(value, f"{key}.", origin)
+            yield from _flatten(value, f"{key}.")
         else:
-            yield Entry(key, value, origin(name))
+            yield key, value, name.start_mark.line + 1
 
 
 def _broken(where: str, error: Exception) -> BadInput:

@@ -8,7 +8,7 @@ from stampede.redaction import redacted
 from stampede.service.config.load import Request, algorithm_of, to_yaml
 from stampede.service.config.named_code import algorithm_code, named_code
 from stampede.service.config.schema import Config
-from stampede.service.config.text import Entry, read_file
+from stampede.service.config.text import LARGEST_FILE, Entry, read_yaml
 from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.moved_code import present_value
 from stampede.service.files.trust import check_code, vouch_for
@@ -44,7 +44,10 @@ def trust(run: str | Path) -> list[str]:
 
 
 def _entries(folder: RunFolder) -> list[Entry]:
-    entries = read_file(folder.fetch(CONFIG))
+    try:
+        entries = read_yaml(folder.read(CONFIG, 0, LARGEST_FILE + 1), folder.describe(CONFIG))
+    except OSError as error:
+        raise BadInput(f"Cannot read {folder.describe(CONFIG)}: {error}") from None
     for entry in entries:
         entry.node.value = present_value(entry.key, entry.node.value)
     return entries

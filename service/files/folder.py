@@ -106,14 +106,6 @@ class RunFolder(Storage):
         finally:
             lock.release()
 
-    def fetch(self, name: str) -> Path:
-        """The file, on this disk."""
-        if self.remote:
-            self.local.mkdir(parents=True, exist_ok=True)
-            self.local.chmod(0o700)  # a config may hold secrets
-            (self.local / name).write_bytes(self.read(name))
-        return self.local / name
-
     def read_summary(self) -> Summary | None:
         """None while the run is running, or after it was killed."""
         if not self.exists(SUMMARY):

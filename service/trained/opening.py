@@ -17,7 +17,7 @@ from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.redaction import redacted
 from stampede.seeds import own_random_state
-from stampede.service.config.load import NAMING, Overrides, read_overrides
+from stampede.service.config.load import NAMING_ENVIRONMENT, Overrides, read_overrides
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
@@ -80,7 +80,7 @@ def evaluate(
     try:
         source = environment_of(config, policy)
     except BadInput as error:
-        if config.env.kwargs and "env.kwargs" not in given and given & set(NAMING):
+        if config.env.kwargs and "env.kwargs" not in given and given & set(NAMING_ENVIRONMENT):
             raise BadInput(f"{error} It was given the run's arguments. To clear them, add 'env.kwargs={{}}'.") from None
         raise
     named = config.actors.device if config.eval.device == "auto" else config.eval.device

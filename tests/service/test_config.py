@@ -78,6 +78,7 @@ def test_overrides_beat_the_file_which_beats_its_base(load):
         ("algorithm.name=ppo", "which ppo does not have. Start from a preset for ppo"),
         ("env.wrappers.TimeLimit=3", "begin with a dash"),
         ("env.kwargs.mode=None", "ambiguous. Write null for no value"),
+        ("env.kwargs=${oc.env:HOME}", "must be a mapping"),
         ("run=5", "run is a section"),
         ("env.kwargs..=1", r"env\.kwargs has no keys inside it"),
     ],
