@@ -1,76 +1,33 @@
 """What a policy sees and does, as flat named arrays."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
-from stampede.arrays import Array, Batch
+from stampede.arrays import Batch
+from stampede.envs.actions import ActionTree
 from stampede.envs.columns import Columns
+from stampede.envs.parts import OBSERVATION as OBSERVATION
+from stampede.envs.parts import Part as Part
+from stampede.envs.parts import Path, nested_like, parts_of
+from stampede.envs.parts import Space as Space
+from stampede.envs.parts import categories as categories
 from stampede.errors import BadInput, nearest
 
-OBSERVATION = "observation"
 MASK = "action_mask"
 AGENT = "agent"  # in a team, the index of the agent that a row belongs to
-STATE = "state"  # what only a critic sees: of the whole team, or of the simulator's inside
-
-Space = spaces.Space[Any]
-_SMALL = 255
-_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
-@dataclass(frozen=True)
-class Part:
-    """One array of a possibly nested observation."""
-
-    path: tuple[str | int, ...]
-    space: Space
-    root: str = OBSERVATION
-
-    @cached_property
-    def key(self) -> str:
-        """`observation`, or `observation.arm.0` for `observation["arm"][0]`."""
-        return ".".join(map(str, (self.root, *self.path)))
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(int, self.space.shape or ()))
-
-    @cached_property
-    def categorical(self) -> bool:
-        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
-
-    @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        """As stored. Bytes stay bytes, and categories are int64.
-
-        Other numbers are float32, unless the space has a wider type and allows large values. Those are float64, so
-        that a timestamp keeps its digits until it is centred.
-        """
-        if self.categorical:
-            return np.dtype(np.int64)
-        dtype = np.dtype(self.space.dtype)
-        if dtype.itemsize == 1 or not isinstance(self.space, spaces.Box):
-            return dtype
-        small = (self.space.low >= -_SMALL).all() and (self.space.high <= _SMALL).all()
-        return np.dtype(np.float32 if small or np.can_cast(dtype, np.float32) else np.float64)
-
-    def pick(self, observation: Any) -> Any:
-        for name in self.path:
-            observation = observation[name]
-        return observation
+STATE = "state"  # what only a critic sees: the state of a whole team, or a simulator's privileged observations
 
 
 @dataclass(frozen=True)
 class Team:
     agents: tuple[str, ...]
-    state: Space | None  # of the environment's `state()`, if it has one
-    critic: str = "own"  # whether rows also hold that `state`, or all agents' `observations`
-    why_no_state: str = field(default="", compare=False)  # if there is a `state()`, but it fails
+    state: Space | None  # the space of the environment's `state()`, if it has one
+    critic: str = "own"  # `state` or `observations` if rows also hold that state, or all agents' observations
+    why_no_state: str = field(default="", compare=False)  # the error, if there is a `state()` but it fails
 
     def __str__(self) -> str:
         return ", ".join(self.agents) + (f" in a state{list(self.state.shape or ())}" if self.state else "")
@@ -94,30 +51,23 @@ class Spec:
         columns: Columns | None = None,
     ) -> None:
         self.observations, self.privileged, self.columns = observations, privileged, columns
-        self.actions = actions
+        self.actions, self.action_tree = actions, ActionTree(actions)
+        self.choices = self.action_tree.choices
         self.frames = frames
         self.mask_in_observation = isinstance(observations, spaces.Dict) and MASK in observations.spaces
         self.masked = masked or self.mask_in_observation
         self.team, self.agents = team, len(team.agents) if team else 1
-        self.parts = tuple(_parts(observations, (), OBSERVATION))
+        self.parts = _shown_parts(observations, OBSERVATION)
         self.state_parts = self._state_parts()
         self.all_parts = self.parts + self.state_parts
-        self.observed_parts = self.parts if team else self.all_parts  # that an observation holds
+        self.observed_parts = self.parts if team else self.all_parts  # the parts that the environment's observation has
 
         if not self.parts:
             raise BadInput(f"The observation space {observations} holds nothing to observe.")
         if len({part.key for part in self.parts}) < len(self.parts):
             raise BadInput(f"Two entries of {observations} have the same dotted name. Rename one.")
-        if not isinstance(actions, _LEAVES):
-            raise BadInput(
-                f"The action space is a {type(actions).__name__}, {actions}. "
-                "Stampede takes Discrete, MultiDiscrete, MultiBinary and Box actions."
-            )
-        if 0 in (actions.shape or ()):
-            raise BadInput(f"The action space {actions} has no elements, so there is nothing to decide.")
-        if self.masked and not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+        if self.masked and not any(part.categorical for part in self.action_tree.parts):
             raise BadInput(f"An {MASK} needs Discrete or MultiDiscrete actions, not {actions}.")
-        self.choices = () if isinstance(actions, spaces.Box) else tuple(categories(actions)[1].tolist())
 
     def with_critic(self, critic: str) -> "Spec":
         """PettingZoo makes `state()` optional. Without one, all agents' observations stand in for it."""
@@ -138,23 +88,16 @@ class Spec:
         return (self.frames, *part.shape) if self.frames > 1 else part.shape
 
     def nest(self, parts: Mapping[str, Any]) -> Any:
-        """The parts, given by key, put together like an observation. The mask is included if it is given."""
+        """An observation as the environment nests it, from its parts by key and from any mask that it holds."""
+        by_path = {part.path: parts[part.key] for part in self.parts}
 
-        def build(space: Space, key: str) -> Any:
-            if key == f"{OBSERVATION}.{MASK}":
-                mask, one_each = parts.get(MASK), isinstance(space, spaces.Tuple) and MASK in parts
-                return tuple(np.split(parts[MASK], np.cumsum(self.choices)[:-1], axis=-1)) if one_each else mask
-            if isinstance(space, spaces.Dict):
-                inner = {name: build(entry, f"{key}.{name}") for name, entry in space.spaces.items()}
-                return {name: value for name, value in inner.items() if value is not None}
-            if isinstance(space, spaces.Tuple):
-                return tuple(build(entry, f"{key}.{index}") for index, entry in enumerate(space.spaces))
-            return parts.get(key)
+        def value_at(path: Path) -> Any:
+            return self.action_tree.mask_at(parts[MASK], path[1:]) if path[:1] == (MASK,) else by_path.get(path)
 
-        return build(self.observations, OBSERVATION)
+        return nested_like(self.observations, value_at)
 
     def fits(self, trained: "Spec") -> bool:
-        """Whether `trained` can stand in for it. They may differ in a Box's bounds and in the order of agents."""
+        """Whether a policy for `trained` can act here. Observations may have other bounds, and agents another order."""
         critic = trained.team.critic if trained.team else "state" if trained.privileged else "own"
         if self.columns and trained.columns and self.columns.observations != trained.columns.observations:
             return False
@@ -213,7 +156,7 @@ def with_keys(observations: Space, keys: Sequence[str], setting: str = "env.obse
 
 
 def split_keys(observations: Space, keys: Sequence[str], critic_keys: Sequence[str]) -> tuple[Space, Space | None]:
-    """What the policy sees, and what the critic sees beside that."""
+    """The space that the policy sees, and the space that only the critic sees."""
     if not critic_keys:
         return with_keys(observations, keys), None
     if both := set(keys) & set(critic_keys):
@@ -224,17 +167,13 @@ def split_keys(observations: Space, keys: Sequence[str], critic_keys: Sequence[s
 
 
 def state_parts(space: Space) -> tuple[Part, ...]:
-    return tuple(_parts(space, (), STATE))
+    return _shown_parts(space, STATE)
 
 
-def categories(space: Space) -> tuple[Array, Array]:
-    """The first value and the number of values of each element of a discrete space, both flat."""
-    if isinstance(space, spaces.Discrete):
-        return np.array([space.start], np.int64), np.array([space.n], np.int64)
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.start.ravel().astype(np.int64), space.nvec.ravel().astype(np.int64)
-    count = int(np.prod(space.shape or ()))
-    return np.zeros(count, np.int64), np.full(count, 2, np.int64)
+def without_mask(observations: Space) -> Space:
+    if not isinstance(observations, spaces.Dict):
+        return observations
+    return spaces.Dict([(key, space) for key, space in observations.spaces.items() if key != MASK])
 
 
 def is_observation(key: str) -> bool:
@@ -251,23 +190,6 @@ def policy_inputs(batch: Batch, time: int | slice) -> Batch:
     return {key: value[:, time] for key, value in batch.items() if is_policy_input(key)}
 
 
-def _parts(space: Space, path: tuple[str | int, ...], root: str) -> Iterator[Part]:
-    if isinstance(space, spaces.Dict):
-        # Sorted, so that a policy does not depend on the order in which the keys were written.
-        for name in sorted(space.spaces, key=str):
-            if not isinstance(name, str | int):  # or a saved policy could not name it
-                raise BadInput(f"{Part(path, space, root).key} has the key {name!r}. A key must be a str or an int.")
-            if (*path, name) != (MASK,):
-                yield from _parts(space[name], (*path, name), root)
-    elif isinstance(space, spaces.Tuple):
-        for index, inner in enumerate(space.spaces):
-            yield from _parts(inner, (*path, index), root)
-    elif isinstance(space, _LEAVES):
-        if 0 not in (space.shape or ()):  # an array without elements tells the policy nothing
-            yield Part(path, space, root)
-    else:
-        raise BadInput(
-            f"{Part(path, space, root).key} is a {type(space).__name__} space. Stampede takes Box, Discrete, "
-            "MultiDiscrete and MultiBinary observations, and Dict or Tuple of these."
-            + (" To leave it out, list the other keys in env.observation_keys." if path and root == OBSERVATION else "")
-        )
+def _shown_parts(space: Space, root: str) -> tuple[Part, ...]:
+    """The parts that a network is shown: not the action mask, and no array without elements."""
+    return tuple(part for part in parts_of(without_mask(space), root) if part.size)

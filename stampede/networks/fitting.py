@@ -34,7 +34,7 @@ def is_large(policy: nn.Module, model: ModelConfig) -> bool:
 
 def _width_for(spec: Spec) -> int:
     """The power of two that gives each number that is observed or chosen about four units."""
-    numbers = sum(spec.choices) or math.prod(spec.actions.shape or ())
+    numbers = spec.action_tree.width
     for part in spec.parts:
         numbers += spec.frames * (int(categories(part.space)[1].sum()) if part.categorical else math.prod(part.shape))
     return min(_WIDEST, 2 ** round(math.log2(_WIDTH_FOR_EACH_NUMBER * numbers)))

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
 from stampede.capture.graph import draws_random_numbers
 from stampede.envs.dummy import random_observations
-from stampede.envs.spec import MASK, Spec
+from stampede.envs.parts import nested_like
+from stampede.envs.spec import Spec, without_mask
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable, with_tuples
 from stampede.networks.modes import evaluating
@@ -20,14 +20,12 @@ from stampede.tensors import Tensors, to_device
 
 
 class UserEncoder(nn.Module):
-    """Built from the observation space, and called with observations nested like it."""
+    """The user's module, which is built from the observation space and gets observations that are nested like it."""
 
     def __init__(self, spec: Spec, path: str, kwargs: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self.spec, self.layout = spec, spec.nest({part.key: part.key for part in spec.parts})
-        space = spec.observations
-        if isinstance(space, spaces.Dict):
-            space = spaces.Dict([entry for entry in space.spaces.items() if entry[0] != MASK])
+        self.spec, space = spec, without_mask(spec.observations)
+        self.layout = nested_like(space, {part.path: part.key for part in spec.parts}.get)
         make, kwargs = import_callable(path, "model.encoder"), copy.deepcopy(dict(kwargs or {}))
         check_arguments(make, path, space, **kwargs)
         self.module = make(batch_space(space, spec.frames) if spec.frames > 1 else space, **with_tuples(make, kwargs))
@@ -40,7 +38,7 @@ class UserEncoder(nn.Module):
 
 
 def can_be_compiled(policy: nn.Module, training: bool) -> bool:
-    """Not if the user's encoder draws random numbers in that mode, or has a recurrent layer. It is still captured."""
+    """False if the user's encoder has a recurrent layer, or draws random numbers in that mode."""
     encoder = next((module for module in policy.modules() if isinstance(module, UserEncoder)), None)
     if encoder is None:
         return True
