@@ -1,4 +1,4 @@
-"""A sweep: its folder, its runs, and their ranking. Each run is an ordinary one, and resumes as one."""
+"""A sweep: its folder, its runs and their ranking. Each of its runs is an ordinary run that can resume."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from stampede.networks.fitting import is_large
 from stampede.redaction import redacted
 from stampede.service.callbacks import callbacks_of
 from stampede.service.comparison.groups import SWEEP, mean_and_spread
-from stampede.service.comparison.search import MedianStopping, Search
+from stampede.service.comparison.search import Search
 from stampede.service.config.load import Request, read_overrides
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config, keys
@@ -32,8 +32,8 @@ from stampede.service.training.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 BEST = "best.yaml"
-BY_SWEEP = "the sweep"  # the reason of a run that it has stopped
-_EVALUATIONS = 10  # in each run, unless the user says when
+BY_SWEEP = "the sweep"  # the `reason` in the summary of a run that the sweep has stopped
+_EVALUATIONS = 10  # in each run, unless the user sets their interval
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,15 @@ class SweptRun:
     seed: int  # counted from the config's
     name: str
     folder: str
+    words: list[str]  # the trial's settings, as `key=value`
     request: Request
 
+    def __str__(self) -> str:
+        return f"{self.name} ({' '.join(redacted(self.words))})" if self.words else self.name
+
     def vouch(self) -> None:
-        """Its code is the user's own, also on a machine that has not trained it: the driver's, or its next node."""
-        with contextlib.suppress(OSError):  # the run then opens as anyone's does
+        """Notes on this machine that the run's code is the user's own, even if another machine trains it."""
+        with contextlib.suppress(OSError):  # without the note, the run is checked like anyone else's
             vouch_for(named_code(self.request.config()))
 
 
@@ -57,15 +61,15 @@ class Sweep:
         self._request, config = request, request.config()
         words = search.trials(config)
         self.trials = {f"trial-{number:03}": own for number, own in enumerate(words)}
-        self.objective, self._stops_early = Objective(config.eval), stops_early
+        self.objective, self.stops_early = Objective(config.eval), stops_early
         configs = [self._with(words).config() for words in self.trials.values()]
-        task = self._checked(configs)
+        task = self._inspect(configs)
         devices = {role.device for each in configs for role in (each.learner, each.actors, each.eval)}
         gains = is_large(task.policy, config.model) or isinstance(task.source, VectorSource)
         self._needs_gpu, self._gains_from_gpu = "cuda" in devices, gains and config.learner.device != "cpu"
-        # A store that fails at the first try is more likely mistyped than away, so only later tries wait for it.
+        # A store that fails at the first try is probably mistyped, so only later calls wait out an outage.
         self.folder = RunFolder(folder) if folder else RunFolder.new(f"sweep-{config.name}")
-        self.stopping, self._errors = self._resumed(), dict[str, str]()
+        self._given_up, self._errors = self._read_given_up(), dict[str, str]()
         self._outages = Outages(config.run.patience)
         self.folder = RunFolder(self.folder.name, self._outages)
         self.runs = [self._run(trial, seed) for seed in range(search.seeds) for trial in self.trials]
@@ -89,28 +93,25 @@ class Sweep:
                 log.info(f"Stopped ({signal}). To go on, give the same command with --dir {self.folder.name}")
 
     def is_given_up(self, run: SweptRun) -> bool:
-        return self._stops_early and run.trial in self.stopping.stopped
+        return self.stops_early and run.trial in self._given_up
 
-    def hear(self, run: SweptRun, progress: float, best: float) -> None:
-        """Of an evaluation, with the run's best objective so far. A trial is judged by its first seed."""
-        if run.seed == 0:
-            self.stopping.hear(run.trial, progress, self.objective.sign * best)
-            with contextlib.suppress(OSError):  # a resume then only judges the trial again
-                self._save()
-        if self.is_given_up(run):
-            message = f"{self._describe(run)} is behind the others at {figure(best)}, and stops early."
-            log.info(message, extra={"topic": run.name})
+    def give_up(self, run: SweptRun, best: float) -> None:
+        """Stops the run's trial with all its seeds. `best` is the run's best objective so far."""
+        self._given_up.append(run.trial)
+        with contextlib.suppress(OSError):  # the trial would then only go on with the next command
+            self._save()
+        log.info(f"{run} is behind the others at {figure(best)}, and stops early.")
 
-    def hear_end(self, run: SweptRun, error: str | None) -> None:
+    def report_end(self, run: SweptRun, error: str | None) -> None:
         if error:
             self._errors[run.trial] = error
-            log.info(f"{self._describe(run)} failed: {error}")
+            log.info(f"{run} failed: {error}")
         elif (summary := self._summary(run)) and summary.latest:
             score = figure(summary.latest.objective)
-            log.info(f"{self._describe(run)} {summary.status}: {self.objective.name} {score}")
+            log.info(f"{run} {summary.status}: {self.objective.name} {score}")
 
     def report(self) -> Iterator[str]:
-        """Ranks the trials by their last evaluations. The best ones would favour whichever trial is the noisiest."""
+        """Ranks the trials by their last evaluations, because their best ones would favour the noisiest trial."""
         results = {trial: self._result(trial) for trial in self.trials}
         ranked = sorted(results, key=lambda trial: self._rank(*results[trial]))
         names = [word.partition("=")[0] for word in self.trials[ranked[0]]]
@@ -129,8 +130,8 @@ class Sweep:
         elif self._errors:
             raise RunFailure(f"No trial finished. The first failed with: {next(iter(self._errors.values()))}")
 
-    def _checked(self, configs: list[Config]) -> Task:
-        """The task of the first trial that finds its environment, which one at least must."""
+    def _inspect(self, configs: list[Config]) -> Task:
+        """Refuses a bad sweep. Returns the task of the first trial whose environment can be made."""
         errors = []
         if any(
             (each.eval.objective, each.eval.minimize) != (self.objective.name, self.objective.sign < 0)
@@ -145,26 +146,27 @@ class Sweep:
             try:
                 with Watchdog(config.run.patience, "The start") as watchdog:
                     callbacks_of(config)
-                    # This also imports the user's modules, which a cluster is then sent.
+                    # This also imports the user's modules, and only imported modules are sent to a cluster.
                     return inspect_task(config, lambda *_: watchdog.feed())
             except (BadInput, RunFailure) as error:
                 errors.append(error)
         raise errors[0]
 
-    def _resumed(self) -> MedianStopping:
+    def _read_given_up(self) -> list[str]:
+        """The trials that an earlier command stopped early. Refuses a folder that holds anything but this sweep."""
         if not self.folder.exists(SWEEP):
             self.folder.check_free()
-            return MedianStopping()
+            return []
         saved = self.folder.read_json(SWEEP)
         if redacted(saved.get("settings")) != self._settings or redacted(saved["trials"]).items() - self._words.items():
             raise BadInput(
                 f"{self.folder.name} holds a sweep with other settings. To go on with it, give its command again; "
                 "only --samples and --seeds may grow. Or set another --dir."
             )
-        return MedianStopping(**saved["stopping"])
+        return saved["stopping"]["stopped"]
 
     def _save(self) -> None:
-        saved = {"settings": self._settings, "trials": self._words, "stopping": dataclasses.asdict(self.stopping)}
+        saved = {"settings": self._settings, "trials": self._words, "stopping": {"stopped": self._given_up}}
         self.folder.write_json(SWEEP, saved)
 
     @property
@@ -173,7 +175,7 @@ class Sweep:
 
     @property
     def _settings(self) -> dict[str, str]:
-        """Those that the user gave. The preset's may be retuned."""
+        """The settings that the user gave. A preset's are left out, because a new release may change them."""
         config = self._request.config()
         given = {"name", *self._request.given(config)}
         settings = redacted({key.name: key.default for key in keys(config) if key.name in given})
@@ -183,7 +185,7 @@ class Sweep:
         return dataclasses.replace(self._request, overrides=self._request.overrides + read_overrides(words))
 
     def _run(self, trial: str, seed: int) -> SweptRun:
-        """On the local backend a run takes one core and starts at once, so that is the default here."""
+        """A sweep's runs use the local backend by default, where each takes one core and starts at once."""
         request, name = self._with(self.trials[trial]), f"{trial}-seed-{seed}"
         config, folder = request.config(), self.folder.describe(name)
         defaults = {"run.backend": "local", "wandb.group": self.folder.basename}
@@ -193,10 +195,10 @@ class Sweep:
         request = dataclasses.replace(
             request, base=request.base + read_overrides(defaults), overrides=request.overrides + read_overrides(own)
         )
-        return SweptRun(trial, seed, name, folder, request)
+        return SweptRun(trial, seed, name, folder, self.trials[trial], request)
 
     def _trained_config(self, trial: str) -> Config:
-        """That of its first run, whatever the preset is by now, without what `_run` added."""
+        """The stored config of the trial's first run, without the settings that `_run` added."""
         folder = next(RunFolder(run.folder, self._outages) for run in self.runs if run.trial == trial)
         config, asked = stored_request(folder).config(), self._with(self.trials[trial]).config()
         config.run = dataclasses.replace(config.run, dir=None, resume=False, backend=asked.run.backend)
@@ -217,12 +219,9 @@ class Sweep:
         return RunFolder(run.folder, self._outages).read_summary()
 
     def _is_finished(self, run: SweptRun) -> bool:
-        """A callback of the user's that stops a run has finished it."""
+        """A run that one of the user's callbacks has stopped counts as finished."""
         summary = self._summary(run)
         return bool(summary and summary.status != "failed" and not summary.interrupted and summary.reason != BY_SWEEP)
 
     def _rank(self, status: str, scores: list[float]) -> tuple[bool, bool, float]:
         return status != "finished", not scores, -self.objective.sign * statistics.fmean(scores or [0])
-
-    def _describe(self, run: SweptRun) -> str:
-        return f"{run.name} ({' '.join(redacted(self.trials[run.trial]))})".removesuffix(" ()")

@@ -1,4 +1,4 @@
-"""A sweep's runs as trials of Ray Tune, side by side as the cluster allows."""
+"""Runs a sweep on Ray Tune, which places the runs on the cluster and stops those that are behind."""
 
 import contextlib
 import dataclasses
@@ -13,12 +13,14 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from logging.handlers import BufferingHandler
+from logging.handlers import QueueHandler
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import MedianStoppingRule
 
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable
@@ -36,6 +38,8 @@ from stampede.service.training.placement import trial_gpus
 from stampede.service.training.signals import StopRequest, stop_requests
 from stampede.service.training.start import run_request
 
+log = logging.getLogger(__name__)
+
 _QUIET_TUNE = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -43,6 +47,8 @@ _QUIET_TUNE = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
 }
 _SECONDS_BETWEEN_STEPS = 1.0
+_STAGES = (0.3, 0.6)  # the shares of its budget at which a trial is judged
+_TOO_LATE_TO_STOP = 0.9
 
 
 def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float | None) -> str | None:
@@ -65,20 +71,20 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         trainable = tune.with_parameters(_Trial, runs=runs, driver=driver)
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.
         place = stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-", ignore_cleanup_errors=True))
-        judge = _Judge(sweep, runs, stop)
-        results: Any = tune.Tuner(
+        listener = _Listener(sweep, runs, stop)
+        tune.Tuner(
             tune.with_resources(trainable, {"cpu": cpus, "gpu": gpus}),
             param_space={"run": tune.grid_search(list(range(len(runs))))},
+            tune_config=tune.TuneConfig(scheduler=_EarlyStopping(sweep, runs) if sweep.stops_early else None),
             run_config=tune.RunConfig(
                 secrets.token_hex(4),
                 place,
-                stop=judge,
+                stop=listener,
+                callbacks=[listener],
                 verbose=0,
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
-        for result in (result for result in results if result.error and result.config):
-            sweep.hear_end(runs[result.config["run"]], f"its process was lost: {result.error}")
         return stop.signal
 
 
@@ -87,13 +93,14 @@ class _Driver:
     """What a trial needs of the sweep's own process."""
 
     working_folder: Path
-    variables: dict[str, str]  # where metrics may go is for the user's shell to say, not for the cluster
+    variables: dict[str, str]  # such as wandb's settings, which the user's shell decides and not the cluster
     files: RelayedFiles
-    mark: Path | None  # a file that exists on the nodes that share the disk of the sweep's folder
+    mark: Path | None  # see `_marked`
 
 
 @contextlib.contextmanager
 def _marked(folder: Storage) -> Iterator[Path | None]:
+    """Puts a temporary file into a folder on a disk, by which a node can tell that it has the same disk."""
     if folder.remote:
         yield None
     else:
@@ -101,60 +108,95 @@ def _marked(folder: Storage) -> Iterator[Path | None]:
             yield Path(folder.name, Path(mark.name).name)
 
 
-class _Judge(tune.Stopper):
+class _EarlyStopping(MedianStoppingRule):
+    """Tune's median stopping rule, which also tells the sweep, so that a trial's other seeds stop too."""
+
+    def __init__(self, sweep: Sweep, runs: Sequence[SweptRun]) -> None:
+        mode = "max" if sweep.objective.sign > 0 else "min"
+        never_pause: Any = math.inf
+        super().__init__("stage", "best", mode, grace_period=0, min_samples_required=2, min_time_slice=never_pause)
+        self._sweep, self._runs = sweep, runs
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        decision = super().on_trial_result(tune_controller, trial, result)
+        if decision == self.STOP:
+            self._sweep.give_up(self._runs[trial.config["run"]], result["best"])
+        return decision
+
+    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> None:
+        """A run's last result has no score for the rule to keep."""
+
+
+class _Listener(tune.Callback, tune.Stopper):
+    """Shows the runs' warnings and ends. Stops the runs of a trial that is given up, and all runs after a signal."""
+
     def __init__(self, sweep: Sweep, runs: Sequence[SweptRun], stop: StopRequest) -> None:
         self._sweep, self._runs, self._stop = sweep, runs, stop
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         run = self._runs[result["config"]["run"]]
-        if "best" in result:
-            self._sweep.hear(run, result["progress"], result["best"])
+        if "warning" in result:
+            log.warning(result["warning"], extra={"topic": result["topic"]})
         if "error" in result:
-            for name, warning in result["warnings"]:
-                logging.getLogger(name).warning(warning)
-            self._sweep.hear_end(run, result["error"])
+            self._sweep.report_end(run, result["error"])
         return self._sweep.is_given_up(run)
 
     def stop_all(self) -> bool:
         return bool(self._stop.signal)
 
+    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        self._sweep.report_end(self._runs[trial.config["run"]], f"its process was lost: {trial.get_error()}")
+
 
 class _Reporter(Callback):
-    def __init__(self) -> None:
-        self.results: queue.Queue[dict[str, Any]] = queue.Queue()
-        self.stopping = False
+    """Queues a run's best score at each stage for Tune. A trial is judged by its first seed only."""
+
+    def __init__(self, judged: bool) -> None:
+        self.results: queue.Queue[dict[str, Any] | logging.LogRecord] = queue.Queue()
+        self.stopping, self._judged = False, judged
+
+    def on_start(self, run: Run) -> None:
+        self._stages = [stage for stage in _STAGES if self._judged and stage > run.progress]
 
     def on_metrics(self, run: Run, row: Mapping[str, float]) -> None:
         objective = Objective(run.config.eval)
         if (score := row.get(f"eval/{objective.name}")) is not None:
             if objective.reaches(score, run.state.setdefault("best of the sweep", score)):
                 run.state["best of the sweep"] = score
-            self.results.put({"progress": run.progress, "best": run.state["best of the sweep"]})
+            while self._stages and self._stages[0] <= run.progress < _TOO_LATE_TO_STOP:
+                self.results.put({"stage": self._stages.pop(0), "best": run.state["best of the sweep"]})
         if self.stopping:
             run.stop(BY_SWEEP)
 
 
 class _Trial(tune.Trainable):
-    """Trains in a thread. Unlike a function, it is waited for when Tune stops it, and so leaves a checkpoint."""
+    """Trains in a thread. Tune waits for the `cleanup` of a class but not for a function, so a stopped run can save."""
 
     def setup(self, config: dict[str, Any], runs: Sequence[SweptRun] = (), driver: _Driver | None = None) -> None:
         assert driver
         os.environ.update(driver.variables)
-        self._run, self._driver, self._reporter = runs[config["run"]], driver, _Reporter()
+        self._run, self._driver = runs[config["run"]], driver
+        self._reporter = _Reporter(judged=self._run.seed == 0)
+        warnings = QueueHandler(self._reporter.results)
+        warnings.setLevel(logging.WARNING)
+        LOGGER.addHandler(warnings)
         self._thread = threading.Thread(target=self._train, daemon=True)
         with contextlib.suppress(OSError):  # relative paths are the driver's, on every node that has its folder
             os.chdir(driver.working_folder)
 
     def step(self) -> dict[str, Any]:
-        if self.iteration == 0:  # the trial may have been given up while this run waited
+        if self.iteration == 0:  # lets Tune stop this run at once, if its trial was given up while it waited
             return {}
         if self.iteration == 1:
             self._thread.start()
         try:
-            return self._reporter.results.get(timeout=_SECONDS_BETWEEN_STEPS)
+            result = self._reporter.results.get(timeout=_SECONDS_BETWEEN_STEPS)
         except queue.Empty:
             where = watchdog.stuck.get(self._thread)
-            return {"done": True, "error": where, "warnings": []} if where else {}
+            return {"done": True, "error": where} if where else {}
+        if isinstance(result, logging.LogRecord):
+            return {"warning": result.msg, "topic": getattr(result, "topic", result.msg)}
+        return result
 
     def cleanup(self) -> None:
         self._reporter.stopping = True
@@ -164,9 +206,6 @@ class _Trial(tune.Trainable):
     def _train(self) -> None:
         """Unless this node has the sweep's disk, the driver reads and writes the run's files for it."""
         error, mark = None, self._driver.mark
-        warnings = BufferingHandler(math.inf)  # type: ignore[arg-type]
-        warnings.setLevel(logging.WARNING)
-        LOGGER.addHandler(warnings)
         files = dataclasses.replace(self._driver.files, inside=self._run.name)
         with (
             contextlib.nullcontext() if mark and os.access(mark, os.F_OK) else mounted(self._run.folder, files),
@@ -178,11 +217,10 @@ class _Trial(tune.Trainable):
             except BaseException as failure:
                 error = _explained(failure)
             try:
-                _hand_in(RunFolder(self._run.folder), f"{output.getvalue()}{error or ''}")
+                _save_output(RunFolder(self._run.folder), f"{output.getvalue()}{error or ''}")
             except (OSError, BadInput) as failure:
-                LOGGER.warning(f"cannot save a run's output.txt and wandb files: {failure}")
-        logged = [(record.name, record.getMessage()) for record in warnings.buffer]
-        self._reporter.results.put({"done": True, "error": error, "warnings": logged})
+                log.warning(f"cannot save a run's output.txt and wandb files: {failure}")
+        self._reporter.results.put({"done": True, "error": error})
 
 
 def _explained(failure: BaseException) -> str:
@@ -194,8 +232,8 @@ def _explained(failure: BaseException) -> str:
     return str(failure)
 
 
-def _hand_in(folder: RunFolder, output: str) -> None:
-    """What a run has printed, and what an offline wandb has staged on this node."""
+def _save_output(folder: RunFolder, output: str) -> None:
+    """Saves what a run has printed, and the files that an offline wandb has staged on this node."""
     if folder.remote:
         output = output.replace(str(folder.local), folder.name)
         for path in filter(Path.is_file, folder.local.glob("wandb/offline-run-*/**/*")):

@@ -101,8 +101,8 @@ from stampede.service import cli
 from stampede.service.comparison.sweep import Sweep
 from tests.flaky_store import FlakyStore
 
-hear_end = Sweep.hear_end
-Sweep.hear_end = lambda *args: FlakyStore.go_away(8) or hear_end(*args)
+report_end = Sweep.report_end
+Sweep.report_end = lambda *args: FlakyStore.go_away(8) or report_end(*args)
 cli.app()
 """
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from unittest import mock
 
 import matplotlib.image
 import pytest
@@ -10,13 +11,14 @@ import pytest
 import stampede
 from stampede.errors import BadInput
 from stampede.service.comparison.groups import curve_of
-from stampede.service.comparison.search import MedianStopping, Search
+from stampede.service.comparison.search import Search
 from stampede.service.comparison.sweep import Sweep
 from stampede.service.config import load
 from stampede.service.config.load import Request, load_config, to_yaml
 from stampede.service.config.named_code import named_code
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.trust import check_code
+from stampede.service.launchers.on_tune import _EarlyStopping, _Reporter
 from stampede.service.training.start import run_request
 from tests.envs import Dial
 from tests.harness import train_briefly
@@ -152,11 +154,33 @@ def test_a_sweep_does_not_go_on_with_other_arguments_in_its_file(tmp_path):
         sweep(3)
 
 
-def test_only_a_trial_below_the_median_of_enough_others_is_stopped():
-    rule = MedianStopping()
-    for trial, progress, best in [("a", 0.3, 9), ("b", 0.3, 1), ("c", 0.2, 0), ("c", 0.4, 6), ("d", 0.3, 5)]:
-        rule.hear(trial, progress, best)
-    assert rule.stopped == ["d"]
+def test_a_stored_sweep_s_draws_are_drawn_again():
+    search = Search([], ["algorithm.epochs=2,9", "algorithm.clip=0.1,0.3"], ["optimizer.lr=1e-5,1e-1"], samples=2)
+    assert search.trials(load_config("ppo")) == [
+        ["algorithm.epochs=8", "algorithm.clip=0.2516", "optimizer.lr=0.0004812"],
+        ["algorithm.epochs=4", "algorithm.clip=0.2023", "optimizer.lr=0.0004166"],
+    ]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_only_a_trial_below_the_median_of_enough_others_is_stopped_and_it_stays_so(tmp_path, sign):
+    def sweep():
+        request = Request.read("ppo-cartpole", {"eval.minimize": sign < 0})
+        return Sweep(request, Search(["algorithm.epochs=1,2,3,4,5"], seeds=2), str(tmp_path), stops_early=True)
+
+    first = sweep()
+    rule = _EarlyStopping(first, first.runs)
+    evaluations = [{0.3: 9}, {0.3: 1}, {0.2: 6, 0.4: 0}, {0.3: 5}, {0.2: 0, 0.95: 0}]  # each trial's, by progress
+    for number, scores in enumerate(evaluations):
+        reporter, trial = _Reporter(judged=True), mock.Mock(config={"run": number})
+        reporter.on_start(run := mock.Mock(config=first.runs[number].request.config(), state={}, progress=0))
+        for run.progress, score in scores.items():
+            reporter.on_metrics(run, {"eval/return": sign * score})
+        for result in reporter.results.queue:
+            assert rule.on_trial_result(None, trial, result) != rule.PAUSE
+        rule.on_trial_complete(None, trial, {"done": True})
+    again = sweep()
+    assert [run.name for run in again.runs if again.is_given_up(run)] == ["trial-003-seed-0", "trial-003-seed-1"]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +226,7 @@ def test_a_sweep_shows_and_lists_no_secret(tmp_path, capsys):
     search = Search(["env.kwargs.url=postgres://me:FAKEPW456@one/x,postgres://me:FAKEPW789@two/x"])
     (sweep := Sweep(request, search, str(tmp_path), stops_early=True))._save()
     report = list(sweep.report())
-    sweep.hear_end(sweep.runs[0], "FAKEPW123 was refused")
+    sweep.report_end(sweep.runs[0], "FAKEPW123 was refused")
     shown = "".join([*report, capsys.readouterr().out, (tmp_path / "sweep.json").read_text()])
     assert "FAKEPW" not in shown and "postgres://me:***@two/x" in shown
     assert len(Sweep(request, search, str(tmp_path), stops_early=True).runs) == 2
