@@ -1,4 +1,4 @@
-"""From the roles' reports to rows of metrics."""
+"""Averages the roles' reports into rows of metrics."""
 
 import logging
 import time
@@ -28,7 +28,7 @@ class MetricsAggregator:
         self.begin(counters)
 
     def begin(self, counters: Counters) -> None:
-        """The next row's rates count from here."""
+        """Begins the time over which the next row's rates are measured."""
         self._counters, self._began = counters, time.monotonic()
 
     def add(self, role: str, report: Report) -> None:
@@ -42,13 +42,13 @@ class MetricsAggregator:
             self._add_total(key, total)
 
     def add_levels(self, metrics: Mapping[str, float]) -> None:
-        """The replay table's, of which the latest counts."""
+        """The replay buffer's metrics are not averaged: a row has the latest value of each."""
         self._gauges |= {f"replay/{name}": value for name, value in metrics.items()}
 
     def take(self, counters: Counters) -> Row:
         """The means of all that was added since the last call."""
         seconds, before = time.monotonic() - self._began, self._counters
-        row = {  # a learner that came back from its checkpoint counts from there again
+        row = {  # the counters go back when a learner returns to its checkpoint
             "steps_per_second": max(0, counters.env_steps - before.env_steps) / seconds,
             "updates_per_second": max(0, counters.updates - before.updates) / seconds,
             "learner/skipped_updates": counters.skipped,

@@ -1,4 +1,4 @@
-"""The learning curve as a picture, for those who do not use wandb."""
+"""Draws a run's learning curve for curve.png."""
 
 import io
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stampede.service.dashboard.axes import OF_POLICY, place_of
+from stampede.service.dashboard.axes import EVALUATION_SECTIONS, place_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,14 +46,14 @@ class Curve:
 
     @cached_property
     def _axes(self) -> "Axes":
-        """Drawn again and again, because a dropped figure holds its megabytes until Python's rarest collection."""
-        from matplotlib.backends.backend_agg import FigureCanvasAgg  # takes half a second, so in the writing thread
+        """One figure is reused, because a dropped one holds megabytes until Python's next full garbage collection."""
+        from matplotlib.backends.backend_agg import FigureCanvasAgg  # slow, so imported by the writer's thread
         from matplotlib.figure import Figure
 
         self._canvas = FigureCanvasAgg(Figure(figsize=(8, 4.5), layout="constrained"))
         axes = self._canvas.figure.subplots()
         for key, label in self._lines.items():
-            axes.plot([], [], label=label, marker="." if key.startswith(OF_POLICY) else None)
+            axes.plot([], [], label=label, marker="." if key.startswith(EVALUATION_SECTIONS) else None)
         axes.set_title(self._title, parse_math=False)
         axes.set(xlabel="environment steps" if self._axis == "env_steps" else self._axis, ylabel=self._quantity)
         axes.grid(alpha=0.3)

@@ -1,4 +1,4 @@
-"""What a run notices about itself, and tells the user."""
+"""Warns of diverging values and collapsing evaluations, and names the run's bottleneck."""
 
 import logging
 import math
@@ -13,14 +13,14 @@ from stampede.service.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_JUDGE = 20  # over which the bottleneck is named
+_SECONDS_TO_JUDGE = 20  # the time over which the roles' waits are compared
 _LARGEST_RATE = 0.1  # Adam moves each weight by about the rate at every update, and few weights are larger than this
-_FALLS = 2  # evaluations in a row
+_FALLS = 2  # this many poor evaluations in a row count as a collapse
 
 
 class Diagnostics:
     def __init__(self, plan: Plan, run_dir: str, best_return: float = -math.inf) -> None:
-        """`best_return` is that of the run's earlier starts."""
+        """`best_return` is the best evaluation of the run's earlier starts."""
         self._plan, self._run_dir = plan, run_dir
         self._waits, self._believable_q = Waits(), _believable_q(plan)
         self._warned_of: set[str] = set()
@@ -33,7 +33,7 @@ class Diagnostics:
         self._waits.add(role, effort)
 
     def check_bottleneck(self, ending: bool = False) -> None:
-        """The terminal hears of it only when the limit moves to another role."""
+        """The bottleneck is logged only when it moves to another role."""
         if self._waits.seconds["learner"] > (0 if ending and not self.bottleneck else _SECONDS_TO_JUDGE):
             before, self.bottleneck = self.bottleneck or "", name_bottleneck(self._plan, self._waits.take())
             if before.partition(":")[0] != self.bottleneck.partition(":")[0]:

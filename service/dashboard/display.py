@@ -1,42 +1,44 @@
-"""What the terminal or the notebook shows: a live bar, or a plain line now and then if the output is a log."""
+"""Shows progress as a live bar in a terminal or a notebook, and otherwise as a log line now and then."""
 
 import contextlib
+import html
+import importlib
 import logging
 import math
 import sys
 import time
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from stampede.redaction import printable
-from stampede.service.dashboard.notebook import NotebookBar
 from stampede.service.dashboard.readouts import figure
 from stampede.service.terminal import without_repeats
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_NOTEBOOK_UPDATES = 0.2
 _SHOWN = {
     "env_steps": "{:,.0f} steps",
     "updates": "{:,.0f} updates",
     "steps_per_second": "{:,.0f} steps/s",
 }
 _DEBUGGER_EVENTS = ("builtins.breakpoint", "pdb.Pdb")
-_OF_PLAY = ("env_steps", "steps_per_second")  # not shown while a run learns from data alone
 
 
 class Display:
+    """While it is entered, each warning is also printed only once."""
+
     def __init__(self) -> None:
-        silent = not log.isEnabledFor(logging.INFO)
-        self._notebook = NotebookBar() if Console().is_jupyter and not silent else None
-        plain: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if self._notebook else {}
-        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **plain)
+        shown, in_notebook = log.isEnabledFor(logging.INFO), Console().is_jupyter
+        self._notebook = _NotebookBar() if shown and in_notebook else None
+        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
         columns = BarColumn(12), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=console, transient=True, disable=silent or not console.is_terminal)
+        live = shown and console.is_terminal and not in_notebook
+        self._bar = Progress(*columns, console=console, transient=True, disable=not live)
         self._task = self._bar.add_task("starting", total=None)
         self._latest: dict[str, float] = {}
         self._printed_at = -math.inf
@@ -47,7 +49,7 @@ class Display:
         self._bar.start()
         return self
 
-    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._stack.close()
         if self._live:
             self._bar.stop()
@@ -56,7 +58,7 @@ class Display:
         """A bar that redraws itself would write over a debugger's prompt, so a debugger ends it."""
 
         def end_bar(event: str, _: object) -> None:
-            if event in _DEBUGGER_EVENTS and self._bar.live.is_started:
+            if event in _DEBUGGER_EVENTS and self._live:
                 self._bar.stop()
 
         if self._live:
@@ -76,8 +78,8 @@ class Display:
 
     def show(self, row: Mapping[str, float], progress: float, objective: str = "return") -> None:
         latest = self._latest = self._latest | dict(row)
-        shown = latest.keys() - (() if row["env_steps"] or not row["updates"] else _OF_PLAY)
-        counts = [form.format(latest[key]) for key, form in _SHOWN.items() if key in shown]
+        shown = ["updates"] if row["updates"] and not row["env_steps"] else _SHOWN  # a run on data alone has no steps
+        counts = [_SHOWN[key].format(latest[key]) for key in shown if key in latest]
         scores = {
             "train/return": "train",
             "eval/return": "eval",
@@ -99,3 +101,19 @@ class Display:
     @property
     def _live(self) -> bool:
         return self._bar.live.is_started
+
+
+class _NotebookBar:
+    """A bar in plain HTML, which needs no widgets and stays in the saved notebook."""
+
+    def __init__(self) -> None:
+        self._handle: Any = importlib.import_module("IPython.display").DisplayHandle()
+        self._updated_at = -math.inf
+
+    def update(self, text: str, share: float) -> None:
+        if share < 1 and time.monotonic() < self._updated_at + _SECONDS_BETWEEN_NOTEBOOK_UPDATES:
+            return
+        bar = f'<progress value="{share:.3f}"></progress> <code>{html.escape(text)}</code>'
+        show = self._handle.display if self._updated_at == -math.inf else self._handle.update
+        show({"text/html": bar, "text/plain": text}, raw=True)
+        self._updated_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""What a run says about itself before it starts."""
+"""The lines that a run prints about its task and its layout before it starts."""
 
 import math
 from collections.abc import Iterator
@@ -84,7 +84,7 @@ def _inputs(plan: Plan) -> Iterator[str]:
 
 
 def _open_actions(plan: Plan) -> Iterator[str]:
-    """Without both bounds, nothing says how large a sensible action is."""
+    """Says how a Box of actions with an infinite bound is explored."""
     actions = plan.declared.actions
     if isinstance(actions, spaces.Box) and not actions.is_bounded():
         short = Bounds(actions, plan.config.model.input_version).finite

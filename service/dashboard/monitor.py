@@ -1,4 +1,4 @@
-"""The record of a run: reports go to the aggregator and the diagnostics, and rows of metrics to the loggers."""
+"""Passes the roles' reports to the aggregator and the diagnostics, and the rows of metrics to all that show them."""
 
 import itertools
 import logging
@@ -20,10 +20,9 @@ from stampede.service.dashboard.constant_reward import ConstantRewardCheck
 from stampede.service.dashboard.curve import Curve
 from stampede.service.dashboard.diagnostics import Diagnostics
 from stampede.service.dashboard.display import Display
-from stampede.service.dashboard.loggers import CurveLogger, FileLogger, Logger
+from stampede.service.dashboard.loggers import FileLogger, TensorBoardFile
 from stampede.service.dashboard.wandb_logger import WandbLogger
 from stampede.service.files.async_writer import AsyncWriter
-from stampede.service.files.event_file import EventFile
 from stampede.service.files.folder import METRICS, SUMMARY, RunFolder, Summary
 from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.objective import Result
@@ -52,18 +51,18 @@ class Monitor:
         self._on_row, self._evaluations = on_row, 0
         self._latest: Row = {}
         self._last_result: Result | None = None
-        curve = Curve(plan.source.name if plan.source else plan.config.name, axis_of(plan.config), bool(plan.sample))
+        title = plan.source.name if plan.source else plan.config.name
+        self._curve = Curve(title, axis_of(plan.config), estimated=bool(plan.sample))
         metrics, best_return = MetricsFile(folder), -math.inf
         for row in itertools.chain(metrics.sample(), metrics.tail()):
-            curve.add(row)
+            self._curve.add(row)
             self._latest |= row
             best_return = max(best_return, row.get("eval/return", -math.inf))
             self._evaluations = int(row.get("eval/number", self._evaluations + ("eval/return" in row)))
         self._files = [FileLogger(METRICS, metrics)]
         if plan.config.run.tensorboard:
-            self._files.append(FileLogger("TensorBoard's events", EventFile(folder, axis_of(plan.config))))
+            self._files.append(FileLogger("TensorBoard's events", TensorBoardFile(folder, axis_of(plan.config))))
         self._wandb = WandbLogger(plan.config, run_id, folder)
-        self._loggers: list[Logger] = [*self._files, CurveLogger(curve, folder, writer), self._wandb]
         self._aggregator = MetricsAggregator(counters)
         self._diagnostics = Diagnostics(plan, folder.name, best_return)
         self._constant_reward = ConstantRewardCheck(len(plan.spec.team.agents) if plan.spec.team else 1)
@@ -84,7 +83,7 @@ class Monitor:
         self._aggregator.begin(self.counters)
 
     def add_roles(self, places: Mapping[str, Any], restarts: Mapping[str, int]) -> None:
-        """Where each role runs, and how often each kind has been replaced since this start."""
+        """Notes where each role runs, and how often each kind of role has been replaced since this start."""
         keys = {f"restarts/{role}": restarts.get(role, 0) for role in _ROLES}
         self._restarts = {key: int(self._earlier.get(key, 0)) + count for key, count in keys.items()}
         if places != self._places:
@@ -111,7 +110,7 @@ class Monitor:
             self._aggregator.add_levels(progress.replay)
 
     def add_evaluation(self, score: Score, weights: Weights, result: Result | None, video: bytes | None) -> None:
-        """Logs it as a row of its own."""
+        """An evaluation is logged as a row of its own."""
         self._evaluations, self._last_result = self._evaluations + 1, result
         self._diagnostics.check_evaluation(score, result)
         row = self._log(evaluation_row(score, weights) | {"eval/number": self._evaluations})
@@ -127,11 +126,13 @@ class Monitor:
         row = self._aggregator.take(self.counters) | {"memory/object_store_mb": object_store_bytes / 1e6}
         self._log(row | self._restarts)
         self._diagnostics.check_bottleneck()
-        self._wandb.note("bottleneck", self._diagnostics.bottleneck)
+        self._wandb.set_bottleneck(self._diagnostics.bottleneck)
 
     def flush(self) -> None:
-        for logger in self._loggers:
-            logger.flush()
+        """Uploads the rows and redraws curve.png. It is called with each checkpoint, and at the end."""
+        for file in self._files:
+            file.flush()
+        self._writer.write("curve.png", lambda: self._folder.write("curve.png", self._curve.png()), dispensable=True)
 
     def write_summary(self, status: str, reason: str, best: Result | None) -> Summary:
         self._diagnostics.check_bottleneck(ending=True)
@@ -165,7 +166,7 @@ class Monitor:
 
     def check_metrics(self) -> None:
         """Raises if rows have not reached the run's folder. TensorBoard's events only repeat them."""
-        self._files[0].check()
+        self._files[0].writer.check()
 
     @property
     def progress(self) -> float:
@@ -186,8 +187,10 @@ class Monitor:
         if self._plan.dataset:
             row["dataset/return"] = self._plan.dataset.mean_return
         self._latest |= row
-        for logger in self._loggers:
-            logger.log(row)
+        self._curve.add(row)
+        self._wandb.log(row)
+        for file in self._files:
+            file.log(row)
         self.display.show(row, self.progress, self._plan.config.eval.objective)
         self._on_row(row, self.progress)
         return row

@@ -1,4 +1,4 @@
-"""Scores in words. Each says which policy it is of, over how many episodes, and how long that policy had trained."""
+"""Summaries, scores and estimates as text. Each names its policy, the policy's age and the number of episodes."""
 
 import math
 import shlex
@@ -15,7 +15,7 @@ _MOST_DECIMALS = 6
 
 
 def figure(value: float, difference: float = 0) -> str:
-    """With at least three digits, and enough decimals to show two digits of a `difference` from other figures."""
+    """`value` with at least three digits, and with enough decimals to show two digits of `difference`."""
     if value and not 1e-3 <= abs(value) < 1e15:
         return f"{value:.3g}"
     decimals = (digits - 1 - math.floor(math.log10(abs(x))) for x, digits in ((value, 3), (difference, 2)) if x)
@@ -97,7 +97,7 @@ def _describe_result(result: "Result", objective: str) -> str:
 
 
 def _age(env_steps: int | None, updates: int | None) -> str:
-    """A run on data alone takes no steps."""
+    """How long a policy has trained: in steps, or in updates if its run has taken no steps."""
     return f" (update {updates:,})" if updates and not env_steps else f" (step {env_steps or 0:,})"
 
 

@@ -30,7 +30,7 @@ class WandbLogger:
         self._config, self._id, self._folder = config, run_id, folder
         self._jobs: queue.Queue[Callable[[Any], None] | None] = queue.Queue(_MOST_WAITING_ROWS)
         self._summary: Mapping[str, Any] = {}
-        self._notes: dict[str, str | None] = {}
+        self._bottleneck: str | None = None
         self._charted = {*_AXES}
         self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
         self._thread.start()
@@ -39,7 +39,7 @@ class WandbLogger:
         self._queue(lambda run: self._log(run, row))
 
     def log_video(self, mp4: bytes, row: Mapping[str, float]) -> None:
-        """At the same place on the charts as `row`."""
+        """The video is put at the same place on the charts as `row`."""
 
         def job(run: Any) -> None:
             from wandb import Video
@@ -48,13 +48,10 @@ class WandbLogger:
 
         self._queue(job)
 
-    def flush(self) -> None:
-        """wandb sends rows by itself."""
-
-    def note(self, name: str, text: str | None) -> None:
-        if text != self._notes.get(name):
-            self._notes[name] = text
-            self._queue(lambda run: run.summary.update({name: redacted(text)}))
+    def set_bottleneck(self, sentence: str | None) -> None:
+        if sentence != self._bottleneck:
+            self._bottleneck = sentence
+            self._queue(lambda run: run.summary.update({"bottleneck": redacted(sentence)}))
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         self._summary = summary
@@ -77,8 +74,7 @@ class WandbLogger:
                 self._jobs.put_nowait(job)
 
     def _run(self) -> None:
-        mode = self._config.wandb.mode
-        if mode == "disabled":
+        if self._config.wandb.mode == "disabled":
             return
         try:
             with _wandb() as wandb:  # its import takes a second, which this thread can spare
@@ -87,7 +83,7 @@ class WandbLogger:
             log.warning(f"wandb failed, and training goes on without it: {error}")
 
     def _track(self, wandb: Any) -> None:
-        """What our config leaves open is for wandb's own settings to decide: its files and its variables."""
+        """wandb's own settings files and environment variables decide whatever our config leaves unset."""
         config, theirs = self._config.wandb, wandb.setup().settings
         mode = theirs.mode if config.mode == "auto" else config.mode
         if mode == "disabled":
@@ -96,7 +92,7 @@ class WandbLogger:
         run = wandb.init(
             mode="offline" if keyless else mode,
             id=theirs.run_id or self._id,
-            resume="allow",  # offline too: its upload then goes on after the earlier starts' rows
+            resume="allow",  # also offline, so that an upload appends to the rows of earlier starts
             allow_val_change=True,
             project=project_of(config.project, wandb),
             entity=config.entity,
@@ -121,12 +117,12 @@ class WandbLogger:
 
 
 def project_of(name: str | None, wandb: Any) -> str:
-    """Without what wandb refuses, such as the slash of ALE/Pong-v5."""
+    """The project's name, without the characters that wandb refuses, such as the slash of ALE/Pong-v5."""
     return re.sub(r"[/\\#?%:]", "-", name or wandb.setup().settings.project or "stampede")[:128]
 
 
-def own_variables() -> dict[str, str]:
-    """What wandb's settings are here, as the variables that make another process keep to them."""
+def wandb_variables() -> dict[str, str]:
+    """The environment variables that give another process the wandb settings of this one."""
     with _wandb() as wandb:
         settings = wandb.setup().settings
         mode = "offline" if settings.mode == "online" and not has_key(wandb) else settings.mode
@@ -142,7 +138,7 @@ def has_key(wandb: Any) -> bool:
     """Whether wandb finds a login. Nobody is prompted, and nothing is sent."""
     settings = wandb.setup().settings
     before = settings.mode, settings.silent
-    settings.mode, settings.silent = "online", True  # in any other mode, it does not look
+    settings.mode, settings.silent = "online", True  # wandb looks for a login only in online mode
     try:
         return bool(settings.api_key or wandb.login(prompt=False, verify=False))
     finally:
@@ -151,7 +147,7 @@ def has_key(wandb: Any) -> bool:
 
 @contextlib.contextmanager
 def _wandb() -> Iterator[Any]:
-    """Afterwards wandb's process ends, or Ray's workers would inherit it. If it is the caller's, it lives on."""
+    """Ends wandb's service process afterwards, or Ray's workers would inherit it, unless the caller started it."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     shared = "WANDB_SERVICE" in os.environ
     import wandb

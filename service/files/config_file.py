@@ -25,7 +25,7 @@ def has_secrets(config: Config) -> bool:
 
 
 def read_config(folder: RunFolder) -> list[Entry]:
-    """The algorithm is checked here, because no config can be made without importing it."""
+    """Refuses an untrusted algorithm, because making a config from the entries imports it."""
     entries = _entries(folder)
     check_code(folder, algorithm_code(algorithm_of(entries)))
     return entries

@@ -1,4 +1,4 @@
-"""The operations on files that a `Storage` needs, with the same errors on every file system of fsspec's."""
+"""The file operations that a `Storage` needs, with the same errors on all of fsspec's file systems."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ class StorageError(BadInput, OSError):
 
 class Files(Protocol):
     def call(self, operation: Callable[..., T], name: str, /, *args: Any) -> T:
-        """Does an `operation`, which is a method of `FileSystem`, here or elsewhere."""
+        """Runs `operation`, a method of `FileSystem`, in this process or in the one that can reach the files."""
 
 
 class Outages:
@@ -40,7 +40,7 @@ class Outages:
         self._began = None
 
     def wait(self, error: StorageError, first_try: float) -> None:
-        """For a moment, after which a call may try again. Raises `error` once it or the outage has lasted too long."""
+        """Sleeps before a call tries again. Raises `error` once the call or the outage has lasted too long."""
         if (began := self._began) is None:
             began = self._began = time.monotonic()
             log.warning(f"{error}. Trying again for up to run.patience={self._patience:g} s.")
@@ -64,7 +64,7 @@ class FileSystem:
         self.remote = not isinstance(self._files, LocalFileSystem)
 
     def call(self, operation: Callable[..., T], name: str, /, *args: Any) -> T:
-        """Every failure is an `OSError`."""
+        """Tries again during an outage of a remote store. Every failure is raised as an `OSError`."""
         first_try = time.monotonic()
         while True:
             self._files.invalidate_cache()

@@ -1,4 +1,4 @@
-"""A run's folder: who may use it, and its text files."""
+"""A run's folder: its lock, its summary and its other JSON files."""
 
 import contextlib
 import dataclasses
@@ -62,7 +62,7 @@ class Summary:
 class RunFolder(Storage):
     @classmethod
     def new(cls, name: str) -> "RunFolder":
-        """An empty one under runs/."""
+        """Creates an empty folder under runs/."""
         stem = re.sub(r"[^\w-]+", "-", name)[:100] + time.strftime("-%Y%m%d-%H%M%S")
         for attempt in itertools.count(1):
             folder = cls(Path("runs", stem if attempt == 1 else f"{stem}-{attempt}"))
@@ -107,7 +107,7 @@ class RunFolder(Storage):
             lock.release()
 
     def read_summary(self) -> Summary | None:
-        """None while the run is running, or after it was killed."""
+        """There is no summary while the run is running, or after it was killed."""
         if not self.exists(SUMMARY):
             return None
         saved = self.read_json(SUMMARY)

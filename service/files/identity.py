@@ -27,15 +27,15 @@ _FREE = ("dataset.path",)  # the data may move; its checksum is compared instead
 
 @dataclass(frozen=True)
 class Identity:
-    id: str  # wandb's too
-    starts: int  # before this one
+    id: str  # also the run's id in wandb
+    starts: int  # how often the run was started before
     fixed: dict[str, Any]
     spec: str
     dataset_crc32: int | None
 
     @classmethod
     def new(cls, config: Config, task: Task) -> "Identity":
-        name = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)  # a sweep's agent chooses it
+        name = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)  # a wandb sweep's agent sets the variable
         return cls(name, 0, _fixed(config), spec_to_json(task.policy.spec), _checksum(task))
 
     @classmethod
@@ -55,7 +55,7 @@ class Identity:
         folder.write_json(_FILE, {"format": FORMAT} | dataclasses.asdict(self))
 
     def check_config(self, config: Config, stored: Config) -> None:
-        """Settings that are newer than the run are as in its `stored` config."""
+        """Refuses a change of a fixed setting. One that run.json lacks is compared with the `stored` config."""
         fixed = _fixed(stored) | {key: present_value(key, value) for key, value in self.fixed.items()}
         for key, value in _fixed(config).items():
             if fixed.get(key, value) != value and not (key in NAMING_CODE and _stands_for(fixed[key], value)):
@@ -71,7 +71,7 @@ def refusal(key: str, before: Any, now: Any) -> BadInput:
 
 
 def _stands_for(before: Any, now: Any) -> bool:
-    """A Python object that was given again has a new name. Its arguments and the other wrappers must be the same."""
+    """Whether two values are equal but for the made-up names of Python objects, which differ in each process."""
     if isinstance(before, dict) and isinstance(now, dict):
         return _stands_for([*before], [*now]) and [*before.values()] == [*now.values()]
     if isinstance(before, list) and isinstance(now, list):
@@ -84,6 +84,6 @@ def _checksum(task: Task) -> int | None:
 
 
 def _fixed(config: Config) -> dict[str, Any]:
-    """Secrets are left out, which also lets a run resume with a new password."""
+    """The settings that a resume cannot change. Secrets are masked, so a run can resume with a new password."""
     values = {key.name: key.default for key in keys(config) if key.name.startswith(_FIXED) and key.name not in _FREE}
     return redacted(json.loads(json.dumps(values, default=str)), ())

@@ -1,8 +1,11 @@
-"""A run's rows of metrics, kept so that neither a resume nor an upload costs more as the run grows old."""
+"""A run's rows of metrics, stored so that neither a resume nor an upload gets slower as the run goes on.
+
+On a disk, metrics.jsonl has every row. An object store cannot append, so there the rows are split into segments:
+metrics.jsonl, metrics/000001.jsonl and so on. The last segment is staged on this disk, and only it is uploaded again.
+"""
 
 import contextlib
 import json
-import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,10 +20,6 @@ _SAMPLES, _SAMPLE_BYTES = 128, 32_000
 
 
 class MetricsReader:
-    """On a disk, metrics.jsonl has every row. In an object store a file that is full goes on in
-    metrics/000001.jsonl and so on.
-    """
-
     def __init__(self, folder: Storage) -> None:
         self._folder = folder
         self._sizes: dict[str, int] = {}
@@ -32,7 +31,7 @@ class MetricsReader:
                     self._sizes[name], self._segment = size, int(number[1])
 
     def rows_with(self, key: str) -> Iterator[dict[str, float]]:
-        """All that have it, however long the run."""
+        """Every row that has `key`. Other rows are not parsed."""
         quoted = json.dumps(key).encode()
         for name, size in self._sizes.items():
             rest = b""
@@ -41,7 +40,7 @@ class MetricsReader:
                 yield from _parsed(b"\n".join(line for line in lines if quoted in line))
 
     def sample(self) -> Iterator[dict[str, float]]:
-        """Rows from evenly spaced places before `tail`: enough to draw a curve."""
+        """Enough rows to draw a curve, from evenly spaced places before those of `tail`."""
         before = max(0, sum(self._sizes.values()) - _TAIL_BYTES)
         if before <= _SAMPLES * _SAMPLE_BYTES:
             yield from self._rows(0, before)
@@ -50,12 +49,12 @@ class MetricsReader:
                 yield from self._rows(start, start + _SAMPLE_BYTES)
 
     def tail(self) -> Iterator[dict[str, float]]:
-        """The last rows of the earlier starts."""
+        """The last few megabytes of rows."""
         size = sum(self._sizes.values())
         return self._rows(max(0, size - _TAIL_BYTES), size)
 
     def _rows(self, start: int, end: int) -> Iterator[dict[str, float]]:
-        """Those that lie wholly between two places in the segments, laid end to end."""
+        """The rows that lie wholly between two byte offsets, counted through all segments."""
         for name, size in self._sizes.items():
             if max(0, start) < min(size, end):
                 yield from _parsed(self._folder.read(name, max(0, start), min(size, end)))
@@ -63,18 +62,20 @@ class MetricsReader:
 
 
 class MetricsFile(MetricsReader):
-    """An object store cannot append, so there the rows are staged on this disk. Only the last file is sent again."""
-
     def __init__(self, folder: Storage) -> None:
-        """Makes it ready for more rows."""
         super().__init__(folder)
         if folder.remote:
             self._stage()
         self._mend_last_line()
 
     def append(self, row: Mapping[str, float]) -> None:
-        finite = {key: value for key, value in row.items() if math.isfinite(value)}
-        append_whole(self._path, json.dumps(finite).encode() + b"\n")
+        """Writes the whole row, or else nothing."""
+        line = json.dumps(row).encode() + b"\n"
+        with self._path.open("ab", buffering=0) as file:
+            end = file.tell()
+            if file.write(line) < len(line):
+                file.truncate(end)
+                raise OSError("there is no room for a row")
 
     def upload(self) -> None:
         if self._folder.remote and self._path.exists():
@@ -93,10 +94,10 @@ class MetricsFile(MetricsReader):
         return self._folder.local / self._name
 
     def _stage(self) -> None:
-        """Rows that a kill left on this disk are kept, if they go on from those that were uploaded."""
+        """Downloads the last segment, unless a killed run has left it on this disk with more rows."""
         staged = self._folder.local / _SEGMENTS
         staged.mkdir(parents=True, exist_ok=True)
-        if not self._sizes:  # whatever is here is of a run that was deleted
+        if not self._sizes:  # any staged files belong to a run that was deleted
             for path in [self._path, *staged.iterdir()]:
                 path.unlink(missing_ok=True)
         elif self._sizes[self._name] >= SEGMENT_BYTES:
@@ -107,7 +108,7 @@ class MetricsFile(MetricsReader):
                 self._path.write_bytes(uploaded)
 
     def _mend_last_line(self) -> None:
-        """One that a crash tore is cut off."""
+        """Cuts off a last row that a crash left half written."""
         with contextlib.suppress(FileNotFoundError), self._path.open("r+b") as file:
             file.seek(max(0, self._path.stat().st_size - _TAIL_BYTES))
             last = file.read().rpartition(b"\n")[2]
@@ -115,15 +116,6 @@ class MetricsFile(MetricsReader):
                 file.write(b"\n")
             else:
                 file.truncate(file.tell() - len(last))
-
-
-def append_whole(path: Path, data: bytes) -> None:
-    """All of it, or nothing and an error."""
-    with path.open("ab", buffering=0) as file:
-        end = file.tell()
-        if file.write(data) < len(data):
-            file.truncate(end)
-            raise OSError("there is no room for a row")
 
 
 def _parsed(lines: bytes) -> Iterator[dict[str, float]]:

@@ -15,7 +15,7 @@ from stampede.service.objective import Result
 
 @dataclass(frozen=True)
 class PolicyFile:
-    """The best policy's has its evaluation. One of the first release has only the mean return, and no `updates`."""
+    """The best policy's file also has its evaluation. A file of format 1 has only the mean return, and no updates."""
 
     weights: Weights
     spec: Spec

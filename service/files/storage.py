@@ -1,4 +1,4 @@
-"""A folder on a disk, at a URI that fsspec can reach, or in the care of another process."""
+"""A folder on a disk, at a URI that fsspec can reach, or served by another process."""
 
 import contextlib
 import hashlib
@@ -13,12 +13,12 @@ from stampede.errors import BadInput
 from stampede.service.files.file_system import Files, FileSystem, Outages
 
 _OPEN_FILES = "/proc/self/fd"
-_mounts: dict[str, tuple[Files, Path]] = {}  # by the folder's name: its files, and the place for those that are staged
+_mounts: dict[str, tuple[Files, Path]] = {}  # for each mounted folder, its files and its staging folder
 
 
 @contextlib.contextmanager
 def mounted(folder: str, files: Files) -> Iterator[None]:
-    """Meanwhile this process takes `folder` for a remote one, which it reaches through `files`."""
+    """Inside this context, this process treats `folder` as a remote one that it reaches through `files`."""
     with tempfile.TemporaryDirectory(prefix="stampede-", ignore_cleanup_errors=True) as staging:
         _mounts[folder] = files, Path(staging)
         try:
@@ -30,7 +30,7 @@ def mounted(folder: str, files: Files) -> Iterator[None]:
 class Storage:
     """Files are named by their path inside it.
 
-    `local` is the folder itself or, for a remote one, a place on this disk for what has to be a real file.
+    `local` is the folder itself or, for a remote one, a staging folder on this disk for what has to be a real file.
     """
 
     def __init__(self, where: str | Path, outages: Outages | None = None) -> None:
@@ -51,7 +51,7 @@ class Storage:
         return Path(os.path.realpath(self._disk.root)) if self._disk else self._staging
 
     def follow(self) -> None:
-        """From now on this is the folder, wherever it is moved on its disk. Linux names an open folder under /proc."""
+        """Keeps using the folder even if it is moved on its disk, through the name that Linux gives an open folder."""
         if self._disk and Path(_OPEN_FILES).is_dir():
             descriptor = os.open(self._disk.root, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
@@ -59,7 +59,7 @@ class Storage:
 
     @property
     def name(self) -> str:
-        """As the user gave it, unless it has been moved."""
+        """The path or URI as the user gave it, or the new path if the folder has been moved."""
         moved = self._first_place and self._first_place != self.local and self.local.exists()
         return str(self.local) if moved else self._name
 
@@ -80,7 +80,7 @@ class Storage:
         return self.files.call(FileSystem.size, name)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of the files in `folder`, by their names in order."""
+        """The size of each file in `folder`, in the order of their names."""
         return {f"{folder}/{name}": size for name, size in self.files.call(FileSystem.sizes, folder).items()}
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
@@ -91,7 +91,7 @@ class Storage:
         self.files.call(FileSystem.write, name, data, private)
 
     def remove(self, name: str) -> None:
-        """A file, or a folder of files."""
+        """Removes a file, or a folder of files."""
         self.files.call(FileSystem.remove, name)
 
 
@@ -105,5 +105,5 @@ def write_output(file: str | Path, data: bytes) -> None:
 
 
 def _lasting(path: Path) -> Path:
-    """A Ray job runs in a copy of its working folder that is deleted after it. There, paths start from home."""
+    """In a Ray job, whose working folder is deleted when it ends, a relative path starts from the home folder."""
     return Path.home() / path.expanduser() if "runtime_resources" in Path.cwd().parts else path.expanduser()

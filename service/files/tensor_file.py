@@ -46,7 +46,7 @@ def check_format(storage: Storage, name: str, version: int) -> None:
 
 
 def _checksum(arrays: Arrays, notes: str) -> int:
-    """Of the notes, then of each array's name and bytes, in the order of the names."""
+    """The CRC of the notes, and then of each array's name and bytes in the order of the names."""
     total = zlib.crc32(notes.encode())
     for name in sorted(arrays):
         total = zlib.crc32(np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), total))

@@ -17,7 +17,7 @@ from stampede.service.files.folder import CONFIG, RunFolder
 
 
 def check_code(folder: RunFolder, named: Iterable[Code]) -> None:
-    """Must come before anything imports what the run in `folder` has `named`."""
+    """Refuses untrusted code. Call it before anything imports the code that the run in `folder` has `named`."""
     place = folder.local.parent if (folder.local.parent / "sweep.json").exists() else folder.local
     for code in named:
         if not _note(code).exists() and (why := objection(code, place)):
@@ -29,7 +29,7 @@ def check_code(folder: RunFolder, named: Iterable[Code]) -> None:
 
 
 def still_named(stored: Config, config: Config, given: Collection[str]) -> list[Code]:
-    """The code of a `stored` config that `config` will run, but for what the user has `given` again."""
+    """The code of a `stored` config that `config` will run, except what the user has `given` again."""
     kept = {code[:2] for code in named_code(config)}
     return [code for code in named_code(stored) if code[:2] in kept and code.key not in given]
 
@@ -42,7 +42,7 @@ def vouch_for(named: Iterable[Code]) -> None:
 
 
 def _note(code: Code) -> Path:
-    """It holds for these arguments only, and not for a module of the same name in another place."""
+    """The file that marks `code` as trusted: with these arguments only, and with its module in this place."""
     module = find_module(code.module)
     place = module and (module.origin or list(module.submodule_search_locations or ())[:1])
     digest = hashlib.sha256(json.dumps([*code, place], default=str).encode()).hexdigest()

@@ -14,7 +14,7 @@ import ray
 from stampede.service.files.file_system import Files, StorageError
 
 T = TypeVar("T")
-_THREADS = 8  # of the driver's, so that one run's large file holds up no other run
+_THREADS = 8  # in the driver, so that one run's large file holds up no other run
 
 
 @dataclass(frozen=True)

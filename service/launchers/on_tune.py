@@ -26,7 +26,7 @@ from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable
 from stampede.service.callbacks import Callback, Run
 from stampede.service.comparison.sweep import BY_SWEEP, Sweep, SweptRun
-from stampede.service.dashboard.wandb_logger import own_variables
+from stampede.service.dashboard.wandb_logger import wandb_variables
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import Storage, mounted
 from stampede.service.launchers import cluster
@@ -56,7 +56,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
     with contextlib.ExitStack() as stack:
         stop, address = stack.enter_context(stop_requests()), cluster.address()
         logs = any(run.request.config().wandb.mode != "disabled" for run in runs)
-        variables = own_variables() if logs else {}
+        variables = wandb_variables() if logs else {}
         if not ray.is_initialized():
             stack.enter_context(cluster.joined(address) if address else cluster.embedded(cluster.machine()))
         nodes = cluster.sizes()

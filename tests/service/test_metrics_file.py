@@ -5,8 +5,9 @@ import uuid
 from unittest import mock
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stampede.service.dashboard.loggers import FileLogger
+from stampede.service.dashboard.loggers import FileLogger, TensorBoardFile
 from stampede.service.files import metrics_file
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsFile
@@ -90,6 +91,21 @@ def test_rows_wait_for_a_stalled_or_full_disk_without_holding_up_the_caller(fold
     released.set()
     logger.close(10)
     assert stored(folder) == [0, 1, 2]
+
+
+def test_tensorboard_s_events_all_arrive_though_full_files_are_not_sent_again(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("stampede.service.dashboard.loggers.SEGMENT_BYTES", 200)
+    logger = FileLogger("events", TensorBoardFile(folder, "updates"))
+    for updates in range(8):
+        logger.log({"updates": updates})
+        logger.flush()
+        logger.writer.wait(10)
+    logger.close(10)
+    (copy := tmp_path / "copy").mkdir()
+    for name in (names := folder.list("tensorboard")):
+        (copy / name).write_bytes(folder.read(f"tensorboard/{name}"))
+    assert [event.step for event in EventAccumulator(str(copy)).Reload().Scalars("updates")] == list(range(8))
+    assert (len(names) > 1) == folder.remote
 
 
 def test_a_stray_file_is_no_segment(folder):

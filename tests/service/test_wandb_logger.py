@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from stampede.service.config.load import load_config
-from stampede.service.dashboard.wandb_logger import WandbLogger, own_variables
+from stampede.service.dashboard.wandb_logger import WandbLogger, wandb_variables
 from stampede.service.files.storage import Storage
 from tests.wandb_files import wandb_history, wandb_records
 from tests.wandb_server import serving
@@ -128,6 +128,6 @@ def test_wandb_s_variables_decide_what_the_config_leaves_open(tmp_path, monkeypa
 def test_a_sweep_s_trials_are_told_what_the_user_s_shell_allows(refusing_server, monkeypatch, shell, mode):
     for name, value in (shell | {"WANDB_PROJECT": "mine"}).items():
         monkeypatch.setenv(name, value)
-    told = own_variables()
+    told = wandb_variables()
     assert (told.get("WANDB_MODE"), told["WANDB_PROJECT"], refusing_server.calls) == (mode, "mine", 0)
     assert told["WANDB_BASE_URL"].endswith(f":{refusing_server.server_port}")
