@@ -4,13 +4,19 @@ VENV ?= .venv
 TORCH ?= torch
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs site
+.PHONY: demo test test-oldest-ray lint docs site
 
 demo: $(VENV)/.installed
 	$(BIN)/stampede train dqn-cartpole
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The oldest Ray that pyproject.toml allows goes into a folder of its own, in front of the installed one.
+OLDEST_RAY = $(shell sed -n 's/.*"ray\[default\]>=\([0-9.]*\).*/\1/p' pyproject.toml)
+test-oldest-ray: $(VENV)/.installed-dev
+	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/oldest-ray ray==$(OLDEST_RAY)
+	PYTHONPATH=$(abspath $(VENV)/oldest-ray) $(BIN)/pytest tests/end_to_end/test_isolation.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """How much of this machine a process can use, which may be less than the machine has."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -15,12 +16,16 @@ _OLDEST_FOR_TRITON = (7, 0)
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Whole CPUs, within the quota of a container, a Slurm job or a systemd unit."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = _limits("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return max(1, min([allowed, *(quota // period for quota, period in quotas)]))
 
 
 def usable_memory() -> int:
     """In bytes, within the limit of a container, a Slurm job or a systemd unit."""
-    return min([psutil.virtual_memory().total, *_memory_limits()])
+    limits = _limits("memory", ["memory.max"], ["memory.limit_in_bytes"])
+    return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
 
 
 def usable_gpus() -> int:
@@ -49,17 +54,22 @@ def _has_kernels(gpu: int) -> bool:
     )
 
 
-def _memory_limits() -> Iterator[int]:
-    """Of this process's control group and of those above it. A container sees its own group as the root."""
+def _limits(controller: str, files_of_v2: list[str], files_of_v1: list[str]) -> Iterator[list[int]]:
+    """The numbers in these files, for this process's control group and for each above it that sets a limit.
+
+    A container sees its own group as the root.
+    """
     for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers:
-            root, name = _CGROUPS, "memory.max"  # version 2
-        elif "memory" in controllers.split(","):
-            root, name = _CGROUPS / "memory", "memory.limit_in_bytes"
+            root, names = _CGROUPS, files_of_v2
+        elif controller in controllers.split(","):
+            root, names = _CGROUPS / controller, files_of_v1
         else:
             continue
         own = Path(group.lstrip("/"))
-        for file in (root / folder / name for folder in (own, *own.parents)):
-            if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdigit():
-                yield int(limit)
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError):
+                words = [word for name in names for word in (root / folder / name).read_text().split()]
+                if words and all(word.isdigit() for word in words):  # no limit is written as "max" or -1
+                    yield [int(word) for word in words]

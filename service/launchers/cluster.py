@@ -7,30 +7,35 @@ import re
 import secrets
 import signal
 import socket
+import subprocess
 import sys
 import threading
-import time
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
-import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stampede.errors import BadInput, RunFailure
 from stampede.machine import usable_cpus, usable_gpus, usable_memory
-from stampede.service.launchers import ray_internals
+from stampede.service.launchers import head, ray_internals
 from stampede.service.training.placement import Resources, room_in
+from stampede.service.training.signals import STOP_SIGNALS
 
 _SECONDS_TO_CONNECT = 10
 _LONGEST_TEMP_PATH = 35  # bytes. Ray adds up to 68 for its sockets, whose paths may have 103.
 _PLAIN = {"RAY_COLOR_PREFIX": "0"}  # Ray colours the lines that it passes on, even in a log
-
-
-def check_usable() -> None:
-    """A cluster of our own cannot be started, nor another joined, by a process that is connected to one."""
-    if ray.is_initialized():
-        raise BadInput("This process is already connected to Ray.")
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_enable_metrics_collection": "0",
+    # The raylet is often up before its object store, and would then sleep for a whole second.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
+}
 
 
 def address() -> str | None:
@@ -40,33 +45,59 @@ def address() -> str | None:
 
 def machine() -> Resources:
     """What an embedded cluster will have."""
-    return Resources(min(ray_internals.cpus(), usable_cpus()), usable_gpus(), usable_memory())
+    return Resources(usable_cpus(), usable_gpus(), usable_memory())
 
 
 @contextlib.contextmanager
 def embedded(resources: Resources) -> Iterator[None]:
-    """A cluster that listens only on loopback, connects to nothing, and leaves no process behind."""
-    environment = _PLAIN | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        # The raylet is often up before its object store, and would then sleep for a whole second.
-        "RAY_raylet_client_connect_timeout_milliseconds": "20",
-        "RAY_raylet_client_num_connect_attempts": "500",
-        "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # an agent's input ends when the raylet does
-        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
-    }
-    if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
-        environment["RAY_TMPDIR"] = "/tmp"
-    check_usable()
-    with variables(environment), ray_internals.patched():
-        ray_internals.forget_token()
-        others = set(psutil.Process().children())
+    """Connects to a new cluster that listens only on loopback, connects to nothing, and leaves no process behind."""
+    with EmbeddedCluster(resources) as started, started.connection():
+        yield
+
+
+class EmbeddedCluster(contextlib.AbstractContextManager["EmbeddedCluster"]):
+    """Starts `head.py` in the background, in a session of its own.
+
+    Ray must stay up for the last checkpoint, so all its processes block the signals that ask a run to stop.
+    """
+
+    def __init__(self, resources: Resources) -> None:
+        self._token = {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        }
+        environment = os.environ | _EMBEDDED | self._token
+        if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
+            environment["RAY_TMPDIR"] = "/tmp"
+        command = [sys.executable, "-P", head.__file__, str(int(resources.cpus)), str(resources.gpus)]
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a child inherits the mask
+        try:
+            self._head = subprocess.Popen(
+                command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment, text=True, start_new_session=True
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+
+    def __exit__(self, *_: object) -> None:
+        with self._head:
+            head.kill_session(self._head.pid)
+
+    @contextlib.contextmanager
+    def connection(self) -> Iterator[None]:
+        """Waits until the cluster is up, and connects this process to it."""
+        assert self._head.stdout
+        answer = self._head.stdout.readline().strip()
+        if not answer.startswith(head.STARTED):
+            raise RunFailure(f"Ray could not start: {answer or 'it has died'}\nTry again, or set run.backend=local.")
         with contextlib.ExitStack() as stack:
-            try:
-                _start(resources)
-            finally:  # later children are the user's own, such as a callback's upload
-                stack.callback(_shut_down, set(psutil.Process().children()) - others)
+            stack.callback(ray_internals.reload_authentication)
+            stack.enter_context(variables(_PLAIN | self._token))
+            stack.enter_context(ray_internals.off_the_network())
+            ray_internals.reload_authentication()
+            stack.callback(ray.shutdown)
+            # In the main thread, Ray would exit on a SIGTERM that comes while it connects.
+            with _keeping_sigterm(), ThreadPoolExecutor() as thread:
+                thread.submit(ray.init, answer.removeprefix(head.STARTED), logging_level=logging.ERROR).result()
             yield
 
 
@@ -75,9 +106,10 @@ def joined(where: str) -> Iterator[None]:
     """Connects, and sends along the user's modules from the current folder."""
     modules = _local_modules()
     try:
-        if head := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", where):  # if nobody is there, Ray tries for many minutes
-            socket.create_connection((head[1], int(head[2])), _SECONDS_TO_CONNECT).close()
-        ray.init(where, runtime_env={"py_modules": modules} if modules else None, logging_level=logging.ERROR)
+        if gcs := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", where):  # if nobody is there, Ray tries for many minutes
+            socket.create_connection((gcs[1], int(gcs[2])), _SECONDS_TO_CONNECT).close()
+        with _keeping_sigterm():
+            ray.init(where, runtime_env={"py_modules": modules} if modules else None, logging_level=logging.ERROR)
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise BadInput(f"Cannot join the Ray cluster at RAY_ADDRESS={where}: {error}") from None
     try:
@@ -113,9 +145,9 @@ def free(without_gpus: Collection[str] = ()) -> Resources:
 
 def reserved_for_caller() -> Resources | None:
     """If this process is itself a Ray task or actor, such as a trial of Ray Tune: what it was given on its node."""
-    if not ray_internals.is_worker():
-        return None
     context = ray.get_runtime_context()
+    if context.worker.mode != ray.WORKER_MODE:
+        return None
     cpus = max(1, context.get_assigned_resources().get("CPU", 0))
     gpus = min(1, usable_gpus()) if ray.get_gpu_ids() else 0
     return Resources(cpus, gpus, _memory_by_node()[context.get_node_id()])
@@ -159,15 +191,15 @@ def object_store_bytes() -> float:
     return max(0, ray.cluster_resources().get(key, 0) - ray.available_resources().get(key, 0))
 
 
-def _start(resources: Resources) -> None:
-    cpus = int(resources.cpus)
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Puts this process's handler back, since `ray.init` installs one that takes SIGTERM for a crash."""
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init("local", num_cpus=cpus, num_gpus=resources.gpus, include_dashboard=False, logging_level=logging.ERROR)
-    except Exception as error:  # Ray raises plain ones too
-        raise RunFailure(f"Ray could not start: {error}\nTry again, or set run.backend=local.") from None
-    if threading.current_thread() is threading.main_thread():
-        # Ray's C++ side has put a handler before Python's that takes SIGTERM for a crash.
-        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _by_node(resource: str) -> dict[str, float]:
@@ -212,29 +244,3 @@ def _is_imported_from(path: Path) -> bool:
     module = sys.modules.get(path.stem)
     places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
     return any(place and Path(place).resolve() == path.resolve() for place in places)
-
-
-def _shut_down(leaders: set[psutil.Process]) -> None:
-    """Each of Ray's processes leads a session. The workers of one that has died are still in it."""
-    members, sessions = set(leaders), {leader.pid for leader in leaders}
-    for leader in leaders:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            members.update(leader.children(recursive=True))
-    ray.shutdown()
-    ray_internals.forget_token()
-    for process in psutil.process_iter():
-        with contextlib.suppress(OSError, psutil.NoSuchProcess):
-            if process in members or os.getsid(process.pid) in sessions:
-                process.kill()
-                members.add(process)
-    deadline = time.monotonic() + 1
-    while any(map(_is_alive, members)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    """A zombie is not. In a container it may never be reaped."""
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -19,8 +19,8 @@ from stampede.actors.rpc import Deferred, Died, Future, Lost, NotReady
 from stampede.actors.worker import Worker
 from stampede.errors import BadInput, RunFailure
 from stampede.service.launchers import cluster
-from stampede.service.launchers.ray_internals import STOP_SIGNALS
 from stampede.service.training.placement import Share, beside_gpu
+from stampede.service.training.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_FREE = 5

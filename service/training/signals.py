@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 _SECONDS_OF_ECHO = 1.0  # shells and `timeout` send one signal to a process and again to its group
 
 
@@ -27,9 +28,8 @@ def stop_requests() -> Iterator[StopRequest]:
         elif number != signal.SIGHUP and time.monotonic() > first_at + _SECONDS_OF_ECHO:
             raise KeyboardInterrupt
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under `nohup`
-        numbers.append(signal.SIGHUP)
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    numbers = STOP_SIGNALS - {signal.SIGHUP} if under_nohup else STOP_SIGNALS
     in_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handle) for number in numbers if in_main_thread}
     try:

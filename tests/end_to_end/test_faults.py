@@ -132,7 +132,7 @@ def test_a_raylet_that_dies_ends_the_run_with_a_sentence_and_a_summary(commands)
 @pytest.mark.thorough
 def test_sigterm_while_ray_starts_is_a_stop(commands):
     process = commands.start(commands.train_command(f"dqn-cartpole {QUIET}"))
-    commands.wait_until(process, lambda: any("gcs" in each.name() for each in psutil.Process(process.pid).children()))
+    commands.wait_until(process, (commands.run_dir / "config.yaml").exists)
     process.terminate()
     assert "Traceback" not in commands.finish(process)
     assert (commands.summary["status"], commands.summary["reason"]) == ("stopped", "SIGTERM")

@@ -51,6 +51,34 @@ def test_a_healthy_gpu_is_counted_without_a_context_on_it():
     assert printed.split() == [str(torch.cuda.device_count()), "False"]
 
 
+@pytest.fixture
+def control_group(tmp_path, monkeypatch):
+    def join(memberships, files):
+        for name, text in {"memberships": memberships, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(machine, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    return join
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
+@pytest.mark.parametrize(
+    ("memberships", "files", "cpus"),
+    [
+        ("0::/", {"cpu.max": "350000 100000"}, 3),
+        ("0::/job/step", {"job/cpu.max": "50000 100000", "job/step/cpu.max": "max 100000"}, 1),
+        ("5:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": 400000, "cpu/cpu.cfs_period_us": 100000}, 4),
+        ("5:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 64),
+    ],
+)
+def test_cpus_are_those_of_the_control_group(memberships, files, cpus, control_group, monkeypatch):
+    control_group(memberships, files)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    assert machine.usable_cpus() == cpus
+
+
 @pytest.mark.parametrize(
     ("memberships", "files"),
     [
@@ -60,12 +88,8 @@ def test_a_healthy_gpu_is_counted_without_a_context_on_it():
         ("4:memory:/job", {"memory/memory.limit_in_bytes": 2**63 - 4096, "memory/job/memory.limit_in_bytes": 10**9}),
     ],
 )
-def test_memory_is_that_of_the_control_group(memberships, files, tmp_path, monkeypatch):
-    for name, text in {"memberships": memberships, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(machine, "_MEMBERSHIPS", tmp_path / "memberships")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+def test_memory_is_that_of_the_control_group(memberships, files, control_group):
+    control_group(memberships, files)
     assert LocalBackend(1).resources.memory == cluster.machine().memory == 10**9
     with pytest.raises(BadInput, match=r"has 1\.0 GB"):
         placement.check_room_for_data(10**9, None)

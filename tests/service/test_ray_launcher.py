@@ -2,9 +2,7 @@
 
 import contextlib
 import subprocess
-import time
 
-import psutil
 import pytest
 
 from stampede.actors.rpc import NotReady
@@ -33,18 +31,6 @@ def test_a_process_that_the_user_starts_during_a_run_outlives_the_cluster():
         upload = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
     upload.communicate()
     assert upload.returncode == 0
-
-
-def test_no_dashboard_agent_runs_and_the_agents_end_with_their_raylet():
-    with cluster.embedded(Resources(0, 0, 0)):
-        (raylet,) = (child for child in psutil.Process().children() if child.name() == "raylet")
-        agents = raylet.children()
-        assert "cat" in {agent.name() for agent in agents} and len(agents) == 2
-        raylet.kill()
-        deadline = time.monotonic() + 30
-        while any(map(cluster._is_alive, agents)):
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
 
 
 def test_a_gpu_that_only_ray_can_see_is_not_counted_and_gets_no_role(monkeypatch):
