@@ -9,7 +9,6 @@ from stampede.importing import is_transient
 from stampede.learner.saved import Saved
 from stampede.learner.statistics import normalizers_of
 from stampede.networks.arrays import sides_of
-from stampede.networks.distributions import Bounds
 from stampede.networks.inputs import input_for, is_picture
 from stampede.service.config.schema import keys
 from stampede.service.training.plan import Plan
@@ -87,6 +86,6 @@ def _open_actions(plan: Plan) -> Iterator[str]:
     """Says how a Box of actions with an infinite bound is explored."""
     actions = plan.declared.actions
     if isinstance(actions, spaces.Box) and not actions.is_bounded():
-        short = Bounds(actions, plan.config.model.input_version).finite
+        short = plan.declared.action_tree.bounded.all()
         explored = f"up to the last value of {actions.dtype}" if short else "in steps of about 1"
         yield f"  An action with an infinite bound is explored {explored}. To change that, give its Box both bounds."

@@ -85,17 +85,17 @@ def record(
 
 
 def _format_for(spec: Spec) -> str:
-    """HDF5 would take a key for a path."""
-    return "arrow" if any("/" in key or key in ("", ".") for key in _keys(spec.observations)) else "hdf5"
+    """HDF5, unless the spaces have a key that HDF5 would take for a path."""
+    return "arrow" if any("/" in key or key in ("", ".") for key in _keys(spec.observations, spec.actions)) else "hdf5"
 
 
-def _keys(space: Any) -> Iterator[Any]:
-    """Of every Dict, however deep."""
-    if isinstance(space, spaces.Dict):
-        yield from space.spaces
-        space = spaces.Tuple(space.spaces.values())
-    for inner in space.spaces if isinstance(space, spaces.Tuple) else ():
-        yield from _keys(inner)
+def _keys(*outer: Any) -> Iterator[Any]:
+    """The keys of every Dict in these spaces, however deep."""
+    for space in outer:
+        if isinstance(space, spaces.Dict):
+            yield from (*space.keys(), *_keys(*space.values()))
+        elif isinstance(space, spaces.Tuple):
+            yield from _keys(*space)
 
 
 def _recoverable(source: Source) -> EnvSpec | None:
@@ -113,24 +113,23 @@ def _recoverable(source: Source) -> EnvSpec | None:
 def _check(folder: Path, spec: Spec, steps: int, epsilon: Sequence[float], noise: float) -> None:
     if spec.team:
         raise BadInput("A Minari dataset holds one agent's steps, so a team of agents cannot be recorded.")
-    if numbered := [key for key in _keys(spec.observations) if not isinstance(key, str)]:
-        raise BadInput(f"The observation has the key {numbered[0]!r}, but the keys of a Minari dataset must be text.")
+    if numbered := [key for key in _keys(spec.observations, spec.actions) if not isinstance(key, str)]:
+        raise BadInput(f"The spaces have the key {numbered[0]!r}, but the keys of a Minari dataset must be text.")
     if folder.suffix.lower() in (".npz", ".hdf5", ".h5"):
         raise BadInput(f"A recording is a Minari folder, not a {folder.suffix} file. Name a folder.")
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise BadInput(f"{folder} already exists. Name another output.")
     if steps < 1 or not all(0 <= share <= 1 for share in epsilon) or not 0 <= noise < np.inf:
         raise BadInput("Recording needs at least one step, epsilons from 0 to 1, and noise of 0 or more.")
-    box = isinstance(spec.actions, spaces.Box)
-    if noise and not box:
+    if noise and not spec.action_tree.amounts:
         raise BadInput(f"Noise is for Box actions, not {spec.actions}. Use an epsilon.")
-    if (noise or any(epsilon)) and isinstance(spec.actions, spaces.Box) and not spec.actions.is_bounded():
+    if (noise or any(epsilon)) and not spec.action_tree.bounded.all():
         raise BadInput(f"Noise and random actions need finite bounds, not {spec.actions}.")
 
 
 @contextlib.contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
-    """A place for the data that becomes `folder` only once it is complete."""
+    """Gives a temporary folder for the data, and moves it into `folder` once it is complete."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".recording-", dir=folder.parent.resolve())
@@ -148,7 +147,7 @@ def _fields(spec: Spec, episode: Recorded) -> dict[str, Any]:
     masks = {MASK: episode.obs[MASK].astype(np.int8)} if spec.masked else {}
     return {
         "observations": spec.nest(obs | masks),
-        "actions": episode.action,
+        "actions": spec.action_tree.nest(episode.action),
         "rewards": episode.reward,
         "terminations": episode.terminated,
         "truncations": episode.truncated,
@@ -157,7 +156,7 @@ def _fields(spec: Spec, episode: Recorded) -> dict[str, Any]:
 
 
 def _without_empty_parts(space: Any) -> Any:
-    """The policy is not shown an array without elements, and Minari could not read its space back."""
+    """Leaves out arrays without elements. The policy never sees them, and Minari cannot read their spaces back."""
     if isinstance(space, spaces.Dict):
         kept = (key for key, inner in space.items() if 0 not in (inner.shape or ()))
         return spaces.Dict([(key, _without_empty_parts(space[key])) for key in kept])
