@@ -1,8 +1,9 @@
 """Stampede from Python. Mistakes raise `BadInput` and failed runs `RunFailure`; only training on Ray imports Ray."""
 
-from collections.abc import Mapping, Sequence
+# ruff: noqa: F401 (the package `stampede` gets its public names from here)
+
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from stampede.actors.evaluation import Score
 from stampede.envs.batched.tensor_env import TensorEnv
@@ -11,7 +12,7 @@ from stampede.estimation.estimate import Estimate
 from stampede.player import Player, TeamPlayer
 from stampede.service.callbacks import Callback
 from stampede.service.comparison.compare import compare
-from stampede.service.config.load import Request
+from stampede.service.config.load import Overrides, Request
 from stampede.service.files.config_file import trust
 from stampede.service.files.folder import Summary
 from stampede.service.trained.estimate import estimate
@@ -22,31 +23,8 @@ from stampede.service.trained.record import record
 from stampede.service.training.resume import resumed_request
 from stampede.service.training.start import run_request
 
-__all__ = [
-    "BadInput",
-    "Callback",
-    "Estimate",
-    "Player",
-    "RunFailure",
-    "Score",
-    "Summary",
-    "TeamPlayer",
-    "TensorEnv",
-    "compare",
-    "estimate",
-    "evaluate",
-    "export",
-    "load_policy",
-    "record",
-    "resume",
-    "train",
-    "trust",
-]
 
-
-def train(
-    source: str | Path, overrides: Mapping[str, Any] | None = None, callbacks: Sequence[Callback] = ()
-) -> Summary:
+def train(source: str | Path, overrides: Overrides | None = None, callbacks: Sequence[Callback] = ()) -> Summary:
     """What `stampede train` does. `source` is a preset or a YAML file; `overrides` maps dotted keys to values.
 
     A factory, a wrapper or an encoder may be given as the class or function itself.
@@ -56,7 +34,7 @@ def train(
 
 def resume(
     run: str | Path,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Overrides | None = None,
     checkpoint: str = "latest",
     callbacks: Sequence[Callback] = (),
 ) -> Summary:

@@ -1,4 +1,4 @@
-"""The user's own code in a run's driver, and what it may do to the run."""
+"""Callbacks: the user's code in a run's driver, and the state and environment calls that are saved for it."""
 
 import contextlib
 import copy
@@ -68,7 +68,7 @@ class Run:
 
 
 class EnvCalls:
-    """All that callbacks have asked of the training environments since the run began."""
+    """Every call that callbacks have made to the training environments since the run began."""
 
     def __init__(self, made: Sequence[EnvCall] = (), possible: bool = True, answered: int = 0) -> None:
         """The first `answered` calls are known to have worked."""
@@ -84,7 +84,7 @@ class EnvCalls:
         self.made.append(call)
 
     def hear(self, count: int, failure: FailedCall | None) -> None:
-        """The answer of a role that was sent the first `count` calls."""
+        """Takes the answer of a role that was sent the first `count` calls."""
         self.failure = self.failure or failure
         if not self.failure:
             self.answered = max(self.answered, count)
@@ -97,7 +97,7 @@ class EnvCalls:
             raise RunFailure(f"call_envs({failure.call.method!r}) failed: {cause}")
 
     def to_save(self, count: int) -> list[EnvCall]:
-        """The first `count` calls, but for one that has never worked, which would fail every resume."""
+        """The first `count` calls, without a failed call that has never worked, since it would fail every resume."""
         failed = self.failure.call if self.failure and self.failure.call not in self._proven else None
         return [call for call in self.made[:count] if call != failed]
 
@@ -111,7 +111,7 @@ class _Unanswered(NamedTuple):
 
 
 class Callbacks:
-    """Those of one start of a run, and the file with what they leave for the next."""
+    """Calls the callbacks of one start of a run, and saves their state and calls for the next start."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class Callbacks:
         If `callbacks` is among the settings that the user has `given`, an earlier callback is missing on purpose.
         """
         self._callbacks, self._folder, file = callbacks, folder, _FILES[start_from]
-        self._has_file = resumed and folder.exists(_FILES["latest"])  # which must not go stale
+        self._has_file = resumed and folder.exists(_FILES["latest"])  # which `save` must keep up to date
         saved = folder.read_json(file) if resumed and folder.exists(file) else {}
         try:
             made = [EnvCall(*call) for call in saved.get("calls", ())]
@@ -156,14 +156,14 @@ class Callbacks:
 
     def on_start(self, progress: float) -> None:
         self.run.progress = progress
-        self._tell(lambda callback: callback.on_start(self.run))
+        self._call_each(lambda callback: callback.on_start(self.run))
 
     def on_metrics(self, row: Mapping[str, float], progress: float) -> None:
         self.run.progress = progress
-        self._tell(lambda callback: callback.on_metrics(self.run, dict(row)))
+        self._call_each(lambda callback: callback.on_metrics(self.run, dict(row)))
 
     def on_checkpoint(self) -> None:
-        self._tell(lambda callback: callback.on_checkpoint(self.run))
+        self._call_each(lambda callback: callback.on_checkpoint(self.run))
 
     def on_end(self, summary: Summary) -> None:
         """Every callback is called, even after one has raised."""
@@ -173,7 +173,7 @@ class Callbacks:
                 stack.callback(callback.on_end, self.run)
 
     def save(self, writer: AsyncWriter, folder: RunFolder | None = None, which: str = "latest") -> None:
-        """For the `latest` checkpoint or the `best`.
+        """Writes the callbacks' file for the `latest` checkpoint or the `best`.
 
         Calls that have not worked yet are left out, and `run.state` is saved as it was before them. So after a resume
         the callback makes them again, or makes the right ones if it has been mended.
@@ -185,7 +185,7 @@ class Callbacks:
             saved["answered"] = min(count, self.calls.answered)
             writer.write(file, lambda: folder.write(file, json.dumps(saved).encode()))
 
-    def _tell(self, event: Callable[[Callback], None]) -> None:
+    def _call_each(self, event: Callable[[Callback], None]) -> None:
         first, state = len(self.calls.made), self._state()
         try:
             for callback in self._callbacks:
@@ -202,7 +202,7 @@ class Callbacks:
 
 
 def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callback]:
-    """Those that the config names, and then those that were `given` in Python."""
+    """The callbacks that the config names, and then those that were `given` in Python."""
     named = [named_with_arguments(entry, "callbacks", "Class")() for entry in config.callbacks]
     callbacks = [*named, *([given] if isinstance(given, Callback | type) else given)]
     for callback in callbacks:
@@ -220,9 +220,10 @@ def _as_json(value: Any, what: str) -> str:
 
 
 def _check_keys(value: Any) -> None:
-    """JSON would turn the key 1 into "1" without a word."""
-    for key in value if isinstance(value, dict) else ():
-        if not isinstance(key, str):
-            raise TypeError(f"the key {key!r} is not text")
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+    """Refuses keys that are not text, because JSON would silently turn the key 1 into "1"."""
+    if isinstance(value, dict):
+        if others := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"the key {others[0]!r} is not text")
+        value = list(value.values())
+    for inner in value if isinstance(value, list | tuple) else ():
         _check_keys(inner)

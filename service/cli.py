@@ -10,21 +10,23 @@ import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+import stampede
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable, redacted
+from stampede.service.dashboard.readouts import describe_estimate, describe_score, describe_summary
 from stampede.service.terminal import LOGGER
-
-if TYPE_CHECKING:
-    from stampede.service.config.load import Request
 
 Run = Annotated[str, typer.Argument(help="A run's folder.")]
 Source = Annotated[str, typer.Argument(metavar="PRESET|FILE.yaml")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Seed = Annotated[int, typer.Option(min=0)]
 Which = Annotated[str, typer.Option(metavar="best|latest")]
+_WITH_OVERRIDES = {"ignore_unknown_options": True}  # lets --key=value through
 
 app = typer.Typer(
     help="Reinforcement learning on Ray, with CUDA-graphed policies and updates.",
@@ -35,16 +37,14 @@ app = typer.Typer(
 )
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(context_settings=_WITH_OVERRIDES)
 def train(source: Source, overrides: Overrides = None) -> None:
     """Train, on the Ray cluster in RAY_ADDRESS, on an embedded one, or with run.backend=local in this process."""
     _import_torch()
-    from stampede.service.config.load import Request
-
-    _train(Request.read(source, overrides or []), resume=None)
+    _say(*describe_summary(stampede.train(source, overrides)))
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(context_settings=_WITH_OVERRIDES)
 def resume(
     run: Run,
     overrides: Overrides = None,
@@ -52,50 +52,42 @@ def resume(
 ) -> None:
     """Go on with a run from its newest checkpoint, or from that of its best policy."""
     _import_torch()
-    from stampede.service.training.resume import resumed_request
-
-    _train(resumed_request(run, overrides or []), resume=checkpoint)
+    _say(*describe_summary(stampede.resume(run, overrides, checkpoint)))
 
 
-@app.command("eval", context_settings={"ignore_unknown_options": True})
+@app.command("eval", context_settings=_WITH_OVERRIDES)
 def evaluate(
     run: Run,
     overrides: Overrides = None,
     episodes: Annotated[int, typer.Option(min=1)] = 100,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Seed = 0,
     policy: Which = "best",
     video: Annotated[str | None, typer.Option(metavar="FILE.mp4", help="Also film an episode.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a run's policy on fresh episodes. Settings under env and eval change the conditions."""
-    from stampede.service.dashboard.readouts import describe_score
-    from stampede.service.trained import opening
-
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not the result
-        score = opening.evaluate(run, episodes, seed, policy, video, overrides)
+        score = stampede.evaluate(run, episodes, seed, policy, video, overrides)
     _report(score, describe_score(score), as_json)
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(context_settings=_WITH_OVERRIDES)
 def estimate(
     run: Run,
     overrides: Overrides = None,
     gamma: Annotated[float | None, typer.Option(min=0, max=1, help="The discount; by default the run's.")] = None,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Seed = 0,
     policy: Which = "best",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Estimate a policy's value from logged data, without an environment. Settings under dataset name other logs."""
-    from stampede.service.dashboard.readouts import describe_estimate
-    from stampede.service.trained import estimate as estimating
-
     with contextlib.redirect_stdout(sys.stderr):
         _say("Fitting the policy's values may take up to a minute.")
-        result = estimating.estimate(run, gamma, seed, policy, overrides)
+        result = stampede.estimate(run, gamma, seed, policy, overrides)
     _report(result, describe_estimate(result), as_json)
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(context_settings=_WITH_OVERRIDES)
 def sweep(
     source: Source,
     overrides: Overrides = None,
@@ -134,9 +126,7 @@ def compare(
     axis: Annotated[str | None, typer.Option(metavar="env_steps|updates|seconds")] = None,
 ) -> None:
     """Draw runs' curves in one picture, and list the settings in which they differ."""
-    from stampede.service.comparison import compare as comparing
-
-    _say(comparing.compare(runs, output, metric, axis))
+    _say(stampede.compare(runs, output, metric, axis))
 
 
 @app.command()
@@ -149,10 +139,9 @@ def export(
     """Write a run's policy as a file that runs without Stampede."""
     from stampede.service.files.folder import RunFolder
     from stampede.service.files.stored import which_policy
-    from stampede.service.trained import export as exporting
 
     policy = which_policy(RunFolder.of_run(run), policy)
-    _say(f"Wrote {output}, with the {policy} policy: {exporting.export(run, output, policy, wrapped)}")
+    _say(f"Wrote {output}, with the {policy} policy: {stampede.export(run, output, policy, wrapped)}")
 
 
 @app.command()
@@ -164,24 +153,20 @@ def record(
         list[float] | None, typer.Option(help="Share of random actions. If repeated, episodes take turns.")
     ] = None,
     noise: Annotated[float, typer.Option(help="Gaussian noise on Box actions whose bounds are -1 and 1.")] = 0.0,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Seed = 0,
     policy: Which = "best",
 ) -> None:
     """Write a run's play as a Minari dataset."""
-    from stampede.service.trained import record as recording
-
     if not steps.is_integer():
         raise BadInput(f"--steps must be a whole number, not {steps}.")
-    folder = recording.record(run, int(steps), output, epsilon or [0.0], noise, seed, policy)
+    folder = stampede.record(run, int(steps), output, epsilon or [0.0], noise, seed, policy)
     _say(f"Recorded {steps:,.0f} steps in {folder}")
 
 
 @app.command()
 def trust(run: Run) -> None:
     """Let the code that a run's config.yaml names be run whenever you open it."""
-    from stampede.service.files import config_file
-
-    _say(f"Trusted, with the arguments that {run} gives: {', '.join(config_file.trust(run)) or 'no code'}.")
+    _say(f"Trusted, with the arguments that {run} gives: {', '.join(stampede.trust(run)) or 'no code'}.")
 
 
 @app.command()
@@ -201,35 +186,25 @@ def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
 def workspace(
     project: Annotated[str | None, typer.Option(help="As for a run: wandb's setting, or else stampede.")] = None,
     entity: Annotated[str | None, typer.Option(help="The team or user, if not your default.")] = None,
-    offline_runs: Annotated[bool, typer.Option("--over-updates", help="For runs on a dataset.")] = False,
+    over_updates: Annotated[bool, typer.Option("--over-updates", help="For runs on a dataset.")] = False,
 ) -> None:
     """Add a ready view of Stampede's metrics to a wandb project."""
     from stampede.service.dashboard.workspace import save_workspace
 
-    _say(save_workspace(project, entity, "updates" if offline_runs else "env_steps"))
+    _say(save_workspace(project, entity, "updates" if over_updates else "env_steps"))
 
 
-def _say(text: str) -> None:
-    print(printable(text))
+def _say(*lines: str) -> None:
+    print(printable("\n".join(lines)))
 
 
 def _report(result: Any, lines: Iterable[str], as_json: bool) -> None:
-    """JSON spells control characters out by itself, and a mask in the middle of a number would break it."""
+    """JSON is printed as it is: it escapes control characters itself, and `***` in a number would break it."""
     print(json.dumps(dataclasses.asdict(result)) if as_json else printable("\n".join(lines)))
 
 
-def _train(request: "Request", resume: str | None) -> None:
-    from stampede.service.dashboard.readouts import describe_summary
-    from stampede.service.training.start import run_request
-
-    _say("\n".join(describe_summary(run_request(request, resume))))
-
-
 def _import_torch() -> None:
-    """Hides its objects from the garbage collector, which would search them in vain at the start and at the exit.
-
-    The user's objects come later, and so are finalised as usual.
-    """
+    """Hides torch's many objects from the garbage collector, which makes the start and the exit quicker."""
     if "torch" not in sys.modules:
         gc.disable()
         importlib.import_module("torch")
@@ -238,12 +213,13 @@ def _import_torch() -> None:
 
 
 def _start_over_with_a_hash_seed() -> None:
-    """Older runs, and those with `env.check_seeding=false`, may depend on it. Other runs are refused if they would.
+    """Fixes PYTHONHASHSEED, which decides the order of sets, by starting Python again with the same command.
 
-    Python takes it only when it starts. A script or a debugger that has called `main` is not ours to start again.
+    Older stored runs, and runs with `env.check_seeding=false`, may depend on that order. A script or a debugger that
+    has called `main` is not started again.
     """
     words = sys.orig_argv[1:]
-    ours = words[:2] in (["-m", "stampede"], ["-m", "service"]) or (words and Path(words[0]).name == "stampede")
+    ours = words[:2] == ["-m", "stampede"] or (words and Path(words[0]).name == "stampede")
     if ours and "PYTHONHASHSEED" not in os.environ:
         os.execve(sys.executable, [sys.executable, *words], os.environ | {"PYTHONHASHSEED": "0"})
 

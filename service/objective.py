@@ -16,7 +16,7 @@ class Result:
 
     objective: float
     return_mean: float
-    return_std: float | None = None  # the first release kept only the mean
+    return_std: float | None = None  # a policy file of format 1 has only the mean
     episodes: int | None = None
     env_steps: int | None = None
     updates: int | None = None
@@ -31,17 +31,17 @@ class Objective:
             raise BadInput(f"eval.objective must be return or info/KEY. Did you mean info/{self.name.split('/')[-1]}?")
         criteria = {"objective": self.name, "minimize": config.minimize, "env_kwargs": config.env_kwargs}
         self.criteria: dict[str, Any] = json.loads(json.dumps(criteria | {"sample": config.sample}, default=str))
-        self._seen = False
+        self._ever_seen = False
 
     def result_of(self, score: Score, weights: Weights) -> Result | None:
-        """None if an episode lacked the objective. If all of the first episodes to end do, its name is wrong."""
+        """None if an episode lacked the objective. Raises if no episode has ever had it, since its name is wrong."""
         value = score.value_of(self.name)
-        self._seen |= value is not None or self.name.removeprefix("info/") in score.info_values
+        self._ever_seen |= value is not None or self.name.removeprefix("info/") in score.info_values
         if value is not None:
             return Result(
                 value, score.return_mean, score.return_std, score.episodes, weights.env_steps, weights.updates
             )
-        if self._seen or score.cut_episodes == score.episodes:
+        if self._ever_seen or score.cut_episodes == score.episodes:
             return None
         known = [f"info/{name}" for name in score.info_values]
         limit = f" Only the first {MOST_KEYS} are read." * (len(known) == MOST_KEYS)

@@ -7,7 +7,7 @@ from stampede.redaction import printable
 
 
 class _Explained(Exception):
-    """A message may quote the user's settings and data as they are, since it is made safe to show here."""
+    """Hides secrets and control characters in its message, which may therefore quote settings and data as they are."""
 
     def __str__(self) -> str:
         return printable(super().__str__())

@@ -19,9 +19,10 @@ _given: dict[str, Callable[..., Any]] = {}  # by the names that `name_of` made u
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """For a config. If it cannot be imported, as a lambda or a notebook's class, the name holds in this process only.
+    """The `module:name` under which a config can hold a class or a function.
 
-    Such a name is never reused, so that a run cannot be evaluated with a later namesake of its environment.
+    One that cannot be imported, such as a lambda or a notebook's class, gets a made-up name that only this process
+    knows. That name is never reused, so a run cannot be evaluated with a later environment of the same name.
     """
     module, name = getattr(function, "__module__", ""), getattr(function, "__name__", type(function).__name__)
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is function:
@@ -33,14 +34,14 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def is_transient(value: Any) -> bool:
-    """Whether a setting names code that no other process can import. Arguments name no code."""
+    """Whether a setting's value names code that no other process can import. The code's arguments are ignored."""
     if isinstance(value, list):
         return any(is_transient(next(iter(entry), "") if isinstance(entry, dict) else entry) for entry in value)
     return isinstance(value, str) and bool(_TRANSIENT.fullmatch(value))
 
 
 def carrying(path: str | None, key: str, function: Callable[[], T]) -> Callable[[], T]:
-    """`function`, which can then import `path` in any process that it is sent to."""
+    """Wraps `function` so that it takes the code named `path` along to any process that it is sent to."""
     if not (path and is_transient(path)):
         return function
     return functools.partial(_call_knowing, {path: import_callable(path, key)}, function)
@@ -56,7 +57,7 @@ def import_module(name: str, key: str) -> Any:
     if not all(part.isidentifier() for part in name.split(".")):
         raise BadInput(f"{key}: {name!r} is not a module name. For the file envs/maze.py, write envs.maze.")
     top = name.partition(".")[0]
-    # Inside someone's run, a library's optional imports must not find the run's files.
+    # The current folder may be someone's run, whose files a library's optional imports must not find.
     needless = Path("config.yaml").exists() and (top in sys.modules or importlib.util.find_spec(top))
     if str(Path.cwd()) not in sys.path and not needless:
         sys.path.append(str(Path.cwd()))  # last, so that the user's files shadow nothing
@@ -107,7 +108,10 @@ def check_arguments(function: Callable[..., Any], name: str, /, *args: Any, **kw
 
 
 def named_with_arguments(entry: Any, key: str, kind: str, *args: Any) -> functools.partial[Any]:
-    """An entry of the list `key`: `module:Name`, or `{module:Name: {argument: value}}`. `args` will come first."""
+    """Imports an entry of the list setting `key`, which is `module:Name` or `{module:Name: {argument: value}}`.
+
+    `args` stand for the positional arguments that the caller will give, and are only checked.
+    """
     match list(entry.items()) if isinstance(entry, dict) else [(entry, None)]:
         case [(str(path), dict() | None as kwargs)]:
             function = import_callable(path, key)
@@ -117,7 +121,7 @@ def named_with_arguments(entry: Any, key: str, kind: str, *args: Any) -> functoo
 
 
 def with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """YAML has only lists, so one becomes a tuple where that is what `function` declares."""
+    """YAML has no tuples, so a list becomes one wherever `function` declares a tuple."""
     declared = {name: str(taken.annotation).lower() for name, taken in inspect.signature(function).parameters.items()}
     tuples = {name for name, kind in declared.items() if "tuple" in kind and "list" not in kind}
     return kwargs | {name: tuple(kwargs[name]) for name in tuples if isinstance(kwargs.get(name), list)}

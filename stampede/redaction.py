@@ -16,7 +16,8 @@ _TOKEN = re.compile(
     r"(secrets?|token|credentials?|(^|_|db|user)(pass|pw|creds|auth|authorization|bearer|cookies?|sig|signature|jwt))"
     r"(_value|_string)?_?$|(access|account|private|secret|auth|licen[cs]e|encryption|signing|subscription)_?key"
 )
-# Any other key is secret if its value has a digit, or is long and has a capital. These name an entry of a dictionary.
+# Any other name that ends in `key` is secret if its value has a digit, or is long and has a capital. The exceptions
+# are these names, whose values are the keys of a dictionary.
 _ENTRY_KEY = re.compile(r"(obs|observation|action|reward|info|state|goal|image|camera|data|dataset|column|sort)_key$")
 _SHORTEST_TOKEN = 6
 _VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|\{[^}\n]*\}|[^\s;&"']+)"""
@@ -76,7 +77,7 @@ def printable(text: str) -> str:
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:
-    """Those that are long enough to be told from other text."""
+    """The secrets in `value` that are long enough to be told from other text."""
     if isinstance(value, Mapping | list | tuple):
         for item, inner_name in _named_items(value, name):
             yield from secrets_in(item, inner_name)
@@ -87,7 +88,7 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
 
 
 def _named_items(value: Any, name: str) -> Iterator[tuple[Any, str]]:
-    """Each item has its key's name, or the one beside it in `{name: TOKEN, value: x}` and `[--token, x]`."""
+    """Each item with its name: its key, or the word beside it in `{name: TOKEN, value: x}` and `[--token, x]`."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield item, _inner_name(name, value.get("name", key) if key == "value" else key)
@@ -98,7 +99,7 @@ def _named_items(value: Any, name: str) -> Iterator[tuple[Any, str]]:
 
 
 def _inner_name(outer: str, key: Any) -> str:
-    """Everything inside `credentials` or `auth` is secret too. The `module:Name` of a wrapper says nothing."""
+    """An item inside a secret name such as `credentials` inherits that name. A `module:Name` key is ignored."""
     name = "" if ":" in str(key) else str(key).rpartition(".")[2]
     return outer if _is_secret(outer, "any text") and not _is_secret(name, 0) else name
 

@@ -23,7 +23,7 @@ _AXES = {"env_steps": "environment steps", "updates": "updates", "seconds": "sec
 _FORMATS = ("png", "svg", "pdf")
 _MOST_METRICS = 12
 _MOST_POINTS = 500
-_MOST_LINES = 10  # that colours can tell apart
+_MOST_LINES = 10  # colours cannot tell more apart
 
 
 Ranked = list[tuple[Group, dict[str, list[Array]]]]  # each group, with its seeds' curves of each metric
@@ -123,7 +123,7 @@ def _picture(ranked: Ranked, metrics: list[str], axis: str, kind: str) -> bytes:
 
 
 def _draw(chart: Any, curves: list[Array], rank: int) -> Any:
-    """Returns the line of the seeds' mean."""
+    """Draws the seeds' mean and range, and returns the line of the mean."""
     places, values = _aligned(curves)
     style: dict[str, Any] = {"color": f"C{rank}"} if rank < _MOST_LINES else {"color": "lightgray", "zorder": 1}
     if rank < _MOST_LINES:
@@ -132,7 +132,7 @@ def _draw(chart: Any, curves: list[Array], rank: int) -> Any:
 
 
 def _aligned(curves: list[Array]) -> tuple[Array, Array]:
-    """Common places, and each seed's values there: NaN where it has none before or none after."""
+    """Common x values, and each seed's curve interpolated at them, with NaN beyond its ends."""
     places = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
     places = places[np.unique(np.linspace(0, len(places) - 1, _MOST_POINTS).astype(int))]
     return places, np.array([np.interp(places, curve[:, 0], curve[:, 1], np.nan, np.nan) for curve in curves])

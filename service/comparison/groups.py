@@ -19,7 +19,7 @@ from stampede.service.files.stored import stored_request
 
 MOST_RUNS = 1000  # in a comparison, and so in a sweep
 SWEEP = "sweep.json"
-# These change nothing of what is learnt.
+# These settings do not tell groups apart.
 _INCIDENTAL = (
     *("name", "seed", "wandb.", "checkpoint.", "faults."),
     *("run.dir", "run.resume", "run.tensorboard", "run.log_seconds", "run.patience"),
@@ -61,7 +61,7 @@ def grouped(folders: Sequence[RunFolder]) -> list[Group]:
 
 
 def curve_of(folder: RunFolder, metric: str, axis: str) -> Array:
-    """[point, (place, value)]. Where the run went back to a checkpoint, what it did from there on counts."""
+    """[point, (x, y)]. Where the run went back to a checkpoint, its later points replace the earlier ones."""
     points: list[tuple[float, float]] = []
     for row in (row for row in MetricsReader(folder).rows_with(metric) if metric in row):
         place = place_of(row, metric, axis)
@@ -72,7 +72,7 @@ def curve_of(folder: RunFolder, metric: str, axis: str) -> Array:
 
 
 def mean_and_spread(values: Sequence[float]) -> str:
-    """Of the seeds."""
+    """The mean of the seeds' scores, and their standard deviation if there are several."""
     spread = f" +- {figure(float(np.std(values, ddof=1)))}" if len(values) > 1 else ""
     return figure(float(np.mean(values))) + spread if values else "none"
 

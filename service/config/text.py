@@ -61,7 +61,7 @@ class _Loader(yaml.SafeLoader):
 
     _items = _depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()
         line = event.start_mark.line + 1
         self._items += 1
@@ -99,7 +99,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?\d[\d_]*(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789"))
 _Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
 _Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_scalar)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,4 +1,4 @@
-"""What a stored policy is worth by logged data, without an environment."""
+"""Estimates a stored policy's value from logged data, without an environment."""
 
 import dataclasses
 from pathlib import Path
@@ -68,7 +68,7 @@ def estimate(
 def _logs(stored: Request, overrides: Overrides) -> DatasetConfig:
     changes = read_overrides(overrides)
     logs = dataclasses.replace(stored, overrides=changes).config().dataset
-    if unused := [key for key, *_ in changes if not key.startswith("dataset.")]:
+    if unused := [entry.key for entry in changes if not entry.key.startswith("dataset.")]:
         raise BadInput(f"{min(unused)} has no effect on an estimate, which takes settings under dataset.")
     if logs.path is None:
         raise BadInput("This run had no dataset. Name the logs to estimate from with dataset.path=FILE.")

@@ -35,7 +35,7 @@ _BATCH = 50  # environments
 
 
 def open_policy(run: str | Path, which: str, plays: bool = True) -> tuple[Config, Policy]:
-    """The `best` or `latest` policy of a run. Only a caller that `plays` may make its environment and wrappers."""
+    """A run's config, and its `best` or `latest` policy. With `plays`, the environment's code is checked too."""
     folder = RunFolder.of_run(run)
     file, config = stored_policy(folder, which)[1], stored_request(folder).config()
     check_code(folder, (code for code in named_code(config) if plays and code.key.startswith("env.")))
@@ -53,7 +53,7 @@ def environment_of(config: Config, policy: Policy) -> Source:
 
 
 def threads_for(config: Config, policy: Policy) -> contextlib.AbstractContextManager[None]:
-    """A small network gains little from more than one, and they wait for each other if a run has the cores."""
+    """One thread for a small network. More would gain little, and wait for each other while a run uses the cores."""
     return torch_threads(torch.get_num_threads() if is_large(policy, config.model) else 1)
 
 
@@ -106,12 +106,12 @@ def evaluate(
 def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple[Config, set[str]]:
     """The run's config with the environment that is to be played, and the keys that were overridden."""
     stored, changes = stored_request(folder), read_overrides(overrides)
-    config = stored.config()
-    # What the run had for evaluation comes before the overrides, so that they win over it.
-    kept = {} if any(key == "eval.env_kwargs" for key, *_ in changes) else config.eval.env_kwargs
+    config, given = stored.config(), {entry.key for entry in changes}
+    # The run's eval.env_kwargs move into env.kwargs of the base layer, so that overrides of env.kwargs win.
+    kept = {} if "eval.env_kwargs" in given else config.eval.env_kwargs
     evaluated = {"env.kwargs": config.env.with_kwargs(kept).kwargs, "eval.env_kwargs": {}}
     base = stored.base + read_overrides(evaluated | {"eval.episodes": episodes})
-    changed, given = dataclasses.replace(stored, base=base, overrides=changes).config(), {key for key, *_ in changes}
+    changed = dataclasses.replace(stored, base=base, overrides=changes).config()
     if unused := [key for key in given if not key.startswith(_OF_EVALUATION) or key.startswith(_OF_TRAINING)]:
         raise BadInput(
             f"{min(unused)} has no effect on an evaluation, which takes those under env and eval that say how to play."
@@ -123,7 +123,7 @@ def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple
 
 
 def policy_of(folder: RunFolder, config: Config, file: PolicyFile) -> Policy:
-    """`config` is the run's own."""
+    """The stored policy, after checking the code of the encoder that the run's own `config` names."""
     check_code(folder, (code for code in named_code(config) if code.key == "model.encoder"))
     return _policy(folder, config, file)
 

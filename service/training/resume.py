@@ -33,7 +33,7 @@ def resumed_config(run: str | Path, overrides: Overrides) -> Config:
 
 
 def as_stored(request: Request) -> Request:
-    """With `run.resume`, a run that exists has its own settings in place of the preset's, which may be retuned."""
+    """With `run.resume`, an existing run's stored settings replace the preset's, which may have changed since."""
     asked = request.config()
     if not (asked.run.resume and asked.run.dir):
         return request
@@ -49,8 +49,9 @@ def as_stored(request: Request) -> Request:
     ):
         if was != now:
             raise refusal(key, was, now)
-    fitted = {"model.widen", "model.hidden"} if asked.model.widen else set()  # to the task, when the run began
-    for kind in ("vectors", "grids"):  # to which a run with model.input_version 2 may have added parts
+    # The run fitted these settings to its task when it began, so the stored values win over the same command's.
+    fitted = {"model.widen", "model.hidden"} if asked.model.widen else set()
+    for kind in ("vectors", "grids"):  # a run with model.input_version 2 may have added parts to these lists
         if set(getattr(asked.model, kind)) <= set(getattr(before.model, kind)):
             fitted.add(f"model.{kind}")
     file, overrides = (
