@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from stampede.actors.collector import Collector
-from stampede.actors.replay_server import Permit, ReplayServer
+from stampede.actors.replay_actor import Permit, ReplayActor
 from stampede.actors.report import Report
 from stampede.actors.rpc import Future, Handle
 from stampede.actors.worker import Worker
@@ -26,7 +26,7 @@ class Actor(Worker):
             while interval:
                 permit: Permit | None = interval.wait(self._permit)
                 if permit and permit.weights and not collector.mid_chunk:
-                    collector.inference.load(interval.fetch(permit.weights))
+                    collector.load(interval.fetch(permit.weights))
                 chunk = collector.collect(_LONGEST_SILENCE) if permit else None
                 if collector.mid_chunk:
                     break
@@ -42,8 +42,8 @@ class Actor(Worker):
         return failed
 
     def _hand_in(self, server: Handle, chunk: Chunk | None) -> Future:
-        index, version = self.collector.index, self.collector.inference.version
-        return server.call(ReplayServer.next_permit, index, self._incarnation, version, chunk)
+        index, version = self.collector.index, self.collector.version
+        return server.call(ReplayActor.next_permit, index, self._incarnation, version, chunk)
 
     def _detach(self) -> None:
         self._permit = None

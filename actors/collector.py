@@ -17,6 +17,7 @@ from stampede.envs.calls import EnvCall
 from stampede.envs.source import Source
 from stampede.envs.vector import Envs, Episode
 from stampede.policies.base import Policy
+from stampede.policies.weights import Weights
 from stampede.replay.chunks import Chunk, newest_frames
 from stampede.seeds import derive_seed, seed_globals
 from stampede.settings import DEVICES, setting
@@ -44,6 +45,8 @@ class ActorsConfig:
 
 class Collector:
     """Actor number `index` of `config.count`. `stampede.replay.chunks` describes its rows, and `whole` chunks."""
+
+    waits_for_lanes = False
 
     def __init__(
         self,
@@ -83,6 +86,13 @@ class Collector:
     @property
     def mid_chunk(self) -> bool:
         return self._unfinished is not None
+
+    @property
+    def version(self) -> int:
+        return self.inference.version
+
+    def load(self, weights: Weights) -> None:
+        self.inference.load(weights)
 
     def collect(self, seconds: float = math.inf) -> Chunk | None:
         """None if the chunk takes longer than `seconds`. The next call then goes on with it."""

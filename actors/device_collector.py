@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from stampede.actors.collector import ActorsConfig
 from stampede.actors.episode_statistics import EpisodeStatistics
 from stampede.actors.inference import REPORTED, StatefulPolicy
+from stampede.actors.report import Total
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups, draws_random_numbers, preserved
 from stampede.envs.batched.base import BatchStep, Observed
@@ -18,6 +19,7 @@ from stampede.envs.batched.observed import FINAL, Reader
 from stampede.envs.batched.source import VectorSource
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.bounds import BoundsCheck
+from stampede.envs.calls import EnvCall
 from stampede.envs.dummy import random_observations
 from stampede.envs.observed import Misfit
 from stampede.envs.spec import MASK, is_observation
@@ -26,8 +28,8 @@ from stampede.networks.modes import evaluating
 from stampede.networks.precision import in_tf32
 from stampede.networks.user_encoder import can_be_compiled
 from stampede.policies.base import Policy
-from stampede.replay.chunks import newest_frames
-from stampede.replay.rollout import RolloutBuffer
+from stampede.replay.chunks import PADDING, Chunk, Sizes, flattened, newest_frames
+from stampede.replay.rollout import RolloutBuffer, RolloutPlan, Rollouts
 from stampede.seeds import seed_globals
 from stampede.tensors import Buffers, Tensors, select, to_device, to_host, torch_type
 
@@ -49,12 +51,15 @@ class DeviceCollector(nn.Module):
         config: ActorsConfig,
         source: VectorSource,
         policy: Policy,
-        rollout: RolloutBuffer,
+        rollout: RolloutBuffer | None,
+        sizes: Sizes,
         seed: int,
         tf32: bool,
         bounds: BoundsCheck,
     ) -> None:
         super().__init__()
+        self._whole, self.version = rollout is not None, 0
+        rollout = rollout or RolloutBuffer(RolloutPlan(Rollouts(1, 0), sizes), policy.clock.progress.device)
         device, self._spec, self._rollout = rollout.device, policy.spec, rollout
         self._name, self._clip_reward, self._tf32 = source.name, source.config.clip_reward, tf32
         self._speedups = Speedups.on(device, "actors", config.compile, config.capture)
@@ -87,8 +92,8 @@ class DeviceCollector(nn.Module):
         with self._playing():
             self._step = self._capture_all(self.env) if self.env else self._capture_around()
 
-    def collect(self) -> Callable[[], int]:
-        """Sets the device to play a chunk. The result waits for it, checks it, and returns its number of steps."""
+    def collect(self) -> Chunk:
+        """Sets the device to play a chunk, without waiting for it. A whole chunk is in the rollout already."""
         rollout, obs = self._rollout, self.obs.read()
         for part in self._spec.all_parts if rollout.frames > 1 else ():
             rollout.rows[part.key][: rollout.frames - 1] = obs[part.key][:, :-1].transpose(0, 1)
@@ -98,8 +103,21 @@ class DeviceCollector(nn.Module):
         memory = {"memory": self.actor.memory[0]} if "memory" in rollout.rows else {}
         for key, value in (self._newest(obs) | memory).items():
             rollout.rows[key][-1] = value
-        read = self.statistics.start_reading()
-        return lambda: self._review(read())
+        self._read = self.statistics.start_reading()
+        return (
+            Chunk(0, self.version, 0, {}) if self._whole else flattened(Chunk(0, self.version, 0, _table_rows(rollout)))
+        )
+
+    def count_steps(self) -> int:
+        """Waits for the latest chunk, checks it, and returns its number of steps."""
+        return self._review(self._read())
+
+    def call(self, call: EnvCall) -> None:
+        """A graph has frozen a `TensorEnv`'s Python values, so `capture` must follow."""
+        call.apply(self.batch.env)
+
+    def take_totals(self) -> dict[str, Total]:
+        return self.statistics.take_totals()
 
     def close(self) -> None:
         self.batch.close()
@@ -260,6 +278,18 @@ class DeviceCollector(nn.Module):
                 yield
         except Misfit as misfit:
             raise RunFailure(f"In {self._name}, {misfit.problem}.") from None
+
+
+def _table_rows(rollout: RolloutBuffer) -> Tensors:
+    """The chunk's rows, [time, lane, ...]. Each final observation becomes a row of its own."""
+    older = rollout.frames - 1
+    played = {key: rows[older * is_observation(key) :][: rollout.length] for key, rows in rollout.rows.items()}
+    if not rollout.final_observations:
+        return played
+    ended, never = played["terminated"] | played["truncated"], torch.zeros_like(played["final"])
+    final = played | rollout.final_observations | {"step": torch.where(ended, played["step"] + 1, PADDING)}
+    final |= {"reward": torch.zeros_like(played["reward"]), "terminated": never, "truncated": never, "final": ~never}
+    return {key: torch.stack([played[key], final[key]], 1).flatten(0, 1) for key in played}
 
 
 def _with_legal_action(mask: Tensor, ended: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
-"""What the roles that work with the replay server share: intervals of work, between which they report."""
+"""What the roles that work with the replay actor share: intervals of work, between which they report."""
 
 import contextlib
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from stampede.actors.replay_server import Published
+from stampede.actors.parameter_server import Published
 from stampede.actors.report import Effort, own_memory
 from stampede.actors.rpc import Died, Future, Handle, NotReady
 from stampede.policies.weights import Weights
@@ -45,7 +45,7 @@ class WorkInterval:
 
 
 class Worker:
-    """Each interval is told which replay server to work with. A wait or another role's death only ends the interval."""
+    """Each interval is told which replay actor to work with. A wait or another role's death only ends the interval."""
 
     def __init__(self) -> None:
         self._server: Handle | None = None

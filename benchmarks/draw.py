@@ -24,11 +24,9 @@ def microseconds(capacity: int) -> float:
     sampler = SliceSampler(table, Slices(3, right=2, ends_only=True), alpha=0.6)
     length = table.depth // 10
     for part in range(10):
-        rows = {
-            key: column[: length * LANES].unflatten(0, (length, LANES)).clone() for key, column in table.columns.items()
-        }
-        rows["step"][:] = torch.arange(part * length, (part + 1) * length)[:, None]
-        sampler.insert(0, rows)
+        rows = {key: column[: length * LANES].clone() for key, column in table.columns.items()}
+        rows["step"][:] = torch.arange(part * length, (part + 1) * length).repeat_interleave(LANES)
+        sampler.insert(np.tile(np.arange(LANES), length), rows)
     errors = torch.rand(BATCH)
     return min(timeit.repeat(lambda: sampler.update(sampler.draw(BATCH)["id"], errors), number=200, repeat=7)) / 200e-6
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from benchmarks.result_file import ResultFile, parser_for
-from stampede.actors.replay_server import ReplayServer
-from stampede.replay.chunks import Chunk, dummy_rows
+from stampede.actors.replay_actor import ReplayActor
+from stampede.replay.chunks import Chunk, dummy_rows, flattened
+from stampede.replay.step_budget import StepBudget
 from stampede.replay.store import LearnerStatus
 from stampede.service.config.load import load_config
 from stampede.service.launchers.base import Launcher, Process
@@ -21,21 +22,21 @@ SETTINGS = "actors.count=1 replay.capacity=50_000 replay.warmup=1 replay.samples
 
 
 def filled(plan: Plan, launcher: Launcher) -> Process:
-    experience, server = plan.learner.experience, launcher.launch_server(0)
+    experience, server = plan.learner.experience, launcher.launch_server(ReplayActor, 0)
     sizes = experience.sizes
     rows = dummy_rows(plan.learner.make_policy(), sizes.chunk, sizes.width, np.random.default_rng(0))
-    server.call(ReplayServer.open, experience.make_store, 0, None).result(60)
-    server.call(ReplayServer.attach, LearnerStatus()).result(60)
-    for _ in range(experience.table.depth // sizes.chunk):
-        server.call(ReplayServer.load_dataset, Chunk(0, 0, sizes.rows, rows)).result(60)
+    server.call(ReplayActor.open, experience.make_store, StepBudget(None, 0)).result(60)
+    server.call(ReplayActor.attach, LearnerStatus()).result(60)
+    for _ in range(experience.buffer.depth // sizes.chunk):
+        server.call(ReplayActor.next_permit, 0, 0, 0, flattened(Chunk(0, 0, sizes.rows, rows))).result(60)
     return server
 
 
 def batches_per_second(server: Process, seconds: float = 5) -> float:
     """Asks one ahead, as the learner does."""
-    batches, began, asked = 0, time.monotonic(), server.call(ReplayServer.next_message)
+    batches, began, asked = 0, time.monotonic(), server.call(ReplayActor.next_message)
     while time.monotonic() < began + seconds:
-        message, asked = asked.result(60), server.call(ReplayServer.next_message)
+        message, asked = asked.result(60), server.call(ReplayActor.next_message)
         to_device(message.batches, "cpu")
         batches += message.updates
     return batches / (time.monotonic() - began)

@@ -1,6 +1,7 @@
 """The learner's loop when it also acts: play a chunk on its device, learn from it, and again (Hessel et al. 2021).
 
-That is how `env.vector_factory` is trained on. There are no actors and no replay server, and no step or weight travels.
+That is how `env.vector_factory` is trained on. The collector and the store are in the learner's process, and no step or
+weight travels.
 """
 
 import dataclasses
@@ -9,10 +10,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from stampede.actors.buffer_holder import BufferHolder
 from stampede.actors.device_collector import DeviceCollector
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
-from stampede.arrays import Arrays
 from stampede.envs.calls import EnvCall, FailedCall, make_calls
 from stampede.learner.learner import LearnerPlan
 from stampede.learner.saved import Saved
@@ -21,24 +22,24 @@ from stampede.policies.base import Policy
 from stampede.replay.messages import Idle
 from stampede.replay.rollout import RolloutBuffer
 
-LARGEST_SAVED_TABLE = 2 * 10**9  # bytes; the learner stands still while it copies its table for a checkpoint
+LARGEST_SAVED_TABLE = 2 * 10**9  # bytes; the learner stands still while it copies its buffer for a checkpoint
 
 
-class ColocatedWorker(LearnerWorker):
-    def restore(self, piece: Arrays | None) -> None:
-        self.store.restore(piece)
-
+class ColocatedWorker(LearnerWorker, BufferHolder):
     def start(self, plan: LearnerPlan, saved: Saved | None) -> str:
         description = super().start(plan, saved)
-        self.store = plan.experience.make_device_store(self.learner.iterator)
-        return "its own replay buffer" if self.learner.iterator.mirrored else description
+        self.store = plan.experience.make_store(self.learner.iterator)
+        self.buffer = self.store.buffer
+        return "its own replay buffer" if self.buffer else description
 
-    def start_acting(self, make_collector: Callable[[Policy, RolloutBuffer], DeviceCollector]) -> None:
-        """Comes after any `restore`."""
-        self.store.attach(self.learner.status)
-        self.collector = make_collector(self.learner.policy, self.store.rollout)
+    def start_acting(self, make_collector: Callable[[Policy, RolloutBuffer | None], DeviceCollector]) -> None:
+        """Comes after the buffer has been filled from a dataset or a checkpoint."""
+        learner = self.learner
+        self.store.attach(status := learner.status)
+        learner.version = status.version
+        self.collector = make_collector(learner.policy, getattr(learner.iterator, "rollout", None))
         self._resources.callback(self.collector.close)
-        self._clock = _DeviceClock(self.store.rollout.device)
+        self._clock = _DeviceClock(learner.policy.clock.progress.device)
 
     def work(self, server: Handle | None = None) -> Progress:
         acting = 0.0
@@ -52,39 +53,40 @@ class ColocatedWorker(LearnerWorker):
             effort._replace(waited=effort.seconds - acting),
             {},
             warnings=collector.warnings,
-            totals=collector.statistics.take_totals(),
+            totals=collector.take_totals(),
         )
         progress = self._progress(effort._replace(waited=acting))
         return dataclasses.replace(progress, acting=report, replay=self.store.metrics())
 
     def play_and_learn(self) -> float:
         """Returns the seconds that playing took. The host waits for the device only once, after the last update."""
-        learner, before = self.learner, self.learner.updates
+        learner, store, collector = self.learner, self.store, self.collector
+        if not store.admits(0, learner.version, spent=False):  # updates on the dataset come first
+            self._learn(store.take() or Idle(store.env_steps))
+            return 0
+        collector.version = learner.version  # it plays with the learner's own policy
         self._clock.start()
-        count_steps = self.collector.collect()
+        store.insert(collector.collect())
         self._clock.stop()
         try:
-            learner.learn(self.store.take(learner.env_steps))
+            while not learner.finished and (message := store.take()):
+                self._learn(message)
         finally:  # a fault of the environments is the cause of whatever then went wrong in the updates
-            steps = count_steps()
-        learner.learn(Idle(learner.env_steps + steps))
-        if learner.updates > before:
-            self._measure()
+            store.add_steps(collector.count_steps())
+        learner.version += 1
+        self._learn(Idle(store.env_steps))
         return self._clock.seconds()
 
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
-        """As an actor's. A graph has frozen a `TensorEnv`'s Python values, so its step is captured again."""
+        """Like `Actor.call_envs`. A graph has frozen a `TensorEnv`'s Python values, so its step is captured again."""
         collector = self.collector
-        if failed := make_calls(calls, lambda call: call.apply(collector.batch.env)):
+        if failed := make_calls(calls, collector.call):
             return failed
         if start_over:
             collector.start_over()
         elif collector.env:
             collector.capture()
         return None
-
-    def snapshot(self) -> list[Arrays]:
-        return list(self.store.snapshot())
 
 
 class _DeviceClock:

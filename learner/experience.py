@@ -17,14 +17,12 @@ from stampede.learner.iterators.base import BatchIterator
 from stampede.learner.iterators.epochs import EpochIterator
 from stampede.learner.iterators.slices import MirrorIterator, slice_iterator
 from stampede.policies.base import Clock
-from stampede.replay.buffer import ReplayBuffer
 from stampede.replay.chunks import Sizes, row_bytes
 from stampede.replay.lockstep import LockstepStore
-from stampede.replay.mixed import Logged
-from stampede.replay.on_device import DeviceReplay, DeviceStore
-from stampede.replay.plan import ReplayConfig, TablePlan
+from stampede.replay.off_policy import ReplayStore
+from stampede.replay.plan import BufferPlan, Logged, ReplayConfig
 from stampede.replay.queue import RolloutQueue
-from stampede.replay.rollout import RolloutBuffer, RolloutPlan, Rollouts
+from stampede.replay.rollout import RolloutPlan, Rollouts
 from stampede.replay.sampler import Slices
 from stampede.replay.store import Store
 from stampede.settings import Unused
@@ -55,48 +53,44 @@ class Experience(ABC):
 
     sizes: Sizes
     in_rounds: bool  # whether actors wait for the weights that end each round
-    bytes: int  # of the replay server's memory
+    bytes: int  # of the replay actor's memory
     advice: dict[str, str]  # what to change for less `memory`, `learning`, `waiting`, and `serving`
 
     @abstractmethod
     def __init__(self, wanted: Any, sizes: Sizes, options: ExperienceOptions) -> None: ...
 
     @abstractmethod
-    def make_store(self) -> Store: ...
+    def make_store(self, iterator: BatchIterator | None = None) -> Store:
+        """A learner that holds the store itself gives its `iterator`, so that the two share one replay buffer."""
 
     @abstractmethod
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator: ...
 
-    @abstractmethod
-    def make_device_store(self, iterator: BatchIterator) -> DeviceStore:
-        """In place of `make_store`, for a colocated run."""
-
 
 class OffPolicy(Experience):
-    """Slices, drawn by priority from a replay table."""
+    """Slices, drawn by priority from a replay buffer."""
 
     takes_datasets, draws_statistics, whole_chunks = True, True, False
 
     def __init__(self, wanted: Slices, sizes: Sizes, options: ExperienceOptions) -> None:
         replay, self._seed, self.in_rounds = options.replay, options.seed, options.lockstep
-        if options.colocated:  # the learner's table is the only one, and nobody waits for anybody
-            replay = dataclasses.replace(
-                replay, mirror=True, slack=math.ceil(sizes.batch_size / replay.samples_per_insert)
-            )
+        if options.colocated:  # the learner's buffer is the only one, and it makes its updates after each chunk
+            slack = sizes.rows + math.ceil(sizes.batch_size / replay.samples_per_insert)
+            replay, self.in_rounds = dataclasses.replace(replay, mirror=True, slack=slack), False
         if sizes.actors:
-            self.table = TablePlan(replay, wanted, sizes, options.logged, options.block)
-            self.table.check()
+            self.buffer = BufferPlan(replay, wanted, sizes, options.logged, options.block)
+            self.buffer.check()
             if options.steps is not None and options.steps <= replay.warmup:
                 raise BadInput(
                     f"run.steps={options.steps} would end the run before its first update on played steps, which "
                     f"waits for replay.warmup={replay.warmup} steps."
                 )
-        else:  # nothing is played, so the table for it is a token
+        else:  # nothing is played, so the buffer needs no room for played steps
             unlimited = ReplayConfig(slack=sizes.batch_size, alpha=0, mirror=replay.mirror, directory=replay.directory)
             sizes = dataclasses.replace(sizes, actors=1, width=1, chunk=1)
-            self.table = TablePlan(unlimited, wanted, sizes, options.logged, options.block).smallest()
+            self.buffer = BufferPlan(unlimited, wanted, sizes, options.logged, options.block).smallest()
         self.sizes = sizes
-        self.bytes = self.table.bytes_in_memory * (
+        self.bytes = self.buffer.bytes_in_memory * (
             2 if replay.mirror and options.learner_device == "cpu" and not options.colocated else 1
         )
         self.advice = {
@@ -106,17 +100,12 @@ class OffPolicy(Experience):
             "serving": "" if replay.mirror else " or set replay.mirror=true",
         }
 
-    def make_store(self) -> Store:
-        buffer = ReplayBuffer(self.table, self._seed)
-        return LockstepStore(buffer, self.sizes.actors) if self.in_rounds else buffer
+    def make_store(self, iterator: BatchIterator | None = None) -> Store:
+        store = ReplayStore(self.buffer, self._seed, iterator.buffer if isinstance(iterator, MirrorIterator) else None)
+        return LockstepStore(store, self.sizes.actors) if self.in_rounds else store
 
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:
-        return slice_iterator(self.table, clock, device)
-
-    def make_device_store(self, iterator: BatchIterator) -> DeviceStore:
-        assert isinstance(iterator, MirrorIterator)
-        rollout = RolloutBuffer(RolloutPlan(Rollouts(epochs=1, max_lag=0), self.sizes), iterator.device)
-        return DeviceReplay(rollout, self.table, iterator.sampler)
+        return slice_iterator(self.buffer, clock, device)
 
 
 class OnPolicy(Experience):
@@ -142,16 +131,12 @@ class OnPolicy(Experience):
             "serving": "",
         }
 
-    def make_store(self) -> Store:
+    def make_store(self, iterator: BatchIterator | None = None) -> Store:
         return RolloutQueue(self.sizes.actors, self.rollouts.rollouts.max_lag)
 
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:
         assert isinstance(algorithm, OnPolicyAlgorithm)
         return EpochIterator(self.rollouts, algorithm, device)
-
-    def make_device_store(self, iterator: BatchIterator) -> DeviceStore:
-        assert isinstance(iterator, EpochIterator)
-        return DeviceStore(iterator.rollout)
 
 
 def kind_of(wanted: Slices | Rollouts) -> type[Experience]:

@@ -26,7 +26,7 @@ from stampede.networks.user_encoder import can_be_compiled
 from stampede.optim import OptimizerConfig, check_still_trained
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
-from stampede.replay.messages import EndOfRound, Idle, Iteration, Message, TablePiece
+from stampede.replay.messages import EndOfRound, Idle, Iteration, Message, SnapshotPiece
 from stampede.replay.store import LearnerStatus
 from stampede.seeds import derive_seed
 from stampede.settings import DEVICES, setting
@@ -122,7 +122,7 @@ class Learner:
         budget, idle = self._budget, isinstance(message, Idle)
         self._started = self._started or time.monotonic() - self.seconds
         self.seconds = time.monotonic() - self._started
-        if not isinstance(message, Idle | TablePiece) or message.env_steps != self.env_steps:
+        if not isinstance(message, Idle | SnapshotPiece) or message.env_steps != self.env_steps:
             self.env_steps = message.env_steps
             self.policy.clock.set(self.env_steps, budget.progress(message.steps_spent, self.updates, self.seconds))
         self._awaited = isinstance(message, Iteration | EndOfRound)

@@ -1,4 +1,4 @@
-"""The learner's loop: take a message from the replay server, learn from it, send back weights and priorities."""
+"""The learner's loop: take a message from the replay actor, learn from it, send back weights and priorities."""
 
 import contextlib
 import time
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stampede.actors.replay_server import Published, ReplayServer
+from stampede.actors.parameter_server import Published
+from stampede.actors.replay_actor import ReplayActor
 from stampede.actors.report import Effort, Report
 from stampede.actors.rpc import Died, Future, Handle, NotReady
 from stampede.actors.worker import Worker, WorkInterval
@@ -14,6 +15,7 @@ from stampede.arrays import Arrays
 from stampede.learner.learner import Learner, LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_what_fits
 from stampede.policies.weights import Weights
+from stampede.replay.messages import Message
 
 _LARGEST_COPIED = 2**20  # bytes of weights; for each that is shared instead, Ray keeps some 400 bytes for good
 
@@ -24,12 +26,12 @@ class Progress:
     counters: Counters
     finished: bool = False
     rates: tuple[float, float] = (0, 0)  # steps and updates a second since this process's first update
-    acting: Report | None = None  # of a colocated learner's own play, and of its table
-    replay: dict[str, float] = field(default_factory=dict)
+    acting: Report | None = None  # of a learner that plays for itself
+    replay: dict[str, float] = field(default_factory=dict)  # the metrics of that learner's store
 
 
 class LearnerWorker(Worker):
-    # The calls to the replay server that are under way.
+    # The calls to the replay actor that are under way.
     _attaching: Future | None = None
     _sent: Future | None = None
     _message: Future | None = None
@@ -49,14 +51,14 @@ class LearnerWorker(Worker):
         learner = self.learner
         with self._interval(server) as interval:
             if self._sent is None:
-                self._attaching = self._attaching or server.call(ReplayServer.attach, learner.status)
+                self._attaching = self._attaching or server.call(ReplayActor.attach, learner.status)
                 self._send(server, learner.publish(interval.wait(self._attaching)))
             while interval and not learner.finished:
                 self._learn_a_block(server, interval)
         return self._progress(interval.effort())
 
     def save(self) -> Saved:
-        """Also brings the replay server's priorities up to date, for its part of the checkpoint."""
+        """Also brings the replay actor's priorities up to date, for its part of the checkpoint."""
         if self._server and self._sent:
             self._send(self._server, None, everything=True)
             with contextlib.suppress(NotReady, Died):
@@ -73,21 +75,24 @@ class LearnerWorker(Worker):
         learner = self.learner
         assert self._sent
         interval.wait(self._sent)  # an unfetched call would hide its error
-        self._message = self._message or server.call(ReplayServer.next_message)
+        self._message = self._message or server.call(ReplayActor.next_message)
         message = interval.wait(self._message)
         # The next message travels while this block runs, unless it has to see this one's priorities.
-        self._message = None if self._lockstep else server.call(ReplayServer.next_message)
-        before = learner.updates
-        learner.learn(message)
+        self._message = None if self._lockstep else server.call(ReplayActor.next_message)
+        self._learn(message)
         self._send(server, learner.publish() if learner.has_news else None)
-        if learner.updates > before:
+
+    def _learn(self, message: Message) -> None:
+        before = self.learner.updates
+        self.learner.learn(message)
+        if self.learner.updates > before:
             self._measure()
 
     def _send(self, server: Handle, weights: Weights | None, everything: bool = False) -> None:
         published = _published(server, weights) if weights else None
         feedback = self.learner.iterator.feedback(everything)
         if published or feedback:
-            self._sent = server.call(ReplayServer.publish, published, feedback)
+            self._sent = server.call(ReplayActor.publish, published, feedback)
 
     def _detach(self) -> None:
         self._attaching = self._sent = self._message = None

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import stampede
-from stampede.actors.replay_server import ReplayServer
+from stampede.actors.replay_actor import ReplayActor
 from stampede.actors.report import Report
 from stampede.actors.worker import Worker
 from stampede.capture.graph import Speedups
@@ -102,7 +102,7 @@ class LocalRun:
     @property
     def weights(self):
         """The newest that actors can get."""
-        weights = self.server.published.weights
+        weights = self.server.parameters.published.weights
         return weights if isinstance(weights, Weights) else weights.result(0)
 
     def collect(self):
@@ -131,7 +131,7 @@ class LocalRun:
     def replace(self, role):
         """Kills a role, and waits for its successor."""
         role.process.kill()
-        role.expect(role.process.call(ReplayServer.report if role is self.group.replay else Worker.close))
+        role.expect(role.process.call(ReplayActor.report if role is self.group.replay else Worker.close))
         self.group.poll()
         self._get_ready(actors_are_new=role is self.group.replay)
 

@@ -1,1 +1,1 @@
-"""Batch iterators: how the replay server's messages become batches inside the captured update."""
+"""Batch iterators: how the replay actor's messages become batches inside the captured update."""

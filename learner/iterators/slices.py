@@ -1,4 +1,4 @@
-"""The two ways to feed a learner from the replay table."""
+"""The two ways to feed a learner from the replay buffer."""
 
 import time
 
@@ -10,9 +10,10 @@ from stampede.arrays import Arrays
 from stampede.errors import BadInput
 from stampede.learner.iterators.base import BatchIterator, Capture
 from stampede.policies.base import Clock, Policy
-from stampede.replay.chunks import dummy_rows
-from stampede.replay.messages import Batches, Message, NewSteps, TablePiece
-from stampede.replay.plan import TablePlan
+from stampede.replay.buffer import ReplayBuffer
+from stampede.replay.chunks import Chunk, dummy_rows, flattened
+from stampede.replay.messages import Batches, Message, NewSteps, SnapshotPiece
+from stampede.replay.plan import BufferPlan
 from stampede.replay.priorities import importance_weights
 from stampede.replay.sampler import SliceSampler
 from stampede.replay.snapshot import restore
@@ -23,7 +24,7 @@ _FEEDBACK_SECONDS = 2.0
 
 
 class MirrorIterator(BatchIterator):
-    """Keeps a copy of the table on the learner's device: each step travels once and draws stay in the graph.
+    """Keeps a copy of the replay buffer on the learner's device: each step travels once and draws stay in the graph.
 
     A store begins by sending a snapshot, which replaces whatever is here: the warm-up's rows, or a lost store's rows.
     """
@@ -31,38 +32,37 @@ class MirrorIterator(BatchIterator):
     description = "its own copy of the replay buffer"
     mirrored = True
 
-    def __init__(self, plan: TablePlan, clock: Clock, device: torch.device) -> None:
+    def __init__(self, plan: BufferPlan, clock: Clock, device: torch.device) -> None:
         super().__init__()
         self.plan, self.clock, self.device = plan, clock, device
-        self.mixed = plan.mixed_replay(device)
-        self.sampler = self.mixed.played
+        self.buffer = ReplayBuffer(plan, device)
+        self.sampler = self.buffer.played
         self._sent: Tensor | None = None  # the priorities as the store knows them
         self._sent_at = time.monotonic()
 
     def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
-        for sampler in filter(None, (self.sampler, self.mixed.dataset)):
+        for sampler in filter(None, (self.sampler, self.buffer.dataset)):
             _fill(sampler, policy, rng)
 
     def load(self, message: Message) -> int:
-        if isinstance(message, TablePiece):
-            restore((message.of_dataset and self.mixed.dataset) or self.sampler, message.piece)
+        if isinstance(message, SnapshotPiece):
+            restore((message.of_dataset and self.buffer.dataset) or self.sampler, message.piece)
             self._sent = self.sampler.tree.leaves.clone()
             return 0
         assert isinstance(message, NewSteps)
-        for chunk in message.chunks:
-            self.mixed.insert(chunk)
-        self.mixed.offline.fill_(message.offline)
+        self.buffer.insert(message.chunks)
+        self.buffer.offline.fill_(message.offline)
         return message.updates
 
     def draw(self) -> Tensors:
-        return _weighted(self.mixed.draw(), self.plan, self.clock)
+        return _weighted(self.buffer.draw(), self.plan, self.clock)
 
     def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.sampler.update(batch["id"], errors)
         return _describe(batch, self.plan)
 
     def feedback(self, everything: bool = False) -> Arrays:
-        """Now and then, the priorities that have changed. The replay actor only keeps them for the record."""
+        """Now and then, the priorities that have changed, which the replay actor keeps for checkpoints."""
         if self._sent is None or not (everything or time.monotonic() > self._sent_at + _FEEDBACK_SECONDS):
             return {}
         leaves = self.sampler.tree.leaves
@@ -73,11 +73,11 @@ class MirrorIterator(BatchIterator):
 
 
 class ServedIterator(BatchIterator):
-    """Takes blocks of batches that the replay actor drew, for tables too large to mirror."""
+    """Takes blocks of batches that the replay actor drew, for a buffer too large to mirror."""
 
     description = "batches that the replay actor serves"
 
-    def __init__(self, plan: TablePlan, clock: Clock, device: torch.device) -> None:
+    def __init__(self, plan: BufferPlan, clock: Clock, device: torch.device) -> None:
         super().__init__()
         self.plan, self.clock, self.device = plan, clock, device
         self.cursor = nn.Buffer(torch.zeros(1, dtype=torch.int64, device=device))
@@ -86,7 +86,7 @@ class ServedIterator(BatchIterator):
         self._loaded = 0
 
     def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
-        sampler = self.plan.smallest().sampler(self.device)
+        sampler = self.plan.sampler(min(self.plan.sizes.lanes, 8), self.plan.smallest().depth, self.device)
         _fill(sampler, policy, rng)
         drawn = sampler.draw(self.errors.numel())
         self.block = {key: value.unflatten(0, self.errors.shape).contiguous() for key, value in drawn.items()}
@@ -117,7 +117,7 @@ class ServedIterator(BatchIterator):
         return to_host({key: value[:loaded].flatten() for key, value in scored.items()}) if loaded else {}
 
 
-def slice_iterator(plan: TablePlan, clock: Clock, device: torch.device) -> BatchIterator:
+def slice_iterator(plan: BufferPlan, clock: Clock, device: torch.device) -> BatchIterator:
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
     mirror = plan.config.mirror
     if mirror is None:
@@ -131,18 +131,17 @@ def slice_iterator(plan: TablePlan, clock: Clock, device: torch.device) -> Batch
     return MirrorIterator(plan, clock, device) if mirror else ServedIterator(plan, clock, device)
 
 
-def _weighted(batch: Tensors, plan: TablePlan, clock: Clock) -> Tensors:
+def _weighted(batch: Tensors, plan: BufferPlan, clock: Clock) -> Tensors:
     beta = clock.anneal(plan.config.beta, plan.config.beta_end)
     return batch | {"weight": importance_weights(batch["priority"], beta)}
 
 
-def _describe(batch: Tensors, plan: TablePlan) -> Tensors:
+def _describe(batch: Tensors, plan: BufferPlan) -> Tensors:
     share = {"dataset_share": (batch["id"] < 0).float().mean()} if plan.logged else {}
     return share | {"importance": batch["weight"].mean()}
 
 
 def _fill(sampler: SliceSampler, policy: Policy, rng: np.random.Generator) -> None:
-    """One dummy row at a time, since a lane may have room for little more than one slice."""
-    rows = to_device(dummy_rows(policy, sampler.ahead + 8, min(sampler.table.lanes, 8), rng), sampler.table.device)
-    for row in range(len(rows["step"])):
-        sampler.insert(0, {key: value[row : row + 1] for key, value in rows.items()})
+    rows = dummy_rows(policy, sampler.ahead + 8, min(sampler.table.lanes, 8), rng)
+    chunk = flattened(Chunk(0, 0, 0, rows))
+    sampler.insert(chunk.lanes, chunk.rows)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from stampede.actors.rpc import Future, Handle
+from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.service.training.placement import Resources, Share
 
@@ -19,8 +20,8 @@ class Process(Handle, Protocol):
 
 
 class Launcher(Protocol):
-    def launch_server(self, memory: int) -> Process:
-        """A `ReplayServer`, where there are that many bytes for it."""
+    def launch_server(self, role: type[Server], memory: int) -> Process:
+        """Starts `role` where there are that many bytes for it."""
 
     def launch_worker(self, role: type[Worker], share: Share) -> Process: ...
 

@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from stampede.actors.replay_server import ReplayServer
 from stampede.actors.rpc import Deferred, Died, Future, NotReady
+from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
 from stampede.machine import usable_cpus, usable_gpus, usable_memory
@@ -59,8 +59,8 @@ class LocalLauncher:
         self.workers: list[LocalWorker] = []
         self._running: LocalWorker | None = None
 
-    def launch_server(self, memory: int) -> "LocalServer":
-        return LocalServer(self._defer)
+    def launch_server(self, role: type[Server], memory: int) -> "LocalServer":
+        return LocalServer(role, self._defer)
 
     def launch_worker(self, role: type[Worker], share: Share) -> "LocalWorker":
         self.workers.append(LocalWorker(role(), self.take_turns))
@@ -122,9 +122,9 @@ class _LocalProcess:
 class LocalServer(_LocalProcess):
     """Answers at once. The lock is for the thread that writes the table to disk."""
 
-    def __init__(self, defer: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, role: type[Server], defer: Callable[[Callable[[], None]], None]) -> None:
         self._defer, self._lock, self._busy_seconds = defer, threading.Lock(), 0.0
-        self.role = ReplayServer(on_change=lambda: None, busy_seconds=lambda: self._busy_seconds)
+        self.role = role(on_change=lambda: None, busy_seconds=lambda: self._busy_seconds)
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> LocalFuture:
         answer = self._run(lambda: method(self.role, *args, **kwargs))

@@ -14,8 +14,8 @@ from typing import Any, cast
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from stampede.actors.replay_server import ReplayServer
 from stampede.actors.rpc import Deferred, Died, Future, Lost, NotReady
+from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.errors import BadInput, RunFailure
 from stampede.service.launchers import cluster
@@ -77,8 +77,8 @@ class RayLauncher:
         self._options = {"runtime_env": {"env_vars": variables}} if variables else {}
         self._launched: weakref.WeakSet[RayProcess] = weakref.WeakSet()
 
-    def launch_server(self, memory: int) -> "RayProcess":
-        return self._launch("Replay", _ServerHost, Share(), cluster.node_with_room(memory))
+    def launch_server(self, role: type[Server], memory: int) -> "RayProcess":
+        return self._launch(role.__name__, _ServerHost, Share(), cluster.node_with_room(memory), role)
 
     def launch_worker(self, role: type[Worker], share: Share) -> "RayProcess":
         """Ray could put a role that reserves no CPU on a head without any. It gets a sliver that the others leave."""
@@ -179,9 +179,9 @@ class _WorkerHost(_Host):
 class _ServerHost(_Host):
     """Calls interleave on one event loop, where a deferred answer waits without holding up the others."""
 
-    def __init__(self) -> None:
+    def __init__(self, role: type[Server]) -> None:
         self._changed = asyncio.Event()
-        self._server = ReplayServer(self._notify, busy_seconds=time.thread_time)
+        self._server = role(self._notify, busy_seconds=time.thread_time)
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         answer = getattr(self._server, method)(*args, **kwargs)

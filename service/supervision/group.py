@@ -2,23 +2,24 @@
 
 import contextlib
 import functools
+import logging
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from stampede.actors.actor import Actor
+from stampede.actors.buffer_holder import BufferHolder
 from stampede.actors.evaluator import Evaluator
-from stampede.actors.replay_server import ReplayServer
-from stampede.actors.rpc import Future, Handle, Lost, NotReady
+from stampede.actors.replay_actor import ReplayActor
+from stampede.actors.rpc import Handle, Lost, NotReady
 from stampede.actors.worker import Worker
 from stampede.arrays import Arrays
 from stampede.envs.calls import EnvCall
 from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.learner.worker import LearnerWorker
-from stampede.replay.chunks import DATASET, Chunk
+from stampede.replay.step_budget import StepBudget
 from stampede.seeds import derive_seed
 from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
@@ -29,6 +30,8 @@ from stampede.service.training.placement import Share
 from stampede.service.training.plan import Plan
 from stampede.service.training.task import pieces_of_dataset
 from stampede.service.training.watchdog import each_within
+
+log = logging.getLogger(__name__)
 
 _SHORT_LIFE = 60  # seconds of work
 
@@ -57,7 +60,7 @@ class WorkerGroup:
         if plan.colocated:
             self.learner = self._worker("learner", ColocatedWorker, plan.learner_share, self._prepare_colocated)
         else:
-            launch_server = functools.partial(launcher.launch_server, plan.learner.experience.bytes)
+            launch_server = functools.partial(launcher.launch_server, ReplayActor, plan.learner.experience.bytes)
             self.replay = WorkerHandle("replay actor", launch_server, self._prepare_replay, lambda: self.now)
             self.learner = self._worker("learner", LearnerWorker, plan.learner_share, self._prepare_learner)
             for index in range(self._config.actors.count or 0):
@@ -85,20 +88,20 @@ class WorkerGroup:
                 raise
 
     def send_env_calls(self) -> None:
-        """Those that are new, to every role that plays. Raises if one has failed."""
+        """Sends callbacks' new calls of the environments to every role that plays. Raises if a call has failed."""
         self.env_calls.check()
         for role in [self.learner] if self._plan.colocated else self.actors:
             if role.ready and (calls := self._take_unsent_calls(role)):
                 hear = functools.partial(self.env_calls.hear, self._calls_sent[role.name])
                 role.expect(role.process.call(Actor.call_envs, calls), hear)
 
-    def save_table(self) -> None:
-        """For a checkpoint, from whichever role holds it."""
+    def save_buffer(self) -> None:
+        """Has the replay buffer written to a checkpoint, from whichever role holds it."""
         save, replay, learner = self._checkpoints.save_replay, self.replay, self.learner
         if replay and replay.ready:
             save(_snapshot(replay.process, self._config.faults.silence))
         elif not replay and learner.ready and self._plan.saves_table:
-            learner.expect(learner.process.call(ColocatedWorker.snapshot), lambda pieces: save(iter(pieces)))
+            learner.expect(learner.process.call(BufferHolder.whole_snapshot), lambda pieces: save(iter(pieces)))
 
     def _worker(
         self, name: str, role: type[Worker], share: Share, prepare: Callable[[WorkerHandle], Preparation]
@@ -106,34 +109,30 @@ class WorkerGroup:
         return WorkerHandle(name, lambda: self.launcher.launch_worker(role, share), prepare, lambda: self.now)
 
     def _prepare_replay(self, role: WorkerHandle) -> Preparation:
-        config, dataset, call = self._config, self._plan.dataset, role.process.call
-        experience = self._plan.learner.experience
-        chunk_rows = experience.sizes.width * experience.sizes.chunk
-        yield call(ReplayServer.open, experience.make_store, chunk_rows, config.run.steps)
-        if dataset:
-            loaded = 0
-            for rows in pieces_of_dataset(config, self._plan.spec, dataset):
-                yield call(ReplayServer.load_dataset, Chunk(DATASET, 0, 0, rows))
-                self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
-        if self.actors and (yield from self._restore_table(role)):
-            size = (yield call(ReplayServer.report)).metrics["rows"]
-            self._display.say(f"The replay buffer is back from its checkpoint with {size:,} rows.")
+        experience, call = self._plan.learner.experience, role.process.call
+        budget = StepBudget(self._config.run.steps, experience.sizes.width * experience.sizes.chunk)
+        yield call(ReplayActor.open, experience.make_store, budget)
+        yield from self._fill_buffer(role)
         for index, actor in enumerate(self.actors):
             if actor.incarnation and not actor.ready:
-                yield call(ReplayServer.mark_dead, index, actor.incarnation - 1)
+                yield call(ReplayActor.mark_dead, index, actor.incarnation - 1)
 
-    def _restore_table(self, role: WorkerHandle) -> Generator[Future, Any, bool]:
-        """Returns whether the checkpoint had a whole one."""
-        restored = False
-        for piece in each_within(self._config.run.patience, "Reading replay", self._checkpoints.read_replay()):
-            yield role.process.call(ReplayServer.restore if role is self.replay else ColocatedWorker.restore, piece)
-            restored = piece is None
-        return restored
+    def _fill_buffer(self, role: WorkerHandle) -> Preparation:
+        """Loads the dataset, and the played rows of the newest checkpoint, into a `BufferHolder`."""
+        config, loaded = self._config, 0
+        if dataset := self._plan.dataset:
+            for rows in pieces_of_dataset(config, self._plan.spec, dataset):
+                yield role.process.call(BufferHolder.load_dataset, rows)
+                self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
+        pieces = self._checkpoints.read_replay() if config.actors.count else iter(())
+        for piece in each_within(config.run.patience, "Reading replay", pieces):
+            held = yield role.process.call(BufferHolder.restore, piece)
+            if piece is None:
+                log.info(f"The replay buffer is back from its checkpoint with {held:,} rows.")
 
     def _prepare_colocated(self, role: WorkerHandle) -> Preparation:
         yield from self._prepare_learner(role)
-        if (yield from self._restore_table(role)):
-            self._display.say("The replay buffer is back from its checkpoint.")
+        yield from self._fill_buffer(role)
         make_collector = self._plan.make_device_collector(self._start, role.incarnation)
         yield role.process.call(ColocatedWorker.start_acting, make_collector)
         yield from self._catch_up(role)
@@ -145,7 +144,7 @@ class WorkerGroup:
         if (warm := self._plan.warm_start) and not saved:
             taken = yield role.process.call(LearnerWorker.warm_start, warm.state)
             origin = warm.describe_critics(taken)
-        self._display.say(f"The learner ({self._config.learner.device}) samples from {source}.{origin}")
+        log.info(f"The learner ({self._config.learner.device}) samples from {source}.{origin}")
 
     def _prepare_actor(self, index: int, role: WorkerHandle) -> Preparation:
         make_collector = self._plan.make_collector(index, self._start, role.incarnation)
@@ -186,22 +185,22 @@ class WorkerGroup:
         if self._short_lives[role.name] > allowed:
             raise RunFailure(f"The {role.name} {loss.what}, and faults.restarts={allowed} are used up.{details}")
         news = loss.what == "failed" or role.incarnation == 0  # each traceback, but Ray's account of a death only once
-        self._display.say(f"The {role.name} {loss.what}, and is being replaced.{details * news}")
+        log.info(f"The {role.name} {loss.what}, and is being replaced.{details * news}")
         self.restarts["actors" if role in self.actors else role.name.split()[0]] += 1
         if role in self.actors and self.replay and self.replay.placed:
             index = self.actors.index(role)
-            self.replay.expect(self.replay.process.call(ReplayServer.mark_dead, index, role.incarnation))
+            self.replay.expect(self.replay.process.call(ReplayActor.mark_dead, index, role.incarnation))
         role.begin()
 
 
 def _snapshot(server: Handle, timeout: float) -> Iterator[Arrays]:
-    """The replay table's pieces, each fetched when it is wanted."""
+    """The replay buffer's pieces, each fetched when it is wanted."""
     try:
-        server.call(ReplayServer.begin_snapshot).result(timeout)
-        while piece := server.call(ReplayServer.next_piece).result(timeout):
+        server.call(BufferHolder.begin_snapshot).result(timeout)
+        while piece := server.call(BufferHolder.next_piece).result(timeout):
             yield piece
     except NotReady:
         raise RunFailure("the replay actor does not answer") from None
     finally:
         with contextlib.suppress(Lost):
-            server.call(ReplayServer.end_snapshot)
+            server.call(BufferHolder.end_snapshot)

@@ -1,6 +1,7 @@
 """The course of a run: work, logs, checkpoints and evaluations, up to its end."""
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 
 from stampede.actors.actor import Actor
 from stampede.actors.evaluator import Evaluated
-from stampede.actors.replay_server import ReplayServer
+from stampede.actors.replay_actor import ReplayActor
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
 from stampede.actors.worker import Worker
@@ -24,6 +25,8 @@ from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.handle import WorkerHandle
 from stampede.service.training.signals import StopRequest
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BEFORE_NOTICE = 20  # that a role waits for room
 _SECONDS_TO_CLOSE = 5
@@ -120,7 +123,7 @@ class Supervisor:
             return
         if replay and not replay.calls and self._is_due("report"):
             self._postpone("report", min(1, config.run.log_seconds))
-            replay.expect(replay.process.call(ReplayServer.report), monitor.add_replay)
+            replay.expect(replay.process.call(ReplayActor.report), monitor.add_replay)
         self._keep_busy(learner, LearnerWorker.work, self._on_learner_report)
         for actor in group.actors:
             self._keep_busy(actor, Actor.work, self._on_actor_report)
@@ -134,16 +137,16 @@ class Supervisor:
             role.expect(role.process.call(work, server), on_report)
 
     def _finish(self, ending: tuple[str, str]) -> None:
-        """Writes the summary early too: `ray job stop` leaves three seconds, and a large table may need more."""
+        """Writes the summary early too: `ray job stop` leaves three seconds, and a large buffer may need more."""
         group, monitor = self._group, self._monitor
         if self._signal:
             monitor.write_summary(*ending, self._checkpoints.best_on_disk)
         if not self._final:
-            self._display.say("The learner was being replaced, so the newest checkpoint is the last periodic one.")
+            log.info("The learner was being replaced, so the newest checkpoint is the last periodic one.")
         if self._final:
-            group.save_table()
+            group.save_buffer()
         if self._final and group.replay and group.replay.ready:
-            group.replay.expect(group.replay.process.call(ReplayServer.report), monitor.add_replay)
+            group.replay.expect(group.replay.process.call(ReplayActor.report), monitor.add_replay)
         self._drain()
         monitor.log(group.launcher.object_store_bytes())
         if self._final and group.evaluator and self._limit not in _TARGETS and self._has_learnt(self._final.counters):
@@ -233,7 +236,7 @@ class Supervisor:
         self._save(saved)
         self._monitor.flush()
         if self._checkpoints.replay_is_due:
-            self._group.save_table()
+            self._group.save_buffer()
 
     def _on_final_checkpoint(self, saved: Saved) -> None:
         self._final = saved
@@ -253,9 +256,7 @@ class Supervisor:
         if any(role.seconds_silent > _SECONDS_BEFORE_NOTICE for role in new):
             self._noticed |= {(role.name, role.incarnation) for role in new}
             others = f" and {len(new) - 1} more" * (len(new) > 1)
-            self._display.say(
-                f"Waiting for the {new[0].name}{others} to start. The machine may be busy, or the cluster full."
-            )
+            log.info(f"Waiting for the {new[0].name}{others} to start. The machine may be busy, or the cluster full.")
 
     def _is_due(self, chore: str) -> bool:
         return time.monotonic() >= self._due[chore]

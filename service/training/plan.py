@@ -24,8 +24,7 @@ from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
 from stampede.replay.chunks import Sizes, layout_of
-from stampede.replay.mixed import Logged
-from stampede.replay.plan import BLOCK
+from stampede.replay.plan import BLOCK, Logged
 from stampede.replay.rollout import RolloutBuffer
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
@@ -66,12 +65,16 @@ class Plan:
         too_large = self.colocated and self.learner.experience.bytes > LARGEST_SAVED_TABLE
         return self.config.checkpoint.replay and not too_large
 
-    def make_device_collector(self, start: int, incarnation: int) -> Callable[[Policy, RolloutBuffer], DeviceCollector]:
+    def make_device_collector(
+        self, start: int, incarnation: int
+    ) -> Callable[[Policy, RolloutBuffer | None], DeviceCollector]:
         assert isinstance(self.source, VectorSource)
         config = self.config
         seed, tf32 = derive_seed(config.seed, f"batch, start {start}", incarnation), config.learner.uses_tf32
-        bounds = BoundsCheck(self.declared)
-        return functools.partial(DeviceCollector, config.actors, self.source, seed=seed, tf32=tf32, bounds=bounds)
+        bounds, sizes = BoundsCheck(self.declared), self.learner.experience.sizes
+        return functools.partial(
+            DeviceCollector, config.actors, self.source, sizes=sizes, seed=seed, tf32=tf32, bounds=bounds
+        )
 
     def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[[], Collector]:
         """Each `start` of the run and each `incarnation` of the actor plays other episodes."""

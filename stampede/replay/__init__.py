@@ -1,1 +1,1 @@
-"""What stands between the actors and the learner: a prioritized slice table, or a queue."""
+"""The stores between the actors and the learner: a prioritized replay buffer, or a queue of rollouts."""

@@ -12,17 +12,23 @@ A row is one call of one environment, for one agent:
     terminated       nothing after this step counts toward its value; after a lost life the episode still goes on
     final            the action was ignored: the row only holds an episode's last observation, or its agent is away
 
-A `whole` chunk, for on-policy learning, needs no other: observations, masks, `step` and `memory` have one more row at
-the end to bootstrap from, and stacked observations begin with their `frames - 1` older ones.
+An off-policy chunk is flat: its rows are [n, ...], and `lanes` says to which of the actor's lanes each row belongs. The
+rows of a lane are in the order of time, and lanes may have any number of them.
+
+An on-policy chunk is `whole`: its rows are [time, lane, ...], and it needs no other chunk. Observations, masks, `step`
+and `memory` have one more row at the end to bootstrap from, and stacked observations begin with their `frames - 1`
+older ones.
 """
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from stampede.arrays import Array, Arrays
+from stampede.arrays import Array, Arrays, Batch, is_tensor
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.networks.modes import evaluating
@@ -31,8 +37,9 @@ from stampede.tensors import to_device, to_host
 
 Rows = TypeVar("Rows", Array, torch.Tensor)
 
-DATASET = -1
-"""In place of an actor's index, for chunks of logged data."""
+PADDING = -1
+"""The `step` of a row of a flat chunk that is not to be stored. A collector on a GPU cannot know how many episodes have
+ended without waiting for the GPU, so it gives a row for each final observation that there could be."""
 
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 """The shape and type of each entry of a row."""
@@ -41,9 +48,10 @@ Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 @dataclass(frozen=True)
 class Chunk:
     actor: int
-    version: int  # of the weights that chose every action
+    version: int  # of the oldest weights that it was played with
     steps: int  # rows that are not final
-    rows: Arrays  # [time, lane, ...]
+    rows: Batch  # numpy, or tensors on the learner's device if they were played in the learner's process
+    lanes: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))  # [n], of a flat chunk
 
 
 @dataclass(frozen=True)
@@ -64,17 +72,35 @@ class Sizes:
 
     @property
     def rows(self) -> int:
-        """In one chunk from every actor."""
+        """The rows in one chunk from every actor."""
         return self.lanes * self.chunk
 
     @property
     def minibatches(self) -> int:
-        """That those rows fill."""
+        """The batches that one chunk from every actor fills."""
         return max(1, self.rows // self.batch_size)
 
 
+def flattened(chunk: Chunk) -> Chunk:
+    """The flat form of a chunk whose rows are [time, lane, ...]. A flat chunk is returned as it is."""
+    if chunk.rows["step"].ndim == 1:
+        return chunk
+    length, width = chunk.rows["step"].shape
+    rows = {key: value.reshape(length * width, *value.shape[2:]) for key, value in chunk.rows.items()}
+    return dataclasses.replace(chunk, rows=rows, lanes=np.tile(np.arange(width), length))
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """The rows of all `batches`, one after the other. A single batch is not copied."""
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    join = torch.cat if is_tensor(first["step"]) else np.concatenate
+    return {key: join([batch[key] for batch in batches]) for key in first}
+
+
 def newest_frames(spec: Spec, obs: dict[str, Rows]) -> dict[str, Rows]:
-    """`obs` as it is stored."""
+    """`obs` as it is stored: of stacked frames, only the newest."""
     return obs | {part.key: obs[part.key][:, -1] for part in spec.all_parts if spec.frames > 1}
 
 

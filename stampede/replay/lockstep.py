@@ -1,10 +1,8 @@
 """Off-policy learning in lockstep."""
 
 import dataclasses
-from collections.abc import Iterator
 
-from stampede.arrays import Arrays
-from stampede.replay.chunks import DATASET, Chunk
+from stampede.replay.chunks import Chunk
 from stampede.replay.messages import EndOfRound, Message
 from stampede.replay.queue import RolloutQueue
 from stampede.replay.store import LearnerStatus, Store
@@ -16,15 +14,12 @@ class LockstepStore(Store):
     """
 
     def __init__(self, store: Store, actors: int) -> None:
-        self._store, self._queue = store, RolloutQueue(actors, max_lag=0)
+        self._store, self._queue, self.buffer = store, RolloutQueue(actors, max_lag=0), store.buffer
         self._learning = False  # or else the actors play
-
-    @property
-    def env_steps(self) -> int:
-        return self._store.env_steps
 
     def attach(self, status: LearnerStatus) -> None:
         self._store.attach(status)
+        self.env_steps = self._store.env_steps
         self._learning = True  # first come the updates that are still owed
         self._queue.attach(dataclasses.replace(status, version=status.version + 1))
 
@@ -32,13 +27,14 @@ class LockstepStore(Store):
         return self._queue.admits(actor, version, spent)
 
     def insert(self, chunk: Chunk) -> None:
-        (self._store if chunk.actor == DATASET else self._queue).insert(chunk)
+        self._queue.insert(chunk)
 
     def take(self) -> Message | None:
         if played := self._queue.take():
             self._learning = True
             for chunk in played.chunks:
                 self._store.insert(chunk)
+            self.env_steps = self._store.env_steps
         if not self._learning:
             return None
         if message := self._store.take():
@@ -48,12 +44,3 @@ class LockstepStore(Store):
 
     def metrics(self) -> dict[str, float]:
         return self._store.metrics()
-
-    def update_priorities(self, feedback: Arrays) -> None:
-        self._store.update_priorities(feedback)
-
-    def snapshot(self) -> Iterator[Arrays]:
-        return self._store.snapshot()
-
-    def restore(self, piece: Arrays | None) -> None:
-        self._store.restore(piece)

@@ -25,7 +25,7 @@ class EndOfRound(Idle):
 
 
 @dataclass(frozen=True)
-class TablePiece(Message):
+class SnapshotPiece(Message):
     """A piece of a `Snapshot`, for a mirror that has yet to catch up."""
 
     piece: Arrays
@@ -34,7 +34,7 @@ class TablePiece(Message):
 
 @dataclass(frozen=True)
 class NewSteps(Message):
-    """For a mirror: the chunks that it lacks, and the updates that it may then make."""
+    """For a learner that draws for itself: the chunks that its mirror lacks, and the updates that it may then make."""
 
     updates: int
     chunks: tuple[Chunk, ...] = ()
@@ -51,10 +51,7 @@ class Batches(Message):
 
 @dataclass(frozen=True)
 class Iteration(Message):
-    """One chunk for each actor, to be learnt from with the weights of `version`. The actors wait for the next ones.
-
-    In a colocated run it has no chunks: the steps are already where the learner reads them.
-    """
+    """As many chunks as there are actors, to be learnt from with the weights of `version`."""
 
     chunks: tuple[Chunk, ...]
     version: int

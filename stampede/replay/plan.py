@@ -1,4 +1,4 @@
-"""The replay table's settings, and the dimensions that follow from them."""
+"""The replay buffer's settings, and the dimensions that follow from them."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ import torch
 from stampede.errors import BadInput
 from stampede.replay.chunks import Sizes, row_bytes
 from stampede.replay.limiter import RateLimiter
-from stampede.replay.mixed import Logged, MixedReplay
 from stampede.replay.sampler import Slices, SliceSampler
 from stampede.replay.table import Table
 from stampede.settings import setting
@@ -38,8 +37,17 @@ class ReplayConfig:
 
 
 @dataclass(frozen=True)
-class TablePlan:
-    """A table's dimensions, from which the replay actor and the learner build identical ones."""
+class Logged:
+    """A dataset's part in a run."""
+
+    rows: int
+    offline_updates: int | None  # before actors start; None if they never do
+    per_batch: int  # slices in each batch once they have started
+
+
+@dataclass(frozen=True)
+class BufferPlan:
+    """A replay buffer's dimensions, from which the replay actor and the learner build identical ones."""
 
     config: ReplayConfig
     slices: Slices
@@ -50,6 +58,11 @@ class TablePlan:
     @property
     def depth(self) -> int:
         return self.config.capacity // self.sizes.lanes
+
+    @property
+    def reach(self) -> int:
+        """The rows that a slice reads beside its anchor."""
+        return sum(self.slices.reach(self.sizes.frames))
 
     @property
     def bytes(self) -> int:
@@ -69,10 +82,10 @@ class TablePlan:
         rows = self.sizes.batch_size * self.sizes.frames * (2 if self.slices.ends_only else self.slices.length + 1)
         return max(1, min(self.block, LARGEST_REPLY // (rows * row_bytes(self.sizes.layout))))
 
-    def smallest(self) -> "TablePlan":
-        """The same with the least capacity that works for played steps."""
+    def smallest(self) -> "BufferPlan":
+        """This plan with room for only a chunk and a slice in each lane."""
         rows = self.sizes.chunk * (2 if self.sizes.same_step else 1)  # each step may bring a final observation
-        capacity = self.sizes.lanes * (rows + sum(self.slices.reach(self.sizes.frames)))
+        capacity = self.sizes.lanes * (rows + self.reach)
         return dataclasses.replace(self, config=dataclasses.replace(self.config, capacity=capacity))
 
     def check(self) -> None:
@@ -89,19 +102,10 @@ class TablePlan:
             )
         self.limiter()
 
-    def sampler(self, device: torch.device) -> SliceSampler:
-        """For played steps."""
-        return self.sized_sampler(self.sizes.lanes, self.depth, device)
-
-    def mixed_replay(self, device: torch.device) -> MixedReplay:
-        spare = sum(self.slices.reach(self.sizes.frames))
-        dataset = self.sized_sampler(1, self.logged.rows + spare, device) if self.logged else None
-        return MixedReplay(self.sampler(device), dataset, self.logged, self.sizes.width, self.sizes.batch_size)
-
     def limiter(self) -> RateLimiter:
         config = self.config
         return RateLimiter(config.samples_per_insert, self.sizes.batch_size, config.warmup, config.slack)
 
-    def sized_sampler(self, lanes: int, depth: int, device: torch.device) -> SliceSampler:
+    def sampler(self, lanes: int, depth: int, device: torch.device) -> SliceSampler:
         table = Table(self.sizes.layout, lanes, depth, self.sizes.frames, device, self.config.directory)
         return SliceSampler(table, self.slices, self.config.alpha)

@@ -27,17 +27,13 @@ class RolloutQueue(Store):
         self.attach(LearnerStatus())
 
     @property
-    def env_steps(self) -> int:
-        return self._env_steps
-
-    @property
     def steps_received(self) -> int:
-        return self._env_steps + sum(chunk.steps for waiting in self._waiting for chunk in waiting)
+        return self.env_steps + sum(chunk.steps for waiting in self._waiting for chunk in waiting)
 
     def attach(self, status: LearnerStatus) -> None:
         self._waiting: list[deque[Chunk]] = [deque() for _ in range(self._actors)]
         self._seat_of: dict[int, int] = {}  # for the actors that are collecting
-        self._env_steps, self._first_version = status.env_steps, status.version
+        self.env_steps, self._first_version = status.env_steps, status.version
         self._begun = self._delivered = 0
 
     def admits(self, actor: int, version: int, spent: bool) -> bool:
@@ -66,8 +62,8 @@ class RolloutQueue(Store):
             return None
         chunks = tuple(waiting.popleft() for waiting in self._waiting)
         self._delivered += 1
-        self._env_steps += sum(chunk.steps for chunk in chunks)
-        return Iteration(self._env_steps, chunks, self._first_version + self._delivered - 1)
+        self.env_steps += sum(chunk.steps for chunk in chunks)
+        return Iteration(self.env_steps, chunks, self._first_version + self._delivered - 1)
 
     def metrics(self) -> dict[str, float]:
         return {"waiting_chunks": sum(map(len, self._waiting))}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,8 @@ from stampede.replay.table import Table
 
 
 def reshard(old: SliceSampler, new: SliceSampler) -> None:
-    """Lays the old lanes end to end and cuts that evenly into the new, empty ones. The oldest rows give way.
+    """Lays the old lanes end to end and cuts that evenly into the new, empty ones. The oldest rows are dropped if there
+    is no room. `old` is on the CPU.
 
     The few slices that would reach across a cut are lost. All others keep their rows and their priority.
     """
@@ -44,10 +46,10 @@ def _move(old: SliceSampler, ids: Tensor, new: SliceSampler, lane: int) -> None:
     length = max(1, PIECE_BYTES // old.table.row_bytes)
     moved = []
     for part, steps in zip(ids.split(length), step.split(length), strict=True):
-        rows = {key: old.table.read(key, part) for key in old.table.columns} | {"step": steps}
-        moved.append(new.table.append(lane, {key: value[:, None] for key, value in rows.items()})[:, 0])
+        rows = {key: old.table.read(key, part).numpy() for key in old.table.columns} | {"step": steps.numpy()}
+        moved.append(new.table.append(np.full(len(part), lane), rows))
 
     anchors = torch.cat(moved)
-    sees_the_cut = cut & (step <= new.behind)
-    priority = old.tree.leaves[ids % old.table.capacity] * (new.drawable(anchors) & ~sees_the_cut)
-    new.tree.set(anchors % new.table.capacity, priority)
+    reads_across_cut = cut & (step <= new.behind)
+    priority = old.tree.leaves[ids % old.table.capacity] * ~reads_across_cut
+    new.tree.set(anchors % new.table.capacity, priority.to(anchors.device) * new.drawable(anchors))

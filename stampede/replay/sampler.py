@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stampede.arrays import Array, Batch
 from stampede.envs.spec import is_policy_input
 from stampede.replay.priorities import SumTree, last_equal
 from stampede.replay.table import Table
@@ -60,19 +62,24 @@ class SliceSampler(nn.Module):
         self.highest = nn.Buffer(torch.ones(1, dtype=torch.float64))  # with alpha applied, as in the tree
         self.to(table.device)
 
-    def insert(self, first_lane: int, rows: Tensors, lengths: Tensor | None = None) -> None:
+    def insert(self, lanes: Array, rows: Batch) -> None:
         """Appends rows as `Table.append` does. Slices that they complete enter with the highest priority yet."""
-        table, length = self.table, len(rows["step"])
-        if self.behind + length + self.ahead > table.depth:
-            raise ValueError(f"A chunk of {length} rows and a slice do not fit a lane of {table.depth}")
-        first = table.append(first_lane, rows, lengths)[0]
-        # Earlier rows may have been waiting for these, and the oldest may have lost their history to them.
-        offsets = self._range(-self.ahead, length + self.behind)[:, None]
-        slots = (first + table.lanes * offsets) % table.capacity
-        current = self.tree.leaves[slots]
-        known = ((current > 0) & (offsets < 0)) | (offsets >= (length if lengths is None else lengths))
-        priority = torch.where(known, current, self.highest) * self.drawable(table.resident(slots))
-        self.tree.set(slots.flatten(), priority.flatten())
+        table, first_new = self.table, self.table.head.clone()
+        new = table.append(lanes, rows)
+        written = table.upload(np.flatnonzero(np.bincount(lanes)))
+        # A lane's last rows may have been waiting for the new ones, and its oldest may have lost their history to them.
+        waiting = first_new[written] + table.lanes * self._range(-self.ahead, 0)[:, None]
+        oldest = table.head[written] + table.lanes * self._range(0, self.behind)[:, None]
+        slots = torch.cat([new, waiting.flatten(), oldest.flatten()]) % table.capacity
+        anchors, current = table.resident(slots), self.tree.leaves[slots]
+        distance = anchors - first_new[anchors % table.lanes]
+        enters = (distance >= 0) | ((current == 0) & (distance >= -self.ahead * table.lanes))
+        self.tree.set(slots, torch.where(enters, self.highest, current) * self.drawable(anchors))
+
+    def clear(self) -> None:
+        self.table.head.copy_(self._range(0, self.table.lanes))
+        self.tree.nodes.zero_()
+        self.highest.fill_(1)
 
     def draw(self, count: int) -> Tensors:
         """`count` slices, with replacement.

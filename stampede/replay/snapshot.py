@@ -28,7 +28,7 @@ class Snapshot:
         starts = sorted(range(0, self._used, self._length), key=lambda start: start < oldest)
         self._left: dict[int, Arrays | None] = {-1: to_host(index) | {"depth": np.array(table.depth)}}
         self._left |= dict.fromkeys(starts)
-        table.readers.add(self)
+        table.snapshots.add(self)
 
     def __iter__(self) -> "Snapshot":
         return self
@@ -37,7 +37,7 @@ class Snapshot:
         start = next(iter(self._left))
         return self._left.pop(start) or self._copy(start)
 
-    def spare(self, slots: Tensor) -> None:
+    def before_overwrite(self, slots: Tensor) -> None:
         for start in (slots // self._length * self._length).unique().tolist() if self._left else ():
             if start in self._left:
                 self._left[start] = self._left[start] or self._copy(start)

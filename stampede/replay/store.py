@@ -1,38 +1,37 @@
-"""What the replay server needs from the thing that holds its steps."""
+"""The interface of a store, which takes chunks from actors and makes messages for the learner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stampede.arrays import Arrays
+from stampede.replay.buffer import ReplayBuffer
 from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Message
 
 
 @dataclass(frozen=True)
 class LearnerStatus:
-    """Where a learner is when it attaches to a store: at the start, or after either of them came back."""
+    """Where a learner is when it attaches to a store: at the start, or after either of them was replaced."""
 
     env_steps: int = 0
     updates: int = 0
     version: int = 0  # of the weights that it is about to publish
-    mirrored: bool = False
+    mirrored: bool = False  # whether it keeps a copy of the replay buffer
 
 
 class Store(ABC):
-    @property
-    @abstractmethod
-    def env_steps(self) -> int:
-        """Steps that have reached the learner, or could."""
+    """The replay actor holds the store. A learner that plays for itself holds the same store in its own process."""
+
+    buffer: ReplayBuffer | None = None  # the rows that a checkpoint keeps
+    env_steps = 0  # that have reached the learner, or could
 
     @property
     def steps_received(self) -> int:
-        """Those, and the steps that wait for other actors' chunks."""
+        """`env_steps`, and the steps of chunks that wait for other actors' chunks."""
         return self.env_steps
 
     @abstractmethod
     def attach(self, status: LearnerStatus) -> None:
-        """Begins to work for a learner, and forgets what was under way to any before it."""
+        """Begins to work for a learner, and forgets what was under way to an earlier one."""
 
     @abstractmethod
     def admits(self, actor: int, version: int, spent: bool) -> bool:
@@ -44,6 +43,10 @@ class Store(ABC):
     @abstractmethod
     def insert(self, chunk: Chunk) -> None: ...
 
+    def add_steps(self, steps: int) -> None:
+        """Counts the steps of a chunk that was inserted before its device had counted them."""
+        self.env_steps += steps
+
     @abstractmethod
     def take(self) -> Message | None:
         """The learner's next message, if there is one."""
@@ -52,14 +55,4 @@ class Store(ABC):
     def metrics(self) -> dict[str, float]: ...
 
     def mark_dead(self, actor: int) -> None:  # noqa: B027
-        """Hears that nobody should wait for `actor` until it next asks for a permit."""
-
-    def update_priorities(self, feedback: Arrays) -> None:  # noqa: B027
-        """Takes what the learner found out about the steps."""
-
-    def snapshot(self) -> Iterator[Arrays]:
-        """What a checkpoint should keep, in pieces."""
-        return iter(())
-
-    def restore(self, piece: Arrays | None) -> None:  # noqa: B027
-        """Takes those pieces in order, before it serves. They count once None has followed the last."""
+        """Nobody should wait for `actor` until it next asks to collect."""

@@ -1,4 +1,4 @@
-"""The rows of a replay table. The same class is the record in the replay actor and the mirror on a GPU."""
+"""The rows of a replay buffer."""
 
 import weakref
 from typing import Protocol
@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stampede.arrays import Array, Batch, is_tensor
 from stampede.envs.spec import is_observation
-from stampede.replay.chunks import Layout, row_bytes
+from stampede.replay.chunks import PADDING, Layout, row_bytes
 from stampede.replay.on_disk import mapped_columns
-from stampede.tensors import Tensors, select, torch_type
+from stampede.tensors import to_device, torch_type
 
 
-class Reader(Protocol):
-    def spare(self, slots: Tensor) -> None:
-        """Hears that `slots` are about to be overwritten."""
+class OpenSnapshot(Protocol):
+    def before_overwrite(self, slots: Tensor) -> None:
+        """Is called while the table still holds the old rows of `slots`."""
 
 
 class Table:
@@ -34,30 +35,39 @@ class Table:
         """On a CPU, the rows are in files in `directory` if there is one."""
         self.lanes, self.depth, self.frames, self.device = lanes, depth, frames, device
         self.capacity, self.row_bytes = lanes * depth, row_bytes(layout)
+        slots = self.capacity + 1  # rows that are not kept go to the spare slot at the end
         if directory and device.type == "cpu":
-            self.columns = mapped_columns(layout, self.capacity, directory)
+            self.columns = mapped_columns(layout, slots, directory)
         else:
-            self.columns = {key: zeros((self.capacity, *shape), kind, device) for key, (shape, kind) in layout.items()}
+            self.columns = {key: zeros((slots, *shape), kind, device) for key, (shape, kind) in layout.items()}
         self.head = torch.arange(lanes, device=device)  # the id that each lane writes next
-        self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self.snapshots: weakref.WeakSet[OpenSnapshot] = weakref.WeakSet()
 
-    def append(self, first_lane: int, rows: Tensors, lengths: Tensor | None = None) -> Tensor:
-        """Writes `rows` [time, lane, ...] to neighbouring lanes and returns their ids.
+    def append(self, lanes: Array, rows: Batch) -> Tensor:
+        """Writes each of `rows` [n, ...] to its one of `lanes` [n], in order, and returns their ids.
 
-        With `lengths` [lane], each lane takes only that many of them.
+        Padding is left out. A lane that gets more rows than it can hold keeps the newest.
         """
-        length, width = rows["step"].shape
-        head = self.head[first_lane : first_lane + width]
-        time = torch.arange(length, device=self.device)[:, None]
-        ids = head + self.lanes * time
-        slots = (ids % self.capacity).flatten()
-        for reader in self.readers:
-            reader.spare(slots)
+        rows, lane = self.accept(rows), self.upload(lanes).long()
+        real = self.upload(rows["step"] != PADDING)
+        ids = self.head[lane] + self.lanes * _earlier_equals(torch.where(real, lane, -1))
+        self.head.index_add_(0, lane, self.lanes * real)
+        slots = torch.where(real & self.holds(ids), ids % self.capacity, self.capacity)
+        for snapshot in self.snapshots:
+            snapshot.before_overwrite(slots)
         for key, column in self.columns.items():
-            values = rows[key].flatten(0, 1)
-            column.index_copy_(0, slots, values if lengths is None else select(time < lengths, values, column[slots]))
-        head += self.lanes * (length if lengths is None else lengths)
+            if is_tensor(rows[key]):
+                column.index_copy_(0, slots, rows[key])
+            else:  # torch would first have to copy an array that Ray has delivered, which is read-only
+                column.numpy()[slots.numpy()] = rows[key]
         return ids
+
+    def accept(self, rows: Batch) -> Batch:
+        """`rows` where `append` can read them. Only numpy arrays for a GPU are copied."""
+        return rows if self.device.type == "cpu" or is_tensor(rows["step"]) else to_device(rows, self.device)
+
+    def upload(self, values: Array | Tensor) -> Tensor:
+        return values if isinstance(values, Tensor) else to_device({"values": values}, self.device)["values"]
 
     def holds(self, ids: Tensor) -> Tensor:
         """Whether each row has been written and not yet overwritten."""
@@ -81,6 +91,13 @@ class Table:
 
     def size(self) -> int:
         return int((self.head // self.lanes).clamp(max=self.depth).sum())
+
+
+def _earlier_equals(values: Tensor) -> Tensor:
+    """For each of `values` [n], how many before it are equal to it."""
+    ordered, order = values.sort(stable=True)
+    counts = torch.arange(len(values), device=values.device) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(counts).index_copy_(0, order, counts)
 
 
 def frame_ages(step: Tensor, frames: int) -> Tensor:

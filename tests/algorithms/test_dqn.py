@@ -135,7 +135,7 @@ def test_recurrent_errors_match_a_step_by_step_replay_of_each_episode(memory, bu
     chunks = [to_device(run.collectors[0].collect().rows, "cpu") for _ in range(2)]
     rows = {key: torch.cat([chunk[key] for chunk in chunks]) for key in chunks[0]}
     dqn, sampler = run.learner.algorithm, run.learner.iterator.sampler
-    sampler.insert(0, rows)
+    sampler.insert(torch.arange(4).repeat(32).numpy(), {key: value.flatten(0, 1) for key, value in rows.items()})
 
     q, state = [], dqn.policy.blank_memory(4)
     for t in range(32):

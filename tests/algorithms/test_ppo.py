@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from stampede.actors.replay_server import Published
+from stampede.actors.parameter_server import Published
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Speedups
 from stampede.errors import RunFailure

@@ -30,7 +30,7 @@ def without(log, *keys):
 
 def transitions(plan):
     """All that the sampler draws, as (first number observed, the same a step later, reward, terminated)."""
-    batch = LocalRun(plan).store._mixed.dataset.draw(3000)
+    batch = LocalRun(plan).store.buffer.dataset.draw(3000)
     columns = *batch["observation"][:, :, 0].T, batch["reward"][:, 0], batch["terminated"][:, 0]
     return set(map(tuple, torch.stack(columns, 1).tolist()))
 

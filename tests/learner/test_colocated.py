@@ -91,8 +91,9 @@ def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device
     plan = plan_of("ppo", "rsl_rl", {"final_obs": final_obs}, device, **settings | model)
     worker = worker_for(plan, capturing)
     worker.learner.policy.critic.weight.data.fill_(0.1)  # at its start, every value is 0
-    worker.collector.collect()()
-    rollout, policy = worker.store.rollout, worker.learner.policy
+    worker.collector.collect()
+    worker.collector.count_steps()
+    rollout, policy = worker.learner.iterator.rollout, worker.learner.policy
     target, rows = worker.learner.algorithm.prepare(rollout)[0]["value_target"], rollout.rows
 
     frames = rows["observation.policy"][rollout.frames - 1 :]
@@ -111,7 +112,7 @@ def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device
 def test_a_blank_final_observation_counts_as_unknown_in_training_and_evaluation(seen, device, capturing):
     plan = plan_of("ppo-cartpole", "torchrl_without_finals", {"seen": seen}, device, eval__episodes=4, eval__envs=4)
     worker = worker_for(plan, capturing, chunks=1)
-    rollout, key = worker.store.rollout, plan.spec.parts[0].key
+    rollout, key = worker.learner.iterator.rollout, plan.spec.parts[0].key
     cut = rollout.rows["truncated"]
     assert cut.any() and torch.equal(rollout.final_observations[key][cut], rollout.rows[key][:-1][cut])
     assert "no final observation" in worker.collector.warnings["final observations"]
@@ -121,7 +122,7 @@ def test_a_blank_final_observation_counts_as_unknown_in_training_and_evaluation(
 def test_a_black_final_picture_of_another_library_is_kept():
     plan = plan_of("ppo-cartpole", "darkening")
     worker = worker_for(plan, chunks=1)
-    rollout = worker.store.rollout
+    rollout = worker.learner.iterator.rollout
     finals = rollout.final_observations[plan.spec.parts[0].key][rollout.rows["truncated"]]
     assert len(finals) and not finals.any() and "final observations" not in worker.collector.warnings
 
@@ -143,7 +144,7 @@ def late_poles(num_envs, device):
 
 def test_a_timestamp_in_a_batch_keeps_its_digits():
     worker = worker_for(plan_of("ppo", f"{__name__}:late_poles"), chunks=1)
-    assert 1e-3 < (worker.store.rollout.rows["observation"] - 1.8e9).std() < 1
+    assert 1e-3 < (worker.learner.iterator.rollout.rows["observation"] - 1.8e9).std() < 1
 
 
 def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached():
@@ -154,8 +155,8 @@ def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached
     for worker in map(worker_for, plans):
         worker.learner.policy.actor.bias.data[0] = 100  # both play the same actions
         worker.learner.policy.critic.weight.data.fill_(0.1)
-        worker.collector.collect()()
-        targets.append(worker.learner.algorithm.prepare(worker.store.rollout)[0]["value_target"][:4, 3])
+        worker.collector.collect()
+        targets.append(worker.learner.algorithm.prepare(worker.learner.iterator.rollout)[0]["value_target"][:4, 3])
     torch.testing.assert_close(*targets)
 
 
@@ -208,7 +209,7 @@ class PaysTheOldState(Tensors):
 
 def test_a_reward_that_is_a_part_of_the_old_state_keeps_its_value(device, capturing):
     worker = worker_for(plan_of("ppo", f"{__name__}:PaysTheOldState", device=device), capturing, chunks=1)
-    rows = worker.store.rollout.rows
+    rows = worker.learner.iterator.rollout.rows
     assert torch.equal(rows["reward"][~rows["final"]], rows["step"][:-1][~rows["final"]].float())
 
 
@@ -216,8 +217,9 @@ def test_captured_resets_are_fresh_and_warm_up_leaves_no_trace(device, capturing
     plan = plan_of("ppo", "stampede.envs.batched.classic:CartPole", device=device, actors__chunk=100)
     worker = worker_for(plan, capturing)
     assert_same_state(state_of(worker.learner.policy), state_of(plan.policy.to(device)))
-    steps = worker.collector.collect()()
-    rows = worker.store.rollout.rows
+    worker.collector.collect()
+    steps = worker.collector.count_steps()
+    rows = worker.learner.iterator.rollout.rows
     first = rows["observation"][rows["step"] == 0]
     assert (rows["step"][0] == 0).all() and steps == (~rows["final"]).sum()
     assert len(first.unique(dim=0)) == len(first) > 12
@@ -229,11 +231,11 @@ def test_a_chunk_is_played_without_a_host_read(name):
     worker = worker_for(plan_of("sac", name, device="cuda", actors__envs=64), chunks=2)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        count = worker.collector.collect()
-        worker.store.take(0)
+        worker.store.insert(worker.collector.collect())
+        worker.store.take()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert 900 < count() <= 1024 and worker.learner.updates > 0
+    assert 900 < worker.collector.count_steps() <= 1024 and worker.learner.updates > 0
 
 
 def test_a_reset_that_is_drawn_outside_torch_fails_the_audit(device, capturing):
@@ -297,7 +299,7 @@ def test_vmas_is_played_as_a_team(kwargs, device, capturing):
     worker = worker_for(plan, capturing)
     worker.collector.batch.env.steps[1] = 2  # so that it ends alone
     worker.play_and_learn()
-    rollout, totals = worker.store.rollout, worker.collector.statistics.take_totals()
+    rollout, totals = worker.learner.iterator.rollout, worker.collector.statistics.take_totals()
     rows, final = rollout.rows, rollout.final_observations["observation"]
     assert rows["truncated"].nonzero()[:3].tolist() == [[2, 3], [2, 4], [2, 5]] and not rows["terminated"].any()
     assert rows["agent"][0].tolist() == [0, 1, 2] * 4
@@ -364,7 +366,7 @@ def test_a_call_changes_a_python_value_in_a_captured_environment_and_its_episode
         assert worker.call_envs([EnvCall("set_pay", [pay], {})], start_over) is None
         assert torch.equal(worker.collector.env.elapsed_steps, steps)
         worker.play_and_learn()
-        rows = worker.store.rollout.rows
+        rows = worker.learner.iterator.rollout.rows
         assert set((rows["reward"] - rows["action"][..., 0])[~rows["final"]].tolist()) == {pay}
 
 

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 
-from stampede.actors.replay_server import Published
+from stampede.actors.parameter_server import Published
 from stampede.capture.graph import Speedups
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.accumulator import MOST_METRICS, MetricAccumulator
@@ -102,7 +102,7 @@ def test_tf32_holds_in_an_update_on_a_gpu_and_nowhere_else(tf32, device, monkeyp
 @pytest.mark.parametrize(("where", "given", "used"), [("cpu", None, 32), ("cuda", None, 256), ("cuda", 64, 64)])
 def test_blocks_and_publications_suit_the_device_unless_set(where, given, used):
     plan = plan_for(device=where, learner__publish_every=given).learner
-    assert plan.config.updates_per_version == plan.experience.table.block == used
+    assert plan.config.updates_per_version == plan.experience.buffer.block == used
 
 
 @pytest.mark.gpu
@@ -178,7 +178,7 @@ def test_non_finite_updates_are_skipped_and_counted_and_a_streak_stops_the_run(d
 def test_the_mirror_equals_the_record_once_priorities_are_returned(device, monkeypatch):
     monkeypatch.setattr(slices, "_FEEDBACK_SECONDS", 0)
     run = LocalRun(plan_for(device=device, actors__count=2, replay__capacity=400), PLAIN).run(8)
-    mirror, record = run.learner.iterator.sampler, run.store.sampler
+    mirror, record = run.learner.iterator.sampler, run.store.buffer.played
     assert len(record.tree.leaves.unique()) > 100
     torch.testing.assert_close(mirror.table.columns, record.table.columns, check_device=False, rtol=0, atol=0)
     torch.testing.assert_close(mirror.tree.leaves, record.tree.leaves, check_device=False)

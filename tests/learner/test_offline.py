@@ -50,10 +50,10 @@ def test_actors_wait_for_the_offline_updates_and_then_each_batch_has_its_share(p
 def test_played_steps_never_push_the_dataset_out(path):
     run = LocalRun(blended(path, "cpu", replay__capacity=100))
     run.learn()
-    before = run.learner.iterator.mixed.dataset.table.columns["observation"].clone()
+    before = run.learner.iterator.buffer.dataset.table.columns["observation"].clone()
     run.run(4)
-    assert torch.equal(run.learner.iterator.mixed.dataset.table.columns["observation"], before)
-    assert run.learner.iterator.mixed.dataset.tree.leaves.sum() == 50  # all of it, and still uniformly
+    assert torch.equal(run.learner.iterator.buffer.dataset.table.columns["observation"], before)
+    assert run.learner.iterator.buffer.dataset.tree.leaves.sum() == 50  # all of it, and still uniformly
 
 
 def test_captured_offline_updates_equal_eager_ones(path, device, capturing):

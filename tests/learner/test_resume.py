@@ -39,7 +39,7 @@ def plan_of(kind, device, folder, **overrides):
 def through_files(run, folder):
     checkpoints = Checkpoints(Storage(folder), keep=2, say=print)
     checkpoints.write_learner(run.save())
-    checkpoints.write_replay(run.store.snapshot())
+    checkpoints.write_replay(iter(run.server.whole_snapshot()))
     return checkpoints.read_learner(), list(checkpoints.read_replay())
 
 
@@ -79,7 +79,7 @@ def test_a_learner_that_comes_back_finds_the_table_intact_and_makes_up_its_lost_
     run.replace(run.group.learner)
     run.learn()
     assert run.learner.counters[:2] == reached[:2]
-    mirror, record = run.learner.iterator.sampler, run.store.sampler
+    mirror, record = run.learner.iterator.sampler, run.store.buffer.played
     rows = record.table.size()
     assert_same_state(*({key: t[:rows].cpu() for key, t in s.table.columns.items()} for s in (mirror, record)))
 
@@ -103,7 +103,7 @@ def test_a_checkpoint_goes_on_with_other_actors_on_a_cpu(kind, device, capturing
     expected = {name: tensor.cpu() for name, tensor in state_of(first.learner.algorithm).items()}
     assert_same_state(state_of(second.learner.algorithm), expected)
     if kind != "ppo":
-        assert second.store.sampler.table.size() > 0.9 * first.store.sampler.table.size()
+        assert second.store.buffer.played.table.size() > 0.9 * first.store.buffer.played.table.size()
     assert second.run(2).learner.algorithm.optimizer.steps > first.learner.updates
 
 
@@ -121,7 +121,7 @@ def test_a_table_whose_pieces_stop_short_is_not_used(tmp_path):
     plan = plan_of("dqn", "cpu", tmp_path)
     learner, pieces = through_files(LocalRun(plan).run(3), tmp_path)
     assert is_index(pieces[0])
-    assert not LocalRun(plan, None, learner, pieces[:1]).store.sampler.has_slices()
+    assert not LocalRun(plan, None, learner, pieces[:1]).store.buffer.played.has_slices()
 
 
 def test_a_learner_that_comes_back_to_a_refilling_table_waits_for_its_warm_up(tmp_path):
@@ -130,7 +130,7 @@ def test_a_learner_that_comes_back_to_a_refilling_table_waits_for_its_warm_up(tm
     early, _ = through_files(run, tmp_path)
     run.run(20).replace(run.group.replay)
     run.collect()
-    assert run.store.sampler.table.size() < 200
+    assert run.store.buffer.played.table.size() < 200
 
     run.checkpoints.saved = early
     run.replace(run.group.learner)

@@ -51,7 +51,7 @@ def test_shared_weights_cannot_tell_agents_apart():
 def test_only_steps_of_agents_that_play_are_counted_and_drawn():
     run = LocalRun(plan_for("dqn-cartpole", "Relay", actors__chunk=12, algorithm__n_step=2)).run(3)
     assert run.store.env_steps == 3 * 4 * 2 * 10  # chunks, environments, episodes, steps
-    batch = run.store.sampler.draw(2000)
+    batch = run.store.buffer.played.draw(2000)
     drawn = set(zip(batch["agent"][:, 0].tolist(), batch["observation"][:, 0, 0].tolist(), strict=True))
     assert drawn == {(agent, time) for agent, span in enumerate(Relay.SPANS.values()) for time in range(*span)}
 

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stampede.errors import BadInput
-from stampede.replay.buffer import ReplayBuffer
 from stampede.replay.chunks import Chunk
 from stampede.replay.limiter import RateLimiter
+from stampede.replay.off_policy import ReplayStore
 from stampede.replay.queue import RolloutQueue
 from stampede.replay.store import LearnerStatus
 from tests.harness import collector_for, plan_for
 
 
 def buffer_for(table, mirrored):
-    buffer = ReplayBuffer(table, seed=0)
+    buffer = ReplayStore(table, seed=0)
     buffer.attach(LearnerStatus(mirrored=mirrored))
     buffer.take()  # a mirror is first told to be empty
     return buffer
@@ -46,7 +46,7 @@ def test_a_slack_below_one_batch_is_refused():
 @pytest.mark.parametrize("mirrored", [True, False])
 def test_a_stalled_learner_stops_the_actors_and_learning_frees_them(mirrored):
     plan = plan_for(replay__slack=100)
-    buffer, collector = buffer_for(plan.learner.experience.table, mirrored), collector_for(plan)
+    buffer, collector = buffer_for(plan.learner.experience.buffer, mirrored), collector_for(plan)
     for _ in range(20):
         if buffer.admits(0, 0, spent=False):
             buffer.insert(collector.collect())
@@ -57,7 +57,7 @@ def test_a_stalled_learner_stops_the_actors_and_learning_frees_them(mirrored):
 
 def test_the_learner_waits_for_a_first_slice_and_actors_do_not():
     plan = plan_for(env="Echo", kwargs={"length": 99}, replay__warmup=1, replay__slack=4, algorithm__n_step=20)
-    buffer, collector = buffer_for(plan.learner.experience.table, mirrored=False), collector_for(plan)
+    buffer, collector = buffer_for(plan.learner.experience.buffer, mirrored=False), collector_for(plan)
     buffer.insert(collector.collect())
     assert buffer.take() is None
     assert buffer.admits(0, 0, spent=False)
@@ -67,7 +67,7 @@ def test_the_learner_waits_for_a_first_slice_and_actors_do_not():
 
 def test_replay_keeps_no_view_of_what_it_received():
     plan = plan_for()
-    buffer, chunk = buffer_for(plan.learner.experience.table, mirrored=True), collector_for(plan).collect()
+    buffer, chunk = buffer_for(plan.learner.experience.buffer, mirrored=True), collector_for(plan).collect()
     for array in chunk.rows.values():
         array.flags.writeable = False  # as Ray delivers them
     buffer.insert(chunk)
@@ -78,9 +78,9 @@ def test_replay_keeps_no_view_of_what_it_received():
 
 
 def test_a_million_atari_steps_fit_in_8_gb():
-    table = plan_for("dqn-atari", replay__capacity=1_000_000).learner.experience.table
+    table = plan_for("dqn-atari", replay__capacity=1_000_000).learner.experience.buffer
     small = dataclasses.replace(table, config=dataclasses.replace(table.config, capacity=10_000))
-    sampler = ReplayBuffer(small, seed=0).sampler
+    sampler = ReplayStore(small, seed=0).buffer.played
     allocated = sum(tensor.nbytes for tensor in [*sampler.table.columns.values(), *sampler.buffers()])
     assert 100 * allocated == pytest.approx(table.bytes, rel=0.001)
     assert table.bytes < 8e9

@@ -6,8 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stampede.replay.chunks import PADDING
 from stampede.replay.sampler import Slices, SliceSampler
 from stampede.replay.table import Table
+from stampede.tensors import to_device
 
 FLAG = ((), np.dtype(bool))
 LAYOUT = {
@@ -33,9 +35,17 @@ def episode_rows(lane, episode, steps, ending):
     ]
 
 
-def as_chunk(lanes, device="cpu"):
-    columns = {key: np.array([[row[key] for row in rows] for rows in lanes], LAYOUT[key][1]) for key in LAYOUT}
-    return {key: torch.tensor(column, device=device).transpose(0, 1) for key, column in columns.items()}
+def as_chunk(lanes, device="cpu", rng=None):
+    """The lanes and the flat rows of a list of rows for each lane. With `rng`, lanes take random turns amid padding."""
+    turns, left = [lane for lane, rows in enumerate(lanes) for _ in rows], [iter(rows) for rows in lanes]
+    if rng:
+        rng.shuffle(turns)
+    rows = [next(left[lane]) for lane in turns]
+    for place in rng.choices(range(len(rows) + 1), k=rng.randint(1, 3)) if rng else ():
+        turns.insert(place, rng.randrange(len(lanes)))
+        rows.insert(place, episode_rows(-1, -1, 0, "")[0] | {"step": PADDING})
+    columns = {key: np.array([row[key] for row in rows], kind) for key, (_, kind) in LAYOUT.items()}
+    return np.array(turns), columns if rng and rng.random() < 0.5 else to_device(columns, device)
 
 
 def sampler_with(episodes, slices, depth=64, alpha=1.0, device="cpu"):
@@ -46,7 +56,7 @@ def sampler_with(episodes, slices, depth=64, alpha=1.0, device="cpu"):
 
 def add(sampler, episodes, ending="terminated"):
     for episode, steps in enumerate(episodes):
-        sampler.insert(0, as_chunk([episode_rows(0, episode, steps, ending)], sampler.table.device))
+        sampler.insert(*as_chunk([episode_rows(0, episode, steps, ending)], sampler.table.device))
 
 
 def brute_force(written, depth, slices, frames):
@@ -75,8 +85,8 @@ def any_slices(draw):
 
 @given(any_slices(), st.integers(1, 4), st.integers(1, 7), st.integers(0, 12), st.integers(0, 10**6))
 def test_sampler_agrees_with_brute_force_while_the_ring_wraps(slices, frames, longest_chunk, spare, seed):
-    rng, actors, envs = random.Random(seed), 2, 2
-    lanes, depth = actors * envs, sum(slices.reach(frames)) + longest_chunk + spare
+    """Each insert gives the lanes unequal numbers of rows: none, a few, or more than a lane holds."""
+    rng, lanes, depth = random.Random(seed), 4, sum(slices.reach(frames)) + 1 + spare
     sampler = SliceSampler(Table(LAYOUT, lanes, depth, frames, torch.device("cpu")), slices, alpha=1.0)
     endings = ["terminated", "truncated", "both", "abandoned"]
     streams = [[] for _ in range(lanes)]
@@ -85,17 +95,19 @@ def test_sampler_agrees_with_brute_force_while_the_ring_wraps(slices, frames, lo
             ending = rng.choice(endings)
             stream += episode_rows(lane, episode, rng.choice([ending != "abandoned", 1, 2, 3, 5, 9, 20]), ending)
 
-    written = [0] * actors
+    written = [0] * lanes
     for _ in range(40):
-        actor, length = rng.randrange(actors), rng.randint(1, longest_chunk)
-        own = streams[actor * envs : (actor + 1) * envs]
-        sampler.insert(actor * envs, as_chunk([rows[written[actor] : written[actor] + length] for rows in own]))
-        written[actor] += length
+        added = [
+            rows[done:][: rng.choice([0, rng.randint(1, longest_chunk)])]
+            for rows, done in zip(streams, written, strict=True)
+        ]
+        sampler.insert(*as_chunk(added, rng=rng))
+        written = [done + len(rows) for done, rows in zip(written, added, strict=True)]
 
         expected = {
             number * lanes + lane: found
             for lane, stream in enumerate(streams)
-            for number, found in brute_force(stream[: written[lane // envs]], depth, slices, frames).items()
+            for number, found in brute_force(stream[: written[lane]], depth, slices, frames).items()
         }
         offered = sampler.table.resident(sampler.tree.leaves.nonzero().flatten())
         assert sorted(offered.tolist()) == sorted(expected)

@@ -27,7 +27,7 @@ def play(sampler, rows, seed, longest=9):
         episodes = (episode_rows(lane, 1000 * seed + n, rng.randint(1, longest), "truncated") for n in range(rows))
         lanes.append([row for episode in episodes for row in episode][:rows])
     for start in range(0, rows, 3):
-        sampler.insert(0, as_chunk([lane[start : start + 3] for lane in lanes]))
+        sampler.insert(*as_chunk([lane[start : start + 3] for lane in lanes]))
     ids = sampler.table.resident(torch.arange(sampler.table.capacity))
     sampler.update(ids, torch.tensor([rng.uniform(0.5, 2) for _ in ids]))
 

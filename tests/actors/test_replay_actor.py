@@ -1,13 +1,15 @@
-from stampede.actors.replay_server import Published, ReplayServer
+from stampede.actors.parameter_server import Published
+from stampede.actors.replay_actor import ReplayActor
 from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Idle
 from stampede.replay.queue import RolloutQueue
+from stampede.replay.step_budget import StepBudget
 from stampede.replay.store import LearnerStatus
 
 
 def server_for(actors, step_budget=None, on_change=lambda: None):
-    server = ReplayServer(on_change, busy_seconds=lambda: 0)
-    server.open(lambda: RolloutQueue(actors, max_lag=0), chunk_rows=10, step_budget=step_budget)
+    server = ReplayActor(on_change, busy_seconds=lambda: 0)
+    server.open(lambda: RolloutQueue(actors, max_lag=0), StepBudget(step_budget, chunk_rows=10))
     return server
 
 

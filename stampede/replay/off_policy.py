@@ -1,0 +1,102 @@
+"""The store for off-policy learning: a replay buffer behind a rate limiter."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import torch
+
+from stampede.arrays import Arrays
+from stampede.replay.buffer import ReplayBuffer
+from stampede.replay.chunks import Chunk, flattened
+from stampede.replay.messages import Batches, Message, NewSteps, SnapshotPiece
+from stampede.replay.plan import BufferPlan
+from stampede.replay.store import LearnerStatus, Store
+from stampede.seeds import derive_seed
+
+
+class ReplayStore(Store):
+    """Passes new chunks on to a learner that has a mirror, and draws batches for one that has not.
+
+    A learner in the same process gives its own buffer as `shared`, and is then only told how many updates to make.
+    """
+
+    buffer: ReplayBuffer
+
+    def __init__(self, plan: BufferPlan, seed: int, shared: ReplayBuffer | None = None) -> None:
+        self._plan, self._seed, self._shared = plan, seed, shared is not None
+        self.buffer, self.limiter = shared or ReplayBuffer(plan, torch.device("cpu")), plan.limiter()
+        for sampler in filter(None, [self.buffer.played, self.buffer.dataset]):
+            sampler.clear()  # of the dummy rows on which a learner has captured its update
+        self._attached = self._mirrored = self._had_slices = False
+        self._backlog: Iterator[tuple[bool, Arrays]] = iter(())  # the pieces that a new mirror lacks
+        self._unsent: list[Chunk] = []  # the chunks that the mirror lacks
+        offline_updates = plan.logged.offline_updates if plan.logged else 0
+        self._offline_updates = math.inf if offline_updates is None else offline_updates
+        self._updates = 0  # granted so far, offline ones included
+
+    def attach(self, status: LearnerStatus) -> None:
+        """A learner that comes back to this buffer is owed the updates that it lost, if the rows held earn as many."""
+        self.buffer.drop_unfinished_restore()
+        self._updates, held = status.updates, self.buffer.played.table.size()
+        self.limiter.updates = int(max(0, status.updates - self._offline_updates))
+        if self._attached:
+            self.limiter.owe_no_more_than(held)
+        else:
+            self.env_steps = status.env_steps
+            self.limiter.resume(status.env_steps, held, self._plan.sizes.rows)
+        self._attached, self._mirrored, self._unsent = True, status.mirrored and not self._shared, []
+        self._backlog = self.buffer.snapshot_for_mirror() if self._mirrored else iter(())
+
+    def admits(self, actor: int, version: int, spent: bool) -> bool:
+        return not (spent or self._offline) and (self.limiter.may_insert or not self._has_slices())
+
+    def insert(self, chunk: Chunk) -> None:
+        chunk = flattened(chunk)
+        self.buffer.insert([chunk])
+        self.add_steps(chunk.steps)
+        if self._mirrored:
+            self._unsent.append(dataclasses.replace(chunk, rows={key: rows.copy() for key, rows in chunk.rows.items()}))
+
+    def add_steps(self, steps: int) -> None:
+        self.limiter.inserted = self.env_steps = self.env_steps + steps
+
+    def take(self) -> Message | None:
+        for of_dataset, piece in self._backlog:
+            return SnapshotPiece(self.env_steps, piece, of_dataset)
+        serves, offline = not (self._mirrored or self._shared), self._offline
+        updates = self._grant(self._plan.served_block if serves else self._plan.block)
+        if not (updates or self._unsent):
+            return None
+        message: Message
+        if serves:
+            message = Batches(self.env_steps, updates, self._draw(updates))
+        else:
+            message, self._unsent = NewSteps(self.env_steps, updates, tuple(self._unsent), offline), []
+        self._updates += updates
+        return message
+
+    def metrics(self) -> dict[str, float]:
+        return self.buffer.played.metrics() | {"samples_per_insert": self.limiter.actual_ratio}
+
+    @property
+    def _offline(self) -> bool:
+        return self._updates < self._offline_updates
+
+    def _grant(self, most: int) -> int:
+        if self._offline:
+            return int(min(most, self._offline_updates - self._updates))
+        return self.limiter.grant(most) if self.limiter.updates_owed and self._has_slices() else 0
+
+    def _has_slices(self) -> bool:
+        """Asking a buffer on a GPU waits for the GPU, so such a buffer is asked only until it has slices."""
+        if self.buffer.device.type == "cpu" or not self._had_slices:
+            self._had_slices = self.buffer.played.has_slices()
+        return self._had_slices
+
+    def _draw(self, updates: int) -> Arrays:
+        self.buffer.offline.fill_(self._offline)
+        with torch.random.fork_rng(devices=[]):  # seeded by the count of updates, so that there is no state to save
+            torch.default_generator.manual_seed(derive_seed(self._seed, "replay", self._updates))
+            drawn = self.buffer.draw(updates)
+        return {key: value.unflatten(0, (updates, -1)).contiguous().numpy() for key, value in drawn.items()}
