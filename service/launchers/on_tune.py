@@ -49,6 +49,7 @@ _QUIET_TUNE = {
 _SECONDS_BETWEEN_STEPS = 1.0
 _STAGES = (0.3, 0.6)  # the shares of its budget at which a trial is judged
 _TOO_LATE_TO_STOP = 0.9
+_RESTARTS = 5  # of a run whose process is lost; it resumes from the checkpoint in its folder
 
 
 def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float | None) -> str | None:
@@ -82,6 +83,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
                 stop=listener,
                 callbacks=[listener],
                 verbose=0,
+                failure_config=tune.FailureConfig(max_failures=_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
@@ -143,6 +145,9 @@ class _Listener(tune.Callback, tune.Stopper):
 
     def stop_all(self) -> bool:
         return bool(self._stop.signal)
+
+    def on_trial_recover(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        log.info(f"{self._runs[trial.config['run']]} has lost its process, and resumes in a new one.")
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self._sweep.report_end(self._runs[trial.config["run"]], f"its process was lost: {trial.get_error()}")

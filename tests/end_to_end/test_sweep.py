@@ -35,6 +35,26 @@ def test_a_sweep_ranks_its_trials_stops_a_poor_one_and_survives_a_failed_one(com
     assert 1800 <= RunFolder(commands.folder / "sweep" / "trial-003-seed-0").read_summary().env_steps < 6000
 
 
+KILLED_ONCE = """
+import os, signal, stampede
+
+class Kill(stampede.Callback):
+    def on_checkpoint(self, run):
+        if not run.resumed and run.progress > 0.1:
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@needs_ray_start
+def test_a_sweep_s_killed_run_resumes_from_its_checkpoint(commands, ray_head):
+    (commands.folder / "killing.py").write_text(KILLED_ONCE)
+    words = f"sweep {SMALL} run.steps=2000 run.log_seconds=0.01 checkpoint.every_seconds=0.05 callbacks=[killing:Kill]"
+    output = commands.run([*STAMPEDE, *words.split(), "optimizer.lr=0.1", "--dir", "sweep"], **ray_head)
+    assert [row[3] for row in ranking(output)] == ["finished"]
+    assert (output.count("resumes in a new one"), output.count("Warning: training is likely to diverge")) == (1, 1)
+    assert re.search(r"Resuming at [1-9]", (commands.folder / "sweep/trial-000-seed-0/output.txt").read_text())
+
+
 @pytest.mark.thorough
 def test_a_sweep_on_its_own_cluster_is_interrupted_and_goes_on_with_more_seeds(commands):
     words = [*STAMPEDE, *f"sweep {SMALL} run.steps=40000 --grid env.kwargs.level=1,2 --dir sweep".split()]
