@@ -73,7 +73,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.
         place = stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-", ignore_cleanup_errors=True))
         listener = _Listener(sweep, runs, stop)
-        tune.Tuner(
+        results: Any = tune.Tuner(
             tune.with_resources(trainable, {"cpu": cpus, "gpu": gpus}),
             param_space={"run": tune.grid_search(list(range(len(runs))))},
             tune_config=tune.TuneConfig(scheduler=_EarlyStopping(sweep, runs) if sweep.stops_early else None),
@@ -87,6 +87,8 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
+        for lost in (result for result in results if result.error and result.config):
+            sweep.report_end(runs[lost.config["run"]], f"its process was lost: {lost.error}")
         return stop.signal
 
 
@@ -148,9 +150,6 @@ class _Listener(tune.Callback, tune.Stopper):
 
     def on_trial_recover(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         log.info(f"{self._runs[trial.config['run']]} has lost its process, and resumes in a new one.")
-
-    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self._sweep.report_end(self._runs[trial.config["run"]], f"its process was lost: {trial.get_error()}")
 
 
 class _Reporter(Callback):
