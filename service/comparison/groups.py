@@ -80,10 +80,10 @@ def mean_and_spread(values: Sequence[float]) -> str:
 def _settings(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key in (key for key in keys(config) if not key.name.startswith(_INCIDENTAL)):
-        if isinstance(key.default, dict):
-            settings |= {f"{key.name}.{name}": value for name, value in key.default.items()}
+        if isinstance(key.value, dict):
+            settings |= {f"{key.name}.{name}": value for name, value in key.value.items()}
         else:
-            settings[key.name] = key.default
+            settings[key.name] = key.value
     return redacted(settings)
 
 

@@ -178,7 +178,7 @@ class Sweep:
         """The settings that the user gave. A preset's are left out, because a new release may change them."""
         config = self._request.config()
         given = {"name", *self._request.given(config)}
-        settings = redacted({key.name: key.default for key in keys(config) if key.name in given})
+        settings = redacted({key.name: key.value for key in keys(config) if key.name in given})
         return {name: str(value) for name, value in settings.items()}
 
     def _with(self, words: list[str]) -> Request:

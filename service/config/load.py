@@ -86,7 +86,7 @@ class Request:
     def given(self, config: Config) -> list[str]:
         """The settings that the user set, wholly or in part. A default that a file repeats does not count."""
         pairs = zip(keys(config), keys(defaults(config.algorithm.name)), strict=True)
-        changed = {key.name for key, default in pairs if key.default != default.default}
+        changed = {key.name for key, default in pairs if key.value != default.value}
         in_file, overridden = ([_setting_of(entry.key) for entry in layer] for layer in (self.file, self.overrides))
         return list(dict.fromkeys([key for key in in_file if key in changed] + overridden))
 
@@ -183,7 +183,7 @@ def _assign(typed: DictConfig, entry: Entry, known: dict[str, Key]) -> None:
     except (OmegaConfBaseException, ValueError, TypeError, ArithmeticError) as error:
         if key is None:
             raise BadInput(f"{entry.origin}{entry.key} cannot be set: {str(error).splitlines()[0]}") from None
-        kind = _KINDS.get(key.type) or ("a mapping" if isinstance(key.default, dict) else "a list")
+        kind = _KINDS.get(key.type) or ("a mapping" if isinstance(key.value, dict) else "a list")
         wanted = ", ".join(filter(None, [None if key.setting.choices else kind, key.setting.allowed]))
         written = entry.node.value if isinstance(entry.node, yaml.ScalarNode) else entry.value()
         raise BadInput(f"{entry.origin}{key.name} must be {wanted}, not {written!r:.200}.") from None
@@ -197,7 +197,7 @@ def _why_unknown(entry: Entry, known: dict[str, Key]) -> str:
     if entry.key == "base":
         return "base names a preset only in a YAML file. Change it there, or train that preset by its name."
     if _is_presets(entry):
-        name = known["algorithm.name"].default
+        name = known["algorithm.name"].value
         return f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}."
     same_ending = [name for name in known if name.rpartition(".")[2] == entry.key.rpartition(".")[2]]
     hint = nearest(entry.key, same_ending) or nearest(entry.key, [*known, "base"])

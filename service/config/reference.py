@@ -31,7 +31,7 @@ def _table(title: str, section: type, members: Iterable[Key]) -> str:
     lines = [f"## {title}", "", str(inspect.getdoc(section)), "", "| key | default | meaning | allowed |"]
     lines.append("|---|---|---|---|")
     for key in members:
-        default = key.default if isinstance(key.default, str) else json.dumps(key.default)
+        default = key.value if isinstance(key.value, str) else json.dumps(key.value)
         lines.append(f"| `{key.name}` | `{default}` | {key.setting.doc} | {key.setting.allowed} |")
     return "\n".join(lines) + "\n"
 

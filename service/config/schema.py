@@ -100,7 +100,7 @@ class Key(NamedTuple):
     name: str  # dotted
     type: Any  # without its `| None`
     optional: bool
-    default: Any
+    value: Any
     setting: Setting
     section: type
 

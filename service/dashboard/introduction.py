@@ -26,7 +26,7 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
     yield from _open_actions(plan)
     if config.learner.device == "cpu" and any(is_picture(input_for(part, config.model)) for part in plan.spec.parts):
         yield "The learner runs on the CPU. Learning from images is many times faster on a GPU."
-    for key in (key.name for key in keys(config) if key.name != "name" and is_transient(key.default)):
+    for key in (key.name for key in keys(config) if key.name != "name" and is_transient(key.value)):
         yield (
             f"{key} holds a Python object that other processes cannot import. To resume or evaluate this run in "
             f"another process, give {key} again among the overrides."

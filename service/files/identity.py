@@ -85,5 +85,5 @@ def _checksum(task: Task) -> int | None:
 
 def _fixed(config: Config) -> dict[str, Any]:
     """The settings that a resume cannot change. Secrets are masked, so a run can resume with a new password."""
-    values = {key.name: key.default for key in keys(config) if key.name.startswith(_FIXED) and key.name not in _FREE}
+    values = {key.name: key.value for key in keys(config) if key.name.startswith(_FIXED) and key.name not in _FREE}
     return redacted(json.loads(json.dumps(values, default=str)), ())

@@ -55,7 +55,7 @@ class WarmStart:
 
         Exploration starts where its schedule would end, or the first steps would be random ones.
         """
-        earlier = {key.name: key.default for key in keys(self._config)}
+        earlier = {key.name: key.value for key in keys(self._config)}
         standardises = any(name.startswith("observations.") for name in self._file.weights.arrays)
         for key in keys(config):
             section, _, name = key.name.partition(".")
@@ -64,8 +64,8 @@ class WarmStart:
             value = standardises if name == "normalize_observations" else earlier[key.name]
             if key.name not in given:
                 setattr(getattr(config, section), name, value)
-            elif key.default != value and not (is_transient(value) or key.name in _MAY_DIFFER):
-                raise self._misfit(f"{key.name} was {value} there, and is {key.default} here. Leave it out")
+            elif key.value != value and not (is_transient(value) or key.name in _MAY_DIFFER):
+                raise self._misfit(f"{key.name} was {value} there, and is {key.value} here. Leave it out")
         if "model.encoder" not in given:
             check_code(self._folder, (code for code in named_code(self._config) if code.key == "model.encoder"))
         config.model.widen, self._budget = False, config.run.steps
