@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from stampede.importing import named_with_arguments
 from stampede.service.config.schema import Config
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import RunFolder, Summary
+
+log = logging.getLogger(__name__)
 
 MOST_CALLS = 1_000_000
 _FILES = {"latest": "callbacks.json", "best": "checkpoints/callbacks-best.json"}
@@ -139,9 +142,10 @@ class Callbacks:
         self._names = [type(each).__name__ for each in callbacks if not type(each).__module__.startswith("stampede.")]
         self._missing = [name for name in saved.get("callbacks", ()) if name not in self._names]
         self._may_be_missing = "callbacks" in given
-        self.warnings = [f"The run had the callback {name}, and goes on without it." for name in self._missing]
         if made:
             self.refuse_missing("its callbacks have been steering its environments")
+        for name in self._missing:
+            log.warning(f"The run had the callback {name}, and goes on without it.")
 
     @property
     def act_at_the_end(self) -> bool:

@@ -38,22 +38,20 @@ class LocalBackend:
     @contextlib.contextmanager
     def start(self) -> Iterator["LocalLauncher"]:
         """Torch computes on one thread, as in a role's own process. Its settings are the caller's again afterwards."""
-        cudnn, watchdog = torch.backends.cudnn, Watchdog(self._patience, "The run")
-        launcher = LocalLauncher(watchdog.watching)
-        benchmark, deterministic = cudnn.benchmark, cudnn.deterministic
-        with torch_threads(1), watchdog:
-            watchdog.rest()
+        cudnn, bounded = torch.backends.cudnn, functools.partial(Watchdog, self._patience, "The run")
+        launcher, benchmark, deterministic = LocalLauncher(bounded), cudnn.benchmark, cudnn.deterministic
+        with torch_threads(1):
             try:
                 yield launcher
             finally:
                 cudnn.benchmark, cudnn.deterministic = benchmark, deterministic
                 for worker in launcher.workers:
-                    with contextlib.suppress(RunFailure), watchdog.watching():
+                    with contextlib.suppress(RunFailure), bounded():
                         worker.kill()
 
 
 class LocalLauncher:
-    def __init__(self, bounded: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext) -> None:
+    def __init__(self, bounded: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext) -> None:
         """Each turn is taken inside `bounded`, which ends one that hangs."""
         self._bounded = bounded
         self.workers: list[LocalWorker] = []

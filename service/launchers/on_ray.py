@@ -1,10 +1,7 @@
 """The Ray backend: each role is a Ray actor, with a process of its own."""
 
-import asyncio
 import contextlib
-import gc
 import os
-import signal
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,18 +11,18 @@ from typing import Any, cast
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from stampede.actors.rpc import Deferred, Died, Future, Lost, NotReady
+from stampede.actors.rpc import Died, Future, Lost, NotReady
 from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.errors import BadInput, RunFailure
+from stampede.log_relay import detach_logs
 from stampede.service.launchers import cluster
+from stampede.service.launchers.hosts import ServerHost, WorkerHost
 from stampede.service.training.placement import Share, beside_gpu
-from stampede.service.training.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_FREE = 5
 _SLIVER = 0.001  # of a CPU
-_LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can report, or be stopped
 
 
 class RayBackend:
@@ -78,16 +75,16 @@ class RayLauncher:
         self._launched: weakref.WeakSet[RayProcess] = weakref.WeakSet()
 
     def launch_server(self, role: type[Server], memory: int) -> "RayProcess":
-        return self._launch(role.__name__, _ServerHost, Share(), cluster.node_with_room(memory), role)
+        return self._launch(role.__name__, ServerHost, Share(), cluster.node_with_room(memory), role)
 
     def launch_worker(self, role: type[Worker], share: Share) -> "RayProcess":
         """Ray could put a role that reserves no CPU on a head without any. It gets a sliver that the others leave."""
         if self._beside_caller:
             gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
-            return self._launch(role.__name__, _WorkerHost, Share(), cluster.own_node(), role, gpus)
+            return self._launch(role.__name__, WorkerHost, Share(), cluster.own_node(), role, gpus)
         share = beside_gpu(share, self._cpus_per_gpu)
         cpus = max(round(share.cpus - _SLIVER, 4), _SLIVER)
-        return self._launch(role.__name__, _WorkerHost, Share(cpus, share.gpus), None, role)
+        return self._launch(role.__name__, WorkerHost, Share(cpus, share.gpus), None, role)
 
     def kill_all(self) -> None:
         for process in self._launched:
@@ -120,7 +117,7 @@ class RayFuture:
 
     def result(self, timeout: float) -> Any:
         try:
-            return ray.get(self.reference, timeout=timeout)
+            return detach_logs(ray.get(self.reference, timeout=timeout))
         except RayTaskError as error:
             if isinstance(error.cause, BadInput | RunFailure):  # a new process would do no better
                 raise type(error.cause)(str(error.cause)) from None
@@ -154,57 +151,3 @@ class RayProcess:
 
     def kill(self) -> None:
         ray.kill(self.actor)
-
-
-class _Host:
-    def locate(self) -> dict[str, Any]:
-        return {"node": ray.util.get_node_ip_address(), "pid": os.getpid()}
-
-
-class _WorkerHost(_Host):
-    def __init__(self, role: type[Worker], visible_gpus: str | None = None) -> None:
-        if visible_gpus is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
-        self._role = role()
-        # An embedded cluster blocks them. A handler ignores them too, and a simulator's processes do not inherit it.
-        for number in STOP_SIGNALS & signal.pthread_sigmask(signal.SIG_BLOCK, ()):
-            signal.signal(number, lambda *_: None)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-
-    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        with _collecting_rarely() if method.startswith("start") else contextlib.nullcontext():
-            return getattr(self._role, method)(*args, **kwargs)
-
-
-class _ServerHost(_Host):
-    """Calls interleave on one event loop, where a deferred answer waits without holding up the others."""
-
-    def __init__(self, role: type[Server]) -> None:
-        self._changed = asyncio.Event()
-        self._server = role(self._notify, busy_seconds=time.thread_time)
-
-    async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        answer = getattr(self._server, method)(*args, **kwargs)
-        if not isinstance(answer, Deferred):
-            return answer
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_DEFERRAL):
-                while (result := answer.attempt()) is None:
-                    await self._changed.wait()
-                return result
-        return answer.attempt() or answer.otherwise()
-
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """The compiler's imports and traces make so many objects that looking for garbage would slow a start."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)

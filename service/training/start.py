@@ -1,6 +1,8 @@
 """One start of a run, from a checked config to its summary."""
 
 import contextlib
+import functools
+import logging
 import time
 from collections.abc import Collection, Sequence
 
@@ -32,12 +34,15 @@ from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.training.ending import Ending, end_again, write_run_files
 from stampede.service.training.plan import plan_run
+from stampede.service.training.rescue import Rescue
 from stampede.service.training.resume import already_finished, as_stored
 from stampede.service.training.signals import stop_requests
 from stampede.service.training.task import Task, inspect_task
-from stampede.service.training.unused import unused_settings
+from stampede.service.training.unused import warn_of_unused_settings
 from stampede.service.training.warm_start import WarmStart
 from stampede.service.training.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
 
 _OF_UPDATES = ("optimizer.", "learner.", "replay.")
 
@@ -70,7 +75,7 @@ def run_training(
             summary = already_finished(folder, config) if folder and identity and start_from == "latest" else None
             owes_on_end = folder and summary and folder.exists(ON_END_OWED)
         if folder and summary:
-            display.say(f"The run has already reached {summary.reason}. To go on, raise that or set it to null.")
+            log.info(f"The run has already reached {summary.reason}. To go on, raise that or set it to null.")
             if owes_on_end:
                 end_again(Callbacks(callbacks, config, folder, True, given=given), folder, summary)
             return summary
@@ -92,18 +97,19 @@ def run_training(
                 checkpoints.saved,
             )
             stop = stack.enter_context(stop_requests())
-            write_run_files(folder, config, identity, task.source)
+            describe_run = functools.partial(write_run_files, config=config, identity=identity, source=task.source)
+            describe_run(folder)
             if not identity.starts and (task.dataset or warm_start):
                 task.learnt.write(folder)
             if copied := checkpoints.secure_start(any(key.startswith(_OF_UPDATES) for key in given)):
                 hooks.save(checkpoints.writer, which=copied)
-            display.say("\n".join([*introduction(plan, identity.starts, first), f"Folder: {folder.name}"]))
-            for warning in (*unused_settings(plan, chosen), *hooks.warnings):
-                display.say(warning)
+            log.info("\n".join([*introduction(plan, identity.starts, first), f"Folder: {folder.name}"]))
+            warn_of_unused_settings(plan, chosen)
             counters = first.counters if first else Counters()
             monitor = Monitor(plan, identity.id, folder, checkpoints.writer, display, counters, began, hooks.on_metrics)
 
-        with Ending(config, folder, identity, task.source, earlier_config, checkpoints, monitor, hooks, stop) as ending:
+        rescue = Rescue(folder, describe_run, checkpoints, hooks, stop)
+        with Ending(config, folder, earlier_config, checkpoints, monitor, hooks, stop, rescue) as ending:
             hooks.on_start(monitor.progress)
             launcher = stack.enter_context(backend.start())
             group = WorkerGroup(plan, launcher, checkpoints, display, identity.starts, hooks.calls)

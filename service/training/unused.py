@@ -1,14 +1,17 @@
 """Settings that the user gave, and that have no effect in this run."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import fields
 
 from stampede.service.training.plan import Plan
 from stampede.settings import Unused, unused_if
 
+log = logging.getLogger(__name__)
 
-def unused_settings(plan: Plan, given: Collection[str]) -> Iterator[str]:
+
+def warn_of_unused_settings(plan: Plan, given: Collection[str]) -> None:
     """One warning for each reason."""
     unused, by_reason = _unused(plan), defaultdict(list)
     for key in given:
@@ -16,7 +19,7 @@ def unused_settings(plan: Plan, given: Collection[str]) -> Iterator[str]:
         if reason := next(reasons, None):
             by_reason[reason].append(key)
     for reason, keys in by_reason.items():
-        yield f"Warning: {', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect here, because {reason}."
+        log.warning(f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect here, because {reason}.")
 
 
 def _unused(plan: Plan) -> Unused:

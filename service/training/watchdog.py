@@ -1,13 +1,13 @@
-"""A bound on what the driver itself waits for: the user's code, and reads from the disk."""
+"""A time limit on what the driver itself waits for: the user's code, and reads from the disk."""
 
-import contextlib
 import ctypes
-import math
+import functools
+import os
 import signal
 import sys
 import threading
+import time
 import traceback
-import weakref
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Self, TypeVar
@@ -15,110 +15,77 @@ from typing import Self, TypeVar
 from stampede.errors import RunFailure
 
 T = TypeVar("T")
-_TICK = 0.25  # seconds. Ticks are counted, so time for which the process is suspended is not.
+_TICK = 0.25  # seconds. Ticks are counted, so the time for which the process is suspended does not count.
+_SECONDS_TO_CLEAN_UP = 2  # between one interruption and the next
 _TRIES_BEFORE_NOTICE = 3
+_SIGNAL = signal.SIGVTALRM  # SIGALRM stays free for the user's own alarms
 
-stuck: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
-"""The threads that no watchdog could interrupt, and where they are."""
+_active: set["Watchdog"] = set()
+stuck: dict[threading.Thread, str] = {}
+"""The threads that no watchdog could interrupt, each with a message that says where it is."""
 
 
 class _Stalled(BaseException):
-    """Passes through the `except Exception` of a simulator's retry loop."""
+    """It is no `Exception`, so that it passes through the `except Exception` of a simulator's retry loop."""
 
 
 class Watchdog:
-    """Interrupts its thread if that goes for `patience` seconds without `feed`, unless it is being debugged.
+    """Ends its `with` block by a `RunFailure` after `patience` seconds without `feed`, except in a debugger.
 
-    The main thread gets a signal, which also ends a blocking call. Any other is interrupted only in Python code.
+    The main thread gets a signal, which also ends a blocking call. Other threads are interrupted only in Python code.
     """
 
     def __init__(self, patience: float, what: str) -> None:
-        self._patience, self._what = patience, what
-        self._idle, self._tries, self._alarmed, self._ended = 0.0, 0, False, threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._patience, self._what, self._thread = patience, what, threading.current_thread()
+        self.feed()
 
     def feed(self) -> None:
-        self._idle, self._tries = 0.0, 0
-
-    def rest(self) -> None:
-        """Until it is fed again."""
-        self._idle = -math.inf
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """For one that rests at other times. It is far cheaper than a new one."""
-        self.feed()
-        try:
-            yield
-        except _Stalled as stalled:
-            raise self._failure(stalled) from None
-        finally:
-            self.rest()
+        self._idle = 0.0
+        self._interrupted_at: list[tuple[FrameType, int]] = []
 
     def __enter__(self) -> Self:
-        self._watched = threading.current_thread()
-        if self._watched is threading.main_thread():
-            self._handler = signal.signal(signal.SIGALRM, self._on_alarm)
-        self._thread.start()
+        if self._thread is threading.main_thread():
+            signal.signal(_SIGNAL, _raise_stalled)
+        _start_ticking(os.getpid())
+        _active.add(self)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._ended.set()
-        self._thread.join()
-        stuck.pop(self._watched, None)
-        if self._watched is threading.main_thread():
-            signal.signal(signal.SIGALRM, self._handler)
+        _active.discard(self)
+        stuck.pop(self._thread, None)
         if isinstance(error, _Stalled):
-            raise self._failure(error) from None
+            while isinstance(error.__context__, _Stalled):  # after a `reset` that hangs, `close` may hang too
+                error = error.__context__
+            raise RunFailure(self._describe(traceback.extract_tb(error.__traceback__))) from None
 
-    def _failure(self, stalled: _Stalled) -> RunFailure:
-        while isinstance(stalled.__context__, _Stalled):  # after a `reset` that hangs, `close` may hang too
-            stalled = stalled.__context__
-        frames = [frame for frame in traceback.extract_tb(stalled.__traceback__) if frame.filename != __file__]
-        return RunFailure(self._describe(frames))
+    def tick(self) -> None:
+        self._idle += _TICK
+        frame = sys._current_frames().get(self._thread.ident or 0) if self._idle > self._patience else None
+        if frame and _is_debugged(frame):
+            self.feed()
+        elif frame:
+            self._idle -= min(_SECONDS_TO_CLEAN_UP, self._patience)
+            self._interrupt(frame)
 
-    def _describe(self, frames: list[traceback.FrameSummary]) -> str:
+    def _interrupt(self, frame: FrameType) -> None:
+        place, thread = (frame, frame.f_lasti), self._thread.ident or 0
+        self._interrupted_at = [*self._interrupted_at, place] if place in self._interrupted_at else [place]
+        if len(self._interrupted_at) == _TRIES_BEFORE_NOTICE:
+            stuck[self._thread] = self._describe(traceback.extract_stack(frame))
+            print(f"{stuck[self._thread]}\nThat call cannot be interrupted.", file=sys.stderr)
+        if self._thread is threading.main_thread():
+            signal.pthread_kill(thread, _SIGNAL)
+        else:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Stalled))
+
+    def _describe(self, stack: traceback.StackSummary) -> str:
+        frames = [frame for frame in stack if frame.filename != __file__]
         where = "".join(traceback.format_list(frames[-3:])).rstrip()
         return f"{self._what} has made no progress for run.patience={self._patience:g} seconds. It was here:\n{where}"
 
-    def _watch(self) -> None:
-        thread, place = self._watched.ident or 0, None
-        while not self._ended.wait(_TICK):
-            self._idle += _TICK
-            if self._idle <= self._patience:
-                continue
-            frame = sys._current_frames()[thread]
-            if _is_debugged(frame):
-                self._idle = min(self._idle, 0)
-                continue
-            self._idle -= min(2, self._patience)  # whatever cleans up gets a moment
-            before, place = place, (frame, frame.f_lasti)
-            self._tries = self._tries + 1 if place == before else 1
-            if self._tries == _TRIES_BEFORE_NOTICE:
-                stuck[self._watched] = self._describe(traceback.extract_stack(frame))
-                print(f"{stuck[self._watched]}\nThat call cannot be interrupted.", file=sys.stderr)
-            if self._watched is threading.main_thread():
-                self._alarmed = True
-                signal.pthread_kill(thread, signal.SIGALRM)
-            else:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Stalled))
-
-    def _on_alarm(self, number: int, frame: FrameType | None) -> None:
-        ours, self._alarmed = self._alarmed, False
-        if not ours:  # an alarm of the user's
-            if callable(self._handler):
-                self._handler(number, frame)
-        elif not self._ended.is_set() and self._idle > -math.inf:
-            raise _Stalled
-
-
-def _is_debugged(frame: FrameType) -> bool:
-    """Whether its thread stands still in pdb, or in an editor's debugger."""
-    modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
-    return any(module == "bdb" or "pydevd" in module for module in modules)
-
 
 def each_within(patience: float, what: str, items: Iterator[T]) -> Iterator[T]:
+    """The `items`, each of which must come within `patience` seconds."""
     while True:
         with Watchdog(patience, what):
             try:
@@ -126,3 +93,27 @@ def each_within(patience: float, what: str, items: Iterator[T]) -> Iterator[T]:
             except StopIteration:
                 return
         yield item
+
+
+@functools.cache
+def _start_ticking(pid: int) -> None:
+    """Starts the one thread that serves all watchdogs of the process `pid`."""
+
+    def tick_forever() -> None:
+        while True:
+            time.sleep(_TICK)
+            for watchdog in list(_active):
+                watchdog.tick()
+
+    threading.Thread(target=tick_forever, name="watchdog", daemon=True).start()
+
+
+def _raise_stalled(*_: object) -> None:
+    if any(watchdog._thread is threading.main_thread() for watchdog in list(_active)):  # or the block has just ended
+        raise _Stalled
+
+
+def _is_debugged(frame: FrameType) -> bool:
+    """Whether the frame's thread stands still in pdb, or in an editor's debugger."""
+    modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+    return any(module == "bdb" or "pydevd" in module for module in modules)

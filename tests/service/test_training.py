@@ -26,7 +26,7 @@ from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
-from stampede.service.training import ending, signals, watchdog
+from stampede.service.training import rescue, signals, watchdog
 from stampede.service.training.watchdog import Watchdog
 from tests.envs import Constant, Dial
 from tests.harness import SMALL, logged, train_briefly
@@ -186,13 +186,13 @@ def test_a_rescue_that_fails_after_a_signal_is_tried_again_at_the_end(train, no_
                 sent.append(signal.raise_signal(signal.SIGTERM))
 
     def once_broken(*arguments):
-        monkeypatch.setattr(ending, "write_run_files", write_run_files)
+        monkeypatch.setattr(rescue.Rescue, "_copy_to", copy_to)
         raise BadInput("no room")
 
-    sent, write_run_files, wrapper = [], ending.write_run_files, "gymnasium.wrappers:RecordEpisodeStatistics"
+    sent, copy_to, wrapper = [], rescue.Rescue._copy_to, "gymnasium.wrappers:RecordEpisodeStatistics"
     no_space_for("safetensors")
-    monkeypatch.setattr(ending, "write_run_files", once_broken)
-    monkeypatch.setattr(ending, "SECONDS_IN_A_HURRY", 0)
+    monkeypatch.setattr(rescue.Rescue, "_copy_to", once_broken)
+    monkeypatch.setattr(rescue, "SECONDS_IN_A_HURRY", 0)
     monkeypatch.setattr(checkpoint_manager, "SECONDS_IN_A_HURRY", 1)
     with pytest.raises(RunFailure, match="No space left"):
         train([Stopping()], **{"run.updates": None, "run.log_seconds": 0.1, "env.wrappers": [wrapper]})
@@ -218,7 +218,7 @@ def test_after_a_signal_weights_are_rescued_while_the_disk_still_stalls(train, t
     sent = []
     monkeypatch.setattr(Storage, "write", stalled)
     monkeypatch.setattr(Learner, "learn", signalled)
-    monkeypatch.setattr(ending, "SECONDS_IN_A_HURRY", 0.3)
+    monkeypatch.setattr(rescue, "SECONDS_IN_A_HURRY", 0.3)
     assert train(**{"run.updates": None}).interrupted and set(in_time) == {True}
 
 
@@ -303,15 +303,6 @@ def test_an_environment_that_hangs_later_on_the_local_backend_is_named(train):
 
     with pytest.raises(RunFailure, match=r"(?s)no progress for run\.patience=2 seconds.* in step"):
         train(**{"env.factory": Tiring, "run.patience": 2})
-
-
-def test_the_user_s_own_alarm_still_reaches_its_handler():
-    heard = []
-    before = signal.signal(signal.SIGALRM, lambda *_: heard.append(True))
-    with Watchdog(60, "A test"):
-        signal.raise_signal(signal.SIGALRM)
-    signal.signal(signal.SIGALRM, before)
-    assert heard
 
 
 def test_the_first_read_of_a_resume_is_bounded(tmp_path, monkeypatch):

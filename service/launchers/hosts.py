@@ -1,0 +1,77 @@
+"""The Ray actor classes. Each hosts one role in its process, and passes calls on to it."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import signal
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from stampede.actors.rpc import Deferred
+from stampede.actors.server import Server
+from stampede.actors.worker import Worker
+from stampede.log_relay import attach_logs, hold_logs
+from stampede.service.training.signals import STOP_SIGNALS
+
+_LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can report, or be stopped
+
+
+class _Host:
+    def locate(self) -> dict[str, Any]:
+        return {"node": ray.util.get_node_ip_address(), "pid": os.getpid()}
+
+
+class WorkerHost(_Host):
+    def __init__(self, role: type[Worker], visible_gpus: str | None = None) -> None:
+        hold_logs()
+        if visible_gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
+        self._role = role()
+        # A simulator's processes would inherit the signals that an embedded cluster blocks, but not an idle handler.
+        for number in (STOP_SIGNALS - {signal.SIGINT}) & signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+            signal.signal(number, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        with _collecting_rarely() if method.startswith("start") else contextlib.nullcontext():
+            return attach_logs(getattr(self._role, method)(*args, **kwargs))
+
+
+class ServerHost(_Host):
+    """Calls interleave on one event loop, where a deferred answer waits without holding up the others."""
+
+    def __init__(self, role: type[Server]) -> None:
+        hold_logs()
+        self._changed = asyncio.Event()
+        self._server = role(self._notify, busy_seconds=time.thread_time)
+
+    async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        answer = getattr(self._server, method)(*args, **kwargs)
+        return attach_logs(await self._settled(answer) if isinstance(answer, Deferred) else answer)
+
+    async def _settled(self, answer: Deferred[Any]) -> Any:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_DEFERRAL):
+                while (result := answer.attempt()) is None:
+                    await self._changed.wait()
+                return result
+        return answer.attempt() or answer.otherwise()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """The compiler's imports and traces make so many objects that looking for garbage would slow a start."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
