@@ -64,9 +64,6 @@ class Display:
         if self._live:
             sys.addaudithook(end_bar)
 
-    def say(self, text: str) -> None:
-        log.log(logging.WARNING if text.startswith("Warning: ") else logging.INFO, text.removeprefix("Warning: "))
-
     def status(self, text: str) -> None:
         self._bar.update(self._task, description=printable(text))
         if not (self._live or self._notebook):

@@ -19,7 +19,7 @@ class AsyncWriter:
     daemon, unlike an executor's, so that a stalled disk cannot keep the process from ending.
     """
 
-    def __init__(self, say: object = None, retries: bool = True) -> None:
+    def __init__(self, retries: bool = True) -> None:
         self._retries, self._changed = retries, threading.Condition()
         self._jobs: dict[str, tuple[Callable[[], None], float]] = {}  # each with the time from which it is due
         self._dispensable: set[str] = set()

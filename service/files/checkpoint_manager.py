@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from stampede.actors.evaluation import EvalConfig
 from stampede.arrays import Arrays
@@ -19,6 +20,8 @@ from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged
 from stampede.service.objective import Objective, Result
+
+log = logging.getLogger(__name__)
 
 _LEARNER, _BEST, _BEST_CHECKPOINT = "the learner's checkpoint", "the best policy", "the best policy's checkpoint"
 _LATEST = "the latest policy"
@@ -38,13 +41,12 @@ class CheckpointManager:
         folder: Storage,
         config: CheckpointConfig,
         spec: Spec,
-        say: Callable[[str], None],
         objective: Objective | None = None,
         start_from: str = "latest",
     ) -> None:
         """Only reads. `start_from` is the `latest` checkpoint or the `best`."""
         self._folder, self._spec, self._keeps_replay = folder, spec, config.replay
-        self._checkpoints, self._start_from = Checkpoints(folder, config.keep, say), start_from
+        self._checkpoints, self._start_from = Checkpoints(folder, config.keep), start_from
         self.saved = self._checkpoints.read_best() if start_from == "best" else self._checkpoints.read_learner()
         self.written = self.saved
         self.objective = objective or Objective(EvalConfig())
@@ -57,10 +59,10 @@ class CheckpointManager:
             with contextlib.suppress(BadInput):
                 self.former_best = self._checkpoints.read_best()
             successor = "The best checkpoint's policy" if self.former_best else "The next evaluated policy"
-            say(f"Warning: {damage}. {successor} replaces it.")
+            log.warning(f"{damage}. {successor} replaces it.")
         self._written_best: Result | None = self.best
         self._inherited_best: Result | None = self.best
-        self.writer, self._replay_writer = AsyncWriter(say), AsyncWriter(say, retries=False)
+        self.writer, self._replay_writer = AsyncWriter(), AsyncWriter(retries=False)
         self._next_replay, self._closed = -math.inf, False
 
     def secure_start(self, new_settings: bool = False) -> str | None:
@@ -141,7 +143,7 @@ class CheckpointManager:
 
     def copied_to(self, folder: Storage) -> "CheckpointManager":
         """One that is writing what this one has in memory to another folder."""
-        other = CheckpointManager(folder, CheckpointConfig(), self._spec, lambda _: None, self.objective)
+        other = CheckpointManager(folder, CheckpointConfig(), self._spec, self.objective)
         if self.saved:
             other.save_learner(self.saved)
         if self._best_saved and self.best:

@@ -3,8 +3,9 @@
 Any table goes with any learner, so a large table never holds up the small file that matters most.
 """
 
+import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from stampede.arrays import Arrays
 from stampede.errors import BadInput
@@ -12,6 +13,8 @@ from stampede.learner.saved import Counters, Saved
 from stampede.policies.weights import Weights
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged, read_tensors, write_tensors
+
+log = logging.getLogger(__name__)
 
 _LEARNER = "checkpoints/learner-{:06}.safetensors"
 _BEST = "checkpoints/learner-best.safetensors"  # that of the best policy, which newer ones never push out
@@ -21,8 +24,8 @@ _ROWS = _REPLAY + "/rows-{:06}.safetensors"
 
 
 class Checkpoints:
-    def __init__(self, storage: Storage, keep: int, say: Callable[[str], None]) -> None:
-        self._storage, self._keep, self._say = storage, keep, say
+    def __init__(self, storage: Storage, keep: int) -> None:
+        self._storage, self._keep = storage, keep
         self._damaged: set[str] = set()
         self._prune_failed = False
 
@@ -106,7 +109,7 @@ class Checkpoints:
 
     def _pass_over(self, name: str, damage: Damaged) -> None:
         self._damaged.add(name)
-        self._say(f"Warning: {damage}. Falling back to the checkpoint before it, if there is one.")
+        log.warning(f"{damage}. Falling back to the checkpoint before it, if there is one.")
 
     def _prune(self, older: list[str]) -> None:
         """Once a new one is safe. A damaged one does not count as kept."""
@@ -117,7 +120,7 @@ class Checkpoints:
                     self._storage.remove(name)
         except OSError as error:  # as in a bucket that may be written but not deleted from
             if not self._prune_failed:
-                self._say(f"Warning: cannot remove old checkpoints: {error}. The new one is saved.")
+                log.warning(f"cannot remove old checkpoints: {error}. The new one is saved.")
             self._prune_failed = True
 
 

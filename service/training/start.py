@@ -91,7 +91,7 @@ def run_training(
                 stack.enter_context(folder.locked())
                 folder.check_free()  # another run may have been quicker
                 identity = Identity.new(config, task)
-            checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, display.say, objective, start_from)
+            checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, objective, start_from)
             hooks, first = (
                 Callbacks(callbacks, plan.config, folder, bool(identity.starts), start_from, given),
                 checkpoints.saved,

@@ -37,7 +37,7 @@ def plan_of(kind, device, folder, **overrides):
 
 
 def through_files(run, folder):
-    checkpoints = Checkpoints(Storage(folder), keep=2, say=print)
+    checkpoints = Checkpoints(Storage(folder), keep=2)
     checkpoints.write_learner(run.save())
     checkpoints.write_replay(iter(run.server.whole_snapshot()))
     return checkpoints.read_learner(), list(checkpoints.read_replay())

@@ -40,8 +40,8 @@ def table(stamp):
     return iter([{"head": np.array([stamp])}, {"rows": np.full(100, stamp)}, {"rows": np.full(100, stamp)}])
 
 
-def written(folder, count, said=None):
-    checkpoints = Checkpoints(folder, keep=2, say=print if said is None else said.append)
+def written(folder, count):
+    checkpoints = Checkpoints(folder, keep=2)
     for number in range(1, count + 1):
         checkpoints.write_learner(learner_at(number))
         checkpoints.write_replay(table(number))
@@ -61,13 +61,13 @@ def test_the_newest_are_kept_and_read(folder):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-40] + b"!" + data[-39:], lambda _: b""])
-def test_a_damaged_one_falls_back_with_a_warning_and_does_not_push_out_the_good_one(folder, damage):
-    checkpoints = written(folder, 2, said := [])
+def test_a_damaged_one_falls_back_with_a_warning_and_does_not_push_out_the_good_one(folder, damage, caplog):
+    checkpoints = written(folder, 2)
     for name in ("checkpoints/learner-000002.safetensors", "checkpoints/replay-000002/rows-000002.safetensors"):
         folder.write(name, damage(folder.read(name)))
     assert checkpoints.read_learner().counters.updates == 1
     assert stamps(checkpoints) == [2, 2, 1, 1, 1, None]
-    assert ["learner-000002" in said[0], "replay-000002" in said[1]] == [True, True]
+    assert ["learner-000002" in caplog.messages[0], "replay-000002" in caplog.messages[1]] == [True, True]
     checkpoints.write_learner(learner_at(3))
     assert folder.list("checkpoints")[:2] == ["learner-000001.safetensors", "learner-000003.safetensors"]
 
@@ -84,42 +84,42 @@ def test_nothing_whole_or_a_newer_format_is_refused_and_left_alone(folder, monke
         checkpoints.read_learner()
 
 
-def test_a_table_that_was_cut_short_by_a_kill_is_no_checkpoint(folder):
+def test_a_table_that_was_cut_short_by_a_kill_is_no_checkpoint(folder, caplog):
     def killed():
         yield from itertools.islice(table(2), 2)
         raise KeyboardInterrupt
 
-    checkpoints = written(folder, 1, said := [])
+    checkpoints = written(folder, 1)
     with pytest.raises(KeyboardInterrupt):
         checkpoints.write_replay(killed())
-    assert (stamps(checkpoints), said) == ([1, 1, 1, None], [])
+    assert (stamps(checkpoints), caplog.messages) == ([1, 1, 1, None], [])
     checkpoints.write_replay(table(3))
     assert stamps(checkpoints) == [3, 3, 3, None]
 
 
-def test_a_full_disk_keeps_the_last_good_ones_and_fails_only_the_end(tmp_path, monkeypatch):
+def test_a_full_disk_keeps_the_last_good_ones_and_fails_only_the_end(tmp_path, monkeypatch, caplog):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    folder, said = RunFolder(tmp_path), []
+    folder = RunFolder(tmp_path)
     written(folder, 1).write_best(learner_at(1))
     before = sorted(tmp_path.rglob("*"))
-    manager = CheckpointManager(folder, CheckpointConfig(keep=1), plan_for().spec, said.append)
+    manager = CheckpointManager(folder, CheckpointConfig(keep=1), plan_for().spec)
     monkeypatch.setattr(os, "fsync", full)
     manager.save_learner(learner_at(2))
     manager.save_replay(table(2))
     with pytest.raises(RunFailure, match="No space left"):
         manager.finish(1)
     assert sorted(tmp_path.rglob("*")) == before
-    assert Checkpoints(RunFolder(tmp_path), 1, print).read_learner().counters.updates == 1
+    assert Checkpoints(RunFolder(tmp_path), 1).read_learner().counters.updates == 1
     assert manager.saved.counters.updates == 2  # a replaced learner still gets the newest
-    assert all("No space left" in line for line in said) and len(said) == 3
+    assert all("No space left" in line for line in caplog.messages) and len(caplog.messages) == 3
     manager.close(10)
 
 
-def test_a_disk_that_hangs_holds_up_nothing_and_is_named_at_the_end(tmp_path, monkeypatch):
+def test_a_disk_that_hangs_holds_up_nothing_and_is_named_at_the_end(tmp_path, monkeypatch, caplog):
     manager, released = (
-        CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), plan_for().spec, print),
+        CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), plan_for().spec),
         threading.Event(),
     )
     monkeypatch.setattr(os, "fsync", lambda _: released.wait())
@@ -129,24 +129,24 @@ def test_a_disk_that_hangs_holds_up_nothing_and_is_named_at_the_end(tmp_path, mo
         manager.finish(0.1)
     released.set()
     manager.finish(10)
-    assert Checkpoints(RunFolder(tmp_path), 1, print).read_learner().counters.updates == 49
+    assert Checkpoints(RunFolder(tmp_path), 1).read_learner().counters.updates == 49
     assert not (tmp_path / "checkpoints" / "learner-000003.safetensors").exists()  # those between were dropped
 
 
 def test_the_best_policy_stays_the_best_across_starts(folder):
     spec = plan_for().spec
     for scores in ([1, 5, 3], [4]):
-        manager = CheckpointManager(folder, CheckpointConfig(), spec, print)
+        manager = CheckpointManager(folder, CheckpointConfig(), spec)
         for score in scores:
             manager.save_if_best(learner_at(score), Result(score, score))
         manager.close(10)
     assert (PolicyFile.read(folder, "best").weights.version, manager.best.objective) == (5, 5)
-    assert CheckpointManager(folder, CheckpointConfig(), spec, print, start_from="best").saved.counters.updates == 5
+    assert CheckpointManager(folder, CheckpointConfig(), spec, start_from="best").saved.counters.updates == 5
 
 
 def test_a_best_policy_that_a_full_disk_refused_is_written_later_and_not_claimed_until_then(tmp_path, monkeypatch):
     monkeypatch.setattr(async_writer, "_SECONDS_TO_RETRY", 0.05)
-    manager = CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), plan_for().spec, print)
+    manager = CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), plan_for().spec)
     manager.save_if_best(learner_at(1), Result(1, 1))
     manager.finish(10)
     with mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
@@ -191,7 +191,7 @@ def test_a_failing_disk_is_not_taken_for_an_empty_one(tmp_path, monkeypatch):
 
 
 def test_one_thread_writes_until_the_run_ends(tmp_path):
-    manager, threads = CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), None, print), []
+    manager, threads = CheckpointManager(RunFolder(tmp_path), CheckpointConfig(), None), []
     for _ in range(3):
         manager.writer.write("a picture", lambda: threads.append(threading.current_thread()))
         manager.finish(10)
@@ -201,15 +201,15 @@ def test_one_thread_writes_until_the_run_ends(tmp_path):
     assert not threads[0].is_alive()
 
 
-def test_a_folder_that_refuses_deletions_still_takes_checkpoints(folder, monkeypatch):
+def test_a_folder_that_refuses_deletions_still_takes_checkpoints(folder, monkeypatch, caplog):
     monkeypatch.setattr(folder, "remove", mock.Mock(side_effect=PermissionError("Access Denied")))
-    assert written(folder, 4, said := []).read_learner().counters.updates == 4
-    assert len(said) == 1 and "cannot remove old checkpoints" in said[0]
+    assert written(folder, 4).read_learner().counters.updates == 4
+    assert len(caplog.messages) == 1 and "cannot remove old checkpoints" in caplog.messages[0]
 
 
 def test_going_back_to_the_best_outlasts_a_kill(folder):
     written(folder, 3).write_best(learner_at(1))
-    manager = CheckpointManager(folder, CheckpointConfig(), plan_for().spec, print, start_from="best")
+    manager = CheckpointManager(folder, CheckpointConfig(), plan_for().spec, start_from="best")
     manager.secure_start()
     manager.close(10)
-    assert Checkpoints(folder, 2, print).read_learner().counters.updates == 1
+    assert Checkpoints(folder, 2).read_learner().counters.updates == 1

@@ -49,7 +49,7 @@ class Supervised:
             return wait(futures)
 
         launcher.wait = timed_wait
-        self.checkpoints = CheckpointManager(self.folder, plan.config.checkpoint, plan.spec, print)
+        self.checkpoints = CheckpointManager(self.folder, plan.config.checkpoint, plan.spec)
         self.monitor = Monitor(plan, "id", self.folder, self.checkpoints.writer, display, Counters(), began=0)
         self.group = group.WorkerGroup(plan, launcher, self.checkpoints, display)
         hooks = Callbacks([], plan.config, self.folder, resumed=False)
