@@ -15,7 +15,6 @@ from stampede.redaction import printable
 from stampede.service.comparison.groups import MOST_RUNS, Group, curve_of, folders_of, grouped, mean_and_spread
 from stampede.service.dashboard.axes import axis_of
 from stampede.service.dashboard.readouts import table
-from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsReader
 from stampede.service.files.storage import write_output
 
@@ -47,21 +46,22 @@ def compare(
         raise BadInput(f"A comparison takes from 1 to {MOST_RUNS:,} runs, not {len(folders):,}.")
     groups = grouped(folders)
     config = groups[0].configs[0]
-    own = f"eval/{config.eval.objective}" if config.env.name else "estimate/policy_value"
-    metrics = list(dict.fromkeys([metric or own] if isinstance(metric, str) else metric or [own]))
+    metric = metric or (f"eval/{config.eval.objective}" if config.env.name else "estimate/policy_value")
+    metrics = [metric] if isinstance(metric, str) else list(dict.fromkeys(metric))
     if len(metrics) > _MOST_METRICS:
         raise BadInput(f"A comparison takes at most {_MOST_METRICS} metrics, not {len(metrics)}.")
     if (axis := axis or axis_of(config)) not in _AXES:
         raise BadInput(f"The axis must be one of {', '.join(_AXES)}, not {axis}.")
 
-    curves = [{name: _curves(group, name, axis) for name in metrics} for group in groups]
+    ranked = [(group, {name: _curves(group, name, axis) for name in metrics}) for group in groups]
     for name in metrics:
-        if not any(own[name] for own in curves):
-            raise _not_logged(name, folders[0])
-    objectives = (each.eval for group in groups for each in group.configs)
-    sign = 1 if any(each.minimize and metrics[0] == f"eval/{each.objective}" for each in objectives) else -1
-    ranks = [np.mean([sign * curve[-1, 1] for curve in own[metrics[0]]] or np.inf) for own in curves]
-    ranked = [(groups[index], curves[index]) for index in np.argsort(ranks, kind="stable")]
+        if not any(curves[name] for _, curves in ranked):
+            logged = {key for row in MetricsReader(folders[0]).tail() for key in row}
+            raise BadInput(f"None of the runs has logged {name}.{nearest(name, logged)}")
+    evaluations = [each.eval for group in groups for each in group.configs]
+    sign = 1 if any(each.minimize and metrics[0] == f"eval/{each.objective}" for each in evaluations) else -1
+    # The groups are ranked by their seeds' last values of the first metric. A group without any comes last.
+    ranked.sort(key=lambda pair: np.mean([sign * curve[-1, 1] for curve in pair[1][metrics[0]]] or np.inf))
     if output:
         write_output(output, _picture(ranked, metrics, axis, kind))
     return printable(_table(ranked, metrics, axis))
@@ -72,7 +72,7 @@ def _curves(group: Group, metric: str, axis: str) -> list[Array]:
 
 
 def _table(ranked: Ranked, metrics: list[str], axis: str) -> str:
-    """A row for each setting, since runs of different presets differ in many."""
+    """A row for each setting and a column for each group, or the other way round if there are many groups."""
     groups, curves = zip(*ranked, strict=True)
     unfinished = [_unfinished(group) for group in groups]
     rows = [["", *map(_name, groups)], ["seeds", *(_seeds(group, own[metrics[0]]) for group, own in ranked)]]
@@ -86,11 +86,14 @@ def _table(ranked: Ranked, metrics: list[str], axis: str) -> str:
 
 def _seeds(group: Group, curves: list[Array]) -> str:
     seeds, runs = len({config.seed for config in group.configs}), len(group.configs)
-    return f"{seeds}" + f" in {runs} runs" * (runs > seeds) + f", {len(curves)} with a curve" * (len(curves) < runs)
+    text = f"{seeds} in {runs} runs" if runs > seeds else str(seeds)
+    return f"{text}, {len(curves)} with a curve" if len(curves) < runs else text
 
 
 def _span(places: list[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{place:,.0f}" for place in sorted(places)[:1] + sorted(places)[-1:]))
+    """Such as "10 to 2,000", or one number if the lowest equals the highest."""
+    ends = [f"{end(places):,.0f}" for end in (min, max) if places]
+    return " to ".join(dict.fromkeys(ends))
 
 
 def _unfinished(group: Group) -> str:
@@ -146,8 +149,3 @@ def _label(group: Group, seeds: int) -> str:
     settings = " ".join(f"{name}={value}" for name, value in group.settings.items() if value)
     label = settings if 0 < len(settings) < 100 else _name(group)
     return textwrap.shorten(f"{label} ({seeds} seed{'s' * (seeds > 1)})", 120)
-
-
-def _not_logged(metric: str, folder: RunFolder) -> BadInput:
-    logged = {key for row in MetricsReader(folder).tail() for key in row}
-    return BadInput(f"None of the runs has logged {metric}.{nearest(metric, logged)}")

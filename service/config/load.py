@@ -153,14 +153,14 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
     for layer in layers:
         before, now = _environment(merged), _environment(layer)
         if before and now not in (None, before):
-            merged = [entry for entry in merged if not (_is_presets(entry) and entry.key.startswith(_OF_ENVIRONMENT))]
+            merged = [entry for entry in merged if not (_from_preset(entry) and entry.key.startswith(_OF_ENVIRONMENT))]
         overruled = {_OVERRULES.get(entry.key) for entry in layer} | set(NAMING_ENVIRONMENT if now else ())
         merged = [entry for entry in merged if entry.key not in overruled]
         merged += layer
     return merged
 
 
-def _is_presets(entry: Entry) -> bool:
+def _from_preset(entry: Entry) -> bool:
     return entry.origin.startswith(str(PRESETS))
 
 
@@ -196,7 +196,7 @@ def _why_unknown(entry: Entry, known: dict[str, Key]) -> str:
         return f"{entry.origin}{outer[0]} has no keys inside it. A list's entries begin with a dash."
     if entry.key == "base":
         return "base names a preset only in a YAML file. Change it there, or train that preset by its name."
-    if _is_presets(entry):
+    if _from_preset(entry):
         name = known["algorithm.name"].value
         return f"The preset sets {entry.key}, which {name} does not have. Start from a preset for {name}."
     same_ending = [name for name in known if name.rpartition(".")[2] == entry.key.rpartition(".")[2]]

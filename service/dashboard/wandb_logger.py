@@ -77,7 +77,7 @@ class WandbLogger:
         if self._config.wandb.mode == "disabled":
             return
         try:
-            with _wandb() as wandb:  # its import takes a second, which this thread can spare
+            with imported_wandb() as wandb:  # its import takes a second, which this thread can spare
                 self._track(wandb)
         except Exception as error:
             log.warning(f"wandb failed, and training goes on without it: {error}")
@@ -123,7 +123,7 @@ def project_of(name: str | None, wandb: Any) -> str:
 
 def wandb_variables() -> dict[str, str]:
     """The environment variables that give another process the wandb settings of this one."""
-    with _wandb() as wandb:
+    with imported_wandb() as wandb:
         settings = wandb.setup().settings
         mode = "offline" if settings.mode == "online" and not has_key(wandb) else settings.mode
     variables = {
@@ -146,7 +146,7 @@ def has_key(wandb: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _wandb() -> Iterator[Any]:
+def imported_wandb() -> Iterator[Any]:
     """Ends wandb's service process afterwards, or Ray's workers would inherit it, unless the caller started it."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     shared = "WANDB_SERVICE" in os.environ

@@ -1,12 +1,11 @@
 """A ready view of Stampede's metrics in a wandb project."""
 
-import os
 from typing import Any
 
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
 from stampede.service.dashboard.axes import axis_for
-from stampede.service.dashboard.wandb_logger import has_key, project_of
+from stampede.service.dashboard.wandb_logger import has_key, imported_wandb, project_of
 
 SECTIONS = {
     "Learning": {
@@ -40,15 +39,13 @@ SECTIONS = {
 
 def save_workspace(project: str | None, entity: str | None, axis: str) -> str:
     """Returns the view's address."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
-
-    if not has_key(wandb):
-        raise BadInput("A workspace is saved in your wandb account. Run `wandb login`, or set WANDB_API_KEY.")
-    try:
-        return _workspace(project_of(project, wandb), entity or wandb.Api().default_entity, axis).save().url
-    except wandb.Error as error:
-        raise RunFailure(f"wandb refused the workspace: {error}") from None
+    with imported_wandb() as wandb:
+        if not has_key(wandb):
+            raise BadInput("A workspace is saved in your wandb account. Run `wandb login`, or set WANDB_API_KEY.")
+        try:
+            return _workspace(project_of(project, wandb), entity or wandb.Api().default_entity, axis).save().url
+        except wandb.Error as error:
+            raise RunFailure(f"wandb refused the workspace: {error}") from None
 
 
 def _workspace(project: str, entity: str | None, axis: str) -> Any:

@@ -69,7 +69,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         variables |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray shows all GPUs to a process that reserves none
         files = stack.enter_context(serving(sweep.folder.files, cluster.own_node()))
         driver = _Driver(Path.cwd(), variables, files, stack.enter_context(_marked(sweep.folder)))
-        trainable = tune.with_parameters(_Trial, runs=runs, driver=driver)
+        trainable = tune.with_parameters(_Trainable, runs=runs, driver=driver)
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.
         place = stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-", ignore_cleanup_errors=True))
         listener = _Listener(sweep, runs, stop)
@@ -173,7 +173,7 @@ class _Reporter(Callback):
             run.stop(BY_SWEEP)
 
 
-class _Trial(tune.Trainable):
+class _Trainable(tune.Trainable):
     """Trains in a thread. Tune waits for the `cleanup` of a class but not for a function, so a stopped run can save."""
 
     def setup(self, config: dict[str, Any], runs: Sequence[SweptRun] = (), driver: _Driver | None = None) -> None:
