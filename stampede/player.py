@@ -51,13 +51,12 @@ class Player:
             check_observed(spec, observed, final=np.zeros(count or 1, bool))
         except Misfit as misfit:
             raise BadInput(f"The policy cannot act: {misfit.problem}.") from None
-        actions = self._decide(observed, count or 1)
-        if columns and columns.choices:
-            actions = np.array(columns.choices, object)[actions]
-        return actions if count else actions[0]
+        commands = self._decide(observed, count or 1)
+        action = spec.action_tree.nest(commands if count else commands[0])
+        return np.array(columns.choices, object)[action] if columns and columns.choices else action
 
     def _batch_size(self, observation: Any) -> int | None:
-        """None for a single observation, and for what is neither."""
+        """How many observations a batch has. None for a single observation, and for anything that is no batch."""
         part = self._spec.parts[0]
         try:
             shape = np.shape(part.pick(observation))
@@ -76,7 +75,7 @@ class Player:
         step = self._obs["step"] + 1 if self._obs else np.zeros(count, np.int32)
         self._obs = stack_frames(spec, observed | {AGENT: np.full(count, self._agent)}, step, self._obs)
         action, self._memory = policy.mode(to_device(self._obs, "cpu"), memory)
-        return policy.command(action).numpy().astype(spec.actions.dtype)
+        return policy.command(action).numpy()
 
 
 class TeamPlayer:

@@ -28,6 +28,7 @@ from stampede.service.config.text import (
     read_word,
     write,
 )
+from stampede.service.legacy.versions import apply_versions
 
 Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` words, or values by dotted key."""
@@ -73,14 +74,14 @@ class Request:
         config = dataclasses.replace(defaults(algorithm_of(entries)), name=_escaped(self.name))
 
         known = {key.name: key for key in keys(config)}
-        passed_over = ["algorithm.name", *(f"algorithm.{name}" for name in config.algorithm.retired)]
         typed = OmegaConf.structured(config)
         for entry in entries:
-            if entry.key not in passed_over:
+            if entry.key != "algorithm.name":
                 _assign(typed, entry, known)
         config = cast(Config, OmegaConf.to_object(typed))
         remember_secrets(dataclasses.asdict(config))
         parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # checks the limits
+        apply_versions(config)
         return config
 
     def given(self, config: Config) -> list[str]:

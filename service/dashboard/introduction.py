@@ -8,8 +8,7 @@ from gymnasium import spaces
 from stampede.importing import is_transient
 from stampede.learner.saved import Saved
 from stampede.learner.statistics import normalizers_of
-from stampede.networks.arrays import sides_of
-from stampede.networks.inputs import input_for, is_picture
+from stampede.networks.inputs import input_for, is_picture, sides_of
 from stampede.service.config.schema import keys
 from stampede.service.training.plan import Plan
 

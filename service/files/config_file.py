@@ -10,7 +10,7 @@ from stampede.service.config.named_code import algorithm_code, named_code
 from stampede.service.config.schema import Config
 from stampede.service.config.text import LARGEST_FILE, Entry, read_yaml
 from stampede.service.files.folder import CONFIG, RunFolder
-from stampede.service.files.moved_code import present_value
+from stampede.service.files.moved_code import is_retired, present_value
 from stampede.service.files.trust import check_code, vouch_for
 
 
@@ -50,4 +50,5 @@ def _entries(folder: RunFolder) -> list[Entry]:
         raise BadInput(f"Cannot read {folder.describe(CONFIG)}: {error}") from None
     for entry in entries:
         entry.node.value = present_value(entry.key, entry.node.value)
-    return entries
+    algorithm = algorithm_of(entries)
+    return [entry for entry in entries if not is_retired(entry.key, algorithm)]

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from stampede.arrays import Array, Arrays
 from stampede.envs.dummy import random_observations
+from stampede.envs.parts import parts_of
 from stampede.envs.spec import AGENT, MASK, OBSERVATION, Part, Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
@@ -38,47 +39,50 @@ Run = Callable[[Arrays], Sequence[Array]]
 
 
 class Standalone(nn.Module):
-    """The best action for raw observations, in the environment's own units; with memory, also the next state."""
+    """Gives each part of the best action for raw observations, and with memory also the next recurrent state."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = copy.deepcopy(policy).eval().requires_grad_(False)  # tracing must not touch a live model
         spec = policy.spec
         self.parts = {_input_name(part): part for part in spec.parts}
+        self.actions = list(parts_of(spec.actions, "action"))
         self.columns = spec.columns if spec.columns and spec.columns.categories else None
         choices = spec.columns.choices if spec.columns and not spec.columns.text_choices else []
         self.choices = nn.Buffer(torch.tensor(choices)) if choices else None
-        self.by_agent = spec.team is not None
         self.inputs = [
             *([OBSERVATION] if self.columns else self.parts),
             *[MASK] * spec.masked,
-            *[AGENT] * self.by_agent,
+            *[AGENT] * bool(spec.team),
             *[MEMORY] * bool(policy.memory_size),
         ]
-        self.outputs = ["action", *["next_memory"] * bool(policy.memory_size)]
+        self.outputs = ["_".join(map(str, ("action", *part.path))) for part in self.actions]
+        self.outputs += ["next_memory"] * bool(policy.memory_size)
         if len(set(map(_identifier, self.inputs + self.outputs))) < len(self.inputs + self.outputs):
-            raise BadInput(f"An observation's key is also the name of another input or output: {self.inputs}.")
+            raise BadInput(f"Two inputs or outputs would have the same name: {self.inputs + self.outputs}.")
         # torch.export cannot give **kwargs a free batch size, so `forward` declares each input by name.
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         self._signature = inspect.Signature([inspect.Parameter(_identifier(name), kind) for name in self.inputs])
         self.forward = functools.partial(Standalone.act, self)
         self.forward.__signature__ = self._signature  # type: ignore[attr-defined]
 
-    def act(self, /, *observation: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    def act(self, /, *observation: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
         inputs = dict(zip(self.inputs, self._signature.bind(*observation, **named).args, strict=True))
         if self.columns:
             inputs |= cast(Tensors, self.columns.nest(inputs[OBSERVATION]))
         obs = {part.key: inputs[name].to(torch_type(part.dtype)) for name, part in self.parts.items()}
-        if self.by_agent:
+        if self.policy.spec.team:
             obs[AGENT] = inputs[AGENT]
         if MASK in self.inputs:
             obs[MASK] = inputs[MASK] != 0
-        # Never an episode's first step: there, the caller passes a memory of zeros.
+        # At step 0 the policy would clear its memory. The caller does that instead, by passing zeros.
         obs["step"] = torch.ones(inputs[self.inputs[0]].shape[0], dtype=torch.int32)
         action, memory = self.policy.mode(obs, inputs.get(MEMORY) if self.policy.memory_size else None)
-        action = self.policy.command(action).to(torch_type(self.policy.spec.actions.dtype))
-        action = action if self.choices is None else self.choices[action]
-        return action if memory is None else (action, memory)
+        nested = self.policy.spec.action_tree.nest(self.policy.command(action), _cast)
+        actions = [part.pick(nested) for part in self.actions]
+        outputs = actions if self.choices is None else [self.choices[nested]]
+        outputs += [] if memory is None else [memory]
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def example(self, count: int) -> Arrays:
         spec, rng = self.policy.spec, np.random.default_rng(count)
@@ -93,7 +97,7 @@ class Standalone(nn.Module):
             inputs[OBSERVATION] = inputs[OBSERVATION].astype(spec.columns.row_type)
         if spec.masked:
             inputs[MASK] = obs[MASK].astype(_mask_type(spec))
-        if self.by_agent:
+        if spec.team:
             inputs[AGENT] = obs[AGENT]
         if self.policy.memory_size:
             inputs[MEMORY] = rng.uniform(-1, 1, (count, self.policy.memory_size)).astype(np.float32)
@@ -109,11 +113,11 @@ class Standalone(nn.Module):
             | describe_input(name, self.parts.get(name) if not self.columns else None, spec)
             for name, array in example.items()
         ]
-        outputs = zip(self.outputs, _call(self, example), strict=True)
-        return {
-            "inputs": inputs,
-            "outputs": [describe_array(name, array) | describe_output(name, spec) for name, array in outputs],
-        }
+        outputs = [
+            describe_array(name, array) | describe_output(part, spec)
+            for name, array, part in zip(self.outputs, _call(self, example), [*self.actions, None], strict=False)
+        ]
+        return {"inputs": inputs, "outputs": outputs}
 
 
 def export(run: str | Path, output: str | Path, which: str = "best", wrapped: bool = False) -> str:
@@ -194,6 +198,10 @@ def _call(module: nn.Module, inputs: Arrays) -> Sequence[Array]:
     observation, named = _arguments(inputs)
     result = module(*observation, **named)
     return [output.numpy(force=True) for output in (result if isinstance(result, tuple) else [result])]
+
+
+def _cast(tensor: Tensor, dtype: Any) -> Tensor:
+    return tensor.to(torch_type(dtype))
 
 
 def _input_name(part: Part) -> str:

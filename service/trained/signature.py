@@ -16,7 +16,7 @@ def describe_array(name: str, example: Array) -> dict[str, Any]:
 
 
 def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
-    """`part` is the part of the observation that it holds, if it holds just one."""
+    """`part` is the part of the observation that the input holds, if it holds just one."""
     if part is None and name == MASK and spec.columns:
         return {"meaning": "Nonzero where the action is allowed.", "names": spec.columns.action_names(spec.actions)}
     if part is None and name == MASK:
@@ -37,9 +37,12 @@ def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
     return {"meaning": meaning + frames, "path": part.path} | _range(part.space)
 
 
-def describe_output(name: str, spec: Spec) -> dict[str, Any]:
-    if name != "action":
+def describe_output(part: Part | None, spec: Spec) -> dict[str, Any]:
+    """`part` is the part of the action that the output holds, or None for the memory."""
+    if part is None:
         return {"meaning": "The memory for the next call."}
+    if part.path:
+        return {"meaning": "The entry of the best action at this path.", "path": part.path} | _range(part.space)
     if not (columns := spec.columns):
         return {"meaning": "The best action, as the environment's step() takes it."} | _range(spec.actions)
     described = {"meaning": "The best action, in the units of these columns.", "columns": columns.actions}
@@ -51,7 +54,7 @@ def describe_output(name: str, spec: Spec) -> dict[str, Any]:
 
 
 def _range(space: Space) -> dict[str, Any]:
-    """Both ends belong to it. An end is one number if all elements share it, and null if it is open."""
+    """The least and the greatest value. Each is one number if all elements share it, and null if it is infinite."""
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     else:

@@ -32,7 +32,6 @@ def _unused(plan: Plan) -> Unused:
     return (
         plan.learner.experience.unused_settings
         | config.algorithm.unused_settings(plan.spec, model)
-        | {f"algorithm.{name}": f"{config.algorithm.name} does not use it" for name in config.algorithm.retired}
         | unused_if(not plan.dataset, "there is no dataset.path", "dataset.")
         | unused_if(not plan.source, "there is no environment to evaluate in", *of_evaluation)
         | unused_if(

@@ -26,6 +26,7 @@ from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
 from stampede.service.files.trust import check_code
+from stampede.service.legacy.versions import apply_versions
 from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, play_episodes, refit
 from stampede.tensors import Tensors, to_host
 
@@ -69,6 +70,7 @@ class WarmStart:
         if "model.encoder" not in given:
             check_code(self._folder, (code for code in named_code(self._config) if code.key == "model.encoder"))
         config.model.widen, self._budget = False, config.run.steps
+        apply_versions(config)
         config.algorithm.skip_early_exploration(given)
 
     def drop_unfit_critics(self, config: Config) -> None:

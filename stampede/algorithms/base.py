@@ -24,7 +24,7 @@ UNUSED_OFFLINE = {"model.distribution": "it is PPO's", "env.critic_keys": "only 
 
 class Update(NamedTuple):
     metrics: Tensors  # scalars
-    finite: Tensor  # if not, the update must have changed nothing
+    finite: Tensor  # whether loss and gradients were finite; if not, the update must have changed nothing
     errors: Tensor | None = None  # [B], from which the slices' priorities are made
 
 
@@ -52,13 +52,13 @@ class OnPolicyAlgorithm(Algorithm, Protocol):
 
 @dataclass(frozen=True)
 class Tools:
-    """What the learner lends an algorithm."""
+    """What the learner gives an algorithm to build itself with."""
 
     optimizer: OptimizerConfig
     speedups: Speedups
     bf16: bool
     lanes: int  # in the whole run
-    minibatches: int = 1  # that a chunk from every actor fills
+    minibatches: int = 1  # how many a chunk from every actor fills
 
 
 @dataclass
@@ -67,9 +67,7 @@ class AlgorithmConfig(ABC):
 
     name: str = setting("dqn", "A built-in algorithm, or the name of your own module.")
 
-    needs_dataset: ClassVar[bool] = False  # because it can learn nothing from its own play
-    retired: ClassVar[tuple[str, ...]] = ()
-    """Keys that an earlier release had, and that never had an effect. They are still accepted."""
+    needs_dataset: ClassVar[bool] = False  # true if it can learn nothing from its own play
 
     @abstractmethod
     def policy(self, spec: Spec, model: ModelConfig) -> Policy:
@@ -84,15 +82,15 @@ class AlgorithmConfig(ABC):
         """The algorithm that trains `policy`, which is already on the learner's device."""
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
-        """Those that have no effect with these spaces and this model. A user who gives one is warned."""
+        """The settings that have no effect with these spaces and this model. A user who gives one is warned."""
         return {}
 
     def skip_early_exploration(self, given: Collection[str]) -> None:  # noqa: B027
-        """For a run that starts from a trained policy. It leaves the keys that the user has `given`."""
+        """Turns early exploration off, for a run that starts from a trained policy. The keys in `given` stay."""
 
 
 def check_single_agent_without_memory(name: str, spec: Spec, model: ModelConfig) -> None:
-    """For the algorithm of that `name`, which learns from single transitions."""
+    """Refuses teams and recurrent models on behalf of the algorithm `name`."""
     if spec.team:
         raise BadInput(f"{name} does not take a team of agents. Use PPO or DQN.")
     if model.memory != "none":

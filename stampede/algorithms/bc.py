@@ -12,10 +12,9 @@ from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.optim import Adam
-from stampede.policies.base import Policy
+from stampede.policies.base import ModelPolicy, Policy
 from stampede.policies.categorical import CategoricalPolicy
 from stampede.policies.mixture import MixturePolicy
-from stampede.policies.squashed import SquashedPolicy
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
@@ -36,7 +35,7 @@ class Config(AlgorithmConfig):
         return Slices.n_step(1)
 
     def build(self, policy: Policy, tools: Tools) -> "BC":
-        assert isinstance(policy, CategoricalPolicy | SquashedPolicy)
+        assert isinstance(policy, ModelPolicy)
         return BC(policy, tools)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
@@ -44,7 +43,7 @@ class Config(AlgorithmConfig):
 
 
 class BC(nn.Module):
-    def __init__(self, policy: CategoricalPolicy | SquashedPolicy, tools: Tools) -> None:
+    def __init__(self, policy: ModelPolicy, tools: Tools) -> None:
         super().__init__()
         self.policy, self.bf16 = policy, tools.bf16
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
@@ -61,11 +60,10 @@ class BC(nn.Module):
         return self.policy.cloning_loss(policy_inputs(batch, 0), batch["action"][:, 0], self.bf16).mean()
 
 
-def cloning_policy(name: str, spec: Spec, model: ModelConfig, normalize: bool) -> CategoricalPolicy | SquashedPolicy:
-    """One with a `cloning_loss`, for the algorithm of that `name`."""
+def cloning_policy(name: str, spec: Spec, model: ModelConfig, normalize: bool) -> ModelPolicy:
+    """A policy that has a `cloning_loss`. `name` is the algorithm's, for messages."""
     check_single_agent_without_memory(name, spec, model)
     if not isinstance(spec.actions, spaces.Discrete | spaces.Box):
         raise BadInput(f"{name} needs Discrete or Box actions, but the action space is {spec.actions}.")
-    for_boxes = MixturePolicy if model.input_version >= 3 else SquashedPolicy
-    kind = for_boxes if isinstance(spec.actions, spaces.Box) else CategoricalPolicy
+    kind = CategoricalPolicy if spec.choices else model.part(MixturePolicy)
     return kind(spec.with_critic("own"), model, normalize)

@@ -7,7 +7,7 @@ DQN with that penalty.
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import ClassVar, cast
+from typing import cast
 
 import torch
 from gymnasium import spaces
@@ -50,8 +50,6 @@ _FOR_BOX = (
 class Config(AlgorithmConfig):
     """CQL. Some settings are only for Discrete actions, and some only for Box actions."""
 
-    retired: ClassVar = ("sequence", "burn_in", "priority_eta")
-
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
     target_every: int = setting(1, "Updates between moves of the target network.", low=1)
@@ -87,8 +85,7 @@ class Config(AlgorithmConfig):
             raise BadInput(f"CQL needs Discrete or Box actions, but the action space is {spec.actions}.")
         if self.gap_threshold is not None:
             raise BadInput("algorithm.gap_threshold is for Box actions. With Discrete ones, set algorithm.penalty.")
-        normalize = self.normalize_observations and model.input_version > 1 and not model.encoder
-        return QPolicy(spec, model, self.dueling, self.epsilon, normalize)
+        return self._as_dqn().policy(spec, model)
 
     def experience(self, model: ModelConfig) -> Slices:
         return Slices.n_step(self.n_step)
@@ -109,14 +106,14 @@ class Config(AlgorithmConfig):
             unused = self.epsilon.unused_settings() | {
                 f"algorithm.{name}": "the actions are Discrete" for name in _FOR_BOX
             }
-            raw = bool(model.encoder) or model.input_version == 1
-            why = "with Discrete actions, model.encoder and model.input_version=1 get raw observations"
-            unused |= unused_if(raw, why, "algorithm.normalize_observations")
+            why = "with Discrete actions, model.encoder gets raw observations"
+            unused |= unused_if(bool(model.encoder), why, "algorithm.normalize_observations")
         return unused | UNUSED_OFFLINE
 
     def _as_dqn(self) -> dqn.Config:
-        shared = ("gamma", "n_step", "target_every", "target_tau", "normalize_rewards", *_FOR_DISCRETE)
-        return dqn.Config(**{name: getattr(self, name) for name in shared})
+        shared = ("gamma", "n_step", "target_every", "target_tau", "normalize_rewards", "epsilon", *_FOR_DISCRETE)
+        normalize = None if self.normalize_observations else False
+        return dqn.Config(normalize_observations=normalize, **{name: getattr(self, name) for name in shared})
 
 
 class CQL(nn.Module):
@@ -125,9 +122,9 @@ class CQL(nn.Module):
     def __init__(self, config: Config, policy: SquashedPolicy, tools: Tools) -> None:
         super().__init__()
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
-        device, self.size = policy.clock.progress.device, policy.bounds.size
+        device, self.size = policy.clock.progress.device, policy.size
         self.critics = TwinCritics(policy.spec, policy.model, self.size, config.layer_norm).to(device)
-        self.log_alpha = nn.Parameter(torch.zeros(1, device=device))  # of the entropy's weight
+        self.log_alpha = nn.Parameter(torch.zeros(1, device=device))  # alpha is the entropy's weight
         self.log_multiplier = nn.Parameter(torch.zeros(1, device=device))
 
         for_policy = tools.optimizer.at(config.policy_lr)

@@ -64,12 +64,7 @@ class Config(AlgorithmConfig):
             )
         if self.quantiles and (not model.hidden or model.copies(spec) > 1):
             raise BadInput("algorithm.quantiles needs a layer in model.hidden, and one network for all agents.")
-        normalize = self.normalize_observations
-        if normalize is None:  # a user's own encoder expects raw observations
-            first_version = 2 if type(self).build is Config.build else 3
-            normalize = not model.encoder and model.input_version >= first_version
-        elif normalize and model.input_version == 1:
-            raise BadInput("DQN standardises observations only with model.input_version 2 or later.")
+        normalize = model.part(standardises)(self, model)
         return QPolicy(spec.with_critic("own"), model, self.dueling, self.epsilon, normalize, self.quantiles)
 
     def experience(self, model: ModelConfig) -> Slices:
@@ -95,6 +90,11 @@ class Config(AlgorithmConfig):
             | unused_if(self.munchausen is not None, "Munchausen targets choose no action", "algorithm.double")
             | {"model.distribution": "it is PPO's", "env.critic_keys": "DQN acts on its critic"}
         )
+
+
+def standardises(config: Config, model: ModelConfig) -> bool:
+    """Whether observations are standardised. By default, a user's own encoder gets them raw."""
+    return not model.encoder if config.normalize_observations is None else config.normalize_observations
 
 
 class DQN(nn.Module):

@@ -16,14 +16,13 @@ from stampede.algorithms.base import UNUSED_OFFLINE, AlgorithmConfig, Tools, Upd
 from stampede.algorithms.bc import cloning_policy
 from stampede.algorithms.target import Target
 from stampede.envs.spec import Spec, policy_inputs
+from stampede.networks.actions import action_features
 from stampede.networks.config import ModelConfig
-from stampede.networks.critics import TwinCritics, action_features, action_size
+from stampede.networks.critics import TwinCritics
 from stampede.networks.rewards import reward_scaler
 from stampede.networks.torso import Torso
 from stampede.optim import Adam, step_together
-from stampede.policies.base import Policy
-from stampede.policies.categorical import CategoricalPolicy
-from stampede.policies.squashed import SquashedPolicy
+from stampede.policies.base import ModelPolicy, Policy
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
@@ -59,8 +58,8 @@ class Config(AlgorithmConfig):
         return Slices.n_step(1)
 
     def build(self, policy: Policy, tools: Tools) -> "IQL":
-        assert isinstance(policy, CategoricalPolicy | SquashedPolicy)
-        return IQL(self, policy, tools)
+        assert isinstance(policy, ModelPolicy)
+        return policy.model.part(IQL)(self, policy, tools)
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         return UNUSED_OFFLINE
@@ -69,11 +68,11 @@ class Config(AlgorithmConfig):
 class IQL(nn.Module):
     """All three losses are computed from the same weights, and each reaches only its own parameters."""
 
-    def __init__(self, config: Config, policy: CategoricalPolicy | SquashedPolicy, tools: Tools) -> None:
+    def __init__(self, config: Config, policy: ModelPolicy, tools: Tools) -> None:
         super().__init__()
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
         spec, device = policy.spec, policy.clock.progress.device
-        self.critics = TwinCritics(spec, policy.model, action_size(spec), config.layer_norm).to(device)
+        self.critics = TwinCritics(spec, policy.model, spec.action_tree.width, config.layer_norm).to(device)
         torso = Torso(spec, policy.model)
         self.value = nn.ModuleDict({"torso": torso, "head": nn.Linear(torso.width, 1)}).to(device)
         self.rewards = reward_scaler(config.normalize_rewards, spec, policy.model).to(device)
@@ -95,12 +94,12 @@ class IQL(nn.Module):
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
         terms, diagnostics = self.losses(batch)
         loss, errors, metrics = losses.weighted_total(terms, diagnostics, batch["weight"])
-        return loss + self._weight_penalty(terms), errors, metrics
+        return loss + self.weight_penalty(terms), errors, metrics
 
     def losses(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         """Each loss for each sample, [B], by what it trains; and diagnostics."""
         config, bf16, logged = self.config, self.bf16, batch["action"][:, 0]
-        normalized, action = self.policy.observations(batch), action_features(self.policy.spec, logged)[:, None]
+        normalized, action = self.policy.observations(batch), action_features(self.policy.action_tree, logged)[:, None]
         obs = policy_inputs(normalized, 0)
         value, next_value = self.value["head"](self.value["torso"](normalized, None, bf16)[0])[..., 0].unbind(1)
         with torch.no_grad():
@@ -108,7 +107,7 @@ class IQL(nn.Module):
             target_q = target_critics(target_critics.features(obs, bf16), action, bf16=bf16)[..., 0].amin(0)
             target = losses.soft_target(batch, next_value[None], 0.0, config.gamma, 1)
             advantage = target_q - value
-            unit = self._spread(advantage) + 1e-6 if config.normalize_advantages else 1
+            unit = self.spread(advantage) + 1e-6 if config.normalize_advantages else 1
             weight = (config.beta * advantage / unit).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
 
         q = self.critics(self.critics.features(obs, bf16), action, bf16=bf16)[..., 0]  # [2, B]
@@ -119,25 +118,23 @@ class IQL(nn.Module):
         }
         return terms, {"q": q, "advantage_weight": weight, "td_error": (q - target).abs().mean(0)}
 
-    def _spread(self, advantage: Tensor) -> Tensor:
+    def spread(self, advantage: Tensor) -> Tensor:
         """The standard deviation, in which a glitch counts only as much as a large ordinary advantage."""
-        if self.policy.model.input_version >= 3:
-            largest = advantage.abs().topk(min(len(advantage), 2 + len(advantage) // 256)).values[-1]
-            advantage = advantage.clamp(-2 * largest, 2 * largest)
-        return advantage.std(correction=0)
+        largest = advantage.abs().topk(min(len(advantage), 2 + len(advantage) // 256)).values[-1]
+        return advantage.clamp(-2 * largest, 2 * largest).std(correction=0)
 
-    def _weight_penalty(self, terms: Tensors) -> Tensor | float:
+    def weight_penalty(self, terms: Tensors) -> Tensor | float:
         """Keeps the value and the policy from learning small logs by heart, which would make the policy a mere copy.
 
         As in ridge regression, the penalty grows with the error that is left, and shrinks with the number of steps.
         """
         moments = next(iter(self.policy.observations.by_key.values()), None)
-        if moments is None or self.policy.model.input_version < 3:
+        if moments is None:
             return 0
         total = sum(
             terms[name].mean().detach() * weight.square().sum()
             for name, network in (("value", self.value), ("policy", self.policy))
             for path, weight in network.named_parameters()
-            if weight.ndim > 1 and "encoder" not in path  # which may be pretrained
+            if weight.ndim > 1 and "encoder" not in path  # an encoder may be pretrained
         )
         return _PRIOR_PRECISION * total / moments.count.float().clamp(min=1)

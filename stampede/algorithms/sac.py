@@ -58,20 +58,18 @@ class Config(AlgorithmConfig):
         if not isinstance(spec.actions, spaces.Box):
             raise BadInput(f"SAC needs Box actions, but the action space is {spec.actions}. Use DQN or PPO.")
         check_single_agent_without_memory("SAC", spec, model)
-        if model.input_version == 1:
-            raise BadInput("SAC needs model.input_version 2 or later.")
         if self.atoms and not self.normalize_rewards:
             raise BadInput("algorithm.atoms cover a fixed range of returns, so they need algorithm.normalize_rewards.")
         if model.blocks and not model.hidden:
             raise BadInput("model.blocks needs a width in model.hidden.")
         policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps, self.hold_noise)
-        with torch.no_grad():  # it explores evenly at first, however large the observations are
+        with torch.no_grad():  # so that the policy explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)
             policy.head.bias.zero_()
         return policy
 
     def experience(self, model: ModelConfig) -> Slices:
-        horizon = min(_LONGEST_HORIZON, round(3 / max(1 - self.gamma, 1e-9)))  # that holds 95% of a return
+        horizon = min(_LONGEST_HORIZON, round(3 / max(1 - self.gamma, 1e-9)))  # these steps hold 95% of a return
         return Slices.n_step(self.n_step, lookahead=horizon if self.atoms else 0)
 
     def build(self, policy: Policy, tools: Tools) -> "SAC":
@@ -94,7 +92,7 @@ class SAC(nn.Module):
     def __init__(self, config: Config, policy: SquashedPolicy, tools: Tools) -> None:
         super().__init__()
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
-        spec, model, device, self.size = policy.spec, policy.model, policy.clock.progress.device, policy.bounds.size
+        spec, model, device, self.size = policy.spec, policy.model, policy.clock.progress.device, policy.size
         self.values = CategoricalValues(config.atoms) if config.atoms else ScalarValues()
         wider = dataclasses.replace(model, hidden=[config.critic_width * each for each in model.hidden])
         self.critics = (

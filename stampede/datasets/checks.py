@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from stampede.arrays import Array
 from stampede.datasets.action_space import float_type
+from stampede.envs.actions import ActionTree
 from stampede.envs.spec import Part, categories
 from stampede.errors import BadInput
 
@@ -54,20 +54,20 @@ class Column:
             self.require((index >= 0) & (index < size), f"is outside {part.space}")
         return values
 
-    def actions(self, space: Any, clip: bool) -> Array:
-        """As policies store them: a choice's index from 0, or a flat vector with the bounds at -1 and 1."""
-        if not isinstance(space, spaces.Box):
-            return self.observations(Part((), space)) - space.start
-        low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
-        dtype = np.float32 if space.dtype == np.float32 else float_type(high - low, high)
-        values = self.numbers(space.shape, dtype).reshape(-1, space.low.size)
-        # An element that never varies is 0, however its one value is rounded.
-        values = np.where((high == low) & (values == high.astype(dtype)), high, values)
-        unit = (2 * values - high - low) / np.where(high > low, high - low, 1)
+    def actions(self, tree: Any, clip: bool) -> Array:
+        """Encoded Discrete or Box actions. Amounts beyond their bounds are refused, unless they may be clipped."""
+        tree = tree if isinstance(tree, ActionTree) else ActionTree(tree)
+        if tree.choices:
+            return tree.encode(self.observations(tree.parts[0]))
+        dtype = np.float32 if tree.dtype == np.float32 else float_type(tree.high - tree.low, tree.high)
+        values = self.numbers(tree.shape, dtype).reshape(-1, tree.amounts)
+        # An element whose bounds are equal is encoded as 0, however its one value was rounded.
+        constant = (tree.high == tree.low) & (values == tree.high.astype(dtype))
+        encoded = tree.encode(np.where(constant, tree.high, values))
         if not clip:
-            problem = f"is outside {space}. If the environment clipped such actions, set dataset.clip_actions=true"
-            self.require(np.abs(unit) <= 1 + _BOUND_TOLERANCE, problem)
-        return unit.clip(-1, 1).astype(np.float32)
+            advice = "If the environment clipped such actions, set dataset.clip_actions=true"
+            self.require(np.abs(encoded) <= 1 + _BOUND_TOLERANCE, f"is outside {tree.space}. {advice}")
+        return encoded.clip(-1, 1)
 
     def require(self, fine: Array, problem: str) -> None:
         if not fine.all():

@@ -1,6 +1,7 @@
 """Which logged data a run learns from, and for how long."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from stampede.settings import setting
 
@@ -54,3 +55,9 @@ class DatasetConfig:
     )
     input_version: int = setting(3, "The rules for reading logs. A stored run keeps its own.", low=2, high=3)
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+
+    # A stored run's settings may be of a subclass from `service.legacy`, which turns these rules off.
+    refuses_doubts: ClassVar = True  # refuse what is probably a mistake, such as `#DIV/0!` among names
+    interprets_keys: ClassVar = True  # the episodes `a` and `A` are one, and the time `2024.10` may be a date
+    drops_blank_rows: ClassVar = True  # leave out the zeros at the end of a buffer that was not filled
+    compares_float64: ClassVar = True  # tell a next observation from the next row's beyond float32's digits

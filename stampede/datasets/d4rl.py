@@ -61,7 +61,7 @@ class D4RLReader(Reader):
         for key, length in lengths.items():
             if length != self.total_steps:
                 raise BadInput(f"{path}: {key} has {length} rows, but observations has {self.total_steps}.")
-        if config.input_version >= 3 and (blank := self._blank_rows_at_end()):
+        if config.drops_blank_rows and (blank := self._blank_rows_at_end()):
             self.total_steps -= blank
             self.notices.append(
                 f"The last {blank:,} rows are zeros, as in a buffer that was not filled, and are left out."
@@ -142,7 +142,7 @@ class D4RLReader(Reader):
         following = block["next_observations"]
         onward = np.concatenate([block["observations"][1:], after.get("observations", following[-1:])[:1]])
         types = [self._stored[key].dtype for key in ("observations", "next_observations")]
-        widest = 8 if self._config.input_version >= 3 else 4
+        widest = 8 if self._config.compares_float64 else 4
         size = min([widest, *(dtype.itemsize for dtype in types if dtype.kind == "f")])
         if size < following.dtype.itemsize and following.dtype.kind == "f":
             following, onward = following.astype(f"f{size}"), onward.astype(f"f{size}")
@@ -156,7 +156,7 @@ class D4RLReader(Reader):
             self.notices.append(f"{scattered}, so each is learnt from as a single step.")
         if 0 < counts["timeouts"] == counts["both"]:
             long_episodes = _FEWEST_TIMEOUTS <= counts["timeouts"] <= self.total_steps / 10
-            if long_episodes and self._config.input_version >= 3 and self._config.endings != "terminated":
+            if long_episodes and self._config.refuses_doubts and self._config.endings != "terminated":
                 raise BadInput(
                     f"{self._origin}: every timeout is also marked terminal. If `terminals` marks every ending, set "
                     "dataset.timeouts_win=true. If nothing can follow those steps, set dataset.endings=terminated."
@@ -173,7 +173,7 @@ class D4RLReader(Reader):
         checks: dict[str, Callable[[Column], Array]] = {
             "observations": lambda column: column.observations(part),
             "next_observations": lambda column: column.observations(part),
-            "actions": lambda column: column.actions(spec.actions, clip),
+            "actions": lambda column: column.actions(spec.action_tree, clip),
             "rewards": Column.numbers,
         }
         rows = max(1, PIECE_BYTES // (math.prod(part.shape) * part.dtype.itemsize + 32))

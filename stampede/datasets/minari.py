@@ -93,7 +93,7 @@ class MinariReader(Reader):
             except (KeyError, IndexError, TypeError):
                 raise BadInput(f"{origin} has no {key}, which the environment observes.") from None
         actions = column("actions", episode.actions)
-        action = actions.actions(spec.actions, self._config.clip_actions)
+        action = actions.actions(spec.action_tree, self._config.clip_actions)
         if spec.masked:
             masks = (episode.observations if spec.mask_in_observation else episode.infos or {}).get(MASK, [])
             obs[MASK] = _masks(column(MASK, masks, length + 1), spec)

@@ -136,7 +136,7 @@ class ActionTree:
         else:
             for name, inner in mask.items() if isinstance(mask, Mapping) else enumerate(mask):
                 # Beside each KEY of an info, a vector environment has _KEY, which says which of its copies gave it.
-                if inner is not None and not (str(name).startswith("_") and name[1:] in mask):
+                if inner is not None and not (isinstance(name, str) and name.startswith("_") and name[1:] in mask):
                     yield from self._masks_by_path(inner, (*path, name))
 
     def _split(self, commands: Array) -> list[Array]:

@@ -83,6 +83,12 @@ class Spec:
     def with_spaces(self, observations: Space, actions: Space) -> "Spec":
         return Spec(observations, actions, self.masked, self.frames, self.team, self.privileged, self.columns)
 
+    @property
+    def input_width(self) -> int:
+        """How many numbers the policy sees at once, with categories one-hot."""
+        widths = (categories(part.space)[1].sum() if part.categorical else part.size for part in self.parts)
+        return self.frames * int(sum(widths))
+
     def stacked_shape(self, part: Part) -> tuple[int, ...]:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
         return (self.frames, *part.shape) if self.frames > 1 else part.shape

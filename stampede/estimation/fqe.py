@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from stampede.capture.graph import Speedups
 from stampede.estimation.logs import Logs, blocks, ordinary_range
-from stampede.networks.critics import action_size
 from stampede.optim import Adam, OptimizerConfig
 from stampede.policies.base import Clock
 
@@ -44,7 +43,7 @@ class FittedQ(nn.Module):
         """The network learns from these `logs`."""
         super().__init__()
         self._logs, observed = logs, logs.inputs.shape[1]
-        inputs = observed + action_size(logs.spec)
+        inputs = observed + logs.spec.action_tree.width
         self.layers = nn.Sequential(nn.Linear(inputs, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU())
         longest = min(logs.gamma, 0.99, 1 - 1 / int(logs.horizons.max()))
         self._discounts = torch.tensor([*(each for each in _AUXILIARY_DISCOUNTS if each < longest), longest])

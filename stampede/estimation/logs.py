@@ -10,10 +10,10 @@ from torch import Tensor
 
 from stampede.arrays import Arrays
 from stampede.datasets.episodes import acted
-from stampede.envs.spec import Spec, categories, is_observation, is_policy_input
+from stampede.envs.spec import Spec, is_observation, is_policy_input
 from stampede.estimation.censoring import horizons, transition_weights
+from stampede.networks.actions import action_features
 from stampede.networks.config import ModelConfig
-from stampede.networks.critics import action_features
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.torso import Torso
 from stampede.replay.table import frame_ages
@@ -63,7 +63,7 @@ class Logs:
         if terminated.any():
             time = (step - step[real].mean()) / (step[real].std() or 1)
             self.inputs = torch.cat([self.inputs, torch.tensor(time).float()[:, None]], 1)
-        self._action_range = ordinary_range(action_features(spec, self.rows["action"][self.acted]))
+        self._action_range = ordinary_range(action_features(spec.action_tree, self.rows["action"][self.acted]))
 
     def part(self, chosen: Tensor) -> "Logs":
         """The `chosen` episodes. Rows keep their indices, and `episode` counts the chosen ones."""
@@ -77,7 +77,7 @@ class Logs:
     def encoded(self, action: Tensor) -> Tensor:
         """Stored actions as one-hot choices, or as amounts that go from -1 to 1 over the logged ones."""
         if self.spec.choices:
-            return action_features(self.spec, action)
+            return action_features(self.spec.action_tree, action)
         low, high = self._action_range
         return ((2 * action - low - high) / torch.where(high > low, high - low, 2)).clamp(-_FARTHEST, _FARTHEST)
 
@@ -113,8 +113,7 @@ class Logs:
 
 
 def why_not_estimable(spec: Spec) -> str | None:
-    sizes = (categories(part.space)[1].sum() if part.categorical else np.prod(part.shape) for part in spec.parts)
-    if (size := spec.frames * int(sum(sizes))) > _MOST_INPUTS:
+    if (size := spec.input_width) > _MOST_INPUTS:
         return f"An estimate takes observations of up to {_MOST_INPUTS:,} numbers, but these have {size:,}."
     if isinstance(space := spec.actions, spaces.Discrete) or (isinstance(space, spaces.Box) and space.is_bounded()):
         return None

@@ -1,12 +1,15 @@
 """The network's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
 from stampede.envs.spec import Spec
 from stampede.settings import setting
+
+T = TypeVar("T")
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU, "elu": nn.ELU}
 
@@ -41,5 +44,18 @@ class ModelConfig:
         3, "The rules by which inputs and rewards are read and scaled. A stored run keeps its own.", low=1, high=3
     )
 
+    # A stored run's settings may be of a subclass from `service.legacy`, which overrides what follows.
+    replacements: ClassVar[Mapping[Any, Any]] = {}
+    policy_statistics: ClassVar[tuple[str, ...]] = ()  # the names of further `Moments` that an `ActorCritic` holds
+
+    def part(self, present: T) -> T:
+        """The class or function `present`, or the older one that a stored run was trained with."""
+        return self.replacements.get(present, present)
+
+    def tracks_statistics(self, has_dataset: bool) -> bool:
+        """Whether the statistics of observations follow the steps that an off-policy run plays."""
+        return True
+
     def copies(self, spec: Spec) -> int:
+        """How many networks a team has."""
         return spec.agents if self.agents == "separate" else 1

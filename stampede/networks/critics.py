@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from typing import Any
 
 import torch
@@ -59,7 +58,7 @@ class TwinCritics(nn.Module):
 
 
 class ResidualCritics(nn.Module):
-    """The same with `model.blocks`. Batch norm uses the batch's own statistics, unless the critics are `frozen`."""
+    """Twin critics of residual blocks. Batch norm uses the batch's own statistics, unless they are `frozen`."""
 
     def __init__(self, spec: Spec, model: ModelConfig, action_size: int, outputs: int = 1) -> None:
         super().__init__()
@@ -77,14 +76,3 @@ class ResidualCritics(nn.Module):
 
 def _encoder(spec: Spec, model: ModelConfig) -> Torso:
     return Torso(spec, dataclasses.replace(model, hidden=[]), central=bool(spec.state_parts))
-
-
-def action_size(spec: Spec) -> int:
-    return sum(spec.choices) or math.prod(spec.actions.shape or ())
-
-
-def action_features(spec: Spec, action: Tensor) -> Tensor:
-    """Stored actions as a critic takes them, [..., action_size]: a Discrete one is one-hot."""
-    if not spec.choices:
-        return action
-    return (action[..., None] == torch.arange(spec.choices[0], device=action.device)).float()

@@ -1,32 +1,30 @@
 """Action distributions that can be captured: no argument checks, no host reads, no Python floats as bounds.
 
-Each turns a network's outputs, [..., width], into actions in its own coordinates, [..., d], which are what
-is stored and scored. `command` turns those into the environment's units, so clipping never reaches a log-prob.
+Each turns a network's outputs, [..., width], into draws, [..., elements], which are what PPO stores and scores.
+`encoded` turns a draw into an encoded action, which is clipped only afterwards, so clipping never reaches a log-prob.
 """
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stampede.envs.spec import Space, categories
+from stampede.envs.actions import ActionTree
 from stampede.errors import BadInput
 from stampede.networks.per_agent import own
 
-_IMPOSSIBLE = -1e9  # a logit; unlike -inf it gives 0 * log 0 = 0
+_IMPOSSIBLE = -1e9  # the logit of a masked choice; unlike -inf it gives 0 * log 0 = 0
 _HALF_LOG_2_PI = math.log(2 * math.pi) / 2
 _EDGE = 1e-6  # Beta draws keep this far from 0 and 1, where the log-prob is infinite
-_UNBOUNDED = 1e30  # some environments write the largest float for "no bound"
-_LARGEST_WHOLE = 2**53  # that float64 holds exactly
 
 
 class Distribution(nn.Module, ABC):
     width: int
+    takes_noise = True  # whether it has `sample_with`
 
     def complete(self, outputs: Tensor, agent: Tensor | None) -> Tensor:
         """Adds the distribution's own parameters, if it has any. The methods below take the result."""
@@ -34,6 +32,10 @@ class Distribution(nn.Module, ABC):
 
     @abstractmethod
     def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
+
+    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+        """The draw that standard normal `noise` [..., width] gives."""
+        raise NotImplementedError
 
     @abstractmethod
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
@@ -44,34 +46,31 @@ class Distribution(nn.Module, ABC):
     @abstractmethod
     def entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
 
-    @abstractmethod
-    def command(self, action: Tensor) -> Tensor: ...
+    def encoded(self, action: Tensor) -> Tensor:
+        return action
 
-    @abstractmethod
     def spread(self, action: Tensor, best: Tensor) -> Tensor:
-        """How far a draw strayed from the best action: the share of unequal choices, or the mean distance."""
+        """How far a draw strayed from the best action: the mean distance, or the share of unequal choices."""
+        return (self.encoded(action) - self.encoded(best)).abs().mean(-1)
 
 
 class Categorical(Distribution):
-    """One independent choice for each element of a Discrete, MultiDiscrete or MultiBinary space."""
+    """Independent choices, each among as many values as `choices` gives for it."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, choices: Sequence[int]) -> None:
         super().__init__()
-        starts, sizes = categories(space)
-        self.shape, self.width = tuple(space.shape or ()), int(sizes.sum())
+        sizes, self.width = np.array(choices), sum(choices)
         # Lays the flat outputs out as [element, choice], padded to the largest number of choices.
         choice = np.arange(sizes.max())
         index = (sizes.cumsum() - sizes)[:, None] + np.minimum(choice, sizes[:, None] - 1)
         self.index = nn.Buffer(torch.tensor(index), persistent=False)
         self.exists = nn.Buffer(torch.tensor(choice < sizes[:, None]), persistent=False)
-        self.starts = nn.Buffer(torch.tensor(starts), persistent=False)
 
     def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         logits = self._logits(outputs, mask)
         return (logits + _gumbel(torch.rand_like(logits))).argmax(-1)
 
     def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
-        """The sample that standard normal `noise` [..., width] gives."""
         return self.best(outputs + _gumbel(torch.special.ndtr(noise)), mask)
 
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
@@ -83,9 +82,6 @@ class Categorical(Distribution):
     def entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         log_probs = self._logits(outputs, mask).log_softmax(-1)
         return -(log_probs.exp() * log_probs).sum((-2, -1))
-
-    def command(self, action: Tensor) -> Tensor:
-        return (action + self.starts).reshape(-1, *self.shape)
 
     def spread(self, action: Tensor, best: Tensor) -> Tensor:
         return (action != best).float().mean(-1)
@@ -102,63 +98,13 @@ def _gumbel(uniform: Tensor) -> Tensor:
     return -(-uniform.clamp(1e-20, 1 - 1e-7).log()).log()
 
 
-class Bounds(nn.Module):
-    """Maps [-1, 1] onto each element of a Box that has both bounds; the others keep their own scale."""
-
-    def __init__(self, space: spaces.Box, input_version: int = 2) -> None:
-        super().__init__()
-        low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
-        kind = np.dtype(space.dtype)
-        self.whole = kind.kind != "f"
-        # Gymnasium stores an infinite bound of whole numbers as the type's last value. Short types may mean theirs.
-        open_ended = self.whole and kind.itemsize > 2 and input_version > 1
-        widest = np.iinfo(kind.name).max if open_ended else _UNBOUNDED
-        bounded = (low > -widest) & (high < widest)
-        self.shape, self.size, self.finite = space.shape, len(low), bool(bounded.all())
-        if self.whole:
-            low, high = low.clip(min=-_LARGEST_WHOLE), high.clip(max=_LARGEST_WHOLE)
-        # An element with one bound starts out around that bound, or around 0 if 0 is allowed.
-        ends = np.where(bounded, [low, high], np.clip(0, low, high) + np.array([[-1], [1]]))
-        dtype = torch.float64 if self.whole or kind == np.float64 else torch.float32
-
-        def constant(values: Any) -> Tensor:
-            return nn.Buffer(torch.tensor(values, dtype=dtype), persistent=False)
-
-        self.low, self.high = constant(low), constant(high)
-        self.centre, self.radius = constant(ends.mean(0)), constant((ends[1] - ends[0]) / 2)
-
-    def forward(self, unit: Tensor) -> Tensor:
-        command = (self.centre + self.radius * unit).clamp(self.low, self.high)
-        return (command.round() if self.whole else command).reshape(-1, *self.shape)
-
-
-class _Continuous(Distribution):
-    def __init__(self, space: spaces.Box, needs_bounds: bool, input_version: int = 2) -> None:
-        super().__init__()
-        self.bounds = Bounds(space, input_version)
-        self.size = self.bounds.size
-        if needs_bounds and not self.bounds.finite:
-            raise BadInput(f"tanh_normal and beta need finite action bounds, not {space}. Use normal.")
-
-    def unit(self, action: Tensor) -> Tensor:
-        return action
-
-    def spread(self, action: Tensor, best: Tensor) -> Tensor:
-        return (self.unit(action) - self.unit(best)).abs().mean(-1)
-
-    def command(self, action: Tensor) -> Tensor:
-        return self.bounds(self.unit(action))
-
-
-class Normal(_Continuous):
+class Normal(Distribution):
     """Independent Gaussians, whose spread is learnt but does not depend on the observation."""
 
-    def __init__(
-        self, space: spaces.Box, std: float, copies: int, needs_bounds: bool = False, input_version: int = 2
-    ) -> None:
-        super().__init__(space, needs_bounds, input_version)
-        self.width, self.copies = self.size, copies
-        self.log_std = nn.Parameter(torch.full((copies * self.size,), math.log(std)))
+    def __init__(self, size: int, std: float, copies: int) -> None:
+        super().__init__()
+        self.size, self.width, self.copies = size, size, copies
+        self.log_std = nn.Parameter(torch.full((copies * size,), math.log(std)))
 
     def complete(self, outputs: Tensor, agent: Tensor | None) -> Tensor:
         log_std = self.log_std if self.copies == 1 else own(self.log_std.view(self.copies, -1), agent)
@@ -186,9 +132,6 @@ class Normal(_Continuous):
 class TanhNormal(Normal):
     """tanh of a Gaussian. The action is kept from before the tanh, so its log-prob is finite even at +-1."""
 
-    def __init__(self, space: spaces.Box, std: float, copies: int, input_version: int = 2) -> None:
-        super().__init__(space, std, copies, True, input_version)
-
     def log_prob(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> Tensor:
         return super().log_prob(outputs, mask, action) - log_tanh_slope(action)
 
@@ -196,16 +139,18 @@ class TanhNormal(Normal):
         """An unbiased estimate from one draw: there is no closed form."""
         return super().entropy(outputs, mask) + log_tanh_slope(self.sample(outputs, mask))
 
-    def unit(self, action: Tensor) -> Tensor:
+    def encoded(self, action: Tensor) -> Tensor:
         return action.tanh()
 
 
-class Beta(_Continuous):
+class Beta(Distribution):
     """Independent Betas on [0, 1] with both concentrations above 1 (Chou et al. 2017)."""
 
-    def __init__(self, space: spaces.Box, input_version: int = 2) -> None:
-        super().__init__(space, True, input_version)
-        self.width = 2 * self.size
+    takes_noise = False
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.width = 2 * size
 
     def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         a, b = torch._standard_gamma(1 + functional.softplus(outputs)).chunk(2, -1)
@@ -225,29 +170,85 @@ class Beta(_Continuous):
         digammas = (a - 1) * a.digamma() + (b - 1) * b.digamma() - (a + b - 2) * (a + b).digamma()
         return (_log_beta(a, b) - digammas).sum(-1)
 
-    def unit(self, action: Tensor) -> Tensor:
+    def encoded(self, action: Tensor) -> Tensor:
         return 2 * action - 1
 
     def _concentrations(self, outputs: Tensor) -> tuple[Tensor, ...]:
         return (1 + functional.softplus(outputs)).chunk(2, -1)
 
 
-def distribution_for(space: Space, kind: str, std: float, copies: int = 1, input_version: int = 2) -> Distribution:
-    if not isinstance(space, spaces.Box):
-        return Categorical(space)
-    if kind == "beta":
-        return Beta(space, input_version)
-    return (TanhNormal if kind == "tanh_normal" else Normal)(space, std, copies, input_version=input_version)
+class Joint(Distribution):
+    """An action that has both choices and amounts, which are drawn independently. Its indices are floats."""
+
+    def __init__(self, choices: Categorical, amounts: Distribution) -> None:
+        super().__init__()
+        self.choices, self.amounts = choices, amounts
+        self.width, self.takes_noise = choices.width + amounts.width, amounts.takes_noise
+
+    def complete(self, outputs: Tensor, agent: Tensor | None) -> Tensor:
+        logits, others = self._split_outputs(outputs)
+        return torch.cat([logits, self.amounts.complete(others, agent)], -1)
+
+    def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        logits, others = self._split_outputs(outputs)
+        return _joined(self.choices.sample(logits, mask), self.amounts.sample(others, None))
+
+    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+        (logits, others), (of_choices, of_amounts) = self._split_outputs(outputs), self._split_outputs(noise)
+        indices = self.choices.sample_with(logits, mask, of_choices)
+        return _joined(indices, self.amounts.sample_with(others, None, of_amounts))
+
+    def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        logits, others = self._split_outputs(outputs)
+        return _joined(self.choices.best(logits, mask), self.amounts.best(others, None))
+
+    def log_prob(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> Tensor:
+        (logits, others), (indices, amounts) = self._split_outputs(outputs), self._split_action(action)
+        return self.choices.log_prob(logits, mask, indices) + self.amounts.log_prob(others, None, amounts)
+
+    def entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        logits, others = self._split_outputs(outputs)
+        return self.choices.entropy(logits, mask) + self.amounts.entropy(others, None)
+
+    def encoded(self, action: Tensor) -> Tensor:
+        indices, amounts = self._split_action(action)
+        return _joined(indices, self.amounts.encoded(amounts))
+
+    def spread(self, action: Tensor, best: Tensor) -> Tensor:
+        (indices, amounts), (best_indices, best_amounts) = self._split_action(action), self._split_action(best)
+        return (self.choices.spread(indices, best_indices) + self.amounts.spread(amounts, best_amounts)) / 2
+
+    def _split_outputs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs[..., : self.choices.width], outputs[..., self.choices.width :]
+
+    def _split_action(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        count = len(self.choices.index)
+        return action[..., :count].long(), action[..., count:]
+
+
+def distribution_for(tree: ActionTree, kind: str, std: float, copies: int = 1) -> Distribution:
+    """`kind` and `std` are those of the amounts. With `copies`, that many agents each learn their own spread."""
+    if not tree.amounts:
+        return Categorical(tree.choices)
+    if kind != "normal" and not tree.bounded.all():
+        raise BadInput(f"tanh_normal and beta need finite action bounds, not {tree.space}. Use normal.")
+    gaussian = TanhNormal if kind == "tanh_normal" else Normal
+    amounts = Beta(tree.amounts) if kind == "beta" else gaussian(tree.amounts, std, copies)
+    return Joint(Categorical(tree.choices), amounts) if tree.choices else amounts
 
 
 def gaussian_log_prob(distance: Tensor, log_std: Tensor) -> Tensor:
-    """Of a point `distance` standard deviations from the mean, summed over the last axis."""
+    """The log-density of a point `distance` standard deviations from the mean, summed over the last axis."""
     return -(distance.square() / 2 + log_std + _HALF_LOG_2_PI).sum(-1)
 
 
 def log_tanh_slope(x: Tensor) -> Tensor:
     """log(1 - tanh(x) ** 2), summed over the last axis, in a form that does not overflow."""
     return (2 * (math.log(2) - x - functional.softplus(-2 * x))).sum(-1)
+
+
+def _joined(indices: Tensor, amounts: Tensor) -> Tensor:
+    return torch.cat([indices.to(amounts.dtype), amounts], -1)
 
 
 def _log_beta(a: Tensor, b: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import Part, categories
 from stampede.networks.config import ModelConfig
-from stampede.networks.inputs import SMALLEST_PICTURE, Input, input_for
+from stampede.networks.inputs import Input, input_for, is_picture
 from stampede.tensors import Tensors
 
 _POOLED_SIDE = 6
@@ -61,14 +61,12 @@ class Convolutions(nn.Module):
         self.shape, self.how = (frames, *part.shape), how
         self.padding = (0, 0, 0, 0)
         channels = math.prod(self.shape) // math.prod(how.sides)
-        if len(how.sides) != 2 or min(how.sides) < SMALLEST_PICTURE:
+        if not is_picture(how):
             self.layers = _small_cnn(channels, how.sides)
         elif model.image_encoder == "impala":
             self.layers = _impala_resnet(channels, how.sides, model.impala_width)
         else:
-            self.layers = _nature_cnn(channels)
-            if model.input_version > 2:  # its strides skip the last rows and columns, unless a side is 4 + 8k long
-                self.padding = (0, (4 - how.sides[1]) % 8, 0, (4 - how.sides[0]) % 8)
+            self.layers, self.padding = _nature_cnn(channels), model.part(nature_padding)(how.sides)
 
     def forward(self, x: Tensor) -> Tensor:
         axes = tuple(2 + axis for axis in self.how.channel_axes)
@@ -92,7 +90,7 @@ class Residual(nn.Sequential):
 
 
 class FoldedConv2d(nn.Conv2d):
-    """A picture has too few channels for a GPU's bfloat16 kernels, and the others are ten times slower."""
+    """A first convolution that runs ten times faster on a GPU, whose bfloat16 kernels need many channels."""
 
     def forward(self, x: Tensor) -> Tensor:
         return self.folded(x) if x.is_cuda else super().forward(x)
@@ -103,6 +101,11 @@ class FoldedConv2d(nn.Conv2d):
         whole = x[..., : x.shape[-2] // side * side, : x.shape[-1] // side * side]
         folded = nn.functional.pixel_unshuffle(whole, side).contiguous(memory_format=torch.channels_last)
         return nn.functional.conv2d(folded, nn.functional.pixel_unshuffle(self.weight, side), self.bias)
+
+
+def nature_padding(sides: tuple[int, ...]) -> tuple[int, int, int, int]:
+    """Pads each side to 4 + 8k pixels. The Nature CNN's strides would skip the last rows and columns of others."""
+    return 0, (4 - sides[1]) % 8, 0, (4 - sides[0]) % 8
 
 
 def _encoder_for(part: Part, frames: int, model: ModelConfig) -> nn.Module:

@@ -5,11 +5,10 @@ import math
 
 from torch import nn
 
-from stampede.envs.spec import Spec, categories, state_parts
+from stampede.envs.spec import Spec, state_parts
 from stampede.errors import BadInput, nearest
-from stampede.networks.arrays import sides_of
 from stampede.networks.config import ModelConfig
-from stampede.networks.inputs import chosen_kinds
+from stampede.networks.inputs import chosen_kinds, sides_of
 
 _WIDTH_FOR_EACH_NUMBER = 4
 _MANY_WEIGHTS = 2_000_000
@@ -25,7 +24,7 @@ def fitted(model: ModelConfig, spec: Spec) -> ModelConfig:
 
 
 def is_large(policy: nn.Module, model: ModelConfig) -> bool:
-    """Whether it acts sooner on a GPU. A small network is done on a CPU before a shared GPU has found time for it."""
+    """Whether the policy acts faster on a GPU. A CPU runs a small network before a shared GPU gets round to it."""
     pictures = any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in policy.modules())
     return (
         bool(model.encoder) or pictures or sum(parameter.numel() for parameter in policy.parameters()) > _MANY_WEIGHTS
@@ -34,9 +33,7 @@ def is_large(policy: nn.Module, model: ModelConfig) -> bool:
 
 def _width_for(spec: Spec) -> int:
     """The power of two that gives each number that is observed or chosen about four units."""
-    numbers = spec.action_tree.width
-    for part in spec.parts:
-        numbers += spec.frames * (int(categories(part.space)[1].sum()) if part.categorical else math.prod(part.shape))
+    numbers = spec.action_tree.width + spec.input_width
     return min(_WIDEST, 2 ** round(math.log2(_WIDTH_FOR_EACH_NUMBER * numbers)))
 
 

@@ -1,14 +1,11 @@
 """Standardising observations, so that what is learnt does not depend on their units or offsets."""
 
-import functools
-from collections.abc import Callable
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from stampede.envs.spec import Spec
-from stampede.networks import stored_scaling
 from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import input_for
 from stampede.networks.moments import Moments
@@ -18,11 +15,13 @@ _LINEAR = 5.0  # standard deviations, beyond which a standardised value grows on
 _LARGEST = 1e6  # standard deviations, at which it stops growing
 _CELLS = 16  # how many of a grid's cells count toward its channels' statistics
 _PRIME = 1_000_003  # the stride between those cells, which reaches all of them evenly
-_PASSES = 16
+_PASSES = 16  # batches into which a dataset's first piece is split
 
 
 class ObservationNormalizer(nn.Module):
-    """Standardises the parts that `input_for` says. The others pass as they are."""
+    """Standardises the parts for which `input_for` asks that, and passes all other entries on as they are."""
+
+    sample_type = torch.float64  # in which samples enter the statistics
 
     def __init__(self, spec: Spec, enabled: bool, model: ModelConfig | None = None) -> None:
         super().__init__()
@@ -36,16 +35,11 @@ class ObservationNormalizer(nn.Module):
             for part, how in self.parts
         )
         self.moments = nn.ModuleList(map(Moments, shapes))
-        self._standardise: Callable[[Tensor, Moments], Tensor] = standardise
-        self._dtype = torch.float64
-        if model.input_version < 3:
-            self._dtype = torch.float32
-            self._standardise = functools.partial(stored_scaling.standardise, version=model.input_version)
-        self.was_used = False
+        self.was_used = False  # tells the learner whether a user's update standardises its batches itself
 
     def forward(self, obs: Tensors) -> Tensors:
         self.was_used = True
-        return obs | {key: self._standardise(obs[key], moments) for key, moments in self.by_key.items() if key in obs}
+        return obs | {key: self.standardise(obs[key], moments) for key, moments in self.by_key.items() if key in obs}
 
     @property
     def by_key(self) -> dict[str, Moments]:
@@ -64,7 +58,15 @@ class ObservationNormalizer(nn.Module):
                     cells.reshape(-1, *moments.mean.shape),
                     weight[:, None].expand(cells.shape[:2]).flatten(),
                 )
-            moments.add_winsorized(samples.to(self._dtype), weight)
+            moments.add_winsorized(samples.to(self.sample_type), weight)
+
+    def add_slices(self, batch: Tensors) -> None:
+        """Adds the newest frame of the first observation of each slice in a batch from replay."""
+        frames = {}
+        for part, _ in self.parts:
+            first = batch[part.key][:, 0]
+            frames[part.key] = first[:, -1] if first.ndim > 1 + len(part.shape) else first
+        self.add(frames, batch["mask"].any(1))
 
     def calibrate(self, rows: Tensors) -> None:
         """Adds a piece of a dataset. The first is added in several batches, so that the bound on outliers widens."""
@@ -72,14 +74,13 @@ class ObservationNormalizer(nn.Module):
         for start in range(passes):
             self.add({key: rows[key][start::passes] for key in self.keys}, ~rows["final"][start::passes])
 
+    def standardise(self, x: Tensor, moments: Moments) -> Tensor:
+        """A feature that has never varied gives 0, since the network has not learnt what another value of it means.
 
-def standardise(x: Tensor, moments: Moments) -> Tensor:
-    """A feature that has never varied gives 0, since the network has not learnt what another value of it means.
-
-    Large values are compressed, which keeps them in their order without swamping the network.
-    """
-    dtype = torch.float32 if x.element_size() == 1 else torch.float64  # bytes have no digits to lose, and are many
-    factor = torch.where(moments.variance > 0, moments.variance.rsqrt(), 0)
-    z = ((x - moments.mean.to(dtype)) * factor.to(dtype)).float()
-    linear = z.clamp(-_LINEAR, _LINEAR)
-    return linear + z.sign() * (z - linear).abs().clamp(max=_LARGEST).log1p()
+        Large values are compressed, which keeps them in their order without swamping the network.
+        """
+        dtype = torch.float32 if x.element_size() == 1 else torch.float64  # float32 is quicker, and enough for bytes
+        factor = torch.where(moments.variance > 0, moments.variance.rsqrt(), 0)
+        z = ((x - moments.mean.to(dtype)) * factor.to(dtype)).float()
+        linear = z.clamp(-_LINEAR, _LINEAR)
+        return linear + z.sign() * (z - linear).abs().clamp(max=_LARGEST).log1p()

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from stampede.envs.spec import Spec
 from stampede.networks.config import ModelConfig
 from stampede.networks.moments import FAR, Moments
-from stampede.networks.stored_scaling import RootMeanSquare
 from stampede.tensors import Tensors
 
 LARGEST_RETURN = 4.0  # once a `ReturnScaler` has scaled it
@@ -133,8 +132,6 @@ class Unscaled(nn.Module):
         return batch, {}
 
 
-def reward_scaler(enabled: bool, spec: Spec, model: ModelConfig) -> RewardScaler | RootMeanSquare | Unscaled:
+def reward_scaler(enabled: bool, spec: Spec, model: ModelConfig) -> RewardScaler | Unscaled:
     """For an algorithm that learns from replay. The learner keeps a `RewardScaler`'s statistics up to date."""
-    if not enabled:
-        return Unscaled()
-    return RewardScaler(spec.agents) if model.input_version >= 3 else RootMeanSquare()
+    return model.part(RewardScaler)(spec.agents) if enabled else Unscaled()

@@ -8,38 +8,38 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.networks.config import ModelConfig
-from stampede.networks.distributions import Categorical, Normal, distribution_for
+from stampede.networks.distributions import distribution_for
 from stampede.networks.moments import Moments
-from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.per_agent import Head
 from stampede.networks.torso import Torso, torso_for
-from stampede.policies.base import Decision, Policy
+from stampede.policies.base import Decision, ModelPolicy
 from stampede.tensors import Tensors
 
-_CORRELATED_SHARE = 0.1  # of the budget
+# Exploration noise becomes white after this share of the budget, or after this many steps if that is sooner.
+_CORRELATED_SHARE = 0.1
 _MOST_CORRELATED_STEPS = 1_000_000
 
 
-class ActorCritic(Policy):
-    """Unless `shared`, actor and critic have a torso each, and the recurrent state is theirs side by side.
+class ActorCritic(ModelPolicy):
+    """Unless `shared`, actor and critic have a torso each, and the recurrent state holds both of theirs.
 
-    A critic that sees more than the actor has no memory, so that acting never needs that state.
+    A critic that sees more than the actor has no memory, so that actors never need what only it sees.
     """
 
     critic_prefixes = ("critic.", "critic_torso.", "returns.", "reward_sizes.")
+    returns: Moments
+    reward_sizes: Moments | None
 
     def __init__(
         self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float, noise_steps: int = 1
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, model, normalize)
         central, copies = bool(spec.state_parts), model.copies(spec)
-        self.observations = ObservationNormalizer(spec, normalize, model)
-        self.model = model
-        if model.input_version < 3:  # these policies are stored with the statistics of their rewards
-            self.returns, self.reward_sizes = Moments(()), Moments(()) if model.input_version == 2 else None
-        self.distribution = distribution_for(spec.actions, model.distribution, std, copies, model.input_version)
+        for name in ("returns", "reward_sizes"):
+            self.add_module(name, Moments(()) if name in model.policy_statistics else None)
+        self.distribution = distribution_for(self.action_tree, model.distribution, std, copies)
         self.noise_steps = noise_steps
-        if noise_steps > 1 and isinstance(self.distribution, (Categorical, Normal)):
+        if noise_steps > 1 and self.distribution.takes_noise:
             self.exploration_size = self.distribution.width
         self.torso = torso_for(spec, model)
         for_critic = dataclasses.replace(model, memory="none") if central else model
@@ -53,7 +53,7 @@ class ActorCritic(Policy):
         for torso in (module for module in self.modules() if isinstance(module, Torso)):
             _initialise(torso.layers if model.encoder else nn.ModuleList([torso.encoder, torso.layers]), math.sqrt(2))
         _initialise(self.actor, 0.01)
-        _initialise(self.critic, 0)  # or until a reward is found, the policy would follow the critic's noise
+        _initialise(self.critic, 0)  # or the policy would follow the critic's noise until a reward is found
 
     def forward(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
         """The distribution's inputs, the value, and the next recurrent state."""
@@ -77,7 +77,7 @@ class ActorCritic(Policy):
         return self.critic(self.critic_torso(self.observations(obs), None, bf16)[0], obs.get(AGENT)).squeeze(-1)
 
     def actor_outputs(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor | None]:
-        """Runs the critic only to keep its memory going."""
+        """The distribution's inputs and the next recurrent state. The critic runs only if it has memory."""
         if self.critic_memory:
             outputs, _, memory = self(obs, memory, bf16)
             return outputs, memory
@@ -96,13 +96,12 @@ class ActorCritic(Policy):
         return self.distribution.best(outputs, obs.get(MASK)), memory
 
     def command(self, action: Tensor) -> Tensor:
-        return self.distribution.command(action)
+        return super().command(self.distribution.encoded(action))
 
     def _sample(self, outputs: Tensor, obs: Tensors, rank: Tensor) -> tuple[Tensor, Tensor | None]:
         """Correlated noise finds distant rewards, but biases the policy gradient. So it soon becomes white."""
         if not self.exploration_size:
             return self.distribution.sample(outputs, obs.get(MASK)), None
-        assert isinstance(self.distribution, (Categorical, Normal))
         spent = torch.maximum(self.clock.progress / _CORRELATED_SHARE, self.clock.env_steps / _MOST_CORRELATED_STEPS)
         noise = self.correlated_noise(obs, rank, self.noise_steps ** (1 - spent).clamp(min=0))
         return self.distribution.sample_with(outputs, obs.get(MASK), noise), noise

@@ -6,7 +6,11 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stampede.envs.actions import ActionTree
 from stampede.envs.spec import Spec
+from stampede.networks.actions import ActionDecoder
+from stampede.networks.config import ModelConfig
+from stampede.networks.normalizer import ObservationNormalizer
 from stampede.tensors import Tensors
 
 EXPLORATION = "exploration"
@@ -25,7 +29,7 @@ class Clock(nn.Module):
         self.progress.fill_(progress)
 
     def anneal(self, start: float, end: float | None) -> Tensor:
-        """`start` when the run begins and `end`, if there is one, when its budget is spent."""
+        """Goes linearly from `start` to `end` as the run's budget is spent. Without an `end`, it stays at `start`."""
         return start + (0 if end is None else end - start) * self.progress
 
 
@@ -37,14 +41,14 @@ class Decision(NamedTuple):
 
 
 class Policy(nn.Module, ABC):
-    """A network with a way to explore and a way to do its best.
+    """A network that can sample actions to explore, and give its best ones.
 
     All that decides an action is in `state_dict()`: weights, normalisers and the clock. The methods are
-    pure tensor functions of `obs` (see `Envs`) and the recurrent state, with no host reads.
+    pure tensor functions of a batch of observations and of the recurrent state, with no host reads.
     """
 
-    critic_prefixes: ClassVar[tuple[str, ...]] = ()  # of the entries in `state_dict()` that decide no action
-    evaluation_rank: ClassVar[float] = 0  # with which an evaluation explores, if it does: 0 has white noise
+    critic_prefixes: ClassVar[tuple[str, ...]] = ()  # begin the names in `state_dict()` that decide no action
+    evaluation_rank: ClassVar[float] = 0  # the `rank` for evaluations that sample; 0 gives white noise
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -63,10 +67,10 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def command(self, action: Tensor) -> Tensor:
-        """`action` in the environment's own shape and units."""
+        """A batch of stored actions as commands, in the environment's units. See `stampede.envs.actions`."""
 
     def calibrate(self, rows: Tensors) -> None:
-        """Sees each piece of a dataset before training, to take statistics from it. Online, the learner does."""
+        """Is given each piece of a dataset before training, to take statistics from it."""
 
     def exploration(self, obs: Tensors) -> Tensor:
         """What `sample` has carried to this step: zeros where an episode begins."""
@@ -95,10 +99,30 @@ class Policy(nn.Module, ABC):
 
     @torch.no_grad()
     def shake_weights(self) -> None:
-        """For an audit: by a trained layer's size, since a layer that starts near zero hides all before it."""
+        """Adds noise as large as trained weights, for an audit. A layer near zero would hide the layers before it."""
         for parameter in self.parameters():
             scale = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1
             parameter.add_(torch.randn_like(parameter), alpha=scale)
 
     def blank_memory(self, count: int) -> Tensor | None:
         return self.clock.progress.new_zeros(count, self.memory_size) if self.memory_size else None
+
+
+class ModelPolicy(Policy):
+    """The base of the built-in policies, which follow the settings under `model` and give encoded actions."""
+
+    def __init__(self, spec: Spec, model: ModelConfig, normalize: bool) -> None:
+        super().__init__(spec)
+        self.model, self.action_tree = model, model.part(ActionTree)(spec.actions)
+        self.action_decoder = ActionDecoder(self.action_tree)
+        self.observations = model.part(ObservationNormalizer)(spec, normalize, model)
+
+    def command(self, action: Tensor) -> Tensor:
+        return self.action_decoder(action)
+
+    def calibrate(self, rows: Tensors) -> None:
+        self.observations.calibrate(rows)
+
+    def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
+        """For a policy that can copy logged actions: how far it is from giving each encoded `action`, [B]."""
+        raise NotImplementedError

@@ -5,19 +5,17 @@ from torch import Tensor, nn
 from stampede.envs.spec import MASK, Spec
 from stampede.networks.config import ModelConfig
 from stampede.networks.distributions import Categorical
-from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.torso import Torso
-from stampede.policies.base import Decision, Policy
+from stampede.policies.base import Decision, ModelPolicy
 from stampede.tensors import Tensors
 
 
-class CategoricalPolicy(Policy):
-    """Its parts have the names of `ActorCritic`'s, so that PPO can start from it."""
+class CategoricalPolicy(ModelPolicy):
+    """Its layers have the same names as those of `ActorCritic`, so that PPO can start from it."""
 
     def __init__(self, spec: Spec, model: ModelConfig, normalize: bool) -> None:
-        super().__init__(spec)
-        self.model, self.distribution = model, Categorical(spec.actions)
-        self.observations = ObservationNormalizer(spec, normalize, model)
+        super().__init__(spec, model, normalize)
+        self.distribution = Categorical(spec.choices)
         self.torso = Torso(spec, model)
         self.actor = nn.Linear(self.torso.width, self.distribution.width)
 
@@ -29,12 +27,6 @@ class CategoricalPolicy(Policy):
 
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self.distribution.best(self(obs), obs.get(MASK))[..., 0], None
-
-    def command(self, action: Tensor) -> Tensor:
-        return self.distribution.command(action[..., None])
-
-    def calibrate(self, rows: Tensors) -> None:
-        self.observations.calibrate(rows)
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         """Minus the log-probability of each `action`. [B] -> [B]."""

@@ -1,4 +1,4 @@
-"""A policy with the wrappers inside that rescaled its observations and actions."""
+"""A policy that itself does the rescaling which `env.wrappers` did to its observations and actions in training."""
 
 import torch
 from gymnasium import spaces

@@ -19,10 +19,10 @@ from stampede.policies.squashed import SquashedPolicy
 from stampede.tensors import Tensors
 
 _CENTRES, _HIDDEN = 8, 64
-_PULL_ON_ALL = 0.001  # of a value on every centre, so that no centre stays where it is never the nearest
+_PULL_ON_ALL = 0.001  # how hard a value pulls the other centres, so that an unused centre still moves
 _LOG_WIDTH_RANGE = (-7.0, 0.0)
 _LEAST_SPREAD = 1e-4
-_LEAST_SHARE = 0.04  # of the values that a centre needs to be chosen; one with less may lie between two modes
+_LEAST_SHARE = 0.04  # a centre with a smaller probability may lie between two modes, and is never the best value
 # A centre is the best value only if it is this many times as likely as the mean. With less, noisy actions that were
 # clipped to a bound would pile up there and pass for a mode.
 _MEAN_PREFERENCE = 5.0
@@ -62,7 +62,7 @@ class Mixture(NamedTuple):
 
 
 class MixtureHead(nn.Module):
-    """One hidden layer, to whose input each element adds its distance from its mean for the elements after it."""
+    """Gives each element's mixture from the features, and from how far the earlier elements lie from their means."""
 
     def __init__(self, features: int, size: int) -> None:
         super().__init__()
@@ -70,11 +70,11 @@ class MixtureHead(nn.Module):
         self.of_element = nn.Parameter(0.3 * torch.randn(size, _HIDDEN))
         self.weight = nn.Parameter(torch.zeros(size, _HIDDEN, 2 * _CENTRES + 1))
         self.bias = nn.Parameter(torch.zeros(size, 2 * _CENTRES + 1))
-        with torch.no_grad():  # it begins with one mode, at the mean
+        with torch.no_grad():  # the centres begin close together, as one mode around the mean
             self.bias[:, :_CENTRES] = torch.linspace(-0.5, 0.5, _CENTRES)
 
     def given(self, features: Tensor, mean: Tensor, spread: Tensor, action: Tensor) -> Mixture:
-        """Of each element, given the earlier ones of `action`. features [B, F], all else [B, d]."""
+        """Each element's mixture, given the earlier elements of `action`. features [B, F], all else [B, d]."""
         added = ((action - mean) / spread).tanh()[..., None] * self.of_element
         hidden = (self.context(features)[:, None] + added.cumsum(1) - added).relu()
         return _mixture(mean, spread, torch.einsum("bdh,dho->bdo", hidden, self.weight) + self.bias)
@@ -95,7 +95,7 @@ class MixturePolicy(SquashedPolicy):
 
     def __init__(self, spec: Spec, model: ModelConfig, normalize: bool) -> None:
         super().__init__(spec, model, normalize)
-        self.mixture = MixtureHead(self.torso.width, self.bounds.size)
+        self.mixture = MixtureHead(self.torso.width, self.size)
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         features, mean, spread = self._summary(obs)
@@ -106,7 +106,11 @@ class MixturePolicy(SquashedPolicy):
         return self.mixture.choose(*self._summary(obs), Mixture.best), None
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
-        """The mean and the spread learn as in a `SquashedPolicy`. [B, d] -> [B]."""
+        """Half the squared error of the mean, plus the mixture's loss. [B, d] -> [B].
+
+        A log-probability would be ruled by the actions that lie on their bounds, where tanh's inverse is infinite.
+        The spread is fitted to the errors. That adds to the gradient, and not to the value of the loss.
+        """
         features, mean, spread = self._summary(obs, bf16)
         squared = (mean - action).square()
         of_spread = (spread - squared.detach().sqrt()).square()

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
-from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.per_agent import Head
 from stampede.networks.quantiles import QuantileLayer
 from stampede.networks.torso import torso_for
-from stampede.policies.base import Decision, Policy
+from stampede.policies.base import Decision, ModelPolicy
 from stampede.settings import Unused, setting
 from stampede.tensors import Tensors
 
@@ -80,7 +79,7 @@ class QNetwork(nn.Module):
         return q
 
 
-class QPolicy(Policy):
+class QPolicy(ModelPolicy):
     """`network` takes observations that have been through `observations`."""
 
     evaluation_rank = 1  # the ladder's lowest epsilon
@@ -94,23 +93,21 @@ class QPolicy(Policy):
         normalize: bool = False,
         quantiles: int | None = None,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, model, normalize)
         if not isinstance(spec.actions, spaces.Discrete):
             raise BadInput(
                 f"DQN needs Discrete actions, but the action space is {spec.actions}. Use PPO, or SAC for a Box."
             )
-        self.first_action = int(spec.actions.start)
-        self.model, self.schedule = model, epsilon
-        self.observations = ObservationNormalizer(spec, normalize, model)
+        self.schedule = epsilon
         self.network = QNetwork(spec, model, dueling, quantiles)
         self.memory_size = self.network.torso.memory_size
-        self.exploration_size = 2 * (epsilon.longest_repeat > 1)  # the action, and how often it is still to come
+        self.exploration_size = 2 * (epsilon.longest_repeat > 1)  # a held action, and for how many more steps
         self._mean_repeat = sum(1 / steps for steps in range(1, epsilon.longest_repeat + 1))
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         q, memory = self.network(self.observations(obs), memory)
         best, greedy = only_legal(q, obs.get(MASK)).max(-1)
-        chance = torch.rand(len(q), 1 + q.shape[-1], device=q.device)  # whether to explore, and what
+        chance = torch.rand(len(q), 1 + q.shape[-1], device=q.device)  # column 0: whether to explore
         random = only_legal(chance[:, 1:], obs.get(MASK)).argmax(-1)
         epsilon, carried = self.epsilon(rank), None
         explores = chance[:, 0] < epsilon
@@ -122,12 +119,6 @@ class QPolicy(Policy):
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         q, memory = self.network(self.observations(obs), memory)
         return only_legal(q, obs.get(MASK)).argmax(-1), memory
-
-    def calibrate(self, rows: Tensors) -> None:
-        self.observations.calibrate(rows)
-
-    def command(self, action: Tensor) -> Tensor:
-        return action + self.first_action
 
     def epsilon(self, rank: Tensor) -> Tensor:
         schedule = self.schedule
@@ -149,5 +140,5 @@ class QPolicy(Policy):
 
 
 def only_legal(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """`scores` in which no masked action can be the highest."""
+    """`scores`, with minus infinity for the actions that `mask` forbids."""
     return scores if mask is None else torch.where(mask, scores, -torch.inf)

@@ -13,7 +13,7 @@ class Weights:
 
     version: int
     arrays: Arrays
-    updates: int = 0  # that had been made
+    updates: int = 0  # that the learner had made by then
 
     @classmethod
     def of(cls, policy: Policy, version: int, updates: int = 0) -> "Weights":

@@ -11,6 +11,8 @@ from stampede.networks.config import ModelConfig
 from stampede.policies.mixture import MixturePolicy, fitted_weights
 from stampede.policies.squashed import SquashedPolicy
 from stampede.policies.weights import Weights
+from stampede.service.legacy.algorithms import MeanCloningPolicy
+from stampede.service.legacy.versions import ModelV2
 from stampede.service.trained.export import export_policy
 
 SPEC = Spec(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (5,)))
@@ -71,4 +73,4 @@ def test_the_export_gives_the_same_actions(policy, suffix):
 
 
 def test_stored_runs_keep_their_policy():
-    assert type(cloning_policy("Cloning", SPEC, ModelConfig(input_version=2), False)) is SquashedPolicy
+    assert type(cloning_policy("Cloning", SPEC, ModelV2(), False)) is MeanCloningPolicy

@@ -8,6 +8,7 @@ from stampede.datasets.tables import table
 from stampede.errors import BadInput
 from stampede.player import Player
 from stampede.service.config.load import load_config
+from stampede.service.legacy.versions import DatasetV2
 from tests.datasets.reading import read_table
 
 
@@ -127,8 +128,8 @@ def test_times_whose_order_is_in_doubt_are_refused(tmp_path, times, message):
 
 
 def test_a_stored_run_keeps_its_order_of_times_and_its_episodes(tmp_path):
-    assert order_of(tmp_path, ["2024.9", "2024.10"], input_version=2) == [1, 0]
-    assert read_table(tmp_path, {"id": ["a", "A"]}, input_version=2)[2].episodes == 2
+    assert order_of(tmp_path, ["2024.9", "2024.10"], kind=DatasetV2) == [1, 0]
+    assert read_table(tmp_path, {"id": ["a", "A"]}, kind=DatasetV2)[2].episodes == 2
 
 
 ARTICLES = sorted(np.random.default_rng(0).choice(np.arange(10_000, 99_999), 40, replace=False).tolist())
@@ -192,6 +193,6 @@ def test_a_logged_action_that_its_mask_forbids_is_refused(tmp_path):
 
 
 def test_a_stored_run_reads_the_cells_that_it_learnt_from_as_it_did(tmp_path):
-    assert read_table(tmp_path, {"x": [950, "1.200"]}, input_version=2)[1]["observation"].tolist() == [[950], [1.2]]
-    spec = read_table(tmp_path, {"x": ["#DIV/0!", "#DIV/0!", "low"]}, input_version=2)[0]
+    assert read_table(tmp_path, {"x": [950, "1.200"]}, kind=DatasetV2)[1]["observation"].tolist() == [[950], [1.2]]
+    spec = read_table(tmp_path, {"x": ["#DIV/0!", "#DIV/0!", "low"]}, kind=DatasetV2)[0]
     assert spec.columns.categories == {"x": ["#DIV/0!", "low"]}

@@ -5,16 +5,18 @@ from gymnasium import spaces
 from torch import distributions as reference
 from torch.nn.functional import softplus
 
+from stampede.envs.actions import ActionTree
 from stampede.errors import BadInput
+from stampede.networks.actions import ActionDecoder
 from stampede.networks.distributions import distribution_for
 from tests.envs import SPACES
 
-BOX = spaces.Box(-1, 1, (2,))
+BOX = ActionTree(spaces.Box(-1, 1, (2,)))
 
 
 @pytest.mark.parametrize("from_noise", [False, True])
 def test_masked_choices_match_torch_and_are_never_drawn(from_noise):
-    own = distribution_for(spaces.MultiDiscrete([3, 2]), "normal", 1)
+    own = distribution_for(ActionTree(spaces.MultiDiscrete([3, 2])), "normal", 1)
     outputs = torch.tensor([0.5, 9.0, -0.5, 0.0, 1.0]).repeat(20_000, 1)
     mask = torch.tensor([True, False, True, True, True]).repeat(20_000, 1)
     first = reference.Categorical(logits=torch.tensor([0.5, -torch.inf, -0.5]))
@@ -55,7 +57,7 @@ def test_log_probs_and_gradients_are_finite_at_the_bounds(kind):
     own = distribution_for(BOX, kind, std=1)
     outputs = own.complete(torch.tensor([1e7, -1e7, -1e7, 1e7])[: own.width].repeat(100, 1).requires_grad_(), None)
     action = own.sample(outputs, None).detach()
-    assert own.command(action).abs().min() > 0.9999
+    assert own.encoded(action).abs().min() > 0.9999
     total = own.log_prob(outputs, None, action).sum() + own.entropy(outputs, None).sum()
     assert total.isfinite()
     assert torch.autograd.grad(total, outputs)[0].isfinite().all()
@@ -64,8 +66,9 @@ def test_log_probs_and_gradients_are_finite_at_the_bounds(kind):
 @pytest.mark.parametrize("kind", ["normal", "tanh_normal", "beta"])
 def test_commands_span_lopsided_bounds_and_stay_inside(kind):
     space = SPACES["lopsided"]
-    own = distribution_for(space, kind, std=1)
-    commands = own.command(own.sample(own.complete(5 * torch.randn(5000, own.width), None), None)).detach().numpy()
+    own = distribution_for(tree := ActionTree(space), kind, std=1)
+    drawn = own.sample(own.complete(5 * torch.randn(5000, own.width), None), None)
+    commands = ActionDecoder(tree)(own.encoded(drawn)).detach().numpy()
     assert all(space.contains(command) for command in commands)
     shares = (commands - space.low) / (space.high - space.low)
     np.testing.assert_allclose([shares.min(0), shares.max(0)], [[0, 0], [1, 1]], atol=0.02)
@@ -74,21 +77,19 @@ def test_commands_span_lopsided_bounds_and_stay_inside(kind):
 @pytest.mark.parametrize("kind", ["tanh_normal", "beta"])
 def test_infinite_bounds_are_refused_where_they_make_no_sense(kind):
     with pytest.raises(BadInput, match="need finite action bounds"):
-        distribution_for(SPACES["unbounded"], kind, std=1)
+        distribution_for(ActionTree(SPACES["unbounded"]), kind, std=1)
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint32])
-def test_whole_number_actions_stay_in_their_space_and_start_near_their_one_bound(dtype):
-    largest = np.iinfo(dtype).max
-    space = spaces.Box(np.array([3, 0], dtype), np.array([largest, min(largest - 1, 2**31 - 2)], dtype), dtype=dtype)
-    own = distribution_for(space, "normal", std=1)
-    commands = own.command(torch.tensor([[-1e30, -1e30], [1e30, 1e30], [0, 0], [2, 0]])).numpy().astype(dtype)
-    assert all(space.contains(command) for command in commands)
-    assert commands[2:, 0].tolist() == [3, 5]
+@pytest.mark.parametrize("kind", ["normal", "tanh_normal", "beta"])
+def test_the_log_prob_of_a_mixed_action_is_the_sum_over_its_parts(kind):
+    parts = [BOX.space, spaces.Discrete(3), spaces.Discrete(2)]
+    joint = distribution_for(ActionTree(spaces.Tuple(parts)), kind, std=0.5)
+    amounts = distribution_for(BOX, kind, std=0.5)
+    outputs, mask = torch.randn(50, joint.width), torch.tensor([True, True, True, False, True]).expand(50, -1)
+    action = joint.sample(completed := joint.complete(outputs, None), mask)
 
-
-@pytest.mark.parametrize(("dtype", "input_version"), [(np.uint16, 2), (np.int32, 1)])
-def test_the_whole_range_of_a_short_type_or_of_a_stored_run_is_a_range(dtype, input_version):
-    largest = np.iinfo(dtype).max
-    own = distribution_for(spaces.Box(0, largest, (1,), dtype), "tanh_normal", 1, input_version=input_version)
-    assert own.command(torch.tensor([[0.0], [99.0]])).flatten().tolist() == [round(largest / 2), largest]
+    assert (action[:, 1] == 1).all()  # the one value that is allowed, which adds nothing
+    expected = reference.Categorical(logits=outputs[:, :3]).log_prob(action[:, 0])
+    expected += amounts.log_prob(amounts.complete(outputs[:, 5:], None), None, action[:, 2:])
+    torch.testing.assert_close(joint.log_prob(completed, mask, action), expected)
+    torch.testing.assert_close(joint.encoded(action), torch.cat([action[:, :2], amounts.encoded(action[:, 2:])], 1))

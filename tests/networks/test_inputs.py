@@ -148,14 +148,6 @@ def test_a_first_frame_that_shows_only_side_walls_does_not_pick_the_network():
     assert "an image of 84x84" in "".join(introduction(plan_for("ppo", env__factory=Walls), 0, None))
 
 
-@pytest.mark.parametrize(
-    ("space", "kind", "scale"), [(RGB, "image", 1 / 255), (spaces.Box(-np.inf, np.inf, (20, 20)), "grid", 1)]
-)
-def test_a_stored_run_keeps_its_rules(space, kind, scale):
-    how = input_for(spec_of(space).parts[0], ModelConfig(input_version=2))
-    assert (how.kind, how.scale, how.standardised) == (kind, scale, kind == "grid")
-
-
 def test_the_user_s_choice_beats_the_guess_and_the_introduction_says_what_holds():
     def lines(**settings):
         plan = plan_for("ppo-cartpole", "Sampled", {"observations": "nested"}, **settings)

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stampede.envs.spec import Spec
-from stampede.networks.config import ModelConfig
 from stampede.networks.moments import Moments
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import ReturnScaler, RewardScaler
@@ -43,16 +42,6 @@ def test_observations_come_out_alike_in_any_unit_and_at_any_level(unit, level):
     expected = seen(normalizer_of(samples), samples)
     torch.testing.assert_close(seen(normalizer_of(changed), changed), expected, atol=1e-4, rtol=0)
     assert expected[..., 1].max() > 5
-
-
-def test_a_stored_run_still_sees_a_timestamp_rounded_to_float32():
-    spec = Spec(spaces.Box(0, np.inf, (1,), np.float64), spaces.Discrete(2))
-    normalizer, clock = (
-        ObservationNormalizer(spec, True, ModelConfig(input_version=2)),
-        1.7e9 + torch.arange(60).double(),
-    )
-    normalizer.add({"observation": clock[:, None]}, clock > 0)
-    assert not seen(normalizer, clock[:, None]).any()
 
 
 def test_a_column_that_never_varied_is_not_shown_until_it_does():

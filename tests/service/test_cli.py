@@ -132,7 +132,6 @@ def test_resume_refuses_by_name_and_changes_nothing(stampede, tmp_path, words, m
         ("ppo-cartpole replay.capacity=100 replay.alpha=0.6 algorithm.clip=0.1", ["replay.capacity, replay.alpha"]),
         ("cql-pendulum algorithm.dueling=true algorithm.draws=3", ["algorithm.dueling"]),
         ("cql-cartpole algorithm.dueling=true algorithm.draws=3", ["algorithm.draws"]),
-        ("cql-cartpole algorithm.burn_in=3", ["algorithm.burn_in"]),
         ("dqn-cartpole algorithm.epsilon.base=0.1 learner.bf16=true", ["algorithm.epsilon.base", "learner.bf16"]),
         ("dqn-cartpole dataset.share=1 model.memory_size=4", ["dataset.share", "model.memory_size"]),
         ("r2d2-memory algorithm.epsilon.base=0.1 algorithm.burn_in=1 model.memory_size=4", []),

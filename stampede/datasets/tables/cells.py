@@ -24,10 +24,9 @@ _HOW_TO_WRITE = "Save numbers as in 1234.5"
 class Cells:
     """Gives SQL for each row's value. A condition is SQL about `text`, and is tried once on each spelling."""
 
-    def __init__(self, table: Table, name: str, input_version: int = 3) -> None:
+    def __init__(self, table: Table, name: str, strict: bool) -> None:
         self.table, self.name, self.column = table, name, table.column(name)
-        # A stored run may have learnt from a spreadsheet's error as a category, or from 1.200 beside 950 as a decimal.
-        self._strict = input_version >= 3
+        self._strict = strict  # whether to refuse a spreadsheet's error as a name, and 1.200 beside 950
 
     @cached_property
     def spellings(self) -> str:

@@ -20,7 +20,7 @@ class Episodes:
     def __init__(self, table: Table, cells: Callable[[str], Cells], config: DatasetConfig) -> None:
         self._table, self._cells, self._names = table, cells, (names := config.columns)
         self.notices: list[str] = []
-        exact = config.input_version < 3
+        exact = not config.interprets_keys
         self._keys = [f"episode{place}" for place in range(len(names.episode))]
         ranks = {key: (name, cells(name).ranks(exact)) for key, name in zip(self._keys, names.episode, strict=True)}
         if names.time:

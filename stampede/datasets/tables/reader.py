@@ -22,6 +22,7 @@ from stampede.datasets.tables.actions import Actions, listed, mask_columns
 from stampede.datasets.tables.cells import Cells
 from stampede.datasets.tables.episodes import Episodes
 from stampede.datasets.tables.table import Table
+from stampede.envs.actions import ActionTree
 from stampede.envs.columns import Columns, allowed_actions, plain
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput, nearest
@@ -47,7 +48,7 @@ class TableReader(Reader):
         as_text |= set(names.action if names.action_mask or (known and known.choices) else ())
         choice = names.action[0] if len(names.action) == 1 else None
         self._table = table = Table(self._origin, wanted, as_text, choice, stack)
-        self._cells = cells = functools.cache(functools.partial(Cells, table, input_version=config.input_version))
+        self._cells = cells = functools.cache(functools.partial(Cells, table, strict=config.refuses_doubts))
         for name in wanted:
             if [name] != names.action_mask and any(sign in table.type_of(name) for sign in ("[", "STRUCT", "MAP")):
                 raise BadInput(
@@ -112,7 +113,7 @@ class TableReader(Reader):
                 if group
             }
             observed = self._parts(spec, self._column(names.observations, values[OBSERVATION], rows))
-            action = self._action(columns, self._column(names.action, values["action"], rows), space, clip)
+            action = _encoded(self._column(names.action, values["action"], rows), columns, spec.action_tree, clip)
             if spec.masked:
                 observed[MASK] = values[MASK]
                 for row in rows["id"][~values[MASK][np.arange(len(action)), action]][:1]:
@@ -178,18 +179,19 @@ class TableReader(Reader):
         nested = self._columns.nest(observed.values)
         return {part.key: part.pick(nested).astype(part.dtype) for part in spec.parts}
 
-    def _action(self, columns: Columns, logged: Column, space: spaces.Space[Any], clip: bool) -> Array:
-        if not columns.choices or columns.text_choices:
-            return logged.actions(space, clip)
-        choices, values = np.array(columns.choices, float), logged.values[:, 0]
-        index = np.searchsorted((choices[:-1] + choices[1:]) / 2, values)
-        # The first release rounded choices to float32, unless they were whole.
-        same = np.abs(choices[index] - values) <= 1e-6 * np.abs(values) * (values % 1 != 0)
-        logged.require(same, f"is not among the policy's actions, {columns.choices!s:.300}")
-        return index
-
     def _column(self, names: list[str], values: Array, rows: Arrays) -> Column:
         return Column(self._origin, " and ".join(names), values, locate=lambda row: self._table.locate(rows["id"][row]))
+
+
+def _encoded(logged: Column, columns: Columns, tree: ActionTree, clip: bool) -> Array:
+    if not columns.choices or columns.text_choices:
+        return logged.actions(tree, clip)
+    choices, values = np.array(columns.choices, float), logged.values[:, 0]
+    index = np.searchsorted((choices[:-1] + choices[1:]) / 2, values)
+    # A stored policy's choices may have been rounded to float32, unless they are whole.
+    same = np.abs(choices[index] - values) <= 1e-6 * np.abs(values) * (values % 1 != 0)
+    logged.require(same, f"is not among the policy's actions, {columns.choices!s:.300}")
+    return index
 
 
 def _looked_up(meanings: dict[str, Any]) -> Decode:
