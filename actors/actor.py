@@ -1,36 +1,61 @@
-"""The actor's loop: get a permit and the newest weights, collect a chunk, hand it in."""
+"""The actor's loop: get a permit and the newest weights, collect chunks, hand them in."""
 
+import contextlib
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from stampede.actors.collector import Collector
-from stampede.actors.replay_actor import Permit, ReplayActor
+from stampede.actors.parameter_server import Published
+from stampede.actors.replay_actor import Permit, ReplayActor, Request
 from stampede.actors.report import Report
-from stampede.actors.rpc import Future, Handle
-from stampede.actors.worker import Worker
+from stampede.actors.rpc import Future, Handle, NotReady
+from stampede.actors.worker import Worker, WorkInterval
 from stampede.envs.calls import EnvCall, FailedCall, make_calls
-from stampede.replay.chunks import Chunk
+from stampede.replay.chunks import Chunk, merged
 
 _LONGEST_SILENCE = 2.0  # seconds; a chunk that takes longer is broken off for a report
+_SHORTEST_LOOK = 0.05  # seconds between looks for newer weights in the middle of a chunk
+_CALLS_PER_SECOND = 500  # that all actors together make of the replay actor, unless they have to wait for it
+_REPORTS_PER_SECOND = 200  # that all actors together send to the driver
+_LONGEST_INTERVAL = 1.5  # seconds; a run that stops waits for two intervals
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How often an actor talks to the other roles. The more actors there are, the more rarely each does."""
+
+    actors: int
+    lockstep: bool
+    own_process: bool  # or else the roles take turns, and playing ahead would gain nothing
+
+    @property
+    def seconds_between_calls(self) -> float:
+        return self.actors / _CALLS_PER_SECOND
+
+    @property
+    def seconds_between_reports(self) -> float:
+        return min(self.actors / _REPORTS_PER_SECOND, _LONGEST_INTERVAL)
 
 
 class Actor(Worker):
-    def start(self, make_collector: Callable[[], Collector], incarnation: int) -> None:
-        self.collector, self._incarnation = make_collector(), incarnation
+    """Plays on while its chunks travel, as long as it has credit. All that it has played goes with its next call."""
+
+    def start(self, make_collector: Callable[[], Collector], incarnation: int, pace: Pace) -> None:
+        self.collector, self._incarnation, self._pace = make_collector(), incarnation, pace
         self._resources.callback(self.collector.close)
-        self._permit: Future | None = None
+        self._shortest_interval = pace.seconds_between_reports
+        self._forget_calls()
 
     def work(self, server: Handle) -> Report:
         collector = self.collector
         with self._interval(server) as interval:
-            self._permit = self._permit or self._hand_in(server, None)
+            self._hand_in(server)
             while interval:
-                permit: Permit | None = interval.wait(self._permit)
-                if permit and permit.weights and not collector.mid_chunk:
-                    collector.load(interval.fetch(permit.weights))
-                chunk = collector.collect(_LONGEST_SILENCE) if permit else None
-                if collector.mid_chunk:
-                    break
-                self._permit = self._hand_in(server, chunk)
+                self._receive_permit(interval)
+                if self._credit:
+                    self._play(server, interval)
+                self._hand_in(server)
         episodes, warnings = collector.take_episodes(), collector.bounds.warnings
         return Report(interval.effort(), collector.metrics(), episodes, warnings, collector.mid_chunk)
 
@@ -41,10 +66,54 @@ class Actor(Worker):
             self.collector.start_over()
         return failed
 
-    def _hand_in(self, server: Handle, chunk: Chunk | None) -> Future:
-        index, version = self.collector.index, self.collector.version
-        return server.call(ReplayActor.next_permit, index, self._incarnation, version, chunk)
+    def _hand_in(self, server: Handle) -> None:
+        """Sends what has been played and asks for more credit, unless a call is under way or has just been made."""
+        is_due = self._played and time.monotonic() > self._called_at + self._pace.seconds_between_calls
+        if self._permit or (self._credit and not is_due):
+            return
+        # Twice what was played since the last call lasts until the next one, and through its round trip.
+        wanted = 2 * len(self._played) + 1 if self._pace.own_process else 1
+        request = Request(self.collector.index, self._incarnation, self.collector.version, self._credit, wanted)
+        self._permit = server.call(ReplayActor.next_permit, request, merged(self._played) if self._played else None)
+        self._played, self._called_at = [], time.monotonic()
+
+    def _receive_permit(self, interval: WorkInterval) -> None:
+        """Waits for it only if there is no credit left."""
+        if self._permit and (not self._credit or _is_settled(self._permit)):
+            permit: Permit = interval.wait(self._permit)
+            self._load(permit.weights, interval)
+            self._permit, self._credit = None, self._credit + permit.credit
+
+    def _play(self, server: Handle, interval: WorkInterval) -> None:
+        """Plays a chunk, or a part of one. A collector that waits for its lanes has time to load weights meanwhile."""
+        collector, seconds = self.collector, _LONGEST_SILENCE
+        if collector.waits_for_lanes and not self._pace.lockstep:
+            if self._weights and _is_settled(self._weights):
+                self._load(interval.wait(self._weights), interval)
+                self._weights = None
+            self._weights = self._weights or server.call(ReplayActor.newer_weights, collector.version)
+            seconds = max(_SHORTEST_LOOK, self._pace.seconds_between_calls)
+        if chunk := collector.collect(seconds):
+            self._played.append(chunk)
+            self._credit -= 1
+
+    def _load(self, published: Published | None, interval: WorkInterval) -> None:
+        if published and published.version > self.collector.version:
+            self.collector.load(interval.fetch(published))
 
     def _detach(self) -> None:
-        self._permit = None
+        self._forget_calls()
         self.collector.start_over()
+
+    def _forget_calls(self) -> None:
+        self._permit: Future | None = None
+        self._weights: Future | None = None
+        self._played: list[Chunk] = []  # and not yet handed in
+        self._credit, self._called_at = 0, 0.0  # the chunks that it may still play, the one in progress included
+
+
+def _is_settled(future: Future) -> bool:
+    with contextlib.suppress(NotReady):
+        future.result(0)
+        return True
+    return False

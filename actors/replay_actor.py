@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from stampede.actors.buffer_holder import BufferHolder
 from stampede.actors.parameter_server import ParameterServer, Published
@@ -17,18 +17,25 @@ from stampede.replay.step_budget import StepBudget
 from stampede.replay.store import LearnerStatus, Store
 
 
-@dataclass(frozen=True)
-class Permit:
-    """An actor's permission to collect one chunk, with newer weights if there are any."""
+class Request(NamedTuple):
+    """An actor's request for credit, which is counted in chunks that it may play."""
 
-    weights: Published | None
+    actor: int
+    incarnation: int
+    version: int  # of its weights
+    credit: int = 0  # that it has left
+    wanted: int = 1  # that it would like to have in all
+
+
+class Permit(NamedTuple):
+    credit: int = 0  # to add to what the actor has
+    weights: Published | None = None  # if there are newer ones than the actor's
 
 
 class ReplayActor(Server, BufferHolder):
     """Lets the other roles reach the store, the parameter server and the step budget.
 
-    An actor asks for a permit before it collects, and its chunk is then always accepted. So no chunk waits
-    anywhere but in the store.
+    An actor asks for a permit before it collects, and its chunks are then always accepted.
     """
 
     # Calls from the driver.
@@ -52,26 +59,35 @@ class ReplayActor(Server, BufferHolder):
 
     # Calls from the actors.
 
-    def next_permit(self, actor: int, incarnation: int, version: int, chunk: Chunk | None) -> Deferred[Permit]:
-        """Takes the chunk of `actor`'s last permit, and waits a while for its next permit."""
-        if incarnation >= self._incarnations[actor]:
-            self._incarnations[actor] = incarnation
-            self._budget.book(actor, 0)
+    def next_permit(self, request: Request, chunk: Chunk | None) -> Deferred[Permit]:
+        """Takes what the actor has played. The answer waits a while for credit only if the actor has none left."""
+        if request.incarnation >= self._incarnations[request.actor]:
+            self._incarnations[request.actor] = request.incarnation
+            self._budget.book(request.actor, request.credit)
             if chunk is not None:
                 self.store.insert(chunk)
                 self._lag = self.parameters.version - chunk.version
                 self._on_change()
+        return Deferred(lambda: self._permit(request), otherwise=Permit)
 
-        def admit() -> Permit | None:
-            weights = self.parameters.published
-            if weights is None or incarnation < self._incarnations[actor]:
-                return None
-            if not self.store.admits(actor, weights.version, self._budget.is_spent(self.store.steps_received)):
-                return None
-            self._budget.book(actor, 1)
-            return Permit(self.parameters.newer_than(version))
+    def newer_weights(self, version: int) -> Deferred[Published]:
+        return Deferred(lambda: self.parameters.newer_than(version))
 
-        return Deferred(admit)
+    def _permit(self, request: Request) -> Permit | None:
+        store, budget, published = self.store, self._budget, self.parameters.published
+        if published is None or request.incarnation < self._incarnations[request.actor]:
+            return Permit() if request.credit else None
+        if not request.credit:
+            # What other actors may play ahead counts against the store's room as if it had been inserted.
+            crowded = budget.ahead > 0 and budget.ahead >= store.room
+            if crowded or not store.admits(request.actor, published.version, budget.left(store.steps_received) <= 0):
+                return None
+            budget.book(request.actor, 1)
+        held = max(1, request.credit)
+        room = min(store.room - budget.ahead, budget.left(store.steps_received))
+        credit = max(held, min(request.wanted, store.most_credit, held + int(room // budget.chunk_rows)))
+        budget.book(request.actor, credit)
+        return Permit(credit - request.credit, self.parameters.newer_than(request.version))
 
     # Calls from the learner.
 

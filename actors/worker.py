@@ -17,13 +17,13 @@ _LONGEST_WAIT = 1.0  # seconds; then the interval ends, and the next one waits o
 class WorkInterval:
     """True while it lasts. The time since the one before it ended counts as waiting."""
 
-    def __init__(self, since: float | None) -> None:
-        self._began = time.monotonic()
-        self._since = since or self._began
-        self._waited = self._began - self._since
+    def __init__(self, since: float | None, seconds: float) -> None:
+        now = time.monotonic()
+        self._since, self._ends = since or now, now + seconds
+        self._waited = now - self._since
 
     def __bool__(self) -> bool:
-        return time.monotonic() < self._began + INTERVAL_SECONDS
+        return time.monotonic() < self._ends
 
     def wait(self, future: Future) -> Any:
         began = time.monotonic()
@@ -36,7 +36,7 @@ class WorkInterval:
         return published.weights if isinstance(published.weights, Weights) else self.wait(published.weights)
 
     def sit_out(self) -> None:
-        rest = max(0, self._began + INTERVAL_SECONDS - time.monotonic())
+        rest = max(0, self._ends - time.monotonic())
         time.sleep(rest)
         self._waited += rest
 
@@ -50,6 +50,7 @@ class Worker:
     def __init__(self) -> None:
         self._server: Handle | None = None
         self._rested_since: float | None = None
+        self._shortest_interval = 0.0
         self._resources = contextlib.ExitStack()
 
     def close(self) -> None:
@@ -62,7 +63,8 @@ class Worker:
     def _interval(self, server: Handle | None) -> Iterator[WorkInterval]:
         if self._server is not None and server != self._server:
             self._detach()
-        self._server, interval = server, WorkInterval(self._rested_since)
+        self._server = server
+        interval = WorkInterval(self._rested_since, max(INTERVAL_SECONDS, self._shortest_interval))
         try:
             yield interval
         except NotReady:

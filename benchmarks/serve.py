@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.result_file import ResultFile, parser_for
-from stampede.actors.replay_actor import ReplayActor
+from stampede.actors.replay_actor import ReplayActor, Request
 from stampede.replay.chunks import Chunk, dummy_rows, flattened
 from stampede.replay.step_budget import StepBudget
 from stampede.replay.store import LearnerStatus
@@ -25,10 +25,10 @@ def filled(plan: Plan, launcher: Launcher) -> Process:
     experience, server = plan.learner.experience, launcher.launch_server(ReplayActor, 0)
     sizes = experience.sizes
     rows = dummy_rows(plan.learner.make_policy(), sizes.chunk, sizes.width, np.random.default_rng(0))
-    server.call(ReplayActor.open, experience.make_store, StepBudget(None, 0)).result(60)
+    server.call(ReplayActor.open, experience.make_store, StepBudget(None, sizes.rows)).result(60)
     server.call(ReplayActor.attach, LearnerStatus()).result(60)
     for _ in range(experience.buffer.depth // sizes.chunk):
-        server.call(ReplayActor.next_permit, 0, 0, 0, flattened(Chunk(0, 0, sizes.rows, rows))).result(60)
+        server.call(ReplayActor.next_permit, Request(0, 0, 0), flattened(Chunk(0, 0, sizes.rows, rows))).result(60)
     return server
 
 

@@ -17,7 +17,9 @@ from stampede.learner.saved import Counters, Saved, load_what_fits
 from stampede.policies.weights import Weights
 from stampede.replay.messages import Message
 
-_LARGEST_COPIED = 2**20  # bytes of weights; for each that is shared instead, Ray keeps some 400 bytes for good
+# Weights are shared by reference, and so travel once to each node, unless they are small enough to go with a permit
+# and the copies for all actors are small too. For each reference, Ray keeps some 400 bytes for good.
+_LARGEST_INLINED, _LARGEST_COPIED = 100_000, 2**20  # bytes
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class LearnerWorker(Worker):
 
     def start(self, plan: LearnerPlan, saved: Saved | None) -> str:
         self.learner, self._lockstep = Learner(plan), plan.lockstep
+        self._largest_copied = max(_LARGEST_INLINED, _LARGEST_COPIED // plan.experience.sizes.actors)
         if saved:
             self.learner.load(saved)
         self._warm: tuple[float, int, int] | None = None
@@ -89,10 +92,14 @@ class LearnerWorker(Worker):
             self._measure()
 
     def _send(self, server: Handle, weights: Weights | None, everything: bool = False) -> None:
-        published = _published(server, weights) if weights else None
+        published = self._published(server, weights) if weights else None
         feedback = self.learner.iterator.feedback(everything)
         if published or feedback:
             self._sent = server.call(ReplayActor.publish, published, feedback)
+
+    def _published(self, server: Handle, weights: Weights) -> Published:
+        large = sum(array.nbytes for array in weights.arrays.values()) > self._largest_copied
+        return Published(weights.version, server.share(weights) if large else weights)
 
     def _detach(self) -> None:
         self._attaching = self._sent = self._message = None
@@ -104,8 +111,3 @@ class LearnerWorker(Worker):
         else:
             seconds = now - self._warm[0]
             self._rates = (steps - self._warm[1]) / seconds, (updates - self._warm[2]) / seconds
-
-
-def _published(server: Handle, weights: Weights) -> Published:
-    large = sum(array.nbytes for array in weights.arrays.values()) > _LARGEST_COPIED
-    return Published(weights.version, server.share(weights) if large else weights)

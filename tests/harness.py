@@ -75,9 +75,10 @@ def collector_for(plan, speedups=None, index=0):
 class LocalRun:
     """A run's real roles on the local launcher, with the test in the supervisor's place: it hands out the turns."""
 
-    def __init__(self, plan, speedups=None, saved=None, pieces=()):
-        """Goes on from a `saved` learner and the `pieces` of a table, if there are any."""
+    def __init__(self, plan, speedups=None, saved=None, pieces=(), plays_ahead=False):
+        """Goes on from a `saved` learner and the `pieces` of a buffer. With `plays_ahead`, actors behave as on Ray."""
         self.plan, self._speedups = plan, speedups
+        plan.config.run.backend = "ray" if plays_ahead else "local"
         self.checkpoints = SimpleNamespace(saved=saved, read_replay=lambda: iter(pieces))
         self.group = WorkerGroup(plan, LocalLauncher(), self.checkpoints, Display())
         self.metrics = {}  # the learner's latest
@@ -109,13 +110,15 @@ class LocalRun:
         """Each actor that gets a permit plays one chunk."""
         playing = self.group.actors
         while playing:
-            playing = [actor for actor, report in zip(playing, self._work(playing), strict=True) if report.mid_chunk]
+            playing = [
+                actor for actor, report in zip(playing, self.take_turns(playing), strict=True) if report.mid_chunk
+            ]
 
     def learn(self):
         """Until the learner has nothing left to do. Its first message may be an old one."""
         with mock.patch.object(self.learner, "learn", wraps=self.learner.learn) as learn:
             while not (self.learner.finished or (learn.call_count > 1 and type(learn.call_args.args[0]) is Idle)):
-                (progress,) = self._work([self.group.learner])
+                (progress,) = self.take_turns([self.group.learner])
                 self.metrics |= progress.report.metrics
                 self.progress = dataclasses.replace(progress, report=Report(progress.report.effort, self.metrics))
 
@@ -139,13 +142,13 @@ class LocalRun:
         with with_speedups(self._speedups):
             while not all(role.ready for role in self.group.roles):
                 self.group.poll()
-        self._work([self.group.learner])  # it attaches
+        self.take_turns([self.group.learner])  # it attaches
         if self.learner.iterator.mirrored:
-            self._work([self.group.learner])  # the table's index, which ends the warm-up
+            self.take_turns([self.group.learner])  # the table's index, which ends the warm-up
         if actors_are_new:
             self.collect()  # they ask for their first permits
 
-    def _work(self, roles):
+    def take_turns(self, roles):
         processes = [role.process for role in roles]
         futures = [process.call(type(process.role).work, self.group.replay.process) for process in processes]
         self.group.launcher.take_turns(processes)

@@ -46,7 +46,8 @@ class ServerHost(_Host):
 
     def __init__(self, role: type[Server]) -> None:
         hold_logs()
-        self._changed = asyncio.Event()
+        self._waiting: dict[asyncio.Future[Any], Deferred[Any]] = {}
+        self._attempt_is_due = False
         self._server = role(self._notify, busy_seconds=time.thread_time)
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -54,16 +55,28 @@ class ServerHost(_Host):
         return attach_logs(await self._settled(answer) if isinstance(answer, Deferred) else answer)
 
     async def _settled(self, answer: Deferred[Any]) -> Any:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_DEFERRAL):
-                while (result := answer.attempt()) is None:
-                    await self._changed.wait()
-                return result
-        return answer.attempt() or answer.otherwise()
+        if (result := answer.attempt()) is not None:
+            return result
+        settled = asyncio.get_running_loop().create_future()
+        self._waiting[settled] = answer
+        await asyncio.wait([settled], timeout=_LONGEST_DEFERRAL)
+        del self._waiting[settled]
+        return settled.result() if settled.done() else answer.attempt() or answer.otherwise()
 
     def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        """All changes in one pass of the event loop lead to a single attempt at each answer that waits."""
+        if not self._attempt_is_due:
+            self._attempt_is_due = True
+            asyncio.get_running_loop().call_soon(self._attempt_all)
+
+    def _attempt_all(self) -> None:
+        self._attempt_is_due = False
+        for settled, answer in self._waiting.items():
+            try:
+                if not settled.done() and (result := answer.attempt()) is not None:
+                    settled.set_result(result)
+            except Exception as error:
+                settled.set_exception(error)
 
 
 @contextlib.contextmanager

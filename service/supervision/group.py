@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from stampede.actors.actor import Actor
+from stampede.actors.actor import Actor, Pace
 from stampede.actors.buffer_holder import BufferHolder
 from stampede.actors.evaluator import Evaluator
 from stampede.actors.replay_actor import ReplayActor
@@ -148,7 +148,9 @@ class WorkerGroup:
 
     def _prepare_actor(self, index: int, role: WorkerHandle) -> Preparation:
         make_collector = self._plan.make_collector(index, self._start, role.incarnation)
-        yield role.process.call(Actor.start, make_collector, role.incarnation)
+        run = self._config.run
+        pace = Pace(len(self.actors), run.lockstep, own_process=run.backend == "ray")
+        yield role.process.call(Actor.start, make_collector, role.incarnation, pace)
         yield from self._catch_up(role)
 
     def _catch_up(self, role: WorkerHandle) -> Preparation:

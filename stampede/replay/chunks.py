@@ -90,13 +90,24 @@ def flattened(chunk: Chunk) -> Chunk:
     return dataclasses.replace(chunk, rows=rows, lanes=np.tile(np.arange(width), length))
 
 
-def joined(batches: Sequence[Batch]) -> Batch:
-    """The rows of all `batches`, one after the other. A single batch is not copied."""
-    first = batches[0]
-    if len(batches) == 1:
-        return first
-    join = torch.cat if is_tensor(first["step"]) else np.concatenate
-    return {key: join([batch[key] for batch in batches]) for key in first}
+def merged(chunks: Sequence[Chunk], width: int = 0) -> Chunk:
+    """Flat chunks as one. The lanes of several actors, with `width` each, are counted from the first actor's."""
+    if len(chunks) == 1:
+        return chunks[0]
+    chunks = [flattened(chunk) for chunk in chunks]
+    actor = min(chunk.actor for chunk in chunks)
+    return Chunk(
+        actor,
+        min(chunk.version for chunk in chunks),
+        sum(chunk.steps for chunk in chunks),
+        _joined([chunk.rows for chunk in chunks]),
+        np.concatenate([(chunk.actor - actor) * width + chunk.lanes for chunk in chunks]),
+    )
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    join = torch.cat if is_tensor(batches[0]["step"]) else np.concatenate
+    return {key: join([batch[key] for batch in batches]) for key in batches[0]}
 
 
 def newest_frames(spec: Spec, obs: dict[str, Rows]) -> dict[str, Rows]:

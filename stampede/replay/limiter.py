@@ -31,8 +31,9 @@ class RateLimiter:
             )
 
     @property
-    def may_insert(self) -> bool:
-        return self._samples_owed < self.slack * self.samples_per_insert
+    def room(self) -> float:
+        """The steps that are left of the slack."""
+        return self.slack - max(0, self._samples_owed) / self.samples_per_insert
 
     @property
     def updates_owed(self) -> int:

@@ -30,9 +30,9 @@ class LockstepStore(Store):
         self._queue.insert(chunk)
 
     def take(self) -> Message | None:
-        if played := self._queue.take():
+        if played := self._queue.take_chunks():
             self._learning = True
-            for chunk in played.chunks:
+            for chunk in played:
                 self._store.insert(chunk)
             self.env_steps = self._store.env_steps
         if not self._learning:

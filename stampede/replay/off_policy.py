@@ -1,6 +1,5 @@
 """The store for off-policy learning: a replay buffer behind a rate limiter."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -8,11 +7,14 @@ import torch
 
 from stampede.arrays import Arrays
 from stampede.replay.buffer import ReplayBuffer
-from stampede.replay.chunks import Chunk, flattened
+from stampede.replay.chunks import Chunk, flattened, merged
 from stampede.replay.messages import Batches, Message, NewSteps, SnapshotPiece
-from stampede.replay.plan import BufferPlan
+from stampede.replay.plan import LARGEST_REPLY, BufferPlan
 from stampede.replay.store import LearnerStatus, Store
 from stampede.seeds import derive_seed
+
+_LARGEST_MERGED = 1 << 20  # bytes; copying more than this into one array takes longer than a second insert
+_MOST_UNSENT = 4 * LARGEST_REPLY  # bytes, which stay in Ray's object store until the mirror takes them
 
 
 class ReplayStore(Store):
@@ -30,14 +32,22 @@ class ReplayStore(Store):
             sampler.clear()  # of the dummy rows on which a learner has captured its update
         self._attached = self._mirrored = self._had_slices = False
         self._backlog: Iterator[tuple[bool, Arrays]] = iter(())  # the pieces that a new mirror lacks
+        self._waiting: list[Chunk] = []  # to be inserted into the buffer together
         self._unsent: list[Chunk] = []  # the chunks that the mirror lacks
+        self._waiting_bytes = self._unsent_bytes = 0
+        self.most_credit = plan.most_credit
         offline_updates = plan.logged.offline_updates if plan.logged else 0
         self._offline_updates = math.inf if offline_updates is None else offline_updates
         self._updates = 0  # granted so far, offline ones included
 
+    @property
+    def room(self) -> float:
+        return self.limiter.room if self._unsent_bytes < _MOST_UNSENT else 0
+
     def attach(self, status: LearnerStatus) -> None:
         """A learner that comes back to this buffer is owed the updates that it lost, if the rows held earn as many."""
         self.buffer.drop_unfinished_restore()
+        self._insert_waiting()
         self._updates, held = status.updates, self.buffer.played.table.size()
         self.limiter.updates = int(max(0, status.updates - self._offline_updates))
         if self._attached:
@@ -45,23 +55,25 @@ class ReplayStore(Store):
         else:
             self.env_steps = status.env_steps
             self.limiter.resume(status.env_steps, held, self._plan.sizes.rows)
-        self._attached, self._mirrored, self._unsent = True, status.mirrored and not self._shared, []
+        self._attached, self._mirrored = True, status.mirrored and not self._shared
+        self._unsent, self._unsent_bytes = [], 0
         self._backlog = self.buffer.snapshot_for_mirror() if self._mirrored else iter(())
 
     def admits(self, actor: int, version: int, spent: bool) -> bool:
-        return not (spent or self._offline) and (self.limiter.may_insert or not self._has_slices())
+        return not (spent or self._offline) and (self.room > 0 or not self._has_slices())
 
     def insert(self, chunk: Chunk) -> None:
-        chunk = flattened(chunk)
-        self.buffer.insert([chunk])
         self.add_steps(chunk.steps)
-        if self._mirrored:
-            self._unsent.append(dataclasses.replace(chunk, rows={key: rows.copy() for key, rows in chunk.rows.items()}))
+        self._waiting.append(flattened(chunk))
+        self._waiting_bytes += sum(rows.nbytes for rows in chunk.rows.values())
+        if self._waiting_bytes > _LARGEST_MERGED:
+            self._insert_waiting()
 
     def add_steps(self, steps: int) -> None:
         self.limiter.inserted = self.env_steps = self.env_steps + steps
 
     def take(self) -> Message | None:
+        self._insert_waiting()
         for of_dataset, piece in self._backlog:
             return SnapshotPiece(self.env_steps, piece, of_dataset)
         serves, offline = not (self._mirrored or self._shared), self._offline
@@ -72,7 +84,8 @@ class ReplayStore(Store):
         if serves:
             message = Batches(self.env_steps, updates, self._draw(updates))
         else:
-            message, self._unsent = NewSteps(self.env_steps, updates, tuple(self._unsent), offline), []
+            message = NewSteps(self.env_steps, updates, tuple(self._unsent), offline)
+            self._unsent, self._unsent_bytes = [], 0
         self._updates += updates
         return message
 
@@ -83,6 +96,15 @@ class ReplayStore(Store):
     def _offline(self) -> bool:
         return self._updates < self._offline_updates
 
+    def _insert_waiting(self) -> None:
+        if self._waiting:
+            chunk = merged(self._waiting, self._plan.sizes.width)
+            self.buffer.insert([chunk])
+            if self._mirrored:
+                self._unsent.append(chunk)
+                self._unsent_bytes += self._waiting_bytes
+            self._waiting, self._waiting_bytes = [], 0
+
     def _grant(self, most: int) -> int:
         if self._offline:
             return int(min(most, self._offline_updates - self._updates))
@@ -90,6 +112,8 @@ class ReplayStore(Store):
 
     def _has_slices(self) -> bool:
         """Asking a buffer on a GPU waits for the GPU, so such a buffer is asked only until it has slices."""
+        if not self._had_slices:
+            self._insert_waiting()
         if self.buffer.device.type == "cpu" or not self._had_slices:
             self._had_slices = self.buffer.played.has_slices()
         return self._had_slices

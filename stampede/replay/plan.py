@@ -82,6 +82,12 @@ class BufferPlan:
         rows = self.sizes.batch_size * self.sizes.frames * (2 if self.slices.ends_only else self.slices.length + 1)
         return max(1, min(self.block, LARGEST_REPLY // (rows * row_bytes(self.sizes.layout))))
 
+    @property
+    def most_credit(self) -> int:
+        """The chunks that an actor may have under way: one, and as much of its share of the slack as fits a call."""
+        chunk_bytes = self.sizes.width * self.sizes.chunk * row_bytes(self.sizes.layout)
+        return 1 + min(self.config.slack // self.sizes.rows, max(1, LARGEST_REPLY // chunk_bytes))
+
     def smallest(self) -> "BufferPlan":
         """This plan with room for only a chunk and a slice in each lane."""
         rows = self.sizes.chunk * (2 if self.sizes.same_step else 1)  # each step may bring a final observation

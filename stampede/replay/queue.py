@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import deque
+from collections.abc import Sequence
 
 from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Iteration
@@ -9,65 +10,86 @@ from stampede.replay.store import LearnerStatus, Store
 
 
 class RolloutQueue(Store):
-    """Has a queue of chunks, called a seat, for each actor. Its n-th iteration is the n-th chunk of every seat.
+    """An iteration is the next `actors` chunks to arrive. The learner learns from the n-th with its n-th weights.
 
-    The learner publishes once for each iteration, so it learns from the n-th with its n-th weights.
-    An actor may collect that chunk once there are the weights of `max_lag` iterations earlier. With 0,
-    collecting and learning take turns; and no seat ever has more than `max_lag + 1` chunks waiting.
+    Chunks for the n-th iteration may be begun once there are the weights of `max_lag` iterations earlier. With 0,
+    collecting and learning take turns, and each actor plays one chunk. Above 0, whichever actors deliver fill the
+    iteration. A chunk that comes late goes into a later one, since dropping it would favour quick episodes.
 
     Iterations 1, 2, 4, 8, ... allow no lag. Otherwise the learner would never again hold the weights that
     a chunk was played with, and could not check the actors' log-probs.
 
-    While an actor is away, the others fill its seat too, so an iteration keeps its size.
+    While an actor is lost, the others play its chunk too, so an iteration keeps its size.
     """
 
     def __init__(self, actors: int, max_lag: int) -> None:
         self._actors, self._max_lag = actors, max_lag
-        self._away: set[int] = set()
+        self._present = set(range(actors))
         self.attach(LearnerStatus())
 
     @property
     def steps_received(self) -> int:
-        return self.env_steps + sum(chunk.steps for waiting in self._waiting for chunk in waiting)
+        return self.env_steps + self._steps_waiting
 
     def attach(self, status: LearnerStatus) -> None:
-        self._waiting: list[deque[Chunk]] = [deque() for _ in range(self._actors)]
-        self._seat_of: dict[int, int] = {}  # for the actors that are collecting
-        self.env_steps, self._first_version = status.env_steps, status.version
-        self._begun = self._delivered = 0
+        self._waiting: deque[Chunk] = deque()
+        self._collecting: set[int] = set()
+        self.env_steps, self._steps_waiting = status.env_steps, 0
+        self._first_version, self._iterations = status.version, 0
 
     def admits(self, actor: int, version: int, spent: bool) -> bool:
-        self._away.discard(actor)
-        self._seat_of.pop(actor, None)
-        free = [seat for seat in (actor, *self._away) if seat not in self._seat_of.values()]
-        if not free:
-            return False
-        seat = min(free, key=lambda seat: len(self._waiting[seat]))
-        iteration = self._delivered + len(self._waiting[seat])
+        self._present.add(actor)
+        self._collecting.discard(actor)
+        ahead, begun = divmod(len(self._waiting) + len(self._collecting), self._actors)
+        iteration = self._iterations + ahead
         lag = self._max_lag if iteration.bit_count() > 1 else 0
         # An iteration that any actor has begun is completed, even past the budget.
-        if self._first_version + iteration > version + lag or (spent and iteration >= self._begun):
+        if self._first_version + iteration > version + lag or (spent and not begun):
             return False
-        self._begun = max(self._begun, iteration + 1)
-        self._seat_of[actor] = seat
+        if self._max_lag == 0 and not self._leaves_room_for_others(actor):
+            return False
+        self._collecting.add(actor)
         return True
 
     def insert(self, chunk: Chunk) -> None:
-        seat = self._seat_of.pop(chunk.actor, chunk.actor)
-        if chunk.version >= self._first_version:  # or it was played for a learner that is gone
-            self._waiting[seat].append(dataclasses.replace(chunk, actor=seat))
+        self._collecting.discard(chunk.actor)
+        if chunk.version >= self._first_version:  # or else it was played for a learner that is gone
+            self._waiting.append(chunk)
+            self._steps_waiting += chunk.steps
 
     def take(self) -> Iteration | None:
-        if not all(self._waiting):
-            return None
-        chunks = tuple(waiting.popleft() for waiting in self._waiting)
-        self._delivered += 1
-        self.env_steps += sum(chunk.steps for chunk in chunks)
-        return Iteration(self.env_steps, chunks, self._first_version + self._delivered - 1)
+        chunks = self.take_chunks()
+        return (
+            Iteration(self.env_steps, _seated(chunks), self._first_version + self._iterations - 1) if chunks else None
+        )
+
+    def take_chunks(self) -> list[Chunk]:
+        """The next iteration's chunks in the order of their actors, or none if it is not complete."""
+        if len(self._waiting) < self._actors:
+            return []
+        chunks = [self._waiting.popleft() for _ in range(self._actors)]
+        steps = sum(chunk.steps for chunk in chunks)
+        self.env_steps += steps
+        self._steps_waiting -= steps
+        self._iterations += 1
+        return sorted(chunks, key=lambda chunk: chunk.actor)
 
     def metrics(self) -> dict[str, float]:
-        return {"waiting_chunks": sum(map(len, self._waiting))}
+        return {"waiting_chunks": len(self._waiting)}
 
     def mark_dead(self, actor: int) -> None:
-        self._away.add(actor)
-        self._seat_of.pop(actor, None)
+        self._present.discard(actor)
+        self._collecting.discard(actor)
+
+    def _leaves_room_for_others(self, actor: int) -> bool:
+        """Whether, after a chunk of `actor`, the iteration has room for one of each actor that has yet to play."""
+        playing = [chunk.actor for chunk in self._waiting] + list(self._collecting)
+        yet_to_play = self._present.difference(playing)
+        return actor in yet_to_play or len(playing) + len(yet_to_play) < self._actors
+
+
+def _seated(chunks: Sequence[Chunk]) -> tuple[Chunk, ...]:
+    """One chunk for each actor's lanes of the learner's rollout. An actor's further chunks take the lanes left free."""
+    first: dict[int, Chunk] = {}
+    further = iter([chunk for chunk in chunks if first.setdefault(chunk.actor, chunk) is not chunk])
+    return tuple(first.get(seat) or dataclasses.replace(next(further), actor=seat) for seat in range(len(chunks)))

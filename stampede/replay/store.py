@@ -23,6 +23,12 @@ class Store(ABC):
 
     buffer: ReplayBuffer | None = None  # the rows that a checkpoint keeps
     env_steps = 0  # that have reached the learner, or could
+    most_credit = 1  # the chunks that one actor may have under way
+
+    @property
+    def room(self) -> float:
+        """The steps that could be inserted now before actors would have to wait."""
+        return 0
 
     @property
     def steps_received(self) -> int:

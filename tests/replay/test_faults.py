@@ -26,7 +26,7 @@ def test_a_resumed_limiter_owes_what_it_did_but_no_debt_of_other_settings():
 def test_a_lost_table_warms_up_again():
     limiter = limiter_at(1100, updates=195, held=0)
     limiter.inserted += 100
-    assert (limiter.updates_owed, limiter.may_insert) == (0, True)
+    assert (limiter.updates_owed, limiter.room) == (0, 50)
     limiter.inserted += 5
     assert limiter.updates_owed == 1
 

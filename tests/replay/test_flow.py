@@ -3,18 +3,21 @@
 import dataclasses
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stampede.errors import BadInput
+from stampede.replay import off_policy
 from stampede.replay.chunks import Chunk
 from stampede.replay.limiter import RateLimiter
 from stampede.replay.off_policy import ReplayStore
 from stampede.replay.queue import RolloutQueue
+from stampede.replay.sampler import SliceSampler
 from stampede.replay.store import LearnerStatus
-from tests.harness import collector_for, plan_for
+from tests.harness import LocalRun, collector_for, plan_for
 
 
 def buffer_for(table, mirrored):
@@ -29,8 +32,8 @@ def test_the_limiter_holds_the_ratio_and_never_blocks_both_sides(ratio, batch, c
     slack = int(batch / ratio) + 1
     limiter = RateLimiter(ratio, batch, warmup=20, slack=slack)
     for actor_first in actor_is_quicker:
-        assert limiter.may_insert or limiter.updates_owed
-        if limiter.may_insert and (actor_first or not limiter.updates_owed):
+        assert limiter.room > 0 or limiter.updates_owed
+        if limiter.room > 0 and (actor_first or not limiter.updates_owed):
             limiter.inserted += chunk
         else:
             limiter.grant(3)
@@ -65,12 +68,13 @@ def test_the_learner_waits_for_a_first_slice_and_actors_do_not():
     assert buffer.take().updates > 0
 
 
-def test_replay_keeps_no_view_of_what_it_received():
+def test_replay_keeps_no_view_of_what_it_has_passed_on():
     plan = plan_for()
     buffer, chunk = buffer_for(plan.learner.experience.buffer, mirrored=True), collector_for(plan).collect()
     for array in chunk.rows.values():
         array.flags.writeable = False  # as Ray delivers them
     buffer.insert(chunk)
+    buffer.take()
     received = [weakref.ref(array) for array in chunk.rows.values()]
     del chunk, array
     gc.collect()
@@ -111,3 +115,58 @@ def test_with_lag_actors_collect_while_the_learner_learns():
             queue.take()
             overlapped += [version + 1] * queue.admits(0, version, spent=False)
         assert overlapped == [3, 5, 6, 7, 9] * max_lag  # the others are for the log-prob check
+
+
+def test_with_lag_quick_actors_fill_the_iterations_and_a_late_chunk_is_not_dropped():
+    queue, version, learnt = RolloutQueue(2, max_lag=1), 0, []
+
+    def play_as_actor_0():
+        nonlocal version
+        while queue.admits(0, version, spent=False):
+            queue.insert(Chunk(0, version, 1, {"of": 0}))
+            if iteration := queue.take():
+                assert [chunk.actor for chunk in iteration.chunks] == [0, 1]  # the rollout's lanes, each filled once
+                learnt.append([chunk.rows["of"] for chunk in iteration.chunks])
+                version += 1
+                return
+
+    for _ in range(4):
+        play_as_actor_0()
+    assert queue.admits(1, version, spent=False)
+    for _ in range(3):
+        play_as_actor_0()
+    queue.insert(Chunk(1, 4, 1, {"of": 1}))
+    play_as_actor_0()
+    assert learnt == [[0, 0]] * 7 + [[0, 1]]
+
+
+def test_without_lag_an_iteration_waits_for_every_actor():
+    queue = RolloutQueue(2, max_lag=0)
+    assert queue.admits(0, 0, spent=False)
+    queue.insert(Chunk(0, 0, 1, {}))
+    assert not queue.admits(0, 0, spent=False)
+    queue.mark_dead(1)
+    assert queue.admits(0, 0, spent=False)
+
+
+def test_the_chunks_that_wait_are_inserted_together_in_the_buffer_and_in_its_mirror():
+    plan = plan_for(actors__count=3)
+    run, chunks = LocalRun(plan), [collector_for(plan, index=index).collect() for index in (2, 1, 2)]
+    record, mirror = run.store.buffer.played, run.learner.iterator.sampler
+    with mock.patch.object(SliceSampler, "insert", autospec=True, side_effect=SliceSampler.insert) as insert:
+        for chunk in chunks:
+            run.store.insert(chunk)
+        run.learner.learn(run.store.take())
+    assert [call.args[0] for call in insert.call_args_list] == [record, mirror]
+    assert (record.table.head // 12).tolist() == (mirror.table.head // 12).tolist() == [0] * 4 + [16] * 4 + [32] * 4
+
+
+def test_actors_wait_while_many_bytes_wait_for_the_mirror(monkeypatch):
+    monkeypatch.setattr(off_policy, "_LARGEST_MERGED", 0)
+    monkeypatch.setattr(off_policy, "_MOST_UNSENT", 1000)
+    plan = plan_for()
+    buffer = buffer_for(plan.learner.experience.buffer, mirrored=True)
+    buffer.insert(collector_for(plan).collect())
+    assert not buffer.admits(0, 0, spent=False)
+    buffer.take()
+    assert buffer.admits(0, 0, spent=False)

@@ -143,7 +143,7 @@ def test_a_role_that_keeps_dying_fails_the_run_and_the_learner_is_saved(run):
 
 def test_deaths_after_a_minute_of_work_do_not_add_up(run):
     run.meddle = lambda: run.polls in (80, 160, 240) and run.group.actors[0].process.kill()
-    settings = {"actors__envs": 1, "actors__chunk": 2, "eval__every_seconds": 1e6}
+    settings = {"actors__envs": 1, "actors__chunk": 2, "eval__every_seconds": 1e6, "run__backend": "local"}
     assert run.run(run__steps=600, faults__restarts=1, **settings)[0] == "finished"
     assert run.group.restarts == {"actors": 3}
 
