@@ -15,7 +15,7 @@ ENDLESS = "run.steps=null run.target_return=null run.log_seconds=0.5 eval.episod
 
 
 def newest(run):
-    saved = Checkpoints(Storage(run), 2, print).read_learner()
+    saved = Checkpoints(Storage(run), 2).read_learner()
     return saved.counters, saved.weights.arrays | saved.state
 
 
