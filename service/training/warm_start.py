@@ -41,7 +41,7 @@ class WarmStart:
         try:
             folder = RunFolder.of_run(run)
             self._config, (which, self._file) = stored_request(folder).config(), stored_policy(folder, "best")
-            checkpoints = Checkpoints(folder, 1, print)
+            checkpoints = Checkpoints(folder, 1)
             saved = checkpoints.read_best() if which == "best" and checkpoints.has_best else checkpoints.read_learner()
         except BadInput as error:
             raise BadInput(f"run.init_from: {error}") from None

@@ -44,7 +44,7 @@ def test_it_plays_the_same_actions(folder):
 def test_its_learner_and_its_table_come_back_whole(folder):
     config, identity = resumed_config(folder.name, ["run.steps=1e6"]), Identity.next_start(folder)
     task = inspect_task(config, earlier=identity.trained_on)
-    checkpoints, summary = Checkpoints(folder, 2, pytest.fail), folder.read_json("summary.json")
+    checkpoints, summary = Checkpoints(folder, 2), folder.read_json("summary.json")
     plan = plan_run(config, task, Resources(8, 0, 1e12))
     run = LocalRun(plan, None, checkpoints.read_learner(), list(checkpoints.read_replay()))
 

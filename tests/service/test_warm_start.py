@@ -22,7 +22,7 @@ BOX = {"env": None, "env__id": "Pendulum-v1", "eval__max_steps": 20}
 
 
 def learner_of(run, which="read_best"):
-    found = getattr(Checkpoints(RunFolder(run), 2, print), which)()
+    found = getattr(Checkpoints(RunFolder(run), 2), which)()
     return found.weights.arrays | found.state
 
 
