@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stampede.actors.collector import Collector
+from stampede.actors.chunk_collector import ChunkCollector
 from stampede.actors.parameter_server import Published
 from stampede.actors.replay_actor import Permit, ReplayActor, Request
 from stampede.actors.report import Report
 from stampede.actors.rpc import Future, Handle, NotReady
 from stampede.actors.worker import Worker, WorkInterval
-from stampede.envs.calls import EnvCall, FailedCall, make_calls
+from stampede.envs.calls import EnvCall, FailedCall
 from stampede.replay.chunks import Chunk, merged
 
 _LONGEST_SILENCE = 2.0  # seconds; a chunk that takes longer is broken off for a report
@@ -41,7 +41,7 @@ class Pace:
 class Actor(Worker):
     """Plays on while its chunks travel, as long as it has credit. All that it has played goes with its next call."""
 
-    def start(self, make_collector: Callable[[], Collector], incarnation: int, pace: Pace) -> None:
+    def start(self, make_collector: Callable[[], ChunkCollector], incarnation: int, pace: Pace) -> None:
         self.collector, self._incarnation, self._pace = make_collector(), incarnation, pace
         self._resources.callback(self.collector.close)
         self._shortest_interval = pace.seconds_between_reports
@@ -56,15 +56,10 @@ class Actor(Worker):
                 if self._credit:
                     self._play(server, interval)
                 self._hand_in(server)
-        episodes, warnings = collector.take_episodes(), collector.bounds.warnings
-        return Report(interval.effort(), collector.metrics(), episodes, warnings, collector.mid_chunk)
+        return Report(interval.effort(), collector.metrics(), collector.take_totals(), collector.mid_chunk)
 
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
-        """Before any work it can `start_over`, so that the first episodes already begin under the calls."""
-        failed = make_calls(calls, self.collector.call)
-        if start_over and not failed:
-            self.collector.start_over()
-        return failed
+        return self.collector.make_calls(calls, start_over)
 
     def _hand_in(self, server: Handle) -> None:
         """Sends what has been played and asks for more credit, unless a call is under way or has just been made."""

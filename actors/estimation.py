@@ -6,7 +6,6 @@ from torch import Tensor
 from stampede.actors.evaluation import Stepwise
 from stampede.algorithms.base import AlgorithmConfig
 from stampede.arrays import Arrays
-from stampede.datasets.checks import Column
 from stampede.estimation.estimate import CrossFit, Estimate, estimate_value
 from stampede.estimation.logs import Logs
 from stampede.policies.base import Policy
@@ -40,8 +39,7 @@ class Estimation:
         """By way of the environment's units, since each kind of policy stores its actions in its own."""
         policy = self.policy
         commands = policy.command(policy.mode(obs, None)[0])
-        actions = Column("The policy", "action", commands.numpy()).actions(policy.spec.actions, clip=True)
-        return torch.tensor(actions, dtype=self._logs.rows["action"].dtype)
+        return torch.tensor(policy.spec.action_tree.encode(commands.numpy()), dtype=self._logs.rows["action"].dtype)
 
 
 def discount_of(algorithm: AlgorithmConfig) -> float:

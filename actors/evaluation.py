@@ -2,17 +2,16 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from stampede.actors.collector import Collector
 from stampede.actors.inference import InferencePolicy
-from stampede.actors.rollout import rollout
 from stampede.actors.video import MOST_FRAMES, Camera
-from stampede.arrays import Array
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import VectorSource
 from stampede.envs.info import MOST_KEYS, values_by_key
@@ -127,9 +126,11 @@ class Evaluation:
         with contextlib.closing(camera.envs) as envs, camera.recording(videos.append) as shoot:
             envs.reset(derive_seed(seed, "evaluation"))
             shoot()
-            for _ in self._steps(envs, self._inference_for(envs), min(MOST_FRAMES, self._config.max_steps)):
+            collector = Collector([envs], self._inference_for(envs).act)
+            for _ in range(min(MOST_FRAMES, self._config.max_steps)):
+                collector.step()
                 shoot()
-                if envs.over[0]:
+                if envs.ended[0]:
                     break
                 yield None
         return videos[0]
@@ -143,18 +144,22 @@ class Evaluation:
         playing, idle = np.arange(envs.count) < count, np.zeros(envs.count, int)
         ended: list[Episode] = []
         cut: list[Episode] = []
-        for reward in self._steps(envs, self._inference, config.max_steps):
-            ended += [episode for episode in envs.take_episodes() if playing[episode.env]]
-            playing &= ~envs.over
-            idle = np.where(reward.reshape(envs.count, -1).any(axis=1), 0, idle + 1)
-            stuck = playing & (idle == config.max_idle_steps)
-            cut += map(envs.episode, np.flatnonzero(stuck).tolist())
-            playing &= ~stuck
-            if not playing.any():
-                break
-            envs.pause(~playing)
+        self._inference.memory.zero_()
+        collector = Collector([envs], self._inference.act)
+        while playing.any():
             yield None
-        cut += map(envs.episode, np.flatnonzero(playing).tolist())
+            envs.pause(~playing)
+            collector.step()
+            if not envs.on_host:
+                envs.start_review()()  # which raises the faults that were counted on the device
+            moved = playing if envs.ready is None else playing & envs.by_env(envs.ready)[:, 0]
+            over, length = (envs.by_env(envs.state[key])[:, 0] for key in ("over", "length"))
+            paid = envs.by_env(envs.latest["reward"]).any(1)
+            idle = np.where(moved, np.where(paid, 0, idle + 1), idle)
+            stuck = ~over & ((idle == config.max_idle_steps) | (length >= config.max_steps))
+            ended += envs.episodes(moved & over)
+            cut += envs.episodes(moved & stuck)
+            playing = playing & ~(moved & (over | stuck))
         return ended, cut
 
     def _inference_for(self, envs: Envs) -> InferencePolicy:
@@ -165,11 +170,6 @@ class Evaluation:
         inference = InferencePolicy(self.policy, rank, device, speedups, self._config.sample)
         inference.audit()
         return inference
-
-    def _steps(self, envs: Envs, inference: InferencePolicy, most: int) -> Iterator[Array]:
-        """Yields each step's rewards."""
-        inference.memory.zero_()
-        return (transition.outcome["reward"] for transition in rollout([envs], inference.act, most))
 
 
 def evaluates_on_gpu(source: Source, policy: Policy, model: ModelConfig) -> bool:

@@ -1,4 +1,4 @@
-"""The policy as a rollout runs it: compiled, captured, audited, with its recurrent state inside."""
+"""The policy as a collector runs it: compiled, captured, audited, with its recurrent state inside."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stampede.arrays import Arrays
+from stampede.arrays import Array, Batch, is_tensor, select
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups, preserved
 from stampede.envs.dummy import random_observations
@@ -33,26 +33,26 @@ class StatefulPolicy(nn.Module):
         self.groups = nn.Buffer(torch.arange(len(rank), device=rank.device)[:, None])
 
     def step(self, obs: Tensors) -> Tensors:
-        group = obs["group"]  # a tensor, so that one graph serves every group
-        memory = self.memory.index_select(0, group)[0] if self.policy.memory_size else None
+        """`obs` also has the `group` [1], a tensor so that one graph serves all, and perhaps the mask `acting`."""
+        memory = self.memory.index_select(0, obs["group"])[0] if self.policy.memory_size else None
         if self.samples:
             if self.policy.exploration_size:
-                obs = obs | {EXPLORATION: self.exploration.index_select(0, group)[0]}
-            decision = self.policy.sample(obs, memory, self.rank.index_select(0, group)[0])
+                obs = obs | {EXPLORATION: self.exploration.index_select(0, obs["group"])[0]}
+            decision = self.policy.sample(obs, memory, self.rank.index_select(0, obs["group"])[0])
         else:
             action, next_memory = self.policy.mode(obs, memory)
             decision = Decision({"action": action}, {}, next_memory)
         outputs = decision.stored | {"command": self.policy.command(decision.stored["action"])}
         if memory is not None and decision.memory is not None:
             outputs["memory"] = memory  # the state before the step, to replay it from
-            self.memory.index_copy_(0, group, decision.memory[None])
+            _move_on(self.memory, memory, decision.memory, obs)
         if decision.exploration is not None:
-            self.exploration.index_copy_(0, group, decision.exploration[None])
+            _move_on(self.exploration, obs[EXPLORATION], decision.exploration, obs)
         return outputs | {REPORTED + name: value for name, value in decision.reported.items()}
 
 
 class InferencePolicy(StatefulPolicy):
-    """For environments on the host, with a copy of the policy that is its own."""
+    """Captures the policy by itself. It takes a copy of the policy that nothing else trains."""
 
     def __init__(
         self, policy: Policy, rank: Tensor, device: torch.device, speedups: Speedups, samples: bool = True
@@ -60,7 +60,8 @@ class InferencePolicy(StatefulPolicy):
         super().__init__(policy.eval().requires_grad_(False), rank, samples)
         speedups = speedups.compiled_if(can_be_compiled(policy, training=False))
         self.to(device)
-        self.version = -1
+        self._has_state = bool(policy.memory_size or policy.exploration_size)
+        self._everyone = torch.ones(rank.shape[1], dtype=torch.bool, device=device)
         self._rng = np.random.default_rng(0)
         self._step = Captured("policy", speedups.compile(self.step), self._dummy_inputs(), self, speedups)
 
@@ -69,33 +70,40 @@ class InferencePolicy(StatefulPolicy):
         """One that plays the best action, on the CPU."""
         return cls(policy, torch.zeros(1, lanes), torch.device("cpu"), Speedups("eval"), samples=False)
 
-    def act(self, obs: Arrays, group: int = 0) -> Callable[[], Arrays]:
-        """Sets a GPU to work. The result waits for `command`, what to store with the step, and what is `REPORTED`."""
-        return start_to_host(self._step(to_device(obs, self.rank.device) | {"group": self.groups[group]}))
-
-    def load(self, weights: Weights) -> None:
-        weights.copy_into(self.policy)
-        self.version = weights.version
+    def act(self, obs: Batch, group: int = 0, acting: Array | None = None) -> Callable[[], Batch]:
+        """Sets a GPU to work; see `stampede.actors.collector.Act`. Tensors give tensors, and numpy gives numpy."""
+        inputs = {"group": self.groups[group]}
+        if self._has_state:
+            everyone = self._everyone
+            inputs["acting"] = everyone if acting is None else to_device({"": acting}, everyone.device)[""]
+        if is_tensor(obs["step"]):
+            decided = self._step(obs | inputs)
+            return lambda: decided
+        return start_to_host(self._step(to_device(obs, self.rank.device) | inputs))
 
     def audit(self) -> None:
-        version = self.version
         changes = {"new weights": self._load_other_weights, "new schedule values": self._load_later_clock}
         Audit(self._step, self._dummy_inputs, changes).run()
-        self.version = version
 
     def _dummy_inputs(self) -> Tensors:
-        groups, envs = self.rank.shape
-        obs = to_device(random_observations(self.policy.spec.with_critic("own"), envs, self._rng), self.rank.device)
-        return obs | {"group": self.groups[self._rng.integers(groups)]}
+        groups, lanes = self.rank.shape
+        obs = random_observations(self.policy.spec.with_critic("own"), lanes, self._rng)
+        obs |= {"acting": self._rng.random(lanes) < 0.75} if self._has_state else {}
+        return to_device(obs, self.rank.device) | {"group": self.groups[self._rng.integers(groups)]}
 
     def _load_other_weights(self) -> None:
         with preserved(self.policy):
             self.policy.shake_weights()
-            weights = Weights.of(self.policy, self.version)
-        self.load(weights)
+            weights = Weights.of(self.policy, 0)
+        weights.copy_into(self.policy)
 
     def _load_later_clock(self) -> None:
-        weights = Weights.of(self.policy, self.version)
+        weights = Weights.of(self.policy, 0)
         weights.arrays["clock.env_steps"] += 10**12
         weights.arrays["clock.progress"].fill(0.9)
-        self.load(weights)
+        weights.copy_into(self.policy)
+
+
+def _move_on(state: Tensor, before: Tensor, after: Tensor, obs: Tensors) -> None:
+    """Writes a group's `state` [group, lane, size]. A lane that does not act keeps the state that it had."""
+    state.index_copy_(0, obs["group"], (select(obs["acting"], after, before) if "acting" in obs else after)[None])

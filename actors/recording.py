@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
+from stampede.actors.collector import Collector
 from stampede.actors.inference import InferencePolicy
-from stampede.actors.rollout import rollout
-from stampede.arrays import Array, Arrays
-from stampede.envs.spec import MASK, Spec, categories
+from stampede.arrays import Array, Arrays, Batch, select, to_numpy
+from stampede.envs.batch import FINAL
+from stampede.envs.observed import newest_frames
+from stampede.envs.spec import MASK
 from stampede.envs.vector import Envs
 from stampede.policies.base import Policy
-from stampede.replay.chunks import newest_frames
 from stampede.seeds import derive_seed, seed_globals
 
 
@@ -40,53 +40,61 @@ def record_episodes(
 
     They come in rounds of one from each environment, so that stopping early favours no length.
     """
-    rng, spec = np.random.default_rng(derive_seed(seed, "recording noise")), policy.spec
+    rng = np.random.default_rng(derive_seed(seed, "recording noise"))
     seed_globals(derive_seed(seed, "recording draws"))
     for played in itertools.count(step=envs.count):
         envs.reset(derive_seed(seed, "recording", played))
         epsilon = np.take(epsilons, range(played, played + envs.count), mode="wrap")
         act = functools.partial(_act_with_noise, InferencePolicy.greedy(policy, envs.count), epsilon, noise, rng)
-        playing, lengths = np.ones(envs.count, bool), np.zeros(envs.count, int)
-        obs = [newest_frames(spec, envs.obs)]
-        steps: list[Arrays] = []
-        for _, _, decided, outcome in rollout([envs], act, max_steps):
-            steps.append(outcome | {"action": decided["command"], "reward": envs.score.astype(np.float32)})
-            obs.append(newest_frames(spec, envs.obs))
-            lengths += playing
-            playing &= ~envs.final
-            if not playing.any():
-                break
-        all_obs = {key: np.stack([row[key] for row in obs], 1) for key in obs[0] if key != "step"}
-        columns = [np.stack([step[key] for step in steps], 1) for key in Recorded._fields[1:]]
-        for env, length in enumerate(lengths):
-            own = {key: values[env] for key, values in all_obs.items()}
+        recorder = _Recorder(envs)
+        collector = Collector([envs], act, recorder)
+        while recorder.playing.any() and len(recorder.steps) < max_steps:
+            collector.step()
+        envs.start_review()()
+        yield from recorder.episodes()
+
+
+class _Recorder:
+    """The writer for one episode of each environment."""
+
+    def __init__(self, envs: Envs) -> None:
+        self._envs, self.steps = envs, list[Arrays]()
+        self.playing, self._lengths = np.ones(envs.count, bool), np.zeros(envs.count, int)
+        self._obs = [_on_host(newest_frames(envs.spec, envs.obs))]
+
+    def begin_rows(self, group: int, rows: Batch, acting: Array | None) -> None:
+        self.steps.append({"action": rows["given"]})
+
+    def end_rows(self, group: int, outcome: Batch, ready: Array | None) -> None:
+        envs = self._envs
+        obs, step, ended = _on_host(newest_frames(envs.spec, envs.obs)), _on_host(envs.latest), to_numpy(envs.ended)
+        for key in obs if envs.batch.same_step else ():  # which already shows the next episode
+            final = select(step["lacks_final"], self._obs[-1][key], step.get(FINAL + key, obs[key]))
+            obs[key] = select(ended, final, obs[key])
+        self._obs.append(obs)
+        self.steps[-1] |= _on_host({key: outcome[key] for key in ("terminated", "truncated")})
+        self.steps[-1]["reward"] = step["score"].astype(np.float32)
+        self._lengths += self.playing
+        self.playing &= ~ended
+
+    def episodes(self) -> Iterator[Recorded]:
+        obs = {key: np.stack([row[key] for row in self._obs], 1) for key in self._obs[0] if key != "step"}
+        columns = [np.stack([step[key] for step in self.steps], 1) for key in Recorded._fields[1:]]
+        for env, length in enumerate(self._lengths):
+            own = {key: values[env] for key, values in obs.items()}
             yield Recorded(own, *(column[env] for column in columns)).cut(length)
 
 
+def _on_host(batch: Batch) -> Arrays:
+    return {key: to_numpy(values).copy() for key, values in batch.items()}
+
+
 def _act_with_noise(
-    inference: InferencePolicy, epsilon: Array, noise: float, rng: np.random.Generator, obs: Arrays, group: int
+    inference: InferencePolicy, epsilon: Array, noise: float, rng: np.random.Generator, obs: Batch, *_: Any
 ) -> Callable[[], Arrays]:
-    best = inference.act(obs, group)
-    return lambda: {"command": _disturbed(inference.policy.spec, best()["command"], obs.get(MASK), epsilon, noise, rng)}
-
-
-def _disturbed(
-    spec: Spec, commands: Array, mask: Array | None, epsilon: Array, noise: float, rng: np.random.Generator
-) -> Array:
-    space: Any = spec.actions
-    random: Any
-    if not (noise or epsilon.any()):
-        return commands.astype(space.dtype)
-    if isinstance(space, spaces.Box):
-        low, high = space.low.astype(float), space.high.astype(float)
-        commands = (commands + noise * (high - low) / 2 * rng.standard_normal(commands.shape)).clip(low, high)
-        if np.issubdtype(space.dtype, np.floating):
-            random = rng.uniform(low, high, commands.shape)
-        else:
-            commands, random = commands.round(), rng.integers(low, high, commands.shape, endpoint=True)
-    else:
-        chances = (1 + rng.random((len(commands), sum(spec.choices)))) * (1 if mask is None else mask)
-        choices = [part.argmax(1) for part in np.split(chances, np.cumsum(spec.choices)[:-1], axis=1)]
-        random = (np.stack(choices, 1) + categories(space)[0]).reshape(commands.shape)
-    explores = (rng.random(len(commands)) < epsilon).reshape(-1, *[1] * (commands.ndim - 1))
-    return np.where(explores, random, commands).astype(space.dtype)
+    obs, tree = _on_host(obs), inference.policy.spec.action_tree
+    commands = inference.act(obs)()["command"]
+    commands = tree.add_noise(commands, noise, rng) if noise else commands.astype(tree.dtype)
+    if epsilon.any():
+        commands = select(rng.random(len(epsilon)) < epsilon, tree.sample(len(epsilon), rng, obs.get(MASK)), commands)
+    return lambda: {"command": commands, "given": commands}

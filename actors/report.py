@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import psutil
 
-from stampede.envs.vector import Episode
-
 
 class Effort(NamedTuple):
     seconds: float
@@ -30,10 +28,8 @@ class Total(NamedTuple):
 class Report:
     effort: Effort
     metrics: dict[str, float]
-    episodes: list[Episode] = field(default_factory=list)
-    warnings: dict[str, str] = field(default_factory=dict)  # by topic; each is shown once in a run
+    totals: dict[str, Total] = field(default_factory=dict)  # by metric
     mid_chunk: bool = False  # an actor has stepped its environments, but has more to do before it hands in
-    totals: dict[str, Total] = field(default_factory=dict)  # by metric, in place of more episodes than can be listed
 
 
 def own_memory() -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stampede.actors.frame_rate import measuring_frame_rate
-from stampede.arrays import Array
+from stampede.arrays import Array, to_numpy
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.vector import Envs
@@ -28,13 +28,13 @@ class Camera:
         self.envs = Envs(rendering or source, spec.with_critic("own"), 1, 0, "a video")
         images = [part for part in spec.parts if part.dtype == np.uint8 and _is_image(part.shape)]
         self._part = None if rendering or not images else images[0]
-        if not (self._part or (rendering and _is_image(np.shape(self.envs.render())))):
+        if not (self._part or (rendering and _is_image(np.shape(self.envs.batch.render())))):
             raise BadInput(f'A video needs {source.name} to take render_mode="rgb_array", or to observe an image.')
 
     def picture(self) -> Array:
         """[height, width, 3] bytes."""
         part = self._part
-        picture = self.envs.obs[part.key].reshape(-1, *part.shape)[-1] if part else self.envs.render()
+        picture = to_numpy(self.envs.obs[part.key]).reshape(-1, *part.shape)[-1] if part else self.envs.batch.render()
         picture = np.atleast_3d(picture)
         return np.ascontiguousarray(np.broadcast_to(picture, (*picture.shape[:2], 3)), np.uint8)
 
@@ -52,7 +52,7 @@ class Camera:
             nonlocal writer, frame_rate
             waiting.append(self.picture())
             if frame_rate is None:  # only now, because a reset may step the inner environment too
-                frame_rate = measuring.enter_context(measuring_frame_rate(self.envs.first_env))
+                frame_rate = measuring.enter_context(measuring_frame_rate(self.envs.batch.env))
             elif writer is None:
                 writer = encoding.enter_context(contextlib.closing(self._writer(path, waiting[0], frame_rate())))
                 measuring.close()

@@ -11,16 +11,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stampede.actors.buffer_holder import BufferHolder
-from stampede.actors.device_collector import DeviceCollector
+from stampede.actors.chunk_collector import ChunkCollector
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
-from stampede.envs.calls import EnvCall, FailedCall, make_calls
+from stampede.envs.calls import EnvCall, FailedCall
 from stampede.learner.learner import LearnerPlan
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker, Progress
 from stampede.policies.base import Policy
 from stampede.replay.messages import Idle
-from stampede.replay.rollout import RolloutBuffer
 
 LARGEST_SAVED_TABLE = 2 * 10**9  # bytes; the learner stands still while it copies its buffer for a checkpoint
 
@@ -32,12 +31,12 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         self.buffer = self.store.buffer
         return "its own replay buffer" if self.buffer else description
 
-    def start_acting(self, make_collector: Callable[[Policy, RolloutBuffer | None], DeviceCollector]) -> None:
+    def start_acting(self, make_collector: Callable[[Policy], ChunkCollector]) -> None:
         """Comes after the buffer has been filled from a dataset or a checkpoint."""
         learner = self.learner
         self.store.attach(status := learner.status)
         learner.version = status.version
-        self.collector = make_collector(learner.policy, getattr(learner.iterator, "rollout", None))
+        self.collector = make_collector(learner.policy)
         self._resources.callback(self.collector.close)
         self._clock = _DeviceClock(learner.policy.clock.progress.device)
 
@@ -49,12 +48,7 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
                 acting += self.play_and_learn()
         effort, collector = interval.effort(), self.collector
         acting = min(acting, effort.seconds)
-        report = Report(
-            effort._replace(waited=effort.seconds - acting),
-            {},
-            warnings=collector.warnings,
-            totals=collector.take_totals(),
-        )
+        report = Report(effort._replace(waited=effort.seconds - acting), {}, totals=collector.take_totals())
         progress = self._progress(effort._replace(waited=acting))
         return dataclasses.replace(progress, acting=report, replay=self.store.metrics())
 
@@ -66,7 +60,9 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
             return 0
         collector.version = learner.version  # it plays with the learner's own policy
         self._clock.start()
-        store.insert(collector.collect())
+        chunk = collector.collect()
+        assert chunk
+        store.insert(chunk)
         self._clock.stop()
         try:
             while not learner.finished and (message := store.take()):
@@ -78,15 +74,7 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         return self._clock.seconds()
 
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
-        """Like `Actor.call_envs`. A graph has frozen a `TensorEnv`'s Python values, so its step is captured again."""
-        collector = self.collector
-        if failed := make_calls(calls, collector.call):
-            return failed
-        if start_over:
-            collector.start_over()
-        elif collector.env:
-            collector.capture()
-        return None
+        return self.collector.make_calls(calls, start_over)
 
 
 class _DeviceClock:

@@ -22,7 +22,7 @@ from stampede.replay.lockstep import LockstepStore
 from stampede.replay.off_policy import ReplayStore
 from stampede.replay.plan import BufferPlan, Logged, ReplayConfig
 from stampede.replay.queue import RolloutQueue
-from stampede.replay.rollout import RolloutPlan, Rollouts
+from stampede.replay.rollout import Rollouts
 from stampede.replay.sampler import Slices
 from stampede.replay.store import Store
 from stampede.settings import Unused
@@ -40,7 +40,7 @@ class ExperienceOptions:
     lockstep: bool
     seed: int
     colocated: bool = False  # see `stampede.learner.colocated`
-    tf32: bool = False
+    tf32: bool = False  # whether the policy plays with TF32 products
 
 
 class Experience(ABC):
@@ -121,7 +121,7 @@ class OnPolicy(Experience):
         if sizes.chunk % wanted.sequence:
             raise BadInput(f"algorithm.sequence={wanted.sequence} must divide actors.chunk={sizes.chunk}.")
         wanted = dataclasses.replace(wanted, max_lag=0) if options.lockstep else wanted
-        self.rollouts = RolloutPlan(wanted, sizes, options.colocated, options.colocated and options.tf32)
+        self.rollouts, self._tf32 = wanted, options.tf32
         self.sizes, self.in_rounds = sizes, True
         self.bytes = (wanted.max_lag + 2) * sizes.rows * row_bytes(sizes.layout)
         self.advice = {
@@ -132,11 +132,11 @@ class OnPolicy(Experience):
         }
 
     def make_store(self, iterator: BatchIterator | None = None) -> Store:
-        return RolloutQueue(self.sizes.actors, self.rollouts.rollouts.max_lag)
+        return RolloutQueue(self.sizes.actors, self.rollouts.max_lag)
 
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:
         assert isinstance(algorithm, OnPolicyAlgorithm)
-        return EpochIterator(self.rollouts, algorithm, device)
+        return EpochIterator(self.rollouts, self.sizes, algorithm, device, self._tf32)
 
 
 def kind_of(wanted: Slices | Rollouts) -> type[Experience]:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from stampede.arrays import Array, Arrays
-from stampede.envs.observed import Misfit, blank, check_observed, flatten_batch, stack_frames, write_observation
+from stampede.envs.checks import Checks
+from stampede.envs.observed import Misfit, blank, flatten_batch, stack_frames, write_observation
 from stampede.envs.spec import AGENT, MASK
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
@@ -20,6 +21,7 @@ class Player:
     def __init__(self, policy: Policy, agent: int = 0) -> None:
         self.policy, self._agent = policy.eval(), agent
         self._spec = policy.spec.with_critic("own")
+        self._checks = Checks(self._spec)
         self._memory: torch.Tensor | None = None
         self.reset()
 
@@ -48,7 +50,7 @@ class Player:
                 write_observation(spec, observed := blank(spec, 1), 0, observation, info or {})
             else:
                 observed = flatten_batch(spec, count, observation, info or {})
-            check_observed(spec, observed, final=np.zeros(count or 1, bool))
+            self._checks.require(observed)
         except Misfit as misfit:
             raise BadInput(f"The policy cannot act: {misfit.problem}.") from None
         commands = self._decide(observed, count or 1)

@@ -1,6 +1,7 @@
 """Batches are flat dictionaries: of tensors inside a process, of numpy arrays between processes."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from stampede.arrays import Array, Arrays
+from stampede.arrays import select as select
 
 Tensors = dict[str, Tensor]
 
@@ -48,8 +50,13 @@ def to_host(tensors: Mapping[str, Tensor]) -> Arrays:
     return start_to_host(tensors)()
 
 
-def start_to_host(tensors: Mapping[str, Tensor]) -> Callable[[], Arrays]:
-    """Queues `to_host` behind the GPU's work so far. The result waits for it, asleep, and once for all tensors."""
+def start_to_host(tensors: Mapping[str, Any]) -> Callable[[], Arrays]:
+    """Queues `to_host` behind the GPU's work so far. The result waits for it, asleep, and once for all tensors.
+
+    A batch of numpy arrays is handed back as it is.
+    """
+    if any(isinstance(values, np.ndarray) for values in tensors.values()):
+        return lambda: dict(tensors)
     copies = {key: t.detach().to("cpu", copy=True, non_blocking=True) for key, t in tensors.items()}
     arrived = torch.cuda.Event(blocking=True) if any(t.is_cuda for t in tensors.values()) else None
     if arrived:
@@ -65,11 +72,6 @@ def start_to_host(tensors: Mapping[str, Tensor]) -> Callable[[], Arrays]:
 
 def torch_type(dtype: DTypeLike | None) -> torch.dtype:
     return getattr(torch, np.dtype(dtype).name)
-
-
-def select(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """`chosen` [B, ...] where `rows` [B] is set, and `other` elsewhere."""
-    return torch.where(rows.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

@@ -67,6 +67,20 @@ def learner_for(plan, speedups=None):
         return Learner(plan.learner)
 
 
+def by_time(chunk):
+    """A chunk's rows as [time, lane, ...]. Its lanes must have moved together."""
+    width = len(set(chunk.lanes))
+    return {key: rows.reshape(-1, width, *rows.shape[1:]) for key, rows in chunk.rows.items()} if width else chunk.rows
+
+
+def mean_of(name, totals):
+    return totals[name][0] / totals[name][1]
+
+
+def ended_episodes(envs):
+    return envs.episodes(envs.by_env(envs.ended)[:, 0])
+
+
 def collector_for(plan, speedups=None, index=0):
     with with_speedups(speedups):
         return plan.make_collector(index)()

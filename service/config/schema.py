@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stampede.actors.collector import ActorsConfig
+from stampede.actors.config import ActorsConfig
 from stampede.actors.evaluation import EvalConfig
 from stampede.algorithms.base import AlgorithmConfig
 from stampede.datasets.config import DatasetConfig

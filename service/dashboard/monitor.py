@@ -1,15 +1,14 @@
 """Passes the roles' reports to the aggregator and the diagnostics, and the rows of metrics to all that show them."""
 
 import itertools
-import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from stampede.actors.evaluation import Score
-from stampede.actors.report import Report, Total
+from stampede.actors.report import Report
 from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress
@@ -91,7 +90,6 @@ class Monitor:
             self._writer.write("roles.json", lambda: self._folder.write_json("roles.json", places), dispensable=True)
 
     def add_actor(self, report: Report) -> None:
-        report = _with_totals(report, self._plan.spec.team.agents if self._plan.spec.team else ())
         self._add("actors", report)
         self._constant_reward.add(report.totals, self.progress)
 
@@ -195,16 +193,3 @@ class Monitor:
         self.display.show(row, self.progress, self._plan.config.eval.objective)
         self._on_row(row, self.progress)
         return row
-
-
-def _with_totals(report: Report, agents: Sequence[str]) -> Report:
-    """Adds the report's episodes to its totals, and logs its warnings."""
-    totals = dict(report.totals)
-    for episode in report.episodes:
-        values = {"return": episode.score, "length": episode.length}
-        values |= {f"agent_return/{agent}": score for agent, score in zip(agents, episode.scores, strict=False)}
-        for name, value in (values | {f"info/{key}": value for key, value in episode.info.items()}).items():
-            totals[f"train/{name}"] = totals.get(f"train/{name}", Total()).plus(Total(value, 1))
-    for topic, warning in report.warnings.items():
-        logging.getLogger(__name__).warning(warning.removeprefix("Warning: "), extra={"topic": topic})
-    return replace(report, totals=totals)

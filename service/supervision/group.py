@@ -133,7 +133,7 @@ class WorkerGroup:
     def _prepare_colocated(self, role: WorkerHandle) -> Preparation:
         yield from self._prepare_learner(role)
         yield from self._fill_buffer(role)
-        make_collector = self._plan.make_device_collector(self._start, role.incarnation)
+        make_collector = self._plan.make_collector(0, self._start, role.incarnation)
         yield role.process.call(ColocatedWorker.start_acting, make_collector)
         yield from self._catch_up(role)
 

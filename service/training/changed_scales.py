@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from stampede.actors.inference import InferencePolicy
+from stampede.arrays import to_numpy
 from stampede.capture.graph import Speedups
+from stampede.envs.observed import newest_frames
 from stampede.envs.source import Source
 from stampede.envs.vector import Envs
 from stampede.learner.statistics import normalizers_of
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.policies.base import Policy
-from stampede.replay.chunks import newest_frames
 from stampede.seeds import own_random_state, seed_globals
 from stampede.tensors import Tensors, to_device
 
@@ -54,15 +55,18 @@ def play_episodes(
         rank = torch.ones(1, _ENVS * spec.agents)
         acting = InferencePolicy(copy.deepcopy(policy), rank, torch.device("cpu"), Speedups("actors"))
         with contextlib.closing(Envs(source, spec, _ENVS, 0, "the warm start")) as envs:
-            ended = np.zeros(_ENVS, bool)
+            ended, episodes = np.zeros(_ENVS, bool), []
             for step in range(most):
-                obs = envs.obs
-                rows.append(newest_frames(spec, obs) | envs.step(acting.act(obs)()["command"]))
-                ended |= envs.over
+                obs = {key: to_numpy(values).copy() for key, values in envs.obs.items()}
+                outcome = envs.step(acting.act(obs)()["command"])
+                rows.append(newest_frames(spec, obs) | {key: to_numpy(values) for key, values in outcome.items()})
+                episodes += envs.episodes(over := envs.by_env(envs.ended)[:, 0])
+                ended |= over
                 report("trying the earlier policy", step, most)
                 if step >= _FEWEST_STEPS and ended.all():
                     break
-            episodes = envs.take_episodes() + [envs.episode(env) for env in np.flatnonzero(~ended).tolist()]
+            envs.start_review()()
+            episodes += envs.episodes(~ended)
     stacked = to_device({key: np.stack([row[key] for row in rows]) for key in rows[0]}, "cpu")
     return Played(stacked, float(np.mean([episode.score for episode in episodes])))
 

@@ -5,14 +5,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stampede.actors.collector import ActorsConfig, Collector
-from stampede.actors.device_collector import DeviceCollector
+from stampede.actors.chunk_collector import ChunkCollector, CollectorPlan
+from stampede.actors.config import ActorsConfig
 from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import EvalConfig, Evaluation, evaluates_on_gpu
 from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset
 from stampede.envs.batched.source import VectorSource
-from stampede.envs.bounds import BoundsCheck
 from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
@@ -25,7 +24,6 @@ from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
 from stampede.replay.chunks import Sizes, layout_of
 from stampede.replay.plan import BLOCK, Logged
-from stampede.replay.rollout import RolloutBuffer
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.training import placement
@@ -65,24 +63,18 @@ class Plan:
         too_large = self.colocated and self.learner.experience.bytes > LARGEST_SAVED_TABLE
         return self.config.checkpoint.replay and not too_large
 
-    def make_device_collector(
-        self, start: int, incarnation: int
-    ) -> Callable[[Policy, RolloutBuffer | None], DeviceCollector]:
-        assert isinstance(self.source, VectorSource)
-        config = self.config
-        seed, tf32 = derive_seed(config.seed, f"batch, start {start}", incarnation), config.learner.uses_tf32
-        bounds, sizes = BoundsCheck(self.declared), self.learner.experience.sizes
-        return functools.partial(
-            DeviceCollector, config.actors, self.source, sizes=sizes, seed=seed, tf32=tf32, bounds=bounds
-        )
+    def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[..., ChunkCollector]:
+        """The result takes the policy to play with, or else makes one.
 
-    def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[[], Collector]:
-        """Each `start` of the run and each `incarnation` of the actor plays other episodes."""
+        Each `start` of the run and each `incarnation` of the role plays other episodes.
+        """
         assert self.source
         config, whole = self.config, self.learner.experience.whole_chunks
         seed = derive_seed(config.seed, f"start {start}", incarnation) if start or incarnation else config.seed
-        make_policy, bounds = self.learner.make_policy, BoundsCheck(self.declared)
-        return functools.partial(_collector, config.actors, index, self.source, make_policy, seed, whole, bounds)
+        plan = CollectorPlan(
+            config.actors, self.source, self.declared, whole, self.colocated and config.learner.uses_tf32
+        )
+        return functools.partial(_collector, plan, index, seed, self.learner.make_policy)
 
     def make_evaluation(self) -> Callable[[], Evaluation | Estimation]:
         config = self.config
@@ -126,17 +118,10 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         Budget(None if offline else config.run.steps, config.run.updates, config.run.seconds),
         config.seed,
         config.run.lockstep,
-        experience.draws_statistics and _updates_observation_statistics(config, task),
+        experience.draws_statistics and not offline and config.model.tracks_statistics(task.dataset is not None),
     )
     policy, dataset, declared, eval_source = task.policy, task.dataset, task.declared, task.eval_source
     return Plan(config, source, policy, dataset, declared, learning, *shares, eval_source, task.warm_start, task.sample)
-
-
-def _updates_observation_statistics(config: Config, task: Task) -> bool:
-    """A dataset's statistics are complete before training, and change only if the run goes on to play."""
-    if task.dataset:
-        return config.dataset.offline_updates is not None and config.model.input_version > 2
-    return config.model.input_version > 1
 
 
 def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:
@@ -205,7 +190,7 @@ def _experience(config: Config, task: Task, colocated: bool) -> Experience:
     # A block should outlast a Ray call many times over, and still end within a work interval.
     device = config.learner.device
     block = min(max(BLOCK, config.learner.updates_per_version), _LARGEST_BLOCK) if device == "cuda" else BLOCK
-    run, tf32 = config.run, config.learner.uses_tf32
+    run, tf32 = config.run, colocated and config.learner.uses_tf32
     options = ExperienceOptions(
         config.replay, logged, block, run.steps, device, run.lockstep, config.seed, colocated, tf32
     )
@@ -214,15 +199,9 @@ def _experience(config: Config, task: Task, colocated: bool) -> Experience:
 
 
 def _collector(
-    config: ActorsConfig,
-    index: int,
-    source: Source,
-    make_policy: Callable[[], Policy],
-    seed: int,
-    whole: bool,
-    bounds: BoundsCheck,
-) -> Collector:
-    return Collector(config, index, source, make_policy(), seed, whole, bounds)
+    plan: CollectorPlan, index: int, seed: int, make_policy: Callable[[], Policy], policy: Policy | None = None
+) -> ChunkCollector:
+    return ChunkCollector(plan, index, seed, policy or make_policy())
 
 
 def _evaluation(config: EvalConfig, source: Source, make_policy: Callable[[], Policy], capture: bool) -> Evaluation:

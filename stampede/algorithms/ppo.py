@@ -33,6 +33,7 @@ _LARGEST_REWARD = 4.0  # of the ordinary ones, once scaled; a critic is slow to 
 # Rounding between devices stays far below the first; one iteration's learning moves log-probs past it.
 _LOG_PROB_TOLERANCE = 0.02
 _TOLERATED_SHARE = 0.01
+_LARGE_ITERATION = 2**15  # rows; preparing so many takes long enough to be worth compiling
 # The adaptive learning rate of Rudin et al. 2022, whose iterations have 20 updates:
 _RATE_STEP, _RATE_STEPS = 1.5, 20
 _RATES = 1e-5, 1e-2
@@ -129,8 +130,7 @@ class PPO(nn.Module):
 
     @torch.no_grad()
     def prepare(self, rollout: RolloutBuffer) -> tuple[Tensors, Tensors]:
-        # Only a colocated run's iterations come fast enough for these to be worth compiling.
-        fast = self._speedups.compile if rollout.colocated else lambda function: function
+        fast = self._speedups.compile if _is_large(rollout) else lambda function: function
         assessed, reward = fast(self._assess)(rollout), rollout.rows["reward"]
         if self.config.normalize_rewards:
             reward = self._scaled_rewards(rollout.rows, fast(self._returns))
@@ -214,28 +214,23 @@ class PPO(nn.Module):
         return lambda batch: _summed(*both(batch))
 
     def _assess(self, rollout: RolloutBuffer) -> Tensors:
-        """`value` [T + 1, lanes] and `log_prob`, and any `final_value`."""
-        assessed = self._assess_own(rollout) if rollout.colocated else self._assess_actors(rollout)
+        """`value` [T + 1, lanes], `log_prob` and any `final_value`. It takes a chunk at a time, to bound memory."""
+        by_chunk = [self._assess_chunk(rollout, place) for place in range(rollout.lanes // rollout.width)]
+        assessed = {key: torch.cat([each[key] for each in by_chunk], 1) for key in by_chunk[0]}
         if rollout.final_observations:
             final = rollout.final_steps()
             assessed["final_value"] = self.policy.value(final, final.get("memory")).view(rollout.length, -1)
         return assessed
 
-    def _assess_actors(self, rollout: RolloutBuffer) -> Tensors:
-        """In float32; an actor at a time, to bound memory."""
-        log_probs, values = [], []
-        for actor in range(rollout.lanes // rollout.width):
-            log_prob, value = self._log_prob_and_value(rollout.single_steps(actor))
-            log_probs.append(log_prob.view(-1, rollout.width)[:-1])
-            values.append(value.view(-1, rollout.width))
-        return {"log_prob": torch.cat(log_probs, 1), "value": torch.cat(values, 1)}
-
-    def _assess_own(self, rollout: RolloutBuffer) -> Tensors:
-        """These weights chose the actions, so the stored log-probs hold. The first step's are redone as a check."""
-        steps = rollout.single_steps(0)
-        log_prob, _ = self._log_prob_and_value({key: value[: rollout.lanes] for key, value in steps.items()})
-        value = self.policy.value(steps, steps.get("memory"))
-        return {"log_prob": log_prob.view(1, -1), "value": value.view(-1, rollout.lanes)}
+    def _assess_chunk(self, rollout: RolloutBuffer, place: int) -> Tensors:
+        """Without lag, the stored log-probs hold. A large iteration then redoes only its first step's, as a check."""
+        steps, width = rollout.single_steps(place), rollout.width
+        if _is_large(rollout) and not rollout.max_lag:
+            log_prob, _ = self._log_prob_and_value({key: value[:width] for key, value in steps.items()})
+            value = self.policy.value(steps, steps.get("memory"))
+        else:
+            log_prob, value = self._log_prob_and_value(steps)
+        return {"log_prob": log_prob.view(-1, width)[: rollout.length], "value": value.view(-1, width)}
 
     def _log_prob_and_value(self, steps: Tensors) -> tuple[Tensor, Tensor]:
         outputs, value, _ = self.policy(steps, steps.get("memory"))
@@ -258,8 +253,9 @@ class PPO(nn.Module):
 
     def _returns(self, rows: Tensors) -> Tensor:
         """The discounted sum of each episode's rewards so far, by whose spread rewards are divided."""
-        keep = self.config.gamma * ~_ended(rows)
-        carried = torch.cat([rows["reward"][:1] + self.running_return * (rows["step"][0] > 0), rows["reward"][1:]])
+        keep = torch.where(rows["final"], 1, self.config.gamma * ~_ended(rows))  # a final row is no step
+        reward = torch.where(rows["final"], 0, rows["reward"])
+        carried = torch.cat([reward[:1] + self.running_return * (rows["step"][0] > 0), reward[1:]])
         returns = losses.discounted_sums(carried.flip(0), keep.roll(1, 0).flip(0)).flip(0)
         self.running_return.copy_(keep[-1] * returns[-1])
         return returns
@@ -270,13 +266,16 @@ class PPO(nn.Module):
         difference = assessed["log_prob"] - rows["log_prob"][: len(assessed["log_prob"])]
         checked = (real & rollout.fresh)[: len(difference)]
         # Where the versions match, the actor's log-prob is the old policy's by definition.
-        log_importance = torch.where(rollout.fresh, 0, difference).expand_as(reward)
+        log_importance = torch.where(rollout.fresh[: len(difference)], 0, difference)
+        log_importance = nn.functional.pad(log_importance, (0, 0, 0, rollout.length - len(difference)))
         importance = log_importance.exp().clamp(max=_LARGEST_IMPORTANCE)
         if "final_value" in assessed:  # the next row is another episode's, so the bootstrap joins the reward
             reward = reward + config.gamma * torch.where(rows["truncated"] & ~terminated, assessed["final_value"], 0)
             terminated = terminated | rows["truncated"]
+        # A final row is no step, so no trace reaches back from it. It may follow a step that ended no episode.
+        ended = _ended(rows) | rows["final"].roll(-1, 0)
         advantage, target = losses.advantages(
-            reward, value, terminated, _ended(rows), importance.clamp(max=1), config.gamma, config.gae_lambda
+            reward, value, terminated, ended, importance.clamp(max=1), config.gamma, config.gae_lambda
         )
         columns = {
             "advantage": _centred(advantage, real) / (_variance(advantage, real).sqrt() + 1e-8),
@@ -296,6 +295,10 @@ class PPO(nn.Module):
 def _summed(actor: tuple[Tensor, Tensors], critic: tuple[Tensor, Tensors]) -> tuple[Tensor, Tensors]:
     loss = actor[0] + critic[0]
     return loss, {"loss": loss.detach()} | actor[1] | critic[1]
+
+
+def _is_large(rollout: RolloutBuffer) -> bool:
+    return rollout.length * rollout.lanes >= _LARGE_ITERATION
 
 
 def _ended(rows: Tensors) -> Tensor:

@@ -10,8 +10,10 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 
-from stampede.envs.steppers import Env, NativeEnvs
 from stampede.errors import BadInput
+
+Env = gym.Env[Any, Any]
+NativeEnvs = gym.vector.VectorEnv[Any, Any, Any]
 
 # With one of these, the user has taken the preprocessing in hand.
 _PREPROCESSORS = (

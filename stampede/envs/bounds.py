@@ -1,17 +1,20 @@
 """Noticing observations that lie far outside their Box."""
 
+import logging
+
 import numpy as np
 from gymnasium import spaces
 
 from stampede.arrays import Array, Arrays
 from stampede.envs.spec import Spec
 
+log = logging.getLogger(__name__)
+
 
 class BoundsCheck:
-    """`warnings` has at most one for each part."""
+    """Warns once for each part."""
 
     def __init__(self, spec: Spec) -> None:
-        self.warnings: dict[str, str] = {}
         self._limits: dict[str, tuple[Array, Array]] = {}
         for part in spec.parts:
             if isinstance(part.space, spaces.Box):
@@ -22,14 +25,19 @@ class BoundsCheck:
                     if can_exceed and np.isfinite(width).any():
                         self._limits[part.key] = low - width, high + width
 
-    def check_limits(self, obs: Arrays, playing: Array) -> None:
-        """Takes the observations of any number of steps. Far outside a Box is by more than its width."""
-        for key, (low, high) in self._limits.items():
-            if key in self.warnings or (obs[key].min() >= low.max() and obs[key].max() <= high.min()):
-                continue  # which spares a copy of all the pictures in a chunk
-            values = obs[key][playing]
+    @property
+    def keys(self) -> list[str]:
+        """Of the parts that are checked."""
+        return list(self._limits)
+
+    def check(self, rows: Arrays) -> None:
+        """Far outside a Box is by more than its width. Rows that are `final` do not count."""
+        for key in self.keys:
+            values, (low, high) = rows[key][~rows["final"]], self._limits[key]
             if (outside := values[(values < low) | (values > high)]).size:
-                self.warnings[key] = (
-                    f"Warning: {key} has had the value {outside[0]:g}, far outside the Box that the environment "
-                    "declares for it. Encoders and scaling are chosen from that Box, so correct its bounds."
+                del self._limits[key]
+                log.warning(
+                    f"{key} has had the value {outside[0]:g}, far outside the Box that the environment declares for "
+                    "it. Encoders and scaling are chosen from that Box, so correct its bounds.",
+                    extra={"topic": f"bounds of {key}"},
                 )

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
+from stampede.arrays import is_tensor
 from stampede.envs.spec import MASK
 
 SCORE = "_score"  # in an info: the task's own reward, where a wrapper has scaled or clipped it
+LIVES = "lives"
 MOST_KEYS = 64
 _DEEPEST = 4  # levels of nested dictionaries
 _NO_MEASURES = (MASK, "final_obs", "final_observation", "final_info")
@@ -33,12 +34,6 @@ def columns_of(info: Any, lanes: int) -> Iterator[tuple[str, Any, Any]]:
     return itertools.islice(columns, MOST_KEYS + 1)
 
 
-def measures_at(info: Any, lanes: int, lane: int) -> Measures:
-    """Of one of a vector environment's `lanes`."""
-    columns = columns_of(info, lanes)
-    return measures_of({name: values[lane] for name, values, given in columns if given is None or given[lane]})
-
-
 def values_by_key(each: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
     values = defaultdict(list)
     for measures in each:
@@ -54,7 +49,7 @@ def mean_measures(each: Iterable[Mapping[str, float]]) -> Measures:
 
 def is_numeric_array(value: Any) -> bool:
     """Of numpy, torch or JAX."""
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         return not value.is_complex()
     return getattr(getattr(value, "dtype", None), "kind", "O") in "biuf"
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from stampede.envs.proxy import Proxy
 from stampede.envs.spec import MASK, Spec
@@ -16,7 +15,7 @@ from stampede.envs.wrappers import layers_of
 def has_masks_method(env: Any, spec: Spec) -> bool:
     """Whether it has one that is needed, and that MaskablePPO could call."""
     method = _method_of(env)
-    if method is None or spec.masked or spec.team or isinstance(spec.actions, spaces.Box):
+    if method is None or spec.masked or spec.team or not spec.choices:
         return False
     try:
         with contextlib.suppress(ValueError):  # a compiled method has no signature

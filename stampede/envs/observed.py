@@ -1,14 +1,12 @@
-"""From what an environment returns to flat, checked arrays with a row for each lane."""
+"""From what an environment returns to flat arrays with a row for each lane."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from stampede.arrays import Array, Arrays
-from stampede.envs.spec import AGENT, MASK, Spec, categories
-
-LARGEST = float(np.finfo(np.float32).max)  # a float64 beyond it is infinite in a network
+from stampede.arrays import Array, Arrays, Batch, library_of, select
+from stampede.envs.spec import MASK, Spec, categories, is_observation
 
 
 class Misfit(Exception):
@@ -18,17 +16,19 @@ class Misfit(Exception):
         super().__init__(lane, problem)
         self.lane, self.problem = lane, problem
 
+    def moved(self, lanes: int) -> "Misfit":
+        """The same in a batch that has so many `lanes` before those that it was found in."""
+        return Misfit(self.lane + lanes, self.problem)
+
 
 def blank(spec: Spec, count: int) -> Arrays:
-    """Room for one frame from each of `count` lanes. A mask that is not given allows nothing."""
-    observed = {part.key: np.empty((count, *part.shape), part.dtype) for part in spec.all_parts}
-    if spec.team:
-        for part in spec.all_parts:  # what an absent agent shows
-            observed[part.key][:] = categories(part.space)[0].reshape(part.shape) if part.categorical else 0
-        observed[AGENT] = np.arange(count) % spec.agents
-    if spec.masked:
-        observed[MASK] = np.zeros((count, sum(spec.choices)), bool)
-    return observed
+    """A frame for each of `count` lanes, as an absent agent shows it. Its mask allows nothing."""
+    parts = spec.parts if spec.team and spec.team.critic == "observations" else spec.all_parts
+    observed = {part.key: np.zeros((count, *part.shape), part.dtype) for part in parts}
+    for part in parts:
+        if part.categorical:
+            observed[part.key][:] = categories(part.space)[0].reshape(part.shape)
+    return observed | ({MASK: np.zeros((count, sum(spec.choices)), bool)} if spec.masked else {})
 
 
 def write_observation(spec: Spec, observed: Arrays, lane: int, observation: Any, info: Mapping[str, Any]) -> None:
@@ -57,18 +57,19 @@ def entries(spec: Spec, observation: Any, info: Mapping[str, Any], lane: int) ->
         return
     if not spec.masked:
         raise Misfit(lane, f"info has an {MASK}, which reset() did not give")
-    # Gymnasium masks a MultiDiscrete space with one array for each element.
-    nested = isinstance(mask, tuple | list) and np.ndim(mask[0]) > 0
-    yield MASK, np.concatenate(mask, axis=-1) if nested else mask
+    try:
+        yield MASK, spec.action_tree.flat_mask(mask)
+    except ValueError as error:
+        raise Misfit(lane, str(error)) from None
 
 
 def scalar(reward: Any, lane: int) -> Any:
-    return shaped(np.squeeze(np.asarray(reward)), (), "reward", lane)
+    return reward if isinstance(reward, float) else shaped(np.squeeze(np.asarray(reward)), (), "reward", lane)
 
 
 def store(room: Array, value: Any, key: str, lane: int) -> None:
     value = np.asarray(shaped(value, room.shape, key, lane))
-    if room.dtype.kind != "f" and value.dtype != room.dtype and key != MASK:
+    if room.dtype.kind != "f" and value.dtype != room.dtype and is_observation(key):
         with np.errstate(invalid="ignore"):
             if (value.astype(room.dtype) != value).any():
                 raise Misfit(lane, f"{key} has values that its space's type, {room.dtype}, cannot hold")
@@ -84,33 +85,17 @@ def shaped(value: Any, shape: tuple[int, ...], name: str, lane: int) -> Any:
     return value
 
 
-def check_observed(spec: Spec, arrays: Arrays, final: Array) -> None:
-    for key, array in arrays.items():
-        if array.dtype.kind == "f":
-            finite = np.abs(array) <= LARGEST if array.itemsize > 4 else np.isfinite(array)
-            _require(finite, f"{key} is NaN or infinite")
-    for part in spec.all_parts:
-        if part.categorical:
-            start, size = categories(part.space)
-            index = arrays[part.key].reshape(len(final), -1) - start
-            _require((index >= 0) & (index < size), f"{part.key} is outside {part.space}")
-    if spec.masked:
-        for mask in np.split(arrays[MASK], np.cumsum(spec.choices)[:-1], axis=1):
-            mask[final & ~mask.any(axis=1)] = True  # an ended episode need not offer a move
-            _require(np.asarray(mask.any(axis=1)), f"{MASK} is missing or allows no action")
-
-
-def stack_frames(spec: Spec, observed: Arrays, step: Array, previous: Arrays) -> Arrays:
-    """An episode's first frame stands in for those before it, as in `Table.gather`."""
-    frames, stacked = spec.frames, observed | {"step": step}
-    for part in spec.all_parts if frames > 1 else ():
+def stack_frames(spec: Spec, observed: Batch, step: Any, previous: Batch) -> Batch:
+    """Adds `observed` to the stacks in `previous`. An episode's first frame stands in for those before it."""
+    stacked, xp = observed | {"step": step}, library_of(step)
+    for part in spec.all_parts if spec.frames > 1 else ():
         newest = observed[part.key][:, None]
-        older = previous[part.key][:, 1:] if previous else newest.repeat(frames - 1, axis=1)
-        stacked[part.key] = np.concatenate([older, newest], axis=1)
-        stacked[part.key][step == 0] = newest[step == 0]
+        first = xp.broadcast_to(newest, (len(newest), spec.frames, *part.shape))
+        older = (previous[part.key] if previous else first)[:, 1:]
+        stacked[part.key] = select(step == 0, first, xp.concatenate([older, newest], 1))
     return stacked
 
 
-def _require(fine: Array, problem: str) -> None:
-    if not fine.all():
-        raise Misfit(int(np.argwhere(~fine)[0, 0]), problem)
+def newest_frames(spec: Spec, obs: Batch) -> Batch:
+    """`obs` as it is stored: of stacked frames, only the newest."""
+    return obs | {part.key: obs[part.key][:, -1] for part in spec.all_parts if spec.frames > 1}

@@ -1,30 +1,28 @@
 """Playing allowed actions at random, for the checks before a run."""
 
-import copy
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from stampede.arrays import Arrays
-from stampede.envs.spec import MASK, Spec, categories
-from stampede.envs.steppers import Stepper
+from stampede.arrays import Arrays, Batch, to_numpy
+from stampede.envs.batch import EnvBatch
+from stampede.envs.spec import MASK, Spec, is_policy_input
 
 
-def random_steps(stepper: Stepper, spec: Spec, observed: Arrays, steps: int) -> Iterator[Arrays]:
+def seen_in(step: Batch) -> Arrays:
+    """A copy of what is observed, on the host."""
+    return {key: to_numpy(values).copy() for key, values in step.items() if is_policy_input(key)}
+
+
+def random_steps(batch: EnvBatch, spec: Spec, observed: Arrays, steps: int) -> Iterator[Arrays]:
     """Goes on from `observed`, always with the same draws. Yields what is observed after each step, and the reward."""
-    actions, rng = copy.deepcopy(spec.actions), np.random.default_rng(0)
-    actions.seed(0)
+    # The check of an environment's seeding takes whatever `default_rng` makes for one of the environment's generators.
+    rng, lanes = np.random.Generator(np.random.PCG64(0)), len(observed[spec.parts[0].key])
     for _ in range(steps):
-        commands: Any = np.array([actions.sample() for _ in stepper.absent])
-        if spec.masked:
-            chances = np.split(rng.random(observed[MASK].shape) + observed[MASK], np.cumsum(spec.choices)[:-1], axis=1)
-            allowed = np.stack([each.argmax(1) for each in chances], 1) + categories(actions)[0]
-            commands = allowed.reshape(commands.shape).astype(actions.dtype)
-        stepped = stepper.step(commands)
-        observed = stepped.observed
-        yield observed | {"reward": stepped.reward}
+        commands = spec.action_tree.sample(lanes, rng, observed.get(MASK))
+        observed = seen_in(step := batch.step(commands))
+        yield observed | {"reward": to_numpy(step["reward"]).copy()}
 
 
-def take_one_step(stepper: Stepper, spec: Spec) -> None:
-    next(random_steps(stepper, spec, stepper.reset(0), 1))
+def take_one_step(batch: EnvBatch, spec: Spec) -> None:
+    next(random_steps(batch, spec, seen_in(batch.reset(0)), 1))

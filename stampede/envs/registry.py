@@ -10,7 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from stampede.envs import atari
-from stampede.envs.steppers import NativeEnvs
+from stampede.envs.atari import NativeEnvs
 from stampede.errors import BadInput, nearest
 from stampede.importing import import_module
 

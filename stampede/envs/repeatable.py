@@ -12,13 +12,14 @@ from unittest import mock
 import numpy as np
 
 from stampede.arrays import Arrays
+from stampede.envs.batch import EnvBatch
+from stampede.envs.copies import Copies
 from stampede.envs.generators import global_generators, own_generators, seed_generators, state_of
 from stampede.envs.hash_order import depends_on_hash_seed
 from stampede.envs.observed import Misfit
-from stampede.envs.random_play import random_steps
+from stampede.envs.random_play import random_steps, seen_in
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
-from stampede.envs.steppers import Stepper
 from stampede.envs.uses_sets import ordered_by_set_in_script
 from stampede.errors import BadInput
 from stampede.seeds import hash_seed, own_random_state, seed_globals
@@ -30,9 +31,9 @@ _MOST_STEPS, _MOST_SECONDS = 200, 0.5  # for which an environment that has set a
 def is_repeatable(source: Source, spec: Spec) -> bool:
     def play() -> list[Arrays]:
         seed_globals(0)
-        with contextlib.closing(source.make_stepper(spec, 1)) as stepper:
-            first = stepper.reset(0)
-            return [first, *random_steps(stepper, spec, first, _STEPS)]
+        with contextlib.closing(source.make_batch(spec, 1)) as batch:
+            first = seen_in(batch.reset(0))
+            return [first, *random_steps(batch, spec, first, _STEPS)]
 
     with own_random_state(), contextlib.suppress(Misfit):  # which is reported where the environment is played
         return _same(play(), play())
@@ -90,9 +91,9 @@ def _fixes_its_seed(source: Source, spec: Spec) -> bool:
 
     def play(seed: int, starts: Sequence[bool], steps: int, seconds: float = np.inf) -> list[_Played]:
         """Each call has a copy of its own, and closes it, since a simulator may allow only one at a time."""
-        with contextlib.closing(source.make_stepper(spec, 1)) as stepper:
-            stepper.reset(seed)  # which may build what never changes
-            return [_play(spec, modules, stepper, seed, seeded, steps, seconds) for seeded in starts]
+        with contextlib.closing(source.make_batch(spec, 1)) as batch:
+            batch.reset(seed)  # which may build what never changes
+            return [_play(spec, modules, batch, seed, seeded, steps, seconds) for seeded in starts]
 
     # The actors will meet any fault of the environment too, and report it properly.
     with own_random_state(), contextlib.suppress(Exception):
@@ -106,20 +107,21 @@ def _fixes_its_seed(source: Source, spec: Spec) -> bool:
 
 
 def _play(
-    spec: Spec, modules: list[Any], stepper: Stepper, seed: int, seeded: bool, steps: int, seconds: float
+    spec: Spec, modules: list[Any], batch: EnvBatch, seed: int, seeded: bool, steps: int, seconds: float
 ) -> _Played:
     """Seeds every generator, and begins an episode: `seeded` as an evaluation does, or else as training does."""
-    seed_generators(global_generators() + own_generators(stepper), seed)
+    seed_generators(global_generators() + own_generators(batch), seed)
     played, deadline = _Played([], set(), set()), time.monotonic() + seconds
     with _new_generators(modules) as new:
         if seeded:
-            first = stepper.reset(seed)
+            first = seen_in(batch.reset(seed))
         else:
-            stepper.absent[:] = True
-            first = stepper.step(np.zeros(len(stepper.absent))).observed
-        for step in itertools.chain([first], random_steps(stepper, spec, first, steps)):
+            assert isinstance(batch, Copies)
+            batch.copies[0].over = True
+            first = seen_in(batch.step(np.zeros(spec.agents)))
+        for step in itertools.chain([first], random_steps(batch, spec, first, steps)):
             played.steps.append(step)
-            for state, drawn in map(state_of, global_generators() + own_generators(stepper) + new):
+            for state, drawn in map(state_of, global_generators() + own_generators(batch) + new):
                 played.states.add(state)
                 played.drawn.update([state] * drawn)
             new.clear()

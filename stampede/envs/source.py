@@ -13,16 +13,22 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from stampede.envs import atari
 from stampede.envs.adjustments import Adjustments, adjustments_for, check_no_normalizer_is_left
+from stampede.envs.atari import Env, NativeEnvs
+from stampede.envs.batch import EnvBatch
+from stampede.envs.batched.flat import FlatBatch
+from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.config import EXACTLY_ONE, EnvConfig
 from stampede.envs.conversion import Conversion, conversion_for
+from stampede.envs.copies import Copies, GymnasiumCopy
 from stampede.envs.effects import effects_of
 from stampede.envs.hash_order import Recipe
+from stampede.envs.info import LIVES
 from stampede.envs.masks import has_masks_method, with_masks
 from stampede.envs.random_play import take_one_step
 from stampede.envs.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
+from stampede.envs.seeding import first_reset
 from stampede.envs.spec import MASK, Spec, split_keys
-from stampede.envs.steppers import LIVES, Env, LoopStepper, NativeEnvs, NativeStepper, Stepper, first_reset
-from stampede.envs.team import TeamStepper, is_team, probe_team
+from stampede.envs.team import TeamCopy, is_team, probe_team
 from stampede.envs.wrappers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
@@ -49,7 +55,7 @@ class Source(Protocol):
 
     def recipe(self) -> Recipe: ...
 
-    def make_stepper(self, spec: Spec, count: int) -> Stepper: ...
+    def make_batch(self, spec: Spec, count: int) -> EnvBatch: ...
 
     def on(self, device: str) -> "Source":
         """The same, for environments that live on `device` if they can."""
@@ -146,13 +152,13 @@ class EnvSource:
         envs.close()
         return None
 
-    def make_stepper(self, spec: Spec, count: int) -> Stepper:
+    def make_batch(self, spec: Spec, count: int) -> EnvBatch:
         if native := self.make_native(count):
-            return NativeStepper(native, spec)
+            return FlatBatch(GymnasiumBatch(native), spec, self.config, count, device=None)
         envs = [self.make() for _ in range(count)]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
             raise BadInput(f"{self.name} gives the same environment again and again. Make a new one each time.")
-        return self._stepper_of(envs, spec)
+        return self._copies(envs, spec)
 
     def probe(self) -> Spec:
         """Makes one environment, to see its spaces, whether it masks actions, and what its wrappers do."""
@@ -174,7 +180,7 @@ class EnvSource:
         if masks := has_masks_method(env, spec):
             spec = self._spec_of(with_masks(env))[0]
         effects = effects_of(
-            env, lambda same: take_one_step(self._stepper_of([with_masks(same) if masks else same], spec), spec)
+            env, lambda same: take_one_step(self._copies([with_masks(same) if masks else same], spec), spec)
         )
         self.adjustments = dataclasses.replace(adjustments_for(env, effects), masks=masks)
         self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
@@ -212,10 +218,8 @@ class EnvSource:
             )
         return env
 
-    def _stepper_of(self, envs: list[Env], spec: Spec) -> Stepper:
-        if spec.team:
-            return TeamStepper(envs, spec, self.config.check_seeding)
-        return LoopStepper(envs, spec, self.config.terminal_on_life_loss, self.config.check_seeding)
+    def _copies(self, envs: list[Env], spec: Spec) -> Copies:
+        return Copies(TeamCopy if spec.team else GymnasiumCopy, envs, spec, self.config)
 
     def _notices(self, env: Env | NativeEnvs, info: Mapping[str, Any]) -> Iterator[str]:
         config = self.config

@@ -7,11 +7,12 @@ import numpy as np
 from gymnasium import spaces
 
 from stampede.arrays import Array, Arrays
-from stampede.envs.calls import EnvCall
+from stampede.envs.config import EnvConfig
+from stampede.envs.copies import Copy, blank_step
 from stampede.envs.info import SCORE, Measures, mean_measures, measures_of
-from stampede.envs.observed import Misfit, blank, scalar, store, write_observation
+from stampede.envs.observed import Misfit, scalar, store, write_observation
+from stampede.envs.seeding import first_reset
 from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
-from stampede.envs.steppers import Seeder, TimeStep, first_reset
 from stampede.errors import BadInput
 
 ParallelEnv = Any  # PettingZoo is not imported: only its users have it
@@ -43,108 +44,70 @@ def probe_team(env: ParallelEnv, name: str, frames: int, keys: Sequence[str] = (
     raise BadInput(f"{name}: reset() must return (observations, infos), as PettingZoo's does.")
 
 
-class TeamStepper:
-    """Steps parallel environments in turn. An agent that has finished, or not yet come, is `absent`.
+class TeamCopy(Copy):
+    """An agent that has finished, or has not come yet, is `absent`. The episode is over once none of them plays."""
 
-    An environment is reset, as a step of its own, once none of its agents plays.
-    """
+    def __init__(self, env: ParallelEnv, spec: Spec, config: EnvConfig, rows: Arrays) -> None:
+        super().__init__(env, spec, config, rows)
+        self._lanes = {agent: lane for lane, agent in enumerate(_in_order(env.possible_agents, spec))}
+        self._blank = blank_step(spec, spec.agents, config)
+        self._infos: list[Any] = []  # of the agents who took the latest step
 
-    def __init__(self, envs: list[ParallelEnv], spec: Spec, seeds_all: bool = False) -> None:
-        self._envs, self._spec, self._seeder = envs, spec, Seeder(seeds_all)
-        self._lanes = [
-            {agent: index * spec.agents + place for place, agent in enumerate(_in_order(env.possible_agents, spec))}
-            for index, env in enumerate(envs)
-        ]
-        self._infos: list[list[Any]] = [[]] * len(envs)  # of the agents who took each environment's latest step
-        self.absent = np.ones(len(envs) * spec.agents, bool)
+    def measures(self) -> Measures:
+        return mean_measures(map(measures_of, self._infos))
 
-    def reset(self, seed: int, first: int = 0) -> Arrays:
-        observed = blank(self._spec, len(self.absent))
-        for index, env in enumerate(self._envs):
-            self._observe(index, observed, *self._seeder.reset(env, seed, first + index))
-        return observed
+    def _begin(self, observation: Any, info: Any) -> None:
+        self._observe(observation, info, ended=set())
+        if self.rows["absent"].all():
+            raise Misfit(0, "no agent plays")
 
-    def call(self, call: EnvCall) -> None:
-        for env in self._envs:
-            call.apply(env)
+    def _play(self, commands: Array) -> bool:
+        env, lanes, rows, absent = self.env, self._lanes, self.rows, self.rows["absent"]
+        playing = {agent: lane for agent, lane in lanes.items() if not absent[lane]}
+        lingering = set(env.agents) - playing.keys()  # they have ended, but are still listed
+        result = env.step({agent: self.spec.action_tree.nest(commands[lane]) for agent, lane in playing.items()})
+        if len(result) != 5:
+            raise Misfit(min(playing.values()), "step() must return five dictionaries, as PettingZoo's does")
+        observations, rewards, terminated, truncated, infos = result
+        self._infos = [infos.get(agent) for agent in playing]
+        ended = {agent for agent in lanes if terminated.get(agent) or truncated.get(agent)}
+        self._observe(observations, infos, ended)
+        for agent in lanes.keys() - playing.keys():
+            lane = lanes[agent]
+            if rewards.get(agent):
+                raise Misfit(lane, "it is paid without having acted. Let it play, and not end, until it is paid")
+            if agent in lingering and not absent[lane]:
+                raise Misfit(lane, "it has ended, but seems to play on. Take it out of `agents` when it ends")
+        for agent, lane in playing.items():
+            if agent not in rewards:
+                raise Misfit(lane, "its reward is missing")
+            rows["reward"][lane] = reward = scalar(rewards[agent], lane)
+            rows["score"][lane] = scalar(infos[SCORE].get(agent, 0), lane) if SCORE in infos else reward
+            rows["terminated"][lane], rows["truncated"][lane] = terminated.get(agent), truncated.get(agent)
+            if absent[lane] and agent not in ended:
+                raise Misfit(lane, "it left `agents` without being terminated or truncated")
+            if agent not in observations and not rows["terminated"][lane]:
+                raise Misfit(lane, "its last observation, which a truncated episode bootstraps from, is missing")
+        return bool(absent.all())
 
-    def step(self, commands: Array) -> TimeStep:
-        out, scores = TimeStep.blank(self._spec, len(self.absent)), {}
-        for index, (env, lanes) in enumerate(zip(self._envs, self._lanes, strict=True)):
-            playing = {agent: lane for agent, lane in lanes.items() if not self.absent[lane]}
-            if not playing:
-                self._observe(index, out.observed, *env.reset())
-                continue
-            lingering = set(env.agents) - playing.keys()  # they have ended, but are still listed
-            result = env.step({agent: commands[lane] for agent, lane in playing.items()})
-            if len(result) != 5:
-                raise Misfit(min(playing.values()), "step() must return five dictionaries, as PettingZoo's does")
-            observations, rewards, terminated, truncated, infos = result
-            self._infos[index] = [infos.get(agent) for agent in playing]
-            ended = {agent for agent in lanes if terminated.get(agent) or truncated.get(agent)}
-            self._observe(index, out.observed, observations, infos, ended)
-            for agent in lanes.keys() - playing.keys():
-                lane = lanes[agent]
-                if rewards.get(agent):
-                    raise Misfit(lane, "it is paid without having acted. Let it play, and not end, until it is paid")
-                if agent in lingering and not self.absent[lane]:
-                    raise Misfit(lane, "it has ended, but seems to play on. Take it out of `agents` when it ends")
-            for agent, lane in playing.items():
-                if agent not in rewards:
-                    raise Misfit(lane, "its reward is missing")
-                out.reward[lane] = scalar(rewards[agent], lane)
-                if SCORE in infos:
-                    scores[lane] = scalar(infos[SCORE].get(agent, 0), lane)
-                out.terminated[lane], out.truncated[lane] = terminated.get(agent), truncated.get(agent)
-                if self.absent[lane] and agent not in ended:
-                    raise Misfit(lane, "it left `agents` without being terminated or truncated")
-                if agent not in observations and not out.terminated[lane]:
-                    raise Misfit(lane, "its last observation, which a truncated episode bootstraps from, is missing")
-        return out.with_scores(scores)
-
-    def measures(self, env: int) -> Measures:
-        return mean_measures(map(measures_of, self._infos[env]))
-
-    @property
-    def first_env(self) -> Any:
-        return self._envs[0]
-
-    def render(self) -> Any:
-        return self._envs[0].render()
-
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
-    def _observe(self, index: int, observed: Arrays, observations: Any, infos: Any, ended: Any = None) -> None:
-        """Notes who plays now. Without `ended`, the environment has just been reset."""
-        env, lanes, spec = self._envs[index], self._lanes[index], self._spec
-        own = slice(index * spec.agents, (index + 1) * spec.agents)
-        if strangers := [agent for agent in env.agents if agent not in lanes]:
-            raise Misfit(own.start, f"{strangers[0]} is among `agents` but not among `possible_agents`")
-        for agent, lane in lanes.items():
-            self.absent[lane] = agent not in env.agents or agent in (ended or ())
+    def _observe(self, observations: Any, infos: Any, ended: set[Any]) -> None:
+        """Writes who plays now, what they see, and the state if the critic sees it."""
+        env, spec, rows = self.env, self.spec, self.rows
+        if strangers := [agent for agent in env.agents if agent not in self._lanes]:
+            raise Misfit(0, f"{strangers[0]} is among `agents` but not among `possible_agents`")
+        for key, values in self._blank.items():
+            rows[key][...] = values
+        for agent, lane in self._lanes.items():
+            rows["absent"][lane] = agent not in env.agents or agent in ended
             if agent in observations:
-                write_observation(spec, observed, lane, observations[agent], infos.get(agent, {}))
-            elif not self.absent[lane]:
+                write_observation(spec, rows, lane, observations[agent], infos.get(agent, {}))
+            elif not rows["absent"][lane]:
                 raise Misfit(lane, "its observation is missing")
-        if ended is None and self.absent[own].all():
-            raise Misfit(own.start, "no agent plays")
-        self._inform_critic(env, observed, own)
-
-    def _inform_critic(self, env: ParallelEnv, observed: Arrays, own: slice) -> None:
-        """Gives each of an environment's `own` lanes what a centralised critic sees."""
-        spec = self._spec
-        match spec.team and spec.team.critic:
-            case "state":
-                state = _state(env)
-                for part in spec.state_parts:
-                    store(observed[part.key][own.start, ...], part.pick(state), part.key, own.start)
-                    observed[part.key][own] = observed[part.key][own.start]
-            case "observations":
-                everyone = [observed[part.key][own][place] for place in range(spec.agents) for part in spec.parts]
-                for part, value in zip(spec.state_parts, everyone, strict=True):
-                    observed[part.key][own] = value
+        if spec.team and spec.team.critic == "state":
+            state = _state(env)
+            for part in spec.state_parts:
+                store(rows[part.key][0, ...], part.pick(state), part.key, 0)
+                rows[part.key][1:] = rows[part.key][0]
 
 
 def _in_order(agents: list[Any], spec: Spec) -> list[Any]:

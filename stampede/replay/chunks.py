@@ -17,25 +17,22 @@ rows of a lane are in the order of time, and lanes may have any number of them.
 
 An on-policy chunk is `whole`: its rows are [time, lane, ...], and it needs no other chunk. Observations, masks, `step`
 and `memory` have one more row at the end to bootstrap from, and stacked observations begin with their `frames - 1`
-older ones.
+older ones. From an actor, its rows also have the `version` of the weights that chose each action.
 """
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
 
 from stampede.arrays import Array, Arrays, Batch, is_tensor
 from stampede.envs.dummy import random_observations
-from stampede.envs.spec import Spec
+from stampede.envs.observed import newest_frames
 from stampede.networks.modes import evaluating
 from stampede.policies.base import Policy
 from stampede.tensors import to_device, to_host
-
-Rows = TypeVar("Rows", Array, torch.Tensor)
 
 PADDING = -1
 """The `step` of a row of a flat chunk that is not to be stored. A collector on a GPU cannot know how many episodes have
@@ -108,11 +105,6 @@ def merged(chunks: Sequence[Chunk], width: int = 0) -> Chunk:
 def _joined(batches: Sequence[Batch]) -> Batch:
     join = torch.cat if is_tensor(batches[0]["step"]) else np.concatenate
     return {key: join([batch[key] for batch in batches]) for key in batches[0]}
-
-
-def newest_frames(spec: Spec, obs: dict[str, Rows]) -> dict[str, Rows]:
-    """`obs` as it is stored: of stacked frames, only the newest."""
-    return obs | {part.key: obs[part.key][:, -1] for part in spec.all_parts if spec.frames > 1}
 
 
 def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator) -> Arrays:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stampede.arrays import Arrays
+from stampede.arrays import Batch, is_tensor
+from stampede.envs.batch import FINAL
 from stampede.envs.spec import MASK, is_observation, is_policy_input
 from stampede.replay.chunks import Sizes
 from stampede.replay.table import frame_ages, zeros
@@ -21,21 +22,12 @@ class Rollouts:
     sequence: int = 1  # consecutive steps that stay together in a minibatch
 
 
-@dataclass(frozen=True)
-class RolloutPlan:
-    rollouts: Rollouts
-    sizes: Sizes
-    colocated: bool = False  # whether the learner's own policy plays, in the learner's process
-    tf32: bool = False  # whether it then plays with TF32 products
-
-
 class RolloutBuffer:
-    """A chunk from every actor, side by side at fixed addresses: [time, lane, ...], laid out as `whole` chunks."""
+    """An iteration's chunks, side by side at fixed addresses: [time, lane, ...], laid out as `whole` chunks."""
 
-    def __init__(self, plan: RolloutPlan, device: torch.device) -> None:
-        sizes = plan.sizes
+    def __init__(self, sizes: Sizes, max_lag: int, device: torch.device) -> None:
         self.length, self.lanes, self.width, self.frames = sizes.chunk, sizes.lanes, sizes.width, sizes.frames
-        self.device, self.colocated = device, plan.colocated
+        self.max_lag, self.device = max_lag, device
         self.rows = {
             key: zeros((self.length + self._extra_rows(key), self.lanes, *shape), dtype, device)
             for key, (shape, dtype) in sizes.layout.items()
@@ -46,14 +38,17 @@ class RolloutBuffer:
             if sizes.same_step and (is_observation(key) or key == MASK)
         }
         """Where a row ends its episode and the next row begins a new one: the frame that came in between."""
-        self.fresh = torch.ones(self.lanes, dtype=torch.bool, device=device)
-        """Whether a lane was played with the very weights that the learner has now."""
+        self.fresh = torch.ones(self.length, self.lanes, dtype=torch.bool, device=device)
+        """Whether a row was played with the very weights that the learner has now."""
 
-    def write(self, actor: int, rows: Arrays, fresh: bool) -> None:
-        lanes = slice(actor * self.width, (actor + 1) * self.width)
-        for key, value in to_device(rows, self.device).items():
-            self.rows[key][:, lanes] = value[: len(self.rows[key])]
-        self.fresh[lanes] = fresh
+    def write(self, place: int, rows: Batch, version: int) -> None:
+        """Takes the iteration's chunk number `place`. Rows without a `version` were played with the learner's."""
+        lanes = slice(place * self.width, (place + 1) * self.width)
+        rows = rows if is_tensor(rows["step"]) else to_device(rows, self.device)
+        for key, column in (self.rows | {FINAL + key: each for key, each in self.final_observations.items()}).items():
+            if key in rows:
+                column[:, lanes] = rows[key][: len(column)]
+        self.fresh[:, lanes] = rows["version"] == version if "version" in rows else True
 
     def gather(self, time: Tensor, lane: Tensor) -> Tensors:
         """The rows at `time` and `lane`, [B, L] each, with stacked observations and the `memory` before each
@@ -70,10 +65,10 @@ class RolloutBuffer:
                 batch[key] = rows[time.clamp(max=len(rows) - 1), lane]
         return batch
 
-    def single_steps(self, actor: int) -> Tensors:
-        """All rows of one actor's lanes, the one to bootstrap from included, as [(length + 1) * width, 1]."""
+    def single_steps(self, place: int) -> Tensors:
+        """All rows of one chunk's lanes, the one to bootstrap from included, as [(length + 1) * width, 1]."""
         index = torch.arange((self.length + 1) * self.width, device=self.device)[:, None]
-        return self.gather(index // self.width, actor * self.width + index % self.width)
+        return self.gather(index // self.width, place * self.width + index % self.width)
 
     def final_steps(self) -> Tensors:
         """What would have been seen after each row if its episode had gone on, as [length * lanes, 1]."""

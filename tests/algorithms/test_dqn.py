@@ -5,7 +5,7 @@ from torch import nn
 from stampede import losses
 from stampede.tensors import to_device
 from tests.envs import Lookup
-from tests.harness import LocalRun, learner_for, plan_for
+from tests.harness import LocalRun, by_time, learner_for, plan_for
 
 
 def dqn_with_tables(**config):
@@ -131,8 +131,8 @@ def test_recurrent_errors_match_a_step_by_step_replay_of_each_episode(memory, bu
     settings["algorithm__normalize_observations"] = False
     plan = plan_for("r2d2-memory", "Echo", {"length": 9, "ending": "truncated"}, model__memory=memory, **settings)
     run = LocalRun(plan)
-    run.collectors[0].inference.load(run.weights)
-    chunks = [to_device(run.collectors[0].collect().rows, "cpu") for _ in range(2)]
+    run.collectors[0].load(run.weights)
+    chunks = [to_device(by_time(run.collectors[0].collect()), "cpu") for _ in range(2)]
     rows = {key: torch.cat([chunk[key] for chunk in chunks]) for key in chunks[0]}
     dqn, sampler = run.learner.algorithm, run.learner.iterator.sampler
     sampler.insert(torch.arange(4).repeat(32).numpy(), {key: value.flatten(0, 1) for key, value in rows.items()})

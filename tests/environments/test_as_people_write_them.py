@@ -20,7 +20,7 @@ from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.service.dashboard.introduction import introduction
 from tests.envs import Constant, Masked
-from tests.harness import SMALL, collector_for, plan_for, train_briefly
+from tests.harness import SMALL, collector_for, mean_of, plan_for, train_briefly
 from tests.learner.test_colocated import worker_for
 
 HERE = "tests.environments.test_as_people_write_them"
@@ -138,11 +138,11 @@ def showing(space, observation_at):
 
 @pytest.mark.parametrize("preset", ["dqn-cartpole", "ppo-cartpole"])
 @pytest.mark.parametrize(("at", "warned"), [(1, True), (2, True), (5, True), (7, False)])  # 7 ends the episode
-def test_an_observation_far_outside_its_box_gets_a_warning_wherever_in_a_chunk_it_is(preset, at, warned):
+def test_an_observation_far_outside_its_box_gets_a_warning_wherever_in_a_chunk_it_is(preset, at, warned, caplog):
     env = showing(spaces.Box(-1, 1, (2,)), lambda step: 1000 * (step == at))
     collector = collector_for(plan_for(preset, env__factory=env, env__frame_stack=2, actors__chunk=8))
     collector.collect()
-    assert ("the value 1000, far outside" in "".join(collector.bounds.warnings.values())) == warned
+    assert ("the value 1000, far outside" in caplog.text) == warned
 
 
 @pytest.mark.parametrize(
@@ -246,17 +246,17 @@ def test_the_mask_of_a_method_is_read_inside_a_vector_environment():
         return gym.vector.SyncVectorEnv([lambda: ForMaskablePPO(False)] * num_envs)
 
     collector = worker_for(plan_for("ppo", env__vector_factory=batch), chunks=1).collector
-    assert collector.statistics.take_totals()["train/return"].terms == 8
+    assert collector.take_totals()["train/return"].terms == 8
 
 
 def test_a_call_that_the_own_vector_class_lacks_reaches_single_environments_in_its_place():
     collector = collector_for(plan_for("ppo", env__id="CartPole-v1", actors__chunk=30))
-    collector.collect(), collector.take_episodes()
+    collector.collect(), collector.take_totals()
     with pytest.raises(BadInput, match="no method set_wrapper_atr"):
         collector.call(EnvCall("set_wrapper_atr", [], {}))
     collector.call(EnvCall("set_wrapper_attr", ["force_mag", 500.0], {}))
     assert not collector.collect().rows["step"][0].any()
-    assert max(episode.length for episode in collector.take_episodes()) < 8
+    assert mean_of("train/length", collector.take_totals()) < 7
 
 
 class Field(Constant):

@@ -10,7 +10,7 @@ from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from tests.envs import Masked
-from tests.harness import saved_run
+from tests.harness import ended_episodes, saved_run
 
 
 class Mission(Masked):
@@ -82,10 +82,10 @@ def test_a_time_limit_on_atari_counts_steps_and_not_frames():
 def test_a_lost_life_is_terminal_for_learning_while_the_game_and_its_score_go_on(wrappers):
     source = EnvSource(EnvConfig(id="ALE/Breakout-v5", wrappers=wrappers, terminal_on_life_loss=True))
     envs, outcomes = Envs(source, source.probe(), 1, 0, "a test"), []
-    while not envs.over[0]:
+    while not envs.ended[0]:
         outcomes.append(envs.step(np.ones(1, int)))  # fires, and never moves
     assert sum(outcome["terminated"][0] for outcome in outcomes) == 5
     assert not any(outcome["final"][0] for outcome in outcomes)
-    (episode,) = envs.take_episodes()
+    (episode,) = ended_episodes(envs)
     assert 100 < episode.length == len(outcomes) == envs.obs["step"][0] < 200  # four frames a step
     assert not envs.step(np.ones(1, int))["terminated"][0]

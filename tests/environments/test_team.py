@@ -10,7 +10,7 @@ from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.service.dashboard.introduction import introduction
 from tests.envs import Constant, Relay
-from tests.harness import plan_for
+from tests.harness import ended_episodes, plan_for
 
 
 def relay(critic="own", count=1, frame_stack=1, **kwargs):
@@ -43,9 +43,10 @@ def test_each_agent_has_a_lane_that_is_final_while_it_is_away():
 def test_an_episode_ends_with_its_last_agent_and_has_each_one_s_return():
     envs = relay()
     play(envs, 4)
-    assert envs.take_episodes() == []
+    assert ended_episodes(envs) == []
     play(envs, 7)
-    assert [(e.scores, e.score, e.length) for e in envs.take_episodes()] == [([2, 4, 4], 10, 5)] * 2
+    assert [(e.scores, e.score, e.length) for e in ended_episodes(envs)] == [([2, 4, 4], 10, 5)]
+    assert envs.take_totals()["train/return"] == (20, 2)
 
 
 def test_a_late_agent_s_frames_begin_with_its_own_first():
@@ -125,7 +126,7 @@ def test_lanes_keep_their_agents_when_another_copy_lists_them_in_another_order(m
     spec, shuffled = source.probe(), Relay()
     shuffled.possible_agents.reverse()
     monkeypatch.setattr(source, "make", lambda: shuffled)
-    assert Envs(source, spec, 1, 0, "a test").final.tolist() == [False, False, True]
+    assert Envs(source, spec, 1, 0, "a test").state["final"].tolist() == [False, False, True]
     shuffled.possible_agents.pop()
     with pytest.raises(BadInput, match="One copy of the environment has the agents"):
         Envs(source, spec, 1, 0, "a test")
@@ -190,4 +191,4 @@ class Tally(Relay):
 def test_the_info_of_an_episode_is_that_of_its_last_step_and_not_of_agents_who_left_before():
     source = EnvSource(EnvConfig(factory=f"{__name__}:Tally"))
     play(envs := Envs(source, source.probe(), 1, 0, "a test"), 5)
-    assert [episode.info for episode in envs.take_episodes()] == [{"time": 5}]
+    assert [episode.info for episode in ended_episodes(envs)] == [{"time": 5}]

@@ -130,7 +130,7 @@ def test_atari_has_sticky_actions_whole_scores_and_clipped_training_rewards():
     rewards = [outcome["reward"][0] for _, outcome in played]
     assert played[0][0]["observation"].shape == (1, 4, 84, 84)
     assert max(rewards) == 1
-    assert envs.episode(0).score >= 5 * sum(rewards)
+    assert envs.episodes(np.ones(1, bool))[0].score >= 5 * sum(rewards)
 
 
 def test_atari_plays_the_same_in_any_number_of_threads():
@@ -138,7 +138,7 @@ def test_atari_plays_the_same_in_any_number_of_threads():
     alone, spread = (Envs(each, source.probe(), 3, 0, "a test") for each in (source, source.with_threads(3)))
     for actions in np.random.default_rng(0).integers(6, size=(100, 3)):
         np.testing.assert_equal((spread.step(actions), spread.obs), (alone.step(actions), alone.obs))
-    assert len(spread.take_episodes()) == 3
+    assert spread.take_totals()["train/return"][1] == 3
 
 
 def test_the_order_of_dict_keys_does_not_matter():
@@ -158,7 +158,6 @@ def test_spaces_survive_json(name):
     [
         (spaces.Dict(note=spaces.Text(5)), spaces.Discrete(2), "observation.note is a Text space"),
         (spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2), "observation is a Sequence space"),
-        (spaces.Discrete(2), SPACES["pair"], "action space is a Tuple"),
         (Masked().observation_space, SPACES["vector"], "action_mask needs Discrete or MultiDiscrete"),
     ],
 )

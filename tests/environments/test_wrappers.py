@@ -21,8 +21,8 @@ from stampede.errors import BadInput
 from stampede.importing import name_of
 from tests.batches import torchrl
 from tests.envs import Relay
-from tests.harness import plan_for, train_briefly
-from tests.learner.test_colocated import worker_for
+from tests.harness import ended_episodes, plan_for, train_briefly
+from tests.learner.test_colocated import play, worker_for
 
 
 class Gauge(gym.Env):
@@ -144,9 +144,9 @@ def played(make, **config):
     """The first lane's last observation and reward, and the episode's score."""
     source = EnvSource(EnvConfig(factory=name_of(make), **config))
     envs = Envs(source, spec := source.probe(), 1, 0, "a test")
-    while not envs.over[0]:
+    while not envs.ended[0]:
         reward = envs.step(np.zeros((envs.lanes, *spec.actions.shape)))["reward"][0]
-    return envs.obs["observation"].mean(), reward, envs.take_episodes()[0].score
+    return envs.obs["observation"].mean(), reward, ended_episodes(envs)[0].score
 
 
 @pytest.mark.parametrize(
@@ -320,8 +320,8 @@ class VectorMaximum(gym.vector.VectorObservationWrapper):
 def test_so_it_is_in_a_batch(batch, reward, device, capturing):
     plan = plan_for("ppo", device=device, env__vector_factory=batch)
     worker = worker_for(plan, capturing)
-    worker.collector.collect()()
-    rows, returns = worker.store.rollout.rows, worker.collector.statistics.take_totals()["train/return"]
+    play(worker)
+    rows, returns = worker.learner.iterator.rollout.rows, worker.collector.take_totals()["train/return"]
     assert (rows["reward"].max(), returns.sum / returns.terms) == (reward, 60) and rows["observation"].min() > 80
     assert plan.make_evaluation()().score(0).return_mean == 60
 
@@ -350,8 +350,8 @@ def test_torchrl_s_normalizer_is_taken_out_and_its_scaled_rewards_are_not_the_sc
         )
 
     worker = worker_for(plan_for("ppo", env__vector_factory=make))
-    worker.collector.collect()()
-    rows, returns = worker.store.rollout.rows, worker.collector.statistics.take_totals()["train/return"]
+    play(worker)
+    rows, returns = worker.learner.iterator.rollout.rows, worker.collector.take_totals()["train/return"]
     assert rows["observation.observation"][0, :, 0].tolist() == [0, 1, 2, 3]
     assert rows["reward"].min() == 100 and 1 < returns.sum / returns.terms < 8
 

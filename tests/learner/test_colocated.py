@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import stampede
-from stampede.actors.episode_statistics import EpisodeStatistics
+from stampede.envs.batched.log import BatchLog
 from stampede.envs.batched.torchrl import TorchRLBatch
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
@@ -41,10 +41,16 @@ def worker_for(plan, speedups=None, chunks=0):
     worker = ColocatedWorker()
     with with_speedups(speedups):
         worker.start(plan.learner, None)
-        worker.start_acting(plan.make_device_collector(0, 0))
+        worker.start_acting(plan.make_collector(0))
     for _ in range(chunks):
         worker.play_and_learn()
     return worker
+
+
+def play(worker):
+    """Plays a chunk into the learner's rollout without learning from it, and returns its number of steps."""
+    worker.learner.iterator.rollout.write(0, worker.collector.collect().rows, 0)
+    return worker.collector.count_steps()
 
 
 def vmas_spread(num_envs, device, **kwargs):
@@ -54,7 +60,7 @@ def vmas_spread(num_envs, device, **kwargs):
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_the_table_holds_every_step_once_with_what_really_followed(library, device, capturing):
+def test_the_table_holds_every_step_once_with_what_really_followed(library, device, capturing, caplog):
     preset = "sac" if "rsl_rl" in library else "dqn-cartpole"
     plan = plan_of(preset, *LIBRARIES[library], device, algorithm__n_step=1, env__frame_stack=2, replay__warmup=10_000)
     worker = worker_for(plan, capturing, chunks=3)
@@ -74,25 +80,36 @@ def test_the_table_holds_every_step_once_with_what_really_followed(library, devi
     torch.testing.assert_close(after[~terminated], expected[~terminated])
     assert torch.equal(batch[key][:, 0, 0, 2], (now[:, 2] - 1).clamp(min=0))  # the older frame is this episode's
 
-    totals = worker.collector.statistics.take_totals()
+    totals = worker.collector.take_totals()
     episodes = sum(48 // (length + (not plan.source.same_step)) for length in range(1, 5))
     assert totals["train/length"].terms == pytest.approx(episodes, abs=2)
     if not library.startswith(("rsl_rl", "torchrl")):
         assert totals["train/info/steps"] == totals["train/length"]
     if library.startswith("numpy"):  # only the episodes that end report it
         assert {name: total.sum / total.terms for name, total in totals.items() if "env/" in name} == {"env/success": 1}
-    assert not worker.collector.warnings
+    assert not caplog.text
+
+
+class Lives(Tensors):
+    def info(self, state):
+        return {"lives": 9 - state["step"] // 2}
+
+
+def test_a_lost_life_ends_a_batch_s_episode_for_learning_only(device, capturing):
+    plan = plan_of("ppo", f"{__name__}:Lives", device=device, env__terminal_on_life_loss=True)
+    play(worker := worker_for(plan, capturing))
+    lane = {key: rows[:5, 3].tolist() for key, rows in worker.learner.iterator.rollout.rows.items()}
+    assert (lane["step"], lane["terminated"]) == ([0, 1, 2, 3, 4], [False, True, False, True, False])
 
 
 @pytest.mark.parametrize("final_obs", [True, False])
 @pytest.mark.parametrize("model", [{}, {"env__frame_stack": 2, "model__memory": "gru", "algorithm__sequence": 4}])
-def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device, capturing):
+def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device, capturing, caplog):
     settings = {"algorithm__gae_lambda": 0, "algorithm__gamma": 0.5, "algorithm__normalize_rewards": False}
     plan = plan_of("ppo", "rsl_rl", {"final_obs": final_obs}, device, **settings | model)
     worker = worker_for(plan, capturing)
     worker.learner.policy.critic.weight.data.fill_(0.1)  # at its start, every value is 0
-    worker.collector.collect()
-    worker.collector.count_steps()
+    play(worker)
     rollout, policy = worker.learner.iterator.rollout, worker.learner.policy
     target, rows = worker.learner.algorithm.prepare(rollout)[0]["value_target"], rollout.rows
 
@@ -105,26 +122,26 @@ def test_ppo_bootstraps_a_time_out_from_its_own_episode(final_obs, model, device
     assert rows["truncated"][1, 1] and rows["terminated"][0, 0]
     torch.testing.assert_close(target[1, 1], rows["reward"][1, 1] + 0.5 * value, atol=1e-4, rtol=0)
     torch.testing.assert_close(target[0, 0], rows["reward"][0, 0])
-    assert bool(worker.collector.warnings) != final_obs
+    assert bool(caplog.text) != final_obs
 
 
 @pytest.mark.parametrize("seen", ["vectors", "stacked vectors", "pictures", "stacked pictures"])
-def test_a_blank_final_observation_counts_as_unknown_in_training_and_evaluation(seen, device, capturing):
+def test_a_blank_final_observation_counts_as_unknown_in_training_and_evaluation(seen, device, capturing, caplog):
     plan = plan_of("ppo-cartpole", "torchrl_without_finals", {"seen": seen}, device, eval__episodes=4, eval__envs=4)
     worker = worker_for(plan, capturing, chunks=1)
     rollout, key = worker.learner.iterator.rollout, plan.spec.parts[0].key
     cut = rollout.rows["truncated"]
     assert cut.any() and torch.equal(rollout.final_observations[key][cut], rollout.rows[key][:-1][cut])
-    assert "no final observation" in worker.collector.warnings["final observations"]
+    assert "no final observation" in caplog.text
     assert plan.make_evaluation()().score(0).episodes == 4
 
 
-def test_a_black_final_picture_of_another_library_is_kept():
+def test_a_black_final_picture_of_another_library_is_kept(caplog):
     plan = plan_of("ppo-cartpole", "darkening")
     worker = worker_for(plan, chunks=1)
     rollout = worker.learner.iterator.rollout
     finals = rollout.final_observations[plan.spec.parts[0].key][rollout.rows["truncated"]]
-    assert len(finals) and not finals.any() and "final observations" not in worker.collector.warnings
+    assert len(finals) and not finals.any() and not caplog.text
 
 
 def test_a_compiled_torchrl_environment_stays_compiled():
@@ -155,7 +172,7 @@ def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached
     for worker in map(worker_for, plans):
         worker.learner.policy.actor.bias.data[0] = 100  # both play the same actions
         worker.learner.policy.critic.weight.data.fill_(0.1)
-        worker.collector.collect()
+        play(worker)
         targets.append(worker.learner.algorithm.prepare(worker.learner.iterator.rollout)[0]["value_target"][:4, 3])
     torch.testing.assert_close(*targets)
 
@@ -195,7 +212,7 @@ def test_a_group_that_is_listed_for_the_policy_is_the_policys():
 def test_a_tensor_environment_is_learnt(preset, settings, device, capturing):
     plan = plan_of(preset, "Doors", device=device, actors__envs=32, **settings)
     worker = worker_for(plan, None if device.type == "cuda" else capturing, chunks=8)
-    assert worker.collector.statistics.take_totals()["train/return"].sum > 0  # no locked door was tried
+    assert worker.collector.take_totals()["train/return"].sum > 0  # no locked door was tried
     evaluation = plan.make_evaluation()()
     evaluation.policy.load_state_dict(worker.learner.policy.state_dict())
     assert evaluation.score(0).return_mean == 2
@@ -217,8 +234,7 @@ def test_captured_resets_are_fresh_and_warm_up_leaves_no_trace(device, capturing
     plan = plan_of("ppo", "stampede.envs.batched.classic:CartPole", device=device, actors__chunk=100)
     worker = worker_for(plan, capturing)
     assert_same_state(state_of(worker.learner.policy), state_of(plan.policy.to(device)))
-    worker.collector.collect()
-    steps = worker.collector.count_steps()
+    steps = play(worker)
     rows = worker.learner.iterator.rollout.rows
     first = rows["observation"][rows["step"] == 0]
     assert (rows["step"][0] == 0).all() and steps == (~rows["final"]).sum()
@@ -246,7 +262,7 @@ def test_a_reset_that_is_drawn_outside_torch_fails_the_audit(device, capturing):
 @pytest.mark.parametrize(
     ("name", "kwargs", "message"),
     [
-        ("Faulty", {"fault": "nan"}, r"In \d+ of the last 64 steps of .*, observation is NaN or infinite"),
+        ("Faulty", {"fault": "nan"}, r"In \d+ of the latest steps of .*, observation is NaN or infinite"),
         ("Faulty", {"fault": "type"}, r"gives action as torch.int64\[4\], but initial\(\) as torch.float32\[4\]"),
         ("Faulty", {"fault": "reward"}, r"one reward and one boolean for each environment, not torch.float32\[4, 1\]"),
         ("Faulty", {"fault": "four"}, "must give the next state as a dictionary, the reward, and whether"),
@@ -297,9 +313,9 @@ def test_several_one_hot_actions_of_torchrl_are_refused():
 def test_vmas_is_played_as_a_team(kwargs, device, capturing):
     plan = plan_of("ppo", f"{__name__}:vmas_spread", kwargs, device, algorithm__critic="state")
     worker = worker_for(plan, capturing)
-    worker.collector.batch.env.steps[1] = 2  # so that it ends alone
+    worker.collector.groups[0].batch.env.steps[1] = 2  # so that it ends alone
     worker.play_and_learn()
-    rollout, totals = worker.learner.iterator.rollout, worker.collector.statistics.take_totals()
+    rollout, totals = worker.learner.iterator.rollout, worker.collector.take_totals()
     rows, final = rollout.rows, rollout.final_observations["observation"]
     assert rows["truncated"].nonzero()[:3].tolist() == [[2, 3], [2, 4], [2, 5]] and not rows["terminated"].any()
     assert rows["agent"][0].tolist() == [0, 1, 2] * 4
@@ -362,9 +378,9 @@ def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
 def test_a_call_changes_a_python_value_in_a_captured_environment_and_its_episodes_go_on(device, capturing):
     worker = worker_for(plan_of("ppo-cartpole", "Tensors", device=device), capturing if device.type == "cpu" else None)
     for pay, start_over in ((5.0, True), (9.0, False)):
-        steps = worker.collector.env.elapsed_steps.clone()
+        steps = worker.collector.groups[0].batch.env.elapsed_steps.clone()
         assert worker.call_envs([EnvCall("set_pay", [pay], {})], start_over) is None
-        assert torch.equal(worker.collector.env.elapsed_steps, steps)
+        assert torch.equal(worker.collector.groups[0].batch.env.elapsed_steps, steps)
         worker.play_and_learn()
         rows = worker.learner.iterator.rollout.rows
         assert set((rows["reward"] - rows["action"][..., 0])[~rows["final"]].tolist()) == {pay}
@@ -378,12 +394,12 @@ def test_a_call_of_a_method_that_a_batch_lacks_is_answered_with_its_name(library
 
 @pytest.mark.parametrize("habit", ["new log", "new entry", "same tensor", "every step"])
 def test_an_entry_of_a_batch_s_log_counts_once_each_time_it_is_written(habit):
-    statistics, log = EpisodeStatistics(1, (), torch.device("cpu")), {}
+    statistics, log = BatchLog(), {}
     for fell in [1, 1, None, None, None, 0, None, 0, 0]:  # None where no episode ends
         if habit == "every step":
             log = {"fell": fell or 0}
         elif fell is not None:
             log = {} if habit == "new log" else log
             log["fell"] = log.get("fell", torch.zeros(())).fill_(fell) if habit == "same tensor" else fell
-        statistics.add_log(log, torch.tensor([fell is not None]))
+        statistics.add(log, dict.fromkeys(["terminated", "truncated"], torch.tensor([fell is not None])))
     assert statistics.take_totals()["env/fell"] == (2, 9 if habit == "every step" else 5)

@@ -56,7 +56,7 @@ def test_updates_after_a_resume_equal_uninterrupted_ones(kind, device, capturing
     whole.run(3)
     collector = whole.collectors[0]
     collector.start_over()  # as episodes do when a run resumes
-    collector.inference.load(whole.weights)
+    collector.load(whole.weights)
     chunk, before = collector.collect(), whole.learner.updates
     learner, pieces = through_files(whole, tmp_path)
     go_on(whole, chunk)

@@ -93,7 +93,7 @@ def test_a_replaced_actor_gets_each_call_once():
     run.group.poll()
     run.replace(run.group.actors[0])
     run.group.send_env_calls()
-    assert [env.level for each in run.collectors for env in each._groups[0]._stepper._envs] == [3] * 8
+    assert [copy.env.level for each in run.collectors for copy in each.groups[0].batch.copies] == [3] * 8
 
 
 def test_a_callback_stops_the_run_with_a_checkpoint_and_an_evaluation(tmp_path):

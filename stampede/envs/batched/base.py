@@ -1,4 +1,4 @@
-"""The one form in which every library's batch of environments is played."""
+"""What each library's adapter offers. `FlatBatch` turns that into an `EnvBatch`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -47,7 +47,6 @@ class BatchedEnv(ABC):
     action_space: Space
     agents: tuple[str, ...] = ()  # of a team, whose lanes are neighbours
     same_step = True
-    gives_blanks = False  # NaN or zeros, in place of a final observation that it lacks
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -56,7 +55,11 @@ class BatchedEnv(ABC):
     def reset(self, seed: int) -> Observed: ...
 
     @abstractmethod
-    def step(self, action: Tensor) -> BatchStep: ...
+    def step(self, action: Any) -> BatchStep: ...
+
+    def blanks(self, final: list[Tensor]) -> Tensor | None:
+        """Given the parts of the final observations, the lanes in which those are only fillers, if any can be."""
+        return None
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

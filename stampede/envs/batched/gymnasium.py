@@ -34,16 +34,25 @@ class GymnasiumBatch(BatchedEnv):
         self._library = None if isinstance(example, Tensor) else example.__array_namespace__()
         return observed
 
-    def step(self, action: Tensor) -> BatchStep:
-        action = action.to(self._device, copy=True)  # JAX reads it later, and takes it for unchanging
-        own = self._library.from_dlpack(action) if self._library else action
-        observation, reward, terminated, truncated, info = self.env.step(own)
+    def step(self, action: Any) -> BatchStep:
+        observation, reward, terminated, truncated, info = self.env.step(self._as_own(action))
         final = Observed(self._final_observation(info), info.get("final_info", info)) if self.same_step else None
         log = info.get("log") or (final.info.get("log", NOTHING) if final else NOTHING)
         # In same-step mode, an environment whose episode has ended has its score in the final info, and 0 in the other.
         scores = [each[SCORE] for each in (info, info.get("final_info")) if isinstance(each, Mapping) and SCORE in each]
         score = sum(scores) if scores else None
         return BatchStep(Observed(observation, info), reward, terminated, truncated, final, log, score)
+
+    def _as_own(self, action: Any) -> Any:
+        """The tensors of a possibly nested action as arrays of the environment's library."""
+        if isinstance(action, dict):
+            return {key: self._as_own(part) for key, part in action.items()}
+        if isinstance(action, tuple):
+            return tuple(map(self._as_own, action))
+        if not isinstance(action, Tensor):
+            return action
+        action = action.to(self._device, copy=True)  # JAX reads it later, and takes it for unchanging
+        return self._library.from_dlpack(action) if self._library else action
 
     def _final_observation(self, info: Mapping[str, Any]) -> Any:
         final = info.get("final_obs", info.get("final_observation"))

@@ -8,14 +8,13 @@ import os
 from typing import Any
 
 import gymnasium as gym
-import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from stampede.envs.adjustments import Adjustments, adjustments_for, check_no_normalizer_is_left
 from stampede.envs.batched.base import BatchedEnv
+from stampede.envs.batched.flat import FlatBatch
 from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.batched.rsl_rl import PlaygroundBatch, RslRlBatch
-from stampede.envs.batched.stepper import BatchStepper
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.batched.torchrl import TorchRLBatch
 from stampede.envs.batched.transforms import check_transforms, take_out_normalizers
@@ -26,9 +25,9 @@ from stampede.envs.hash_order import Recipe
 from stampede.envs.masks import has_masks_method, with_masks
 from stampede.envs.random_play import take_one_step
 from stampede.envs.registry import loses_steps
+from stampede.envs.seeding import with_own_generators_seeded
 from stampede.envs.source import EnvConfig, EnvSource, Source
 from stampede.envs.spec import MASK, Spec, Team, split_keys
-from stampede.envs.steppers import with_own_generators_seeded
 from stampede.envs.wrappers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
@@ -74,11 +73,9 @@ class VectorSource:
         kwargs = self.config.kwargs | {"num_envs": _PROBED, "device": self.device}
         return Recipe(self._factory, kwargs, self._wrappers, self._names)
 
-    def make_batch(self, count: int) -> BatchedEnv:
-        return self._batch_of(self._adjusted(self._make(count)), count)
-
-    def make_stepper(self, spec: Spec, count: int) -> BatchStepper:
-        return BatchStepper(self.make_batch(count), spec, count, torch.device(self.device))
+    def make_batch(self, spec: Spec, count: int) -> FlatBatch:
+        batch = self._batch_of(self._adjusted(self._make(count)), count)
+        return FlatBatch(batch, spec, self.config, count, self.device)
 
     def probe(self) -> Spec:
         with own_random_state():
@@ -92,8 +89,6 @@ class VectorSource:
                 if not self.config.legacy:
                     spec = self._adjust(raw, batch, spec)
         self.notices += [*self._of_singles.describe(), *self.adjustments.describe()]
-        if self.config.terminal_on_life_loss:
-            self.notices.append("env.terminal_on_life_loss has no effect with env.vector_factory.")
         return spec
 
     def _adjust(self, raw: Any, batch: BatchedEnv, spec: Spec) -> Spec:
@@ -151,7 +146,7 @@ class VectorSource:
 
     def _take_one_step(self, env: Any) -> None:
         spec = self._spec_of(batch := GymnasiumBatch(env))
-        take_one_step(BatchStepper(batch, spec, env.num_envs, torch.device(self.device)), spec)
+        take_one_step(FlatBatch(batch, spec, self.config, env.num_envs, self.device), spec)
 
     def _adjusted(self, env: Any) -> Any:
         if not isinstance(env, VectorEnv):

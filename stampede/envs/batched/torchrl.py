@@ -16,8 +16,6 @@ _BOOKKEEPING = ("step_count", "is_init", "episode_reward", "traj_count")  # that
 
 
 class TorchRLBatch(BatchedEnv):
-    gives_blanks = True
-
     def __init__(self, env: Any, scored_beneath: bool = False) -> None:
         """If `scored_beneath`, the score is what the environment pays before its transforms."""
         super().__init__(env)
@@ -55,6 +53,12 @@ class TorchRLBatch(BatchedEnv):
         score = sum(self._paid) if self._paid else None
         return BatchStep(Observed(self._current), reward, terminated, truncated, Observed(after), score=score)
 
+    def blanks(self, final: list[Tensor]) -> Tensor:
+        """TorchRL fills in NaN, or zeros for whole numbers. Zeros count if all parts have them and one is a picture."""
+        nan = torch.stack([part.isnan().reshape(len(part), -1).any(1) for part in final]).any(0)
+        zeros = torch.stack([(_last_channel(part) == 0).reshape(len(part), -1).all(1) for part in final]).all(0)
+        return nan | (zeros & any(part.ndim > 3 for part in final))
+
     def close(self) -> None:
         self.env.close(raise_if_closed=False)  # a batch counts as closed until its first reset
 
@@ -76,6 +80,11 @@ def _with_copied_outputs(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return stepped.set("next", stepped["next"].clone())
 
     return copying
+
+
+def _last_channel(part: Tensor) -> Tensor:
+    """Of a picture, whose other channels a transform may have filled with earlier frames."""
+    return part if part.ndim < 4 else part[..., -1] if part.shape[-1] < part.shape[-3] else part[..., -1, :, :]
 
 
 def _kinds(spec: Any) -> set[str]:
