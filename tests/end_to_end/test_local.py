@@ -170,7 +170,7 @@ def test_the_caller_s_random_numbers_and_threads_are_left_as_they_were(tmp_path)
 def test_every_actor_gets_its_turns_when_the_learner_is_the_slower(commands):
     settings = {"actors.count": 3, "actors.envs": 4, "replay.slack": 64, "run.updates": 60, "replay.warmup": 100}
     stampede.train("dqn-cartpole", BRIEF | settings | {"run.dir": commands.run_dir})
-    index = next(Checkpoints(Storage(commands.run_dir), 1, print).read_replay())
+    index = next(Checkpoints(Storage(commands.run_dir), 1).read_replay())
     rows = index["head"] // len(index["head"])
     assert rows.min() > 0.7 * rows.max()
 

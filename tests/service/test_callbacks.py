@@ -53,7 +53,7 @@ def test_a_callback_hears_the_start_every_row_each_written_checkpoint_and_the_en
             rows.append(row)
 
         def on_checkpoint(self, run):
-            heard.append(Checkpoints(RunFolder(run.dir), 2, print).read_learner().counters.updates)
+            heard.append(Checkpoints(RunFolder(run.dir), 2).read_learner().counters.updates)
 
         def on_end(self, run):
             heard.append(run.summary)
@@ -107,7 +107,7 @@ def test_a_callback_that_raises_ends_the_run_with_its_traceback_and_a_checkpoint
         train_briefly(tmp_path, callbacks=[Acting(lambda run: 1 / 0, 200)])
     assert caught.traceback[-1].path.name == "test_callbacks.py"
     assert RunFolder(tmp_path).read_summary().status == "failed"
-    assert Checkpoints(RunFolder(tmp_path), 2, print).read_learner().counters.env_steps > 200
+    assert Checkpoints(RunFolder(tmp_path), 2).read_learner().counters.env_steps > 200
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_callback_that_raises_ends_the_run_with_its_traceback_and_a_checkpoint
 def test_a_call_that_fails_ends_the_run_by_name_and_does_not_fail_its_resume(tmp_path, call, message):
     with pytest.raises(RunFailure, match=f"(?s)call_envs.*{message}"):
         train_briefly(tmp_path, callbacks=[Acting(lambda run: run.call_envs(*call), 200)], **WRAPPED)
-    assert Checkpoints(RunFolder(tmp_path), 2, print).read_learner().counters.env_steps > 200
+    assert Checkpoints(RunFolder(tmp_path), 2).read_learner().counters.env_steps > 200
     assert stampede.resume(tmp_path).status == "finished"
 
 

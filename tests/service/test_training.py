@@ -62,7 +62,7 @@ def test_a_run_goes_on_from_its_best_policy(train, capsys):
     with pytest.raises(BadInput, match=r"There is no .*learner-best"):
         stampede.resume(run, checkpoint="best")
     stampede.resume(run, {"run.updates": 80})  # as for a run of an earlier release
-    assert Checkpoints(RunFolder(run), 2, print).read_best().counters.updates == 60
+    assert Checkpoints(RunFolder(run), 2).read_best().counters.updates == 60
 
 
 def test_a_resume_that_is_interrupted_before_a_checkpoint_leaves_the_settings_as_they_were(train):
@@ -78,7 +78,7 @@ def test_a_resume_that_is_interrupted_before_a_checkpoint_leaves_the_settings_as
 def test_a_ruined_policy_that_ties_does_not_displace_the_best_checkpoint(train):
     run = train(**{"env.factory": "tests.envs:Constant"}).run_dir
     assert stampede.resume(run, {"optimizer.lr": 30, "run.updates": 40}).latest.updates == 40
-    assert Checkpoints(RunFolder(run), 2, print).read_best().counters.updates == 20
+    assert Checkpoints(RunFolder(run), 2).read_best().counters.updates == 20
 
 
 def test_without_evaluations_the_last_checkpoint_before_new_settings_is_kept(tmp_path):
@@ -86,7 +86,7 @@ def test_without_evaluations_the_last_checkpoint_before_new_settings_is_kept(tmp
     run = stampede.train("bc", BRIEF | data | {"run.dir": tmp_path / "run"}).run_dir
     for settings in ({"run.updates": 40}, {"run.updates": 60, "optimizer.lr": 30}, {"run.updates": 80}):
         stampede.resume(run, settings)
-    assert Checkpoints(RunFolder(run), 2, print).read_best().counters.updates == 40
+    assert Checkpoints(RunFolder(run), 2).read_best().counters.updates == 40
 
 
 def test_settings_that_fail_an_actor_at_once_are_not_kept_either(train, monkeypatch):
