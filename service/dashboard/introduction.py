@@ -42,7 +42,7 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
             f"Dataset: {dataset.steps:,} steps, {dataset.episodes:,} finished episodes, mean return "
             f"{dataset.mean_return:,.1f}. Offline {'throughout' if offline is None else f'for {offline:,} updates'}."
         )
-        yield from dataset.notices
+        yield from dataset.description
     if plan.colocated:
         yield f"The learner plays {config.actors.envs:,} environments itself."
         if config.checkpoint.replay and not plan.saves_table and plan.learner.experience.takes_datasets:

@@ -23,12 +23,12 @@ _FILE = "learnt-rows.safetensors"
 _HOLDOUT = 0.25
 
 Report = Callable[[int, int], None]
-"""Hears how many steps have been read, and of how many."""
+"""Is called with the number of steps that have been read, and their total."""
 
 
 @dataclass(frozen=True)
 class Learnt:
-    """The run's own dataset, and those of the runs that it started from."""
+    """The rows of the run's own dataset, and of the datasets of the runs that it started from."""
 
     datasets: tuple[TrainingRows, ...] = ()
     lost: str | None = None  # the path of a further dataset or run, whose rows are no longer known
@@ -57,7 +57,7 @@ class Learnt:
 
 
 def holdout_of(config: Config, spec: Spec, total_steps: int) -> Holdout:
-    """A run with an environment is scored there, and so needs no estimate."""
+    """By default, a run with an environment holds nothing out: it is scored there, and needs no estimate."""
     share = config.dataset.holdout
     if share is None:
         share = 0 if config.env.name else _HOLDOUT
@@ -83,9 +83,9 @@ def learnt_by(run: str, spec: Spec, moved: DatasetConfig | None = None, report: 
 def _read_again(config: Config, checksum: int, spec: Spec, moved: DatasetConfig | None, report: Report) -> Learnt:
     for logs in filter(None, [config.dataset, moved]):
         with contextlib.suppress(BadInput), open_dataset(logs, spec) as reader:
-            dataset = Dataset(reader, spec, config.env.clip_reward, lazy=True)
+            dataset = Dataset(config.env.clip_reward)
             holdout, recorder = holdout_of(config, spec, reader.total_steps), Recorder(reader.total_steps)
-            for piece in dataset.unread:
+            for piece in dataset.read(reader, spec):
                 recorder.add(piece, holdout.of(piece))
                 report(dataset.steps, reader.total_steps)
             if dataset.checksum == checksum:
@@ -94,7 +94,7 @@ def _read_again(config: Config, checksum: int, spec: Spec, moved: DatasetConfig 
 
 
 class Recorder:
-    """Is shown all pieces of a dataset of `total_steps`, and keeps ten bytes for each step."""
+    """Builds the `Learnt` of a dataset from all its pieces, with ten bytes for each step."""
 
     def __init__(self, total_steps: int) -> None:
         self.fingerprints = Fingerprints(np.zeros((2, total_steps), np.uint32), np.zeros(total_steps, bool))
@@ -105,7 +105,7 @@ class Recorder:
         codes, first = Fingerprints.of(piece)
         rows, self._steps = slice(self._steps, self._steps + len(first)), self._steps + len(first)
         if self._steps > len(self.fingerprints.first):
-            return  # the dataset is refused for that when all of it has been read
+            return  # more steps than were announced, for which the dataset is refused once it has been read
         self.fingerprints.codes[:, rows], self.fingerprints.first[rows] = codes, first
         self.learnt.datasets[0].learnt[rows] = ~held_out[acted(piece)[:, 0]]
 
@@ -115,7 +115,7 @@ def sample_of(logs: DatasetConfig, spec: Spec, learnt: Learnt, most_steps: int) 
 
     def pieces() -> Iterator[Arrays]:
         with open_dataset(logs, spec) as reader:
-            yield from Dataset(reader, spec if spec.columns else reader.named(spec), False, lazy=True).unread
+            yield from Dataset(clip_reward=False).read(reader, spec if spec.columns else reader.named(spec))
 
     prints = Fingerprints.joined(list(map(Fingerprints.of, pieces())))
     episodes = learnt.episodes_in(prints)

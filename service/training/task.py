@@ -9,7 +9,7 @@ import torch
 from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.episodes import SplitSample, rows_where
-from stampede.datasets.reader import Reader
+from stampede.datasets.reader import DatasetReader
 from stampede.envs.batched.source import source_for
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec, with_keys
@@ -83,9 +83,9 @@ def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[
 
     def read_again() -> Iterator[Arrays]:
         with open_dataset(config.dataset, spec) as reader:
-            again = Dataset(reader, spec, config.env.clip_reward, lazy=True)
+            again = Dataset(config.env.clip_reward)
             holdout = holdout_of(config, spec, reader.total_steps)
-            for piece in again.unread:
+            for piece in again.read(reader, spec):
                 if not (held_out := holdout.of(piece)).all():
                     yield rows_where(piece, ~held_out)
         if again.checksum != dataset.checksum:
@@ -95,7 +95,7 @@ def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[
     yield from each_within(config.run.patience, "Reading the dataset", read_again())
 
 
-def _spec_of_data(reader: Reader, env: EnvConfig, source: Source | None) -> Spec:
+def _spec_of_data(reader: DatasetReader, env: EnvConfig, source: Source | None) -> Spec:
     if source:
         if (spec := source.probe()).team:
             raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
@@ -117,7 +117,12 @@ def _learnt_before(
 
 
 def _read(
-    config: Config, reader: Reader, spec: Spec, policy: Policy, before: Learnt, report: Callable[[str, int, int], None]
+    config: Config,
+    reader: DatasetReader,
+    spec: Spec,
+    policy: Policy,
+    before: Learnt,
+    report: Callable[[str, int, int], None],
 ) -> tuple[Dataset, Learnt, Arrays | None]:
     """Goes through the data once. What is to live on disk is not kept, but read again when there is a place for it.
 
@@ -125,12 +130,10 @@ def _read(
     """
     total, on_disk = reader.total_steps, config.replay.directory
     check_room_for_data(total * row_bytes(layout_of(policy)), on_disk)
-    dataset = Dataset(
-        reader, spec, config.env.clip_reward, lambda done: report("reading steps", done, total), lazy=True
-    )
+    dataset = Dataset(config.env.clip_reward)
     holdout, recorder, why_not = holdout_of(config, spec, total), Recorder(total), why_not_estimable(spec)
     sample = SplitSample(total - holdout.expected_steps, holdout.expected_steps, _SAMPLED_STEPS)
-    for piece in dataset.unread:
+    for piece in dataset.read(reader, spec, lambda done: report("reading steps", done, total)):
         held_out = holdout.of(piece)
         if not why_not:
             recorder.add(piece, held_out)
@@ -141,7 +144,7 @@ def _read(
             policy.calibrate(to_device(kept := rows_where(piece, ~held_out), "cpu"))
             dataset.pieces.extend([] if on_disk else [kept])
     if holdout.episodes:
-        dataset.notices.append(f"Episodes that are held out from training, for estimates: {holdout.episodes:,}.")
+        dataset.description.append(f"Episodes that are held out from training, for estimates: {holdout.episodes:,}.")
     learnt = before if why_not else before + recorder.learnt
     if config.env.name:
         return dataset, learnt, None
@@ -152,7 +155,7 @@ def _read(
             rows = sample.rows(learnt.episodes_in(recorder.fingerprints))
         if not (why_not := why_none_is_judged(rows)):
             return dataset, learnt, rows
-    dataset.notices.append(
+    dataset.description.append(
         f"The run will show no estimate of its policy's value. {why_not or 'No episode is held out.'}"
     )
     return dataset, learnt, None

@@ -15,12 +15,12 @@ from stampede.envs.spec import Space
 from stampede.errors import BadInput
 
 SAMPLED_NUMBERS = 1_000_000
-_FAR = 30  # times the width of the usual amounts: in such bounds a policy can hardly tell them apart
-_FEWEST_AMOUNTS = 20  # different ones, for their width to mean something
+_FAR = 30  # in bounds this many times as wide as the usual amounts, a policy can hardly tell those apart
+_FEWEST_AMOUNTS = 20  # the range of fewer different amounts says little
 
 
 def float_type(spread: Array, size: Array) -> type[np.float32 | np.float64]:
-    """float32, unless it would blur a `spread` of numbers of that `size`."""
+    """float32, unless it has too few digits for numbers of that `size` which differ by `spread`."""
     blurred = (spread > 0) & (spread < 1e-3 * np.abs(size))
     return np.float64 if np.any(blurred) else np.float32
 
@@ -38,7 +38,7 @@ def given_actions(config: DatasetConfig, shape: tuple[int, ...]) -> Space | None
 
 
 def trained_actions(trained: Space, given: Space | None) -> Space:
-    """A policy keeps its actions. Its Box may be narrower than the one that was given."""
+    """A trained policy's action space, which must be the `given` one, or a Box that lies inside it."""
     if isinstance(trained, spaces.Box) and isinstance(given, spaces.Box) and trained.shape == given.shape:
         low, high, least, most = np.array([trained.low, trained.high, given.low, given.high], np.float32)
         if (low >= least).all() and (high <= most).all():
@@ -49,7 +49,7 @@ def trained_actions(trained: Space, given: Space | None) -> Space:
 
 
 def logged_box(logged: Array, given: spaces.Box | None, names: Sequence[str]) -> spaces.Box:
-    """From the least to the most that was logged, glitches aside. `given` bounds stand unless they are far wider."""
+    """A Box from the least to the greatest logged value, without outliers. `given` bounds stay unless far wider."""
     columns = logged.reshape(len(logged), -1).T
     low, high = np.array([_range(column) for column in columns]).T.reshape(2, *logged.shape[1:])
     if given is not None:
@@ -64,13 +64,13 @@ def logged_box(logged: Array, given: spaces.Box | None, names: Sequence[str]) ->
 
 
 def count_outside(logged: Array, box: spaces.Box) -> Array:
-    """For each element of the action."""
+    """How many rows lie outside the Box, for each element of the action."""
     values = logged.astype(box.dtype) if box.dtype == np.float32 else logged
     return ((values < box.low) | (values > box.high)).sum(0).ravel()
 
 
 def barely_exceeds(logged: Array, box: spaces.Box) -> bool:
-    """Bounds that come from logs are bound to be passed by a glitch, or by a few rows of other logs."""
+    """Whether only a few rows lie outside the Box, as is to be expected if its bounds were taken from logs."""
     return bool(count_outside(logged, box).max() <= 2 * _most_glitches(len(logged)))
 
 
@@ -80,12 +80,12 @@ def _box(low: Array, high: Array) -> spaces.Box:
 
 
 def _most_glitches(rows: int) -> int:
-    """At each end of a range: one in a hundred, and one from 30 rows on."""
+    """How many rows at each end of a range may be outliers: one in a hundred, and one from 30 rows on."""
     return (rows + 70) // 100
 
 
 def _range(column: Array) -> tuple[float, float]:
-    """Without the few values that lie further from the others than twice their width."""
+    """The least and the greatest value, without the few that lie further from the others than twice their range."""
     values, counts = np.unique(column, return_counts=True)
     # Trimming the different values, not the rows, keeps the range of an amount that is nearly always zero.
     most = _most_glitches(len(column)) if len(values) >= _FEWEST_AMOUNTS else min(1, _most_glitches(len(column)))

@@ -15,11 +15,13 @@ from stampede.arrays import Array
 from stampede.errors import BadInput
 from stampede.importing import import_extra
 
+_DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+
 
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[int, int], Array]  # rows from start to stop, asked for in order
+    read: Callable[[int, int], Array]  # gives the rows from start to stop, which must be asked for in order
 
 
 class ArrayFile:
@@ -45,16 +47,7 @@ class ArrayFile:
     def _readable(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (
-            OSError,
-            EOFError,
-            ValueError,
-            KeyError,
-            RuntimeError,
-            zipfile.BadZipFile,
-            zlib.error,
-            tokenize.TokenError,
-        ) as error:
+        except _DAMAGE as error:
             raise BadInput(f"{self._origin} is cut off or damaged, at {what}: {error}") from None
 
     def _open_npz(self, path: Path, files: contextlib.ExitStack) -> dict[str, Callable[[], Stored]]:
@@ -72,7 +65,7 @@ class ArrayFile:
         shape, by_columns, dtype = read_header(file)
         if dtype.hasobject:
             raise BadInput(f"{self._origin}: {key} holds pickled Python objects, which are never loaded. Save numbers.")
-        if by_columns:  # no row is complete before the end
+        if by_columns:  # in Fortran order, no row is complete before the file's end
             whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
             return Stored(shape, dtype, lambda start, stop: whole[start:stop])
 

@@ -12,7 +12,7 @@ from stampede.envs.actions import ActionTree
 from stampede.envs.spec import Part, categories
 from stampede.errors import BadInput
 
-_BOUND_TOLERANCE = 1e-3  # of half the range: covers bounds that were rounded to float32 or float16
+_BOUND_TOLERANCE = 1e-3  # in encoded units; it allows for bounds that were rounded to float32 or float16
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Column:
     locate: Callable[[int], tuple[str, int]] | None = None  # a row's file and number, if rows are not consecutive
 
     def numbers(self, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> Array:
-        """Finite, of `shape` a row, and unchanged by the cast if `dtype` is a whole type."""
+        """The values as [rows, *shape]. They must be finite, and an integer `dtype` must hold them exactly."""
         values = np.asarray(self.values)
         if values.dtype.kind not in "biuf":
             raise BadInput(f"{self.origin}: {self.key} holds {values.dtype} values instead of numbers.")
-        if values.shape[1:] != shape and not values[:1].size == np.prod(shape) == 1:  # a column is as good
+        if values.shape[1:] != shape and not values[:1].size == np.prod(shape) == 1:  # [N, 1] will do for [N]
             raise BadInput(
                 f"{self.origin}: {self.key}, row {self.first_row}: the shape is {values.shape[1:]}, "
                 f"but the space needs {shape}."
@@ -54,9 +54,8 @@ class Column:
             self.require((index >= 0) & (index < size), f"is outside {part.space}")
         return values
 
-    def actions(self, tree: Any, clip: bool) -> Array:
+    def actions(self, tree: ActionTree, clip: bool) -> Array:
         """Encoded Discrete or Box actions. Amounts beyond their bounds are refused, unless they may be clipped."""
-        tree = tree if isinstance(tree, ActionTree) else ActionTree(tree)
         if tree.choices:
             return tree.encode(self.observations(tree.parts[0]))
         dtype = np.float32 if tree.dtype == np.float32 else float_type(tree.high - tree.low, tree.high)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import re
 from collections import Counter
@@ -24,21 +25,23 @@ from stampede.datasets.array_files import ArrayFile
 from stampede.datasets.checks import Column
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.endings import count_as_terminated
-from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
+from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
 from stampede.envs.spec import OBSERVATION, Space, Spec
 from stampede.errors import BadInput, nearest
 
+log = logging.getLogger(__name__)
+
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
-_OPTIONAL = {"timeouts": "trunc|time_?out", "next_observations": "next_?(obs|state)"}  # with other spellings
-_NOTES = ("infos", "metadata")  # which D4RL's own files have
+_OPTIONAL = {"timeouts": "trunc|time_?out", "next_observations": "next_?(obs|state)"}  # and their misspellings
+_NOTES = ("infos", "metadata")  # D4RL's own files have these, and nothing needs them
 _FEWEST_BLANK_ROWS = 8
-_FEWEST_TIMEOUTS = 10  # that cannot all fall on a termination by chance
+_FEWEST_TIMEOUTS = 10  # so many cannot all fall on a termination by chance
 
 
-class D4RLReader(Reader):
+class D4RLReader(DatasetReader):
     def __init__(self, path: Path, config: DatasetConfig, files: contextlib.ExitStack, trained: Spec | None) -> None:
         self._origin, self._config, self._trained = str(path), config, trained
-        self._logged_bounds = trained is not None
+        self._logged_bounds = trained is not None  # whether the actions' bounds may have been taken from logs
         self._file = ArrayFile(path, files)
         found = self._file.keys
         for key in _REQUIRED:
@@ -48,12 +51,9 @@ class D4RLReader(Reader):
         for key, spelling in _OPTIONAL.items():
             if key not in found and (alike := [name for name in found if re.match(spelling, name, re.IGNORECASE)]):
                 raise BadInput(f"{path} has {alike[0]} but no {key}. Rename it, or it would be ignored.")
-        self.notices: list[str] = []
         if unknown := sorted({name.partition("/")[0] for name in found} - {*_REQUIRED, *_OPTIONAL, *_NOTES}):
-            self.notices.append(
-                f"Warning: nothing is learnt from {', '.join(unknown)}. The arrays that are read are named "
-                f"{', '.join([*_REQUIRED, *_OPTIONAL])}."
-            )
+            read = ", ".join([*_REQUIRED, *_OPTIONAL])
+            log.warning(f"Nothing is learnt from {', '.join(unknown)}. The arrays that are read are named {read}.")
         self._stored = {key: self._file.open(key) for key in (*_REQUIRED, *_OPTIONAL) if key in found}
 
         lengths = {key: stored.shape[0] if stored.shape else 0 for key, stored in self._stored.items()}
@@ -63,9 +63,7 @@ class D4RLReader(Reader):
                 raise BadInput(f"{path}: {key} has {length} rows, but observations has {self.total_steps}.")
         if config.drops_blank_rows and (blank := self._blank_rows_at_end()):
             self.total_steps -= blank
-            self.notices.append(
-                f"The last {blank:,} rows are zeros, as in a buffer that was not filled, and are left out."
-            )
+            log.warning(f"The last {blank:,} rows are zeros, as in a buffer that was not filled, and are left out.")
 
     def spec(self, frames: int) -> Spec:
         config, stored = self._config, self._stored["observations"]
@@ -113,13 +111,13 @@ class D4RLReader(Reader):
             finished = flagged if "timeouts" in block else flagged | cut
             ended = flagged | cut
             ended[-1] |= not after
-            # After a termination the observation is never bootstrapped from, so any will do.
+            # A termination needs no next observation, since nothing bootstraps from it.
             blind = ended & ~terminated & ("next_observations" not in block)
             counts.update(cut=cut.sum())
             obs = {OBSERVATION: observed}, {OBSERVATION: block.get("next_observations", observed)}
             abandoned = not (after or finished[-1])
             yield Steps(*obs, block["actions"], block["rewards"], terminated, ended, finished, blind, abandoned)
-        self._take_notice(counts, spec)
+        self._check_counts(counts, spec)
 
     def _ends(self, block: Arrays) -> tuple[Array, Array]:
         """Which rows are marked as timeouts, and which are terminated."""
@@ -128,12 +126,13 @@ class D4RLReader(Reader):
         return timeouts, terminals & ~timeouts if self._config.timeouts_win else terminals
 
     def _timeouts_terminate(self) -> bool:
+        """Whether timeouts are learnt from as terminal, because the file lacks the observations after them."""
         if "next_observations" in self._stored or "timeouts" not in self._stored or not self.total_steps:
             return False
         checks = {"rewards": Column.numbers, "terminals": Column.flags, "timeouts": Column.flags}
         whole = {key: np.concatenate([check(each) for each in self._columns(key)]) for key, check in checks.items()}
         timeouts, terminated = self._ends(whole)
-        return count_as_terminated(self._config, whole["rewards"], timeouts & ~terminated, True, self.notices)
+        return count_as_terminated(self._config, whole["rewards"], timeouts & ~terminated, declared=True)
 
     def _jumps(self, block: Arrays, after: Arrays) -> Array:
         """Where the next row does not go on from this one's `next_observations`, at the precision of the file."""
@@ -148,12 +147,12 @@ class D4RLReader(Reader):
             following, onward = following.astype(f"f{size}"), onward.astype(f"f{size}")
         return np.asarray((following != onward).reshape(len(onward), -1).any(1))
 
-    def _take_notice(self, counts: Counter[str], spec: Spec) -> None:
+    def _check_counts(self, counts: Counter[str], spec: Spec) -> None:
         if 2 * counts["cut"] > self.total_steps:
             scattered = "Most rows do not go on from the row before"
             if spec.frames > 1:
                 raise BadInput(f"{self._origin}: {scattered.lower()}, so env.frame_stack has no frames to stack.")
-            self.notices.append(f"{scattered}, so each is learnt from as a single step.")
+            log.warning(f"{scattered}, so each is learnt from as a single step.")
         if 0 < counts["timeouts"] == counts["both"]:
             long_episodes = _FEWEST_TIMEOUTS <= counts["timeouts"] <= self.total_steps / 10
             if long_episodes and self._config.refuses_doubts and self._config.endings != "terminated":
@@ -161,12 +160,12 @@ class D4RLReader(Reader):
                     f"{self._origin}: every timeout is also marked terminal. If `terminals` marks every ending, set "
                     "dataset.timeouts_win=true. If nothing can follow those steps, set dataset.endings=terminated."
                 )
-            self.notices.append(
+            log.warning(
                 "Every timeout is also marked terminal, and is taken as terminal. If `terminals` marks every "
                 "ending, set dataset.timeouts_win=true."
             )
         if not set(_OPTIONAL) & set(self._stored):
-            self.notices.append("There are no timeouts or next_observations, so only `terminals` ends an episode.")
+            log.warning("There are no timeouts or next_observations, so only `terminals` ends an episode.")
 
     def _blocks(self, spec: Spec) -> Iterator[Arrays]:
         (part,), clip = spec.parts, self._clips(spec.actions)
@@ -191,15 +190,16 @@ class D4RLReader(Reader):
         return np.concatenate([np.empty((0, *shape)), *(piece[rng.random(len(piece)) < share] for piece in pieces)])
 
     def _clips(self, space: Space) -> bool:
+        """Whether actions beyond their bounds are clipped, and not refused."""
         if self._config.clip_actions or not (self._logged_bounds and isinstance(space, spaces.Box)):
             return self._config.clip_actions
         logged = self._sample_of_actions(space.shape)
         if (outside := count_outside(logged, space).max()) and barely_exceeds(logged, space):
-            self.notices.append(f"{outside / len(logged):.2%} of the actions lie outside {space}, and are clipped.")
+            log.warning(f"{outside / len(logged):.2%} of the actions lie outside {space}, and are clipped.")
         return barely_exceeds(logged, space)
 
     def _blank_rows_at_end(self) -> int:
-        """0 if they are few, or all. A flag does not count, since it may mark the buffer's last row."""
+        """How many of the last rows are zeros, flags aside. It is 0 if only a few are, or if all rows are."""
         used = 0
         for key in ("rewards", "actions", "observations", "next_observations"):
             for column in self._columns(key) if key in self._stored else ():

@@ -12,7 +12,7 @@ from stampede.arrays import Arrays
 from stampede.datasets.config import ColumnsConfig, DatasetConfig
 from stampede.datasets.d4rl import D4RLReader
 from stampede.datasets.minari import MinariReader, minari_data, minari_folder
-from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
+from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
@@ -22,7 +22,7 @@ _ARRAYS = (".npz", ".hdf5", ".h5")
 
 
 @contextlib.contextmanager
-def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator[Reader]:
+def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator[DatasetReader]:
     """For a policy that is already `trained`, the data's names and actions keep the meaning that they have for it."""
     name = str(config.path)
     path, has_columns = minari_folder(name), config.columns != ColumnsConfig()
@@ -52,42 +52,32 @@ def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator
 
 
 class Dataset:
-    """`pieces` hold the rows, [time, 1, ...] each, in the layout of `stampede.replay.chunks`."""
+    """Lays a reader's steps out as rows, and keeps count of them."""
 
-    def __init__(
-        self,
-        reader: Reader,
-        spec: Spec,
-        clip_reward: bool,
-        report: Callable[[int], None] = lambda _: None,
-        lazy: bool = False,
-    ) -> None:
-        """Reads all of it, and `report`s the number of steps read as it goes.
-
-        If `lazy`, the caller does that by going through `unread`, and keeps what it likes.
-        """
-        self.pieces: deque[Arrays] = deque()
+    def __init__(self, clip_reward: bool) -> None:
+        self.pieces: deque[Arrays] = deque()  # where the caller of `read` keeps those that it needs
+        self.description: list[str] = []  # how the data was understood, for the user
         self.rows = self.steps = self.episodes = 0
         self._checksums: dict[str, int] = {}
-        self.largest_reward = 0.0  # in magnitude, as trained on
+        self.largest_reward = 0.0  # by its absolute value, after any clipping
         self._clip_reward = clip_reward
         self._step, self._running_return, self._total_return = 0, 0.0, 0.0
         self._unfinished_returns: list[float] = []
-        self.unread = self._read(reader, spec, report)
-        if not lazy:
-            self.pieces.extend(self.unread)
 
     @property
     def mean_return(self) -> float:
-        """Of the finished episodes, or of the others if there are none."""
+        """The mean over the finished episodes, or over the unfinished ones if none is finished."""
         return self._total_return / self.episodes if self.episodes else float(np.mean(self._unfinished_returns))
 
     @property
     def checksum(self) -> int:
-        """Of the rows, however they are cut into pieces."""
+        """It is the same however the rows are cut into pieces."""
         return sum(self._checksums.values()) % 2**32
 
-    def _read(self, reader: Reader, spec: Spec, report: Callable[[int], None]) -> Iterator[Arrays]:
+    def read(
+        self, reader: DatasetReader, spec: Spec, report: Callable[[int], None] = lambda _: None
+    ) -> Iterator[Arrays]:
+        """Pieces of rows, [time, 1, ...], as `stampede.replay.chunks` describes them. `report` gets the steps read."""
         waiting: list[Arrays] = []
         waiting_bytes = read = 0
         for steps in reader.steps(spec):
@@ -102,13 +92,13 @@ class Dataset:
             raise BadInput(
                 f"dataset.path: the data lists {reader.total_steps:,} steps, but its episodes hold {read:,}."
             )
-        self.notices = reader.notices
+        self.description = reader.describe()
         if not self.steps:
             raise BadInput(
                 "dataset.path: the data holds no step whose next observation is known. If nothing follows its steps, "
                 "set dataset.endings=terminated."
             )
-        # One row that continues no episode tells the sampler that the last one is over.
+        # A closing row, which belongs to no episode, tells the sampler that the last episode is over.
         stop = {key: np.zeros_like(array[:1]) for key, array in waiting[-1].items()} | {"final": np.ones(1, bool)}
         yield self._piece_of([*waiting, stop])
 
@@ -137,7 +127,7 @@ class Dataset:
         }
 
     def _count_returns(self, steps: Steps) -> None:
-        """By sums alone, which are right even if the rows are shuffled."""
+        """Uses only sums, so that the mean return is right even if the rows are shuffled."""
         totals = self._running_return + steps.reward.cumsum(dtype=np.float64)
         finished = float(totals[steps.finished][-1]) if steps.finished.any() else 0.0
         self.episodes += int(steps.finished.sum())

@@ -4,18 +4,22 @@ If the episode was truncated there, the step has nothing to bootstrap from, and 
 loss in long episodes. It is not when those steps are much of the data, or hold the episodes' outcomes.
 """
 
+import logging
+
 import numpy as np
 
 from stampede.arrays import Array
 from stampede.datasets.config import DatasetConfig
 from stampede.errors import BadInput
 
+log = logging.getLogger(__name__)
+
 _MOST_STEPS_LOST = 0.2
 _MOST_REWARD_LOST = 0.1
-_FEWEST_STEPS = 10  # that a conclusion is drawn from
+_FEWEST_STEPS = 10  # no conclusion is drawn from fewer
 
 
-def count_as_terminated(config: DatasetConfig, reward: Array, blind: Array, declared: bool, notices: list[str]) -> bool:
+def count_as_terminated(config: DatasetConfig, reward: Array, blind: Array, declared: bool) -> bool:
     """Whether the `blind` steps are learnt from as terminal. `declared` says that the data calls them truncated."""
     if config.endings or not blind.any():
         return config.endings == "terminated"
@@ -31,7 +35,7 @@ def count_as_terminated(config: DatasetConfig, reward: Array, blind: Array, decl
             )
     else:
         return False
-    notices.append(
+    log.warning(
         f"The episodes' last steps {reason}, so they are learnt from as terminal. If the episodes really went on, "
         "dataset.endings=truncated trains without those steps."
     )
@@ -39,7 +43,10 @@ def count_as_terminated(config: DatasetConfig, reward: Array, blind: Array, decl
 
 
 def _hold_outcomes(last: Array, others: Array) -> bool:
-    """By the rewards' distances from the usual one, so that their unit, their offset and a glitch do not matter."""
+    """Whether the rewards of the `last` steps hold much of the rewards' variation.
+
+    Variation is the capped distance from the median, so that the unit, the offset and a glitch do not matter.
+    """
     if len(others) < _FEWEST_STEPS:
         return False
     usual = np.median(others)

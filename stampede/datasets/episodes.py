@@ -4,10 +4,10 @@ import numpy as np
 
 from stampede.arrays import Array, Arrays
 
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, in step with no pattern of the data
+_GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples spread evenly, and repeat no period in the data
 _MOST_BYTES = 200_000_000
 _FIRST_EPISODES = 10
-_WANTED_EPISODES = 6  # to be held out from logs of ten or more
+_WANTED_EPISODES = 6  # are held out at least, from logs of ten or more
 SAMPLED_STEPS = 50_000  # the most that an estimate judges
 
 
@@ -21,7 +21,7 @@ def rows_where(piece: Arrays, chosen: Array) -> Arrays:
 
 
 class EpisodeNumbers:
-    """Is shown consecutive pieces of a dataset, and gives each row the number of its episode."""
+    """Gives each row the number of its episode. `of` takes the pieces of a dataset in their order."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -33,7 +33,7 @@ class EpisodeNumbers:
 
 
 class Holdout:
-    """Is shown all pieces of a dataset of `total_steps`, and picks about `share` of the episodes.
+    """Picks about `share` of a dataset's episodes to hold out. `of` takes all its pieces in their order.
 
     It picks no more steps than an estimate takes, and a larger share of few episodes. The choice depends on neither
     the seed nor the pieces' sizes, so every start of every run on these logs makes the same one.
@@ -42,7 +42,7 @@ class Holdout:
     def __init__(self, share: float, total_steps: int) -> None:
         self._share, self._total = min(share, SAMPLED_STEPS / max(1, total_steps)), total_steps
         self._numbers, self._steps, self._holding = EpisodeNumbers(), 0, False
-        self.episodes = 0  # that it has picked
+        self.episodes = 0  # how many it has picked
 
     @property
     def expected_steps(self) -> int:
@@ -52,7 +52,7 @@ class Holdout:
         """Whether each row is held out."""
         first, real, number = piece["step"][:, 0] == 0, acted(piece)[:, 0], self._numbers.of(piece)
         before = self._steps + real.cumsum() - real
-        episodes = number[first] * self._total / np.maximum(1, before[first])  # if all are as long as those so far
+        episodes = number[first] * self._total / np.maximum(1, before[first])  # an estimate of their total
         least = np.where(episodes >= _FIRST_EPISODES, _WANTED_EPISODES / np.maximum(episodes, 2 * _WANTED_EPISODES), 0)
         share = np.maximum(self._share, least) if self._share else 0
         held = np.r_[self._holding, (number[first] * _GOLDEN % 1 > 1 - share) & real[first]][first.cumsum()]
@@ -62,9 +62,9 @@ class Holdout:
 
 
 class EpisodeSample:
-    """Is shown pieces with whole episodes of `total_steps` in all, and keeps about `most_steps` of them.
+    """Keeps about `most_steps` of the `total_steps` that it is given, by choosing episodes.
 
-    The first ten episodes are among those, and so that they fit, each is cut after a tenth of `most_steps`.
+    It always keeps the first ten episodes. So that these fit, every episode is cut after a tenth of `most_steps`.
     """
 
     def __init__(self, total_steps: int, most_steps: int) -> None:
@@ -102,7 +102,7 @@ class SplitSample:
         self._others.add(rows_where(piece, ~learnt))
 
     def rows(self, learnt: Array) -> Arrays:
-        """Both samples, with the column `learnt`, which is taken from that flag of each of the dataset's episodes."""
+        """The rows of both samples, with a column `learnt`. The argument has that flag for each episode."""
         parts = self._learnt.rows, self._others.rows
         real = [rows_where(part, part["episode"] < len(learnt)) for part in parts]  # without the closing row
         rows = {key: np.concatenate([part[key] for part in real]) for key in real[0]}

@@ -1,4 +1,4 @@
-"""Minari datasets, through Minari's own API: it pads Arrow rows and may store images as JPEG."""
+"""Minari datasets. They are read through Minari's API, because its files have padded rows and JPEG images."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 from stampede.arrays import Array, Arrays
 from stampede.datasets.checks import Column
 from stampede.datasets.config import DatasetConfig
-from stampede.datasets.reader import Reader, Steps
+from stampede.datasets.reader import DatasetReader, Steps
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
@@ -37,7 +37,7 @@ def minari_data(folder: Path) -> Path | None:
     return next((path for path in (folder / "data", folder) if (path / "metadata.json").is_file()), None)
 
 
-class MinariReader(Reader):
+class MinariReader(DatasetReader):
     def __init__(self, folder: Path, config: DatasetConfig) -> None:
         minari = import_extra("minari", "data")
         self._origin, self._config = str(folder), config
@@ -62,7 +62,6 @@ class MinariReader(Reader):
             self.total_steps = int(self._dataset.total_steps)
             last = [int(index) for index in self._dataset.episode_indices[-1:]]
             self._stubs = {each["id"] for each in self._dataset.storage.get_episode_metadata(last) if each.get(STUB)}
-        self.notices: list[str] = []
 
     def spec(self, frames: int) -> Spec:
         masked = any(MASK in (episode.infos or {}) for episode in itertools.islice(self._episodes(), 1))

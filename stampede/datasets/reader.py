@@ -1,7 +1,8 @@
 """What the readers of all formats offer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from stampede.arrays import Array, Arrays
 from stampede.envs.spec import Spec
@@ -11,28 +12,33 @@ PIECE_BYTES = 8 << 20
 
 
 class Steps(NamedTuple):
-    """Consecutive checked steps. Episodes may run on from one `Steps` into the next."""
+    """Consecutive checked steps, with an entry for each. An episode may go on in the next `Steps`."""
 
     observed: Arrays
     following: Arrays  # the observation after each step; only read where an episode ends
     action: Array
     reward: Array
     terminated: Array
-    ended: Array  # in any way
-    finished: Array  # ended in a way that completes an episode, and so a return
-    blind: Array  # ended, and the data does not say which observation followed
+    ended: Array  # the episode's rows end here, for whatever reason
+    finished: Array  # the episode is complete here, so its return counts
+    blind: Array  # the episode ended here, and the data does not say which observation followed
     abandoned: bool  # the data leaves the episode of the last step unfinished
 
 
-class Reader(Protocol):
+class DatasetReader(ABC):
     total_steps: int
-    notices: list[str]  # what the user should know about how the data was understood
 
+    @abstractmethod
     def spec(self, frames: int) -> Spec:
         """The spaces, for a run without an environment."""
+
+    @abstractmethod
+    def steps(self, spec: Spec) -> Iterator[Steps]: ...
 
     def named(self, spec: Spec) -> Spec:
         """An environment's spaces, with any names that the data has for them."""
         return spec
 
-    def steps(self, spec: Spec) -> Iterator[Steps]: ...
+    def describe(self) -> list[str]:
+        """Lines that tell the user how the data was understood, once all its steps have been read."""
+        return []

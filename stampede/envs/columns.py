@@ -24,10 +24,10 @@ class Columns:
 
     observations: list[str]
     actions: list[str]
-    categories: dict[str, list[str]] = field(default_factory=dict)  # of each column of text
-    choices: list[Any] = field(default_factory=list)  # what Discrete actions stand for, unless for themselves
+    categories: dict[str, list[str]] = field(default_factory=dict)  # the names in each column of text
+    choices: list[Any] = field(default_factory=list)  # each Discrete action's logged value, unless they are equal
     action_mask: list[str] = field(default_factory=list)  # a column that lists the allowed actions, or flags for each
-    row_type: str | None = None  # in which an exported policy takes a row, if not in that of the observation space
+    row_type: str | None = None  # the type of an exported policy's rows; None is that of the observation space
 
     @property
     def text_choices(self) -> list[str]:
@@ -51,14 +51,14 @@ class Columns:
         return list(range(actions.start, actions.start + actions.n))
 
     def nest(self, rows: Any) -> Any:
-        """[..., columns], as `space` has them."""
+        """Rows, [..., columns], as an observation of `space`."""
         if not self.categories:
             return rows
         places = {"categories": self._places(text=True), "numbers": self._places(text=False)}
         return {name: rows[..., own] for name, own in places.items() if own}
 
     def encode(self, given: Any) -> Array:
-        """A row or a batch of rows, by column name or in the columns' order. Other columns are left out."""
+        """The numbers of a row or a batch of rows, which is given by column name or in the columns' order."""
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
             return np.stack([self.encode(row) for row in given])
         if named := hasattr(given, "keys"):  # as a pandas Series and a DataFrame have too
@@ -123,17 +123,20 @@ def _as_number(name: str, value: Any) -> float:
 
 
 def name_key(name: str) -> str:
-    """The same for names that differ only in letter case, Unicode form or spacing, or as 7.0 and 7 do."""
+    """A key that is the same for names that differ only in letter case, Unicode form or spacing, or as 7.0 and 7 do."""
     text = unicodedata.normalize("NFKC", name).casefold().translate(_TYPED)
     text = " ".join(re.sub("[\0\u200b\u200e\u200f\u2060\ufeff\xad]", "", text).split())  # these have no width
-    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", text)
+    return re.sub(r"^(-?\d+|\d\d:\d\d:\d\d)(\.0+|,00?)$", r"\1", text)
 
 
 @functools.lru_cache(1024)
 def index_of(names: tuple[Any, ...]) -> Callable[[Any], int | None]:
-    """Finds a value's place among `names`. Its exact spelling comes first: a stored policy may know several."""
+    """A function that finds a value's index among `names`.
+
+    The exact spelling is tried first, since a stored policy may know several of one name, or have kept its quotes.
+    """
     exact = {str(name): place for place, name in enumerate(names)}
-    by_key = {name_key(name): place for name, place in exact.items()}
+    by_key = {name_key(form): place for name, place in exact.items() for form in (name.strip('"'), name)}
     return lambda value: exact.get(text := str(value).strip(), by_key.get(name_key(text)))
 
 
@@ -158,12 +161,12 @@ def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
 
 
 def plain(name: Any) -> str:
-    """A column's name without the differences that nobody means."""
+    """A column's name in lower case, without spaces and underscores."""
     return re.sub(r"[\s_]+", "", str(name).casefold())
 
 
 def find_column(name: str, header: list[Any], where: str) -> Any:
-    """The entry of `header` that is `name` exactly, or else but for its letter case and spaces."""
+    """The entry of `header` that is `name`, or else that differs from it only in letter case and spaces."""
     found = [key for key in header if key == name] or [key for key in header if plain(key) == plain(name)]
     if len(found) > 1:
         raise BadInput(f"{where} has {len(found)} columns that could be {name}: {', '.join(map(repr, found))}.")

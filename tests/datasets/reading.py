@@ -11,7 +11,8 @@ from stampede.datasets.dataset import Dataset, open_dataset
 def read(path, columns=None, trained=None, kind=DatasetConfig, **settings):
     """The spec, the rows that are trained on, and the dataset."""
     with open_dataset(kind(str(path), columns=ColumnsConfig(**columns or {}), **settings), trained) as reader:
-        dataset = Dataset(reader, spec := reader.spec(1), False)
+        dataset, spec = Dataset(clip_reward=False), reader.spec(1)
+        dataset.pieces.extend(dataset.read(reader, spec))
     rows = {key: np.concatenate([piece[key][:, 0] for piece in dataset.pieces]) for key in dataset.pieces[0]}
     return spec, {key: column[~rows["final"]] for key, column in rows.items()}, dataset
 

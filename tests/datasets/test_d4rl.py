@@ -94,14 +94,15 @@ def test_actions_on_their_bounds_and_constant_columns_train_and_the_statistics_a
     np.testing.assert_allclose(run.learner.policy.observations.moments[0].mean, log["observations"].mean(0), rtol=1e-5)
 
 
-def test_shuffled_rows_are_single_steps_with_the_same_mean_return(tmp_path):
+def test_shuffled_rows_are_single_steps_with_the_same_mean_return(tmp_path, caplog):
     log = clean_log([9, 8], ["terminals", "timeouts"])
     order = np.r_[np.random.default_rng(0).permutation(16), 16]
     clean, path = plan_with(saved(tmp_path, log)), saved(tmp_path, {key: log[key][order] for key in log}, "b.npz")
+    assert not caplog.text
     shuffled = plan_with(path)
     assert transitions(shuffled) == transitions(clean)
     assert shuffled.dataset.mean_return == clean.dataset.mean_return
-    assert ("single step" in shuffled.dataset.notices[0], clean.dataset.notices) == (True, [])
+    assert "single step" in caplog.text
     with pytest.raises(BadInput, match="no frames to stack"):
         plan_with(path, env__frame_stack=2)
 
@@ -112,10 +113,11 @@ def test_next_observations_in_half_precision_cut_no_episodes(tmp_path):
     assert contents(plan)["step"] == contents(plan_with(saved(tmp_path, log)))["step"]
 
 
-def test_terminals_that_mark_every_ending_are_pointed_out_and_can_be_overruled(tmp_path):
+def test_terminals_that_mark_every_ending_are_pointed_out_and_can_be_overruled(tmp_path, caplog):
     log = clean_log()
     path = saved(tmp_path, log | {"terminals": log["terminals"] | log["timeouts"]}, "done.npz")
-    assert "dataset.timeouts_win=true" in plan_with(path).dataset.notices[0]
+    plan_with(path)
+    assert "dataset.timeouts_win=true" in caplog.text
     assert contents(plan_with(path, dataset__timeouts_win=True)) == contents(plan_with(saved(tmp_path, log)))
 
 
@@ -210,15 +212,13 @@ def test_loading_holds_the_rows_and_little_else(tmp_path, monkeypatch):
     assert peak < 1.3 * rows + 12 * 200_000  # and a record of the learnt rows
 
 
-def test_unused_rows_are_left_out_and_unknown_arrays_are_pointed_out(tmp_path):
+def test_unused_rows_are_left_out_and_unknown_arrays_are_pointed_out(tmp_path, caplog):
     log = clean_log()
-    assert not [notice for notice in plan_with(saved(tmp_path, log)).dataset.notices if "Warning" in notice]
     padded = {key: np.concatenate([values, np.zeros_like(values[:1]).repeat(50, 0)]) for key, values in log.items()}
     padded["terminals"][-1] = True
     plan = plan_with(saved(tmp_path, padded | {"obs_next": padded["observations"]}))
-    said = " ".join(plan.dataset.notices)
-    assert "nothing is learnt from obs_next" in said
-    assert "The last 50 rows are zeros" in said
+    assert "Nothing is learnt from obs_next" in caplog.text
+    assert "The last 50 rows are zeros" in caplog.text
     assert contents(plan) == contents(plan_with(saved(tmp_path, log)))
     stored = plan_with(saved(tmp_path, padded), dataset__input_version=2)
     assert stored.dataset.steps == 62

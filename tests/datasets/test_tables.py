@@ -58,7 +58,8 @@ def read(tmp_path):
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         with open_dataset(DatasetConfig(str(path), columns=ColumnsConfig(**COLUMNS | columns)), trained) as reader:
-            dataset = Dataset(reader, spec := reader.spec(1), False)
+            dataset, spec = Dataset(clip_reward=False), reader.spec(1)
+            dataset.pieces.extend(dataset.read(reader, spec))
         rows = {key: np.concatenate([piece[key][:, 0] for piece in dataset.pieces]) for key in dataset.pieces[0]}
         return spec, {key: column[:-1].tolist() for key, column in rows.items()}, dataset
 
@@ -80,7 +81,7 @@ def test_a_clean_table_by_hand(read):
         "final": [False, False, False, True, False, True],
     }
     assert (dataset.episodes, dataset.mean_return) == (2, (14.5 + 3) / 2)
-    told = " ".join(dataset.notices)
+    told = " ".join(dataset.description)
     assert "5 rows in 2 episodes of 2 to 3 steps: 1 terminated and 1 truncated" in told
     assert "buy 60.0%, sell 20.0%, wait 20.0%" in told
 

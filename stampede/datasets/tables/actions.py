@@ -16,14 +16,14 @@ from stampede.envs.columns import name_key
 from stampede.envs.spec import Space
 from stampede.errors import BadInput
 
-_MOST_CHOICES = 32  # different numbers that are choices however they are spaced
-_USES_OF_A_CHOICE = 10  # on average, unless they are whole numbers
+_MOST_CHOICES = 32  # up to so many different numbers are choices, however they are spaced
+_USES_OF_A_CHOICE = 10  # fractions are choices only if each occurs this often on average
 _MOST_SHOWN = 32
 
 
 class Actions:
     def __init__(self, cells: list[Cells], config: ColumnsConfig, known: list[str] | None) -> None:
-        """`known` are a trained policy's choices, if they are text, and none if its actions are numbers."""
+        """`known` lists a trained policy's text actions. It is empty if they are numbers, and None if there is none."""
         self.cells, self._table = cells, cells[0].table
         self._are_codes = any(each.name in config.categories for each in cells)
         self._are_choices = self._are_codes or bool(config.action_mask)
@@ -31,11 +31,11 @@ class Actions:
 
     @cached_property
     def sample(self) -> Array:
-        """[row, column] of numbers."""
+        """The logged numbers of some rows, [row, column]."""
         return self._table.sample([each.numbers for each in self.cells], SAMPLED_NUMBERS // len(self.cells))
 
     def space(self, given: Space | None) -> tuple[Space, list[Any]]:
-        """The space, and what its choices stand for unless for themselves. Only what was logged can be chosen."""
+        """The action space, and the logged value of each choice. That list is empty if the space has those values."""
         if self.names:
             if given:
                 raise BadInput(f"{self.cells[0].name} holds text, so dataset.action_count and the bounds do not apply.")
@@ -50,7 +50,7 @@ class Actions:
         return logged_box(self.sample, box, [each.name for each in self.cells]), []
 
     def describe(self, space: Space, names: list[Any], counts: Array, clipped: bool) -> Iterator[str]:
-        """`counts` are the uses of the choices with those `names`."""
+        """Lines for the user. `counts` says how often each of the choices with those `names` was logged."""
         if not isinstance(space, spaces.Box):
             shares = [f"{name} {count / counts.sum():.1%}" for name, count in zip(names, counts, strict=True) if count]
             yield f"  {self.cells[0].name} is one of {len(names)} actions, with these shares: {listed(shares)}."
@@ -83,7 +83,7 @@ class Actions:
         return first.names() if self._are_codes or is_code or first.holds_names() else []
 
     def _choices(self) -> list[Any]:
-        """A few numbers that recur are choices. So are many whole ones that recur and are not evenly spaced."""
+        """The column's numbers if they are choices: a few that recur, or unevenly spaced integers that recur."""
         (cells,) = self.cells
         if cells.name in self._table.numbers:
             return []
@@ -139,6 +139,6 @@ def listed(items: list[str]) -> str:
 
 
 def _are_scattered(values: Array) -> bool:
-    """Amounts come in steps, so most neighbours among them are one step apart."""
+    """Whether sorted `values` are unevenly spaced. Amounts come in steps, so most of their gaps are equal."""
     _, repeats = np.unique(np.diff(values), return_counts=True)
     return bool(repeats.max() < len(values) / 4)

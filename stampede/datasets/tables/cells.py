@@ -10,9 +10,9 @@ from stampede.envs.columns import index_of, name_key
 from stampede.errors import BadInput
 
 MOST_CATEGORIES = 1000
-_SPREADSHEET_ERRORS = "'#n/a', '#value!', '#div/0!', '#ref!', '#num!', '#name?'"
+_PLACEHOLDERS = "'__hive_default_partition__', '#n/a', '#value!', '#div/0!', '#ref!', '#num!', '#name?'"
 # `NA` and `None` may be names, so they stand for a missing value only among numbers.
-_MISSING = "'null', '\\n', 'nan', 'n/a', '<na>', 'nat', '__hive_default_partition__'"
+_MISSING = "'null', '\\n', 'nan', 'n/a', '<na>', 'nat'"
 _MISSING_NUMBER = "('na', 'none', '-', '--', '?', '.')"
 _FLAG_PAIRS = ({"yes", "no"}, {"t", "f"}, {"y", "n"})  # beside true and false
 _A_NUMBER = f"({number_forms.fits('.')} OR {number_forms.fits(',')})"
@@ -22,7 +22,7 @@ _HOW_TO_WRITE = "Save numbers as in 1234.5"
 
 
 class Cells:
-    """Gives SQL for each row's value. A condition is SQL about `text`, and is tried once on each spelling."""
+    """One column. Its different cells are its *spellings*, and a `condition` is SQL about a spelling's `text`."""
 
     def __init__(self, table: Table, name: str, strict: bool) -> None:
         self.table, self.name, self.column = table, name, table.column(name)
@@ -30,11 +30,11 @@ class Cells:
 
     @cached_property
     def spellings(self) -> str:
-        """A table of each different `text`, and its `uses`. None stands for a missing value."""
+        """The name of a table with each different `text` and its `uses`. Missing values are refused here."""
         name = f"spellings_{self.column}"
         self.table.query(f"CREATE TABLE {name} AS SELECT {self.column} AS text, count(*) AS uses FROM cells GROUP BY 1")
         self._require_in_rows(f"{self.column} IS NOT NULL", "is missing")
-        missing = f"{_MISSING}, {_SPREADSHEET_ERRORS}" if self._strict else _MISSING
+        missing = f"{_MISSING}, {_PLACEHOLDERS}" if self._strict else _MISSING
         self.require(f"lower(text) NOT IN ({missing})", "stands for a missing value", name)
         return name
 
@@ -58,7 +58,7 @@ class Cells:
         raise BadInput(f"{file}, row {number}, column {self.name}: {shown} {problem}.")
 
     def holds_names(self, codes: bool = True) -> bool:
-        """A column that is mostly numbers does not, and its other cells are mistakes."""
+        """Whether the column holds names. If it is mostly numbers, its other cells count as mistakes instead."""
         if self.name in self.table.numbers:
             return False
         if self.all(r"regexp_full_match(text, '\d+(\.0+)?')"):
@@ -75,7 +75,7 @@ class Cells:
 
     @cached_property
     def numbers(self) -> str:
-        """Flags count as 0 and 1."""
+        """SQL for each row's number. Flags count as 0 and 1."""
         if self.name in self.table.finite:
             return self.column
         if self.name in self.table.numbers:
@@ -90,7 +90,7 @@ class Cells:
         return f"({self.numbers} = 1)"
 
     def names(self) -> list[str]:
-        """In order, and each in its most frequent spelling."""
+        """The column's different names, sorted, and each in its most frequent spelling."""
         spellings = defaultdict(list)
         for text in self.texts():
             spellings[name_key(text)].append(text)
@@ -102,7 +102,7 @@ class Cells:
         return sorted(texts[0] for texts in spellings.values())
 
     def texts(self) -> list[str]:
-        """The spellings, the most frequent first. Of far too many for names, only some."""
+        """The spellings, the most frequent first. The list is cut off if there are far too many to be names."""
         most = 20 * MOST_CATEGORIES
         return [
             text for (text,) in self.table.query(f"SELECT text FROM {self.spellings} ORDER BY -uses, 1 LIMIT {most}")
@@ -129,7 +129,7 @@ class Cells:
             self.refuse(row, problem)
 
     def _holds_codes(self) -> bool:
-        """For digits. Zeros in front mark codes such as 007, but not hours such as 07 unless 7 occurs too."""
+        """Whether a column of digits holds codes. Zeros in front mark 007 as one, but 07 only if 7 occurs too."""
         if not self.any(r"regexp_matches(text, '^0\d')"):
             return False
         digits = "split_part(text, '.', 1)"
@@ -140,11 +140,11 @@ class Cells:
         return bool(written > meant or (longest > 2 and written <= MOST_CATEGORIES))
 
     def _may_group_with_points(self) -> bool:
-        """No program writes the decimals 950 and 1.200 side by side."""
+        """Whether points may separate thousands, as in 1.200 beside 950, which no program writes as decimals."""
         return self.any(r"regexp_matches(text, '\.\d\d0')") and self.any(r"bare(text) ~ '-?[1-9]\d*'")
 
     def decimal_mark(self) -> str:
-        """By the column's own cells or, if they could have either, by the table's other numbers."""
+        """A point or a comma, as the column's cells show it, or else as the table's other numbers do."""
         in_doubt = self.table.decimal is None or (
             self._strict and not self.table.decimal and self._may_group_with_points()
         )

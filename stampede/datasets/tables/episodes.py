@@ -1,6 +1,7 @@
 """A table's rows in the order of their episodes and times."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,11 +16,12 @@ from stampede.datasets.tables.table import Table
 from stampede.datasets.tables.times import time_values
 from stampede.errors import BadInput
 
+log = logging.getLogger(__name__)
+
 
 class Episodes:
     def __init__(self, table: Table, cells: Callable[[str], Cells], config: DatasetConfig) -> None:
         self._table, self._cells, self._names = table, cells, (names := config.columns)
-        self.notices: list[str] = []
         exact = not config.interprets_keys
         self._keys = [f"episode{place}" for place in range(len(names.episode))]
         ranks = {key: (name, cells(name).ranks(exact)) for key, name in zip(self._keys, names.episode, strict=True)}
@@ -44,7 +46,7 @@ class Episodes:
         cut = "id IN (SELECT last_id FROM episodes WHERE NOT terminated)"
         reward, blind = table.arrays(f"SELECT {cells(str(names.reward)).numbers}::FLOAT, {cut} FROM cells")
         declared = bool(names.terminal or names.timeout)
-        self._all_terminate = count_as_terminated(config, reward, blind, declared, self.notices)
+        self._all_terminate = count_as_terminated(config, reward, blind, declared)
 
     def describe(self) -> str:
         ((count, shortest, longest, terminated, least, most),) = self._table.query(
@@ -72,7 +74,7 @@ class Episodes:
             goes_on[-1] &= after is not None
             self._check(piece, goes_on)
             if self._names.time and not number:
-                self._notice_gaps(np.diff(piece["time"])[goes_on])
+                _warn_of_gaps(np.diff(piece["time"])[goes_on])
             terminated = ~goes_on if self._all_terminate else piece["terminated"][:-1]
             yield (
                 {"id": piece["id"][:-1], "reward": piece["reward"][:-1], "last": ~goes_on, "terminated": terminated},
@@ -95,21 +97,16 @@ class Episodes:
                 )
 
     def _row(self, row: int, beside: int) -> str:
+        """Names `row` in a message about the row `beside`, with its file if that is another one."""
         file, number = self._table.locate(row)
         return f"row {number}" + f" in {file}" * (file != self._table.locate(beside)[0])
 
     def _spelt(self, *rows: int) -> str:
+        """A sentence for a message, if these rows spell their episode's name in different ways."""
         columns = ", ".join(map(self._table.column, self._names.episode))
         spellings = self._table.query(f"SELECT DISTINCT {columns} FROM cells WHERE id IN (?, ?)", *map(int, rows))
         names = " and ".join(sorted(repr(" ".join(each)) for each in spellings))
         return f". {names} name one episode. If they are two, rename one" * (len(spellings) > 1)
-
-    def _notice_gaps(self, gaps: Array) -> None:
-        if len(gaps) and (long := gaps > 1.5 * np.median(gaps)).any():
-            self.notices.append(
-                f"The times are not evenly spaced: about {long.mean():.1%} of the rows come after a longer gap. Each "
-                "still counts as one step."
-            )
 
     def _check_order_of_files(self) -> None:
         table = self._table
@@ -121,3 +118,11 @@ class Episodes:
                 f"{table.origin}: episodes go on from file to file, and the files' names do not show their order. "
                 "Set dataset.columns.time, or name the files as in 2024-12-31.csv."
             )
+
+
+def _warn_of_gaps(gaps: Array) -> None:
+    if len(gaps) and (long := gaps > 1.5 * np.median(gaps)).any():
+        log.warning(
+            f"The times are not evenly spaced: about {long.mean():.1%} of the rows come after a longer gap. Each "
+            "still counts as one step."
+        )

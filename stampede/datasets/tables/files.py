@@ -41,7 +41,7 @@ def fetch_files(source: str, folder: Path) -> list[File]:
             files.append(File(name, own, {unquote(key): unquote(value) for key, sign, value in parts if sign}))
     except FileNotFoundError:
         files = []
-    except Exception as error:  # each file system has its own
+    except Exception as error:  # each file system has its own errors
         raise BadInput(f"dataset.path: cannot read {source}: {error}") from None
     if not files:
         raise BadInput(f"dataset.path: there is no file {source}, nor a folder or pattern with CSV or Parquet files.")
@@ -49,7 +49,7 @@ def fetch_files(source: str, folder: Path) -> list[File]:
 
 
 def names_give_order(files: list[File]) -> bool:
-    """Whether they differ only in a count, or in a date that begins with the year."""
+    """Whether the files' names differ only in a count, or in a date that begins with the year."""
     if len({re.sub(r"\d+", "", file.name) for file in files}) > 1:
         return False
     numbers = zip(*(re.findall(r"\d+", file.name) for file in files), strict=False)

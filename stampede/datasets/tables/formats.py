@@ -13,9 +13,10 @@ from stampede.datasets.tables.files import File
 from stampede.envs.columns import find_column, plain
 from stampede.errors import BadInput
 
-_HEADER_LINES = 50  # among which the header is looked for
+_HEADER_LINES = 50  # the header is looked for among so many first lines
 _LONGEST_LINE = 1 << 20
 _QUOTES = "quote = '\"', escape = '\"', comment = ''"
+_DELIMITERS = ",;\t|"
 _OPEN_QUOTE = re.compile(r'(^|[,;|\t])"[^"]*$')
 _PARQUET = "read_parquet($path, hive_partitioning = false)"
 
@@ -56,9 +57,10 @@ class Csv:
         found = []
         for start in range(len(lines)):
             end = _end_of_row(lines, start)
-            delimiter, header = _sniff(database, file, "".join(lines[start:end]))
-            found.append((len(wanted & set(map(plain, header))), len(header), -end, delimiter, header))
-            if found[-1][0] == len(wanted):
+            for delimiter in _DELIMITERS:
+                header = _cells("".join(lines[start:end]), delimiter)
+                found.append((len(wanted & set(map(plain, header))), len(header), -end, delimiter, header))
+            if max(found)[0] == len(wanted):
                 break
         matches, _, end, self.delimiter, self.header = max(found)
         self._above, self._tidied = -end, False
@@ -88,15 +90,17 @@ class Csv:
         return f"f{place}"
 
     def row_number(self, index: int) -> int:
-        """As a spreadsheet shows it. DuckDB does not count empty lines."""
+        """The number that a spreadsheet shows for the row at `index`, which leaves empty lines uncounted."""
         return next(itertools.islice((number for number, cells in self._rows() if cells), index, None))
 
     def tidy(self) -> None:
         """For a file that DuckDB cannot read: names the row at fault, or else writes a copy with uniform lines."""
         width = len(self.header)
+        # A quote that is not closed swallows the rows after it, so quotes are checked if a value spans lines.
+        spans_lines = any("\n" in cell or "\r" in cell for _, cells in self._rows() for cell in cells)
         with self.file.path.with_suffix(".tidy").open("w", encoding="utf-8", newline="") as copy:
             writer = csv.writer(copy, delimiter=self.delimiter)
-            for number, cells in self._rows(strict=True):
+            for number, cells in self._rows(strict=spans_lines):
                 where = f"{self.file.name}, row {number}"
                 if "".join(cells).strip() and (len(cells) < width or "".join(cells[width:]).strip()):
                     raise BadInput(
@@ -141,16 +145,8 @@ def _end_of_row(lines: list[str], start: int) -> int:
     return next((end for end, count in enumerate(quotes, start + 1) if count % 2 == 0), start + 1)
 
 
-def _sniff(database: duckdb.DuckDBPyConnection, file: File, row: str) -> tuple[str, list[str]]:
-    """The delimiter and the cells of one row. Shown a whole file, DuckDB is misled by a title or a faulty row."""
-    path = file.path.with_suffix(".line")
-    path.write_text(row.rstrip("\r\n") + "\n", encoding="utf-8")
-    options = f"$path, header = false, all_varchar = true, hive_partitioning = false, {_QUOTES}"
+def _cells(row: str, delimiter: str) -> list[str]:
     try:
-        (delimiter,), cells = (
-            database.execute(query, {"path": str(path)}).fetchone() or ()
-            for query in (f"SELECT Delimiter FROM sniff_csv({options})", f"FROM read_csv({options})")
-        )
-    except duckdb.Error:
-        return ",", []
-    return delimiter, [cell or "" for cell in cells]
+        return next(csv.reader([row.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []

@@ -34,8 +34,9 @@ def other(mark: str) -> str:
 
 def fits(mark: str) -> str:
     """Whether `text` is a number with that decimal mark. The other may group thousands, also as in India."""
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{other(mark)}]\d{{2,3}})*[{other(mark)}]\d{{3}})"
-    return rf"regexp_full_match(bare(text), '[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?')"
+    plain = rf"(\d+([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+    grouped = rf"[1-9]\d{{0,2}}([{other(mark)}]\d{{2,3}})*[{other(mark)}]\d{{3}}([{mark}]\d*)?"
+    return f"regexp_full_match(bare(text), '[-+]?({plain}|{grouped})')"
 
 
 def shows_mark(mark: str) -> str:
@@ -45,11 +46,12 @@ def shows_mark(mark: str) -> str:
 
 
 def is_finite(number: str) -> str:
-    return f"coalesce(abs({number}) <= 3.4e38, false)"
+    """Whether float32 can hold it."""
+    return f"coalesce(abs({number}) <= 3.4028235e38, false)"
 
 
 def value(text: str, mark: str) -> str:
-    """Of text that `fits`, or of a flag."""
+    """The number that a flag stands for, or text that `fits`."""
     digits = f"replace(replace({{}}, '{other(mark)}', ''), '{mark}', '.')"
     plain, written = (f"try_cast({digits.format(form)} AS DOUBLE)" for form in (text, f"bare({text})"))
     return f"coalesce({plain}, flag({text}), {written} / if(contains({text}, '%'), 100, 1))"

@@ -17,7 +17,7 @@ from stampede.arrays import Array, Arrays
 from stampede.datasets.action_space import barely_exceeds, float_type, given_actions, trained_actions
 from stampede.datasets.checks import Column
 from stampede.datasets.config import ColumnsConfig, DatasetConfig
-from stampede.datasets.reader import PIECE_BYTES, Reader, Steps
+from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
 from stampede.datasets.tables.actions import Actions, listed, mask_columns
 from stampede.datasets.tables.cells import Cells
 from stampede.datasets.tables.episodes import Episodes
@@ -34,10 +34,10 @@ Decode = Callable[[Any], Array]
 """Turns a column of an Arrow batch into values."""
 
 
-class TableReader(Reader):
+class TableReader(DatasetReader):
     def __init__(self, config: DatasetConfig, trained: Spec | None, stack: contextlib.ExitStack) -> None:
         self._origin, self._config, names = str(config.path), config, config.columns
-        self.notices: list[str] = []
+        self._description: list[str] = []
         self._trained = trained if trained and trained.columns else None
         wanted, known = _wanted(names, self._origin), trained and trained.columns
         if known:
@@ -47,7 +47,7 @@ class TableReader(Reader):
         as_text |= set(names.action_mask if len(names.action_mask) == 1 else ())
         as_text |= set(names.action if names.action_mask or (known and known.choices) else ())
         choice = names.action[0] if len(names.action) == 1 else None
-        self._table = table = Table(self._origin, wanted, as_text, choice, stack)
+        self._table = table = Table(self._origin, wanted, as_text, choice, config.interprets_keys, stack)
         self._cells = cells = functools.cache(functools.partial(Cells, table, strict=config.refuses_doubts))
         for name in wanted:
             if [name] != names.action_mask and any(sign in table.type_of(name) for sign in ("[", "STRUCT", "MAP")):
@@ -57,7 +57,7 @@ class TableReader(Reader):
         self.total_steps, self._episodes = table.rows, Episodes(table, cells, config)
         self._actions = Actions(list(map(cells, names.action)), names, known.text_choices if known else None)
         self._columns = known or self._columns_in_table()
-        self._logged_bounds = self._trained is not None
+        self._logged_bounds = self._trained is not None  # whether the actions' bounds may have been taken from logs
 
     def spec(self, frames: int) -> Spec:
         given = given_actions(self._config, (len(self._actions.cells),))
@@ -123,12 +123,14 @@ class TableReader(Reader):
             last, terminated = rows["last"], rows["terminated"]
             # A table has no row for what followed an episode's last decision.
             yield Steps(observed, observed, action, rows["reward"], terminated, last, last, last & ~terminated, False)
-        self.notices[:] = [
+        self._description = [
             self._episodes.describe(),
             *(f"  {name} has {len(own):,} categories: {listed(own)}." for name, own in columns.categories.items()),
             *self._actions.describe(space, choices, counts, clip),
-            *self._episodes.notices,
         ]
+
+    def describe(self) -> list[str]:
+        return self._description
 
     @property
     def _masked(self) -> bool:
@@ -169,6 +171,7 @@ class TableReader(Reader):
         return [(cells.column, _looked_up(masks))]
 
     def _clips(self, space: spaces.Space[Any]) -> bool:
+        """Whether actions beyond their bounds are clipped, and not refused."""
         if not (self._logged_bounds and isinstance(space, spaces.Box) and space.low.size == len(self._actions.cells)):
             return self._config.clip_actions
         return self._config.clip_actions or barely_exceeds(self._actions.sample.reshape(-1, *space.shape), space)
@@ -200,7 +203,7 @@ def _looked_up(meanings: dict[str, Any]) -> Decode:
 
 
 def _categories_of(names: ColumnsConfig, columns: Columns) -> dict[str, list[str]]:
-    """By the names in the settings, which may be spelt otherwise than the policy's."""
+    """Each column's categories, by its name in the settings, which may be spelt otherwise than in the policy."""
     pairs = zip(names.observations, columns.observations, strict=True)
     return {name: columns.categories[own] for name, own in pairs if own in columns.categories}
 

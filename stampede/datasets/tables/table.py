@@ -26,13 +26,14 @@ _MOST_MEMORY = 2_000_000_000
 _MEMORY_FOR_A_THREAD = 250_000_000
 _MOST_FRACTIONS = 100
 _SAMPLED_CELLS = 200_000
-_EMPTY_BYTES = 5  # a byte order mark and a line break
+_EMPTY_BYTES = 5  # an empty file may still have a byte order mark and a line break
 _WHOLE = r"-?(0|[1-9]\d*)"
-# Trimming is slow, so it is spared the cells that begin and end with a visible ASCII character.
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # Unicode has none beyond
+# Trimming is slow, so `trimmed` skips the cells that begin and end with a visible ASCII character.
 # `whole` raises a conversion error for a cell such as 007 or 1.200, whose meaning depends on its column.
 _MACROS = """CREATE MACRO trimmed(text) AS if(
     ascii(text) BETWEEN 33 AND 126 AND ascii(text[-1]) BETWEEN 33 AND 126,
-    text, nullif(trim(text, ' \t\r\n\xa0\u2007\u202f\u3000\ufeff'), ''));
+    text, nullif(trim(text, '{spaces}'), ''));
     CREATE MACRO whole(text, point_is_decimal) AS if(
     ascii(text) <= 48 AND strlen(text) > 1 AND regexp_matches(text, '^ *0[0-9]')
     OR NOT point_is_decimal AND contains(text, '.'), 'no number', text)::DOUBLE"""
@@ -51,23 +52,29 @@ class Table:
         names: Sequence[str],
         as_text: Collection[str],
         choice: str | None,
+        trims_marks: bool,
         stack: contextlib.ExitStack,
     ) -> None:
-        """The columns `as_text` are never read as numbers, and the column `choice` only if it clearly holds amounts."""
+        """The columns `as_text` are never read as numbers, and the column `choice` only if it clearly holds amounts.
+
+        With `trims_marks`, a byte order mark around a cell is trimmed as a space is.
+        """
         self.origin, self.names, self.numbers = source, list(names), set[str]()
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-")))
         self.files = fetch_files(source, folder)
         self.database = stack.enter_context(_connect(folder))
+        self.query(number_forms.MACROS + _MACROS.format(spaces=_SPACES + "\ufeff" * trims_marks))
         filled = [file for file in self.files if file.path.stat().st_size > _EMPTY_BYTES]
         self._readers = list(map(self._reader, filled or self.files))
         self.starts: list[int] = []  # the id of each file's first row
 
         self.decimal: str | None = "."
-        self._whole = set[str]()  # those of `numbers` that are text in the files, and whole in the first rows
+        self._whole = set[str]()  # the `numbers` that are text in the files, and integers in the first rows
         self._load(max(100, _SAMPLED_CELLS // len(names)))
         candidates = [name for name in names if name not in as_text]
         self.decimal = self._decimal_mark(candidates)
-        # DuckDB parses numbers far quicker than it stores their text. A later cell in another form undoes this.
+        # DuckDB parses numbers far quicker than it stores their text. If a later cell is no plain number, the
+        # table is loaded again with fewer columns as numbers.
         plain = self._plain(candidates) - ({choice} if choice and not self._holds_amounts(choice) else set())
         self._whole = self._matching([name for name in plain if self.type_of(name) == "VARCHAR"], _WHOLE)
         for numbers in dict.fromkeys(map(frozenset, (plain, plain - self._whole, ()))):
@@ -83,7 +90,7 @@ class Table:
         return f"c{self.names.index(name)}"
 
     def type_of(self, name: str) -> str:
-        """In the first file."""
+        """The column's SQL type in the first file."""
         (place,) = places_of([name], self._readers[0])
         return self._readers[0].types[place] if isinstance(place, int) else "VARCHAR"
 
@@ -111,7 +118,7 @@ class Table:
 
     @functools.cached_property
     def finite(self) -> set[str]:
-        """Those of `numbers` in which float32 can hold every cell."""
+        """The columns among `numbers` in which float32 can hold every cell."""
         return self._fulfilling(list(self.numbers), number_forms.is_finite)
 
     def locate(self, row: int) -> tuple[str, int]:
@@ -144,7 +151,7 @@ class Table:
         self._create_view()
 
     def _create_view(self) -> None:
-        """It leaves out empty rows, and the header where it is repeated, as in files that were joined."""
+        """The view `cells` leaves out empty rows, and the header where it is repeated, as in files that were joined."""
         reader, empty = self._readers[0], " AND ".join(f"{self.column(name)} IS NULL" for name in self.names)
         places = {} if self.numbers else dict(zip(self.names, places_of(self.names, reader), strict=True))
         header = {name: reader.header[place].strip() for name, place in places.items() if isinstance(place, int)}
@@ -172,7 +179,7 @@ class Table:
         return self.database.execute(insert, bound).fetchall()[0][0]
 
     def _decimal_mark(self, names: list[str]) -> str | None:
-        """As the first rows show it. Empty if they show none, and None if they show both or have semicolons."""
+        """The mark that the first rows show. It is empty if they show none, and None if that leaves it in doubt."""
         cells = f"(SELECT unnest([{', '.join(map(self.column, names))}]::VARCHAR[]) AS text FROM cells)"
         marks = [mark for mark in ".," if self.value(f"SELECT bool_or({number_forms.shows_mark(mark)}) FROM {cells}")]
         if len(marks) == 1:
@@ -180,7 +187,7 @@ class Table:
         return None if marks or any(reader.delimiter == ";" for reader in self._readers) else ""
 
     def _plain(self, names: list[str]) -> set[str]:
-        """Those whose first rows hold only plain numbers."""
+        """The columns whose first rows hold only plain numbers."""
         commas_clash = self.decimal == "," and any(reader.delimiter in ("", ",") for reader in self._readers)
         if not self.decimal or commas_clash:
             return self._matching(names, _WHOLE)
@@ -190,7 +197,7 @@ class Table:
         return self._fulfilling(names, lambda column: f"regexp_full_match({column}, '{pattern}')")
 
     def _fulfilling(self, names: list[str], condition: Callable[[str], str]) -> set[str]:
-        """Those in which every cell fulfils the SQL `condition` for their column."""
+        """The columns in which every cell fulfils the SQL that `condition` gives for that column."""
         tests = (f"bool_and({condition(self.column(name))})" for name in names)
         return set(itertools.compress(names, self.query(f"SELECT {', '.join(tests)} FROM cells")[0] if names else ()))
 
@@ -218,9 +225,8 @@ def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
     threads = max(1, min(usable_cpus(), memory // _MEMORY_FOR_A_THREAD))
     room: dict[str, Any] = {"memory_limit": f"{memory}B", "threads": threads, "temp_directory": str(folder / "spilled")}
     database = duckdb.connect(config={**_NO_EXTENSIONS, **room})
-    # Files of one name are written anew, and a progress bar would land among the run's own lines.
+    # A cache could hold a file that has since been rewritten, and a progress bar would garble the run's output.
     database.execute("SET enable_external_file_cache = false; SET enable_progress_bar = false")
     database.create_function("name_key", name_key, ["VARCHAR"], "VARCHAR")
     database.create_function("text_of_bytes", lambda data: data.decode(errors="backslashreplace"), ["BLOB"], "VARCHAR")
-    database.execute(number_forms.MACROS + _MACROS)
     return database

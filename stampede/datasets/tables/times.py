@@ -12,8 +12,8 @@ _PADDED, _ENDS_IN_ZERO = "starts_with(text, '0')", r"regexp_matches(text, '[.,]\
 _WEEK = r"([1-9]|[0-4]\d|5[0-3])"  # or a month
 _YEAR_AND_PERIOD = f"{_YEAR}[.,]?{_WEEK}"
 
-# Dates that also look like numbers: the pattern of all cells, its groups from the slowest to the quickest, and what
-# one cell must show.
+# Dates that also look like numbers. Each has a pattern that all cells must fit, the order of its groups from the year
+# to the day, and a condition that at least one cell must fulfil.
 _NUMERIC_DATES = (
     (f"{_DAY}{_MM}{_YEAR}", (3, 2, 1), "true"),
     (f"{_MONTH}{_DD}{_YEAR}", (3, 1, 2), "true"),
@@ -32,13 +32,13 @@ _DOTTED_DATE = r"regexp_full_match(text, '\d\d?\.\d\d?\.\d+\.?|\d{4}\.\d\d?\.\d\
 _ISO = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\d(\.\d+)?)?"
 _ZONE = r"Z| UTC| ?[-+]\d\d:?\d\d"
 _CLOCK = (
-    r"^(.*?)(?:(?:t|,? +| at )(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? *(?:([ap])\.?m\.?)?"
+    r"^(.*?)(?:(?:t|,? +| at )(\d\d?):(\d\d?)(?::(\d\d?(?:[.,]\d+)?))? *(?:([ap])\.?m\.?)?"
     r" *((?:z|utc|gmt)?(?:([-+])(\d\d?):?(\d\d)?)?))?$"
 )
 # These bring other forms, in lower case, into those that `_CLOCK` and the formats below describe.
 _REWRITES = (
     (r"\p{Zs}", " "),
-    (r"^(\d{4}-\d\d-\d\d[t ]\d\d)$", r"\1:00"),
+    (r"^(\d{4}-\d\d-\d\d[t ]\d\d)(z|[-+]\d\d(?::?\d\d)?)?$", r"\1:00\2"),
     (r"^(\d{8}|\d{4}-\d\d-\d\d)[t _](\d\d)-?(\d\d)-?(\d\d)", r"\1 \2:\3:\4"),  # 20240129T103000
     (r"^(\d\d?)/?([a-z]{3})/?(\d+):?", r"\1 \2 \3 "),  # 29JAN2024, and 29/Jan/2024:10:30:00
     (r"^(.+) (\d\d:\d\d:\d\d.*) (\d{4})$", r"\1 \3 \2"),  # Mon Jan 29 10:30:00 2024
@@ -53,12 +53,17 @@ _SHORT_YEAR = ["%d %b %y", "%d %B %y", "%b %d %y"]
 _PERIOD = r"(\d{4}) ?[qwm] ?(\d\d?)"  # a quarter, a week or a month
 
 
-def time_values(cells: Cells, as_numbers: bool) -> str:
-    """A table of each `text`, its `time`, and that time's rank as `value`. With `as_numbers`, no number is a date."""
+def time_values(cells: Cells, literal: bool) -> str:
+    """The name of a table with each `text`, its `time`, and that time's rank as `value`.
+
+    If times are `literal`, no number is a date, and 24-01 is a year and its month.
+    """
     spellings = cells.spellings
     if cells.all(r"regexp_full_match(text, '[-+\x{2212}]?[\d.,]+([eE][-+]?\d+)?')") and not cells.any(_DOTTED_DATE):
-        source, readings = spellings, _of_numbers(cells, as_numbers)
+        source, readings = spellings, _of_numbers(cells, literal)
         doubt = "may be a number or a date"
+    elif literal and cells.all(f"regexp_full_match(text, '{_YY}-{_MONTH}')"):
+        source, readings, doubt = spellings, ["epoch(strptime(text, '%y-%m'))"], ""
     elif _is_iso_in_one_zone(cells):
         source, readings, doubt = spellings, ["epoch_ns(text::TIMESTAMP_NS)"], ""
     else:
@@ -74,7 +79,7 @@ def time_values(cells: Cells, as_numbers: bool) -> str:
 
 
 def _is_iso_in_one_zone(cells: Cells) -> bool:
-    """DuckDB's own cast reads these quickly. It disregards the zone."""
+    """Whether DuckDB's quick cast will do, which reads ISO times but disregards their zone."""
     zone = cells.table.value(f"SELECT regexp_extract(text, '^{_ISO}({_ZONE})$', 3) FROM {cells.spellings} LIMIT 1")
     fits = f"regexp_full_match(text, '{_ISO}{re.escape(zone)}')"
     return cells.all(f"{fits} AND try_cast(text AS TIMESTAMP_NS) IS NOT NULL")
@@ -125,7 +130,7 @@ def _of_dates(cells: Cells) -> tuple[str, list[str]]:
 
 
 def _reading(order: str) -> str:
-    """Nanoseconds, if a date of three numbers has this order. With dots, only the day or a whole year comes first."""
+    """SQL for nanoseconds, with a date of three numbers read in this `order`. With dots, the month is never first."""
     fits = "true" if order.startswith("%d") else "NOT dotted"
     date = rf"""CASE
         WHEN regexp_full_match(date, '{_PERIOD}')
