@@ -56,6 +56,8 @@ class Actor(Worker):
                 if self._credit:
                     self._play(server, interval)
                 self._hand_in(server)
+                if collector.mid_chunk and not collector.waits_for_lanes:
+                    break
         return Report(interval.effort(), collector.metrics(), collector.take_totals(), collector.mid_chunk)
 
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.result_file import ResultFile, parser_for
 from stampede.actors.replay_actor import ReplayActor, Request
-from stampede.replay.chunks import Chunk, dummy_rows, flattened
+from stampede.replay.chunks import dummy_chunk
 from stampede.replay.step_budget import StepBudget
 from stampede.replay.store import LearnerStatus
 from stampede.service.config.load import load_config
@@ -24,11 +24,11 @@ SETTINGS = "actors.count=1 replay.capacity=50_000 replay.warmup=1 replay.samples
 def filled(plan: Plan, launcher: Launcher) -> Process:
     experience, server = plan.learner.experience, launcher.launch_server(ReplayActor, 0)
     sizes = experience.sizes
-    rows = dummy_rows(plan.learner.make_policy(), sizes.chunk, sizes.width, np.random.default_rng(0))
+    chunk = dummy_chunk(plan.learner.make_policy(), sizes.chunk, sizes.width, np.random.default_rng(0))
     server.call(ReplayActor.open, experience.make_store, StepBudget(None, sizes.rows)).result(60)
     server.call(ReplayActor.attach, LearnerStatus()).result(60)
     for _ in range(experience.buffer.depth // sizes.chunk):
-        server.call(ReplayActor.next_permit, Request(0, 0, 0), flattened(Chunk(0, 0, sizes.rows, rows))).result(60)
+        server.call(ReplayActor.next_permit, Request(0, 0, 0), chunk).result(60)
     return server
 
 

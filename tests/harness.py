@@ -156,6 +156,8 @@ class LocalRun:
         with with_speedups(self._speedups):
             while not all(role.ready for role in self.group.roles):
                 self.group.poll()
+        if self.plan.colocated:
+            return
         self.take_turns([self.group.learner])  # it attaches
         if self.learner.iterator.mirrored:
             self.take_turns([self.group.learner])  # the table's index, which ends the warm-up

@@ -11,7 +11,7 @@ from stampede.errors import BadInput
 from stampede.learner.iterators.base import BatchIterator, Capture
 from stampede.policies.base import Clock, Policy
 from stampede.replay.buffer import ReplayBuffer
-from stampede.replay.chunks import Chunk, dummy_rows, flattened
+from stampede.replay.chunks import dummy_chunk
 from stampede.replay.messages import Batches, Message, NewSteps, SnapshotPiece
 from stampede.replay.plan import BufferPlan
 from stampede.replay.priorities import importance_weights
@@ -142,6 +142,5 @@ def _describe(batch: Tensors, plan: BufferPlan) -> Tensors:
 
 
 def _fill(sampler: SliceSampler, policy: Policy, rng: np.random.Generator) -> None:
-    rows = dummy_rows(policy, sampler.ahead + 8, min(sampler.table.lanes, 8), rng)
-    chunk = flattened(Chunk(0, 0, 0, rows))
+    chunk = dummy_chunk(policy, sampler.ahead + 8, min(sampler.table.lanes, 8), rng)
     sampler.insert(chunk.lanes, chunk.rows)

@@ -203,8 +203,8 @@ def _check_mode(config: Config, has_env: bool) -> None:
     data = config.dataset
     if has_env and (data.action_count or data.action_low or data.action_high or data.observation_count):
         raise BadInput("The environment gives the spaces. To use those in dataset.*, set env.id=null.")
-    if not (config.env.id or config.env.factory) and offline_updates is not None:
-        raise BadInput("dataset.offline_updates goes online afterwards, which needs env.id or env.factory.")
+    if not has_env and offline_updates is not None:
+        raise BadInput("dataset.offline_updates goes online afterwards, which needs env.id or a factory.")
     if not has_env and (run.target_return, run.target_objective) != (None, None):
         raise BadInput("run.target_return and run.target_objective need an environment to evaluate in.")
     if offline_updates is None and run.steps and not (run.updates or run.seconds):

@@ -78,20 +78,10 @@ class Sizes:
         return max(1, self.rows // self.batch_size)
 
 
-def flattened(chunk: Chunk) -> Chunk:
-    """The flat form of a chunk whose rows are [time, lane, ...]. A flat chunk is returned as it is."""
-    if chunk.rows["step"].ndim == 1:
-        return chunk
-    length, width = chunk.rows["step"].shape
-    rows = {key: value.reshape(length * width, *value.shape[2:]) for key, value in chunk.rows.items()}
-    return dataclasses.replace(chunk, rows=rows, lanes=np.tile(np.arange(width), length))
-
-
 def merged(chunks: Sequence[Chunk], width: int = 0) -> Chunk:
     """Flat chunks as one. The lanes of several actors, with `width` each, are counted from the first actor's."""
     if len(chunks) == 1:
         return chunks[0]
-    chunks = [flattened(chunk) for chunk in chunks]
     actor = min(chunk.actor for chunk in chunks)
     return Chunk(
         actor,
@@ -126,6 +116,12 @@ def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator)
     ends = obs["step"] == steps - 1
     rows |= {"terminated": ends & (env % 2 == 0), "truncated": ends & (env % 2 == 1), "final": obs["step"] == steps}
     return {key: array.reshape(length, envs, *array.shape[1:]) for key, array in rows.items()}
+
+
+def dummy_chunk(policy: Policy, length: int, envs: int, rng: np.random.Generator) -> Chunk:
+    """`dummy_rows` as a flat chunk."""
+    rows = {key: np.concatenate(array) for key, array in dummy_rows(policy, length, envs, rng).items()}
+    return Chunk(0, 0, length * envs, rows, np.tile(np.arange(envs), length))
 
 
 def layout_of(policy: Policy) -> Layout:

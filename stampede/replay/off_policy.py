@@ -7,7 +7,7 @@ import torch
 
 from stampede.arrays import Arrays
 from stampede.replay.buffer import ReplayBuffer
-from stampede.replay.chunks import Chunk, flattened, merged
+from stampede.replay.chunks import Chunk, merged
 from stampede.replay.messages import Batches, Message, NewSteps, SnapshotPiece
 from stampede.replay.plan import LARGEST_REPLY, BufferPlan
 from stampede.replay.store import LearnerStatus, Store
@@ -64,7 +64,7 @@ class ReplayStore(Store):
 
     def insert(self, chunk: Chunk) -> None:
         self.add_steps(chunk.steps)
-        self._waiting.append(flattened(chunk))
+        self._waiting.append(chunk)
         self._waiting_bytes += sum(rows.nbytes for rows in chunk.rows.values())
         if self._waiting_bytes > _LARGEST_MERGED:
             self._insert_waiting()

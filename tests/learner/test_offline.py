@@ -47,6 +47,19 @@ def test_actors_wait_for_the_offline_updates_and_then_each_batch_has_its_share(p
     assert (run.learner.skipped, batch["weight"].min() < 1) == (0, True)
 
 
+def test_a_learner_that_plays_for_itself_goes_online_after_its_offline_updates(path, device, capturing):
+    plan = blended(path, device, env__vector_factory="stampede.envs.batched.classic:Pendulum")
+    worker = LocalRun(plan, capturing).group.learner.process.role
+    learner = worker.learner
+    for _ in range(2):
+        worker.play_and_learn()
+    assert (learner.env_steps, learner.updates, learner.take_metrics()["dataset_share"]) == (0, 40, 1)
+    for _ in range(4):
+        worker.play_and_learn()
+    assert (learner.env_steps, learner.updates) == (4 * 64, 40 + (3 * 64 - 50) * 4 // 16)
+    assert learner.take_metrics()["dataset_share"] == 0.25
+
+
 def test_played_steps_never_push_the_dataset_out(path):
     run = LocalRun(blended(path, "cpu", replay__capacity=100))
     run.learn()
