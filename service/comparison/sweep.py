@@ -20,8 +20,8 @@ from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.readouts import figure, table
 from stampede.service.files.config_file import write_config
-from stampede.service.files.file_system import Outages
 from stampede.service.files.folder import RunFolder, Summary
+from stampede.service.files.storage import Outages
 from stampede.service.files.stored import stored_request
 from stampede.service.files.trust import vouch_for
 from stampede.service.objective import Objective

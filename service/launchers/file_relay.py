@@ -5,28 +5,27 @@ import contextlib
 import itertools
 import posixpath
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import ray
 
-from stampede.service.files.file_system import Files, StorageError
+from stampede.service.files.storage import Storage, StorageError
 
-T = TypeVar("T")
 _THREADS = 8  # in the driver, so that one run's large file holds up no other run
 
 
 @dataclass(frozen=True)
 class RelayedFiles:
-    """The subfolder `inside` of the folder that the driver serves."""
+    """The `Server` for the subfolder `inside` of the folder that the driver serves."""
 
     relay: Any
     inside: str = ""
 
-    def call(self, operation: Callable[..., T], name: str, /, *args: Any) -> T:
+    def __call__(self, method: str, name: str, *args: Any, **kwargs: Any) -> Any:
         try:
-            result, error = ray.get(self.relay.ask.remote((operation, posixpath.join(self.inside, name), *args)))
+            result, error = ray.get(self.relay.ask.remote((method, (posixpath.join(self.inside, name), *args), kwargs)))
         except ray.exceptions.RayError as lost:
             raise StorageError(f"Cannot reach the sweep's driver: {lost}") from None
         if error:
@@ -35,8 +34,8 @@ class RelayedFiles:
 
 
 @contextlib.contextmanager
-def serving(files: Files, place: Any) -> Iterator[RelayedFiles]:
-    """The driver does the operations on `files` that workers ask for. `place` is the relay's scheduling strategy."""
+def serving(folder: Storage, place: Any) -> Iterator[RelayedFiles]:
+    """The driver does the operations on `folder` that workers ask for. `place` is the relay's scheduling strategy."""
     remote = cast(Any, ray.remote)(num_cpus=0, max_concurrency=10_000, enable_task_events=False)(_Relay)
     relay, closed = remote.options(scheduling_strategy=place).remote(), threading.Event()
 
@@ -44,9 +43,9 @@ def serving(files: Files, place: Any) -> Iterator[RelayedFiles]:
         answer: tuple[int, Any] | None = None
         with contextlib.suppress(ray.exceptions.RayError):
             while not closed.is_set():  # a call after Ray's end would start it again
-                number, request = ray.get(relay.exchange.remote(answer))
+                number, (method, args, kwargs) = ray.get(relay.exchange.remote(answer))
                 try:
-                    answer = number, (files.call(*request), None)
+                    answer = number, (getattr(folder, method)(*args, **kwargs), None)
                 except Exception as error:
                     answer = number, (None, error)
 

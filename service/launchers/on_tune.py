@@ -67,7 +67,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         stack.enter_context(cluster.variables(_QUIET_TUNE))
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         variables |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray shows all GPUs to a process that reserves none
-        files = stack.enter_context(serving(sweep.folder.files, cluster.own_node()))
+        files = stack.enter_context(serving(sweep.folder, cluster.own_node()))
         driver = _Driver(Path.cwd(), variables, files, stack.enter_context(_marked(sweep.folder)))
         trainable = tune.with_parameters(_Trainable, runs=runs, driver=driver)
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.

@@ -56,12 +56,12 @@ def test_the_end_of_a_run_waits_out_an_outage_and_the_run_resumes(s3, monkeypatc
 
 
 def test_a_connection_error_of_s3fs_is_explained(s3, monkeypatch):
-    s3.mkdir("runs")
-    (storage := Storage("s3://runs/first")).write("file", b"1")
+    s3.mkdir("refusing")
+    (storage := Storage("s3://refusing/first")).write("file", b"1")
 
     async def refused(*_, **__):
         raise pytest.importorskip("botocore.exceptions").EndpointConnectionError(endpoint_url="the store")
 
     monkeypatch.setattr(type(s3), "_call_s3", refused)
-    with pytest.raises(BadInput, match="Cannot reach s3://runs/first: Could not connect"):
+    with pytest.raises(BadInput, match="Cannot reach s3://refusing/first: Could not connect"):
         storage.read("file")

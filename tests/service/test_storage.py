@@ -5,9 +5,8 @@ import pytest
 
 import stampede
 from stampede.errors import BadInput
-from stampede.service.files.file_system import Outages
 from stampede.service.files.folder import RunFolder
-from stampede.service.files.storage import Storage, mounted
+from stampede.service.files.storage import Outages, Storage, mounted
 from stampede.service.files.tensor_file import Damaged, read_tensors, write_tensors
 from tests.flaky_store import FlakyStore
 from tests.harness import train_briefly
@@ -38,7 +37,7 @@ def test_a_checkpoint_that_cannot_be_reached_is_not_taken_for_damaged(uri):
 
 
 def test_a_short_outage_is_waited_out_and_a_long_one_delays_only_once(uri, monkeypatch, caplog):
-    monkeypatch.setattr("stampede.service.files.file_system._SECONDS_TO_RETRY", 0.01)
+    monkeypatch.setattr("stampede.service.files.storage._SECONDS_TO_RETRY", 0.01)
     storage = Storage(uri, Outages(0.3))
     FlakyStore.go_away(0.05)
     storage.write("file", b"1")
@@ -52,7 +51,8 @@ def test_a_short_outage_is_waited_out_and_a_long_one_delays_only_once(uri, monke
 
 def test_a_run_in_a_mounted_folder_arrives_whole_at_the_other_end(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with mounted("elsewhere/run", Storage(tmp_path / "driver").files):
+    served = Storage(tmp_path / "driver")
+    with mounted("elsewhere/run", lambda method, *args, **kwargs: getattr(served, method)(*args, **kwargs)):
         summary = train_briefly("elsewhere/run")
     assert not (tmp_path / "elsewhere").exists()
     assert (RunFolder(tmp_path / "driver").read_summary().best, summary.run_dir) == (summary.best, "elsewhere/run")
