@@ -91,7 +91,7 @@ def test_without_evaluations_the_last_checkpoint_before_new_settings_is_kept(tmp
 
 def test_settings_that_fail_an_actor_at_once_are_not_kept_either(train, monkeypatch):
     run = train().run_dir
-    monkeypatch.setattr(Envs, "step", lambda *_: 1 / 0)
+    monkeypatch.setattr(Envs, "advance", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         stampede.resume(run, {"run.updates": 5000, "checkpoint.replay": False})
     assert stored_request(RunFolder(run)).config().run.updates == 20
