@@ -32,7 +32,7 @@ class CapturedStep:
     def __init__(self, envs: Envs, policy: StatefulPolicy, writer: RowSlots, speedups: Speedups, tf32: bool) -> None:
         assert isinstance(envs.batch, FlatBatch)
         self._envs, self._batch, self._policy, self._speedups, self._tf32 = envs, envs.batch, policy, speedups, tf32
-        self._collector, self._cursor = Collector([envs], lambda *_: dict, writer), writer.cursor
+        self._collector, self._writer = Collector([envs], lambda *_: dict, writer), writer
         self.holds_environment = isinstance(envs.batch.env, TensorEnv)
         envs.start_review()()
         with torch.no_grad(), envs.explaining():
@@ -41,6 +41,7 @@ class CapturedStep:
     @torch.no_grad()
     def __call__(self, more: bool) -> None:
         self._step()
+        self._writer.counts += 1
 
     def _decide(self, _: Tensors) -> Tensors:
         decided = self._policy.step(self._envs.obs | {"group": self._policy.groups[0]})
@@ -122,7 +123,7 @@ class CapturedStep:
         """All that a step changes, but for the rows that it writes."""
         envs, statistics = self._envs, self._envs.statistics
         state = nn.ModuleDict({"policy": self._policy} | ({"env": envs.batch.env} if self.holds_environment else {}))
-        state.register_buffer("cursor", self._cursor)
+        state.register_buffer("cursor", self._writer.cursor)
         kinds = {"obs": envs.obs, "state": envs.state, "sum of": statistics.sums, "count of": statistics.counts}
         for kind, tensors in kinds.items():
             for key, tensor in tensors.items():

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from stampede.actors.captured_step import CapturedStep
-from stampede.actors.chunking import whole_rows, with_final_rows
+from stampede.actors.chunking import Packing, whole_rows, with_cuts, with_final_rows
 from stampede.actors.collector import Collector
 from stampede.actors.config import ActorsConfig
 from stampede.actors.inference import InferencePolicy, StatefulPolicy
 from stampede.actors.report import Total
 from stampede.actors.writers import RowList, RowSlots
-from stampede.arrays import Array, Batch, library_of, to_numpy
+from stampede.arrays import Array, Batch, library_of, select, to_numpy
 from stampede.capture.graph import Speedups
 from stampede.envs.bounds import BoundsCheck
 from stampede.envs.calls import EnvCall, FailedCall, make_calls
@@ -26,6 +26,8 @@ from stampede.envs.vector import Envs
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
 from stampede.replay.chunks import Chunk
+from stampede.replay.rollout import Rollouts
+from stampede.replay.sampler import Slices
 from stampede.seeds import derive_seed, seed_globals
 
 _MOST_CHECKED = 4096  # rows of a chunk that are compared with their bounds
@@ -36,8 +38,12 @@ class CollectorPlan:
     config: ActorsConfig
     source: Source
     declared: Spec  # by the environment, whose bounds may not be the policy's
-    whole: bool  # whether chunks are for on-policy learning
+    experience: Slices | Rollouts
     tf32: bool = False
+
+    @property
+    def whole(self) -> bool:
+        return isinstance(self.experience, Rollouts)
 
 
 class ChunkCollector:
@@ -46,13 +52,15 @@ class ChunkCollector:
     Environments on the host give chunks of numpy arrays. Those on a device give tensors, and their step is captured.
     """
 
-    waits_for_lanes = False
-
     def __init__(self, plan: CollectorPlan, index: int, seed: int, policy: Policy) -> None:
         config, source, spec = plan.config, plan.source.on(plan.config.device), policy.spec
         self.index, self.version, self._plan, self._spec = index, -1, plan, spec
         self._bounds, self._chunks, self._stepping_share = BoundsCheck(plan.declared), 0, 0.0
-        self._steps = 0  # of the chunk that is under way
+        self.mid_chunk = False
+        self.waits_for_lanes = source.processes is not None
+        self._packing = None
+        if isinstance(plan.experience, Rollouts) and source.processes and not source.processes.in_step:
+            self._packing = Packing(spec, config.chunk, config.envs, plan.experience.sequence)
         self._seed, self._restarts = derive_seed(seed, "restart", index), 0
 
         seed_globals(derive_seed(seed, "simulators", index))
@@ -80,26 +88,21 @@ class ChunkCollector:
         weights.copy_into(self.inference.policy)
         self.version = weights.version
 
-    @property
-    def mid_chunk(self) -> bool:
-        return self._steps > 0
-
     def collect(self, seconds: float = math.inf) -> Chunk | None:
         """None if the chunk takes longer than `seconds`. The next call then goes on with it.
 
         A chunk of tensors comes without waiting for the device, and so without its `steps`; see `count_steps`.
         """
-        deadline, length = time.monotonic() + seconds, self._plan.config.chunk
+        deadline, overlaps = time.monotonic() + seconds, len(self.groups) > 1
         if not self.mid_chunk:
-            self._began = time.monotonic(), self._seconds_stepping(), self.version
+            self._began, self.mid_chunk = (time.monotonic(), self._seconds_stepping(), self.version), True
             stacks = self._plan.whole and self._spec.frames > 1
             self._first = _joined([envs.obs for envs in self.groups]) if stacks else {}
-        while self._steps < length:
-            self._steps += 1
-            self._step(self._steps < length)
-            if self._steps < length and time.monotonic() >= deadline:
+        while not self._is_full():
+            self._step(overlaps and self._writer.counts[0] + 1 < self._plan.config.chunk)
+            if time.monotonic() >= deadline and not self._is_full():
                 return None
-        self._steps = 0
+        self.mid_chunk = False
         return self._chunk()
 
     def count_steps(self) -> int:
@@ -142,7 +145,7 @@ class ChunkCollector:
             envs.close()
 
     def _prepare_to_play(self) -> None:
-        self._steps, (groups, width) = 0, self.inference.rank.shape
+        self.mid_chunk, (groups, width) = False, self.inference.rank.shape
         self._writer: RowList | RowSlots
         self._step: Callable[[bool], None]
         if isinstance(self.inference, InferencePolicy):
@@ -164,6 +167,10 @@ class ChunkCollector:
             envs.reset(derive_seed(self._seed, f"envs {group}", self._restarts))
         self._prepare_to_play()
 
+    def _is_full(self) -> bool:
+        counts = self._writer.counts
+        return self._packing.is_full(counts) if self._packing else counts.sum() >= self._plan.config.chunk * len(counts)
+
     def _chunk(self) -> Chunk:
         (began, stepped, version), (rows, lanes), envs = self._began, self._writer.take(), self.groups[0]
         self._stepping_share = (self._seconds_stepping() - stepped) / (time.monotonic() - began)
@@ -175,7 +182,12 @@ class ChunkCollector:
         else:
             steps, self._review = 0, envs.start_review()
         if self._plan.whole:
-            return Chunk(self.index, version, steps, whole_rows(self._spec, rows, self._first, self._following()))
+            first, following = self._first, self._following()
+            if self._packing:
+                rows = self._packing.pack(rows, lanes, first, following)
+            else:
+                rows = whole_rows(self._spec, rows, first, following)
+            return Chunk(self.index, version, steps, with_cuts(rows) if self.waits_for_lanes else rows)
         if envs.batch.same_step:
             rows, lanes = with_final_rows(rows, self._following()), lanes.repeat(2)
         return Chunk(self.index, version, steps, rows, lanes)
@@ -186,6 +198,8 @@ class ChunkCollector:
         if self.inference.policy.memory_size:
             memory = self.inference.memory.flatten(0, 1)
             following["memory"] = to_numpy(memory) if self.groups[0].on_host else memory
+            if (ready := self.groups[0].ready) is not None and isinstance(self._writer, RowList):
+                following["memory"] = select(ready, following["memory"], self._writer.begun[0]["memory"])
         return following
 
     def _seconds_stepping(self) -> float:

@@ -1,12 +1,17 @@
 """From the rows that a collector has written to the layouts of `stampede.replay.chunks`."""
 
+import itertools
+
+import numpy as np
 import torch
 
-from stampede.arrays import Batch, library_of
+from stampede.arrays import Array, Arrays, Batch, library_of
 from stampede.envs.batch import FINAL
-from stampede.envs.spec import Spec
+from stampede.envs.spec import MASK, Spec
 from stampede.replay.chunks import PADDING
 from stampede.tensors import Tensors
+
+_BETWEEN_STRETCHES = {"final": True, "terminated": False, "truncated": False, "step": 0, "reward": 0, MASK: True}
 
 
 def whole_rows(spec: Spec, rows: Batch, first: Batch, following: Batch) -> Batch:
@@ -34,3 +39,66 @@ def with_final_rows(rows: Tensors, following: Tensors) -> Tensors:
     final |= {"step": torch.where(ended, rows["step"] + 1, PADDING), "reward": torch.zeros_like(rows["reward"])}
     final |= {"final": ~never, "terminated": never, "truncated": never}
     return {key: torch.stack([played[key], final[key]], 1).flatten(0, 1) for key in played}
+
+
+class Packing:
+    """For on-policy learning from environments that step at their own pace (Wijmans et al. 2022).
+
+    Each has played its own number of rows. These stretches are laid end to end, and that stream is cut into the `envs`
+    columns of a whole chunk, of `length` rows each. Between two stretches lie rows that are `final`, and so are not
+    learnt from: the observation that the first bootstraps from, padding up to a multiple of `sequence`, and the older
+    frames of the second. The agents of a team stay side by side.
+    """
+
+    def __init__(self, spec: Spec, length: int, envs: int, sequence: int) -> None:
+        self._spec, self._length, self._envs, self._sequence = spec, length, envs, sequence
+
+    def is_full(self, counts: Array) -> bool:
+        """Whether one more step might not fit, after so many rows in each lane."""
+        return bool(self._sizes(counts[:: self._spec.agents] + 1).sum() > self._length * self._envs)
+
+    def pack(self, rows: Arrays, lanes: Array, first: Arrays, following: Arrays) -> Arrays:
+        """Takes `rows` [n, ...] and their `lanes`. The other arguments are those of `whole_rows`."""
+        spec, older = self._spec, self._spec.frames - 1
+        rows, first, following = map(self._by_env, (rows, first, following))
+        envs = lanes[:: spec.agents] // spec.agents
+        counts = np.bincount(envs, minlength=self._envs)
+        played, sizes = counts > 0, self._sizes(counts)
+        starts = older + sizes.cumsum() - sizes  # of the stretches in the stream
+
+        stream = {key: values[:1].repeat(older + self._length * self._envs + 1, 0) for key, values in rows.items()}
+        for key in _BETWEEN_STRETCHES.keys() & stream.keys():
+            stream[key][:] = _BETWEEN_STRETCHES[key]
+        places = np.empty(len(envs), int)
+        places[envs.argsort(kind="stable")] = np.arange(len(envs)) + (starts - counts.cumsum() + counts).repeat(counts)
+        for key, values in rows.items():
+            stream[key][places] = values
+        for key in following.keys() - {MASK}:
+            stream[key][(starts + counts)[played]] = following[key][played]
+        stacked = [part.key for part in spec.all_parts if older]
+        for key, frame in itertools.product(stacked, range(older)):
+            stream[key][starts[played] - older + frame] = first[key][played, :, frame]
+
+        whole = {}
+        for key, values in stream.items():
+            time = np.arange(0 if key in stacked else older, older + self._length + (key in following))
+            columns = values[time[:, None] + self._length * np.arange(self._envs)]
+            whole[key] = columns.reshape(len(time), -1, *values.shape[2:])
+        return whole
+
+    def _sizes(self, counts: Array) -> Array:
+        """The rows that each environment's stretch takes, with those that follow it."""
+        return -(-(counts + self._spec.frames) // self._sequence) * self._sequence * (counts > 0)
+
+    def _by_env(self, arrays: Arrays) -> Arrays:
+        """From [lane, ...] to [environment, agent, ...]."""
+        return {key: values.reshape(-1, self._spec.agents, *values.shape[1:]) for key, values in arrays.items()}
+
+
+def with_cuts(whole: Arrays) -> Arrays:
+    """A step that a final row follows counts as `truncated`, if it has ended no episode. That is so at the end of a
+    stretch of `Packing`, and where an environment has failed.
+    """
+    final, truncated = whole["final"], whole["truncated"].copy()
+    truncated[:-1] |= final[1:] & ~final[:-1] & ~whole["terminated"][:-1]
+    return whole | {"truncated": truncated}

@@ -36,6 +36,12 @@ class EvalConfig:
     every_steps: int | None = setting(
         None, "Instead: evaluate at each multiple of so many steps, unless one is under way.", low=1
     )
+    share: float | None = setting(
+        None,
+        "With `every_seconds`: the most that evaluation takes of all steps. `null` is 0.1 for a slow simulator, else 1.",
+        above=0,
+        high=1,
+    )
     sample: bool = setting(False, "Draw actions as training does just then, instead of playing the best.")
     objective: str = setting("return", "What picks the best policy: `return`, or `info/KEY` for a measure of yours.")
     minimize: bool = setting(False, "A lower objective is better, as for a cost.")

@@ -46,6 +46,7 @@ class RowSlots:
         self._length, self._lanes = length, np.tile(np.arange(width), length)
         self.cursor = torch.zeros(1, dtype=torch.int64, device=device)
         self._columns: Tensors = {}
+        self.counts = np.zeros(width, int)  # which the caller of a graph keeps, since the graph runs no Python
 
     def begin_rows(self, group: int, rows: Tensors, acting: Array | None) -> None:
         for key, values in rows.items():
@@ -57,6 +58,7 @@ class RowSlots:
 
     def take(self) -> tuple[Batch, Array]:
         """As `RowList.take`, once all slots are written. The next step overwrites the rows."""
+        self.counts[:] = 0
         return {key: column.flatten(0, 1) for key, column in self._columns.items()}, self._lanes
 
     def _column(self, key: str, example: Tensor) -> Tensor:

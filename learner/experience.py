@@ -48,7 +48,6 @@ class Experience(ABC):
 
     takes_datasets: ClassVar[bool]
     draws_statistics: ClassVar[bool]  # or else the algorithm adds each step to its normalisers itself
-    whole_chunks: ClassVar[bool]  # see `stampede.replay.chunks`
     unused_settings: ClassVar[Unused] = {}
 
     sizes: Sizes
@@ -70,7 +69,7 @@ class Experience(ABC):
 class OffPolicy(Experience):
     """Slices, drawn by priority from a replay buffer."""
 
-    takes_datasets, draws_statistics, whole_chunks = True, True, False
+    takes_datasets, draws_statistics = True, True
 
     def __init__(self, wanted: Slices, sizes: Sizes, options: ExperienceOptions) -> None:
         replay, self._seed, self.in_rounds = options.replay, options.seed, options.lockstep
@@ -111,7 +110,7 @@ class OffPolicy(Experience):
 class OnPolicy(Experience):
     """Iterations of fresh rollouts, each gone through for some epochs and then dropped."""
 
-    takes_datasets, draws_statistics, whole_chunks = False, False, True
+    takes_datasets, draws_statistics = False, False
     unused_settings: ClassVar = dict.fromkeys(
         ["replay.", "checkpoint.replay", "learner.publish_every"],
         "an on-policy algorithm has no replay buffer, and publishes weights after each iteration",
@@ -123,7 +122,7 @@ class OnPolicy(Experience):
         wanted = dataclasses.replace(wanted, max_lag=0) if options.lockstep else wanted
         self.rollouts, self._tf32 = wanted, options.tf32
         self.sizes, self.in_rounds = sizes, True
-        self.bytes = (wanted.max_lag + 2) * sizes.rows * row_bytes(sizes.layout)
+        self.bytes = ((wanted.max_lag or 0) + 2) * sizes.rows * row_bytes(sizes.layout)
         self.advice = {
             "memory": "Lower actors.chunk, or use fewer environments",
             "learning": "lower algorithm.epochs",
@@ -132,7 +131,7 @@ class OnPolicy(Experience):
         }
 
     def make_store(self, iterator: BatchIterator | None = None) -> Store:
-        return RolloutQueue(self.sizes.actors, self.rollouts.max_lag)
+        return RolloutQueue(self.sizes.actors, self.rollouts.max_lag or 0)
 
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:
         assert isinstance(algorithm, OnPolicyAlgorithm)

@@ -1,14 +1,15 @@
 """Independent random streams from the run's one seed."""
 
 import contextlib
+import importlib
 import os
 import random
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 
 def derive_seed(seed: int, purpose: str, index: int = 0) -> int:
@@ -28,18 +29,21 @@ def hash_seed() -> str | None:
 
 
 def seed_globals(seed: int) -> None:
-    """The generators that a simulator draws from without having one of its own."""
+    """The generators that a simulator draws from without having one of its own. It does not import torch."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 def global_random_state() -> list[Any]:
+    torch = importlib.import_module("torch")
     on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return [random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_gpu]
 
 
 def set_global_random_state(state: list[Any]) -> None:
+    torch = importlib.import_module("torch")
     setters: list[Any] = [random.setstate, np.random.set_state, torch.set_rng_state, torch.cuda.set_rng_state]
     for restore, values in zip(setters, state, strict=False):
         restore(values)

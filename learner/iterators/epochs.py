@@ -23,7 +23,7 @@ class EpochIterator(BatchIterator):
         """`tf32` says whether the policy plays with TF32 products, which the algorithm must then match."""
         super().__init__()
         self.wanted, self.sizes, self.algorithm, self._tf32 = wanted, sizes, algorithm, tf32
-        self.rollout = RolloutBuffer(sizes, wanted.max_lag, device)
+        self.rollout = RolloutBuffer(sizes, wanted.max_lag or 0, device)
         # All minibatches have one size. The few sequences that this leaves over differ from epoch to epoch.
         self.sequences = sizes.rows // wanted.sequence
         self.minibatches = min(self.sequences, sizes.minibatches)

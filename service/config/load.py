@@ -45,6 +45,7 @@ _OF_ENVIRONMENT = (
 # Setting the first key drops an earlier layer's value of the second, which would otherwise overrule it.
 _OVERRULES = {
     "actors.envs": "actors.total_envs",
+    "actors.chunk": "actors.total_chunk",
     "model.hidden": "model.widen",
     "eval.every_seconds": "eval.every_steps",
 }

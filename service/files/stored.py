@@ -11,6 +11,7 @@ from stampede.service.files.policy_file import PolicyFile
 
 # A run's config.yaml has every setting of its release. For those added since, this is how that release behaved.
 _BEFORE = {
+    "actors.processes": False,
     "model.input_version": 1,
     "env.atari_preprocessing": False,
     "eval.same_episodes": False,

@@ -17,7 +17,7 @@ optimizer:
   lr_end: 1e-4
 actors:
   total_envs: 14
-  chunk: 16
+  total_chunk: 224
 replay:
   capacity: 200_000
   warmup: 2000

@@ -21,7 +21,7 @@ optimizer:
   max_grad_norm: 0.5
 actors:
   total_envs: 28
-  chunk: 72
+  total_chunk: 2016
 learner:
   batch_size: 256
 eval:

@@ -14,7 +14,7 @@ optimizer:
   lr_end: 1e-4
 actors:
   total_envs: 4
-  chunk: 16
+  total_chunk: 64
 replay:
   capacity: 500_000
   warmup: 1000

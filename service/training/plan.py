@@ -1,18 +1,18 @@
 """Everything about a run that can be decided, and refused, before any role starts."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from stampede.actors.chunk_collector import ChunkCollector, CollectorPlan
-from stampede.actors.config import ActorsConfig
 from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import EvalConfig, Evaluation, evaluates_on_gpu
 from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset
 from stampede.envs.batched.source import VectorSource
-from stampede.envs.source import EnvSource, Source
+from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.learner.budget import Budget
@@ -24,14 +24,17 @@ from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
 from stampede.replay.chunks import Sizes, layout_of
 from stampede.replay.plan import BLOCK, Logged
+from stampede.replay.rollout import Rollouts
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.training import placement
+from stampede.service.training.actor_plan import fit_chunk, has_processes, in_processes, plan_actors
 from stampede.service.training.placement import Resources, Share
 from stampede.service.training.task import Task
 from stampede.service.training.warm_start import WarmStart
 
 _LARGEST_BLOCK = 512  # updates
+_SHARE_OF_SLOW_STEPS = 0.1  # that evaluation takes
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,10 @@ class Plan:
         Each `start` of the run and each `incarnation` of the role plays other episodes.
         """
         assert self.source
-        config, whole = self.config, self.learner.experience.whole_chunks
+        config, experience = self.config, self.config.algorithm.experience(self.config.model)
         seed = derive_seed(config.seed, f"start {start}", incarnation) if start or incarnation else config.seed
         plan = CollectorPlan(
-            config.actors, self.source, self.declared, whole, self.colocated and config.learner.uses_tf32
+            config.actors, self.source, self.declared, experience, self.colocated and config.learner.uses_tf32
         )
         return functools.partial(_collector, plan, index, seed, self.learner.make_policy)
 
@@ -82,7 +85,7 @@ class Plan:
             return functools.partial(_estimation, self.sample, discount_of(config.algorithm), self.learner.make_policy)
         assert self.source
         capture = config.actors.capture and config.actors.device == "cuda"
-        source = self.eval_source or self.source
+        source = in_processes(config, self.eval_source or self.source, in_step=config.eval.sample)
         return functools.partial(_evaluation, config.eval, source, self.learner.make_policy, capture)
 
 
@@ -102,10 +105,12 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         _colocate(config, task, resources)
     else:
         source = _place_actors(config, task, resources, offline)
+    if config.eval.share is None:
+        config.eval.share = _SHARE_OF_SLOW_STEPS if source and source.step_time.is_slow else 1
     actors = 0 if colocated else config.actors.count or 0
     evaluated = source is not None and config.eval.episodes > 0
     shares = _shares(config, actors, evaluated, resources) if config.run.backend == "ray" else (Share(),) * 3
-    experience = _experience(config, task, colocated)
+    experience = _experience(config, task, source, colocated)
     placement.check_memory("The run's steps", experience.bytes, resources, experience.advice["memory"])
 
     learning = LearnerPlan(
@@ -129,27 +134,20 @@ def _place_actors(config: Config, task: Task, resources: Resources, offline: boo
     actors, evaluation, large = config.actors, config.eval, is_large(task.policy, config.model)
     actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources, large)
     evaluation.device = placement.device(evaluation.device, "eval.device", resources, actors.device == "cuda")
-    threaded = _threaded(task.source, actors)
-    actors.count = 0 if offline else _actor_count(config, resources, cpus_each=2 if threaded else 1)
-    if actors.count and actors.total_envs:
-        actors.envs = placement.envs_each(actors.total_envs, actors.count)
-    actors.overlap = _overlaps(actors)
-    return threaded.with_threads(placement.threads_each(actors.count, resources)) if threaded else task.source
+    if offline or task.source is None:
+        actors.count, actors.overlap = 0, False
+        return task.source
+    return plan_actors(config, task.source, resources)
 
 
 def _colocate(config: Config, task: Task, resources: Resources) -> None:
     assert task.source
     actors, device = config.actors, config.learner.device
     actors.count, actors.envs, actors.device, actors.overlap = 1, actors.total_envs or actors.envs, device, False
+    actors.processes = has_processes(config, task.source)
+    fit_chunk(config)
     pays = device == "cuda" and evaluates_on_gpu(task.source, task.policy, config.model)
     config.eval.device = placement.device(config.eval.device, "eval.device", resources, pays)
-
-
-def _actor_count(config: Config, resources: Resources, cpus_each: int) -> int:
-    """The local backend has one actor. In lockstep it has as many as Ray would, so that both give the same weights."""
-    if config.run.backend == "local" and not config.run.lockstep:
-        return config.actors.count or 1
-    return placement.actor_count(config.actors.count, resources, cpus_each, config.actors.total_envs)
 
 
 def _shares(config: Config, count: int, evaluated: bool, resources: Resources) -> tuple[Share, Share, Share]:
@@ -160,27 +158,13 @@ def _shares(config: Config, count: int, evaluated: bool, resources: Resources) -
     return Share(cpus, gpus * actors), Share(cpus, learner_gpus), Share(0, gpus * evaluator)
 
 
-def _threaded(source: Source | None, actors: ActorsConfig) -> EnvSource | None:
-    """The source, if it is ALE's and the policy is on a GPU.
-
-    It then gets threads, and an actor counts as two CPUs. Fewer actors start sooner and take less of the GPU's memory.
-    """
-    return source if isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda" else None
-
-
-def _overlaps(actors: ActorsConfig) -> bool:
-    if actors.overlap and actors.envs % 2:
-        raise BadInput(f"actors.overlap=true needs an even number of environments in each actor, not {actors.envs}.")
-    return actors.device == "cuda" and actors.envs % 2 == 0 if actors.overlap is None else actors.overlap
-
-
 def _make_repeatable(config: Config) -> None:
     if config.run.seconds and not (config.run.steps or config.run.updates):
         raise BadInput("run.lockstep needs run.steps or run.updates: schedules would otherwise follow the clock.")
     config.actors.compile = config.learner.compile = False  # the compiler picks kernels by timing them
 
 
-def _experience(config: Config, task: Task, colocated: bool) -> Experience:
+def _experience(config: Config, task: Task, source: Source | None, colocated: bool) -> Experience:
     spec, batch_size = task.policy.spec, config.learner.batch_size
     actors, width = config.actors.count or 0, config.actors.envs * spec.agents
     same_step = colocated and isinstance(task.source, VectorSource) and task.source.same_step
@@ -195,6 +179,9 @@ def _experience(config: Config, task: Task, colocated: bool) -> Experience:
         config.replay, logged, block, run.steps, device, run.lockstep, config.seed, colocated, tf32
     )
     wanted = config.algorithm.experience(config.model)
+    if isinstance(wanted, Rollouts) and wanted.max_lag is None:
+        at_own_pace = source is not None and source.processes is not None and not source.processes.in_step
+        wanted = dataclasses.replace(wanted, max_lag=int(at_own_pace))
     return kind_of(wanted)(wanted, sizes, options)
 
 

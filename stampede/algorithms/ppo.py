@@ -56,7 +56,12 @@ class Config(AlgorithmConfig):
     desired_kl: float | None = setting(
         None, "Adapt the learning rate so that minibatches diverge by about this much; try 0.01.", above=0
     )
-    max_lag: int = setting(0, "Iterations by which actors' weights may trail; 0 is textbook PPO.", low=0, high=16)
+    max_lag: int | None = setting(
+        None,
+        "Iterations by which weights may trail; 0 is textbook PPO. `null` is 1 with `actors.processes`.",
+        low=0,
+        high=16,
+    )
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
     normalize_rewards: bool = setting(True, "Centre rewards, and divide them by the spread of discounted returns.")
     shared_torso: bool = setting(False, "Actor and critic share encoder, layers and memory.")
@@ -272,10 +277,8 @@ class PPO(nn.Module):
         if "final_value" in assessed:  # the next row is another episode's, so the bootstrap joins the reward
             reward = reward + config.gamma * torch.where(rows["truncated"] & ~terminated, assessed["final_value"], 0)
             terminated = terminated | rows["truncated"]
-        # A final row is no step, so no trace reaches back from it. It may follow a step that ended no episode.
-        ended = _ended(rows) | rows["final"].roll(-1, 0)
         advantage, target = losses.advantages(
-            reward, value, terminated, ended, importance.clamp(max=1), config.gamma, config.gae_lambda
+            reward, value, terminated, _ended(rows), importance.clamp(max=1), config.gamma, config.gae_lambda
         )
         columns = {
             "advantage": _centred(advantage, real) / (_variance(advantage, real).sqrt() + 1e-8),

@@ -7,17 +7,19 @@ The score is taken from beneath wrappers that scale or clip rewards. A mask from
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium import wrappers
 
-from stampede.envs.effects import OF_OBSERVATIONS, OF_REWARDS, Effect
 from stampede.envs.generators import held_by
 from stampede.envs.info import SCORE
 from stampede.envs.masks import with_masks
 from stampede.envs.proxy import Proxy
-from stampede.envs.wrappers import layers_of
+from stampede.envs.wrappers import OF_OBSERVATIONS, OF_REWARDS, layers_of
 from stampede.errors import BadInput
+
+if TYPE_CHECKING:  # it imports torch, which a copy's own process does without
+    from stampede.envs.effects import Effect
 
 _NORMALIZERS = {
     wrappers.NormalizeObservation: "observations",
@@ -65,7 +67,7 @@ class Adjustments:
             yield "The action mask comes from action_masks()."
 
 
-def adjustments_for(env: Any, effects: Sequence[Effect]) -> Adjustments:
+def adjustments_for(env: Any, effects: Sequence["Effect"]) -> Adjustments:
     """Refuses what cannot be adjusted. `effects` are those of the environment's wrappers."""
     adjustments = Adjustments()
     normalizers: dict[str, str] = {}  # the names of those that are taken out, by what they worked on

@@ -17,15 +17,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import wrappers
-from gymnasium.vector import VectorActionWrapper, VectorObservationWrapper, VectorRewardWrapper
+from gymnasium.vector import VectorActionWrapper
 
 from stampede.arrays import Array
 from stampede.envs.proxy import Proxy
-from stampede.envs.wrappers import layers_of
+from stampede.envs.wrappers import OF_OBSERVATIONS, OF_REWARDS, layers_of
 from stampede.seeds import own_random_state, seed_globals
 
-OF_OBSERVATIONS = gym.ObservationWrapper | VectorObservationWrapper
-OF_REWARDS = gym.RewardWrapper | VectorRewardWrapper
 _OF_ACTIONS = gym.ActionWrapper | VectorActionWrapper
 
 _REWARDS = (0, -0.5, 0.5, -3, 3, -1000, 2000, 0)  # of a made-up episode's steps; a bonus for its end shows in the last

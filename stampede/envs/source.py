@@ -19,16 +19,20 @@ from stampede.envs.batched.flat import FlatBatch
 from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.config import EXACTLY_ONE, EnvConfig
 from stampede.envs.conversion import Conversion, conversion_for
-from stampede.envs.copies import Copies, GymnasiumCopy
+from stampede.envs.copies import Copies, Copy, GymnasiumCopy
+from stampede.envs.copy_process import CopyProcess
 from stampede.envs.effects import effects_of
 from stampede.envs.hash_order import Recipe
 from stampede.envs.info import LIVES
+from stampede.envs.making import make_raw, make_wrapped
 from stampede.envs.masks import has_masks_method, with_masks
+from stampede.envs.processes import CopyProcesses, ProcessSettings
 from stampede.envs.random_play import take_one_step
 from stampede.envs.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
 from stampede.envs.seeding import first_reset
 from stampede.envs.spec import MASK, Spec, split_keys
 from stampede.envs.team import TeamCopy, is_team, probe_team
+from stampede.envs.timing import StepTime, time_steps
 from stampede.envs.wrappers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
@@ -41,11 +45,13 @@ class Source(Protocol):
 
     config: EnvConfig
     name: str
+    processes: ProcessSettings | None  # if each copy has a process of its own
     notices: list[str]  # what the user should know of it; `probe` adds to them
     # `probe` finds these:
     adjustments: Adjustments
     conversion: Conversion
     shows_generators: bool  # whether its random generators are Python objects in this process
+    step_time: StepTime
 
     @property
     def batched(self) -> bool:
@@ -69,6 +75,9 @@ class EnvSource:
 
     Gymnasium's registry is per process, so the id is looked up once, here, and workers get the result.
     """
+
+    processes: ProcessSettings | None = None
+    step_time = StepTime()
 
     def __init__(self, config: EnvConfig) -> None:
         if config.name is None:
@@ -114,6 +123,7 @@ class EnvSource:
     def rendering(self) -> "EnvSource | None":
         source = copy.copy(self)
         source.config = dataclasses.replace(self.config, kwargs=self.config.kwargs | {"render_mode": "rgb_array"})
+        source.processes = None
         source._native = self._native and functools.partial(self._native, render_mode="rgb_array")
         return source if self._renders else None
 
@@ -139,8 +149,16 @@ class EnvSource:
         source._native = functools.partial(self._native, num_threads=count)
         return source
 
-    def make(self) -> Env:
-        return self.adjustments.apply(wrapped(self._make_raw(), self._wrappers))
+    def in_processes(self, settings: ProcessSettings) -> "EnvSource":
+        """The same with a process for each copy, and so without the environment's own vector class."""
+        source = self.one_by_one()
+        source.processes = settings
+        return source
+
+    @property
+    def make(self) -> Callable[[], Env]:
+        """Makes one copy. It can be sent to a process that has not imported torch."""
+        return functools.partial(make_wrapped, self._make_raw, self._wrappers, self.adjustments)
 
     def make_native(self, count: int) -> NativeEnvs | None:
         """The environment's own vector form, if it has one that hands over final observations as steps."""
@@ -155,6 +173,8 @@ class EnvSource:
     def make_batch(self, spec: Spec, count: int) -> EnvBatch:
         if native := self.make_native(count):
             return FlatBatch(GymnasiumBatch(native), spec, self.config, count, device=None)
+        if self.processes:
+            return CopyProcesses(CopyProcess(_kind_of_copy(spec), self.make, spec, self.config), count, self.processes)
         envs = [self.make() for _ in range(count)]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
             raise BadInput(f"{self.name} gives the same environment again and again. Make a new one each time.")
@@ -176,7 +196,7 @@ class EnvSource:
         return spec
 
     def _adjust(self, raw: Env, env: Env, spec: Spec) -> Spec:
-        """Decides what is changed in each copy, and returns the spaces after that."""
+        """Decides what is changed in each copy, times a few steps, and returns the spaces after the changes."""
         if masks := has_masks_method(env, spec):
             spec = self._spec_of(with_masks(env))[0]
         effects = effects_of(
@@ -185,7 +205,9 @@ class EnvSource:
         self.adjustments = dataclasses.replace(adjustments_for(env, effects), masks=masks)
         self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
         check_no_normalizer_is_left(env := self.adjustments.apply(env))
-        return self._spec_of(env)[0] if self.adjustments.removed else spec
+        spec = self._spec_of(env)[0] if self.adjustments.removed else spec
+        self.step_time = time_steps(self._copies([env], spec), spec)
+        return spec
 
     def _spec_of(self, env: Any) -> tuple[Spec, Mapping[str, Any]]:
         """With the first info of a single agent."""
@@ -205,21 +227,12 @@ class EnvSource:
                 return Spec(observations, actions, MASK in info, config.frame_stack, privileged=privileged), info
         raise BadInput(f"{self.name}: reset() must return (observation, info), as Gymnasium's does.")
 
-    def _make_raw(self) -> Env:
-        """A copy that shares neither its arguments nor its spaces, with their random generators, with any other."""
-        env = self._single(**copy.deepcopy(self.config.kwargs))
-        for name in ("observation_space", "action_space") if isinstance(env, gym.Env) else ():
-            if isinstance(space := getattr(type(env.unwrapped), name, None), gym.Space):
-                vars(env.unwrapped).setdefault(name, copy.deepcopy(space))
-        if not (isinstance(env, gym.Env) or is_team(env)):
-            raise BadInput(
-                f"{self.name} returned a {type(env).__name__}, not a gymnasium.Env or a PettingZoo environment "
-                "with `possible_agents` and `observation_space(agent)`. For a batch, use env.vector_factory."
-            )
-        return env
+    @property
+    def _make_raw(self) -> Callable[[], Env]:
+        return functools.partial(make_raw, self.name, self._single, self.config.kwargs)
 
     def _copies(self, envs: list[Env], spec: Spec) -> Copies:
-        return Copies(TeamCopy if spec.team else GymnasiumCopy, envs, spec, self.config)
+        return Copies(_kind_of_copy(spec), envs, spec, self.config)
 
     def _notices(self, env: Env | NativeEnvs, info: Mapping[str, Any]) -> Iterator[str]:
         config = self.config
@@ -232,6 +245,10 @@ class EnvSource:
             yield "The environment stacks frames, and env.frame_stack stacks those again. Set that to 1 to save time."
         if config.factory and hasattr(env.unwrapped, "ale"):
             yield "Atari: Stampede adds no preprocessing to an env.factory, so the policy sees what that gives."
+
+
+def _kind_of_copy(spec: Spec) -> type[Copy]:
+    return TeamCopy if spec.team else GymnasiumCopy
 
 
 def _with_whole_scores(config: EnvConfig) -> EnvConfig:

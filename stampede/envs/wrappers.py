@@ -11,6 +11,9 @@ from stampede.envs.team import is_team
 from stampede.errors import BadInput
 from stampede.importing import named_with_arguments
 
+OF_OBSERVATIONS = gym.ObservationWrapper | gym.vector.VectorObservationWrapper
+OF_REWARDS = gym.RewardWrapper | gym.vector.VectorRewardWrapper
+
 
 def wrapper_for(entry: Any) -> functools.partial[Any]:
     return named_with_arguments(entry, "env.wrappers", "Wrapper", "the environment")

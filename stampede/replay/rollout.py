@@ -18,7 +18,10 @@ class Rollouts:
     """How an on-policy algorithm goes through each iteration's steps."""
 
     epochs: int
-    max_lag: int
+    max_lag: int | None
+    """The iterations by which the weights that play may trail. None is 1 for copies that step at their own pace in
+    processes, which would otherwise rest while the learner learns, and 0 for all others.
+    """
     sequence: int = 1  # consecutive steps that stay together in a minibatch
 
 

@@ -23,11 +23,13 @@ from stampede.envs.conversion import Conversion, conversion_for
 from stampede.envs.effects import effects_of
 from stampede.envs.hash_order import Recipe
 from stampede.envs.masks import has_masks_method, with_masks
+from stampede.envs.processes import ProcessSettings
 from stampede.envs.random_play import take_one_step
 from stampede.envs.registry import loses_steps
 from stampede.envs.seeding import with_own_generators_seeded
 from stampede.envs.source import EnvConfig, EnvSource, Source
 from stampede.envs.spec import MASK, Spec, Team, split_keys
+from stampede.envs.timing import StepTime
 from stampede.envs.wrappers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
@@ -41,7 +43,8 @@ _PROBED = 2  # environments
 class VectorSource:
     """Once it is probed, it knows whether its batches reset in the `same_step`, and can be `captured`."""
 
-    batched = True
+    batched, step_time = True, StepTime()
+    processes: ProcessSettings | None = None
 
     def __init__(self, config: EnvConfig) -> None:
         _share_the_gpu()

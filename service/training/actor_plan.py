@@ -1,0 +1,120 @@
+"""How many actors a run has, what each of them plays, and how its copies of the environment run."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import pickle
+
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from stampede.actors.config import ActorsConfig
+from stampede.envs.processes import ProcessSettings
+from stampede.envs.source import EnvSource, Source
+from stampede.errors import BadInput
+from stampede.replay.rollout import Rollouts
+from stampede.service.config.schema import Config
+from stampede.service.training import placement
+from stampede.service.training.placement import Resources
+
+# What one actor takes on, if its copies have processes of their own:
+_MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 8000, 64, 7
+_SHORTEST_CHUNK = 8  # steps of each environment
+
+
+def plan_actors(config: Config, source: Source, resources: Resources) -> Source:
+    """Fills in what `config.actors` leaves open, but for the device. Returns the environment as the actors play it."""
+    actors = config.actors
+    actors.processes = has_processes(config, source)
+    threaded = isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda"
+    actors.count = _count(config, source, resources, threaded)
+    if actors.total_envs:
+        actors.envs = placement.envs_each(actors.total_envs, actors.count)
+    actors.overlap = _overlaps(actors)
+    fit_chunk(config)
+    if threaded and isinstance(source, EnvSource):
+        return source.with_threads(placement.threads_each(actors.count, resources))
+    return in_processes(config, source, _keeps_in_step(config))
+
+
+def fit_chunk(config: Config) -> None:
+    """With `total_chunk`, more environments make each one's chunk shorter, so that the run learns as often for each step.
+
+    Once chunks are as short as they may be, the replay buffer's slack and warm-up grow with the environments instead.
+    """
+    actors, replay, wanted = config.actors, config.replay, config.algorithm.experience(config.model)
+    if not actors.total_chunk:
+        return
+    sequence, envs = wanted.sequence if isinstance(wanted, Rollouts) else 1, actors.envs * (actors.count or 1)
+    actors.chunk = sequence * max(1, round(max(_SHORTEST_CHUNK, actors.total_chunk / envs) / sequence))
+    if (growth := _SHORTEST_CHUNK * envs / actors.total_chunk) > 1:
+        replay.slack, replay.warmup = round(replay.slack * growth), max(replay.warmup, _SHORTEST_CHUNK * envs)
+
+
+def has_processes(config: Config, source: Source) -> bool:
+    """Whether each copy of the environment gets a process. Unless the user has said, its measured steps decide."""
+    wanted, possible = config.actors.processes, isinstance(source, EnvSource) and hasattr(os, "fork")
+    if wanted and not possible:
+        raise BadInput("actors.processes=true needs env.id or env.factory, and a system that can fork.")
+    if wanted is not None or not possible:
+        return bool(wanted)
+    # Copies that share the global generators draw other numbers than copies in processes, and timing must not decide.
+    repeats = not (config.run.lockstep and source.step_time.draws_globally)
+    return source.step_time.is_slow and repeats and not config.actors.overlap and _can_travel(source)
+
+
+def in_processes(config: Config, source: Source, in_step: bool) -> Source:
+    """`source` with a process for each copy, if the run has those."""
+    if not (isinstance(source, EnvSource) and has_processes(config, source)):
+        return source
+    faults = config.faults
+    return source.in_processes(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))
+
+
+def cpus_wanted(config: Config, source: Source) -> float:
+    """By each actor. Copies that mostly wait, as for another machine, need hardly any."""
+    return 1 + config.actors.envs * source.step_time.busy if config.actors.processes else 1
+
+
+def _count(config: Config, source: Source, resources: Resources, threaded: bool) -> int:
+    """The local backend has one actor. In lockstep it has as many as Ray would, so that both give the same weights.
+
+    An actor whose emulators get threads counts as two CPUs. Fewer actors start sooner and take less GPU memory.
+    """
+    actors, lockstep = config.actors, config.run.lockstep
+    if config.run.backend == "local" and not lockstep:
+        return actors.count or 1
+    if actors.processes and actors.total_envs and not lockstep:
+        seconds, busy = max(source.step_time.seconds, 1e-4), source.step_time.busy
+        copies_each = min(_MOST_COPIES, _MOST_STEPS_PER_SECOND * seconds, _MOST_CPUS / max(busy, 1e-3))
+        enough = math.ceil(actors.total_envs / copies_each)
+        resources = dataclasses.replace(resources, cpus=min(resources.cpus, enough + 2))
+    return placement.actor_count(actors.count, resources, 2 if threaded else 1, actors.total_envs)
+
+
+def _keeps_in_step(config: Config) -> bool:
+    """Whether copies in processes wait for each other at every step.
+
+    An on-policy algorithm without lag needs that. So does one whose chunks have too little room for the rows that
+    `stampede.actors.chunking.packed_rows` adds.
+    """
+    wanted = config.algorithm.experience(config.model)
+    if not isinstance(wanted, Rollouts):
+        return config.run.lockstep
+    return config.run.lockstep or wanted.max_lag == 0 or config.actors.chunk < 2 * (config.env.frame_stack + 1)
+
+
+def _overlaps(actors: ActorsConfig) -> bool:
+    if actors.overlap and actors.processes:
+        raise BadInput("actors.overlap=true is for copies in the actor's own process. Set actors.processes=false.")
+    if actors.overlap and actors.envs % 2:
+        raise BadInput(f"actors.overlap=true needs an even number of environments in each actor, not {actors.envs}.")
+    pays = actors.device == "cuda" and actors.envs % 2 == 0 and not actors.processes
+    return pays if actors.overlap is None else actors.overlap
+
+
+def _can_travel(source: Source) -> bool:
+    """The local backend also takes code that cannot be sent to another process."""
+    with contextlib.suppress(Exception):  # each object that cannot be pickled raises an error of its own choice
+        return bool(pickle.dumps(CloudpickleWrapper(source)))  # type: ignore[arg-type]
+    return False

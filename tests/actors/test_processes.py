@@ -1,0 +1,211 @@
+"""Copies of slow environments, each in a process of its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import stampede
+from stampede.actors.chunking import Packing, with_cuts
+from stampede.envs.calls import EnvCall
+from stampede.envs.spec import Spec, Team
+from stampede.errors import BadInput, RunFailure
+from stampede.replay.chunks import Sizes
+from stampede.replay.rollout import RolloutBuffer
+from tests.harness import LocalRun, collector_for, logged, mean_of, plan_for, train_briefly
+from tests.slow_envs import Patience, Stamped
+
+IN_PROCESSES = {"actors__processes": True}
+
+
+def slow_plan(preset="dqn-cartpole", env="Stamped", kwargs=None, **settings):
+    return plan_for(preset, env__factory=f"tests.slow_envs:{env}", env__kwargs=kwargs or {}, **settings)
+
+
+@pytest.fixture
+def collect():
+    with contextlib.ExitStack() as stack:
+        yield lambda plan: stack.enter_context(contextlib.closing(collector_for(plan)))
+
+
+def test_processes_are_chosen_for_a_slow_simulator_only():
+    slow = slow_plan("ppo", kwargs={"ms": [3]}, actors__count=None, actors__total_envs=96)
+    assert slow.config.actors.processes and slow.config.actors.count < 12
+    assert slow.learner.experience.rollouts.max_lag == 1
+    quick = plan_for("ppo", "Echo")
+    assert not quick.config.actors.processes and quick.learner.experience.rollouts.max_lag == 0
+    assert not slow_plan(kwargs={"ms": [3]}, actors__processes=False).source.processes
+
+
+def test_processes_are_refused_for_a_batch():
+    with pytest.raises(BadInput, match=r"actors\.processes=true needs env\.id or env\.factory"):
+        plan_for("ppo", env__vector_factory="tests.batches:Tensors", **IN_PROCESSES)
+
+
+def test_each_copy_has_a_process_without_torch_and_its_rows_are_in_order(collect):
+    collector = collect(slow_plan(kwargs={"ms": [0, 20], "length": 1000}, actors__envs=8, **IN_PROCESSES))
+    chunks = [collector.collect() for _ in range(3)]
+    lanes = np.concatenate([chunk.lanes for chunk in chunks])
+    seen, action = (np.concatenate([chunk.rows[key] for chunk in chunks]) for key in ("observation", "action"))
+    for lane in set(lanes):
+        own = seen[lanes == lane]
+        assert (own[:, Stamped.STEP] == np.arange(len(own))).all()
+        assert (own[1:, Stamped.ACTION] == action[lanes == lane][:-1]).all()
+    assert len({*seen[:, Stamped.PID], os.getpid()}) == len(set(lanes)) + 1 and not seen[:, Stamped.TORCH].any()
+    counts = np.bincount(lanes, minlength=8)
+    assert counts.max() > 2 * counts.min()  # the quick copies have not waited for the slow ones
+
+
+def test_copies_in_step_play_what_they_play_in_one_process(collect):
+    settings = {"run__lockstep": True, "env__frame_stack": 2, "model__memory": "gru", "algorithm__sequence": 4}
+    for env in ({"env__id": "Acrobot-v1"}, {"env": "Relay", "algorithm__critic": "state"}):
+        played = []
+        for processes in (False, True):
+            collector = collect(plan := plan_for("ppo", actors__processes=processes, **env | settings))
+            collector.load(plan.learner.initial)
+            played.append(([collector.collect().rows for _ in range(2)], collector.take_totals()))
+        np.testing.assert_equal(*played)
+
+
+@pytest.mark.parametrize(("frames", "sequence", "agents"), [(1, 1, 1), (3, 1, 1), (3, 4, 2), (1, 8, 1)])
+@pytest.mark.parametrize("seed", range(5))
+def test_packing_keeps_every_step_with_its_frames_and_what_follows_it(frames, sequence, agents, seed):
+    """An observation is 1000 times its lane plus its step, and each episode began before the chunk."""
+    rng, envs, length = np.random.default_rng(seed), 5, 8
+    team = Team(("a", "b"), None) if agents > 1 else None
+    spec = Spec(gym.spaces.Box(0, 1e6, ()), gym.spaces.Discrete(2), frames=frames, team=team)
+    packing, counts, lanes = Packing(spec, length, envs, sequence), np.zeros(envs * agents, int), []
+    begun, steps = rng.integers(0, 5, envs).repeat(agents), []
+    while not packing.is_full(counts):
+        ready = (rng.random(envs) < [0.9, 0.5, 0.5, 0.1, 0]).repeat(agents).nonzero()[0]
+        lanes, steps = [*lanes, *ready], [*steps, *(begun + counts)[ready]]
+        counts[ready] += 1
+    lanes, steps, all_lanes = np.array(lanes), np.array(steps), np.arange(envs * agents)
+    never = np.zeros(len(lanes), bool)
+    rows = {"observation": 1000 * lanes + steps, "step": steps, "final": never, "terminated": never, "truncated": never}
+    first = {"observation": 1000 * all_lanes[:, None] + (begun[:, None] + np.arange(1 - frames, 1)).clip(0)}
+    following = {"observation": 1000 * all_lanes + begun + counts, "step": begun + counts}
+    whole = with_cuts(packing.pack(rows, lanes, first, following))
+
+    layout = {key: ((), values.dtype) for key, values in rows.items()}
+    rollout = RolloutBuffer(Sizes(layout, frames, 1, envs * agents, length, 1), 1, torch.device("cpu"))
+    rollout.write(0, whole, 0)
+    time, column = torch.tensor(np.nonzero(~whole["final"]))[..., None]
+    now, after = (rollout.gather(time + ahead, column) for ahead in (0, 1))
+    seen = now["observation"].view(len(time), frames)
+    lane, step = seen[:, -1] // 1000, now["step"][:, 0]
+    assert (
+        sorted(seen[:, -1].tolist()) == sorted(rows["observation"]) and (lane % agents == column[:, 0] % agents).all()
+    )
+    assert torch.equal(seen, 1000 * lane[:, None] + (step[:, None] + torch.arange(1 - frames, 1)).clamp(min=0))
+    assert torch.equal(after["observation"].view(len(time), frames)[:, -1], seen[:, -1] + 1)
+    is_first, is_last = step == torch.tensor(begun)[lane], step == torch.tensor(begun + counts - 1)[lane]
+    assert (time[is_first] % sequence == 0).all()
+    assert torch.equal(now["truncated"][:, 0], is_last & (time[:, 0] < length - 1))
+
+
+def test_ppo_agrees_with_uneven_copies_on_frames_memory_and_log_probs():
+    settings = {"env__frame_stack": 2, "model__memory": "gru", "algorithm__sequence": 4, "optimizer__lr": 0.01}
+    run = LocalRun(slow_plan("ppo", kwargs={"ms": [0, 1, 4], "length": 7}, **settings, **IN_PROCESSES))
+    with contextlib.closing(run.collectors[0]):
+        run.run(5)
+        rollout, policy = run.learner.iterator.rollout, run.collectors[0].inference.policy
+        assert run.learner.updates and run.metrics["log_prob_error"] < 1e-5
+        rollout.write(0, run.collectors[0].collect().rows, run.collectors[0].version)
+    steps = rollout.single_steps(0)
+    after = policy(steps, steps["memory"])[2].view(17, 4, -1)[:-1]
+    played = ~rollout.rows["final"] & rollout.fresh
+    torch.testing.assert_close(after[played], rollout.rows["memory"][1:][played], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("fault", ["exception", "crash", "hang"])
+def test_a_copy_that_fails_costs_only_its_episode(fault, collect, tmp_path, caplog):
+    kwargs = {"fault": fault, "once": str(tmp_path / "armed"), "length": 6}
+    plan = slow_plan(kwargs=kwargs, **IN_PROCESSES)
+    plan.source.processes = plan.source.processes.__class__(0, in_step=True, patience=2 if fault == "hang" else 60)
+    collector = collect(plan)
+    collector.call(EnvCall("set_pay", [2], {}))
+    (tmp_path / "armed").touch()
+    rows, totals = collector.collect().rows, collector.take_totals()
+    assert totals["train/lost_episodes"][0] == 1 and "its episode is lost" in caplog.text
+    assert ("ZeroDivisionError" in caplog.text) == (fault == "exception")
+    assert (mean_of("train/length", totals), mean_of("train/return", totals)) == (6, 12)
+    step, final = rows["step"].reshape(-1, 4), rows["final"].reshape(-1, 4)
+    (time,), (lane,) = np.nonzero(final & (step != 6))
+    assert step[time : time + 3, lane].tolist() == [3, 0, 1]
+    assert len(set(rows["observation"][:, Stamped.PID])) == 5
+
+
+def test_a_fault_in_every_episode_ends_the_run_with_its_traceback(collect):
+    collector = collect(slow_plan(kwargs={"fault": "exception"}, faults__restarts=2, **IN_PROCESSES))
+    with pytest.raises(RunFailure, match=r"(?s)9 episodes lost and 0 finished, faults\.restarts=2 .*ZeroDivisionError"):
+        [collector.collect() for _ in range(9)]
+
+
+@pytest.mark.parametrize(("fault", "problem"), [("nan", "observation is NaN"), ("shape", "observation has shape")])
+def test_what_must_not_be_trained_on_still_ends_the_run(fault, problem, collect):
+    with pytest.raises(RunFailure, match=f"in actor 0, at step 4 of an episode: {problem}"):
+        collect(slow_plan(kwargs={"fault": fault}, **IN_PROCESSES)).collect()
+
+
+def test_a_call_that_a_copy_lacks_is_named(collect):
+    failed = collect(slow_plan(**IN_PROCESSES)).make_calls([EnvCall("set_pya", [1], {})], start_over=False)
+    assert "Did you mean set_pay" in failed.cause
+
+
+def test_copies_end_with_an_owner_that_is_killed_even_if_they_hang():
+    script = """
+from tests.actors.test_processes import *
+collector = collector_for(slow_plan(**IN_PROCESSES))
+collector.call(EnvCall("set_fault", ["hang"], {}))
+collector.collect(0.5)
+print(flush=True)
+time.sleep(100)"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        copies = psutil.Process(owner.pid).children(recursive=True)
+        owner.send_signal(signal.SIGKILL)
+    deadline, alive = time.monotonic() + 30, copies
+    while alive and time.monotonic() < deadline:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            alive = [each for each in alive if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    assert len(copies) == 5 and not alive
+
+
+def test_an_evaluation_waits_for_its_slow_episodes_and_repeats():
+    settings = {"eval__episodes": 12, "eval__envs": 6, "kwargs": {"lucky": True}}
+    scores = []
+    for processes in (True, False):
+        with contextlib.closing(
+            slow_plan(env="Patience", actors__processes=processes, **settings).make_evaluation()()
+        ) as evaluation:
+            evaluation.policy.network.head.bias.data[1] = 1e6
+            scores.append(evaluation.score(0))
+    assert scores[0] == scores[1] and set(scores[0].returns) == {Patience.QUICK, Patience.SLOW}
+
+
+@pytest.mark.parametrize("preset", ["ppo-cartpole", pytest.param("dqn-cartpole", marks=pytest.mark.thorough)])
+def test_learning_does_not_lean_towards_quick_episodes(preset, tmp_path):
+    """The slow choice pays more for each episode, and the quick one far more for each second."""
+    settings = {"env__factory": "tests.slow_envs:Patience", "actors__envs": 16, "optimizer__lr": 0.01, **IN_PROCESSES}
+    summary = train_briefly(tmp_path, preset, None, run__steps=4000, learner__batch_size=64, **settings)
+    assert stampede.evaluate(summary.run_dir, which="latest", episodes=4).return_mean == Patience.SLOW
+    assert logged(tmp_path, "train/return")[0] < Patience.SLOW
+
+
+def test_the_mean_return_in_training_does_not_lean_towards_quick_episodes(collect):
+    collector = collect(slow_plan(env="Patience", kwargs={"lucky": True}, actors__envs=16, **IN_PROCESSES))
+    collector.inference.policy.network.head.bias.data[1] = 1e6
+    for _ in range(12):
+        collector.collect()
+    assert mean_of("train/return", collector.take_totals()) == pytest.approx(
+        (Patience.QUICK + Patience.SLOW) / 2, abs=0.1
+    )

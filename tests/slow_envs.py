@@ -1,0 +1,81 @@
+"""Environments that take their time, or fail. Their processes import this module, so it imports no torch."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+
+class Stamped(gym.Env):
+    """Shows its step, its last action and its process. Each episode draws the time of its steps from `ms`.
+
+    A `fault` comes in the fourth step: of every episode, or of the one that first finds the file `once`.
+    """
+
+    STEP, ACTION, PID, TORCH = range(4)
+    observation_space, action_space = gym.spaces.Box(0, np.inf, (4,)), gym.spaces.Discrete(3)
+
+    def __init__(self, ms=(0,), length=20, fault=None, once=None):
+        self.ms, self.length, self.fault, self.once, self.pay = ms, length, fault, once, 1
+
+    def set_pay(self, pay):
+        self.pay = pay
+
+    def set_fault(self, fault):
+        self.fault = fault
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.seconds = 0, self.np_random.choice(self.ms) / 1000
+        return self.look(0), {}
+
+    def look(self, action):
+        return np.float32([self.steps, action, os.getpid(), "torch" in sys.modules])
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        self.steps += 1
+        seen = self.fail() if self.fault and self.steps == 4 and self.is_armed() else self.look(action)
+        return seen, self.pay, False, self.steps == self.length, {}
+
+    def is_armed(self):
+        try:
+            return not self.once or not Path(self.once).unlink()
+        except FileNotFoundError:
+            return False
+
+    def fail(self):
+        match self.fault:
+            case "exception":
+                return 1 / 0
+            case "crash":
+                os._exit(1)
+            case "hang":
+                time.sleep(1000)
+        return np.full(4, np.nan) if self.fault == "nan" else np.zeros(2)
+
+
+class Patience(gym.Env):
+    """The first action chooses between a quick episode and a slow one that pays more. If `lucky`, a coin chooses."""
+
+    QUICK, SLOW = 1, 2
+    observation_space, action_space = gym.spaces.Box(0, 3, (2,)), gym.spaces.Discrete(2)
+
+    def __init__(self, lucky=False):
+        self.lucky = lucky
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        if not self.steps:
+            self.slow = bool(self.np_random.integers(2) if self.lucky else action)
+        time.sleep(0.01 * self.slow)
+        self.steps += 1
+        pay = (self.SLOW if self.slow else self.QUICK) * (self.steps == 3)
+        return np.float32([self.steps, self.slow]), pay, self.steps == 3, False, {}
