@@ -38,7 +38,7 @@ class EvalConfig:
     )
     share: float | None = setting(
         None,
-        "With `every_seconds`: the most that evaluation takes of all steps. `null` is 0.1 for a slow simulator, else 1.",
+        "With `every_seconds`: evaluation's largest share of all steps. `null` is 0.1 for a slow simulator.",
         above=0,
         high=1,
     )

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable
 
-from stampede.actors.evaluation import EvalConfig
+from stampede.actors.evaluation import EvalConfig, Score
 from stampede.actors.evaluator import Evaluated, Evaluator
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker
@@ -22,6 +22,8 @@ class EvaluationSchedule:
         self._asked: int | None = None  # the learner's incarnation, while its checkpoint is on the way
         self._begun: int | None = None  # the evaluator's incarnation, once it has the pending weights
         self._due_at = self._due_steps = self._film_at = 0.0
+        self._steps_spent = self._steps_of_latest = 0.0  # by evaluations since this start of the run
+        self._first_steps: int | None = None  # that training had taken at that start
 
     def postpone(self, env_steps: float) -> None:
         self._due_at = time.monotonic() + self._config.every_seconds
@@ -36,7 +38,9 @@ class EvaluationSchedule:
     def begin_if_due(self, env_steps: int) -> None:
         learner, evaluator = self._group.learner, self._group.evaluator
         by_steps = self._config.every_steps and self._plays
-        due = env_steps >= self._due_steps if by_steps else time.monotonic() >= self._due_at
+        due = (
+            env_steps >= self._due_steps if by_steps else time.monotonic() >= self._due_at and self._affords(env_steps)
+        )
         free = evaluator and evaluator.ready and not self.pending and self._asked != learner.incarnation
         if due and free and learner.ready:
             self._asked = learner.incarnation
@@ -58,6 +62,12 @@ class EvaluationSchedule:
                 evaluator.expect(evaluator.process.call(Evaluator.begin, saved.weights, filmed))
             evaluator.expect(evaluator.process.call(Evaluator.work), functools.partial(self._end, saved))
 
+    def _affords(self, env_steps: int) -> bool:
+        """Whether evaluation stays within its share of all steps after one more, and after the final one."""
+        self._first_steps = env_steps if self._first_steps is None else self._first_steps
+        share, spent = self._config.share or 1, self._steps_spent + 2 * self._steps_of_latest
+        return not self._plays or spent <= share * (spent + env_steps - self._first_steps)
+
     def _begin(self, saved: Saved | None) -> None:
         self.pending, self._asked, self._begun = saved, None, None
 
@@ -66,6 +76,9 @@ class EvaluationSchedule:
             self.pending = None if saved is self.pending else self.pending
             self._scored_updates = saved.counters.updates
             self.postpone(saved.counters.env_steps)
+            if isinstance(score := evaluated.score, Score):
+                self._steps_of_latest = score.episodes * score.length_mean
+                self._steps_spent += self._steps_of_latest
             if evaluated.video:
                 self._film_at = time.monotonic() + (self._config.video_seconds or 0)
             self._on_result(saved, evaluated)

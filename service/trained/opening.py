@@ -25,6 +25,7 @@ from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import write_output
 from stampede.service.files.stored import stored_policy, stored_request
 from stampede.service.files.trust import check_code, still_named
+from stampede.service.training.actor_plan import in_processes
 from stampede.threads import torch_threads
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,7 @@ def evaluate(
         settings.envs = _BATCH  # a batch's episodes may depend on its size
     if settings.same_episodes and not is_repeatable(source.on(settings.device), policy.spec.with_critic("own")):
         log.warning(f"the seed does not decide the episodes, because {why_not_repeatable(source)}")
+    source = in_processes(config, source, in_step=settings.sample)
     with (
         own_random_state(),
         threads_for(config, policy),

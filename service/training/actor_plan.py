@@ -38,7 +38,7 @@ def plan_actors(config: Config, source: Source, resources: Resources) -> Source:
 
 
 def fit_chunk(config: Config) -> None:
-    """With `total_chunk`, more environments make each one's chunk shorter, so that the run learns as often for each step.
+    """With `total_chunk`, more environments make each one's chunk shorter, so that the run learns sooner.
 
     Once chunks are as short as they may be, the replay buffer's slack and warm-up grow with the environments instead.
     """

@@ -184,9 +184,8 @@ def test_an_evaluation_waits_for_its_slow_episodes_and_repeats():
     settings = {"eval__episodes": 12, "eval__envs": 6, "kwargs": {"lucky": True}}
     scores = []
     for processes in (True, False):
-        with contextlib.closing(
-            slow_plan(env="Patience", actors__processes=processes, **settings).make_evaluation()()
-        ) as evaluation:
+        plan = slow_plan(env="Patience", actors__processes=processes, **settings)
+        with contextlib.closing(plan.make_evaluation()()) as evaluation:
             evaluation.policy.network.head.bias.data[1] = 1e6
             scores.append(evaluation.score(0))
     assert scores[0] == scores[1] and set(scores[0].returns) == {Patience.QUICK, Patience.SLOW}
@@ -209,3 +208,11 @@ def test_the_mean_return_in_training_does_not_lean_towards_quick_episodes(collec
     assert mean_of("train/return", collector.take_totals()) == pytest.approx(
         (Patience.QUICK + Patience.SLOW) / 2, abs=0.1
     )
+
+
+@pytest.mark.parametrize(("ms", "is_bounded"), [(1, True), (0, False)])
+def test_evaluation_takes_a_tenth_of_a_slow_simulator_s_steps_at_most(ms, is_bounded, tmp_path):
+    settings = {"env__factory": "tests.slow_envs:Stamped", "env__kwargs": {"ms": [ms], "length": 10}}
+    summary = train_briefly(tmp_path, env=None, run__steps=2000, eval__every_seconds=0, **settings)
+    evaluated = 40 * len(logged(tmp_path, "eval/return"))
+    assert evaluated >= 120 and (evaluated <= 0.1 * (evaluated + summary.env_steps)) == is_bounded
