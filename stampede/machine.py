@@ -1,4 +1,7 @@
-"""How much of this machine a process can use, which may be less than the machine has."""
+"""How much of this machine a process can use, which may be less than the machine has.
+
+Only the functions about GPUs import torch.
+"""
 
 import contextlib
 import itertools
@@ -7,9 +10,12 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _OLDEST_FOR_TRITON = (7, 0)
@@ -34,18 +40,24 @@ def usable_gpus() -> int:
     `torch.cuda.device_count` also counts those whose driver is too old, and those that torch has no kernels for. Torch
     warns of both, with the remedy. No CUDA context is made here, since one takes time and GPU memory.
     """
+    import torch
+
     if not torch.cuda.is_available():
         return 0
     return len(list(itertools.takewhile(_has_kernels, range(torch.cuda.device_count()))))
 
 
-def can_compile_for(device: torch.device) -> bool:
+def can_compile_for(device: "torch.device") -> bool:
     """Whether it is a GPU that torch's compiler writes kernels for."""
+    import torch
+
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _OLDEST_FOR_TRITON
 
 
 def _has_kernels(gpu: int) -> bool:
     """Machine code (`sm_80`) runs on later GPUs of its own major version, and PTX (`compute_80`) on all later GPUs."""
+    import torch
+
     builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     capability = torch.cuda.get_device_capability(gpu)
     return not builds or any(  # a build for AMD's GPUs names none

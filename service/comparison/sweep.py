@@ -66,7 +66,7 @@ class Sweep:
         task = self._inspect(configs)
         devices = {role.device for each in configs for role in (each.learner, each.actors, each.eval)}
         gains = is_large(task.policy, config.model) or isinstance(task.source, VectorSource)
-        self._needs_gpu, self._gains_from_gpu = "cuda" in devices, gains and config.learner.device != "cpu"
+        self.needs_gpu, self._gains_from_gpu = "cuda" in devices, gains and config.learner.device != "cpu"
         # A store that fails at the first try is probably mistyped, so only later calls wait out an outage.
         self.folder = RunFolder(folder) if folder else RunFolder.new(f"sweep-{config.name}")
         self._given_up, self._errors = self._read_given_up(), dict[str, str]()
@@ -76,9 +76,9 @@ class Sweep:
 
     def run(self, cpus: float, gpus: float | None = None) -> None:
         """Returns when every run has ended, or a signal has stopped them. `cpus` and `gpus` are for each run."""
-        if gpus == 0 and self._needs_gpu:
+        if gpus == 0 and self.needs_gpu:
             raise BadInput("--gpus 0 gives the runs no GPU, but a device is set to cuda. Leave out one of the two.")
-        if gpus is None and not (self._needs_gpu or self._gains_from_gpu):
+        if gpus is None and not (self.needs_gpu or self._gains_from_gpu):
             gpus = 0
         import_extra("ray.tune", "sweep")
         from stampede.service.launchers.on_tune import run_on_tune

@@ -105,6 +105,10 @@ class CheckpointManager:
         self.writer.write(_LEARNER, job)
         self.writer.write(_LATEST, lambda: latest.write(self._folder, "latest"))
 
+    @property
+    def is_saving_replay(self) -> bool:
+        return self._replay_writer.busy
+
     def save_replay(self, pieces: Iterator[Arrays]) -> None:
         def while_open() -> Iterator[Arrays]:
             for piece in pieces:

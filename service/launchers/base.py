@@ -4,10 +4,14 @@ import contextlib
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from stampede.actors.rpc import Future, Handle
+from stampede.actors.rpc import Died, Future, Handle
 from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.service.training.placement import Resources, Share
+
+
+class Unplaced(Died):
+    """The node that was chosen for a role had gone, or another job had taken the room. That is no fault of the role."""
 
 
 class Process(Handle, Protocol):
@@ -27,6 +31,19 @@ class Launcher(Protocol):
 
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:
         """Lets the roles work for a moment, and returns those of `futures` that are then settled."""
+
+    def note_unplaced(self, process: Process) -> None:
+        """A call of `process` has raised `Unplaced`, so its successor must look for other room."""
+
+    def misplaced(self, movable: Collection[Process]) -> Collection[Process]:
+        """The processes that should be killed and launched again.
+
+        Their node is draining, or they have waited for room that there now is, or they are `movable` and would have
+        more CPU on another node.
+        """
+
+    def cpus(self) -> tuple[float, float]:
+        """How many CPUs the roles can keep busy, and how many they could have."""
 
     def object_store_bytes(self) -> float: ...
 

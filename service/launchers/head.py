@@ -9,10 +9,8 @@ import logging
 import os
 import sys
 import time
-from unittest import mock
 
 import psutil
-import ray
 
 STARTED = "Started at "
 _SECONDS_TO_END = 5
@@ -49,6 +47,10 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _start_ray(cpus: int, gpus: int) -> str:
+    from unittest import mock
+
+    import ray  # only here, since the driver imports this module while it is in a hurry
+
     # Even with the dashboard and usage statistics off, Ray starts an API server whose only remaining work is to ask
     # cloud metadata addresses where it runs. No option prevents that.
     with mock.patch("ray._private.node.Node.start_api_server"):

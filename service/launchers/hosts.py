@@ -36,6 +36,9 @@ class WorkerHost(_Host):
             signal.signal(number, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
+    def visible_gpus(self) -> str | None:
+        return os.environ.get("CUDA_VISIBLE_DEVICES")
+
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         with _collecting_rarely() if method.startswith("start") else contextlib.nullcontext():
             return attach_logs(getattr(self._role, method)(*args, **kwargs))

@@ -23,6 +23,7 @@ from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
 from stampede.machine import usable_cpus, usable_gpus, usable_memory
 from stampede.seeds import global_random_state, set_global_random_state
+from stampede.service.launchers.base import Process
 from stampede.service.training.placement import Resources, Share
 from stampede.service.training.watchdog import Watchdog
 from stampede.threads import torch_threads
@@ -69,6 +70,15 @@ class LocalLauncher:
             time.sleep(_IDLE_SECONDS)
         self.take_turns([worker for worker in self.workers if worker.calls])
         return [future for future in futures if isinstance(future, LocalFuture) and future.settled]
+
+    def note_unplaced(self, process: Process) -> None:
+        pass
+
+    def misplaced(self, movable: Collection[Process]) -> Collection[Process]:
+        return ()
+
+    def cpus(self) -> tuple[float, float]:
+        return 1, 1
 
     def object_store_bytes(self) -> float:
         return 0

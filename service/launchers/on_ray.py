@@ -1,153 +1,171 @@
 """The Ray backend: each role is a Ray actor, with a process of its own."""
 
 import contextlib
+import functools
 import os
 import time
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from stampede.actors.rpc import Died, Future, Lost, NotReady
+from stampede.actors.rpc import Future
 from stampede.actors.server import Server
 from stampede.actors.worker import Worker
-from stampede.errors import BadInput, RunFailure
-from stampede.log_relay import detach_logs
-from stampede.service.launchers import cluster
+from stampede.service.launchers import cluster, connection, embedded
+from stampede.service.launchers.base import Process
 from stampede.service.launchers.hosts import ServerHost, WorkerHost
-from stampede.service.training.placement import Share, beside_gpu
+from stampede.service.launchers.nodes import OwnNode, SharedNodes
+from stampede.service.launchers.ray_calls import RayFuture, RayHandle
+from stampede.service.launchers.scheduler import Placement
+from stampede.service.training.placement import Resources, Share
 
 _POLL_SECONDS = 0.1
+_PAUSE_PER_ROLE = 2e-4  # seconds
 _SECONDS_TO_FREE = 5
-_SLIVER = 0.001  # of a CPU
 
 
 class RayBackend:
-    """The cluster that this process is connected to; or the one in RAY_ADDRESS, which is joined at once and left with
-    `stack`; or else an embedded one. The roles' processes start with these environment `variables`.
+    """Uses the cluster that this process is connected to, or else the one in RAY_ADDRESS, or else an embedded one.
+
+    What it connects to or starts ends with `stack`. The roles' processes start with these environment `variables`.
     """
 
     def __init__(self, stack: contextlib.ExitStack, variables: dict[str, str] | None = None) -> None:
-        self._connected, self._address, self._variables = ray.is_initialized(), cluster.address(), variables
-        self._reserved = cluster.reserved_for_caller() if self._connected else None
-        if self._address and not self._connected:
-            stack.enter_context(cluster.joined(self._address))
-        shared = ray.is_initialized() and not self._reserved
-        self._without_gpus = cluster.nodes_with_unusable_gpus() if shared else set()
-        self.resources = cluster.free(self._without_gpus) if shared else self._reserved or cluster.machine()
+        self._variables, self._stays_connected = variables, ray.is_initialized()
+        self._embedded: embedded.EmbeddedCluster | None = None
+        self._survey: cluster.Survey | None = None  # of a cluster that other jobs may use too
+        if not ray.is_initialized() and (address := embedded.address_to_join()):
+            stack.enter_context(connection.to_address(address))
+        if not ray.is_initialized():
+            self._embedded = stack.enter_context(contextlib.closing(embedded.EmbeddedCluster()))
+            self.resources = cluster.machine()
+        elif reserved := cluster.reserved_for_caller():
+            self.resources = reserved
+        else:
+            self._survey = cluster.Survey()
+            self.resources = self._survey.resources()
+
+    def wait_for_nodes(self, missing: Callable[[Resources], Sequence[Share]], patience: float) -> None:
+        """Waits until the cluster has what is `missing` from its `resources`, if it can grow."""
+
+        def look_again(survey: cluster.Survey) -> Sequence[Share]:
+            self.resources = survey.resources()
+            return missing(self.resources)
+
+        if self._survey:
+            cluster.wait_for_nodes(functools.partial(look_again, self._survey), patience)
 
     @contextlib.contextmanager
     def start(self) -> Iterator["RayLauncher"]:
-        with contextlib.nullcontext() if self._connected or self._address else cluster.embedded(self.resources):
-            launcher = RayLauncher(self._reserved is not None, self._variables, self._without_gpus)
+        with connection.to_embedded(self._embedded) if self._embedded else contextlib.nullcontext():
+            nodes = SharedNodes(self._survey) if self._survey else OwnNode(self.resources)
+            launcher = RayLauncher(nodes, self._variables)
             try:
                 yield launcher
             finally:
-                if self._connected:  # or else leaving the cluster ends the roles
-                    self._make_room(launcher)
+                if self._stays_connected:  # or else leaving the cluster ends the roles
+                    launcher.close()
+                    self._wait_until_freed()
 
-    def _make_room(self, launcher: "RayLauncher") -> None:
+    def _wait_until_freed(self) -> None:
         """The next run is planned for what is free, which Ray reports a moment late."""
-        launcher.kill_all()
         deadline = time.monotonic() + _SECONDS_TO_FREE
-        while not self._reserved and time.monotonic() < deadline:
-            free = cluster.free(self._without_gpus)
+        while self._survey and time.monotonic() < deadline:
+            free = self._survey.resources()
             if free.cpus >= self.resources.cpus and free.gpus >= self.resources.gpus:
                 break
             time.sleep(_POLL_SECONDS)
 
 
+class RayProcess(RayHandle):
+    """The driver's handle of a role. While the role waits for room, it has no actor."""
+
+    def __init__(self, actor: Any, on_kill: Callable[["RayProcess"], None]) -> None:
+        super().__init__(actor)
+        self._on_kill = on_kill
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayHandle, (self.actor,)  # other roles only call it
+
+    def locate(self) -> RayFuture:
+        return RayFuture(self.actor and self.actor.locate.remote())
+
+    def kill(self) -> None:
+        self._on_kill(self)
+
+
 class RayLauncher:
-    """`beside_caller` is for a caller that has reserved the run's CPUs and GPU itself. Its roles reserve none.
-
-    A role that needs a GPU is kept off the nodes in `without_gpus`.
-    """
-
-    def __init__(
-        self, beside_caller: bool = False, variables: dict[str, str] | None = None, without_gpus: Collection[str] = ()
-    ) -> None:
-        self._cpus_per_gpu, self._beside_caller = cluster.cpus_per_gpu(), beside_caller
-        self._gpu_nodes = cluster.avoiding(without_gpus)
+    def __init__(self, nodes: OwnNode | SharedNodes, variables: dict[str, str] | None = None) -> None:
+        self._nodes = nodes
         self._options = {"runtime_env": {"env_vars": variables}} if variables else {}
-        self._launched: weakref.WeakSet[RayProcess] = weakref.WeakSet()
+        self._placements: dict[RayProcess, Placement] = {}
 
-    def launch_server(self, role: type[Server], memory: int) -> "RayProcess":
-        return self._launch(role.__name__, ServerHost, Share(), cluster.node_with_room(memory), role)
+    def launch_server(self, role: type[Server], memory: int) -> RayProcess:
+        placement = self._nodes.place(Share(memory=memory), is_server=True)
+        return self._launch(role, ServerHost, placement)
 
-    def launch_worker(self, role: type[Worker], share: Share) -> "RayProcess":
-        """Ray could put a role that reserves no CPU on a head without any. It gets a sliver that the others leave."""
-        if self._beside_caller:
-            gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
-            return self._launch(role.__name__, WorkerHost, Share(), cluster.own_node(), role, gpus)
-        share = beside_gpu(share, self._cpus_per_gpu)
-        cpus = max(round(share.cpus - _SLIVER, 4), _SLIVER)
-        return self._launch(role.__name__, WorkerHost, Share(cpus, share.gpus), None, role)
-
-    def kill_all(self) -> None:
-        for process in self._launched:
-            process.kill()
+    def launch_worker(self, role: type[Worker], share: Share) -> RayProcess:
+        placement = self._nodes.place(share)
+        return self._launch(role, WorkerHost, placement, self._visible_gpus(placement))
 
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:
-        references = [cast(RayFuture, future).reference for future in futures]
+        references = [reference for future in futures if (reference := cast(RayFuture, future).reference)]
         if not references:
             time.sleep(_POLL_SECONDS)
             return ()
+        # The driver looks at every role after each wait, so with many roles it lets several results gather.
+        time.sleep(_PAUSE_PER_ROLE * len(references))
         ray.wait(references, timeout=_POLL_SECONDS)
         return set(map(RayFuture, ray.wait(references, num_returns=len(references), timeout=0)[0]))
+
+    def note_unplaced(self, process: Process) -> None:
+        self._nodes.scheduler.note_refusal(self._placements[cast(RayProcess, process)])
+
+    def misplaced(self, movable: Collection[Process]) -> Collection[Process]:
+        found = self._nodes.misplaced(self._placements[cast(RayProcess, process)] for process in movable)
+        return {process for process, placement in self._placements.items() if placement in found} if found else ()
+
+    def cpus(self) -> tuple[float, float]:
+        return self._nodes.scheduler.cpus()
 
     def object_store_bytes(self) -> float:
         return cluster.object_store_bytes()
 
-    def _launch(self, name: str, host: type, share: Share, place: Any, *args: Any) -> "RayProcess":
-        """Ray shows `name` in its dashboard, and before the lines that the process prints."""
-        # Ray's head would keep a record of each call, which costs it over 100 MB an hour.
-        remote = cast(Any, ray.remote)(enable_task_events=False, **self._options)(type(name, (host,), {}))
-        where = {"scheduling_strategy": place, "label_selector": self._gpu_nodes if share.gpus else None}
-        actor = remote.options(num_cpus=share.cpus, num_gpus=share.gpus, **where).remote(*args)
-        self._launched.add(process := RayProcess(actor))
+    def close(self) -> None:
+        for process in list(self._placements):
+            process.kill()
+        self._nodes.close()
+
+    def _launch(self, role: type, host: type, placement: Placement, *args: Any) -> RayProcess:
+        actor = None
+        if placement.node:
+            # Ray shows the class's name in its dashboard, and before the lines that the process prints.
+            named = type(role.__name__, (host,), {})
+            # Ray's head would keep a record of each call, which costs it over 100 MB an hour.
+            remote = cast(Any, ray.remote)(enable_task_events=False, **self._options)(named)
+            actor = remote.options(**self._nodes.ray_options(placement)).remote(role, *args)
+        process = RayProcess(actor, self._kill)
+        self._placements[process] = placement
         return process
 
+    def _kill(self, process: RayProcess) -> None:
+        if placement := self._placements.pop(process, None):
+            self._nodes.release(placement)
+            if process.actor:
+                ray.kill(process.actor)
 
-@dataclass(frozen=True)
-class RayFuture:
-    reference: Any
-
-    def result(self, timeout: float) -> Any:
-        try:
-            return detach_logs(ray.get(self.reference, timeout=timeout))
-        except RayTaskError as error:
-            if isinstance(error.cause, BadInput | RunFailure):  # a new process would do no better
-                raise type(error.cause)(str(error.cause)) from None
-            raise Lost("failed", str(error)) from None
-        except GetTimeoutError:
-            raise NotReady from None
-        except RayError as error:
-            raise Died("died", str(error)) from None
-
-
-@dataclass(frozen=True)
-class RayProcess:
-    actor: Any
-
-    def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> RayFuture:
-        if not ray.is_initialized():  # or the call would start Ray again
-            raise Died("died", "The run has ended.")
-        try:
-            return RayFuture(self.actor.call.remote(method.__name__, *args, **kwargs))
-        except TypeError as error:  # which is what Ray raises for an argument that cannot be pickled
-            raise BadInput(
-                f"Your code cannot be sent to Ray's workers: {error.__cause__ or error}. Define it in a file that they "
-                "can import, or set run.backend=local."
-            ) from None
-
-    def share(self, value: Any) -> RayFuture:
-        return RayFuture(ray.put(value))
-
-    def locate(self) -> RayFuture:
-        return RayFuture(self.actor.locate.remote())
-
-    def kill(self) -> None:
-        ray.kill(self.actor)
+    def _visible_gpus(self, placement: Placement) -> Any:
+        """The role's CUDA_VISIBLE_DEVICES, or a Ray reference to that. None leaves it to Ray."""
+        if isinstance(self._nodes, OwnNode):
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            if not placement.share.gpus:
+                return visible
+            return visible.split(",")[placement.gpu] if visible else str(placement.gpu)
+        if placement.share.gpus and not placement.reserved.gpus:  # it shares the GPU of another role
+            for process, other in self._placements.items():
+                if other.share.gpus and (other.node, other.gpu) == (placement.node, placement.gpu) and process.actor:
+                    return process.actor.visible_gpus.remote()
+        return None

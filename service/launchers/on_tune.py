@@ -29,12 +29,13 @@ from stampede.service.comparison.sweep import BY_SWEEP, Sweep, SweptRun
 from stampede.service.dashboard.wandb_logger import wandb_variables
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import Storage, mounted
-from stampede.service.launchers import cluster
+from stampede.service.launchers import cluster, connection
+from stampede.service.launchers.embedded import EmbeddedCluster, address_to_join
 from stampede.service.launchers.file_relay import RelayedFiles, serving
 from stampede.service.objective import Objective
 from stampede.service.terminal import LOGGER
 from stampede.service.training import watchdog
-from stampede.service.training.placement import trial_gpus
+from stampede.service.training.placement import Share, trial_gpus
 from stampede.service.training.signals import StopRequest, stop_requests
 from stampede.service.training.start import run_request
 
@@ -55,16 +56,21 @@ _RESTARTS = 5  # of a run whose process is lost; it resumes from the checkpoint 
 def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float | None) -> str | None:
     """Returns the signal that stopped it, if one did. If `gpus` is None, the runs share whatever GPUs there are."""
     with contextlib.ExitStack() as stack:
-        stop, address = stack.enter_context(stop_requests()), cluster.address()
+        stop, address = stack.enter_context(stop_requests()), address_to_join()
         logs = any(run.request.config().wandb.mode != "disabled" for run in runs)
         variables = wandb_variables() if logs else {}
-        if not ray.is_initialized():
-            stack.enter_context(cluster.joined(address) if address else cluster.embedded(cluster.machine()))
+        if address and not ray.is_initialized():
+            stack.enter_context(connection.to_address(address))
+        elif not ray.is_initialized():
+            stack.enter_context(connection.to_embedded(EmbeddedCluster(cluster.machine())))
+        _wait_for_a_node(Share(cpus, gpus or float(sweep.needs_gpu)), runs[0].request.config().run.patience, stop)
+        if stop.signal:
+            return stop.signal
         nodes = cluster.sizes()
         gpus = trial_gpus(len(runs), cpus, nodes) if gpus is None else gpus
         if not any(node.cpus >= cpus and node.gpus >= gpus for node in nodes):
             raise BadInput(f"No node has the {cpus:g} CPUs and {gpus:g} GPUs that each run is to get.")
-        stack.enter_context(cluster.variables(_QUIET_TUNE))
+        stack.enter_context(connection.variables(_QUIET_TUNE))
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         variables |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray shows all GPUs to a process that reserves none
         files = stack.enter_context(serving(sweep.folder, cluster.own_node()))
@@ -90,6 +96,16 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         for lost in (result for result in results if result.error and result.config):
             sweep.report_end(runs[lost.config["run"]], f"its process was lost: {lost.error}")
         return stop.signal
+
+
+def _wait_for_a_node(share: Share, patience: float, stop: StopRequest) -> None:
+    """Gets one node from the autoscaler that is large enough for a run. Tune itself asks for further ones."""
+
+    def missing() -> list[Share]:
+        fits = any(node.cpus >= share.cpus and node.gpus >= share.gpus for node in cluster.sizes())
+        return [] if fits or stop.signal else [share]
+
+    cluster.wait_for_nodes(missing, patience)
 
 
 @dataclasses.dataclass(frozen=True)

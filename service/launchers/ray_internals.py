@@ -7,6 +7,7 @@ from unittest import mock
 
 import ray._private.state
 import ray._raylet
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 @contextlib.contextmanager
@@ -30,3 +31,20 @@ def reload_authentication() -> None:
 def free_by_node() -> dict[str, dict[str, float]]:
     """The resources that nobody has reserved, by the node's id."""
     return ray._private.state.available_resources_per_node()
+
+
+def draining_nodes() -> set[str]:
+    return set(ray._private.state.state.get_draining_nodes())
+
+
+def has_autoscaler() -> bool:
+    """An autoscaler knows its nodes by the ids of their cloud instances, which other nodes do not have."""
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    state = get_cluster_resource_state(ray.get_runtime_context().worker.gcs_client)
+    return any(node.instance_id for node in state.node_states)
+
+
+def on_node_or_fail(node: str) -> NodeAffinitySchedulingStrategy:
+    """An actor that does not fit on the node at once fails with `ActorUnschedulableError`, and does not wait."""
+    return NodeAffinitySchedulingStrategy(node, soft=False, _fail_on_unavailable=True)

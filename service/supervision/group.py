@@ -24,7 +24,7 @@ from stampede.seeds import derive_seed
 from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
 from stampede.service.files.checkpoint_manager import CheckpointManager
-from stampede.service.launchers.base import Launcher
+from stampede.service.launchers.base import Launcher, Unplaced
 from stampede.service.supervision.handle import Preparation, WorkerHandle
 from stampede.service.training.placement import Share
 from stampede.service.training.plan import Plan
@@ -53,6 +53,7 @@ class WorkerGroup:
         self.env_calls, self._calls_sent = env_calls or EnvCalls(), Counter[str]()
         self.leaving = False  # then no role is replaced
         self.restarts: Counter[str] = Counter()  # of `actors`, `learner`, `replay` and `evaluator`
+        self.must_move: list[WorkerHandle] = []  # roles on draining nodes that have something to save first
         self._short_lives: Counter[str] = Counter()
 
         self.replay: WorkerHandle | None = None
@@ -81,11 +82,25 @@ class WorkerGroup:
             try:
                 role.hear(settled)
                 self._check_silence(role)
+            except Unplaced:
+                self.launcher.note_unplaced(role.process)
+                self._begin_again(role)
             except Lost as loss:
                 self._replace(role, loss)
             except RunFailure:
                 role.end()  # nothing more is asked of it, not even a checkpoint
                 raise
+        if not self.leaving:
+            self._move_misplaced()
+
+    def move(self, role: WorkerHandle) -> None:
+        """Has the launcher place the role again. That does not count as a fault."""
+        if role.placed:
+            log.info(f"The {role.name} leaves the node {role.placed['node']}, which is draining or crowded.")
+        self._begin_again(role)
+
+    def holds_buffer(self, role: WorkerHandle) -> bool:
+        return role is (self.replay or self.learner)
 
     def send_env_calls(self) -> None:
         """Sends callbacks' new calls of the environments to every role that plays. Raises if a call has failed."""
@@ -170,6 +185,17 @@ class WorkerGroup:
         seed = functools.partial(derive_seed, self._config.seed, "evaluator")
         yield role.process.call(Evaluator.start, self._plan.make_evaluation(), seed)
 
+    def _move_misplaced(self) -> None:
+        """A new actor plays other episodes, so in lockstep none moves merely to gain speed."""
+        stateless = {role.process: role for role in (*self.actors, self.evaluator) if role}
+        movable = [] if self._config.run.lockstep else [process for process, role in stateless.items() if role.ready]
+        misplaced, self.must_move = self.launcher.misplaced(movable), []
+        for role in (role for role in self.roles if role.process in misplaced):
+            if role.process in stateless or not role.ready:
+                self.move(role)
+            else:
+                self.must_move.append(role)
+
     def _check_silence(self, role: WorkerHandle) -> None:
         config = self._config
         key, limit = ("faults.silence", config.faults.silence) if role.ready else ("run.patience", config.run.patience)
@@ -189,6 +215,12 @@ class WorkerGroup:
         news = loss.what == "failed" or role.incarnation == 0  # each traceback, but Ray's account of a death only once
         log.info(f"The {role.name} {loss.what}, and is being replaced.{details * news}")
         self.restarts["actors" if role in self.actors else role.name.split()[0]] += 1
+        self._begin_again(role)
+
+    def _begin_again(self, role: WorkerHandle) -> None:
+        role.end()
+        if self.leaving:
+            return
         if role in self.actors and self.replay and self.replay.placed:
             index = self.actors.index(role)
             self.replay.expect(self.replay.process.call(ReplayActor.mark_dead, index, role.incarnation))

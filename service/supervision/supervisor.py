@@ -21,6 +21,7 @@ from stampede.service.callbacks import Callbacks
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.supervision.evacuation import Evacuation
 from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.handle import WorkerHandle
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BEFORE_NOTICE = 20  # that a role waits for room
 _SECONDS_TO_CLOSE = 5
+_FEW_CPUS = 4  # to leave idle
 _TARGETS = ("run.target_return", "run.target_objective")
 
 
@@ -51,6 +53,7 @@ class Supervisor:
         self._final: Saved | None = None
         self._moved_at = 0.0
         self._evaluations = EvaluationSchedule(config.eval, group, self._on_evaluation)
+        self._evacuation = Evacuation(group, checkpoints, self._save)
         self._noticed: set[tuple[str, int]] = set()
         self._due = dict.fromkeys(["log", "report", "checkpoint"], 0.0)
 
@@ -99,6 +102,7 @@ class Supervisor:
             if self._is_due("log"):
                 self._postpone("log", config.run.log_seconds)
                 monitor.log(self._group.launcher.object_store_bytes())
+                self._announce_idle_cpus()
             self._poll()
 
     def _rescue(self) -> None:
@@ -119,6 +123,7 @@ class Supervisor:
         if self._has_learnt(monitor.counters):
             self._evaluations.begin_if_due(monitor.counters.env_steps)
         self._evaluations.go_on()
+        self._evacuation.go_on()
         if replay and not replay.ready:
             return
         if replay and not replay.calls and self._is_due("report"):
@@ -257,6 +262,15 @@ class Supervisor:
             self._noticed |= {(role.name, role.incarnation) for role in new}
             others = f" and {len(new) - 1} more" * (len(new) > 1)
             log.info(f"Waiting for the {new[0].name}{others} to start. The machine may be busy, or the cluster full.")
+
+    def _announce_idle_cpus(self) -> None:
+        busy, available = self._group.launcher.cpus()
+        if self._group.actors and available - busy > max(busy, _FEW_CPUS):
+            log.info(
+                f"The run can use only about {math.ceil(busy)} of the {available:.0f} free CPUs. If the actors limit "
+                "it, raise actors.total_envs, and actors.count if you have set that.",
+                extra={"topic": "idle CPUs"},
+            )
 
     def _is_due(self, chore: str) -> bool:
         return time.monotonic() >= self._due[chore]

@@ -1,4 +1,4 @@
-"""Fitting a run's roles to the CPUs, GPUs and memory that there are. Ray would wait for ever instead."""
+"""Fitting a run's roles to the CPUs, GPUs and memory that there are. A run that cannot fit is refused."""
 
 import math
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 from stampede.errors import BadInput
 from stampede.machine import usable_memory
 
-_CPU_SHARES = (1.0, 0.5, 0.25)
+_PROCESSES_PER_CPU = 4  # at most, when a run starts
 _MEMORY_OF_PROCESSES = 2e9
 _MOST_THREADS = 4
 _UNEVEN = 0.05  # the share by which the environments may miss their number
@@ -20,14 +20,16 @@ class Resources:
     cpus: float
     gpus: int
     memory: float  # bytes, on the node with the most
+    nodes: tuple[float, ...] = ()  # each node's memory, if there are several
 
 
 @dataclass(frozen=True)
 class Share:
-    """What one process reserves."""
+    """What one process can keep busy. Where there is less, it shares with other processes."""
 
     cpus: float = 0
     gpus: float = 0
+    memory: float = 0  # bytes of data
 
 
 def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1, total_envs: int | None = None) -> int:
@@ -64,15 +66,24 @@ def device(wanted: str, key: str, resources: Resources, pays: bool = True) -> st
 
 
 def cpu_share(actors: int, resources: Resources) -> float:
-    """A CPU for each actor and the learner, or as little as a quarter on a small machine."""
-    for share in _CPU_SHARES:
-        if (actors + 1) * share <= resources.cpus:
-            return share
-    most = max(0, int(resources.cpus / _CPU_SHARES[-1]) - 1)
-    raise BadInput(
-        f"actors.count={actors} needs at least {(actors + 1) * _CPU_SHARES[-1]:g} CPUs, but "
-        f"{resources.cpus:g} are free, enough for {most} actors. For more steps, raise actors.envs."
-    )
+    """The CPUs for each actor and the learner. Refuses a machine on which too many of them would share one."""
+    if lacks_cpus(actors + 1, resources):
+        raise BadInput(
+            f"actors.count={actors} needs at least {(actors + 1) / _PROCESSES_PER_CPU:g} CPUs, but "
+            f"{resources.cpus:g} are free, enough for {max(0, int(resources.cpus * _PROCESSES_PER_CPU) - 1)} actors. "
+            "For more steps, raise actors.envs."
+        )
+    return 1
+
+
+def lacks_cpus(processes: int, resources: Resources) -> bool:
+    return processes > resources.cpus * _PROCESSES_PER_CPU
+
+
+def missing_for_a_start(actors: int, needs_gpu: bool, resources: Resources) -> list[Share]:
+    """What to ask an autoscaler for, if the run could not start otherwise."""
+    cpus = math.ceil(actors + 1 - resources.cpus) if lacks_cpus(actors + 1, resources) else 0
+    return [Share(cpus=1)] * cpus + [Share(gpus=1)] * (needs_gpu and not resources.gpus)
 
 
 def gpu_shares(actors: int, learner: bool, resources: Resources) -> tuple[float, float]:
@@ -91,16 +102,22 @@ def trial_gpus(runs: int, cpus_each: float, nodes: Sequence[Resources]) -> float
     return _fraction(math.ceil(at_once / sum(node.gpus for node in with_gpus))) if with_gpus else 0
 
 
-def beside_gpu(share: Share, cpus_per_gpu: float) -> Share:
-    """A GPU process cannot use the CPUs of other nodes, so it reserves no more than its part of those by its GPU."""
-    if not share.gpus:
-        return share
-    return Share(min(share.cpus, math.floor(10_000 * share.gpus * cpus_per_gpu) / 10_000), share.gpus)
-
-
 def room_in(memory: float) -> float:
     """What a node with that much `memory` has for data. It also runs processes, and holds Ray's object store."""
     return memory - min(memory / 2, _MEMORY_OF_PROCESSES + memory / 10)
+
+
+def shard_count(needed: int, resources: Resources) -> int:
+    """The fewest equal shards in which `needed` bytes fit on the nodes, with at most one shard on a node."""
+    rooms = sorted(map(room_in, resources.nodes or [resources.memory]), reverse=True)
+    for count, room in enumerate(rooms, 1):
+        if needed / count <= room:
+            return count
+    most = max(count * room for count, room in enumerate(rooms, 1))
+    raise BadInput(
+        f"The run's steps would need {needed / 1e9:,.1f} GB of memory, but the nodes have room for "
+        f"{most / 1e9:,.1f} GB beside their processes. Lower replay.capacity, or add nodes."
+    )
 
 
 def check_memory(what: str, needed: int, resources: Resources, remedy: str) -> None:

@@ -33,6 +33,7 @@ from stampede.service.objective import Objective
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.training.ending import Ending, end_again, write_run_files
+from stampede.service.training.placement import missing_for_a_start
 from stampede.service.training.plan import plan_run
 from stampede.service.training.rescue import Rescue
 from stampede.service.training.resume import already_finished, as_stored
@@ -83,7 +84,8 @@ def run_training(
         with Watchdog(config.run.patience, "The start") as watchdog:
             warm_start = _warm_start(config, given, folder if identity else None)
             task = _inspect(config, identity, warm_start, display, watchdog)
-            backend = _backend(config, stack)
+        backend = _backend(config, stack)
+        with Watchdog(config.run.patience, "The start"):
             plan = plan_run(config, task, backend.resources)
             folder = folder or RunFolder.new(config.name)
             earlier_config = folder.read(CONFIG) if identity else None
@@ -148,7 +150,12 @@ def _backend(config: Config, stack: contextlib.ExitStack) -> Backend:
         return LocalBackend(config.run.patience)
     from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
 
-    return RayBackend(stack, {"PYTHONHASHSEED": hash_seed() or "0"} if config.run.lockstep else None)
+    backend = RayBackend(stack, {"PYTHONHASHSEED": hash_seed() or "0"} if config.run.lockstep else None)
+    offline = config.dataset.path and config.dataset.offline_updates is None
+    actors = 0 if offline or config.env.vector_factory else config.actors.count or 1
+    needs_gpu = "cuda" in (config.learner.device, config.actors.device, config.eval.device)
+    backend.wait_for_nodes(functools.partial(missing_for_a_start, actors, needs_gpu), config.run.patience)
+    return backend
 
 
 def _inspect(

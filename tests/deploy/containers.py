@@ -21,6 +21,7 @@ from tests.end_to_end.commands import ROOT
 
 SUBNET = "10.99.0"
 _BRIDGE = f"ip link add name hub type bridge && ip addr add {SUBNET}.1/24 dev hub && ip link set dev hub up"
+_SLOW_SWITCH = Path(__file__).with_name("slow_switch.py")
 _UNSHARE = ["unshare", "--net", "--mount", "--pid", "--uts", "--fork", "--kill-child"]
 
 
@@ -37,10 +38,19 @@ def services(variables):
 
 
 class Project:
-    def __init__(self, folder, **variables):
+    def __init__(self, folder, delay=0.0, **variables):
+        """With a `delay`, a packet takes that many seconds from one container to another."""
         self.folder, self.variables, self.services = folder, variables, services(variables)
+        self.is_bridged = not delay
+        holder = shlex.join([sys.executable, str(_SLOW_SWITCH), str(delay)]) if delay else "cat"
         self._host = subprocess.Popen(
-            ["unshare", "-rn", "sh", "-c", f"{_BRIDGE} && ip link set lo up && echo && exec cat"],
+            [
+                "unshare",
+                "-rn",
+                "sh",
+                "-c",
+                f"{_BRIDGE} && ip link set lo up && echo && exec {holder}",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
@@ -91,6 +101,7 @@ class Container:
         self._project, self._number, self._settings = project, number, project.services[service]
         self._files, self._log = project.folder / self.hostname, project.folder / f"{self.hostname}.log"
         self._process, self._starts = None, 0
+        self.command, self.variables = None, {}  # in place of, and beside, those of its service
         for name in ("stampede", "tmp"):
             (self._files / name).mkdir(parents=True)
         (self._files / "stampede" / "ray_bootstrap_config.yaml").write_text("{}")
@@ -110,7 +121,8 @@ class Container:
         self._starts += 1
         # The shell stays as process 1, as Docker's init does.
         script = "\n".join(["set -e", *self._plug_in(), *self._mount(), '"$@"', "exit"])
-        command = [*self._project.on_host, *_UNSHARE, "sh", "-c", script, "sh", *shlex.split(self._settings["command"])]
+        words = shlex.split(self.command or self._settings["command"])
+        command = [*self._project.on_host, *_UNSHARE, "sh", "-c", script, "sh", *words]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 command, env=self._environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -137,10 +149,17 @@ class Container:
         assert self._process.wait(240) == 0, self.output
 
     def stop(self):
+        self.terminate()
+        self.finish()
+
+    def terminate(self):
         """Only the command gets the signal. Whatever it leaves behind ends with it."""
         (init,) = psutil.Process(self._process.pid).children()
         min(init.children(), key=psutil.Process.create_time).send_signal(signal.SIGTERM)
-        self.finish()
+
+    def set_cable(self, state):
+        """`down` cuts it off from the other containers, and `up` ends that."""
+        subprocess.run([*self._project.on_host, "ip", "link", "set", "dev", self._cable, state], check=True)
 
     def kill(self):
         if self.is_running:
@@ -157,19 +176,23 @@ class Container:
         }
         ours = {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": str(Path(__file__).parent / "site"),
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "site"), str(ROOT)]),
             "TEST_BRIDGE": f"{SUBNET}.1:1",
             "TMPDIR": "/srv/tmp",
             "WANDB_ERROR_REPORTING": "false",
         }
-        return ours | image | {name: value for name, value in given.items() if value is not None}
+        return ours | image | {name: value for name, value in given.items() if value is not None} | self.variables
+
+    @property
+    def _cable(self):
+        return f"cable{self._number}-{self._starts}"
 
     def _plug_in(self):
-        network, cable = self._project.network, f"cable{self._number}-{self._starts}"
+        network, cable = self._project.network, self._cable
         return [
             # A new hardware address would go unheard until the others' caches expire.
             f"ip link add name eth0 address 02:00:00:00:00:{self._number:02x} type veth peer {cable} netns {network}",
-            f"nsenter --net={network} ip link set dev {cable} master hub up",
+            f"nsenter --net={network} ip link set dev {cable} {'master hub' * self._project.is_bridged} up",
             f"ip addr add {self.address}/24 dev eth0",
             "ip link set dev eth0 up",
             "ip link set dev lo up",

@@ -74,13 +74,10 @@ def project(tmp_path):
 @needs_ray_start
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not can_contain(), reason="needs ip, wget and namespaces")
-@pytest.mark.parametrize("loses_a_node", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_the_compose_cluster_trains_and_takes_a_job(project, loses_a_node):
+def test_the_compose_cluster_trains_and_takes_a_job(project):
     project.up("trainer")
     (trainer,), run = project.of("trainer"), run_in(project, "maze")
     each_role_is_on_its_node(project, trainer, run)
-    if loses_a_node:
-        a_lost_workers_actor_returns_with_it(project, trainer, run)
     trainer.stop()
     assert (run.summary["status"], run.summary["reason"]) == ("stopped", "SIGTERM")
 
@@ -111,18 +108,6 @@ def each_role_is_on_its_node(project, trainer, run):
     assert {run.roles["learner"]["node"], run.roles["actor 0"]["node"]} == workers
     assert run.roles["replay actor"]["node"] == trainer.address
     assert run.roles["evaluator"]["node"] in workers
-
-
-def a_lost_workers_actor_returns_with_it(project, trainer, run):
-    workers, learner = {worker.address: worker for worker in project.of("worker")}, run.roles["learner"]
-    lost = workers[run.roles["actor 0"]["node"]]
-    lost.kill()
-    trainer.wait_until(lambda: "actor 0" not in run.roles)
-    lost.start()
-    trainer.wait_until(lambda: run.roles["actor 0"]["ready"])
-    wait_for_learning(trainer, run)
-    assert (run.roles["actor 0"]["node"], run.roles["learner"]) == (lost.address, learner)
-    assert "The actor 0 died, and is being replaced" in trainer.output
 
 
 def a_stopped_trainer_resumes_and_finishes(project, trainer, run):

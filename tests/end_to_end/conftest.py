@@ -31,19 +31,23 @@ def ray_head(tmp_path_factory):
         yield variables
 
 
-@contextlib.contextmanager
-def started_head(home, gpus=0, launcher=()):
-    """The `gpus` are only a number to Ray. `launcher` is a command that starts the head."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks cloud metadata addresses where it is
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started_head(home, gpus=0, launcher=(), cpus=2, options=(), port=None):
+    """The `gpus` are only a number to Ray. `launcher` is a command that starts the head."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks cloud metadata addresses where it is
+    port = port or free_port()
     joining = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     owner, log = Commands(home), home / "head.log"
-    words = f"start --head --block --port={port} --num-cpus=2 --num-gpus={gpus} --include-dashboard=false".split()
+    words = f"start --head --block --port={port} --num-cpus={cpus} --num-gpus={gpus} --include-dashboard=false".split()
     with log.open("w") as output:
         head = subprocess.Popen(
-            [*launcher, sys.executable, "-um", "ray.scripts.scripts", *words],
+            [*launcher, sys.executable, "-um", "ray.scripts.scripts", *words, *options],
             env=owner.environment | joining | {"HOME": str(home)},
             cwd=home,
             stdout=output,

@@ -36,7 +36,7 @@ def stopped_by_a_scheduler(commands, process, name):
         doomed.send_signal(signal.Signals[name])
     output, error = process.communicate(timeout=60)
     assert (process.returncode, commands.summary["reason"], "received at" in error) == (0, name, False), output + error
-    assert Checkpoints(Storage(commands.run_dir), 2, print).read_learner().counters[1] == commands.summary["updates"]
+    assert Checkpoints(Storage(commands.run_dir), 2).read_learner().counters[1] == commands.summary["updates"]
     assert commands.summary["status"] == "stopped"
     assert psutil.wait_procs(everything, timeout=5)[1] == []
     return output
@@ -85,7 +85,7 @@ def test_ppo_outlives_a_crash_a_hang_and_a_frozen_learner_and_is_saved_when_it_f
     (orders / "nan").touch()
     output = commands.finish(process, status=1)
     assert "observation is NaN" in output
-    assert Checkpoints(Storage(commands.run_dir), 2, print).read_learner().counters[1] >= commands.summary["updates"]
+    assert Checkpoints(Storage(commands.run_dir), 2).read_learner().counters[1] >= commands.summary["updates"]
     assert "ZeroDivisionError: the simulator broke" in output
     assert "The learner has not answered for faults.silence=6 seconds" in output
     assert commands.summary["restarts"] == 4

@@ -1,9 +1,7 @@
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
-import ray
 import torch
 
 from stampede import machine
@@ -93,12 +91,3 @@ def test_memory_is_that_of_the_control_group(memberships, files, control_group):
     assert LocalBackend(1).resources.memory == cluster.machine().memory == 10**9
     with pytest.raises(BadInput, match=r"has 1\.0 GB"):
         placement.check_room_for_data(10**9, None)
-
-
-def test_a_replay_buffer_that_would_fill_the_driver_s_pod_goes_to_a_larger_node(monkeypatch):
-    head, worker = "a" * 56, "b" * 56
-    monkeypatch.setattr(cluster, "_by_node", lambda _: {head: 8e9, worker: 64e9})
-    monkeypatch.setattr(cluster, "usable_memory", lambda: 8e9)
-    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: head))  # or Ray starts
-    assert [cluster.node_with_room(size).node_id for size in (4e9, 7.5e9)] == [head, worker]
-    assert not ray.is_initialized()

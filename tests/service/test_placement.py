@@ -7,9 +7,10 @@ from stampede.service.training.placement import (
     Resources,
     Share,
     actor_count,
-    beside_gpu,
     cpu_share,
     gpu_shares,
+    missing_for_a_start,
+    shard_count,
     trial_gpus,
 )
 from stampede.service.training.plan import plan_run
@@ -39,8 +40,19 @@ def test_atari_on_a_gpu_has_half_as_many_actors_with_threads(settings, actors, t
     assert plan.source.make_native(1).unwrapped.spec.kwargs.get("num_threads") == threads
 
 
-def test_a_small_machine_shares_its_cpus():
-    assert [cpu_share(actors, Resources(2, 0, 0)) for actors in (1, 3, 7)] == [1, 0.5, 0.25]
+def test_up_to_four_processes_share_a_cpu_and_an_autoscaler_is_asked_for_a_cpu_each():
+    small = Resources(2, 0, 0)
+    assert cpu_share(7, small) == 1 and missing_for_a_start(7, False, small) == []
+    with pytest.raises(BadInput, match="enough for 7 actors"):
+        cpu_share(8, small)
+    assert missing_for_a_start(8, True, small) == [Share(cpus=1)] * 7 + [Share(gpus=1)]
+
+
+def test_shards_are_as_few_as_leave_each_node_its_margin():
+    cluster = Resources(64, 0, 17.2e9, (17.2e9, 8e9, 17.2e9))
+    assert [shard_count(size, cluster) for size in (13e9, 17e9)] == [1, 2]
+    with pytest.raises(BadInput, match=r"room for 27\.0 GB"):
+        shard_count(30e9, cluster)
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 3])
@@ -51,17 +63,6 @@ def test_gpu_shares_can_be_packed_onto_whole_gpus(gpus, actors, learner):
     free = [1 - learners] + [1] * (gpus - 1)
     assert sum(int(room / each + 1e-9) for room in free) >= actors
     assert (learners > 0, learners == 1) == (learner, learner and gpus > 1)
-
-
-def test_gpu_actors_fit_on_the_one_node_that_the_learner_leaves_them():
-    two_nodes = Resources(cpus=16, gpus=2, memory=0)
-    share = beside_gpu(Share(cpu_share(14, two_nodes), gpu_shares(14, True, two_nodes)[0]), cpus_per_gpu=8)
-    assert 7.9 < 14 * share.cpus <= 8
-
-
-@pytest.mark.parametrize("share", [Share(1, 0), Share(1, 1), Share(1, 1 / 15)])
-def test_a_share_that_fits_beside_its_gpu_is_kept(share):
-    assert beside_gpu(share, cpus_per_gpu=16) == share
 
 
 def test_a_table_must_leave_room_for_the_processes_and_the_rayjob_s_head_has_it():

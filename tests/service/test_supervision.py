@@ -211,7 +211,7 @@ def test_the_best_checkpoint_holds_the_best_policy_and_a_collapse_is_named(run, 
 
     monkeypatch.setattr(Evaluation, "play", scripted)
     run.run(run__steps=3000, run__target_return=None, eval__every_seconds=2, checkpoint__every_seconds=3)
-    best, policy = Checkpoints(run.folder, 2, print).read_best(), PolicyFile.read(run.folder, "best")
+    best, policy = Checkpoints(run.folder, 2).read_best(), PolicyFile.read(run.folder, "best")
     np.testing.assert_equal(best.weights.arrays, policy.weights.arrays)
     assert best.counters.updates == run.column("eval/policy_updates")[1] < run.checkpoints.saved.counters.updates
     output = capsys.readouterr().out

@@ -14,7 +14,8 @@ from ray.tune import register_env
 from benchmarks.speed.meter import Meter, assignment
 from benchmarks.speed.peers.envs import WORKERS
 from benchmarks.speed.workloads import Workload
-from stampede.service.launchers import cluster
+from stampede.service.launchers import cluster, connection
+from stampede.service.launchers.embedded import EmbeddedCluster
 
 _AGGREGATORS = min(2, WORKERS - 1)
 
@@ -81,5 +82,5 @@ def train(workload: Workload, meter: Meter, seed: int) -> None:
 
 if __name__ == "__main__":
     workload, meter, options = assignment()
-    with cluster.embedded(cluster.machine()):  # Stampede's way to start Ray, which is quick and stays on loopback
+    with connection.to_embedded(EmbeddedCluster(cluster.machine())):  # which stays on loopback
         train(workload, meter, options.seed)

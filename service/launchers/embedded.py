@@ -1,0 +1,72 @@
+"""Starting a private Ray cluster in the background. This module imports neither Ray nor torch, so that it is quick."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from subprocess import DEVNULL, PIPE
+
+from stampede.errors import RunFailure
+from stampede.machine import usable_cpus
+from stampede.service.launchers import head
+from stampede.service.training.placement import Resources
+from stampede.service.training.signals import STOP_SIGNALS
+
+_LONGEST_TEMP_PATH = 35  # bytes. Ray adds up to 68 for its sockets, whose paths may have 103.
+_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_enable_metrics_collection": "0",
+    # The raylet is often up before its object store, and would then sleep for a whole second.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
+}
+
+
+class EmbeddedCluster:
+    """Runs `head.py` in a session of its own. It listens only on loopback, and connects to nothing.
+
+    Ray must stay up for the last checkpoint, so all its processes block the signals that ask a run to stop.
+    """
+
+    def __init__(self, resources: Resources | None = None) -> None:
+        """By default it has this machine's CPUs and no GPUs, which the launcher hands to the roles without Ray."""
+        cpus, gpus = (int(resources.cpus), resources.gpus) if resources else (usable_cpus(), 0)
+        token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+        self.authentication = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+        environment = os.environ | _VARIABLES | self.authentication
+        if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
+            environment["RAY_TMPDIR"] = "/tmp"
+        command = [sys.executable, "-P", head.__file__, str(cpus), str(gpus)]
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a child inherits the mask
+        try:
+            self._head = subprocess.Popen(
+                command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment, text=True, start_new_session=True
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+
+    def wait_for_address(self) -> str:
+        assert self._head.stdout
+        answer = self._head.stdout.readline().strip()
+        if not answer.startswith(head.STARTED):
+            raise failure_to_start(answer or "its process has died")
+        return answer.removeprefix(head.STARTED)
+
+    def close(self) -> None:
+        """Kills all its processes."""
+        if self._head.returncode is None:
+            with self._head:
+                head.kill_session(self._head.pid)
+
+
+def failure_to_start(cause: str) -> RunFailure:
+    return RunFailure(f"Ray could not start: {cause}\nTry again, or set run.backend=local.")
+
+
+def address_to_join() -> str | None:
+    """The cluster that the user has named. Without one, a run embeds its own."""
+    found = os.environ.get("RAY_ADDRESS")
+    return None if found in ("", "local") else found
