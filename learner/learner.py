@@ -1,6 +1,7 @@
 """The learner: captures an algorithm's update together with its batch iterator, audits it, and runs it in blocks."""
 
 import dataclasses
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -102,8 +103,12 @@ class Learner:
         self._draw = speedups.compile(self.iterator.draw)
         self._score = speedups.compile(self.iterator.score)
         self._conclude_update = speedups.compile(self._after_update)
-        self._normalizers = statistics.normalizers_of(self.policy) if plan.draws_statistics else []
-        self._scalers = statistics.scalers_of(self.algorithm) if plan.experience.draws_statistics else []
+        normalizers = statistics.normalizers_of(self.policy) if plan.draws_statistics else []
+        scalers = statistics.scalers_of(self.algorithm) if plan.experience.draws_statistics else []
+        self._adders: dict[str, list[Callable[[Tensors], None]]] = {
+            "observations": [normalizer.add_slices for normalizer in normalizers],
+            "rewards": [speedups.compile(scaler.add_slices) for scaler in scalers],
+        }
         self._bypassed: list[ObservationNormalizer] = []
         self._warmup()
 
@@ -206,27 +211,21 @@ class Learner:
         for layers in self._residual:
             layers.settle(finite)
 
-    def _add_observations(self, _: Tensors) -> Tensors:
+    def _add_to_statistics(self, kind: str, _: Tensors) -> Tensors:
         batch = self._draw()
-        for normalizer in self._normalizers:
-            statistics.add_batch(normalizer, batch)
-        return {}
-
-    def _add_rewards(self, _: Tensors) -> Tensors:
-        batch = self._draw()
-        for scaler in self._scalers:
-            scaler.add_slices(batch)
+        for add in self._adders[kind]:
+            add(batch)
         return {}
 
     def _warmup(self) -> None:
         """Records and audits everything on dummy steps, which leave no trace in the algorithm."""
         with preserved(self.state):
             self.iterator.warmup(self.policy, np.random.default_rng(0), self._capture)
-            self._statistics: dict[str, Captured] = {}
-            if self._normalizers:
-                self._statistics["observations"] = self._capture("statistics of observations", self._add_observations)
-            if self._scalers:
-                self._statistics["rewards"] = self._capture("statistics of rewards", self._add_rewards)
+            self._statistics = {
+                kind: self._capture(f"statistics of {kind}", functools.partial(self._add_to_statistics, kind))
+                for kind, adders in self._adders.items()
+                if adders
+            }
             for add_batch in self._statistics.values():  # so that the update is audited with scaling in force
                 add_batch.replay()
             self._capture_update()

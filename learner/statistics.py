@@ -4,7 +4,6 @@ from torch import nn
 
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import RewardScaler
-from stampede.tensors import Tensors
 
 _EVERY = {"observations": 64, "rewards": 32}  # updates; a rare reward must be noticed soon
 
@@ -20,12 +19,3 @@ def normalizers_of(policy: nn.Module) -> list[ObservationNormalizer]:
 
 def scalers_of(algorithm: nn.Module) -> list[RewardScaler]:
     return [module for module in algorithm.modules() if isinstance(module, RewardScaler)]
-
-
-def add_batch(normalizer: ObservationNormalizer, batch: Tensors) -> None:
-    """Adds the newest frame of each slice's first observation."""
-    frames = {}
-    for part, _ in normalizer.parts:
-        first = batch[part.key][:, 0]
-        frames[part.key] = first[:, -1] if first.ndim > 1 + len(part.shape) else first
-    normalizer.add(frames, batch["mask"].any(1))

@@ -1,9 +1,13 @@
 """How algorithms learn in runs with `model.input_version` 1 and 2."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from stampede.algorithms import dqn
 from stampede.algorithms.iql import IQL
+from stampede.algorithms.ppo import PPO
 from stampede.networks.config import ModelConfig
 from stampede.policies.squashed import SquashedPolicy
 from stampede.tensors import Tensors
@@ -14,6 +18,27 @@ def dqn_standardises_v2(config: dqn.Config, model: ModelConfig) -> bool:
     if config.normalize_observations is None and type(config).build is not dqn.Config.build:
         return False
     return dqn.standardises(config, model)
+
+
+class UncentredPPO(PPO):
+    """Divides rewards by the spread of discounted returns, whose statistics are in the policy.
+
+    If the policy also has the logarithms of `reward_sizes`, that spread is at least a quarter of their geometric mean.
+    """
+
+    def add_reward_statistics(self, device: torch.device) -> None:
+        pass
+
+    def scaled_rewards(self, rows: Tensors) -> tuple[Tensor, Tensors]:
+        policy: Any = self.policy
+        reward, real = rows["reward"], ~rows["final"]
+        policy.returns.add(self.discounted_returns(rows).flatten(), real.flatten())
+        square = policy.returns.variance + policy.returns.mean.square() / 100
+        if hasattr(policy, "reward_sizes"):
+            paid = real & (reward != 0)
+            policy.reward_sizes.add(torch.where(paid, reward.abs().log(), 0).flatten(), paid.flatten())
+            square = square.clamp(min=(policy.reward_sizes.mean.exp() / 4) ** 2)
+        return (reward * torch.where(square > 0, square, 1).rsqrt()).float(), {}
 
 
 class MeanCloningPolicy(SquashedPolicy):

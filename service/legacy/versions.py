@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from stampede.algorithms import dqn, sac
 from stampede.algorithms.iql import IQL
+from stampede.algorithms.ppo import PPO
 from stampede.datasets.config import DatasetConfig
 from stampede.envs.actions import ActionTree
 from stampede.errors import BadInput
@@ -28,6 +29,7 @@ class ModelV2(ModelConfig):
         ObservationNormalizer: networks.NormalizerV2,
         RewardScaler: networks.RootMeanSquare,
         MixturePolicy: algorithms.MeanCloningPolicy,
+        PPO: algorithms.UncentredPPO,
         IQL: algorithms.PlainIQL,
         dqn.standardises: algorithms.dqn_standardises_v2,
     }

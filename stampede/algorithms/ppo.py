@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede import losses
@@ -20,7 +19,6 @@ from stampede.errors import BadInput, RunFailure
 from stampede.networks.config import ModelConfig
 from stampede.networks.moments import Moments
 from stampede.networks.rewards import RewardScaler
-from stampede.networks.stored_scaling import divide_by_returns
 from stampede.optim import Adam
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import Policy
@@ -29,10 +27,10 @@ from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors, masked_mean
 
 _LARGEST_IMPORTANCE = 2.0
-_LARGEST_REWARD = 4.0  # of the ordinary ones, once scaled; a critic is slow to reach larger values
-# Rounding between devices stays far below the first; one iteration's learning moves log-probs past it.
+_LARGEST_REWARD = 4.0  # no ordinary reward is scaled to more, since a critic is slow to reach large values
+# Rounding between devices changes a log-prob by far less than this, and one iteration's learning by more.
 _LOG_PROB_TOLERANCE = 0.02
-_TOLERATED_SHARE = 0.01
+_TOLERATED_SHARE = 0.01  # of the steps, whose log-probs may differ by more
 _LARGE_ITERATION = 2**15  # rows; preparing so many takes long enough to be worth compiling
 # The adaptive learning rate of Rudin et al. 2022, whose iterations have 20 updates:
 _RATE_STEP, _RATE_STEPS = 1.5, 20
@@ -89,18 +87,18 @@ class Config(AlgorithmConfig):
 
     def build(self, policy: Policy, tools: Tools) -> "PPO":
         assert isinstance(policy, ActorCritic)
-        return PPO(self, policy, tools)
+        return policy.model.part(PPO)(self, policy, tools)
 
     def skip_early_exploration(self, given: Collection[str]) -> None:
         if "algorithm.noise_steps" not in given:
             self.noise_steps = 1
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
-        discrete = not isinstance(spec.actions, spaces.Box)
+        discrete = not spec.action_tree.amounts
         beta = model.distribution == "beta" and not discrete
         return (
             unused_if(beta, "model.distribution is beta", "algorithm.initial_std", "algorithm.noise_steps")
-            | unused_if(discrete, "the actions are not a Box", "algorithm.initial_std", "model.distribution")
+            | unused_if(discrete, "the actions have no Box", "algorithm.initial_std", "model.distribution")
             | unused_if(model.memory == "none", "model.memory is none", "algorithm.sequence")
             | unused_if(not spec.team, "the environment is not a team", "algorithm.critic")
         )
@@ -115,12 +113,10 @@ class PPO(nn.Module):
         self.config, self.policy, self.bf16 = config, policy.eval(), tools.bf16
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         device = policy.clock.progress.device
-        # Not saved: episodes begin anew when a run resumes, perhaps in other lanes.
+        # Each lane's discounted return so far. It is not saved, since episodes begin anew when a run resumes.
         self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
-        scales = config.normalize_rewards and policy.model.input_version >= 3
-        self.rewards = RewardScaler(policy.spec.agents).to(device) if scales else None
-        self.returns = Moments(()).to(device) if scales else None
-        self.rows_seen = nn.Buffer(torch.zeros((), dtype=torch.int64, device=device), persistent=scales)
+        if config.normalize_rewards:
+            self.add_reward_statistics(device)
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
         # Until a reward is found no step is taken. The entropy bonus alone would widen the policy without bound.
         self.unrewarded = nn.Buffer(torch.zeros_like(self.diverged), persistent=False)
@@ -136,15 +132,13 @@ class PPO(nn.Module):
     @torch.no_grad()
     def prepare(self, rollout: RolloutBuffer) -> tuple[Tensors, Tensors]:
         fast = self._speedups.compile if _is_large(rollout) else lambda function: function
-        assessed, reward = fast(self._assess)(rollout), rollout.rows["reward"]
+        assessed, reward, of_rewards = fast(self._assess)(rollout), rollout.rows["reward"], Tensors()
         if self.config.normalize_rewards:
-            reward = self._scaled_rewards(rollout.rows, fast(self._returns))
+            reward, of_rewards = fast(self.scaled_rewards)(rollout.rows)
         columns, notes = fast(self._columns)(rollout, assessed, reward)
-        if self.rewards:
-            notes["reward_offset"] = self.rewards.offset[0].clone()
         self.diverged.zero_()
         self.unrewarded.copy_(~columns["value_target"].any())
-        return columns, notes
+        return columns, notes | of_rewards
 
     def update(self, batch: Tensors) -> Update:
         loss, metrics = self._loss(batch)
@@ -156,7 +150,7 @@ class PPO(nn.Module):
         return Update(metrics | {"grad_norm": grad_norm, "lr": lr}, finite)
 
     def adapt_rate(self, kl: Tensor) -> Tensor:
-        """Falls above twice the desired divergence, and rises below half of it, but never above a schedule."""
+        """The learning rate. It falls above twice the desired KL and rises below half, but never past a schedule."""
         desired, configured, step = self.config.desired_kl or 0, self.optimizer.config, self._rate_step
         most = max(1, _RATES[1] / configured.lr) if configured.lr_end is None else 1
         change = torch.where(kl > 2 * desired, 1 / step, torch.where(kl < desired / 2, step, 1))
@@ -241,23 +235,25 @@ class PPO(nn.Module):
         outputs, value, _ = self.policy(steps, steps.get("memory"))
         return self.policy.distribution.log_prob(outputs, steps.get(MASK), steps["action"]), value
 
-    def _scaled_rewards(self, rows: Tensors, returns_of: Callable[[Tensors], Tensor]) -> Tensor:
-        """Adds the iteration to the statistics, and divides its rewards by the spread of discounted returns."""
-        reward, real, policy = rows["reward"], ~rows["final"], self.policy
-        if self.rewards is None or self.returns is None:  # a stored run's statistics are in its policy
-            policy.returns.add(returns_of(rows).flatten(), real.flatten())
-            return divide_by_returns(reward, real, policy.returns, policy.reward_sizes)
+    def add_reward_statistics(self, device: torch.device) -> None:
+        self.rewards, self.returns = RewardScaler(self.policy.spec.agents).to(device), Moments(()).to(device)
+        self.rows_seen = nn.Buffer(torch.zeros((), dtype=torch.int64, device=device))  # gives each row an id
+
+    def scaled_rewards(self, rows: Tensors) -> tuple[Tensor, Tensors]:
+        """Adds the iteration to the statistics. Returns its rewards over the spread of returns, and metrics."""
+        reward, real, scaler = rows["reward"], ~rows["final"], self.rewards
         ids = self.rows_seen.add_(reward.numel()) + torch.arange(reward.numel(), device=reward.device)
         columns = reward, real, ids, rows["step"][:-1] + 1, rows["terminated"]
-        ordinary = self.rewards.add(*(column.flatten() for column in columns)).view_as(reward)
-        self.returns.count.masked_fill_(self.rewards.was_glitch, 0)
-        self.running_return.masked_fill_(self.rewards.was_glitch, 0)
-        self.returns.add(returns_of(rows | {"reward": ordinary}).flatten(), real.flatten())
+        ordinary = scaler.add(*(column.flatten() for column in columns)).view_as(reward)
+        self.returns.restart_if(scaler.was_glitch)
+        self.running_return.masked_fill_(scaler.was_glitch, 0)
+        self.returns.add(self.discounted_returns(rows | {"reward": ordinary}).flatten(), real.flatten())
         spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
-        return self.rewards.scaled(reward, spread.maximum(self.rewards.largest / _LARGEST_REWARD))
+        scale = spread.maximum(scaler.largest / _LARGEST_REWARD)
+        return scaler.scaled(reward, scale), {"reward_offset": scaler.offset[0].clone()}
 
-    def _returns(self, rows: Tensors) -> Tensor:
-        """The discounted sum of each episode's rewards so far, by whose spread rewards are divided."""
+    def discounted_returns(self, rows: Tensors) -> Tensor:
+        """At each row, the discounted sum of its episode's rewards so far, [T, lanes]. It moves `running_return` on."""
         keep = torch.where(rows["final"], 1, self.config.gamma * ~_ended(rows))  # a final row is no step
         reward = torch.where(rows["final"], 0, rows["reward"])
         carried = torch.cat([reward[:1] + self.running_return * (rows["step"][0] > 0), reward[1:]])

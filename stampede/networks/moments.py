@@ -20,7 +20,8 @@ class Moments(nn.Module):
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-        # While a feature has left its median by one distance only, that may yet prove to be a glitch. Otherwise NaN.
+        # If all of a feature's deviations from its median have had one size so far, this is that size, and otherwise
+        # NaN. Such a deviation counts as a glitch once much smaller ones occur.
         self.only_distance = nn.Buffer(torch.full_like(self.mean, torch.nan), persistent=False)
 
     def add(self, samples: Tensor, counted: Tensor) -> None:
@@ -42,7 +43,7 @@ class Moments(nn.Module):
         Until a feature has a spread to go by, distances are from the batch's median. Distances of 0 are left out, so
         that a feature which is seldom set still has a scale.
         """
-        stride = len(samples) // _RANKED | 1  # odd, or it might pick the same few lanes at every step
+        stride = len(samples) // _RANKED | 1  # an even stride might pick the same few lanes at every step
         some = torch.where(self._per_sample(counted)[::stride], samples[::stride].double(), torch.nan)
         has_spread = self.varied & self.only_distance.isnan()
         centre = torch.where(has_spread, self.mean, some.nanmedian(0).values.nan_to_num(0))
@@ -56,6 +57,10 @@ class Moments(nn.Module):
         self.only_distance.copy_(torch.where(has_spread | (distance.amax(0) > usual), torch.nan, usual))
         reach = FAR * usual.nan_to_num(torch.inf)
         self.add(samples.double().clamp(centre - reach, centre + reach), counted)
+
+    def restart_if(self, condition: Tensor) -> None:
+        """If `condition` is set, the next samples replace all earlier ones."""
+        self.count.masked_fill_(condition, 0)
 
     @property
     def std(self) -> Tensor:

@@ -30,16 +30,17 @@ class RewardScaler(nn.Module):
         super().__init__()
         self.agents = agents
         self.moments = Moments(())
-        # Minus the lowest rewards and the highest ones, with their steps' ids: [going on or terminating, side, rank].
+        # The most extreme rewards and their steps' ids, [kind, side, rank]. Kind 0 is of steps that go on, and kind 1
+        # of steps that terminate. Side 0 has the lowest rewards, negated, and side 1 the highest.
         self.extremes = nn.Buffer(torch.full((2, 2, _RECURRING), -torch.inf))
         self.extreme_ids = nn.Buffer(torch.full((2, 2, _RECURRING), _NO_STEP))
         self.width = nn.Buffer(torch.zeros(()))  # of the ordinary range
         # Whether that range has just shrunk, because what had set it proved to be a glitch. Statistics then begin anew.
         self.was_glitch = nn.Buffer(torch.zeros((), dtype=torch.bool), persistent=False)
         self.earliest_end = nn.Buffer(torch.full((1,), torch.inf))  # the length of the shortest terminated episode
-        self.longest = nn.Buffer(torch.zeros(1))
+        self.longest = nn.Buffer(torch.zeros(1))  # the length of the longest episode
         self.offset, self.scale = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.ones(1))
-        self.largest = nn.Buffer(torch.full((1,), torch.inf))  # distance of an ordinary reward from the offset
+        self.largest = nn.Buffer(torch.full((1,), torch.inf))  # distance of any ordinary reward from the offset
 
     def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         """The batch with its rewards scaled, and metrics."""
@@ -47,7 +48,7 @@ class RewardScaler(nn.Module):
         return batch | {"reward": self.scaled(batch["reward"], self.scale)}, metrics
 
     def scaled(self, reward: Tensor, scale: Tensor) -> Tensor:
-        """While all known rewards are equal there is no unit, and any other reward counts as a rare one."""
+        """While all known rewards are equal the scale is 0, and any other reward then becomes -FAR or FAR."""
         centred = reward - self.offset
         return torch.where(
             scale > 0, centred.clamp(-FAR * self.largest, FAR * self.largest) / scale, FAR * centred.sign()
@@ -68,28 +69,22 @@ class RewardScaler(nn.Module):
         counted = counted & reward.isfinite()
         self.longest.copy_(self.longest.maximum(torch.where(counted, length, 0).amax()))
         self.earliest_end.copy_(self.earliest_end.minimum(torch.where(counted & terminated, length, torch.inf).amin()))
-        kinds = torch.stack([counted & ~terminated, counted & terminated])
-        self._update_extremes(reward, kinds, ids // self.agents)
-        # While fewer than three steps of a kind are known, the last of them ends its range.
-        known = self.extremes.isfinite()
-        ends = torch.where(known, self.extremes, torch.inf).amin(-1).nan_to_num(posinf=-torch.inf).amax(0)
-        ends = torch.stack([-ends[0], ends[1]]).nan_to_num(0, 0, 0)
-        low, high = ends.aminmax()
-        # If all ordinary rewards are equal, the nearest other one sets the unit.
-        beyond = torch.stack([self.extremes[:, 0] + low, self.extremes[:, 1] - high]).abs()
-        nearest = torch.where(beyond > 0, beyond, torch.inf).amin().nan_to_num(posinf=0)
+        self._rank(reward, torch.stack([counted & ~terminated, counted & terminated]), ids // self.agents)
+
+        low, high, nearest = self._ordinary_range()
         width = torch.where(high > low, high - low, nearest)
         self.was_glitch.copy_(FAR * width < self.width)
         self.width.copy_(width)
-        self.moments.count.masked_fill_(self.was_glitch, 0)
-        self.moments.add(ordinary := reward.clamp(low, high), counted)
+        self.moments.restart_if(self.was_glitch)
+        ordinary = reward.clamp(low, high)
+        self.moments.add(ordinary, counted)
 
-        mean = self.moments.mean
-        share = (1 + (_LARGE_MEAN * self.moments.std / mean) ** 4).reciprocal().nan_to_num(0)
+        mean, variance = self.moments.mean, self.moments.variance
+        share = (1 + (_LARGE_MEAN * variance.sqrt() / mean) ** 4).reciprocal().nan_to_num(0)
         self.offset.copy_(torch.where(self.ends_early, 0, share * mean))
-        largest = (ends - self.offset).abs().amax()
+        largest = torch.maximum((low - self.offset).abs(), (high - self.offset).abs())
         self.largest.copy_(torch.where(largest > 0, largest, nearest))
-        root_mean_square = (self.moments.variance + (self.moments.mean.float() - self.offset).double().square()).sqrt()
+        root_mean_square = (variance + (mean.float() - self.offset).double().square()).sqrt()
         self.scale.copy_((self.largest / FAR).maximum(root_mean_square))
         return ordinary - self.offset
 
@@ -97,14 +92,27 @@ class RewardScaler(nn.Module):
     def ends_early(self) -> Tensor:
         return self.earliest_end < self.longest
 
-    def _update_extremes(self, reward: Tensor, kinds: Tensor, ids: Tensor) -> None:
-        """Ranks the rewards of distinct steps. `kinds` [2, N] says which steps go on, and which terminate."""
-        signed = torch.where(kinds[:, None], torch.stack([-reward, reward]), -torch.inf)
+    def _rank(self, reward: Tensor, kinds: Tensor, ids: Tensor) -> None:
+        """Updates `extremes`, in which each step counts once. `kinds` [2, N] says which kind each step is of."""
+        signed = torch.where(kinds[:, None], torch.stack([-reward, reward]), -torch.inf)  # [kind, side, N]
         values, ids = torch.cat([self.extremes, signed], -1), torch.cat([self.extreme_ids, ids.expand(2, 2, -1)], -1)
-        for rank in range(_RECURRING):
-            self.extremes[..., rank], place = values.max(-1)
-            self.extreme_ids[..., rank] = ids.gather(-1, place[..., None])[..., 0]
-            values = torch.where(ids == self.extreme_ids[..., rank, None], -torch.inf, values)
+        extremes, extreme_ids = [], []
+        for _ in range(_RECURRING):
+            value, place = values.max(-1, keepdim=True)
+            extremes.append(value)
+            extreme_ids.append(ids.gather(-1, place))
+            values = torch.where(ids == extreme_ids[-1], -torch.inf, values)
+        self.extremes.copy_(torch.cat(extremes, -1))
+        self.extreme_ids.copy_(torch.cat(extreme_ids, -1))
+
+    def _ordinary_range(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Its two ends, and the distance to the nearest other extreme, which is the unit if those ends are equal."""
+        # While fewer than three steps of a kind are known, the last of them ends that kind's range.
+        last_known = torch.where(self.extremes.isfinite(), self.extremes, torch.inf).amin(-1)  # [kind, side]
+        ends = last_known.nan_to_num(posinf=-torch.inf).amax(0).nan_to_num(0, 0, 0)  # [side]
+        low, high = torch.minimum(-ends[0], ends[1]), torch.maximum(-ends[0], ends[1])
+        beyond = torch.stack([self.extremes[:, 0] + low, self.extremes[:, 1] - high]).abs()
+        return low, high, torch.where(beyond > 0, beyond, torch.inf).amin().nan_to_num(posinf=0)
 
 
 class ReturnScaler(RewardScaler):

@@ -27,16 +27,14 @@ class ActorCritic(ModelPolicy):
     """
 
     critic_prefixes = ("critic.", "critic_torso.", "returns.", "reward_sizes.")
-    returns: Moments
-    reward_sizes: Moments | None
 
     def __init__(
         self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float, noise_steps: int = 1
     ) -> None:
         super().__init__(spec, model, normalize)
         central, copies = bool(spec.state_parts), model.copies(spec)
-        for name in ("returns", "reward_sizes"):
-            self.add_module(name, Moments(()) if name in model.policy_statistics else None)
+        for name in model.policy_statistics:
+            self.add_module(name, Moments(()))
         self.distribution = distribution_for(self.action_tree, model.distribution, std, copies)
         self.noise_steps = noise_steps
         if noise_steps > 1 and self.distribution.takes_noise:
