@@ -20,7 +20,10 @@ def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
     if part is None and name == MASK and spec.columns:
         return {"meaning": "Nonzero where the action is allowed.", "names": spec.columns.action_names(spec.actions)}
     if part is None and name == MASK:
-        return {"meaning": "Nonzero where an action is allowed. The masks of several elements are joined."}
+        discrete = (each for each in spec.action_tree.parts if not isinstance(each.space, spaces.Box))
+        parts = [{"path": each.path, "flags": int(categories(each.space)[1].sum())} for each in discrete]
+        meaning = "Nonzero where an action is allowed. The masks of several elements are joined."
+        return {"meaning": meaning} | ({"parts": parts} if spec.action_tree.is_nested else {})
     if part is None and name == AGENT and spec.team:
         return {"meaning": "Each row's agent, as its index among the names.", "names": spec.team.agents}
     if part is None and name == MEMORY:

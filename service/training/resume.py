@@ -28,10 +28,6 @@ def resumed_request(run: str | Path, overrides: Overrides) -> Request:
     return _checked(folder, stored.config(), request)
 
 
-def resumed_config(run: str | Path, overrides: Overrides) -> Config:
-    return resumed_request(run, overrides).config()
-
-
 def as_stored(request: Request) -> Request:
     """With `run.resume`, an existing run's stored settings replace the preset's, which may have changed since."""
     asked = request.config()

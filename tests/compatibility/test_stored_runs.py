@@ -17,7 +17,7 @@ from stampede.service.files.stored import stored_request
 from stampede.service.files.tensor_file import FORMAT
 from stampede.service.training.placement import Resources
 from stampede.service.training.plan import plan_run
-from stampede.service.training.resume import resumed_config
+from stampede.service.training.resume import resumed_request
 from stampede.service.training.task import inspect_task
 from tests.end_to_end.commands import ROOT
 from tests.fixtures.tasks import Readings, play
@@ -42,7 +42,7 @@ def test_it_plays_the_same_actions(folder):
 
 
 def test_its_learner_and_its_table_come_back_whole(folder):
-    config, identity = resumed_config(folder.name, ["run.steps=1e6"]), Identity.next_start(folder)
+    config, identity = resumed_request(folder.name, ["run.steps=1e6"]).config(), Identity.next_start(folder)
     task = inspect_task(config, earlier=identity.trained_on)
     checkpoints, summary = Checkpoints(folder, 2), folder.read_json("summary.json")
     plan = plan_run(config, task, Resources(8, 0, 1e12))
