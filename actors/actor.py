@@ -1,20 +1,22 @@
 """The actor's loop: get a permit and the newest weights, collect chunks, hand them in."""
 
-import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stampede.actors.chunk_collector import ChunkCollector
 from stampede.actors.parameter_server import Published
 from stampede.actors.replay_actor import Permit, ReplayActor, Request
 from stampede.actors.report import Report
-from stampede.actors.rpc import Future, Handle, NotReady
+from stampede.actors.rpc import Future, Handle, is_settled
+from stampede.actors.shard import Shard
 from stampede.actors.worker import Worker, WorkInterval
 from stampede.envs.calls import EnvCall, FailedCall
 from stampede.replay.chunks import Chunk, merged
+from stampede.replay.sharded import rows_in
 
 _LONGEST_SILENCE = 2.0  # seconds; a chunk that takes longer is broken off for a report
+_LONGEST_INSERT = 600  # seconds; the driver replaces a silent shard long before
 _SHORTEST_LOOK = 0.05  # seconds between looks for newer weights in the middle of a chunk
 _CALLS_PER_SECOND = 500  # that all actors together make of the replay actor, unless they have to wait for it
 _REPORTS_PER_SECOND = 200  # that all actors together send to the driver
@@ -45,10 +47,15 @@ class Actor(Worker):
         self.collector, self._incarnation, self._pace = make_collector(), incarnation, pace
         self._resources.callback(self.collector.close)
         self._shortest_interval = pace.seconds_between_reports
+        self._shards: Mapping[range, Handle] = {}
         self._forget_calls()
 
-    def work(self, server: Handle) -> Report:
+    def work(self, server: Handle, shards: Mapping[range, Handle] | None = None) -> Report:
+        """`shards` hold this actor's rows. Each comes under its lanes, counted from this actor's first."""
         collector = self.collector
+        if self._shards and shards != self._shards:  # a new shard lacks the start of the episodes under way
+            self._detach()
+        self._shards = shards or {}
         with self._interval(server) as interval:
             self._hand_in(server)
             while interval:
@@ -63,6 +70,13 @@ class Actor(Worker):
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
         return self.collector.make_calls(calls, start_over)
 
+    def _forget_calls(self) -> None:
+        self._permit: Future | None = None
+        self._weights: Future | None = None
+        self._inserts: list[Future] = []
+        self._played: list[Chunk] = []  # and not yet handed in
+        self._credit, self._called_at = 0, 0.0  # the chunks that it may still play, the one in progress included
+
     def _hand_in(self, server: Handle) -> None:
         """Sends what has been played and asks for more credit, unless a call is under way or has just been made."""
         is_due = self._played and time.monotonic() > self._called_at + self._pace.seconds_between_calls
@@ -71,12 +85,28 @@ class Actor(Worker):
         # Twice what was played since the last call lasts until the next one, and through its round trip.
         wanted = 2 * len(self._played) + 1 if self._pace.own_process else 1
         request = Request(self.collector.index, self._incarnation, self.collector.version, self._credit, wanted)
-        self._permit = server.call(ReplayActor.next_permit, request, merged(self._played) if self._played else None)
+        chunk = merged(self._played) if self._played else None
+        if chunk and self._shards:
+            chunk = self._send_to_shards(chunk)
+        self._permit = server.call(ReplayActor.next_permit, request, chunk)
         self._played, self._called_at = [], time.monotonic()
+
+    def _send_to_shards(self, chunk: Chunk) -> Chunk:
+        """Returns the chunk without its rows, for the replay actor to count."""
+        self._inserts = [
+            shard.call(Shard.insert, chunk.actor, self._incarnation, rows_in(chunk, lanes))
+            for lanes, shard in self._shards.items()
+        ]
+        for insert in self._inserts if self._pace.lockstep else ():  # or the learner might draw before the rows are in
+            insert.result(_LONGEST_INSERT)
+        return Chunk(chunk.actor, chunk.version, chunk.steps, {})
 
     def _receive_permit(self, interval: WorkInterval) -> None:
         """Waits for it only if there is no credit left."""
-        if self._permit and (not self._credit or _is_settled(self._permit)):
+        if self._permit and (not self._credit or all(map(is_settled, [self._permit, *self._inserts]))):
+            while self._inserts:
+                interval.wait(self._inserts[-1])
+                self._inserts.pop()
             permit: Permit = interval.wait(self._permit)
             self._load(permit.weights, interval)
             self._permit, self._credit = None, self._credit + permit.credit
@@ -85,7 +115,7 @@ class Actor(Worker):
         """Plays a chunk, or a part of one. A collector that waits for its lanes has time to load weights meanwhile."""
         collector, seconds = self.collector, _LONGEST_SILENCE
         if collector.waits_for_lanes and not self._pace.lockstep:
-            if self._weights and _is_settled(self._weights):
+            if self._weights and is_settled(self._weights):
                 self._load(interval.wait(self._weights), interval)
                 self._weights = None
             self._weights = self._weights or server.call(ReplayActor.newer_weights, collector.version)
@@ -101,16 +131,3 @@ class Actor(Worker):
     def _detach(self) -> None:
         self._forget_calls()
         self.collector.start_over()
-
-    def _forget_calls(self) -> None:
-        self._permit: Future | None = None
-        self._weights: Future | None = None
-        self._played: list[Chunk] = []  # and not yet handed in
-        self._credit, self._called_at = 0, 0.0  # the chunks that it may still play, the one in progress included
-
-
-def _is_settled(future: Future) -> bool:
-    with contextlib.suppress(NotReady):
-        future.result(0)
-        return True
-    return False

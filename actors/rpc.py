@@ -41,6 +41,15 @@ class Handle(Protocol):
         """A reference through which many roles can read a large value."""
 
 
+def is_settled(future: Future) -> bool:
+    """Whether the result is there. Raises `Lost` if it never will be."""
+    try:
+        future.result(0)
+    except NotReady:
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class Deferred(Generic[T]):
     """An answer that waits for other roles. The launcher tries `attempt` for a while, and then settles for less."""

@@ -37,7 +37,7 @@ def batches_per_second(server: Process, seconds: float = 5) -> float:
     batches, began, asked = 0, time.monotonic(), server.call(ReplayActor.next_message)
     while time.monotonic() < began + seconds:
         message, asked = asked.result(60), server.call(ReplayActor.next_message)
-        to_device(message.batches, "cpu")
+        to_device(message.parts[0], "cpu")
         batches += message.updates
     return batches / (time.monotonic() - began)
 

@@ -40,7 +40,7 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         self._resources.callback(self.collector.close)
         self._clock = _DeviceClock(learner.policy.clock.progress.device)
 
-    def work(self, server: Handle | None = None) -> Progress:
+    def work(self, server: Handle | None = None, shards: Sequence[Handle | None] = ()) -> Progress:
         acting = 0.0
         self.learner.learn(Idle(self.learner.env_steps))  # a run that resumes may have nothing left to do
         with self._interval(None) as interval:

@@ -6,6 +6,7 @@ All that differs between the two is behind `Experience`: the store, the batch it
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -24,6 +25,7 @@ from stampede.replay.plan import BufferPlan, Logged, ReplayConfig
 from stampede.replay.queue import RolloutQueue
 from stampede.replay.rollout import Rollouts
 from stampede.replay.sampler import Slices
+from stampede.replay.sharded import ShardedStore
 from stampede.replay.store import Store
 from stampede.settings import Unused
 
@@ -52,7 +54,8 @@ class Experience(ABC):
 
     sizes: Sizes
     in_rounds: bool  # whether actors wait for the weights that end each round
-    bytes: int  # of the replay actor's memory
+    bytes: int  # of memory, in the replay actor or in all shards
+    shards: Sequence[range] = ()  # the lanes of each, if the replay buffer is split
     advice: dict[str, str]  # what to change for less `memory`, `learning`, `waiting`, and `serving`
 
     @abstractmethod
@@ -99,8 +102,16 @@ class OffPolicy(Experience):
             "serving": "" if replay.mirror else " or set replay.mirror=true",
         }
 
+    def shard(self, count: int) -> None:
+        if count > 1:
+            self.buffer = dataclasses.replace(self.buffer, shards=count)
+            self.buffer.check()
+            self.shards = [self.buffer.lanes_of(shard) for shard in range(count)]
+            self.advice["serving"] = " or raise replay.shards"
+
     def make_store(self, iterator: BatchIterator | None = None) -> Store:
-        store = ReplayStore(self.buffer, self._seed, iterator.buffer if isinstance(iterator, MirrorIterator) else None)
+        shared = iterator.buffer if isinstance(iterator, MirrorIterator) else None
+        store = ShardedStore(self.buffer) if self.shards else ReplayStore(self.buffer, self._seed, shared)
         return LockstepStore(store, self.sizes.actors) if self.in_rounds else store
 
     def make_iterator(self, algorithm: Algorithm, clock: Clock, device: torch.device) -> BatchIterator:

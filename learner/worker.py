@@ -1,7 +1,9 @@
 """The learner's loop: take a message from the replay actor, learn from it, send back weights and priorities."""
 
 import contextlib
+import dataclasses
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,11 +11,12 @@ import torch
 from stampede.actors.parameter_server import Published
 from stampede.actors.replay_actor import ReplayActor
 from stampede.actors.report import Effort, Report
-from stampede.actors.rpc import Died, Future, Handle, NotReady
+from stampede.actors.rpc import Died, Future, Handle, NotReady, is_settled
 from stampede.actors.worker import Worker, WorkInterval
 from stampede.arrays import Arrays
 from stampede.learner.learner import Learner, LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_what_fits
+from stampede.learner.shards import ShardClient
 from stampede.policies.weights import Weights
 from stampede.replay.messages import Message
 
@@ -43,6 +46,9 @@ class LearnerWorker(Worker):
         self._largest_copied = max(_LARGEST_INLINED, _LARGEST_COPIED // plan.experience.sizes.actors)
         if saved:
             self.learner.load(saved)
+        self._shards: ShardClient | None = None
+        if plan.experience.shards:
+            self._shards = ShardClient(plan.config.batch_size, plan.seed, self.learner.updates)
         self._warm: tuple[float, int, int] | None = None
         self._rates = (0.0, 0.0)
         return self.learner.iterator.description
@@ -50,11 +56,13 @@ class LearnerWorker(Worker):
     def warm_start(self, state: Arrays) -> bool:
         return load_what_fits(self.learner.state["algorithm"], self.learner.policy, state)
 
-    def work(self, server: Handle) -> Progress:
+    def work(self, server: Handle, shards: Sequence[Handle | None] = ()) -> Progress:
         learner = self.learner
+        if self._shards:
+            self._shards.shards = shards
         with self._interval(server) as interval:
             if self._sent is None:
-                self._attaching = self._attaching or server.call(ReplayActor.attach, learner.status)
+                self._attaching = self._attaching or self._attach(server, interval)
                 self._send(server, learner.publish(interval.wait(self._attaching)))
             while interval and not learner.finished:
                 self._learn_a_block(server, interval)
@@ -74,16 +82,30 @@ class LearnerWorker(Worker):
         report = Report(effort, learner.take_metrics() | memory)
         return Progress(report, learner.counters, learner.finished, self._rates)
 
+    def _attach(self, server: Handle, interval: WorkInterval) -> Future:
+        rows = self._shards.count_rows(interval) if self._shards else 0
+        return server.call(ReplayActor.attach, dataclasses.replace(self.learner.status, sharded_rows=rows))
+
     def _learn_a_block(self, server: Handle, interval: WorkInterval) -> None:
-        learner = self.learner
         assert self._sent
         interval.wait(self._sent)  # an unfetched call would hide its error
-        self._message = self._message or server.call(ReplayActor.next_message)
-        message = interval.wait(self._message)
-        # The next message travels while this block runs, unless it has to see this one's priorities.
-        self._message = None if self._lockstep else server.call(ReplayActor.next_message)
+        if shards := self._shards:
+            if not shards.pending:
+                shards.begin(self._next_message(server, interval), interval)
+            message = shards.finish(interval)
+            if self._message and is_settled(self._message):  # the shards draw the next block while this one runs
+                shards.begin(self._next_message(server, interval), interval)
+        else:
+            message = self._next_message(server, interval)
         self._learn(message)
-        self._send(server, learner.publish() if learner.has_news else None)
+        self._send(server, self.learner.publish() if self.learner.has_news else None)
+
+    def _next_message(self, server: Handle, interval: WorkInterval) -> Message:
+        """The message after it travels while the learner works, unless it has to see this one's priorities."""
+        self._message = self._message or server.call(ReplayActor.next_message)
+        message: Message = interval.wait(self._message)
+        self._message = None if self._lockstep else server.call(ReplayActor.next_message)
+        return message
 
     def _learn(self, message: Message) -> None:
         before = self.learner.updates
@@ -94,6 +116,9 @@ class LearnerWorker(Worker):
     def _send(self, server: Handle, weights: Weights | None, everything: bool = False) -> None:
         published = self._published(server, weights) if weights else None
         feedback = self.learner.iterator.feedback(everything)
+        if self._shards and feedback:
+            self._shards.update_priorities(feedback)
+            feedback = {}
         if published or feedback:
             self._sent = server.call(ReplayActor.publish, published, feedback)
 
@@ -103,6 +128,8 @@ class LearnerWorker(Worker):
 
     def _detach(self) -> None:
         self._attaching = self._sent = self._message = None
+        if self._shards:
+            self._shards.pending = None
 
     def _measure(self) -> None:
         now, steps, updates = time.monotonic(), self.learner.env_steps, self.learner.updates

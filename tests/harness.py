@@ -89,11 +89,11 @@ def collector_for(plan, speedups=None, index=0):
 class LocalRun:
     """A run's real roles on the local launcher, with the test in the supervisor's place: it hands out the turns."""
 
-    def __init__(self, plan, speedups=None, saved=None, pieces=(), plays_ahead=False):
+    def __init__(self, plan, speedups=None, saved=None, pieces=(), plays_ahead=False, read_replay=None):
         """Goes on from a `saved` learner and the `pieces` of a buffer. With `plays_ahead`, actors behave as on Ray."""
         self.plan, self._speedups = plan, speedups
         plan.config.run.backend = "ray" if plays_ahead else "local"
-        self.checkpoints = SimpleNamespace(saved=saved, read_replay=lambda: iter(pieces))
+        self.checkpoints = SimpleNamespace(saved=saved, read_replay=read_replay or (lambda *_: iter(pieces)))
         self.group = WorkerGroup(plan, LocalLauncher(), self.checkpoints, Display())
         self.metrics = {}  # the learner's latest
         self._get_ready()
@@ -148,9 +148,9 @@ class LocalRun:
     def replace(self, role):
         """Kills a role, and waits for its successor."""
         role.process.kill()
-        role.expect(role.process.call(ReplayActor.report if role is self.group.replay else Worker.close))
+        role.expect(role.process.call(Worker.close if isinstance(role.process.role, Worker) else ReplayActor.report))
         self.group.poll()
-        self._get_ready(actors_are_new=role is self.group.replay)
+        self._get_ready(actors_are_new=role in (self.group.replay, *self.group.shards))
 
     def _get_ready(self, actors_are_new=True):
         with with_speedups(self._speedups):
@@ -166,9 +166,14 @@ class LocalRun:
 
     def take_turns(self, roles):
         processes = [role.process for role in roles]
-        futures = [process.call(type(process.role).work, self.group.replay.process) for process in processes]
+        futures = [role.process.call(type(role.process.role).work, *self._peers(role)) for role in roles]
         self.group.launcher.take_turns(processes)
         return [future.result(0) for future in futures]
+
+    def _peers(self, role):
+        group = self.group
+        shards = group.shards_of_learner() if role is group.learner else group.shards_of_actor(group.actors.index(role))
+        return group.replay.process, shards
 
 
 def state_of(module):

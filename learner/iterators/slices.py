@@ -55,7 +55,7 @@ class MirrorIterator(BatchIterator):
         return message.updates
 
     def draw(self) -> Tensors:
-        return _weighted(self.buffer.draw(), self.plan, self.clock)
+        return _weighted(self.buffer.draw(self.plan.sizes.batch_size), self.plan, self.clock)
 
     def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.sampler.update(batch["id"], errors)
@@ -73,13 +73,13 @@ class MirrorIterator(BatchIterator):
 
 
 class ServedIterator(BatchIterator):
-    """Takes blocks of batches that the replay actor drew, for a buffer too large to mirror."""
-
-    description = "batches that the replay actor serves"
+    """Takes blocks of batches that the replay actor or the shards drew, for a buffer too large to mirror."""
 
     def __init__(self, plan: BufferPlan, clock: Clock, device: torch.device) -> None:
         super().__init__()
         self.plan, self.clock, self.device = plan, clock, device
+        servers = f"{plan.shards} shards serve" if plan.shards > 1 else "the replay actor serves"
+        self.description = f"batches that {servers}"
         self.cursor = nn.Buffer(torch.zeros(1, dtype=torch.int64, device=device))
         self.errors = nn.Buffer(torch.zeros(plan.served_block, plan.sizes.batch_size, device=device))
         self.block: Tensors = {}  # [served_block, batch, ...]
@@ -93,8 +93,10 @@ class ServedIterator(BatchIterator):
 
     def load(self, message: Message) -> int:
         assert isinstance(message, Batches)
-        for key, value in to_device(message.batches, self.device).items():
-            self.block[key][: message.updates] = value
+        for part in message.parts:
+            slices = to_device(part, self.device)
+            for key, block in self.block.items():
+                block.flatten(0, 1).index_copy_(0, slices["place"], slices[key])
         self.cursor.zero_()
         self.errors.fill_(torch.nan)  # a batch that is not learnt from gives no priorities
         self._loaded = message.updates
@@ -119,7 +121,7 @@ class ServedIterator(BatchIterator):
 
 def slice_iterator(plan: BufferPlan, clock: Clock, device: torch.device) -> BatchIterator:
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-    mirror = plan.config.mirror
+    mirror = False if plan.shards > 1 else plan.config.mirror
     if mirror is None:
         on_cpu = 0 if plan.config.directory else _LARGEST_CPU_MIRROR
         mirror = plan.bytes <= (on_cpu if room is None else room / 2)

@@ -93,8 +93,8 @@ class CheckpointManager:
         failed = any(name in self.writer.failures for name in (_LATEST, _BEST_CHECKPOINT))
         return failed or self.written is not self.saved or self._written_best is not self.best
 
-    def read_replay(self) -> Iterator[Arrays | None]:
-        return self._checkpoints.read_replay() if self._keeps_replay else iter(())
+    def read_replay(self, shard: int = 0, shards: int = 1) -> Iterator[Arrays | None]:
+        return self._checkpoints.read_replay(shard, shards) if self._keeps_replay else iter(())
 
     def save_learner(self, saved: Saved) -> None:
         def job() -> None:
@@ -109,8 +109,8 @@ class CheckpointManager:
     def is_saving_replay(self) -> bool:
         return self._replay_writer.busy
 
-    def save_replay(self, pieces: Iterator[Arrays]) -> None:
-        def while_open() -> Iterator[Arrays]:
+    def save_replay(self, *shards: Iterator[Arrays]) -> None:
+        def while_open(pieces: Iterator[Arrays]) -> Iterator[Arrays]:
             for piece in pieces:
                 yield piece
                 if self._closed:
@@ -118,7 +118,7 @@ class CheckpointManager:
 
         def job() -> None:
             began = time.monotonic()
-            self._checkpoints.write_replay(while_open())
+            self._checkpoints.write_replay(*map(while_open, shards))
             self._next_replay = began + (time.monotonic() - began) / _SHARE_FOR_REPLAY
 
         if self._keeps_replay:
@@ -161,7 +161,7 @@ class CheckpointManager:
         self.writer.check()
 
     def close(self, patience: float) -> None:
-        """Waits for the small files. A replay table that is still being written is given up."""
+        """Waits for the small files. A replay buffer that is still being written is given up."""
         self._closed = True
         self._replay_writer.close()
         self.writer.close()

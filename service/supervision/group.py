@@ -12,13 +12,18 @@ from stampede.actors.actor import Actor, Pace
 from stampede.actors.buffer_holder import BufferHolder
 from stampede.actors.evaluator import Evaluator
 from stampede.actors.replay_actor import ReplayActor
+from stampede.actors.report import Report
 from stampede.actors.rpc import Handle, Lost, NotReady
+from stampede.actors.server import Server
+from stampede.actors.shard import Shard
 from stampede.actors.worker import Worker
 from stampede.arrays import Arrays
 from stampede.envs.calls import EnvCall
 from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker
+from stampede.learner.experience import OffPolicy
 from stampede.learner.worker import LearnerWorker
+from stampede.replay.sharded import joint_metrics
 from stampede.replay.step_budget import StepBudget
 from stampede.seeds import derive_seed
 from stampede.service.callbacks import EnvCalls
@@ -57,12 +62,17 @@ class WorkerGroup:
         self._short_lives: Counter[str] = Counter()
 
         self.replay: WorkerHandle | None = None
+        self.shards: list[WorkerHandle] = []
         self.actors: list[WorkerHandle] = []
+        self._shard_metrics: dict[str, dict[str, float]] = {}  # each shard's latest
         if plan.colocated:
             self.learner = self._worker("learner", ColocatedWorker, plan.learner_share, self._prepare_colocated)
         else:
-            launch_server = functools.partial(launcher.launch_server, ReplayActor, plan.learner.experience.bytes)
-            self.replay = WorkerHandle("replay actor", launch_server, self._prepare_replay, lambda: self.now)
+            memory, shards = plan.learner.experience.bytes, len(plan.learner.experience.shards)
+            self.replay = self._server("replay actor", ReplayActor, 0 if shards else memory, self._prepare_replay)
+            for index in range(shards):
+                prepare = functools.partial(self._prepare_shard, index)
+                self.shards.append(self._server(f"replay shard {index}", Shard, memory // shards, prepare))
             self.learner = self._worker("learner", LearnerWorker, plan.learner_share, self._prepare_learner)
             for index in range(self._config.actors.count or 0):
                 prepare = functools.partial(self._prepare_actor, index)
@@ -70,7 +80,7 @@ class WorkerGroup:
         self.evaluator: WorkerHandle | None = None
         if (plan.source or plan.sample) and plan.config.eval.episodes:
             self.evaluator = self._worker("evaluator", Evaluator, plan.evaluator_share, self._prepare_evaluator)
-        self.roles = list(filter(None, [self.replay, self.learner, *self.actors, self.evaluator]))
+        self.roles = list(filter(None, [self.replay, *self.shards, self.learner, *self.actors, self.evaluator]))
 
     def poll(self) -> None:
         """Waits a moment for results, hands them on, and replaces the roles that are lost."""
@@ -100,7 +110,7 @@ class WorkerGroup:
         self._begin_again(role)
 
     def holds_buffer(self, role: WorkerHandle) -> bool:
-        return role is (self.replay or self.learner)
+        return role in self._buffer_holders
 
     def send_env_calls(self) -> None:
         """Sends callbacks' new calls of the environments to every role that plays. Raises if a call has failed."""
@@ -112,11 +122,47 @@ class WorkerGroup:
 
     def save_buffer(self) -> None:
         """Has the replay buffer written to a checkpoint, from whichever role holds it."""
-        save, replay, learner = self._checkpoints.save_replay, self.replay, self.learner
-        if replay and replay.ready:
-            save(_snapshot(replay.process, self._config.faults.silence))
-        elif not replay and learner.ready and self._plan.saves_table:
+        save, learner, holders = self._checkpoints.save_replay, self.learner, self._buffer_holders
+        if not all(role.ready for role in holders):
+            return
+        if self.replay:
+            save(*(_snapshot(role.process, self._config.faults.silence) for role in holders))
+        elif self._plan.saves_table:
             learner.expect(learner.process.call(BufferHolder.whole_snapshot), lambda pieces: save(iter(pieces)))
+
+    def ask_replay_for_reports(self, on_report: Callable[[Report], None]) -> None:
+        """Asks the replay actor and each shard. A shard's report is passed on with the metrics of the whole buffer."""
+
+        def on_shard_report(name: str, report: Report) -> None:
+            self._shard_metrics[name] = report.metrics
+            on_report(Report(report.effort, joint_metrics(self._shard_metrics.values())))
+
+        if self.replay and self.replay.ready:
+            self.replay.expect(self.replay.process.call(ReplayActor.report), on_report)
+        for shard in self.shards:
+            if shard.ready and not shard.calls:
+                shard.expect(shard.process.call(Shard.report), functools.partial(on_shard_report, shard.name))
+
+    def shards_of_learner(self) -> list[Handle | None]:
+        return [shard.process if shard.ready else None for shard in self.shards]
+
+    def shards_of_actor(self, index: int) -> dict[range, Handle] | None:
+        """The shards that hold the actor's lanes, as `Actor.work` takes them. None while one is being replaced."""
+        experience, own = self._plan.learner.experience, {}
+        first, width = index * experience.sizes.width, experience.sizes.width
+        for shard, lanes in zip(self.shards, experience.shards, strict=True):
+            if lanes.start < first + width and first < lanes.stop:
+                own[range(lanes.start - first, lanes.stop - first)] = shard
+        return {lanes: shard.process for lanes, shard in own.items()} if all(s.ready for s in own.values()) else None
+
+    @property
+    def _buffer_holders(self) -> list[WorkerHandle]:
+        return self.shards or [self.replay or self.learner]
+
+    def _server(
+        self, name: str, role: type[Server], memory: int, prepare: Callable[[WorkerHandle], Preparation]
+    ) -> WorkerHandle:
+        return WorkerHandle(name, lambda: self.launcher.launch_server(role, memory), prepare, lambda: self.now)
 
     def _worker(
         self, name: str, role: type[Worker], share: Share, prepare: Callable[[WorkerHandle], Preparation]
@@ -127,23 +173,31 @@ class WorkerGroup:
         experience, call = self._plan.learner.experience, role.process.call
         budget = StepBudget(self._config.run.steps, experience.sizes.width * experience.sizes.chunk)
         yield call(ReplayActor.open, experience.make_store, budget)
-        yield from self._fill_buffer(role)
+        if not self.shards:
+            yield from self._fill_buffer(role)
         for index, actor in enumerate(self.actors):
             if actor.incarnation and not actor.ready:
                 yield call(ReplayActor.mark_dead, index, actor.incarnation - 1)
 
-    def _fill_buffer(self, role: WorkerHandle) -> Preparation:
+    def _prepare_shard(self, index: int, role: WorkerHandle) -> Preparation:
+        experience = self._plan.learner.experience
+        assert isinstance(experience, OffPolicy)
+        yield role.process.call(Shard.open, experience.buffer, index)
+        yield from self._fill_buffer(role, index)
+
+    def _fill_buffer(self, role: WorkerHandle, shard: int = 0) -> Preparation:
         """Loads the dataset, and the played rows of the newest checkpoint, into a `BufferHolder`."""
         config, loaded = self._config, 0
         if dataset := self._plan.dataset:
             for rows in pieces_of_dataset(config, self._plan.spec, dataset):
                 yield role.process.call(BufferHolder.load_dataset, rows)
                 self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
-        pieces = self._checkpoints.read_replay() if config.actors.count else iter(())
+        pieces = self._checkpoints.read_replay(shard, len(self.shards) or 1) if config.actors.count else iter(())
         for piece in each_within(config.run.patience, "Reading replay", pieces):
             held = yield role.process.call(BufferHolder.restore, piece)
             if piece is None:
-                log.info(f"The replay buffer is back from its checkpoint with {held:,} rows.")
+                name = role.name if self.shards else "replay buffer"
+                log.info(f"The {name} is back from its checkpoint with {held:,} rows.")
 
     def _prepare_colocated(self, role: WorkerHandle) -> Preparation:
         yield from self._prepare_learner(role)
@@ -234,7 +288,7 @@ def _snapshot(server: Handle, timeout: float) -> Iterator[Arrays]:
         while piece := server.call(BufferHolder.next_piece).result(timeout):
             yield piece
     except NotReady:
-        raise RunFailure("the replay actor does not answer") from None
+        raise RunFailure("the process that holds it does not answer") from None
     finally:
         with contextlib.suppress(Lost):
             server.call(BufferHolder.end_snapshot)

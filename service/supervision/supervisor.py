@@ -9,7 +9,6 @@ from typing import Any
 
 from stampede.actors.actor import Actor
 from stampede.actors.evaluator import Evaluated
-from stampede.actors.replay_actor import ReplayActor
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
 from stampede.actors.worker import Worker
@@ -128,18 +127,19 @@ class Supervisor:
             return
         if replay and not replay.calls and self._is_due("report"):
             self._postpone("report", min(1, config.run.log_seconds))
-            replay.expect(replay.process.call(ReplayActor.report), monitor.add_replay)
-        self._keep_busy(learner, LearnerWorker.work, self._on_learner_report)
-        for actor in group.actors:
-            self._keep_busy(actor, Actor.work, self._on_actor_report)
+            group.ask_replay_for_reports(monitor.add_replay)
+        self._keep_busy(learner, LearnerWorker.work, group.shards_of_learner(), self._on_learner_report)
+        for index, actor in enumerate(group.actors):
+            if (shards := group.shards_of_actor(index)) is not None:
+                self._keep_busy(actor, Actor.work, shards, self._on_actor_report)
 
     def _keep_busy(
-        self, role: WorkerHandle, work: Callable[[Any, Handle], Any], on_report: Callable[[Any], None]
+        self, role: WorkerHandle, work: Callable[[Any, Handle, Any], Any], shards: Any, on_report: Callable[[Any], None]
     ) -> None:
         """A second interval is always queued, so that the role never waits for us."""
         server: Any = self._group.replay and self._group.replay.process
         while role.ready and list(role.calls.values()).count(on_report) < 2:
-            role.expect(role.process.call(work, server), on_report)
+            role.expect(role.process.call(work, server, shards), on_report)
 
     def _finish(self, ending: tuple[str, str]) -> None:
         """Writes the summary early too: `ray job stop` leaves three seconds, and a large buffer may need more."""
@@ -150,8 +150,7 @@ class Supervisor:
             log.info("The learner was being replaced, so the newest checkpoint is the last periodic one.")
         if self._final:
             group.save_buffer()
-        if self._final and group.replay and group.replay.ready:
-            group.replay.expect(group.replay.process.call(ReplayActor.report), monitor.add_replay)
+            group.ask_replay_for_reports(monitor.add_replay)
         self._drain()
         monitor.log(group.launcher.object_store_bytes())
         if self._final and group.evaluator and self._limit not in _TARGETS and self._has_learnt(self._final.counters):
@@ -159,7 +158,7 @@ class Supervisor:
         group.send_env_calls()  # those of the last rows, which are saved only if they work
         group.leaving = True
         for role in group.roles:
-            if role.ready and role is not group.replay:
+            if role.ready and role not in (group.replay, *group.shards):
                 role.expect(role.process.call(Worker.close))
         self._drain()
         self._callbacks.calls.check()

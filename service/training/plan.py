@@ -30,6 +30,7 @@ from stampede.service.config.schema import Config
 from stampede.service.training import placement
 from stampede.service.training.actor_plan import fit_chunk, has_processes, in_processes, plan_actors
 from stampede.service.training.placement import Resources, Share
+from stampede.service.training.shards import fit_replay
 from stampede.service.training.task import Task
 from stampede.service.training.warm_start import WarmStart
 
@@ -111,7 +112,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     evaluated = source is not None and config.eval.episodes > 0
     shares = _shares(config, actors, evaluated, resources) if config.run.backend == "ray" else (Share(),) * 3
     experience = _experience(config, task, source, colocated)
-    placement.check_memory("The run's steps", experience.bytes, resources, experience.advice["memory"])
+    fit_replay(experience, config, resources, colocated)
 
     learning = LearnerPlan(
         learner,

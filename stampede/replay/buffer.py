@@ -44,10 +44,9 @@ class ReplayBuffer(nn.Module):
         assert self.dataset is not None
         self.dataset.insert(np.zeros(len(piece["step"]), np.int64), {key: rows[:, 0] for key, rows in piece.items()})
 
-    def draw(self, batches: int = 1) -> Tensors:
-        """`batches` batches, one after the other. `SliceSampler.draw` describes them."""
+    def draw(self, count: int) -> Tensors:
+        """`count` slices, which fill one batch after the other. `SliceSampler.draw` describes them."""
         batch_size, logged = self.plan.sizes.batch_size, self.plan.logged
-        count = batches * batch_size
         if self.dataset is None or logged is None:
             return self.played.draw(count)
         of_dataset = self.dataset.draw(count)
@@ -60,6 +59,12 @@ class ReplayBuffer(nn.Module):
         chosen = self.offline | (place < logged.per_batch)
         return {key: select(chosen, of_dataset[key], played) for key, played in self.played.draw(count).items()}
 
+    def serve(self, count: int, seed: int) -> Arrays:
+        """`draw` on a CPU, for another process."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return {key: value.contiguous().numpy() for key, value in self.draw(count).items()}
+
     def update_priorities(self, feedback: Arrays) -> None:
         """`feedback` has `id`, and either the `error` of served slices or a mirror's `priority` and `highest`."""
         tensors = to_device(feedback, self.device)
@@ -71,7 +76,7 @@ class ReplayBuffer(nn.Module):
 
     def snapshot(self) -> Iterator[Arrays]:
         """The played rows, in pieces for a checkpoint. A dataset is read from its own files again."""
-        return Snapshot(self.played) if self.played.table.size() else iter(())
+        return Snapshot(self.played) if self.played.table.size() or self.plan.shards > 1 else iter(())
 
     def snapshot_for_mirror(self) -> Iterator[tuple[bool, Arrays]]:
         """The pieces of all rows, each with whether it belongs to the dataset."""

@@ -20,6 +20,7 @@ class RateLimiter:
     updates: int = 0
     written_off: float = 0  # samples
     _even_at: tuple[float, int] = (0, 0)  # steps and updates at which, as of the last `resume`, nothing is owed
+    _attached: bool = False
 
     def __post_init__(self) -> None:
         if self.slack * self.samples_per_insert < self.batch_size:
@@ -51,11 +52,23 @@ class RateLimiter:
         self.updates += granted
         return granted
 
-    def resume(self, inserted: int, held: int, under_way: int) -> None:
-        """Carries on at `inserted` steps with a table of `held` rows, and actors that play `under_way` at once.
+    def attach(self, inserted: int, updates: int, held: int, under_way: int) -> None:
+        """Goes on with a learner that has made `updates` and seen `inserted` steps, and a buffer of `held` rows.
 
-        A table that was lost warms up again. The learner owes the samples that were earned and not yet used. Whatever
-        part of that debt these settings could not have run up is `written_off`.
+        A learner that comes back to this limiter is owed the updates that it lost, as far as the rows held earn them.
+        """
+        self.updates = updates
+        if self._attached:
+            self.written_off += max(0, self._samples_owed - (held - self.warmup) * self.samples_per_insert)
+        else:
+            self.resume(inserted, held, under_way)
+        self._attached = True
+
+    def resume(self, inserted: int, held: int, under_way: int) -> None:
+        """Carries on at `inserted` steps with a buffer of `held` rows, and actors that play `under_way` steps at once.
+
+        A buffer that was lost warms up again. The learner is owed the samples that were earned and not yet used.
+        Whatever part of that debt these settings could not have run up is `written_off`.
         """
         self.inserted, self.written_off = inserted, 0
         owed, held = self._samples_owed, min(held, inserted)
@@ -64,10 +77,6 @@ class RateLimiter:
         else:
             self.written_off = owed - min(max(0, owed), (self.slack + under_way) * self.samples_per_insert)
         self._even_at = inserted - self._samples_owed / self.samples_per_insert, self.updates
-
-    def owe_no_more_than(self, held: int) -> None:
-        """Writes off what a table of `held` rows could not have earned."""
-        self.written_off += max(0, self._samples_owed - (held - self.warmup) * self.samples_per_insert)
 
     @property
     def _samples_owed(self) -> float:

@@ -43,10 +43,13 @@ class NewSteps(Message):
 
 @dataclass(frozen=True)
 class Batches(Message):
-    """For a learner without a mirror: one batch for each update, [updates, batch, ...]."""
+    """For a learner without a mirror: one batch for each update.
+
+    Each part has slices [n, ...] from one shard. Their `place` [n] counts through all the batches.
+    """
 
     updates: int
-    batches: Arrays
+    parts: tuple[Arrays, ...]
 
 
 @dataclass(frozen=True)

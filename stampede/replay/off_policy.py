@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from stampede.arrays import Arrays
@@ -30,7 +31,7 @@ class ReplayStore(Store):
         self.buffer, self.limiter = shared or ReplayBuffer(plan, torch.device("cpu")), plan.limiter()
         for sampler in filter(None, [self.buffer.played, self.buffer.dataset]):
             sampler.clear()  # of the dummy rows on which a learner has captured its update
-        self._attached = self._mirrored = self._had_slices = False
+        self._mirrored = self._had_slices = False
         self._backlog: Iterator[tuple[bool, Arrays]] = iter(())  # the pieces that a new mirror lacks
         self._waiting: list[Chunk] = []  # to be inserted into the buffer together
         self._unsent: list[Chunk] = []  # the chunks that the mirror lacks
@@ -45,17 +46,12 @@ class ReplayStore(Store):
         return self.limiter.room if self._unsent_bytes < _MOST_UNSENT else 0
 
     def attach(self, status: LearnerStatus) -> None:
-        """A learner that comes back to this buffer is owed the updates that it lost, if the rows held earn as many."""
         self.buffer.drop_unfinished_restore()
         self._insert_waiting()
-        self._updates, held = status.updates, self.buffer.played.table.size()
-        self.limiter.updates = int(max(0, status.updates - self._offline_updates))
-        if self._attached:
-            self.limiter.owe_no_more_than(held)
-        else:
-            self.env_steps = status.env_steps
-            self.limiter.resume(status.env_steps, held, self._plan.sizes.rows)
-        self._attached, self._mirrored = True, status.mirrored and not self._shared
+        online_updates = int(max(0, status.updates - self._offline_updates))
+        self.limiter.attach(status.env_steps, online_updates, self.buffer.played.table.size(), self._plan.sizes.rows)
+        self.env_steps, self._updates = self.limiter.inserted, status.updates
+        self._mirrored = status.mirrored and not self._shared
         self._unsent, self._unsent_bytes = [], 0
         self._backlog = self.buffer.snapshot_for_mirror() if self._mirrored else iter(())
 
@@ -82,7 +78,7 @@ class ReplayStore(Store):
             return None
         message: Message
         if serves:
-            message = Batches(self.env_steps, updates, self._draw(updates))
+            message = Batches(self.env_steps, updates, (self._draw(updates),))
         else:
             message = NewSteps(self.env_steps, updates, tuple(self._unsent), offline)
             self._unsent, self._unsent_bytes = [], 0
@@ -119,8 +115,7 @@ class ReplayStore(Store):
         return self._had_slices
 
     def _draw(self, updates: int) -> Arrays:
+        """The draw is seeded by the count of updates, so that there is no random state to save."""
         self.buffer.offline.fill_(self._offline)
-        with torch.random.fork_rng(devices=[]):  # seeded by the count of updates, so that there is no state to save
-            torch.default_generator.manual_seed(derive_seed(self._seed, "replay", self._updates))
-            drawn = self.buffer.draw(updates)
-        return {key: value.unflatten(0, (updates, -1)).contiguous().numpy() for key, value in drawn.items()}
+        count, seed = updates * self._plan.sizes.batch_size, derive_seed(self._seed, "replay", self._updates)
+        return self.buffer.serve(count, seed) | {"place": np.arange(count)}

@@ -9,6 +9,7 @@ from stampede.errors import BadInput
 from stampede.replay.chunks import Sizes, row_bytes
 from stampede.replay.limiter import RateLimiter
 from stampede.replay.sampler import Slices, SliceSampler
+from stampede.replay.snapshot import share_of_lanes
 from stampede.replay.table import Table
 from stampede.settings import setting
 
@@ -33,6 +34,13 @@ class ReplayConfig:
         "Whether the learner draws from its own copy of the buffer. If not, the replay actor serves batches. "
         "`null` mirrors up to half of the GPU's memory, or 1 GB on a CPU.",
     )
+    shards: int | None = setting(
+        None,
+        "Processes over which the buffer is split, which then serve the batches. `null` takes as many as the nodes' "
+        "memory needs, and up to 4 to serve large batches to a GPU.",
+        low=1,
+        high=256,
+    )
     directory: str | None = setting(None, "Keep the buffer and any dataset in files in this folder, not in memory.")
 
 
@@ -54,6 +62,7 @@ class BufferPlan:
     sizes: Sizes
     logged: Logged | None = None
     block: int = BLOCK  # the most updates in one message
+    shards: int = 1
 
     @property
     def depth(self) -> int:
@@ -78,9 +87,13 @@ class BufferPlan:
 
     @property
     def served_block(self) -> int:
-        """How many batches go into one reply."""
+        """How many batches go into one message, of which each shard sends a part."""
+        return max(1, min(self.block, self.shards * LARGEST_REPLY // self.batch_bytes))
+
+    @property
+    def batch_bytes(self) -> int:
         rows = self.sizes.batch_size * self.sizes.frames * (2 if self.slices.ends_only else self.slices.length + 1)
-        return max(1, min(self.block, LARGEST_REPLY // (rows * row_bytes(self.sizes.layout))))
+        return rows * row_bytes(self.sizes.layout)
 
     @property
     def most_credit(self) -> int:
@@ -94,6 +107,15 @@ class BufferPlan:
         capacity = self.sizes.lanes * (rows + self.reach)
         return dataclasses.replace(self, config=dataclasses.replace(self.config, capacity=capacity))
 
+    def lanes_of(self, shard: int) -> range:
+        return share_of_lanes(self.sizes.lanes, shard, self.shards)
+
+    def shard(self, index: int) -> "BufferPlan":
+        """The plan of a buffer that holds only the lanes of one shard."""
+        lanes = len(self.lanes_of(index))
+        config = dataclasses.replace(self.config, capacity=lanes * self.depth)
+        return dataclasses.replace(self, config=config, sizes=dataclasses.replace(self.sizes, actors=1, width=lanes))
+
     def check(self) -> None:
         config, needed = self.config, self.smallest().config.capacity
         if config.capacity < needed:
@@ -105,6 +127,11 @@ class BufferPlan:
             raise BadInput(
                 f"replay.warmup={config.warmup} is more than replay.capacity={config.capacity}: "
                 "the buffer can never hold that many steps."
+            )
+        if self.shards > self.sizes.lanes:
+            raise BadInput(
+                f"The replay buffer cannot have {self.shards} shards: each needs an environment or agent of its own, "
+                f"and there are {self.sizes.lanes}. Lower replay.shards, or use more environments."
             )
         self.limiter()
 

@@ -134,9 +134,13 @@ class SliceSampler(nn.Module):
     def has_slices(self) -> bool:
         return bool(self.tree.levels[0].any())
 
+    def mass(self) -> float:
+        """The sum of all priorities."""
+        return float(self.tree.levels[0].sum())
+
     def metrics(self) -> dict[str, float]:
         rows = self.table.size()
-        mean = float(self.tree.levels[0].sum()) / max(1, rows)
+        mean = self.mass() / max(1, rows)
         return {"rows": rows, "mean_priority": mean, "highest_priority": float(self.highest)}
 
     def drawable(self, anchors: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """A table and its priorities in pieces: for a checkpoint, and for a new mirror."""
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from stampede.arrays import Arrays
+from stampede.arrays import Array, Arrays
 from stampede.replay.sampler import SliceSampler
 from stampede.tensors import to_device, to_host
 
@@ -61,6 +63,40 @@ def restore(sampler: SliceSampler, piece: Arrays) -> None:
         sampler.tree.nodes.zero_()
         sampler.tree.set(torch.arange(len(tensors["priority"]), device=table.device), tensors["priority"])
     else:
-        start = int(piece["start"])
+        start, count = int(piece.get("start", 0)), len(piece["step"])
+        slots = tensors.get("slots", slice(start, start + count))
         for key, column in table.columns.items():
-            column[start : start + len(tensors[key])] = tensors[key]
+            column[slots] = tensors[key]
+
+
+def share_of_lanes(lanes: int, shard: int, shards: int) -> range:
+    return range(shard * lanes // shards, (shard + 1) * lanes // shards)
+
+
+def cut_out(saved: Mapping[range, Iterator[Arrays]], wanted: range) -> Iterator[Arrays]:
+    """One snapshot of the lanes `wanted`, from the snapshots of the shards that held them, by their lanes.
+
+    Its pieces name their rows' `slots` in place of a `start`.
+    """
+    indexes = {held: next(pieces) for held, pieces in saved.items()}
+    depth = int(next(iter(indexes.values()))["depth"])
+    head, priority = np.zeros(len(wanted), np.int64), np.zeros(depth * len(wanted))
+    for held, index in indexes.items():
+        kept, ids = _renumbered(index["head"], held, wanted)
+        head[ids % len(wanted)] = ids
+        kept, slots = _renumbered(np.arange(len(index["priority"])), held, wanted)
+        priority[slots] = index["priority"][kept]
+    highest = np.max([index["highest"] for index in indexes.values()], axis=0)
+    yield {"head": head, "priority": priority, "highest": highest, "depth": np.array(depth)}
+    for held, pieces in saved.items():
+        for piece in pieces:
+            kept, slots = _renumbered(piece["start"] + np.arange(len(piece["step"])), held, wanted)
+            yield {key: rows[kept] for key, rows in piece.items() if key != "start"} | {"slots": slots}
+
+
+def _renumbered(ids: Array, held: range, wanted: range) -> tuple[Array, Array]:
+    """Which ids or slots of a table of the lanes `held` are in `wanted`, and their numbers in a table of those."""
+    row, lane = np.divmod(ids, len(held))
+    lane += held.start - wanted.start
+    kept = (lane >= 0) & (lane < len(wanted))
+    return kept, (row * len(wanted) + lane)[kept]

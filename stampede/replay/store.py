@@ -16,6 +16,7 @@ class LearnerStatus:
     updates: int = 0
     version: int = 0  # of the weights that it is about to publish
     mirrored: bool = False  # whether it keeps a copy of the replay buffer
+    sharded_rows: int = 0  # that the shards hold, if there are any
 
 
 class Store(ABC):

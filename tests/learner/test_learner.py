@@ -192,7 +192,7 @@ def test_served_batches_each_get_an_update_and_return_their_own_errors(device, c
     message = run.store.take()
     run.learner.learn(message)
     feedback = run.learner.iterator.feedback()
-    batch = {key: torch.tensor(value, device=device).flatten(0, 1) for key, value in message.batches.items()}
+    batch = {key: torch.tensor(value, device=device) for key, value in message.parts[0].items()}
     errors = run.learner.algorithm.update(batch | {"weight": batch["priority"]}).errors
     assert message.updates > 5
     assert feedback["id"].tolist() == batch["id"].tolist()
@@ -208,7 +208,7 @@ def test_served_batches_move_on_for_an_algorithm_that_returns_no_errors(monkeypa
         run.learner.algorithm, "update", lambda batch: drawn.append(batch["id"]) or update(batch)._replace(errors=None)
     )
     run.learner.learn(message)
-    assert message.updates > 5 and torch.stack(drawn).tolist() == message.batches["id"].tolist()
+    assert message.updates > 5 and torch.cat(drawn).tolist() == message.parts[0]["id"].tolist()
 
 
 def test_the_update_budget_is_exact():

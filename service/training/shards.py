@@ -1,0 +1,44 @@
+"""Into how many shards a run's replay buffer is split."""
+
+import math
+
+from stampede.errors import BadInput
+from stampede.learner.experience import Experience, OffPolicy
+from stampede.service.config.schema import Config
+from stampede.service.training import placement
+from stampede.service.training.placement import Resources
+
+_BATCH_BYTES_PER_SHARD = 8 << 20  # one process draws and sends larger batches more slowly than a GPU learns from them
+_MOST_SHARDS_FOR_RATE = 4  # the learner cannot take batches faster than this many serve them
+
+
+def fit_replay(experience: Experience, config: Config, resources: Resources, colocated: bool) -> None:
+    """Shards the replay buffer as far as is wanted or needed, and refuses steps that the nodes have no room for."""
+    if isinstance(experience, OffPolicy):
+        wanted, obstacle = config.replay.shards, _obstacle(config, colocated)
+        if obstacle and wanted not in (None, 1):
+            raise BadInput(f"replay.shards={wanted} does not go with {obstacle}. Set replay.shards=null.")
+        if not obstacle:
+            experience.shard(wanted or _needed(experience, config, resources))
+    if not experience.shards:
+        placement.check_memory("The run's steps", experience.bytes, resources, experience.advice["memory"])
+    elif (needed := placement.shard_count(experience.bytes, resources)) > len(experience.shards):
+        raise BadInput(f"The replay buffer does not fit the nodes in fewer than {needed} shards. Raise replay.shards.")
+
+
+def _obstacle(config: Config, colocated: bool) -> str | None:
+    """The setting for which one process must hold the whole buffer."""
+    if config.dataset.path is not None:
+        return "dataset.path"
+    return "env.vector_factory" if colocated else "replay.mirror=true" if config.replay.mirror else None
+
+
+def _needed(experience: OffPolicy, config: Config, resources: Resources) -> int:
+    """Enough for the nodes' memory and, if batches are served to a GPU, for its rate."""
+    for_memory = placement.shard_count(experience.bytes, resources) if resources.nodes else 1
+    served = for_memory > 1 or config.replay.mirror is False
+    # In lockstep both backends must draw alike, and on the local one the shards would only take turns.
+    if not served or config.learner.device != "cuda" or config.run.lockstep or config.run.backend == "local":
+        return for_memory
+    for_rate = math.ceil(experience.buffer.batch_bytes / _BATCH_BYTES_PER_SHARD)
+    return max(for_memory, min(for_rate, _MOST_SHARDS_FOR_RATE, experience.sizes.lanes))
