@@ -1,6 +1,5 @@
 """The replay buffer: the steps that actors have played and, beside them, those of a dataset."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from stampede.arrays import Arrays
-from stampede.replay.chunks import Chunk, merged
+from stampede.replay.chunks import Chunk
 from stampede.replay.plan import BufferPlan
 from stampede.replay.reshard import reshard
 from stampede.replay.sampler import SliceSampler
@@ -35,9 +34,8 @@ class ReplayBuffer(nn.Module):
     def insert(self, chunks: Sequence[Chunk]) -> None:
         """Copies the rows of any number of chunks, from any actors, in one insert."""
         if chunks:
-            table, width = self.played.table, self.plan.sizes.width
-            chunk = merged([dataclasses.replace(chunk, rows=table.accept(chunk.rows)) for chunk in chunks], width)
-            self.played.insert(chunk.actor * width + chunk.lanes, chunk.rows)
+            lanes = np.concatenate([chunk.actor * self.plan.sizes.width + chunk.lanes for chunk in chunks])
+            self.played.insert(lanes, *(chunk.rows for chunk in chunks))
 
     def load_dataset(self, piece: Arrays) -> None:
         """Appends a piece of the dataset, [time, 1, ...]."""

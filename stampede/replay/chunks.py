@@ -27,7 +27,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from stampede.arrays import Array, Arrays, Batch, is_tensor
+from stampede.arrays import Array, Arrays, Batch
 from stampede.envs.dummy import random_observations
 from stampede.envs.observed import newest_frames
 from stampede.networks.modes import evaluating
@@ -78,23 +78,14 @@ class Sizes:
         return max(1, self.rows // self.batch_size)
 
 
-def merged(chunks: Sequence[Chunk], width: int = 0) -> Chunk:
-    """Flat chunks as one. The lanes of several actors, with `width` each, are counted from the first actor's."""
+def merged(chunks: Sequence[Chunk]) -> Chunk:
+    """The flat chunks that one actor has played, as one chunk."""
+    first = chunks[0]
     if len(chunks) == 1:
-        return chunks[0]
-    actor = min(chunk.actor for chunk in chunks)
-    return Chunk(
-        actor,
-        min(chunk.version for chunk in chunks),
-        sum(chunk.steps for chunk in chunks),
-        _joined([chunk.rows for chunk in chunks]),
-        np.concatenate([(chunk.actor - actor) * width + chunk.lanes for chunk in chunks]),
-    )
-
-
-def _joined(batches: Sequence[Batch]) -> Batch:
-    join = torch.cat if is_tensor(batches[0]["step"]) else np.concatenate
-    return {key: join([batch[key] for batch in batches]) for key in batches[0]}
+        return first
+    rows = {key: np.concatenate([chunk.rows[key] for chunk in chunks]) for key in first.rows}
+    lanes = np.concatenate([chunk.lanes for chunk in chunks])
+    return Chunk(first.actor, first.version, sum(chunk.steps for chunk in chunks), rows, lanes)
 
 
 def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator) -> Arrays:

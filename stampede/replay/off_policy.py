@@ -8,13 +8,12 @@ import torch
 
 from stampede.arrays import Arrays
 from stampede.replay.buffer import ReplayBuffer
-from stampede.replay.chunks import Chunk, merged
+from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Batches, Message, NewSteps, SnapshotPiece
 from stampede.replay.plan import LARGEST_REPLY, BufferPlan
 from stampede.replay.store import LearnerStatus, Store
 from stampede.seeds import derive_seed
 
-_LARGEST_MERGED = 1 << 20  # bytes; copying more than this into one array takes longer than a second insert
 _MOST_UNSENT = 4 * LARGEST_REPLY  # bytes, which stay in Ray's object store until the mirror takes them
 
 
@@ -62,7 +61,7 @@ class ReplayStore(Store):
         self.add_steps(chunk.steps)
         self._waiting.append(chunk)
         self._waiting_bytes += sum(rows.nbytes for rows in chunk.rows.values())
-        if self._waiting_bytes > _LARGEST_MERGED:
+        if self._waiting_bytes > LARGEST_REPLY:
             self._insert_waiting()
 
     def add_steps(self, steps: int) -> None:
@@ -93,13 +92,11 @@ class ReplayStore(Store):
         return self._updates < self._offline_updates
 
     def _insert_waiting(self) -> None:
-        if self._waiting:
-            chunk = merged(self._waiting, self._plan.sizes.width)
-            self.buffer.insert([chunk])
-            if self._mirrored:
-                self._unsent.append(chunk)
-                self._unsent_bytes += self._waiting_bytes
-            self._waiting, self._waiting_bytes = [], 0
+        self.buffer.insert(self._waiting)
+        if self._mirrored:
+            self._unsent += self._waiting
+            self._unsent_bytes += self._waiting_bytes
+        self._waiting, self._waiting_bytes = [], 0
 
     def _grant(self, most: int) -> int:
         if self._offline:

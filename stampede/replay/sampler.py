@@ -62,11 +62,11 @@ class SliceSampler(nn.Module):
         self.highest = nn.Buffer(torch.ones(1, dtype=torch.float64))  # with alpha applied, as in the tree
         self.to(table.device)
 
-    def insert(self, lanes: Array, rows: Batch) -> None:
+    def insert(self, lanes: Array, *parts: Batch) -> None:
         """Appends rows as `Table.append` does. Slices that they complete enter with the highest priority yet."""
         table, first_new = self.table, self.table.head.clone()
-        new = table.append(lanes, rows)
-        written = table.upload(np.flatnonzero(np.bincount(lanes)))
+        new = table.append(lanes, *parts)
+        written = table.upload([np.flatnonzero(np.bincount(lanes))])
         # A lane's last rows may have been waiting for the new ones, and its oldest may have lost their history to them.
         waiting = first_new[written] + table.lanes * self._range(-self.ahead, 0)[:, None]
         oldest = table.head[written] + table.lanes * self._range(0, self.behind)[:, None]

@@ -1,7 +1,8 @@
 """The rows of a replay buffer."""
 
 import weakref
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from stampede.arrays import Array, Batch, is_tensor
 from stampede.envs.spec import is_observation
 from stampede.replay.chunks import PADDING, Layout, row_bytes
 from stampede.replay.on_disk import mapped_columns
-from stampede.tensors import to_device, torch_type
+from stampede.tensors import torch_type
 
 
 class OpenSnapshot(Protocol):
@@ -43,31 +44,33 @@ class Table:
         self.head = torch.arange(lanes, device=device)  # the id that each lane writes next
         self.snapshots: weakref.WeakSet[OpenSnapshot] = weakref.WeakSet()
 
-    def append(self, lanes: Array, rows: Batch) -> Tensor:
-        """Writes each of `rows` [n, ...] to its one of `lanes` [n], in order, and returns their ids.
+    def append(self, lanes: Array, *parts: Batch) -> Tensor:
+        """Writes the rows of `parts`, [n, ...] in all, each to its one of `lanes` [n], and returns their ids.
 
         Padding is left out. A lane that gets more rows than it can hold keeps the newest.
         """
-        rows, lane = self.accept(rows), self.upload(lanes).long()
-        real = self.upload(rows["step"] != PADDING)
+        lane, real = self.upload([lanes]).long(), self.upload([part["step"] for part in parts]) != PADDING
         ids = self.head[lane] + self.lanes * _earlier_equals(torch.where(real, lane, -1))
         self.head.index_add_(0, lane, self.lanes * real)
         slots = torch.where(real & self.holds(ids), ids % self.capacity, self.capacity)
         for snapshot in self.snapshots:
             snapshot.before_overwrite(slots)
         for key, column in self.columns.items():
-            if is_tensor(rows[key]):
-                column.index_copy_(0, slots, rows[key])
-            else:  # torch would first have to copy an array that Ray has delivered, which is read-only
-                column.numpy()[slots.numpy()] = rows[key]
+            values = [part[key] for part in parts]
+            if column.is_cuda or is_tensor(values[0]):
+                column.index_copy_(0, slots, self.upload(values))
+            else:
+                _scatter(column.numpy(), slots.numpy(), values)
         return ids
 
-    def accept(self, rows: Batch) -> Batch:
-        """`rows` where `append` can read them. Only numpy arrays for a GPU are copied."""
-        return rows if self.device.type == "cpu" or is_tensor(rows["step"]) else to_device(rows, self.device)
-
-    def upload(self, values: Array | Tensor) -> Tensor:
-        return values if isinstance(values, Tensor) else to_device({"values": values}, self.device)["values"]
+    def upload(self, parts: Sequence[Any]) -> Tensor:
+        """Joins arrays into one tensor on the table's device, with one copy on the host and no wait for a GPU."""
+        if is_tensor(parts[0]):
+            return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+        shape = sum(map(len, parts)), *parts[0].shape[1:]
+        joined = torch.empty(shape, dtype=torch_type(parts[0].dtype), pin_memory=self.device.type == "cuda")
+        np.concatenate(parts, out=joined.numpy())
+        return joined.to(self.device, non_blocking=True)
 
     def holds(self, ids: Tensor) -> Tensor:
         """Whether each row has been written and not yet overwritten."""
@@ -91,6 +94,12 @@ class Table:
 
     def size(self) -> int:
         return int((self.head // self.lanes).clamp(max=self.depth).sum())
+
+
+def _scatter(column: Array, slots: Array, parts: Sequence[Array]) -> None:
+    """Copies each part straight from where it lies, which may be Ray's object store."""
+    for part in parts:
+        column[slots[: len(part)]], slots = part, slots[len(part) :]
 
 
 def _earlier_equals(values: Tensor) -> Tensor:

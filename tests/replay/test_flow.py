@@ -162,7 +162,7 @@ def test_the_chunks_that_wait_are_inserted_together_in_the_buffer_and_in_its_mir
 
 
 def test_actors_wait_while_many_bytes_wait_for_the_mirror(monkeypatch):
-    monkeypatch.setattr(off_policy, "_LARGEST_MERGED", 0)
+    monkeypatch.setattr(off_policy, "LARGEST_REPLY", 0)
     monkeypatch.setattr(off_policy, "_MOST_UNSENT", 1000)
     plan = plan_for()
     buffer = buffer_for(plan.learner.experience.buffer, mirrored=True)
