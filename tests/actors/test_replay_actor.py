@@ -114,7 +114,7 @@ def test_a_collector_that_waits_for_its_lanes_gets_newer_weights_in_the_middle_o
     run.learn()
     (collector,), (actor,) = run.collectors, run.group.actors
     collect, newer = collector.collect, run.weights.version + 1
-    monkeypatch.setattr(type(collector), "waits_for_lanes", True)
+    monkeypatch.setattr(collector, "waits_for_lanes", True)
     monkeypatch.setattr(collector, "collect", lambda seconds: collect(0))
     monkeypatch.setattr(WorkInterval, "__bool__", mock.Mock(side_effect=itertools.cycle([True, False])))
     while not collector.mid_chunk:

@@ -62,7 +62,11 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
         "dqn-cartpole env.wrappers=[tests.envs:ShiftedByHash] env.check_seeding=false",
         *(
             pytest.param(words, marks=pytest.mark.thorough)
-            for words in ("ppo-cartpole algorithm.max_lag=1", "dqn-cartpole replay.mirror=false")
+            for words in (
+                "ppo-cartpole algorithm.max_lag=1",
+                "dqn-cartpole replay.mirror=false",
+                "dqn-cartpole replay.shards=3",
+            )
         ),
     ],
 )
