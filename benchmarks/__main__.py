@@ -8,6 +8,7 @@ BENCHMARKS = {
     "offline": ("offline", "what a preset learns from logged data"),
     "estimates": ("estimates", "how near estimates from logs come to the truth"),
     "speed": ("speed.race", "steps a second, beside other libraries"),
+    "scale": ("scale.race", "steps a second with slow simulators and many copies, beside RLlib"),
     "updates": ("updates", "updates a second without any actor, and their kernels"),
     "laptop": ("laptop", "seconds to solve CartPole on a CPU, beside Stable-Baselines3"),
     "faults": ("faults", "how runs recover from killed processes, and what they use over an hour"),
