@@ -61,6 +61,7 @@ class InferencePolicy(StatefulPolicy):
         speedups = speedups.compiled_if(can_be_compiled(policy, training=False))
         self.to(device)
         self._has_state = bool(policy.memory_size or policy.exploration_size)
+        self._groups = list(self.groups)
         self._everyone = torch.ones(rank.shape[1], dtype=torch.bool, device=device)
         self._rng = np.random.default_rng(0)
         self._step = Captured("policy", speedups.compile(self.step), self._dummy_inputs(), self, speedups)
@@ -72,14 +73,19 @@ class InferencePolicy(StatefulPolicy):
 
     def act(self, obs: Batch, group: int = 0, acting: Array | None = None) -> Callable[[], Batch]:
         """Sets a GPU to work; see `stampede.actors.collector.Act`. Tensors give tensors, and numpy gives numpy."""
-        inputs = {"group": self.groups[group]}
+        inputs = {"group": self._groups[group]}
         if self._has_state:
             everyone = self._everyone
             inputs["acting"] = everyone if acting is None else to_device({"": acting}, everyone.device)[""]
         if is_tensor(obs["step"]):
             decided = self._step(obs | inputs)
             return lambda: decided
-        return start_to_host(self._step(to_device(obs, self.rank.device) | inputs))
+        inputs |= to_device(obs, self.rank.device)
+        if self._step.speedups.recorder or self.rank.is_cuda:
+            return start_to_host(self._step(inputs))
+        with torch.inference_mode():  # on a CPU there is no graph whose inputs and outputs would have to be copied
+            arrays = {key: values.numpy() for key, values in self.step(inputs).items()}
+        return lambda: arrays
 
     def audit(self) -> None:
         changes = {"new weights": self._load_other_weights, "new schedule values": self._load_later_clock}

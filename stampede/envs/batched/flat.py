@@ -1,5 +1,6 @@
 """The adapter from any library's batch of environments to `EnvBatch`. It reads nothing back from a device."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,7 +40,7 @@ class FlatBatch(EnvBatch):
             return self._observed(self._batch.reset(seed + first))
 
     def step(self, commands: Any, acting: Any = None) -> Batch:
-        with torch.no_grad():
+        with contextlib.nullcontext() if self.on_host else torch.no_grad():
             played = self._batch.step(self._spec.action_tree.nest(commands, self._converted))
         step = self.flattened(played)
         self._info = played.last_info
@@ -118,10 +119,13 @@ class FlatBatch(EnvBatch):
 
     def _array(self, values: Any, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
         """`values` as [lanes, *shape]. They may also come with a last dimension of 1."""
-        shape, values = (self._lanes, *shape), to_numpy(values) if self._device is None else as_tensor(values)
+        shape = (self._lanes, *shape)
+        if self.on_host and isinstance(values, np.ndarray) and values.shape == shape and values.dtype <= dtype:
+            return values.astype(dtype)  # the usual case, which has nothing to check
+        values = to_numpy(values) if self.on_host else as_tensor(values)
         if values.shape not in (shape, (*shape, 1)):
             raise Misfit(0, f"{name} has shape {tuple(values.shape)} instead of {shape}")
-        if self._device is None:
+        if self.on_host:
             store(array := np.empty(shape, dtype), values.reshape(shape), name, 0)
             return array
         kind = torch_type(dtype)
@@ -130,4 +134,4 @@ class FlatBatch(EnvBatch):
         return values.to(self._device, kind).reshape(shape)
 
     def _converted(self, values: Any, dtype: Any) -> Any:
-        return values.astype(dtype) if self._device is None else as_tensor(values).to(self._device, torch_type(dtype))
+        return values.astype(dtype) if self.on_host else as_tensor(values).to(self._device, torch_type(dtype))
