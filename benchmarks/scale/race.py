@@ -22,7 +22,8 @@ import yaml
 import stampede
 from benchmarks.result_file import ResultFile, parser_for
 from benchmarks.scale.loads import LOADS, Load
-from stampede.service.launchers import cluster
+from stampede.service.launchers import cluster, connection
+from stampede.service.launchers.embedded import EmbeddedCluster
 from stampede.service.training.placement import Resources
 
 
@@ -83,7 +84,7 @@ def main() -> None:
     settings = {key: yaml.safe_load(value) for key, value in (word.split("=", 1) for word in options.settings)}
     claimed = Resources(options.cpus or copies + 2, machine.gpus, machine.memory)
 
-    with tempfile.TemporaryDirectory() as folder, cluster.embedded(claimed):
+    with tempfile.TemporaryDirectory() as folder, connection.to_embedded(EmbeddedCluster(claimed)):
         (watch := Watch(Path(folder, "metrics.jsonl"))).start()
         if options.contender == "stampede":
             train(load, copies, options.seconds, Path(folder), settings)

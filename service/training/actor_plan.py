@@ -73,7 +73,7 @@ def in_processes(config: Config, source: Source, in_step: bool) -> Source:
 
 def cpus_wanted(config: Config, source: Source) -> float:
     """By each actor. Copies that mostly wait, as for another machine, need hardly any."""
-    return 1 + config.actors.envs * source.step_time.busy if config.actors.processes else 1
+    return max(1, round(config.actors.envs * source.step_time.busy)) if config.actors.processes else 1
 
 
 def _count(config: Config, source: Source, resources: Resources, threaded: bool) -> int:

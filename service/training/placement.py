@@ -65,15 +65,14 @@ def device(wanted: str, key: str, resources: Resources, pays: bool = True) -> st
     return wanted if wanted != "auto" else "cuda" if resources.gpus and pays else "cpu"
 
 
-def cpu_share(actors: int, resources: Resources) -> float:
-    """The CPUs for each actor and the learner. Refuses a machine on which too many of them would share one."""
+def check_cpus(actors: int, resources: Resources) -> None:
+    """Refuses a machine on which too many of the actors and the learner would share one CPU."""
     if lacks_cpus(actors + 1, resources):
         raise BadInput(
             f"actors.count={actors} needs at least {(actors + 1) / _PROCESSES_PER_CPU:g} CPUs, but "
             f"{resources.cpus:g} are free, enough for {max(0, int(resources.cpus * _PROCESSES_PER_CPU) - 1)} actors. "
             "For more steps, raise actors.envs."
         )
-    return 1
 
 
 def lacks_cpus(processes: int, resources: Resources) -> bool:

@@ -28,7 +28,7 @@ from stampede.replay.rollout import Rollouts
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.training import placement
-from stampede.service.training.actor_plan import fit_chunk, has_processes, in_processes, plan_actors
+from stampede.service.training.actor_plan import cpus_wanted, fit_chunk, has_processes, in_processes, plan_actors
 from stampede.service.training.placement import Resources, Share
 from stampede.service.training.shards import fit_replay
 from stampede.service.training.task import Task
@@ -109,8 +109,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     if config.eval.share is None:
         config.eval.share = _SHARE_OF_SLOW_STEPS if source and source.step_time.is_slow else 1
     actors = 0 if colocated else config.actors.count or 0
-    evaluated = source is not None and config.eval.episodes > 0
-    shares = _shares(config, actors, evaluated, resources) if config.run.backend == "ray" else (Share(),) * 3
+    shares = _shares(config, source, actors, resources) if config.run.backend == "ray" else (Share(),) * 3
     experience = _experience(config, task, source, colocated)
     fit_replay(experience, config, resources, colocated)
 
@@ -151,12 +150,14 @@ def _colocate(config: Config, task: Task, resources: Resources) -> None:
     config.eval.device = placement.device(config.eval.device, "eval.device", resources, pays)
 
 
-def _shares(config: Config, count: int, evaluated: bool, resources: Resources) -> tuple[Share, Share, Share]:
-    """What each of `count` actors reserves, what the learner does, and what the evaluator does."""
-    actors, evaluator = config.actors.device == "cuda", evaluated and config.eval.device == "cuda"
-    cpus = placement.cpu_share(count, resources)
+def _shares(config: Config, source: Source | None, count: int, resources: Resources) -> tuple[Share, Share, Share]:
+    """What each of `count` actors can keep busy, what the learner can, and what the evaluator can."""
+    actors = config.actors.device == "cuda"
+    evaluator = source is not None and config.eval.episodes > 0 and config.eval.device == "cuda"
+    placement.check_cpus(count, resources)
+    cpus = cpus_wanted(config, source) if source else 1
     gpus, learner_gpus = placement.gpu_shares(count * actors + evaluator, config.learner.device == "cuda", resources)
-    return Share(cpus, gpus * actors), Share(cpus, learner_gpus), Share(0, gpus * evaluator)
+    return Share(cpus, gpus * actors), Share(1, learner_gpus), Share(0, gpus * evaluator)
 
 
 def _make_repeatable(config: Config) -> None:

@@ -7,7 +7,7 @@ from stampede.service.training.placement import (
     Resources,
     Share,
     actor_count,
-    cpu_share,
+    check_cpus,
     gpu_shares,
     missing_for_a_start,
     shard_count,
@@ -42,9 +42,9 @@ def test_atari_on_a_gpu_has_half_as_many_actors_with_threads(settings, actors, t
 
 def test_up_to_four_processes_share_a_cpu_and_an_autoscaler_is_asked_for_a_cpu_each():
     small = Resources(2, 0, 0)
-    assert cpu_share(7, small) == 1 and missing_for_a_start(7, False, small) == []
+    assert check_cpus(7, small) is None and missing_for_a_start(7, False, small) == []
     with pytest.raises(BadInput, match="enough for 7 actors"):
-        cpu_share(8, small)
+        check_cpus(8, small)
     assert missing_for_a_start(8, True, small) == [Share(cpus=1)] * 7 + [Share(gpus=1)]
 
 
