@@ -27,7 +27,7 @@ class OptimizerConfig:
     max_grad_norm: float | None = setting(10.0, "Longer gradients are scaled down; `null` never.", above=0)
 
     def at(self, lr: float) -> "OptimizerConfig":
-        """The same, with a schedule that starts at `lr` and falls in the same proportion."""
+        """These settings with a schedule that starts at `lr` and falls in the same proportion."""
         return dataclasses.replace(self, lr=lr, lr_end=self.lr_end and self.lr_end * (lr / self.lr))
 
 
@@ -46,7 +46,7 @@ class Adam(nn.Module):
         super().__init__()
         self.config, self.clock = config, clock
         self.trained = flat_order(parameter for parameter in parameters if parameter.requires_grad)
-        self.weights = nn.Buffer(share_one_buffer(self.trained), persistent=False)  # saved as parameters
+        self.weights = nn.Buffer(share_one_buffer(self.trained), persistent=False)  # the parameters are views of it
         self.mean = nn.Buffer(torch.zeros_like(self.weights))
         self.square = nn.Buffer(torch.zeros_like(self.weights))
         self.steps = nn.Buffer(torch.zeros((), dtype=torch.int64, device=self.weights.device))
@@ -108,7 +108,7 @@ def step_together(optimizers: Sequence[Adam], speedups: Speedups) -> Callable[[T
 
 
 def check_still_trained(algorithm: nn.Module) -> None:
-    """A parameter that is given new storage would never move again, since Adam changes only its own buffer."""
+    """Refuses a parameter that has been given new storage. Adam changes only its own buffer, and would miss it."""
     names = {id(parameter): name for name, parameter in algorithm.named_parameters()}
     for adam in (module for module in algorithm.modules() if isinstance(module, Adam)):
         for parameter in adam.trained:
@@ -120,7 +120,7 @@ def check_still_trained(algorithm: nn.Module) -> None:
 
 
 def flat_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-    """Round sizes first, so that their views stay aligned for the GPU's fast kernels."""
+    """Puts first the sizes that a high power of two divides, so that their views stay aligned for fast kernels."""
     return sorted(parameters, key=lambda parameter: -math.gcd(parameter.numel(), 64))
 
 

@@ -81,7 +81,7 @@ class Player:
 
 
 class TeamPlayer:
-    """The same for a team, with PettingZoo's dictionaries by agent."""
+    """Plays the best actions of a team, with PettingZoo's dictionaries by agent."""
 
     def __init__(self, policy: Policy, agents: Sequence[str]) -> None:
         self.policy = policy

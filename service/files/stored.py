@@ -40,7 +40,7 @@ def stored_request(folder: RunFolder) -> Request:
 
 
 def stored_policy(folder: RunFolder, which: str) -> tuple[str, PolicyFile]:
-    """Which policy it is, and its file. Before the first evaluation, the best is the latest."""
+    """The name and the file of the `best` or `latest` policy. Before the first evaluation, the best is the latest."""
     if which not in ("best", "latest"):
         raise BadInput(f"The policy must be best or latest, not {which!r}.")
     saved = [name for name in dict.fromkeys([which, "latest"]) if folder.exists(PolicyFile.name(name))]
@@ -57,8 +57,8 @@ def which_policy(folder: RunFolder, which: str) -> str:
 
 
 def _has_learnt(folder: RunFolder, file: PolicyFile) -> bool:
-    """A warm start has learnt in another run. The first release counted updates only in the summary."""
-    if not file.counts_updates:
+    """Whether the policy has had an update, here or in the run that it started from."""
+    if not file.counts_updates:  # the first release counted them only in the summary
         summary = folder.read_summary()
         return summary is None or summary.updates > 0
     return file.weights.updates > 0 or bool(stored_request(folder).config().run.init_from)

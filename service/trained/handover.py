@@ -18,13 +18,13 @@ _FILE = "wrappers.json"
 
 
 def write_conversion(folder: RunFolder, source: Source | None) -> None:
-    """So that the policy later opens without the environment."""
+    """Stores what `env.wrappers` do, so that the policy can later be opened without making the environment."""
     if source and source.config.wrappers and not source.config.legacy:
         folder.write_json(_FILE, dataclasses.asdict(source.conversion))
 
 
 def read_conversion(run: str | Path, config: Config, wrapped: bool) -> Conversion:
-    """There is none for a caller who has the `wrapped` environment, as all callers of an older run's policy do."""
+    """Nothing is converted for a caller who has the `wrapped` environment, which `env.legacy` takes for granted."""
     if config.env.legacy or not (config.env.name and config.env.wrappers):
         return Conversion()
     conversion = Conversion(**RunFolder.of_run(run).read_json(_FILE))
@@ -37,7 +37,7 @@ def read_conversion(run: str | Path, config: Config, wrapped: bool) -> Conversio
 
 
 def converted(policy: Policy, conversion: Conversion, option: str) -> Policy:
-    """`option` is how the caller's user says that they apply the wrappers themselves."""
+    """The policy with its wrappers inside. `option` names, for a message, the way to say that they are not wanted."""
     if conversion.outside:
         but = f" but {', '.join(conversion.left_out)}" if conversion.left_out else ""
         raise BadInput(
@@ -62,7 +62,7 @@ def load_policy(run: str | Path, which: str = "best", wrapped: bool = False) -> 
 
 
 class _WrappedPlayer(Player):
-    """For wrappers that change the observation's shape. A raw one cannot be mistaken for a wrapped one then."""
+    """Takes wrapped observations. That is safe if the wrappers change their shape, since raw ones are then refused."""
 
     def __init__(self, policy: Policy, wrappers: list[str]) -> None:
         super().__init__(policy)

@@ -21,15 +21,15 @@ from stampede.policies.base import Policy
 from stampede.seeds import own_random_state, seed_globals
 from stampede.tensors import Tensors, to_device
 
-_ENVS, _FEWEST_STEPS, _MOST_STEPS = 4, 100, 1000  # the steps are those of each environment
+_ENVS, _FEWEST_STEPS, _MOST_STEPS = 4, 100, 1000  # the steps are counted for each environment
 
 
 class Tolerance(NamedTuple):
     """How far a feature's statistics may lie from the earlier ones."""
 
     shift: float  # of the mean, in standard deviations
-    wider: float
-    narrower: float
+    wider: float  # the factor by which the standard deviation may grow
+    narrower: float  # the factor by which it may shrink
 
 
 # A trained policy visits other states than its whole run did, so only a large difference proves a change.

@@ -30,7 +30,7 @@ from stampede.service.legacy.versions import apply_versions
 from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, play_episodes, refit
 from stampede.tensors import Tensors, to_host
 
-# Beside all of `model`, these decide what an algorithm's stored weights mean.
+# Besides all settings under `model`, these settings of an algorithm decide what its stored weights mean.
 _OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")
 _OF_CRITICS = ("critic_width", "layer_norm", "normalize_rewards", "rescale_values")
 _MAY_DIFFER = ("model.widen", *(f"algorithm.{name}" for name in ("normalize_observations", *_OF_CRITICS)))
@@ -52,7 +52,7 @@ class WarmStart:
         self._changed: set[str] = set()  # the observation parts whose unit or level is new
 
     def inherit(self, config: Config, given: Collection[str]) -> None:
-        """Takes over the settings that shape the networks, but for those that the user has `given`.
+        """Takes over the settings that shape the networks, except those that the user has `given`.
 
         Exploration starts where its schedule would end, or the first steps would be random ones.
         """
@@ -80,24 +80,26 @@ class WarmStart:
             self._keeps_critics, self.state = False, {}
 
     def spec_for(self, spec: Spec) -> Spec:
-        """The earlier one, on whose order of agents the weights depend, with any new bounds that leave them their
-        meaning. A policy acts between -1 and 1, so a Box of actions may have other finite bounds.
+        """The earlier run's spec, whose order of agents the weights depend on, with the new bounds where they fit.
+
+        A policy acts between -1 and 1, so a Box of actions may have other finite bounds.
         """
         earlier, model = self.spec, self._config.model
         boxes = [each for each in (spec.actions, earlier.actions) if isinstance(each, spaces.Box) and each.is_bounded()]
         actions = spec.actions if len(boxes) == 2 and boxes[0].shape == boxes[1].shape else earlier.actions
         inputs = [[input_for(part, model) for part in each.parts] for each in (spec, earlier)]
         observations = spec.observations if inputs[0] == inputs[1] and not earlier.columns else earlier.observations
-        if not spec.fits(earlier.with_spaces(earlier.observations, actions)):
+        if not spec.fits(dataclasses.replace(earlier, actions=actions)):
             raise self._misfit(f"its spaces are {earlier}, and here they are {spec}")
-        return earlier.with_spaces(observations, actions).with_columns(earlier.columns or spec.columns)
+        columns = earlier.columns or spec.columns
+        return dataclasses.replace(earlier, observations=observations, actions=actions, columns=columns)
 
     def load_into(
         self, policy: Policy, source: Source | None = None, report: Callable[[str, int, int], None] = lambda *_: None
     ) -> None:
-        """Also refits the scaling of whatever has a new unit or level, so that the networks see what they are used to.
+        """Loads the earlier weights, and measures anew the statistics of whatever has a new unit or level.
 
-        That is measured on a few episodes from `source`. Without one, `policy` has the statistics of a dataset.
+        They are measured on a few episodes from `source`. Without one, `policy` has the statistics of a dataset.
         """
         measured, played = copy.deepcopy(normalizers_of(policy)), None
         self._load_weights(policy)
@@ -113,7 +115,7 @@ class WarmStart:
     def _refit_by_playing(
         self, policy: Policy, measured: list[ObservationNormalizer], play: Callable[[Policy], Played]
     ) -> Played:
-        """A change that is not certain is taken over if the policy then earns more. Returns how the result plays."""
+        """Refits what has certainly changed, and the rest only if the policy then earns more. Returns its play."""
         played = play(policy)
         for normalizer in measured:
             normalizer.calibrate(played.rows)
@@ -125,7 +127,7 @@ class WarmStart:
         return played
 
     def _check_rewards(self, rows: Tensors | None) -> None:
-        """Critics hold scaled values. They stay of use if the statistics of changed rewards begin anew."""
+        """Drops the earlier statistics of rewards if those have changed. The critics stay, as they are unitless."""
         state, now = self.state, Moments(())
         if rows:
             reward, played = rows["reward"].flatten(), ~rows["final"].flatten()
@@ -158,7 +160,7 @@ class WarmStart:
         return described + refitted * bool(self._changed)
 
     def describe_critics(self, taken: bool) -> str:
-        """`taken` says whether the learner found its own in `state`."""
+        """`taken` says whether the learner found critics that fit it in `state`."""
         kept = taken or self._has_own_critic
         return " It starts with the earlier critics." if kept else " No earlier critic fits, so any critic starts anew."
 

@@ -151,7 +151,9 @@ class CQL(nn.Module):
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
     def draw_noise(self, count: int) -> Tensors:
-        """For the policy at s and at s': one draw for the policy's loss or the target, then the gap's."""
+        """`now` and `after`, [B, 1 + N, d], give actions at s and s': one for the policy's loss or the target, and N
+        for the gap. `uniform`, [B, N, d], has the gap's uniform actions.
+        """
         draws, device = self.config.draws, self.log_alpha.device
         now, after = torch.randn(2, count, 1 + draws, self.size, device=device)
         return {"now": now, "after": after, "uniform": 2 * torch.rand(count, draws, self.size, device=device) - 1}

@@ -98,7 +98,7 @@ def standardises(config: Config, model: ModelConfig) -> bool:
 
 
 class DQN(nn.Module):
-    """With a `penalty` it is discrete CQL."""
+    """DQN's update. With a `penalty` for the conservative gap, it is CQL's update for Discrete actions."""
 
     def __init__(self, config: Config, policy: QPolicy, tools: Tools, penalty: float | None = None) -> None:
         super().__init__()
@@ -127,7 +127,7 @@ class DQN(nn.Module):
     @torch.no_grad()
     def cut_traces(self, batch: Tensors, tolerance: float) -> Tensors:
         """Ends each slice before a later action that is clearly not the best, whose cost would otherwise be charged
-        to the first (Watkins 1989). Of its observations, the first and the last remain.
+        to the first (Watkins 1989). Only the first and the last observation of each slice are kept.
         """
         later = policy_inputs(batch, slice(1, -1))
         values = only_legal(self.target.network(later, None, self.bf16)[0], later.get(MASK))
@@ -138,7 +138,7 @@ class DQN(nn.Module):
         return batch | observed | {"mask": batch["mask"] & kept}
 
     def draw_fractions(self, weight: Tensor) -> Tensors:
-        """Which quantiles are learnt, and which are the targets: [B, 2, N]."""
+        """The fractions of the quantiles that are learnt, and of those that are their targets, [B, 2, N]."""
         count = self.config.quantiles
         return {"fractions": torch.rand(len(weight), 2, count, device=weight.device)} if count else {}
 

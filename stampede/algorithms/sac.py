@@ -145,7 +145,7 @@ class SAC(nn.Module):
         return self.values.mean(outputs).amin(0)
 
     def critic_outputs(self, acted: Tensors) -> Tensor:
-        """For the stored action at s, [2, B, size]."""
+        """Both critics' outputs for the stored action at s, [2, B, size]."""
         actions = acted["pairs"][:, self._with_other_pair(0)]
         return self.critics.outputs(acted["features"], actions, bf16=self.bf16)[:, :, 0]
 

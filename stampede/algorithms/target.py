@@ -10,7 +10,7 @@ from stampede.optim import Adam, flat_order, share_one_buffer
 
 
 class Target(nn.Module):
-    """Every `every` steps of `optimizer`, which trains all of `online`, moves `tau` of the way to it."""
+    """`network` moves `tau` of the way to `online` after each `every` steps of `optimizer`, which trains `online`."""
 
     def __init__(self, online: nn.Module, optimizer: Adam, every: int, tau: float, speedups: Speedups) -> None:
         super().__init__()

@@ -24,9 +24,9 @@ _CAPTURE_TOLERANCE = 0.01
 _COMPILE_TOLERANCE = 0.05
 _COMPILE_TOLERANCE_BF16 = 0.3
 _ATTEMPTS = 3  # rounding may tip one argmax; a fault shows on every input
-_DRAWS = 24  # calls in which a fair coin shows both sides, all but once in 8 million audits
+_DRAWS = 24  # in so many calls a fair coin shows both sides, in all but one of 8 million audits
 
-_LEAST_CHANGE = 1e-4  # of a buffer's size
+_LEAST_CHANGE = 1e-4  # a change below this share of a buffer's norm may be only rounding
 _CHANGE, _STEP = "the change in ", "the step of "
 
 Call = Callable[[Tensors], Tensors]
@@ -93,7 +93,7 @@ class Audit:
             raise self._failure(f"{when}, captured and uncaptured calls differ: {found}", "capture")
 
     def _least_changes(self) -> dict[str, float]:
-        """A call may write what a buffer already holds. Its change is then all rounding, and no measure of anything."""
+        """For each buffer, the least change that differences are measured against. A smaller one may be rounding."""
         floats = ((name, buffer) for name, buffer in self.captured.state.named_buffers() if buffer.is_floating_point())
         return {_CHANGE + name: _LEAST_CHANGE * buffer.nan_to_num(0, 0, 0).norm().item() for name, buffer in floats}
 
@@ -111,7 +111,7 @@ class Audit:
     def _effects(self, call: Call, inputs: Tensors, seed: int | None = None, of_parameters: bool = False) -> Tensors:
         """The outputs of one call and its changes to the state, which are then undone.
 
-        Changes, not values: one update moves a weight by too little to show beside the weight itself.
+        It compares changes and not values, since one update moves a weight by too little to show in the weight.
         """
         state = self.captured.state
         before = Backup(state)

@@ -29,7 +29,7 @@ _COMPILER_OPTIONS: dict[str, Any] = {
     "fallback_random": True,
     "reorder_for_locality": False,
     "reorder_for_peak_memory": False,
-    "online_softmax": False,  # pays only for thousands of classes, and warns when it does not
+    "online_softmax": False,  # it helps only with thousands of classes, and prints a warning otherwise
 }
 
 
@@ -76,7 +76,7 @@ class Speedups:
     def compile(self, function: F) -> F:
         if not self.compiled:
             return function
-        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # that is the user's choice: `tf32`
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the setting `tf32` decides that
         options = _COMPILER_OPTIONS | ({"compile_threads": self.compile_threads} if self.compile_threads else {})
         options |= {"max_autotune_gemm": True} if self.autotune else {}
         return cast(F, torch.compile(function, dynamic=False, options=options))
@@ -160,8 +160,10 @@ def preserved(state: nn.Module) -> Iterator[None]:
 
 
 def draws_random_numbers(function: Callable[[], object]) -> bool:
-    """Calls it once. The user's code that draws is captured but not compiled: before torch 2.13 the compiler reorders
-    draws, and the audit could then not tell a sound result from a wrong one.
+    """Whether one call of `function` moves torch's generators.
+
+    A user's code that does so is captured but not compiled. Before torch 2.13 the compiler reorders draws, and the
+    audit could then not tell a sound result from a wrong one.
     """
 
     def generators() -> Tensor:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 def side_by_side(
     branches: Sequence[Callable[[Tensors], T]], device: torch.device, speedups: Speedups
 ) -> Callable[[Tensors], list[T]]:
-    """Calls them all. In a graph each has a stream of its own, in which its backward pass runs too.
+    """A function that calls all `branches`. In a graph, each runs its forward and backward pass in its own stream.
 
     None may change what another reads, and the caller must keep the inputs until those passes are done.
     """

@@ -33,6 +33,7 @@ class Team:
         return ", ".join(self.agents) + (f" in a state{list(self.state.shape or ())}" if self.state else "")
 
 
+@dataclass
 class Spec:
     """The spaces of an environment or of each agent in its team, its masks, and how many frames are seen at once.
 
@@ -40,23 +41,20 @@ class Spec:
     these are the `privileged` entries of its observation. A policy that learns from a table also has its `columns`.
     """
 
-    def __init__(
-        self,
-        observations: Space,
-        actions: Space,
-        masked: bool = False,
-        frames: int = 1,
-        team: Team | None = None,
-        privileged: Space | None = None,
-        columns: Columns | None = None,
-    ) -> None:
-        self.observations, self.privileged, self.columns = observations, privileged, columns
-        self.actions, self.action_tree = actions, ActionTree(actions)
-        self.choices = self.action_tree.choices
-        self.frames = frames
+    observations: Space
+    actions: Space
+    masked: bool = False
+    frames: int = 1
+    team: Team | None = None
+    privileged: Space | None = None
+    columns: Columns | None = None
+
+    def __post_init__(self) -> None:
+        observations, actions, team = self.observations, self.actions, self.team
+        self.action_tree = ActionTree(actions)
+        self.choices, self.agents = self.action_tree.choices, len(team.agents) if team else 1
         self.mask_in_observation = isinstance(observations, spaces.Dict) and MASK in observations.spaces
-        self.masked = masked or self.mask_in_observation
-        self.team, self.agents = team, len(team.agents) if team else 1
+        self.masked = self.masked or self.mask_in_observation
         self.parts = _shown_parts(observations, OBSERVATION)
         self.state_parts = self._state_parts()
         self.all_parts = self.parts + self.state_parts
@@ -70,18 +68,11 @@ class Spec:
             raise BadInput(f"An {MASK} needs Discrete or MultiDiscrete actions, not {actions}.")
 
     def with_critic(self, critic: str) -> "Spec":
-        """PettingZoo makes `state()` optional. Without one, all agents' observations stand in for it."""
+        """The spec for that `algorithm.critic`. If a team has no `state()`, all its observations stand in for it."""
         if self.team and critic == "state" and self.team.state is None and not self.team.why_no_state:
             critic = "observations"
         team = self.team and dataclasses.replace(self.team, critic=critic)
-        privileged = None if critic == "own" else self.privileged
-        return Spec(self.observations, self.actions, self.masked, self.frames, team, privileged, self.columns)
-
-    def with_columns(self, columns: Columns | None) -> "Spec":
-        return Spec(self.observations, self.actions, self.masked, self.frames, self.team, self.privileged, columns)
-
-    def with_spaces(self, observations: Space, actions: Space) -> "Spec":
-        return Spec(observations, actions, self.masked, self.frames, self.team, self.privileged, self.columns)
+        return dataclasses.replace(self, team=team, privileged=None if critic == "own" else self.privileged)
 
     @property
     def input_width(self) -> int:
@@ -109,26 +100,21 @@ class Spec:
             return False
         return self.with_critic(critic)._outline() == trained._outline()
 
-    def __eq__(self, other: object) -> bool:
-        fields = ("observations", "actions", "masked", "frames", "team", "privileged", "columns")
-        return isinstance(other, Spec) and all(getattr(self, f) == getattr(other, f) for f in fields)
-
     def __str__(self) -> str:
         obs = ", ".join(map(self._describe, self.parts))
         who = f"{self.team}, each " if self.team else ""
         actions = str(self.actions)
         if columns := self.columns:
             named = (f"{name}{columns.categories.get(name, '')}" for name in columns.observations)
-            obs, actions = (
-                f"{', '.join(named):.300}",
-                f"{', '.join(columns.actions)} {columns.choices or actions!s:.300}",
-            )
+            obs = f"{', '.join(named):.300}"
+            actions = f"{', '.join(columns.actions)} {columns.choices or actions!s:.300}"
         return f"{who}{obs} -> {'masked ' if self.masked else ''}{actions}"
 
     def _describe(self, part: Part) -> str:
         return f"{part.key} {part.space if part.categorical else f'{part.dtype}{list(self.stacked_shape(part))}'}"
 
     def _outline(self) -> tuple[Any, ...]:
+        """All that must be equal for one spec to fit another."""
         parts = [(p.key, p.dtype.kind, self.stacked_shape(p), p.categorical and p.space) for p in self.all_parts]
         names = (self.columns.categories, self.columns.choices) if self.columns else ({}, [])
         return parts, self.actions, self.masked, self.team and set(self.team.agents), names

@@ -1,4 +1,4 @@
-"""Logs end before some of their episodes do. Ignoring that would tie what is counted to how an episode went."""
+"""Corrections for episodes that the logs cut off. Without them, episodes that terminate early would count too much."""
 
 import numpy as np
 
@@ -21,8 +21,8 @@ def horizons(lengths: Array, terminated: Array) -> Array:
 def transition_weights(rows: Arrays) -> Array:
     """How much each row counts in a fit of what follows it.
 
-    A cut episode's last row may lack its next observation, and then counts for nothing. A termination counts as much
-    as the rows of the same step that went on do on average, or terminations would seem more likely than they are.
+    A cut episode's last row may lack its next observation, and then has the weight 0. A terminating row has the mean
+    weight of the other rows with the same step number, or terminations would seem more likely than they are.
     """
     step, known = rows["step"], ~rows["final"]
     went_on = (known | rows["truncated"]) & ~rows["terminated"]

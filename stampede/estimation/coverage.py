@@ -5,22 +5,22 @@ from torch import Tensor
 
 from stampede.estimation.logs import Logs
 
-_STATES = 2000  # that are looked at
-_NEIGHBOURS = (20, 200)  # the fewest and the most; between these, a hundredth of the steps
-_FOR_EACH_CHOICE = 6  # neighbours, or an action that is logged as often as any other would be missed by chance
-_NEAR = 0.2  # a tenth of the range of the logged amounts
+_STATES = 2000  # the size of the sample of states that is checked
+_NEIGHBOURS = (20, 200)  # the fewest and the most similar steps to look at; between these, a hundredth of all steps
+_FOR_EACH_CHOICE = 6  # with fewer neighbours for each choice, a well-logged action could be missed by chance
+_NEAR = 0.2  # a distance between encoded amounts, which is a tenth of their logged range
 
 
 def uncovered_states(logs: Logs, judged: Logs, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """Some of the `judged` rows, and for each whether no similar step took the `chosen` action or one near it.
 
-    With many amounts, logged actions are far from each other too. What is usual among them counts as near.
+    If an action has many elements, even the logged ones lie far apart. Their usual distance then counts as near.
     """
     steps, actions, choices = logs.acted, logs.rows["action"], logs.spec.choices
     count = max(_NEIGHBOURS[0], _FOR_EACH_CHOICE * sum(choices), min(len(steps) // 100, _NEIGHBOURS[1]))
     asked, places = judged.acted[torch.randperm(len(judged.acted))[:_STATES]], _places(logs)
     known, count = places[steps], min(count, 1 + len(steps) // 4)
-    ties = 1e-2 * torch.rand(len(steps))  # or the first of many equal states would always stand for them all
+    ties = 1e-2 * torch.rand(len(steps))  # breaks ties, so that equal states take turns as neighbours
     nearest = [
         (torch.cdist(states, known) + ties).topk(count, largest=False, sorted=False).indices
         for states in places[asked].split(100)
@@ -33,9 +33,9 @@ def uncovered_states(logs: Logs, judged: Logs, chosen: Tensor) -> tuple[Tensor, 
 
 
 def _places(logs: Logs) -> Tensor:
-    """Each row's inputs, and a linear prediction of its logged action.
+    """Coordinates in which similar rows lie close together: the inputs, and a linear prediction of the action.
 
-    The prediction counts as much as all inputs together, so that many idle inputs cannot hide the one that decided.
+    The prediction counts as much as all inputs together, so that irrelevant inputs cannot hide the decisive one.
     """
     inputs, actions = logs.inputs - logs.inputs[logs.acted].mean(0), logs.encoded(logs.rows["action"][logs.acted])
     known, size = inputs[logs.acted], inputs.shape[1]

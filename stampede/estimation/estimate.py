@@ -11,9 +11,10 @@ from stampede.estimation.fqe import FittedQ, Values
 from stampede.estimation.logs import Logs
 
 FITS, UPDATES = 3, 3000
-FEWEST_EPISODES, MOST_UNCOVERED = 5, 0.3  # for a verdict
-_LARGE_MISS, _ROUNDING = 0.1, 1e-3
-_DEVIATIONS = 2.5  # to each side; more than 2, since least squares and a few fits tell their errors only roughly
+FEWEST_EPISODES, MOST_UNCOVERED = 5, 0.3  # the limits within which there can be a verdict
+_LARGE_MISS = 0.1  # of the mean return; missing the logged behaviour's value by more is warned of
+_ROUNDING = 1e-3  # of the largest reward; a smaller gain for each step is no gain
+_DEVIATIONS = 2.5  # the interval's half-width; over 2, since the errors themselves are only roughly known
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class Estimate:
 
     policy_value: float
     policy_value_low: float
-    """With the worst logged outcome in the uncovered states."""
+    """The interval's lower end, which assumes the worst logged outcome in the uncovered states."""
     policy_value_high: float
-    """With the best logged outcome in those states."""
+    """Its upper end, which assumes the best logged outcome in those states."""
     data_value: float
     """What the logged episodes earned."""
     verdict: str
@@ -41,7 +42,7 @@ class Estimate:
     assumption: str = "nothing unlogged drove the decisions"
     in_sample: bool = False
     """The logs have no episode that is known to be new to the policy, so the figures may flatter it."""
-    # Of a stored policy, as for a `Score`.
+    # Which stored policy was judged, as in a `Score`.
     policy: str | None = field(default=None, compare=False)
     env_steps: int | None = field(default=None, compare=False)
     updates: int | None = field(default=None, compare=False)
@@ -99,12 +100,12 @@ def estimate_value(
     first, influence = values[median].first, values[median].influence()
     value, data_value = float(means[median]), float(judged.returns.mean())
 
-    # The doubt has three sources: which steps happened to be logged, how a fit generalises from them, and by how much
-    # the method misses the one value that is known.
+    # The uncertainty has three sources: which steps happened to be logged (`influence`), how the fits differ, and by
+    # how much the method misses the value of the logged behaviour, which is known.
     miss = abs(float(fits[median].values(logs.rows["action"]).first.mean()) - data_value)
     between_fits = means.var() if len(fits) > 1 else 0
     deviations = _DEVIATIONS * (1 + 3 / max(1, episodes - 1))  # about as Student's t grows for few episodes
-    gain = first - judged.returns  # in which the luck of an episode's first state cancels
+    gain = first - judged.returns  # [episode]; the luck of an episode's first state cancels in it
     of_value, of_gain = (
         miss + deviations * float((moved.square().sum() + between_fits).sqrt())
         for moved in (influence, influence + (gain - gain.mean()) / episodes)
@@ -114,10 +115,8 @@ def estimate_value(
 
     asked, uncovered = uncovered_states(logs, judged, chosen)
     loss, win = _at_stake(logs, judged, first, judged.episode[asked], uncovered)
-    margin, share = (
-        max(of_value, of_gain, _ROUNDING * logs.reward_size * judged.discounted_steps),
-        float(uncovered.double().mean()),
-    )
+    margin = max(of_value, of_gain, _ROUNDING * logs.reward_size * judged.discounted_steps)
+    share = float(uncovered.double().mean())
     verdict = "better" if value - loss - margin > data_value else "cannot tell"
     verdict = "worse" if value + win + margin < data_value else verdict
     if warnings := _against_a_verdict(episodes, share):
@@ -139,11 +138,12 @@ def estimate_value(
 def _at_stake(logs: Logs, judged: Logs, first: Tensor, episode: Tensor, uncovered: Tensor) -> tuple[float, float]:
     """How much the value would fall with the worst logged outcome in uncovered states, and rise with the best.
 
-    `first` is each judged episode's value. `episode` and `uncovered` are of a sample of their steps. Each uncovered
-    decision moves its episode one reward's share of the way to the worst or the best logged return.
+    `first` [episode] has the judged episodes' values. `episode` and `uncovered` [N] describe a sample of their steps.
+    Each uncovered decision moves its episode's value toward the worst or the best logged return, by the share that one
+    reward has in a return.
     """
     sizes = (logs.rewards[logs.acted] - logs.rewards[logs.acted].median()).abs()
-    effective = (sizes.sum().square() / sizes.square().sum()).nan_to_num()  # Kish's count, which large rewards rule
+    effective = (sizes.sum().square() / sizes.square().sum()).nan_to_num()  # Kish's effective number of rewards
     share = len(judged.acted) / len(judged.starts) / max(1, float(effective) / len(logs.starts))
     rooms = (first - logs.returns.min()).clamp(min=0), (logs.returns.max() - first).clamp(min=0)
     loss, win = (float(min(share * (room[episode] * uncovered).mean(), room.mean())) for room in rooms)

@@ -1,7 +1,7 @@
 """Recognising the rows that a policy learnt from, in any logs that hold them or some of them.
 
-A row with measurements is known by its own values. In logs with few different rows, equal ones occur by chance, so a
-row is known by a window of consecutive rows that is long enough to be unique.
+A row of continuous values is recognised by those values. In logs with few different rows, equal ones occur by chance,
+so a row is then recognised by a window of consecutive rows that is long enough to be unique.
 """
 
 from collections.abc import Sequence
@@ -13,15 +13,15 @@ from stampede.arrays import Array, Arrays
 from stampede.datasets.episodes import acted
 from stampede.envs.spec import is_observation
 
-_MOST_REPEATS = 0.02
+_MOST_REPEATS = 0.02  # the share of windows that may equal another one by chance
 _LONGEST_WINDOW = 512
 _CACHED = 1 << 15  # numbers that fit in the processor's cache
 _MOST_COPIES = 4  # a window that occurs more often than this identifies nothing
-_ABOVE_CHANCE = 5  # an episode was learnt if this many times more of its rows match than chance explains, and one more
+_ABOVE_CHANCE = 5  # an episode was learnt from if this many times more of its rows match than chance explains
 
 
 class Fingerprints(NamedTuple):
-    """Of the rows that have an action, in their order."""
+    """Hashes of the rows that have an action, in their order."""
 
     codes: Array  # [2, row] uint32: a hash of the observation and the action, and one that includes the reward
     first: Array  # whether the row begins an episode
@@ -60,7 +60,7 @@ class TrainingRows(NamedTuple):
             others = windows if np.array_equal(own, theirs) else _windows(theirs, width)
             matches = np.bincount(episode[self._matches(windows, others, width, ~known)], minlength=len(lengths))
             found |= matches > _ABOVE_CHANCE * chance * lengths + (lengths > 2)
-            if width == 1:  # rewards would tell no more rows apart
+            if width == 1:  # the first hash tells the rows apart, so the one with rewards is not needed
                 break
         return found
 
@@ -79,7 +79,7 @@ class TrainingRows(NamedTuple):
 def _window_for(codes: Array) -> tuple[int, float]:
     """The width at which windows identify rows, and the share of them that equal another one by chance.
 
-    Equal windows are copies, and no chance, if the windows after them are equal too.
+    Equal windows do not count as chance if the windows after them are equal too, since they are then copies.
     """
     width, windows = 1, codes
     while width < _LONGEST_WINDOW:
@@ -87,7 +87,7 @@ def _window_for(codes: Array) -> tuple[int, float]:
         if chance > _MOST_REPEATS:
             chance = 1 - _distinct(windows[:-width]) / _distinct(_doubled(windows, width))
         if chance <= _MOST_REPEATS:
-            # Single rows are found in any order. For windows, one more doubling leaves nothing to chance.
+            # Single rows are found in any order. Windows are doubled once more, so that none matches by chance.
             return (1, chance) if width == 1 else (2 * width, 0)
         width, windows = 2 * width, _doubled(windows, width)
     return width, 0

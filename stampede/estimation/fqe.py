@@ -20,22 +20,21 @@ from stampede.optim import Adam, OptimizerConfig
 from stampede.policies.base import Clock
 
 _WIDTH, _BATCH = 128, 256
-_FOURIER_FEATURES = 384  # for the detail that the network's features miss (Rahimi and Recht 2007)
+_FOURIER_FEATURES = 384  # they add detail that the network's features miss (Rahimi and Recht 2007)
 _FREQUENCY = 2.5
 _OPTIMIZER = OptimizerConfig(lr=3e-3, lr_end=1e-4)
-_AUXILIARY_DISCOUNTS = (0.0, 0.6, 0.85, 0.95)  # learnt too, so that the features suit every horizon
+_AUXILIARY_DISCOUNTS = (0.0, 0.6, 0.85, 0.95)  # their values are learnt too, so features suit any horizon
 _FEWEST_UPDATES, _STEPS_FOR_AN_UPDATE = 300, 5
-_STEPS_FOR_A_FEATURE = 20  # or least squares would learn small logs by heart
-_RIDGES = (1e-7, 1e-5, 1e-3, 1e-1)  # the first is taken with which no error grows too much over the horizon
-_MOST_GROWTH = 3
-_ON_POLICY_WEIGHT, _NEAR = 8, 0.2  # of a step whose action is about that near the policy's, since only those recur
+_STEPS_FOR_A_FEATURE = 20  # with more features, least squares would overfit small logs
+_RIDGES = (1e-7, 1e-5, 1e-3, 1e-1)  # the weakest is taken that keeps the growth of errors in bounds
+_MOST_GROWTH = 3  # the factor by which an error may grow over the horizon
+# A step weighs up to eight times as much if its action is about as near as `_NEAR` to the policy's.
+_ON_POLICY_WEIGHT, _NEAR = 8, 0.2
 
 
 class Values(NamedTuple):
-    """[episode] each."""
-
-    first: Tensor  # of its first state
-    influence: Callable[[], Tensor]  # computes what its steps have added to the mean of those
+    first: Tensor  # [episode], the value of its first state
+    influence: Callable[[], Tensor]  # computes [episode], how much its steps have moved the mean of `first`
 
 
 class FittedQ(nn.Module):
@@ -47,12 +46,12 @@ class FittedQ(nn.Module):
         self.layers = nn.Sequential(nn.Linear(inputs, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU())
         longest = min(logs.gamma, 0.99, 1 - 1 / int(logs.horizons.max()))
         self._discounts = torch.tensor([*(each for each in _AUXILIARY_DISCOUNTS if each < longest), longest])
-        self.head = nn.Linear(_WIDTH, len(self._discounts) + observed)  # values, and the next state
+        self.head = nn.Linear(_WIDTH, len(self._discounts) + observed)  # predicts values and the next state
         self._frequencies = (
             torch.randn(inputs, _FOURIER_FEATURES) * torch.rand(_FOURIER_FEATURES) * _FREQUENCY / observed**0.5
         )
         self._phases = 2 * torch.pi * torch.rand(_FOURIER_FEATURES)
-        self._axes = torch.eye(_WIDTH)  # the last layer's principal ones, so that its first features tell the most
+        self._axes = torch.eye(_WIDTH)  # `fit` sets these to the last hidden layer's principal axes, largest first
         self._clock = Clock()
         self._optimizer = Adam(self.parameters(), _OPTIMIZER, self._clock, Speedups("eval"))
 
@@ -65,7 +64,7 @@ class FittedQ(nn.Module):
         scale = float(torch.maximum(spread, mean.abs() / 10)) or 1
         # Values are learnt as their distance from what the mean reward would give for ever.
         reward, at_end = ((reward - mean) / scale).float(), -float(mean) / scale / (1 - discount)
-        size = (1 - discount.square()).rsqrt()  # of a sum of independent rewards
+        size = (1 - discount.square()).rsqrt()  # [discount], the spread of a discounted sum of independent rewards
         updates = min(most_updates, max(_FEWEST_UPDATES, len(logs.steps) // _STEPS_FOR_AN_UPDATE))
         for update in range(updates):
             self._clock.set(0, update / updates)
@@ -97,7 +96,7 @@ class FittedQ(nn.Module):
         gram, following, rewards = sums.requires_grad_().tensor_split([size, -1], 2)
         for strength in _RIDGES:
             ridge = strength * gram.sum(0).diagonal().mean().detach() * torch.eye(size)
-            ridge[0, 0] *= _RIDGES[0] / strength  # the constant is spared, or values would shrink towards 0
+            ridge[0, 0] *= _RIDGES[0] / strength  # a strong ridge on the constant would shrink values to 0
             transition = torch.linalg.solve(gram[0] + ridge, following[0])
             growth = logs.gamma * torch.linalg.eigvals(transition.detach().nan_to_num()).abs().max()
             if growth ** logs.horizons.max() < _MOST_GROWTH:
@@ -118,10 +117,11 @@ class FittedQ(nn.Module):
         return Values(first.detach(), influence)
 
     def _products(self, logs: Logs, chosen: Tensor, size: int) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-        """For each block of rows: its group, its indices [N], its weighted features [N, size], and what those are
-        multiplied with, [N, 2 * size + 1]: the features, the next step's features, and the reward.
+        """The terms of the regression's sums, for N rows at a time.
 
-        Group 0 counts for transitions and rewards. The rest of each row's weight is in group 1, for rewards alone.
+        It yields their group, their indices [N], their weighted features [N, size], and [N, 2 * size + 1] with their
+        features, the next rows' features and their rewards. In group 0, a row has its `transition_weights`, and counts
+        for transitions and rewards. Group 1 has the rest of its weight, and counts only for rewards.
         """
         rows = logs.rows
         for group, share in enumerate((logs.transition_weights, 1 - logs.transition_weights)):
@@ -134,7 +134,7 @@ class FittedQ(nn.Module):
 
     @torch.no_grad()
     def _features(self, index: Tensor, actions: Tensor, chosen: Tensor) -> Tensor:
-        """The most needed come first, since small logs use only some.
+        """[N, features], with the most useful features first, since small logs use only some.
 
         The second is the action's nearness to the policy's. It makes the errors on the policy's own steps add up to 0.
         """

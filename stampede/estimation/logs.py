@@ -19,21 +19,23 @@ from stampede.networks.torso import Torso
 from stampede.replay.table import frame_ages
 from stampede.tensors import Tensors, to_device
 
-_NEGLIGIBLE = 1e-4  # a discount
-_BLOCK = 2048  # rows
+_NEGLIGIBLE = 1e-4  # the horizon ends where the discount has fallen to this
+_BLOCK = 2048  # rows that are worked on at once
 _MOST_INPUTS = 2000
-_FARTHEST = 3  # of an encoded amount
+_FARTHEST = 3  # amounts are clipped to this size, where the logged ones go from -1 to 1
 
 
 class Logs:
-    """`steps` are the rows that a next one follows, and `acted` adds the last rows of cut episodes.
+    """Logged rows, and what estimates need to know of them.
 
-    `starts`, `horizons`, `returns` and `learnt` are each episode's. `inputs` is each row's observation as one
-    standardised vector. Where episodes terminate it also has the step's number, since an ending and its reward may
-    depend on nothing else.
-
-    `rewards` and `returns` are without the mean reward, `offset`, unless that is the pay for not terminating early.
-    `reward_size` is the largest of them that is no glitch.
+    steps       the indices of the rows whose next row is known
+    acted       those indices, and those of the last rows of cut episodes
+    starts, horizons, returns, learnt
+                [episode]: its first row, the steps that its value covers, its return, and whether it was learnt from
+    inputs      [row, features]: the standardised observation. If episodes terminate it includes the step's number,
+                since an ending and its reward may depend on nothing else.
+    offset      the mean reward, which is subtracted from `rewards` and `returns`. It is 0 if episodes can end early.
+    reward_size the largest absolute reward that is no outlier
     """
 
     def __init__(self, rows: Arrays, spec: Spec, gamma: float) -> None:
@@ -82,7 +84,7 @@ class Logs:
         return ((2 * action - low - high) / torch.where(high > low, high - low, 2)).clamp(-_FARTHEST, _FARTHEST)
 
     def distance(self, action: Tensor, other: Tensor) -> Tensor:
-        """Between stored actions: 0 or 1 for choices, and the root mean square of `encoded` amounts."""
+        """The distance between stored actions: 0 or 1 for choices, and the root mean square of `encoded` amounts."""
         if self.spec.choices:
             return (action != other).float()
         return (self.encoded(action) - self.encoded(other)).square().mean(-1).sqrt()
@@ -101,7 +103,7 @@ class Logs:
         return min(sums), max(sums)
 
     def obs(self, index: Tensor) -> Tensors:
-        """As a policy sees them, with their frames stacked."""
+        """The observations of these rows as a policy sees them, with their frames stacked."""
         frames = self.spec.frames
         stacked = index[:, None] - frame_ages(self.rows["step"][index], frames) if frames > 1 else index
         wanted = (key for key in self.rows if is_policy_input(key))
@@ -129,7 +131,7 @@ def why_none_is_judged(rows: Arrays) -> str | None:
 
 
 def ordinary_range(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each column: from the third lowest value to the third highest, which leaves out a glitch."""
+    """The third lowest and the third highest value of each column, which leaves out a glitch."""
     ordered, rank = values.sort(0).values, min(2, len(values) // 10)
     return ordered[rank], ordered[-1 - rank]
 

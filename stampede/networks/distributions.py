@@ -24,18 +24,15 @@ _EDGE = 1e-6  # Beta draws keep this far from 0 and 1, where the log-prob is inf
 
 class Distribution(nn.Module, ABC):
     width: int
-    takes_noise = True  # whether it has `sample_with`
+    takes_noise = True  # whether `sample` can be given its noise
 
     def complete(self, outputs: Tensor, agent: Tensor | None) -> Tensor:
         """Adds the distribution's own parameters, if it has any. The methods below take the result."""
         return outputs
 
     @abstractmethod
-    def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
-
-    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
-        """The draw that standard normal `noise` [..., width] gives."""
-        raise NotImplementedError
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None = None) -> Tensor:
+        """A fresh draw, or the one that standard normal `noise` [..., width] gives."""
 
     @abstractmethod
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor: ...
@@ -66,12 +63,11 @@ class Categorical(Distribution):
         self.index = nn.Buffer(torch.tensor(index), persistent=False)
         self.exists = nn.Buffer(torch.tensor(choice < sizes[:, None]), persistent=False)
 
-    def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None = None) -> Tensor:
+        if noise is not None:
+            return self.best(outputs + _gumbel(torch.special.ndtr(noise)), mask)
         logits = self._logits(outputs, mask)
         return (logits + _gumbel(torch.rand_like(logits))).argmax(-1)
-
-    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
-        return self.best(outputs + _gumbel(torch.special.ndtr(noise)), mask)
 
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self._logits(outputs, mask).argmax(-1)
@@ -110,12 +106,10 @@ class Normal(Distribution):
         log_std = self.log_std if self.copies == 1 else own(self.log_std.view(self.copies, -1), agent)
         return torch.cat([outputs, log_std.expand_as(outputs)], -1)
 
-    def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        noise = torch.randn(*outputs.shape[:-1], self.size, dtype=outputs.dtype, device=outputs.device)
-        return self.sample_with(outputs, mask, noise)
-
-    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None = None) -> Tensor:
         mean, log_std = outputs.chunk(2, -1)
+        if noise is None:
+            noise = torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
         return mean + log_std.exp() * noise
 
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
@@ -152,7 +146,7 @@ class Beta(Distribution):
         super().__init__()
         self.width = 2 * size
 
-    def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None = None) -> Tensor:
         a, b = torch._standard_gamma(1 + functional.softplus(outputs)).chunk(2, -1)
         return (a / (a + b)).clamp(_EDGE, 1 - _EDGE)
 
@@ -189,14 +183,10 @@ class Joint(Distribution):
         logits, others = self._split_outputs(outputs)
         return torch.cat([logits, self.amounts.complete(others, agent)], -1)
 
-    def sample(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None = None) -> Tensor:
         logits, others = self._split_outputs(outputs)
-        return _joined(self.choices.sample(logits, mask), self.amounts.sample(others, None))
-
-    def sample_with(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
-        (logits, others), (of_choices, of_amounts) = self._split_outputs(outputs), self._split_outputs(noise)
-        indices = self.choices.sample_with(logits, mask, of_choices)
-        return _joined(indices, self.amounts.sample_with(others, None, of_amounts))
+        of_choices, of_amounts = (None, None) if noise is None else self._split_outputs(noise)
+        return _joined(self.choices.sample(logits, mask, of_choices), self.amounts.sample(others, None, of_amounts))
 
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         logits, others = self._split_outputs(outputs)

@@ -116,7 +116,7 @@ def _encoder_for(part: Part, frames: int, model: ModelConfig) -> nn.Module:
 
 
 def _scaled(x: Tensor, how: Input) -> Tensor:
-    """Bytes that the normaliser has standardised arrive as floats, and are not scaled again."""
+    """Multiplies images and raw bytes by their scale. Bytes that have been standardised arrive as floats."""
     raw = how.kind == "image" or x.dtype == torch.uint8
     return x.float() * how.scale if raw and how.scale != 1 else x.float()
 

@@ -20,7 +20,7 @@ class Memory(nn.Module):
         self.from_input = nn.Linear(inputs, gates)
         self.from_state = nn.Linear(width, gates)
         with torch.no_grad():
-            self.from_input.bias[width : 2 * width] += 1  # the forget gate, or a GRU's update gate, keeps the state
+            self.from_input.bias[width : 2 * width] += 1  # so that the forget or update gate first keeps the state
 
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """inputs [B, L, inputs], state [B, state_size], first [B, L] -> outputs [B, L, width], state."""

@@ -8,7 +8,7 @@ from torch import nn
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Each part is afterwards in the mode that it had, which `train()` would not do for a frozen backbone."""
+    """Evaluation mode for a while. Each submodule then gets its own mode back, so a frozen backbone stays frozen."""
     training = [part for part in module.modules() if part.training]
     for part in training:
         part.training = False

@@ -13,7 +13,7 @@ _ALIGNMENT = 8  # a GPU multiplies matrices several times faster if their sides 
 
 
 class ResidualLayers(nn.Module):
-    """Batch norm, a linear layer, residual `blocks`, and RMS norm; with `outputs`, a linear head after those.
+    """Batch norm, a linear layer, residual `blocks` and RMS norm, followed by a linear head if there are `outputs`.
 
     It holds `copies` independent networks, which run as batched products: [N, inputs] -> [copies, N, width or outputs].
     The learner calls `settle` after each update.
@@ -29,7 +29,7 @@ class ResidualLayers(nn.Module):
         self.gain = nn.Parameter(torch.ones(copies, 1, width))
         self.head = nn.Parameter(_aligned(_orthogonal(copies, width, outputs).mT).mT.contiguous()) if outputs else None
         self.bias = nn.Parameter(torch.zeros(copies, 1, outputs)) if outputs else None
-        # The means and the variances of all batch norms, [2, copies, 1, features]: running, and of the latest batch.
+        # The running means and variances of all batch norms, and those of the latest batch, [2, copies, 1, features].
         start = torch.zeros(copies, 1, sum(self.normalized))
         self.running = nn.Buffer(torch.stack([start, start + 1]))
         self.latest = nn.Buffer(torch.full_like(self.running, torch.nan), persistent=False)

@@ -18,7 +18,7 @@ from stampede.tensors import Tensors, to_device
 
 
 class Torso(nn.Module):
-    """A `central` one also sees what is for the critic alone and, in a team, whose row it is."""
+    """If `central`, it also sees the parts that are only for the critic and, in a team, the index of the agent."""
 
     def __init__(self, spec: Spec, config: ModelConfig, central: bool = False) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class Torso(nn.Module):
 
 
 class Torsos(nn.Module):
-    """One for each agent; see `per_agent`."""
+    """A torso for each agent of a team, which run as `per_agent` describes."""
 
     def __init__(self, torsos: list[Torso]) -> None:
         super().__init__()

@@ -69,8 +69,9 @@ def check_user_encoder(spec: Spec, path: str, kwargs: Mapping[str, Any] | None =
 
 
 def _keep_from_cudnn(layer: Any) -> None:
-    """cuDNN refuses gradients in evaluation mode, in which PPO learns. And `flatten_parameters()` would move the
-    weights out of the optimizer's buffer into one of cuDNN's.
+    """Makes a recurrent layer run without cuDNN.
+
+    cuDNN refuses gradients in evaluation mode, in which PPO learns, and would move the weights out of Adam's buffer.
     """
     layer.flatten_parameters = _do_nothing
     layer.register_forward_pre_hook(_turn_cudnn_off)

@@ -84,7 +84,8 @@ class ActorCritic(ModelPolicy):
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         outputs, memory = self.actor_outputs(obs, memory)
-        action, noise = self._sample(outputs, obs, rank)
+        noise = self._early_noise(obs, rank) if self.exploration_size else None
+        action = self.distribution.sample(outputs, obs.get(MASK), noise)
         log_prob = self.distribution.log_prob(outputs, obs.get(MASK), action)
         spread = self.distribution.spread(action, self.distribution.best(outputs, obs.get(MASK)))
         return Decision({"action": action, "log_prob": log_prob}, {"action_spread": spread}, memory, noise)
@@ -96,13 +97,10 @@ class ActorCritic(ModelPolicy):
     def command(self, action: Tensor) -> Tensor:
         return super().command(self.distribution.encoded(action))
 
-    def _sample(self, outputs: Tensor, obs: Tensors, rank: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _early_noise(self, obs: Tensors, rank: Tensor) -> Tensor:
         """Correlated noise finds distant rewards, but biases the policy gradient. So it soon becomes white."""
-        if not self.exploration_size:
-            return self.distribution.sample(outputs, obs.get(MASK)), None
         spent = torch.maximum(self.clock.progress / _CORRELATED_SHARE, self.clock.env_steps / _MOST_CORRELATED_STEPS)
-        noise = self.correlated_noise(obs, rank, self.noise_steps ** (1 - spent).clamp(min=0))
-        return self.distribution.sample_with(outputs, obs.get(MASK), noise), noise
+        return self.correlated_noise(obs, rank, self.noise_steps ** (1 - spent).clamp(min=0))
 
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:
         return self.distribution.complete(self.actor(features, obs.get(AGENT)), obs.get(AGENT))

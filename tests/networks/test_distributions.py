@@ -21,7 +21,7 @@ def test_masked_choices_match_torch_and_are_never_drawn(from_noise):
     mask = torch.tensor([True, False, True, True, True]).repeat(20_000, 1)
     first = reference.Categorical(logits=torch.tensor([0.5, -torch.inf, -0.5]))
     second = reference.Categorical(logits=torch.tensor([0.0, 1.0]))
-    action = own.sample_with(outputs, mask, torch.randn_like(outputs)) if from_noise else own.sample(outputs, mask)
+    action = own.sample(outputs, mask, torch.randn_like(outputs) if from_noise else None)
 
     assert (action[:, 0].bincount() / 20_000).tolist() == pytest.approx(first.probs.tolist(), abs=0.01)
     assert (action[:, 1].bincount() / 20_000).tolist() == pytest.approx(second.probs.tolist(), abs=0.01)

@@ -83,7 +83,7 @@ class TableReader(DatasetReader):
             )
         if not self._trained:
             columns = dataclasses.replace(columns, row_type=None)
-        return spec.with_columns(self._with_mask(columns, spec.actions))
+        return dataclasses.replace(spec, columns=self._with_mask(columns, spec.actions))
 
     def steps(self, spec: Spec) -> Iterator[Steps]:
         """A thread prepares each piece while the caller works on the one before."""
