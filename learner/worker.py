@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -36,12 +37,11 @@ class Progress:
 
 
 class LearnerWorker(Worker):
-    # The calls to the replay actor that are under way.
     _attaching: Future | None = None
-    _sent: Future | None = None
     _message: Future | None = None
 
     def start(self, plan: LearnerPlan, saved: Saved | None) -> str:
+        """Returns a phrase that says where the batches come from."""
         self.learner, self._lockstep = Learner(plan), plan.lockstep
         self._largest_copied = max(_LARGEST_INLINED, _LARGEST_COPIED // plan.experience.sizes.actors)
         if saved:
@@ -49,11 +49,13 @@ class LearnerWorker(Worker):
         self._shards: ShardClient | None = None
         if plan.experience.shards:
             self._shards = ShardClient(plan.config.batch_size, plan.seed, self.learner.updates)
-        self._warm: tuple[float, int, int] | None = None
+        self._attached, self._sent = False, deque[Future]()  # the calls of `publish` that have not been fetched
+        self._at_first_update: tuple[float, int, int] | None = None  # the time, the steps and the updates
         self._rates = (0.0, 0.0)
         return self.learner.iterator.description
 
     def warm_start(self, state: Arrays) -> bool:
+        """Takes what fits of another run's state, and returns whether that included the critics."""
         return load_what_fits(self.learner.state["algorithm"], self.learner.policy, state)
 
     def work(self, server: Handle, shards: Sequence[Handle | None] = ()) -> Progress:
@@ -61,19 +63,21 @@ class LearnerWorker(Worker):
         if self._shards:
             self._shards.shards = shards
         with self._interval(server) as interval:
-            if self._sent is None:
+            if not self._attached:
                 self._attaching = self._attaching or self._attach(server, interval)
                 self._send(server, learner.publish(interval.wait(self._attaching)))
+                self._attached = True
             while interval and not learner.finished:
                 self._learn_a_block(server, interval)
         return self._progress(interval.effort())
 
     def save(self) -> Saved:
         """Also brings the replay actor's priorities up to date, for its part of the checkpoint."""
-        if self._server and self._sent:
+        if self._server and self._attached:
             self._send(self._server, None, everything=True)
             with contextlib.suppress(NotReady, Died):
-                self._sent.result(timeout=1)
+                for future in self._sent:
+                    future.result(timeout=1)
         return self.learner.save()
 
     def _progress(self, effort: Effort) -> Progress:
@@ -87,8 +91,10 @@ class LearnerWorker(Worker):
         return server.call(ReplayActor.attach, dataclasses.replace(self.learner.status, sharded_rows=rows))
 
     def _learn_a_block(self, server: Handle, interval: WorkInterval) -> None:
-        assert self._sent
-        interval.wait(self._sent)  # an unfetched call would hide its error
+        # An unfetched call would hide its error. The latest may travel on, unless the next message depends on it.
+        while len(self._sent) > (0 if self._lockstep else 1):
+            interval.wait(self._sent[0])
+            self._sent.popleft()
         if shards := self._shards:
             if not shards.pending:
                 shards.begin(self._next_message(server, interval), interval)
@@ -111,7 +117,7 @@ class LearnerWorker(Worker):
         before = self.learner.updates
         self.learner.learn(message)
         if self.learner.updates > before:
-            self._measure()
+            self._measure_rates()
 
     def _send(self, server: Handle, weights: Weights | None, everything: bool = False) -> None:
         published = self._published(server, weights) if weights else None
@@ -120,21 +126,22 @@ class LearnerWorker(Worker):
             self._shards.update_priorities(feedback)
             feedback = {}
         if published or feedback:
-            self._sent = server.call(ReplayActor.publish, published, feedback)
+            self._sent.append(server.call(ReplayActor.publish, published, feedback))
 
     def _published(self, server: Handle, weights: Weights) -> Published:
         large = sum(array.nbytes for array in weights.arrays.values()) > self._largest_copied
         return Published(weights.version, server.share(weights) if large else weights)
 
     def _detach(self) -> None:
-        self._attaching = self._sent = self._message = None
+        self._attached, self._attaching, self._message = False, None, None
+        self._sent.clear()
         if self._shards:
             self._shards.pending = None
 
-    def _measure(self) -> None:
+    def _measure_rates(self) -> None:
         now, steps, updates = time.monotonic(), self.learner.env_steps, self.learner.updates
-        if self._warm is None:
-            self._warm = now, steps, updates
+        if self._at_first_update is None:
+            self._at_first_update = now, steps, updates
         else:
-            seconds = now - self._warm[0]
-            self._rates = (steps - self._warm[1]) / seconds, (updates - self._warm[2]) / seconds
+            then, steps_then, updates_then = self._at_first_update
+            self._rates = (steps - steps_then) / (now - then), (updates - updates_then) / (now - then)
