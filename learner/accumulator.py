@@ -45,7 +45,7 @@ class MetricAccumulator(nn.Module):
         self.longest_streak.copy_(torch.maximum(self.longest_streak, self.streak))
 
     def take(self, notes: Tensors) -> Block:
-        """Everything since the last call, and the scalars `notes`, in one host read."""
+        """Reads the sums since the last call, and the scalars `notes`, in one host read."""
         parts: list[Tensor] = [self.counts, self.longest_streak, self.sums, self.skipped_sums]
         read = start_to_host({"all": torch.cat(parts + [note[None] for note in notes.values()])})
         for part in parts:

@@ -10,7 +10,7 @@ class Budget:
     seconds: float | None = None
 
     def progress(self, steps: int, updates: int, seconds: float) -> float:
-        """The share that is spent, which drives the schedules.
+        """The share of the budget that is spent, which drives the schedules.
 
         Time counts only if it is the sole limit, so that schedules do not depend on the hardware.
         """

@@ -32,7 +32,7 @@ from stampede.settings import Unused
 
 @dataclass(frozen=True)
 class ExperienceOptions:
-    """What the run's settings say about its experience. Each kind takes what concerns it."""
+    """What the run's settings say about its experience. On-policy and off-policy learning each use a part."""
 
     replay: ReplayConfig
     logged: Logged | None
@@ -41,7 +41,7 @@ class ExperienceOptions:
     learner_device: str
     lockstep: bool
     seed: int
-    colocated: bool = False  # see `stampede.learner.colocated`
+    learner_plays: bool = False  # whether the learner is also the only actor, and holds the store
     tf32: bool = False  # whether the policy plays with TF32 products
 
 
@@ -76,7 +76,7 @@ class OffPolicy(Experience):
 
     def __init__(self, wanted: Slices, sizes: Sizes, options: ExperienceOptions) -> None:
         replay, self._seed, self.in_rounds = options.replay, options.seed, options.lockstep
-        if options.colocated:  # the learner's buffer is the only one, and it makes its updates after each chunk
+        if options.learner_plays:  # the learner's buffer is the only one, and it makes its updates after each chunk
             slack = sizes.rows + math.ceil(sizes.batch_size / replay.samples_per_insert)
             replay, self.in_rounds = dataclasses.replace(replay, mirror=True, slack=slack), False
         if sizes.actors:
@@ -92,9 +92,8 @@ class OffPolicy(Experience):
             sizes = dataclasses.replace(sizes, actors=1, width=1, chunk=1)
             self.buffer = BufferPlan(unlimited, wanted, sizes, options.logged, options.block).smallest()
         self.sizes = sizes
-        self.bytes = self.buffer.bytes_in_memory * (
-            2 if replay.mirror and options.learner_device == "cpu" and not options.colocated else 1
-        )
+        mirrored_in_memory = replay.mirror and options.learner_device == "cpu" and not options.learner_plays
+        self.bytes = self.buffer.bytes_in_memory * (2 if mirrored_in_memory else 1)
         self.advice = {
             "memory": "Set replay.directory to keep them on disk, or lower replay.capacity",
             "learning": "lower replay.samples_per_insert",
@@ -103,6 +102,7 @@ class OffPolicy(Experience):
         }
 
     def shard(self, count: int) -> None:
+        """Splits the replay buffer into `count` shards, before any role is started."""
         if count > 1:
             self.buffer = dataclasses.replace(self.buffer, shards=count)
             self.buffer.check()

@@ -148,7 +148,7 @@ class Learner:
         self.finished = out_of_steps or (budget.updates is not None and self.updates >= budget.updates)
 
     def update(self, batch: Tensors) -> Update:
-        """The algorithm's. TF32 ends with it, since PPO compares its other log-probs with the actors'."""
+        """Calls the algorithm's update. Only that runs in TF32, since PPO checks the actors' log-probs in float32."""
         for normalizer in self._bypassed:
             batch = normalizer(batch)
         with in_tf32(self._config.uses_tf32):
@@ -163,8 +163,8 @@ class Learner:
         return LearnerStatus(self.env_steps, self.updates, self.version + 1, self.iterator.mirrored)
 
     @property
-    def has_news(self) -> bool:
-        """Whether actors should get weights. Before the first update, these only carry the clock."""
+    def should_publish(self) -> bool:
+        """Whether to publish weights now. Before the first update, new weights only move the actors' schedules."""
         if self._in_rounds:
             return self._awaited
         if self.updates == 0:
@@ -181,10 +181,11 @@ class Learner:
         return Saved(self.counters, weights, state_of(self.state["algorithm"], self.policy))
 
     def load(self, saved: Saved) -> None:
-        """In place, so that the captured graphs go on from there."""
+        """Loads a checkpoint in place, because the captured graphs read fixed addresses."""
         self.env_steps, self.updates, self.skipped, self.seconds = saved.counters
         self.version, self._started = saved.weights.version, None
-        torch.manual_seed(derive_seed(self._seed, "learner", self.updates))  # for a device that it was not saved on
+        # A checkpoint from another kind of device has no state for this device's random generator.
+        torch.manual_seed(derive_seed(self._seed, "learner", self.updates))
         try:
             saved.weights.copy_into(self.policy)
         except RuntimeError as error:
@@ -247,7 +248,7 @@ class Learner:
             # Adam's first steps are all sign and no size, which would magnify rounding in the audit.
             for _ in range(5):
                 captured.replay()
-            self._shake_weights()  # or a function that only assesses would have nothing left to change
+            self._shake_weights()  # or a function that takes no step would change nothing when it is audited
             changes = {"new weights": self._shake_weights, "new schedule values": self._move_clock}
             Audit(captured, changes=changes, bf16=self._tools.bf16).run()
         return captured

@@ -40,12 +40,12 @@ def state_of(algorithm: nn.Module, policy: Policy) -> Arrays:
     random = {_CPU_RANDOM: torch.get_rng_state()}
     if policy.clock.progress.is_cuda:
         random[_CUDA_RANDOM] = torch.cuda.get_rng_state()
-    return to_host(_beside(algorithm, policy) | random)
+    return to_host(_outside_policy(algorithm, policy) | random)
 
 
 @torch.no_grad()
 def load_state(algorithm: nn.Module, policy: Policy, state: Arrays) -> None:
-    own, saved = _beside(algorithm, policy), to_device(state, "cpu")
+    own, saved = _outside_policy(algorithm, policy), to_device(state, "cpu")
     cpu_random, cuda_random = saved.pop(_CPU_RANDOM), saved.pop(_CUDA_RANDOM, None)
     _name_flat_moments(algorithm, policy, saved)
     misfits = {(name, t.shape) for name, t in own.items()} ^ {(name, t.shape) for name, t in saved.items()}
@@ -60,11 +60,11 @@ def load_state(algorithm: nn.Module, policy: Policy, state: Arrays) -> None:
 
 @torch.no_grad()
 def load_what_fits(algorithm: nn.Module, policy: Policy, state: Arrays) -> bool:
-    """From another run's state, each of the algorithm's parts that it has whole, but no optimizer.
+    """Loads each part of the algorithm that another run's `state` has with the same shapes, but no optimizer.
 
-    Returns whether a target network was among them, and so the critics that it follows.
+    Returns whether a target network was loaded, which means that the critics were too.
     """
-    own, taken = _beside(algorithm, policy), set()
+    own, taken = _outside_policy(algorithm, policy), set()
     optimizers = {path.partition(".")[0] for path, module in algorithm.named_modules() if isinstance(module, Adam)}
     for part in {name.partition(".")[0] for name in own} - optimizers:
         mine, theirs = ({k: v for k, v in each.items() if k.partition(".")[0] == part} for each in (own, state))
@@ -75,7 +75,7 @@ def load_what_fits(algorithm: nn.Module, policy: Policy, state: Arrays) -> bool:
     return "target" in taken
 
 
-def _beside(algorithm: nn.Module, policy: Policy) -> Tensors:
+def _outside_policy(algorithm: nn.Module, policy: Policy) -> Tensors:
     """The algorithm's tensors that are not the policy's, each under the first of its names.
 
     Adam's flat moments are cut up and named after their parameters, as in `optimizer.mean/policy.head.bias`.
@@ -92,7 +92,7 @@ def _beside(algorithm: nn.Module, policy: Policy) -> Tensors:
 
 
 def _moments(algorithm: nn.Module, policy: Policy) -> dict[str, Tensors]:
-    """For each flat moment, its parts in order."""
+    """For each of Adam's flat moments, the views that belong to each parameter, in order."""
     named = itertools.chain(algorithm.named_parameters(), policy.named_parameters("policy"))
     names = {id(parameter): name for name, parameter in named}
     moments: dict[str, Tensors] = defaultdict(dict)

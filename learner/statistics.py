@@ -9,7 +9,7 @@ _EVERY = {"observations": 64, "rewards": 32}  # updates; a rare reward must be n
 
 
 def is_due(kind: str, update: int) -> bool:
-    """Whether a batch is added before this update. It goes by their count, and so is the same on any machine."""
+    """Whether a batch is added before this update. That depends only on the count of updates."""
     return update % _EVERY[kind] == 0 or (kind == "rewards" and update < _EVERY[kind])
 
 

@@ -104,7 +104,7 @@ class LearnerWorker(Worker):
         else:
             message = self._next_message(server, interval)
         self._learn(message)
-        self._send(server, self.learner.publish() if self.learner.has_news else None)
+        self._send(server, self.learner.publish() if self.learner.should_publish else None)
 
     def _next_message(self, server: Handle, interval: WorkInterval) -> Message:
         """The message after it travels while the learner works, unless it has to see this one's priorities."""

@@ -38,16 +38,16 @@ class BatchIterator(nn.Module, ABC):
         return {}
 
     def advance(self) -> None:
-        """Follows each update. `draw` is also called for statistics, and must then use up no update's batch."""
+        """Moves on to the next batch. `draw` cannot do that, because it is also called for statistics."""
 
     def conclude(self) -> Tensors:
         """Ends a block of updates. Returns scalars to be read along with the block's metrics."""
         return {}
 
     def review(self, notes: dict[str, float]) -> dict[str, float]:
-        """Gets those scalars on the host, and returns the metrics to log."""
+        """Takes the scalars of `conclude` on the host, and returns the metrics to log."""
         return notes
 
     def feedback(self, everything: bool = False) -> Arrays:
-        """What the store should hear now; before a checkpoint, `everything` that it has not heard."""
+        """The priorities to send to the replay buffer now. Before a checkpoint, `everything` holds none back."""
         return {}

@@ -26,7 +26,7 @@ _FEEDBACK_SECONDS = 2.0
 class MirrorIterator(BatchIterator):
     """Keeps a copy of the replay buffer on the learner's device: each step travels once and draws stay in the graph.
 
-    A store begins by sending a snapshot, which replaces whatever is here: the warm-up's rows, or a lost store's rows.
+    A store begins by sending a snapshot, which replaces the dummy rows of the warm-up, or the rows of a lost store.
     """
 
     description = "its own copy of the replay buffer"
@@ -42,7 +42,7 @@ class MirrorIterator(BatchIterator):
 
     def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
         for sampler in filter(None, (self.sampler, self.buffer.dataset)):
-            _fill(sampler, policy, rng)
+            _fill_with_dummies(sampler, policy, rng)
 
     def load(self, message: Message) -> int:
         if isinstance(message, SnapshotPiece):
@@ -59,7 +59,7 @@ class MirrorIterator(BatchIterator):
 
     def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.sampler.update(batch["id"], errors)
-        return _describe(batch, self.plan)
+        return _metrics_of(batch, self.plan)
 
     def feedback(self, everything: bool = False) -> Arrays:
         """Now and then, the priorities that have changed, which the replay actor keeps for checkpoints."""
@@ -87,7 +87,7 @@ class ServedIterator(BatchIterator):
 
     def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
         sampler = self.plan.sampler(min(self.plan.sizes.lanes, 8), self.plan.smallest().depth, self.device)
-        _fill(sampler, policy, rng)
+        _fill_with_dummies(sampler, policy, rng)
         drawn = sampler.draw(self.errors.numel())
         self.block = {key: value.unflatten(0, self.errors.shape).contiguous() for key, value in drawn.items()}
 
@@ -108,7 +108,7 @@ class ServedIterator(BatchIterator):
 
     def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.errors.index_copy_(0, self.cursor, errors[None])
-        return _describe(batch, self.plan)
+        return _metrics_of(batch, self.plan)
 
     def advance(self) -> None:
         self.cursor.copy_((self.cursor + 1) % len(self.errors))
@@ -138,11 +138,11 @@ def _weighted(batch: Tensors, plan: BufferPlan, clock: Clock) -> Tensors:
     return batch | {"weight": importance_weights(batch["priority"], beta)}
 
 
-def _describe(batch: Tensors, plan: BufferPlan) -> Tensors:
+def _metrics_of(batch: Tensors, plan: BufferPlan) -> Tensors:
     share = {"dataset_share": (batch["id"] < 0).float().mean()} if plan.logged else {}
     return share | {"importance": batch["weight"].mean()}
 
 
-def _fill(sampler: SliceSampler, policy: Policy, rng: np.random.Generator) -> None:
+def _fill_with_dummies(sampler: SliceSampler, policy: Policy, rng: np.random.Generator) -> None:
     chunk = dummy_chunk(policy, sampler.ahead + 8, min(sampler.table.lanes, 8), rng)
     sampler.insert(chunk.lanes, chunk.rows)

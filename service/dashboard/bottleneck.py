@@ -34,11 +34,8 @@ def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
     config, advice = plan.config, plan.learner.experience.advice
     local = config.run.backend == "local"
     learner, actors = waiting["learner"], waiting.get("actors", 1)
-    if plan.colocated and learner > actors:
-        return f"The environments limit this run: they take {learner:.0%} of the time, so raise actors.envs."
     if plan.colocated:
-        remedy = f"raise learner.batch_size or {advice['learning']}"
-        return f"Learning limits this run: it takes {actors:.0%} of the time, so {remedy}."
+        return _of_learner_that_plays(playing=learner, learning=actors, advice=advice["learning"])
     if waiting.get("replay", 1) < _MUCH and min(learner, actors) > _MUCH:
         remedy = "raise actors.chunk" if config.actors.count else "raise learner.batch_size"
         remedy += advice["serving"]
@@ -61,3 +58,9 @@ def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
         f"The actors limit this run: the learner waits {learner:.0%} of the time, so {remedy} "
         "if there are free CPUs, or else raise actors.envs."
     )
+
+
+def _of_learner_that_plays(playing: float, learning: float, advice: str) -> str:
+    if playing > learning:
+        return f"The environments limit this run: they take {playing:.0%} of the time, so raise actors.envs."
+    return f"Learning limits this run: it takes {learning:.0%} of the time, so raise learner.batch_size or {advice}."

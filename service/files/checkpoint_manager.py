@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 
 _LEARNER, _BEST, _BEST_CHECKPOINT = "the learner's checkpoint", "the best policy", "the best policy's checkpoint"
 _LATEST = "the latest policy"
-_SECONDS_OF_OUTAGE = 60  # that the end of a run waits out
+_SECONDS_OF_OUTAGE = 60  # for which the end of a run waits if the storage does not answer
 SECONDS_IN_A_HURRY = 5  # a scheduler's SIGKILL follows its SIGTERM soon, and the weights must be rescued before it
-_SHARE_FOR_REPLAY = 0.1  # of the run's time, at most
+_SHARE_FOR_REPLAY = 0.1  # of the run's time may go into saving the replay buffer
 
 
 class CheckpointManager:
@@ -44,7 +44,7 @@ class CheckpointManager:
         objective: Objective | None = None,
         start_from: str = "latest",
     ) -> None:
-        """Only reads. `start_from` is the `latest` checkpoint or the `best`."""
+        """Reads the checkpoint to `start_from`, the `latest` or the `best`, and writes nothing yet."""
         self._folder, self._spec, self._keeps_replay = folder, spec, config.replay
         self._checkpoints, self._start_from = Checkpoints(folder, config.keep), start_from
         self.saved = self._checkpoints.read_best() if start_from == "best" else self._checkpoints.read_learner()
@@ -72,7 +72,7 @@ class CheckpointManager:
         checkpoint, or if `new_settings` could ruin all later ones and no evaluation has picked a best one.
         """
         if (first := self.saved) and self._start_from == "best":
-            self.save_learner(first)  # or a kill would bring back the one that the user has left
+            self.save_learner(first)  # or a resume after a kill would start from the earlier latest checkpoint
             return "latest"
         if first and (not self._checkpoints.has_best or (new_settings and not (self.best or self.former_best))):
             self.writer.write(_BEST_CHECKPOINT, lambda: self._checkpoints.write_best(first))
@@ -125,7 +125,9 @@ class CheckpointManager:
             self._replay_writer.write("the replay buffer", job)
 
     def save_if_best(self, saved: Saved, result: Result) -> bool:
-        """A tie wins, but not over an earlier start's policy: new settings may have ruined one that scores the same."""
+        """Returns whether the policy is the new best. It also wins a tie, except with a policy from before a resume:
+        new settings may have ruined a policy that still scores the same.
+        """
 
         def job() -> None:
             file = PolicyFile(saved.weights, self._spec, result.return_mean, result, self.objective.criteria)
@@ -142,11 +144,11 @@ class CheckpointManager:
         return True
 
     def forget_best(self) -> None:
-        """The next evaluated policy replaces it."""
+        """Lets the next evaluated policy replace the best one, whatever its score."""
         self.best = self._written_best = None
 
     def copied_to(self, folder: Storage) -> "CheckpointManager":
-        """One that is writing what this one has in memory to another folder."""
+        """A manager for another folder, which has begun to write the checkpoints that this one has in memory."""
         other = CheckpointManager(folder, CheckpointConfig(), self._spec, self.objective)
         if self.saved:
             other.save_learner(self.saved)

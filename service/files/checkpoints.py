@@ -19,7 +19,7 @@ from stampede.service.files.tensor_file import Damaged, read_tensors, write_tens
 log = logging.getLogger(__name__)
 
 _LEARNER = "checkpoints/learner-{:06}.safetensors"
-_BEST = "checkpoints/learner-best.safetensors"  # that of the best policy, which newer ones never push out
+_BEST = "checkpoints/learner-best.safetensors"  # the best policy's checkpoint, which is never pruned
 _REPLAY = "checkpoints/replay-{:06}"
 _SHARD = "{}/shard-{:03}"
 _INDEX = "{}/index.safetensors"  # written last: a folder without one is no checkpoint
@@ -51,7 +51,7 @@ class Checkpoints:
         return self._read(_BEST)
 
     def read_learner(self) -> Saved | None:
-        """The newest that is whole. None if the run has saved none."""
+        """The newest checkpoint that is not damaged, or None if the run has saved none."""
         for number in self._numbers("learner"):
             try:
                 return self._read(_LEARNER.format(number))
@@ -136,7 +136,7 @@ class Checkpoints:
         return Saved(Counters(**notes["counters"]), weights, _inside("state/", arrays))
 
     def _numbers(self, kind: str) -> list[int]:
-        """Newest first."""
+        """The numbers of the checkpoints of a `kind`, newest first."""
         matches = (re.fullmatch(rf"{kind}-(\d+)(\.safetensors)?", name) for name in self._storage.list("checkpoints"))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
@@ -148,7 +148,7 @@ class Checkpoints:
         log.warning(f"{damage}. Falling back to the checkpoint before it, if there is one.")
 
     def _prune(self, older: list[str]) -> None:
-        """Once a new one is safe. A damaged one does not count as kept."""
+        """Removes old checkpoints once a new one is written. A damaged one does not count among those that are kept."""
         kept = [name for name in older if name not in self._damaged][: self._keep - 1]
         try:
             for name in older:

@@ -42,7 +42,7 @@ class RateLimiter:
 
     @property
     def actual_ratio(self) -> float:
-        """Since the last `resume`, before which batches may have had another size."""
+        """Samples per insert since the last `resume`. Before it, batches may have had another size."""
         inserted, updates = self._even_at
         return max(0, self.updates - updates) * self.batch_size / max(1, self.inserted - inserted)
 

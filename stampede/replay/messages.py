@@ -61,5 +61,5 @@ class Iteration(Message):
 
     @property
     def steps_spent(self) -> int:
-        """An iteration can be much of the budget, and the last one must not learn at a rate of 0."""
+        """The steps before this iteration. With its own steps, the last iteration would learn at a rate of 0."""
         return self.env_steps - sum(chunk.steps for chunk in self.chunks)

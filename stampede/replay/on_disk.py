@@ -18,15 +18,15 @@ _BYTES_AT_ONCE = 1 << 24
 
 
 def mapped_columns(layout: Layout, rows: int, directory: str) -> Tensors:
-    """The files lose their names at once, so that their room is given back however the process ends."""
-    from tensordict import TensorDict  # takes a second
+    """The files are unlinked once they are mapped, so that their disk space is freed however the process ends."""
+    from tensordict import TensorDict  # importing it takes a second
 
     columns = {}
     try:
         Path(directory).expanduser().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="stampede-", dir=Path(directory).expanduser()) as folder:
             stored = TensorDict(batch_size=[rows]).memmap_(folder)
-            for number, (key, (shape, dtype)) in enumerate(layout.items()):  # a key may be no name for a file
+            for number, (key, (shape, dtype)) in enumerate(layout.items()):  # a key need not be a valid file name
                 mapped = stored.make_memmap(str(number), torch.Size([rows, *shape]), dtype=torch_type(dtype))
                 _reserve(Path(mapped.filename), mapped.nbytes)
                 columns[key] = mapped.as_subclass(torch.Tensor)

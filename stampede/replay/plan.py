@@ -55,7 +55,7 @@ class Logged:
 
 @dataclass(frozen=True)
 class BufferPlan:
-    """A replay buffer's dimensions, from which the replay actor and the learner build identical ones."""
+    """The dimensions from which the replay actor, the shards and the learner build their replay buffers."""
 
     config: ReplayConfig
     slices: Slices

@@ -66,7 +66,7 @@ def importance_weights(priority: Tensor, beta: Tensor) -> Tensor:
 
 
 def slice_error(errors: Tensor, mask: Tensor, eta: float) -> Tensor:
-    """One error for a slice from all its steps' (Kapturowski et al. 2019). [B, L] -> [B].
+    """One error for a slice from the errors of its steps (Kapturowski et al. 2019). [B, L] -> [B].
 
     `eta` times the largest magnitude plus the rest times the mean, so that one surprising step counts.
     """

@@ -114,12 +114,12 @@ class SliceSampler(nn.Module):
         return batch | ({"later_reward": self._later_rewards(anchors, step)} if slices.lookahead else {})
 
     def update(self, ids: Tensor, errors: Tensor) -> None:
-        """Gives the slices `ids` the priority |error| ** alpha. With alpha 0, they have that already.
+        """Gives the slices `ids` the priority |error| ** alpha. With alpha 0, all priorities stay 1.
 
         A slice that was drawn twice has two errors if the loss draws noise. The last one counts.
         """
         if self.alpha:
-            if ids.is_cuda:  # which writes in no fixed order
+            if ids.is_cuda:  # a GPU writes equal ids in no fixed order
                 errors = errors[last_equal(ids)]
             self.assign(ids, (errors.double().abs() + _SMALLEST_ERROR) ** self.alpha)
 

@@ -25,7 +25,7 @@ class Snapshot:
         self._length = max(1, PIECE_BYTES // table.row_bytes)
         self._used = min(table.capacity, int(table.head.max()) // table.lanes * table.lanes)
         index = {"head": table.head, "priority": sampler.tree.leaves[: self._used], "highest": sampler.highest}
-        # Oldest first, to stay ahead of the inserts.
+        # The oldest rows come first, so that they have usually been sent before inserts overwrite them.
         oldest = int(table.head.min()) % table.capacity // self._length * self._length
         starts = sorted(range(0, self._used, self._length), key=lambda start: start < oldest)
         self._left: dict[int, Arrays | None] = {-1: to_host(index) | {"depth": np.array(table.depth)}}
@@ -55,7 +55,7 @@ def is_index(piece: Arrays) -> bool:
 
 
 def restore(sampler: SliceSampler, piece: Arrays) -> None:
-    """Writes a piece, in place, into a sampler of the snapshot's lanes and depth. The index drops all it held."""
+    """Writes a piece in place into a sampler of the snapshot's lanes and depth. The index empties the sampler."""
     table, tensors = sampler.table, to_device(piece, sampler.table.device)
     if is_index(piece):
         table.head.copy_(tensors["head"])
