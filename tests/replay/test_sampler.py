@@ -198,3 +198,10 @@ def test_errors_that_are_not_finite_change_no_priority():
     sampler.update(torch.tensor([0, 1]), torch.tensor([torch.nan, torch.inf]))
     assert sampler.tree.leaves[:3].tolist() == [1, 1, 0]
     assert sampler.highest == 1
+
+
+def test_a_lane_that_gets_more_rows_than_it_holds_keeps_the_newest_and_no_padding(device):
+    sampler = SliceSampler(Table(LAYOUT, 2, 8, 1, device), Slices(1), alpha=1.0)
+    lanes = [episode_rows(0, 0, 3000, "terminated"), episode_rows(1, 1, 2, "terminated")]
+    sampler.insert(*as_chunk(lanes, device, random.Random(0)))
+    assert drawn_stamps(sampler) == {(0, step) for step in range(2993, 3000)} | {(1, 0), (1, 1)}
