@@ -127,9 +127,11 @@ class Evaluation:
 
     def film(self, seed: int) -> Stepwise[bytes]:
         """One episode, or its first `MOST_FRAMES` steps, as an MP4."""
-        camera = Camera(self._source, self.policy.spec)
+        has_one_batch = isinstance(self._source, VectorSource)  # its simulator may allow no second one
+        camera = Camera(self._source, self.policy.spec, envs=self._envs if has_one_batch else None)
         videos: list[bytes] = []
-        with contextlib.closing(camera.envs) as envs, camera.recording(videos.append) as shoot:
+        closing = contextlib.nullcontext if has_one_batch else contextlib.closing
+        with closing(camera.envs) as envs, camera.recording(videos.append) as shoot:
             envs.reset(derive_seed(seed, "evaluation"))
             shoot()
             collector = Collector([envs], self._inference_for(envs).act)

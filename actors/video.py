@@ -22,10 +22,11 @@ MOST_FRAMES = 3000
 class Camera:
     """One environment and its picture: what it renders or, if it cannot, the image that it observes."""
 
-    def __init__(self, source: Source, spec: Spec) -> None:
+    def __init__(self, source: Source, spec: Spec, count: int = 1, envs: Envs | None = None) -> None:
+        """It films the first of `count` new environments, or of `envs`."""
         self._ffmpeg = import_extra("imageio_ffmpeg", "video")
         rendering = source.rendering()
-        self.envs = Envs(rendering or source, spec.with_critic("own"), 1, 0, "a video")
+        self.envs = envs or Envs(rendering or source, spec.with_critic("own"), count, 0, "a video")
         images = [part for part in spec.parts if part.dtype == np.uint8 and _is_image(part.shape)]
         self._part = None if rendering or not images else images[0]
         if not (self._part or (rendering and _is_image(np.shape(self.envs.batch.render())))):
@@ -34,7 +35,10 @@ class Camera:
     def picture(self) -> Array:
         """[height, width, 3] bytes."""
         part = self._part
-        picture = to_numpy(self.envs.obs[part.key]).reshape(-1, *part.shape)[-1] if part else self.envs.batch.render()
+        if part:
+            picture = to_numpy(self.envs.obs[part.key][: self.envs.spec.agents]).reshape(-1, *part.shape)[-1]
+        else:
+            picture = self.envs.batch.render()
         picture = np.atleast_3d(picture)
         return np.ascontiguousarray(np.broadcast_to(picture, (*picture.shape[:2], 3)), np.uint8)
 

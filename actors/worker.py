@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stampede.actors.parameter_server import Published
@@ -52,6 +52,10 @@ class Worker:
         self._rested_since: float | None = None
         self._shortest_interval = 0.0
         self._resources = contextlib.ExitStack()
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls a function in this role's process."""
+        return function(*args)
 
     def close(self) -> None:
         self._resources.close()

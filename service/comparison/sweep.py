@@ -1,6 +1,7 @@
 """A sweep: its folder, its runs and their ranking. Each of its runs is an ordinary run that can resume."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import statistics
@@ -24,9 +25,11 @@ from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.files.storage import Outages
 from stampede.service.files.stored import stored_request
 from stampede.service.files.trust import vouch_for
+from stampede.service.launchers.embedded import address_to_join
 from stampede.service.objective import Objective
 from stampede.service.terminal import without_repeats
-from stampede.service.training.task import Task, inspect_task
+from stampede.service.training.site import Site
+from stampede.service.training.task import Task, check_names, inspect_task
 from stampede.service.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -144,10 +147,7 @@ class Sweep:
             raise BadInput("A sweep ranks its trials by their evaluations, so eval.episodes cannot be 0.")
         for config in configs:
             try:
-                with Watchdog(config.run.patience, "The start") as watchdog:
-                    callbacks_of(config)
-                    # This also imports the user's modules, and only imported modules are sent to a cluster.
-                    return inspect_task(config, lambda *_: watchdog.feed())
+                return _inspected(config)
             except (BadInput, RunFailure) as error:
                 errors.append(error)
         raise errors[0]
@@ -225,3 +225,16 @@ class Sweep:
 
     def _rank(self, status: str, scores: list[float]) -> tuple[bool, bool, float]:
         return status != "finished", not scores, -self.objective.sign * statistics.fmean(scores or [0])
+
+
+def _inspected(config: Config) -> Task:
+    """Inspects the environment on a node of the cluster that the sweep will join, or else in this process."""
+    config = copy.deepcopy(config)
+    config.run.backend, config.actors.count = "ray" if address_to_join() else "local", 1
+    with Watchdog(config.run.patience, "The start"):
+        callbacks_of(config)
+        check_names(config)
+    with contextlib.ExitStack() as stack:
+        site = Site(config, stack)
+        with Watchdog(config.run.patience, "The start") as watchdog:
+            return inspect_task(config, lambda *_: watchdog.feed(), inspector=site.inspector)

@@ -49,8 +49,7 @@ class Launcher(Protocol):
 
 
 class Backend(Protocol):
-    """The run is planned for its `resources`, and `start` is called only when nothing is left to refuse."""
-
-    resources: Resources
+    resources: Resources  # that the run is planned for
+    is_cluster: bool  # whether roles may be on other machines than the driver
 
     def start(self) -> contextlib.AbstractContextManager[Launcher]: ...

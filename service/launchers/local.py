@@ -32,6 +32,8 @@ _IDLE_SECONDS = 0.01
 
 
 class LocalBackend:
+    is_cluster = False
+
     def __init__(self, patience: float) -> None:
         self._patience = patience
         self.resources = Resources(usable_cpus(), usable_gpus(), usable_memory())

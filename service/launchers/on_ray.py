@@ -45,6 +45,7 @@ class RayBackend:
         else:
             self._survey = cluster.Survey()
             self.resources = self._survey.resources()
+        self.is_cluster = self._survey is not None
 
     def wait_for_nodes(self, missing: Callable[[Resources], Sequence[Share]], patience: float) -> None:
         """Waits until the cluster has what is `missing` from its `resources`, if it can grow."""

@@ -1,5 +1,6 @@
 """Calls of roles that are Ray actors, with Ray's errors translated into those of `stampede.actors.rpc`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from stampede.errors import BadInput, RunFailure
 from stampede.log_relay import detach_logs
 from stampede.service.launchers.base import Unplaced
 
+_COLOUR = re.compile(r"\x1b\[\d+m")  # in Ray's tracebacks
+
 
 @dataclass(frozen=True)
 class RayFuture:
@@ -23,13 +26,13 @@ class RayFuture:
         except RayTaskError as error:
             if isinstance(error.cause, BadInput | RunFailure):  # a new process would do no better
                 raise type(error.cause)(str(error.cause)) from None
-            raise Lost("failed", str(error)) from None
+            raise Lost("failed", _COLOUR.sub("", str(error))) from None
         except GetTimeoutError:
             raise NotReady from None
         except ActorUnschedulableError as error:
             raise Unplaced("found no room", str(error)) from None
         except RayError as error:
-            raise Died("died", str(error)) from None
+            raise Died("died", _COLOUR.sub("", str(error))) from None
 
 
 @dataclass(frozen=True)

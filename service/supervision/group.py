@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -29,7 +28,7 @@ from stampede.seeds import derive_seed
 from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
 from stampede.service.files.checkpoint_manager import CheckpointManager
-from stampede.service.launchers.base import Launcher, Unplaced
+from stampede.service.launchers.base import Launcher, Process, Unplaced
 from stampede.service.supervision.handle import Preparation, WorkerHandle
 from stampede.service.training.placement import Share
 from stampede.service.training.plan import Plan
@@ -50,8 +49,12 @@ class WorkerGroup:
         display: Display,
         start: int = 0,
         env_calls: EnvCalls | None = None,
+        inspector: Process | None = None,
     ) -> None:
-        """`start` counts the times that the run has been resumed."""
+        """`start` counts the times that the run has been resumed.
+
+        `inspector` is the process that has made the batch which the learner is to play. It becomes the learner.
+        """
         self._plan, self._config, self._start = plan, plan.config, start
         self.launcher, self._checkpoints, self._display = launcher, checkpoints, display
         self.now, self._polled_at = 0.0, time.monotonic()
@@ -66,7 +69,8 @@ class WorkerGroup:
         self.actors: list[WorkerHandle] = []
         self._shard_metrics: dict[str, dict[str, float]] = {}  # each shard's latest
         if plan.colocated:
-            self.learner = self._worker("learner", ColocatedWorker, plan.learner_share, self._prepare_colocated)
+            launch = functools.partial(launcher.launch_worker, ColocatedWorker, plan.learner_share)
+            self.learner = WorkerHandle("learner", launch, self._prepare_colocated, lambda: self.now, inspector)
         else:
             memory, shards = plan.learner.experience.bytes, len(plan.learner.experience.shards)
             self.replay = self._server("replay actor", ReplayActor, 0 if shards else memory, self._prepare_replay)
@@ -262,7 +266,7 @@ class WorkerGroup:
         role.end()
         if self.leaving:
             return
-        details = re.sub(r"\x1b\[\d+m", "", f"\n\n{loss.details}".rstrip())  # Ray colours its tracebacks
+        details = f"\n\n{loss.details}".rstrip()
         allowed = self._config.faults.restarts
         if self._short_lives[role.name] > allowed:
             raise RunFailure(f"The {role.name} {loss.what}, and faults.restarts={allowed} are used up.{details}")

@@ -21,14 +21,16 @@ class WorkerHandle:
         launch: Callable[[], Process],
         prepare: Callable[["WorkerHandle"], Preparation],
         now: Callable[[], float],
+        first: Process | None = None,
     ) -> None:
+        """`first` is a process that has been launched for the role already."""
         self.name, self._launch, self._prepare, self._now = name, launch, prepare, now
         self.incarnation = -1
-        self.begin()
+        self.begin(first)
 
-    def begin(self) -> None:
+    def begin(self, process: Process | None = None) -> None:
         self.incarnation += 1
-        self.process = self._launch()
+        self.process = process or self._launch()
         self.placed: dict[str, Any] | None = None  # its node and pid
         self.ready = False
         self.calls: dict[Future, Callable[[Any], None] | None] = {}

@@ -16,7 +16,7 @@ from stampede.machine import usable_gpus
 from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.redaction import redacted
-from stampede.seeds import own_random_state
+from stampede.seeds import derive_seed, own_random_state
 from stampede.service.config.load import NAMING_ENVIRONMENT, Overrides, read_overrides
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
@@ -43,10 +43,12 @@ def open_policy(run: str | Path, which: str, plays: bool = True) -> tuple[Config
     return config, policy_of(folder, config, file)
 
 
-def environment_of(config: Config, policy: Policy) -> Source:
+def environment_of(config: Config, policy: Policy, count: int, device: str = "auto", seed: int = 0) -> Source:
+    """With `env.vector_factory`, the batch that is inspected has `count` environments, and is the one to be played."""
     if config.env.name is None:
         raise BadInput("This run learnt from data alone. To play it, give env.id or env.factory.")
-    source = source_for(config.env)
+    source = source_for(config.env, count, derive_seed(seed, "simulators"))
+    source = source if device == "auto" else source.on(device if usable_gpus() else "cpu")
     if not (spec := source.probe()).fits(policy.spec.with_critic("own")):
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
     check_hash_seed_of_older_run(source)
@@ -78,17 +80,18 @@ def evaluate(
     which, file = stored_policy(folder, which)
     config, given = _conditions(folder, episodes, overrides or {})
     policy = _policy(folder, config, file)
+    named = config.actors.device if config.eval.device == "auto" else config.eval.device
+    batch = _BATCH if config.eval.same_episodes and "eval.envs" not in given else config.eval.envs
     try:
-        source = environment_of(config, policy)
+        source = environment_of(config, policy, min(batch, episodes), named, seed)
     except BadInput as error:
         if config.env.kwargs and "env.kwargs" not in given and given & set(NAMING_ENVIRONMENT):
             raise BadInput(f"{error} It was given the run's arguments. To clear them, add 'env.kwargs={{}}'.") from None
         raise
-    named = config.actors.device if config.eval.device == "auto" else config.eval.device
     wanted = evaluates_on_gpu(source, policy, config.model) if named == "auto" else named == "cuda"
     settings = dataclasses.replace(config.eval, device="cuda" if wanted and usable_gpus() else "cpu")
-    if settings.same_episodes and source.batched and "eval.envs" not in given:
-        settings.envs = _BATCH  # a batch's episodes may depend on its size
+    if source.batched:
+        settings.envs = batch  # a batch's episodes may depend on its size
     if settings.same_episodes and not is_repeatable(source.on(settings.device), policy.spec.with_critic("own")):
         log.warning(f"the seed does not decide the episodes, because {why_not_repeatable(source)}")
     source = in_processes(config, source, in_step=settings.sample)

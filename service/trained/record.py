@@ -46,7 +46,8 @@ def record(
     config, policy = open_policy(run, which)
     spec = policy.spec
     _check(folder, spec, steps, epsilon, noise)
-    observations, source = _without_empty_parts(spec.observations), environment_of(config, policy)
+    observations = _without_empty_parts(spec.observations)
+    source = environment_of(config, policy, config.eval.envs, seed=seed)
     source.config = dataclasses.replace(source.config, terminal_on_life_loss=False)
     description = f"{source.name}, recorded by Stampede with epsilon {list(epsilon)} and noise {noise}."
     envs = Envs(source, spec, config.eval.envs, 0, "recording")

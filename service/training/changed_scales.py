@@ -12,6 +12,7 @@ from torch import Tensor
 from stampede.actors.inference import InferencePolicy
 from stampede.arrays import to_numpy
 from stampede.capture.graph import Speedups
+from stampede.envs.batched.source import for_a_trial
 from stampede.envs.observed import newest_frames
 from stampede.envs.source import Source
 from stampede.envs.vector import Envs
@@ -49,18 +50,21 @@ def play_episodes(
     Long episodes are cut, so that they take about a tenth of the run's `budget` of steps at the most.
     """
     spec, rows = policy.spec, []
+    source, count = for_a_trial(source, _ENVS)
+    watched = np.arange(count) < _ENVS  # of a larger batch
     most = int(np.clip((budget or np.inf) / 10 / _ENVS, _FEWEST_STEPS, _MOST_STEPS))
     with own_random_state():
         seed_globals(0)
-        rank = torch.ones(1, _ENVS * spec.agents)
+        rank = torch.ones(1, count * spec.agents)
         acting = InferencePolicy(copy.deepcopy(policy), rank, torch.device("cpu"), Speedups("actors"))
-        with contextlib.closing(Envs(source, spec, _ENVS, 0, "the warm start")) as envs:
-            ended, episodes = np.zeros(_ENVS, bool), []
+        with contextlib.closing(Envs(source, spec, count, 0, "the warm start")) as envs:
+            ended, episodes = ~watched, []
             for step in range(most):
                 obs = {key: to_numpy(values).copy() for key, values in envs.obs.items()}
                 outcome = envs.step(acting.act(obs)()["command"])
-                rows.append(newest_frames(spec, obs) | {key: to_numpy(values) for key, values in outcome.items()})
-                episodes += envs.episodes(over := envs.by_env(envs.ended)[:, 0])
+                row = newest_frames(spec, obs) | outcome
+                rows.append({key: to_numpy(values[: _ENVS * spec.agents]).copy() for key, values in row.items()})
+                episodes += envs.episodes(over := watched & envs.by_env(envs.ended)[:, 0])
                 ended |= over
                 report("trying the earlier policy", step, most)
                 if step >= _FEWEST_STEPS and ended.all():

@@ -6,16 +6,9 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 
-from stampede.actors.video import Camera
-from stampede.envs.repeatable import check_hash_seed_of_older_run, check_seeding, is_repeatable, why_not_repeatable
-from stampede.envs.source import Source
 from stampede.errors import BadInput
 from stampede.importing import import_extra
 from stampede.learner.saved import Counters
-from stampede.learner.statistics import normalizers_of
-from stampede.networks.user_encoder import check_user_encoder
-from stampede.policies.base import Policy
-from stampede.seeds import hash_seed
 from stampede.service.callbacks import Callback, Callbacks, callbacks_of
 from stampede.service.config.load import Request
 from stampede.service.config.schema import Config
@@ -27,18 +20,17 @@ from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summar
 from stampede.service.files.identity import Identity
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.stored import stored_request
-from stampede.service.launchers.base import Backend
-from stampede.service.launchers.local import LocalBackend
 from stampede.service.objective import Objective
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
+from stampede.service.training.checks import check_task
 from stampede.service.training.ending import Ending, end_again, write_run_files
-from stampede.service.training.placement import missing_for_a_start
 from stampede.service.training.plan import plan_run
 from stampede.service.training.rescue import Rescue
 from stampede.service.training.resume import already_finished, as_stored
 from stampede.service.training.signals import stop_requests
-from stampede.service.training.task import Task, inspect_task
+from stampede.service.training.site import Site
+from stampede.service.training.task import Task, check_names, inspect_task
 from stampede.service.training.unused import warn_of_unused_settings
 from stampede.service.training.warm_start import WarmStart
 from stampede.service.training.watchdog import Watchdog
@@ -81,12 +73,15 @@ def run_training(
                 end_again(Callbacks(callbacks, config, folder, True, given=given), folder, summary)
             return summary
 
-        with Watchdog(config.run.patience, "The start") as watchdog:
-            warm_start = _warm_start(config, given, folder if identity else None)
-            task = _inspect(config, identity, warm_start, display, watchdog)
-        backend = _backend(config, stack)
         with Watchdog(config.run.patience, "The start"):
-            plan = plan_run(config, task, backend.resources)
+            warm_start = _warm_start(config, given, folder if identity else None)
+            check_names(config)
+            if config.run.tensorboard:
+                import_extra("tensorboard", "tensorboard")
+        site = Site(config, stack)
+        with Watchdog(config.run.patience, "The start") as watchdog:
+            task = _inspect(config, identity, warm_start, site, display, watchdog)
+            plan = plan_run(config, task, site.resources)
             folder = folder or RunFolder.new(config.name)
             earlier_config = folder.read(CONFIG) if identity else None
             if identity is None:
@@ -113,8 +108,8 @@ def run_training(
         rescue = Rescue(folder, describe_run, checkpoints, hooks, stop)
         with Ending(config, folder, earlier_config, checkpoints, monitor, hooks, stop, rescue) as ending:
             hooks.on_start(monitor.progress)
-            launcher = stack.enter_context(backend.start())
-            group = WorkerGroup(plan, launcher, checkpoints, display, identity.starts, hooks.calls)
+            inspector = site.inspector.hand_over()
+            group = WorkerGroup(plan, site.launcher, checkpoints, display, identity.starts, hooks.calls, inspector)
             ending.status, ending.reason = Supervisor(plan.config, group, checkpoints, monitor, stop, hooks).run()
         return ending.summary
 
@@ -145,52 +140,20 @@ def _warm_start(config: Config, given: Collection[str], resumed: RunFolder | Non
     return warm_start
 
 
-def _backend(config: Config, stack: contextlib.ExitStack) -> Backend:
-    if config.run.backend == "local":
-        return LocalBackend(config.run.patience)
-    from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
-
-    backend = RayBackend(stack, {"PYTHONHASHSEED": hash_seed() or "0"} if config.run.lockstep else None)
-    offline = config.dataset.path and config.dataset.offline_updates is None
-    actors = 0 if offline or config.env.vector_factory else config.actors.count or 1
-    needs_gpu = "cuda" in (config.learner.device, config.actors.device, config.eval.device)
-    backend.wait_for_nodes(functools.partial(missing_for_a_start, actors, needs_gpu), config.run.patience)
-    return backend
-
-
 def _inspect(
-    config: Config, identity: Identity | None, warm_start: WarmStart | None, display: Display, watchdog: Watchdog
+    config: Config,
+    identity: Identity | None,
+    warm_start: WarmStart | None,
+    site: Site,
+    display: Display,
+    watchdog: Watchdog,
 ) -> Task:
     def count(what: str, done: int, total: int) -> None:
         watchdog.feed()
         display.count(what, done, total)
 
-    if config.run.tensorboard:
-        import_extra("tensorboard", "tensorboard")
-    task = inspect_task(config, count, identity.trained_on if identity else None, warm_start)
+    task = inspect_task(config, count, identity.trained_on if identity else None, warm_start, site.inspector)
     if identity:
         identity.check_data(task)
-    if config.model.encoder:
-        check_user_encoder(task.policy.spec, config.model.encoder, config.model.encoder_kwargs)
-    if task.source and identity:
-        check_hash_seed_of_older_run(task.source)
-    elif task.source:
-        _check_environment(config, task.source, task.policy)
-    if task.source and config.eval.video_seconds is not None:
-        Camera(task.eval_source or task.source, task.policy.spec).envs.close()
+    check_task(config, task, site.inspector, resumed=identity is not None)
     return task
-
-
-def _check_environment(config: Config, source: Source, policy: Policy) -> None:
-    """Before a new run."""
-    spec = policy.spec.with_critic("own")
-    if config.env.check_seeding:
-        check_seeding(source, spec)
-    if config.run.lockstep and not is_repeatable(source, spec):
-        raise BadInput(f"run.lockstep cannot repeat this run, because {why_not_repeatable(source)}")
-    normalizer = next((name for (name, _), of in source.adjustments.removed.items() if of == "observations"), None)
-    if normalizer and not normalizers_of(policy) and any(part.dtype.kind == "f" for part in spec.parts):
-        raise BadInput(
-            f"{normalizer}'s statistics would not be saved with the policy, and this run keeps none of its own. Set "
-            "algorithm.normalize_observations=true, or remove that wrapper."
-        )

@@ -10,12 +10,12 @@ from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.episodes import SplitSample, rows_where
 from stampede.datasets.reader import DatasetReader
-from stampede.envs.batched.source import source_for
+from stampede.envs.batched.source import source_for, without_kept_batch
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec, with_keys
 from stampede.errors import BadInput, RunFailure
 from stampede.estimation.logs import why_none_is_judged, why_not_estimable
-from stampede.importing import carrying
+from stampede.importing import carrying, import_callable
 from stampede.learner.experience import kind_of
 from stampede.networks.fitting import fitted
 from stampede.policies.base import Policy
@@ -23,6 +23,8 @@ from stampede.replay.chunks import layout_of, row_bytes
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import RunFolder
+from stampede.service.training.changed_scales import play_episodes
+from stampede.service.training.inspector import Inspector
 from stampede.service.training.learnt import Learnt, Recorder, holdout_of, learnt_by, sample_of
 from stampede.service.training.placement import check_room_for_data
 from stampede.service.training.warm_start import WarmStart
@@ -39,38 +41,54 @@ class Task:
     policy: Policy  # as the run starts out
     dataset: Dataset | None
     declared: Spec  # after a resume or a warm start, the policy's own may have other bounds
-    eval_source: Source | None = None  # if evaluation has other conditions
+    eval_source: Source | None = None  # if evaluation has other conditions, or must not take the learner's batch
     warm_start: WarmStart | None = None
     sample: Arrays | None = None  # of the dataset's episodes, for estimates where there is no environment
     learnt: Learnt = field(default_factory=Learnt)  # the logged rows that the policy will have learnt from
 
 
+def _no_report(what: str, done: int, total: int) -> None:
+    pass
+
+
+def check_names(config: Config) -> None:
+    """Refuses what needs no environment to tell. It imports the user's modules, so that a cluster can be sent them."""
+    if config.dataset.path is not None:
+        _check_mode(config, has_env=config.env.name is not None)
+    elif config.algorithm.needs_dataset:
+        raise BadInput(f"{config.algorithm.name} learns from logged data. Set dataset.path.")
+    if config.env.name or config.dataset.path is None:
+        source_for(config.env)
+    if config.model.encoder:
+        import_callable(config.model.encoder, "model.encoder")
+
+
 def inspect_task(
     config: Config,
-    report: Callable[[str, int, int], None] = lambda *_: None,
+    report: Callable[[str, int, int], None] = _no_report,
     earlier: Spec | None = None,
     warm_start: WarmStart | None = None,
+    inspector: Inspector | None = None,
 ) -> Task:
     """`report` hears what is being counted, how many are done, and of how many. `earlier` is a resumed run's."""
-    source: Source | None
-    dataset, sample = None, None
+    inspector, dataset, sample = inspector or Inspector(config), None, None
+    check_names(config)
+    source, played = inspector.probe(config.env) if config.env.name else (None, None)
     if config.dataset.path is None:
-        if config.algorithm.needs_dataset:
-            raise BadInput(f"{config.algorithm.name} learns from logged data. Set dataset.path.")
-        source = source_for(config.env)
-        make_policy, policy = _policy(config, spec := source.probe(), earlier, warm_start)
+        assert played
+        make_policy, policy = _policy(config, spec := played, earlier, warm_start)
         learnt = _learnt_before(config, spec, bool(earlier), warm_start, report)
     else:
-        _check_mode(config, has_env := config.env.name is not None)
-        source = source_for(config.env) if has_env else None
         with open_dataset(config.dataset, warm_start.spec if warm_start else earlier) as reader:
-            spec = _spec_of_data(reader, config.env, source)
+            spec = _spec_of_data(reader, config.env, played)
             make_policy, policy = _policy(config, spec, earlier, warm_start)
             before = _learnt_before(config, spec, bool(earlier), warm_start, report)
             dataset, learnt, sample = _read(config, reader, spec, policy, before, report)
     if warm_start:
-        warm_start.load_into(policy, None if dataset else source, report)
-    eval_source = source and _eval_source(config, policy.spec)
+        progress = _no_report if inspector.is_remote else report
+        play = functools.partial(inspector.run, functools.partial(play_episodes, report=progress), source)
+        warm_start.load_into(policy, None if dataset else play)
+    eval_source = source and _eval_source(config, source, policy.spec, inspector)
     return Task(source, make_policy, policy, dataset, spec, eval_source, warm_start, sample, learnt)
 
 
@@ -95,11 +113,12 @@ def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[
     yield from each_within(config.run.patience, "Reading the dataset", read_again())
 
 
-def _spec_of_data(reader: DatasetReader, env: EnvConfig, source: Source | None) -> Spec:
-    if source:
-        if (spec := source.probe()).team:
+def _spec_of_data(reader: DatasetReader, env: EnvConfig, played: Spec | None) -> Spec:
+    """`played` is that of the environment, if there is one."""
+    if played:
+        if played.team:
             raise BadInput("A dataset holds one agent's steps, so dataset.path does not go with a team of agents.")
-        return reader.named(spec.with_critic("own"))
+        return reader.named(played.with_critic("own"))
     spec = reader.spec(env.frame_stack)
     observations = with_keys(spec.observations, [] if spec.columns else env.observation_keys)
     return Spec(observations, spec.actions, spec.masked, spec.frames, columns=spec.columns)
@@ -168,14 +187,15 @@ def _as_before(spec: Spec, earlier: Spec | None) -> Spec:
     return earlier or spec
 
 
-def _eval_source(config: Config, trained: Spec) -> Source | None:
-    if not config.eval.env_kwargs:
-        return None
+def _eval_source(config: Config, source: Source, trained: Spec, inspector: Inspector) -> Source | None:
+    if not (config.eval.env_kwargs and config.eval.episodes):
+        return without_kept_batch(source) if config.env.vector_factory else None
     try:
-        source = source_for(config.env.with_kwargs(config.eval.env_kwargs))
+        with inspector.apart() as other:
+            source, spec = other.probe(config.env.with_kwargs(config.eval.env_kwargs), for_evaluation=True)
     except BadInput as error:
         raise BadInput(f"eval.env_kwargs: {error}") from None
-    if not (spec := source.probe()).fits(trained.with_critic("own")):
+    if not spec.fits(trained.with_critic("own")):
         raise BadInput(f"eval.env_kwargs must leave the spaces as they are, {trained}, but makes them {spec}.")
     return source
 

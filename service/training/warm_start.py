@@ -8,7 +8,6 @@ import torch
 from gymnasium import spaces
 
 from stampede.arrays import Arrays
-from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import is_transient
@@ -27,7 +26,7 @@ from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
 from stampede.service.files.trust import check_code
 from stampede.service.legacy.versions import apply_versions
-from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, play_episodes, refit
+from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, refit
 from stampede.tensors import Tensors, to_host
 
 # Besides all settings under `model`, these settings of an algorithm decide what its stored weights mean.
@@ -94,19 +93,16 @@ class WarmStart:
         columns = earlier.columns or spec.columns
         return dataclasses.replace(earlier, observations=observations, actions=actions, columns=columns)
 
-    def load_into(
-        self, policy: Policy, source: Source | None = None, report: Callable[[str, int, int], None] = lambda *_: None
-    ) -> None:
+    def load_into(self, policy: Policy, play: Callable[[Policy, int | None], Played] | None = None) -> None:
         """Loads the earlier weights, and measures anew the statistics of whatever has a new unit or level.
 
-        They are measured on a few episodes from `source`. Without one, `policy` has the statistics of a dataset.
+        They are measured on a few episodes, which `play` plays within a budget of steps. Without it, `policy` has the
+        statistics of a dataset.
         """
         measured, played = copy.deepcopy(normalizers_of(policy)), None
         self._load_weights(policy)
-        if source and (measured or "rewards.scale" in self.state):
-            played = self._refit_by_playing(
-                policy, measured, lambda each: play_episodes(source, each, self._budget, report)
-            )
+        if play and (measured or "rewards.scale" in self.state):
+            played = self._refit_by_playing(policy, measured, lambda each: play(each, self._budget))
         else:
             self._changed = refit(policy, measured, CERTAIN)
         if "rewards.scale" in self.state:

@@ -1,7 +1,7 @@
 """Whether an environment depends on Python's hash seed, as the order of a set of strings does.
 
-Python takes that seed only when it starts, so the environment is played in child processes, which run this module.
-They start quickly, because it does not import torch, and they are started only if the user's own code uses sets.
+Python takes that seed only when it starts, so the environment is played in child processes. They start quickly, because
+this module does not import torch.
 """
 
 import contextlib
@@ -9,72 +9,62 @@ import copy
 import functools
 import hashlib
 import itertools
-import os
-import pickle
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import CloudpickleWrapper
 
+from stampede.envs.children import in_children
 from stampede.envs.generators import global_generators, own_generators, seed_generators
-from stampede.envs.uses_sets import may_use_sets
 
-# Under the first three, a set of four strings has one order about once in 500 times. Under all, a set of two does once
-# in 64 times. The others are tried only if children are quick.
+# Under the first three hash seeds, a set of four strings keeps one order about once in 500 times. Under all seven, a
+# set of two does once in 64 times. The other four are tried only if the first three were quick.
 _HASH_SEEDS, _MORE_HASH_SEEDS, _QUICK_SECONDS = (0, 1, 2), (3, 4, 5, 6), 3.0
 _MOST_STEPS, _MOST_SECONDS = 100, 1.0  # of play
-_PATIENCE = 60  # seconds for a child
+
+Digests = dict[int, list[bytes]]
+"""For each hash seed, a digest of each step that was played under it."""
 
 
 class Recipe(NamedTuple):
+    """What it takes to make the environment without Stampede's adapters."""
+
     make: Callable[..., Any]
     kwargs: Mapping[str, Any]
     wrappers: Sequence[Callable[[Any], Any]]
-    names: list[tuple[str, str]]  # of the classes and functions that it is made of, each after its module
+    names: list[tuple[str, str]]  # the module and the name of each class and function that it is made of
 
 
 def depends_on_hash_seed(recipe: Recipe) -> bool:
     """False also where that cannot be told: if the environment cannot be sent to a child, or never repeats itself."""
-    if not may_use_sets(recipe.names):
+    began, played = time.monotonic(), _play_under(recipe, _HASH_SEEDS)
+    if not _differing(played) and time.monotonic() < began + _QUICK_SECONDS:
+        played |= _play_under(recipe, _MORE_HASH_SEEDS)
+    if not (found := _differing(played)):
         return False
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        try:
-            job: Any = functools.partial(_play, recipe.make, recipe.kwargs, recipe.wrappers)
-            (file := Path(folder, "recipe")).write_bytes(pickle.dumps(CloudpickleWrapper(job)))
-        except Exception:  # each object that cannot be pickled raises an error of its own choice
-            return False
-        began, play = time.monotonic(), functools.partial(_play_in_child, file)
-        played = dict(zip(_HASH_SEEDS, pool.map(play, _HASH_SEEDS), strict=True))
-        if not _differing(played) and time.monotonic() < began + _QUICK_SECONDS:
-            played |= zip(_MORE_HASH_SEEDS, pool.map(play, _MORE_HASH_SEEDS), strict=True)
-        if not (found := _differing(played)):
-            return False
-        # An environment that draws without a seed may differ by chance, but will hardly differ in the same way again.
-        pair, steps = found
-        again = pool.map(play, pair)
-        return all(each[:steps] == played[seed][:steps] for seed, each in zip(pair, again, strict=True))
+    # An environment that draws without a seed may differ by chance, but will hardly differ in the same way again.
+    pair, steps = found
+    return all(again[:steps] == played[seed][:steps] for seed, again in _play_under(recipe, pair).items())
 
 
-def _play_in_child(file: Path, hash_seed: int) -> list[str]:
-    """A digest of each step, as far as the child came."""
-    output = file.with_name(f"played-{hash_seed}")
-    output.write_text("")
-    variables = os.environ | {"PYTHONHASHSEED": str(hash_seed), "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        command = [sys.executable, "-P", "-m", __name__, str(file), str(output)]
-        subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
-    return output.read_text().split()
+def _play_under(recipe: Recipe, hash_seeds: Sequence[int]) -> Digests:
+    variables = [{"PYTHONHASHSEED": str(seed)} for seed in hash_seeds]
+    played = in_children([functools.partial(_digests, recipe)] * len(hash_seeds), variables)
+    return {seed: digests or [] for seed, digests in zip(hash_seeds, played, strict=True)}
 
 
-def _differing(played: dict[int, list[str]]) -> tuple[tuple[int, int], int] | None:
+def _digests(recipe: Recipe) -> list[bytes]:
+    """One for each step, as far as the environment gets without an error."""
+    digests = []
+    with contextlib.suppress(Exception):
+        for step in _play(recipe.make, recipe.kwargs, recipe.wrappers):
+            digests.append(hashlib.sha256(_numbers(step)).digest())
+    return digests
+
+
+def _differing(played: Digests) -> tuple[tuple[int, int], int] | None:
     """Two hash seeds under which the play differs, and the number of steps that show it."""
     for pair in itertools.combinations(played, 2):
         for steps, (one, other) in enumerate(zip(played[pair[0]], played[pair[1]], strict=False), 1):
@@ -116,23 +106,18 @@ def _mask_from_method(env: Any) -> dict[str, Any]:
 
 
 def _random(space: spaces.Space[Any], seed: int, *holders: Any) -> Any:
-    """An action. One of the `holders` may have its mask."""
+    """An allowed action. The `holders` are the observation and the infos, one of which may have an action mask."""
     masks = [each["action_mask"] for each in holders if isinstance(each, Mapping) and "action_mask" in each]
     (space := copy.deepcopy(space)).seed(seed)
     return space.sample(np.int8(np.not_equal(masks[0], 0)) if masks and isinstance(space, spaces.Discrete) else None)
 
 
 def _numbers(value: Any) -> bytes:
-    """The order of a dictionary's keys does not count, and nor does text."""
+    """The numbers in a nested value. The order of a dictionary's keys does not count, and nor does text."""
     if isinstance(value, Mapping):
         value = [value[key] for key in sorted(value, key=str)]
     if isinstance(value, tuple | list):
         return b"".join(map(_numbers, value))
     array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
-    return array.astype(np.float32).tobytes() if array.dtype.kind in "biuf" else b""  # a sum's order changes last bits
-
-
-if __name__ == "__main__":
-    with Path(sys.argv[2]).open("w") as digests:
-        for played in pickle.loads(Path(sys.argv[1]).read_bytes())():  # which the parent has just written
-            print(hashlib.sha256(_numbers(played)).hexdigest(), file=digests, flush=True)
+    # float32 drops the last bits, which the mere order of a sum may change.
+    return array.astype(np.float32).tobytes() if array.dtype.kind in "biuf" else b""

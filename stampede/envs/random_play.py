@@ -1,5 +1,6 @@
 """Playing allowed actions at random, for the checks before a run."""
 
+import hashlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,11 @@ from stampede.envs.spec import MASK, Spec, is_policy_input
 def seen_in(step: Batch) -> Arrays:
     """A copy of what is observed, on the host."""
     return {key: to_numpy(values).copy() for key, values in step.items() if is_policy_input(key)}
+
+
+def digest_of(step: Arrays) -> bytes:
+    """A hash by which the steps of a large batch can be compared without keeping them."""
+    return hashlib.sha256(b"".join(values.tobytes() for values in step.values())).digest()
 
 
 def random_steps(batch: EnvBatch, spec: Spec, observed: Arrays, steps: int) -> Iterator[Arrays]:

@@ -20,6 +20,7 @@ class StepTime(NamedTuple):
     seconds: float = 0
     busy: float = 1  # the share of those in which it computes in its own process, and does not wait
     draws_globally: bool = False  # whether it has drawn from a generator that all copies in a process share
+    reset: float = 0  # seconds
 
     @property
     def is_slow(self) -> bool:
@@ -40,7 +41,7 @@ def time_steps(copy: EnvBatch, spec: Spec) -> StepTime:
             is_quick = len(times) >= _QUICK_STEPS and seconds < _LONG_WAIT
             if is_quick or (len(times) >= _FEWEST_STEPS and sum(times) > _MOST_SECONDS):
                 busy = min(1, (time.process_time() - computed) / (before - began))
-                return StepTime(seconds, busy, _global_states() != generators)
+                return StepTime(seconds, busy, _global_states() != generators, resetting)
     return StepTime()
 
 

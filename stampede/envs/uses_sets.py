@@ -1,4 +1,8 @@
-"""Reading the user's own code, to see whether the order of a set could reach an environment."""
+"""Reading the user's own code, to see whether the order of a set could reach an environment.
+
+`names` are the classes and functions that an environment is made of, each as its module and its name. The code of
+installed packages is not read.
+"""
 
 import ast
 import contextlib
@@ -15,7 +19,7 @@ _Definition = ast.FunctionDef | ast.ClassDef
 
 
 def may_use_sets(names: Sequence[tuple[str, str]]) -> bool:
-    """`names` are those of classes and functions, each after its module. Installed packages are not read."""
+    """Whether the order of a set can show in code that the environment reaches, or that runs on import."""
     if any(module == "__main__" for module, _ in names) and not _file_of("__main__"):
         return True  # a notebook's code cannot be read
     trees = _trees(names)
@@ -25,9 +29,9 @@ def may_use_sets(names: Sequence[tuple[str, str]]) -> bool:
 
 
 def ordered_by_set_in_script(names: Sequence[tuple[str, str]]) -> str | None:
-    """A constant of the running script that the environment uses, and that holds strings in the order of a set.
+    """The name of a constant in the running script that the environment uses, with strings in the order of a set.
 
-    Playing in other processes would not show it, because they are sent its value and do not run the script.
+    Playing in other processes would not show it, because they are sent the constant's value and do not run the script.
     """
     if not (script := _trees(names).get("__main__")):
         return None
@@ -39,18 +43,23 @@ def ordered_by_set_in_script(names: Sequence[tuple[str, str]]) -> str | None:
     }
     mentioned, listed = _mentioned(used), set[str]()
     for owner, body in [(main, script.body), *((getattr(main, each.name, None), each.body) for each in classes)]:
-        for statement in body:
-            match statement:
-                case ast.Assign([ast.Name(name)], code) | ast.AnnAssign(ast.Name(name), _, ast.expr() as code):
-                    if name not in sorted_later and _numbers_elements(code, sets, listed):
-                        listed.add(name)
-                        if name in mentioned and _holds_strings(getattr(owner, name, None)):
-                            return name
+        for name, expression in _assignments(body):
+            if name not in sorted_later and _lists_a_set(expression, sets, listed):
+                listed.add(name)
+                if name in mentioned and _holds_strings(getattr(owner, name, None)):
+                    return name
     return None
 
 
-def _numbers_elements(node: ast.AST, sets: set[str], listed: set[str]) -> bool:
-    """Whether an expression gives each element of a set a place. `listed` are the names of earlier ones that do."""
+def _assignments(body: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
+    for statement in body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                yield name, value
+
+
+def _lists_a_set(node: ast.AST, sets: set[str], listed: set[str]) -> bool:
+    """Whether an expression puts the elements of a set in a row. `listed` names the earlier constants that do."""
     looped: Sequence[ast.AST] = ()
     match node:
         case ast.Call(func=function) if _name_of(function) in _ORDER_FREE:
@@ -61,10 +70,10 @@ def _numbers_elements(node: ast.AST, sets: set[str], listed: set[str]) -> bool:
             looped = [loop.iter for loop in loops]
         case ast.Starred(value=value):
             looped = [value]
-    parts = [part for each in looped for part in ([each.left] if isinstance(each, ast.BinOp) else []) + [each]]
-    return any(_is_set(part) or _name_of(part) in sets | listed for part in parts) or any(
-        _numbers_elements(child, sets, listed) for child in ast.iter_child_nodes(node)
-    )
+    left_operands = [each.left for each in looped if isinstance(each, ast.BinOp)]  # as in `GOODS - SOLD`
+    if any(_is_set(each) or _name_of(each) in sets | listed for each in (*looped, *left_operands)):
+        return True
+    return any(_lists_a_set(child, sets, listed) for child in ast.iter_child_nodes(node))
 
 
 def _holds_strings(value: object) -> bool:
@@ -106,11 +115,12 @@ def _read(module: str, trees: dict[str, ast.Module]) -> None:
     file = _file_of(module)
     if file and module not in trees and not str(file).startswith(_INSTALLED) and module.split(".")[0] != "stampede":
         trees[module] = ast.parse(file.read_bytes())
-        for imported in _imports(trees[module], sys.modules[module].__package__):
+        for imported in imports_in(trees[module], sys.modules[module].__package__):
             _read(imported, trees)
 
 
-def _imports(tree: ast.Module, package: str | None) -> Iterator[str]:
+def imports_in(tree: ast.Module, package: str | None) -> Iterator[str]:
+    """The modules that a module of `package` may import, also inside its functions."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -128,13 +138,14 @@ def _name_of(node: ast.AST) -> str:
 
 
 def _has_ordered_set(code: ast.AST) -> bool:
-    """A set that is only compared, counted or sorted does not show its order. A key's ties are broken by it, though."""
-    return any(
-        any(map(_is_set, ast.iter_child_nodes(node)))
-        for node in ast.walk(code)
-        if not isinstance(node, ast.Compare)
-        and not (isinstance(node, ast.Call) and _name_of(node.func) in _ORDER_FREE and not node.keywords)
-    )
+    uses = (node for node in ast.walk(code) if not _ignores_order(node))
+    return any(_is_set(operand) for node in uses for operand in ast.iter_child_nodes(node))
+
+
+def _ignores_order(node: ast.AST) -> bool:
+    """Comparing, counting and sorting do not show a set's order. With a `key` they do, since the order breaks ties."""
+    is_order_free_call = isinstance(node, ast.Call) and _name_of(node.func) in _ORDER_FREE and not node.keywords
+    return is_order_free_call or isinstance(node, ast.Compare)
 
 
 def _is_set(node: ast.AST) -> bool:
@@ -143,6 +154,6 @@ def _is_set(node: ast.AST) -> bool:
             return True
         case ast.Call(args=[ast.Name(id="set"), *_]):  # as in defaultdict(set)
             return True
-        case ast.BinOp(left=left, right=right):
+        case ast.BinOp(left=left, right=right):  # as in `one.keys() & other.keys()`
             return any(isinstance(side, ast.Call) and _name_of(side.func) == "keys" for side in (left, right))
     return False

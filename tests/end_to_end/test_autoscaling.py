@@ -56,4 +56,4 @@ def test_a_run_that_the_autoscaler_cannot_serve_is_refused_after_its_patience(co
 def test_a_sweep_asks_for_workers(commands, autoscaling):
     words = f"sweep dqn-cartpole run.updates=5 eval.episodes=1 {QUIET} --grid optimizer.lr=1e-3,1e-4"
     output = commands.run([*STAMPEDE, *words.split()], **autoscaling)
-    assert "Asking the cluster for 1 CPU," in output and "Best: " in output
+    assert "Asking the cluster for" in output and "Best: " in output

@@ -6,6 +6,7 @@ import runpy
 import sys
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -106,6 +107,18 @@ def test_the_check_opens_one_copy_at_a_time():
         check_seeding(*source_of(Licensed))
 
 
+@pytest.mark.thorough
+def test_slow_resets_are_tried_in_other_processes_and_a_fixed_seed_is_still_refused():
+    honest, fixed = (source_of(lambda fix=fix: Coins(lambda env, seed: env.seeded(fix or seed))) for fix in (None, 42))
+    for source, _ in (honest, fixed):
+        source.step_time = source.step_time._replace(reset=5)
+    with mock.patch.object(Coins, "reset", autospec=True, side_effect=Coins.reset) as reset:
+        check_seeding(*honest)
+    assert not reset.called
+    with pytest.raises(BadInput, match="sets a fixed seed"):
+        check_seeding(*fixed)
+
+
 def test_a_map_that_the_first_reset_draws_is_the_same_in_all_copies():
     def start(env, seed):
         env.late_map = getattr(env, "late_map", None) or env.rng.random()
@@ -121,13 +134,13 @@ def test_a_run_with_a_fixed_seed_is_refused_unless_that_is_intended(tmp_path):
     assert train_briefly(tmp_path / "run", **settings, env__check_seeding=False).status == "finished"
 
 
-def test_a_fixed_seed_in_a_batch_is_refused():
+def test_a_fixed_seed_in_a_batch_is_refused(device):
     class Fixed(CartPole):
         def initial(self):
             torch.manual_seed(0)
             return super().initial()
 
-    plan = plan_for("ppo", env__vector_factory=Fixed)
+    plan = plan_for("ppo", device=device, env__vector_factory=Fixed)
     with pytest.raises(BadInput, match="sets a fixed seed"):
         check_seeding(plan.source, plan.spec)
 
@@ -165,6 +178,10 @@ def shelf(tmp_path, monkeypatch, name, order):
     return source, source.probe()
 
 
+def plays(monkeypatch, digests):
+    monkeypatch.setattr(hash_order, "_play_under", lambda _, seeds: {seed: digests(seed) for seed in seeds})
+
+
 def test_features_in_the_order_of_a_set_are_refused_and_sorted_ones_are_not(tmp_path, monkeypatch):
     check_seeding(*shelf(tmp_path, monkeypatch, "tidy", "(lambda goods: sorted(goods))(set"))
     with pytest.raises(BadInput, match="another PYTHONHASHSEED"):
@@ -173,7 +190,7 @@ def test_features_in_the_order_of_a_set_are_refused_and_sorted_ones_are_not(tmp_
 
 def test_no_process_is_started_for_a_set_that_is_sorted_at_once(tmp_path, monkeypatch):
     started = []
-    monkeypatch.setattr(hash_order, "_play_in_child", lambda *arguments: started.append(arguments) or [])
+    monkeypatch.setattr(hash_order, "_play_under", lambda *arguments: started.append(arguments) or {})
     check_seeding(*shelf(tmp_path, monkeypatch, "plain", "sorted(set"))
     assert not started
 
@@ -181,7 +198,7 @@ def test_no_process_is_started_for_a_set_that_is_sorted_at_once(tmp_path, monkey
 def test_an_environment_that_differs_by_chance_is_not_blamed_on_the_hash_seed(tmp_path, monkeypatch):
     source, spec = shelf(tmp_path, monkeypatch, "lucky", "list(set")
     luck = {1: [["usual"], ["rare"]]}
-    monkeypatch.setattr(hash_order, "_play_in_child", lambda _, seed: luck.get(seed, [["usual"]]).pop())
+    plays(monkeypatch, lambda seed: luck.get(seed, [["usual"]]).pop())
     check_seeding(source, spec)
     assert luck == {1: []}
 
@@ -203,7 +220,7 @@ def test_a_relative_import_that_fails_is_passed_over(tmp_path, monkeypatch):
 def test_an_older_run_that_depends_on_the_hash_seed_is_not_played_under_a_random_one(tmp_path, monkeypatch):
     source, _ = shelf(tmp_path, monkeypatch, "older", "list(set")
     source.config.legacy = True
-    monkeypatch.setattr(hash_order, "_play_in_child", lambda _, hash_seed: [hash_seed])
+    plays(monkeypatch, lambda hash_seed: [hash_seed])
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     check_hash_seed_of_older_run(source)
     monkeypatch.delenv("PYTHONHASHSEED")

@@ -47,6 +47,7 @@ class BatchedEnv(ABC):
     action_space: Space
     agents: tuple[str, ...] = ()  # of a team, whose lanes are neighbours
     same_step = True
+    is_new = False  # whether it has just been made under a seed, and has taken no step
 
     def __init__(self, env: Any) -> None:
         self.env = env

@@ -34,12 +34,13 @@ class RslRlBatch(BatchedEnv):
             if callable(getattr(self.env, "seed", None)):
                 self.env.seed(seed)
             self.env.reset()
-        else:
+        elif not self.is_new:
             self.close()
             self.env = self._make()
         return Observed(self.env.get_observations())
 
     def step(self, action: Tensor) -> BatchStep:
+        self.is_new = False
         device = getattr(self.env, "device", action.device)  # which Playground's wrapper may lack
         observation, reward, done, extras = self.env.step(action.to(device, copy=True))
         done = done.bool().flatten()

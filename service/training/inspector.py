@@ -1,0 +1,144 @@
+"""Where a run's environment is made in order to inspect it: in the driver's process, or in one of the launcher's."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from stampede.actors.rpc import Future, Lost
+from stampede.actors.worker import Worker
+from stampede.envs.batched.source import close_kept_batch, source_for
+from stampede.envs.source import EnvConfig, Source
+from stampede.envs.spec import Spec
+from stampede.errors import RunFailure
+from stampede.learner.colocated import ColocatedWorker
+from stampede.machine import usable_gpus
+from stampede.seeds import derive_seed
+from stampede.service.config.schema import Config
+from stampede.service.launchers.base import Launcher, Process, Unplaced
+from stampede.service.training import placement
+from stampede.service.training.placement import Resources, Share
+
+T = TypeVar("T")
+_SECONDS_TO_CLOSE = 5
+
+
+class Inspector:
+    """Makes the environment in this process."""
+
+    is_remote = False
+
+    def __init__(self, config: Config, resources: Resources | None = None) -> None:
+        self._config, self._resources = config, resources or Resources(1, usable_gpus(), 0)
+        self._probed: list[Source] = []
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls a function that may make the environment."""
+        return function(*args)
+
+    def probe(self, env: EnvConfig, for_evaluation: bool = False) -> tuple[Source, Spec]:
+        """A batch from `env.vector_factory` is made as the learner or the evaluator will play it, and is kept."""
+        count, device = self._size_and_device(for_evaluation) if env.vector_factory else (1, "cpu")
+        source = source_for(env, count, derive_seed(self._config.seed, "simulators"))
+        source, spec = self.run(_probe, source.on(device))
+        self._probed.append(source)
+        return source, spec
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator["Inspector"]:
+        """An inspector for another batch than the learner's. It has a process of its own, if this one has."""
+        with contextlib.closing(Inspector(self._config, self._resources)) as other:
+            yield other
+
+    def hand_over(self) -> Process | None:
+        """Ends the inspection. Returns the process that is to be the learner's, if it has made the learner's batch."""
+        if not learner_plays(self._config):
+            self.close()
+        return None
+
+    def close(self) -> None:
+        while self._probed:
+            close_kept_batch(self._probed.pop())
+
+    def _size_and_device(self, for_evaluation: bool) -> tuple[int, str]:
+        config, resources = self._config, self._resources
+        if for_evaluation or not learner_plays(config):
+            return config.eval.envs, placement.device(config.eval.device, "eval.device", resources)
+        count = config.actors.total_envs or config.actors.envs
+        return count, placement.device(config.learner.device, "learner.device", resources)
+
+
+class RemoteInspector(Inspector):
+    """Makes the environment in a role's process, on a node where it could be played."""
+
+    is_remote = True
+
+    def __init__(self, config: Config, resources: Resources, launcher: Launcher) -> None:
+        super().__init__(config, resources)
+        self._launcher = launcher
+        self._process: Process | None = None
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        process = self._process or self._launch()
+        try:
+            self._wait_for(process.locate(), process)
+            return self._wait_for(process.call(Worker.run, function, *args), process)
+        except Unplaced:
+            self._launcher.note_unplaced(process)
+            self._kill()
+            return self.run(function, *args)
+        except Lost as loss:
+            raise RunFailure(f"The process that inspects the environment {loss.what}.\n\n{loss.details}") from None
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[Inspector]:
+        if not self._config.env.vector_factory:
+            yield self
+            return
+        with contextlib.closing(RemoteInspector(self._config, self._resources, self._launcher)) as other:
+            yield other
+
+    def hand_over(self) -> Process | None:
+        super().hand_over()
+        process, self._process, self._probed = self._process, None, []
+        return process
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # the process may hang or be gone, and is killed anyway
+            while self._process and self._probed:
+                self._process.call(Worker.run, close_kept_batch, self._probed.pop()).result(_SECONDS_TO_CLOSE)
+        self._kill()
+
+    def _launch(self) -> Process:
+        """The share has a GPU if the role that plays will have one."""
+        config, gpus = self._config, 0.0
+        role = ColocatedWorker if learner_plays(config) else Worker
+        if (self._size_and_device(False)[1] if config.env.vector_factory else config.actors.device) == "cuda":
+            evaluators = int(config.eval.episodes > 0 and config.eval.device != "cpu")
+            gpus = placement.gpu_shares(evaluators, True, self._resources)[1]
+        self._process = self._launcher.launch_worker(role, Share(int(role is ColocatedWorker), gpus))
+        return self._process
+
+    def _wait_for(self, future: Future, process: Process) -> Any:
+        """The driver's watchdog limits the wait."""
+        while not self._launcher.wait([future]):
+            if process in self._launcher.misplaced(()):
+                raise Unplaced("must move")
+        return future.result(self._config.run.patience)
+
+    def _kill(self) -> None:
+        if self._process:
+            self._process.kill()
+        self._process, self._probed = None, []
+
+
+def learner_plays(config: Config) -> bool:
+    return bool(config.env.vector_factory) and not is_offline(config)
+
+
+def is_offline(config: Config) -> bool:
+    return config.dataset.path is not None and config.dataset.offline_updates is None
+
+
+def _probe(source: Source) -> tuple[Source, Spec]:
+    """Returns the source too, since `probe` has changed it, and the caller may be in another process."""
+    return source, source.probe()

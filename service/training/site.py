@@ -1,0 +1,47 @@
+"""Where a run takes place: its backend, the launcher on that, and the process that inspects its environment."""
+
+import contextlib
+import functools
+
+from stampede.seeds import hash_seed
+from stampede.service.config.schema import Config
+from stampede.service.launchers.base import Backend, Launcher
+from stampede.service.launchers.local import LocalBackend
+from stampede.service.training import placement
+from stampede.service.training.inspector import Inspector, RemoteInspector, is_offline
+
+
+class Site:
+    """Waits for nodes if the cluster has too few. Whatever it starts or joins ends with `stack`."""
+
+    def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
+        self._stack, self._backend = stack, _backend(config, stack)
+        self.resources = self._backend.resources
+        # The driver of a cluster may lack the simulator, and only the learner's process may make the learner's batch.
+        elsewhere = self._backend.is_cluster or (config.env.vector_factory and config.run.backend == "ray")
+        self.inspector = Inspector(config, self.resources)
+        if elsewhere and config.env.name:
+            placement.check_cpus(_fewest_actors(config), self.resources)
+            self.inspector = RemoteInspector(config, self.resources, self.launcher)
+        stack.callback(self.inspector.close)
+
+    @functools.cached_property
+    def launcher(self) -> Launcher:
+        """An embedded cluster starts in the background, and is waited for only here."""
+        return self._stack.enter_context(self._backend.start())
+
+
+def _backend(config: Config, stack: contextlib.ExitStack) -> Backend:
+    if config.run.backend == "local":
+        return LocalBackend(config.run.patience)
+    from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
+
+    backend = RayBackend(stack, {"PYTHONHASHSEED": hash_seed() or "0"} if config.run.lockstep else None)
+    needs_gpu = "cuda" in (config.learner.device, config.actors.device, config.eval.device)
+    missing = functools.partial(placement.missing_for_a_start, _fewest_actors(config), needs_gpu)
+    backend.wait_for_nodes(missing, config.run.patience)
+    return backend
+
+
+def _fewest_actors(config: Config) -> int:
+    return 0 if is_offline(config) or config.env.vector_factory else config.actors.count or 1

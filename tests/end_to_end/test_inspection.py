@@ -1,0 +1,95 @@
+"""The process that plays an environment is the one that inspects it."""
+
+import importlib
+
+import gymnasium as gym
+import pytest
+
+import stampede
+from stampede.errors import BadInput
+from stampede.service.launchers import connection
+from tests import simulators
+from tests.end_to_end.commands import QUIET, STAMPEDE, needs_ray_start
+from tests.harness import plan_for, train_briefly
+from tests.simulators import sizes_made
+
+ONLY_ONE = "ppo-vector env.vector_factory=tests.simulators:OnlyOne actors.envs=6 actors.chunk=8 learner.batch_size=16"
+
+
+@pytest.fixture
+def log(tmp_path):
+    (tmp_path / "log").mkdir()
+    yield tmp_path / "log"
+    simulators.made.clear()
+
+
+def train(folder, log, **settings):
+    only_one = {"env__vector_factory": "tests.simulators:OnlyOne", "env__kwargs": {"log": str(log)}}
+    return train_briefly(folder, "ppo-vector", env=None, actors__envs=6, run__steps=200, **only_one | settings)
+
+
+def as_in_a_new_process():
+    assert simulators.made.pop().closed
+
+
+def test_training_a_warm_start_and_an_evaluation_with_a_video_each_make_one_batch(tmp_path, log):
+    train(tmp_path / "first", log, eval__episodes=0, run__lockstep=True)
+    as_in_a_new_process()
+    train(tmp_path / "warm", log, eval__episodes=0, run__init_from=tmp_path / "first")
+    as_in_a_new_process()
+    assert stampede.evaluate(tmp_path / "warm", 3, video=tmp_path / "film.mp4").returns == [5, 5, 5]
+    as_in_a_new_process()
+    assert sizes_made(log) == [[6, 6, 3]]
+
+
+def test_evaluation_in_the_learner_s_process_is_refused_with_the_remedy(tmp_path, log):
+    with pytest.raises(BadInput, match=r"already exists.*run\.backend=ray.*eval\.episodes=0"):
+        train(tmp_path / "run", log)
+
+
+def test_a_refused_run_closes_its_batch(tmp_path, log):
+    with pytest.raises(BadInput, match="never reaches a target"):
+        train(tmp_path / "run", log, eval__episodes=0, run__target_return=1)
+    as_in_a_new_process()
+
+
+def test_a_batch_without_reset_is_not_made_again_for_its_first_episodes(tmp_path, log, monkeypatch):
+    monkeypatch.delattr(simulators.OnlyOne, "reset")
+    train(tmp_path / "run", log, eval__episodes=0)
+    assert sizes_made(log) == [[6]]
+
+
+def test_the_wrappers_that_are_played_keep_nothing_of_their_trials():
+    def batch(num_envs, device):
+        return simulators.Counting(gym.make_vec("CartPole-v1", num_envs))
+
+    assert plan_for("ppo", env__vector_factory=batch).source.kept.batch.env.seen == 0
+
+
+def test_on_ray_the_learner_and_the_evaluator_make_one_batch_each_and_the_driver_none(commands, log):
+    kwargs = f"env.kwargs.log={log} env.kwargs.refuses_driver=true eval.env_kwargs.pay=2"
+    commands.train(f"{ONLY_ONE} {kwargs} run.updates=5 eval.episodes=2 eval.envs=2 eval.video_seconds=0 {QUIET}")
+    assert sizes_made(log) == [[2], [2], [6]]  # one more process has inspected the conditions of evaluation
+    assert (log / str(commands.roles["learner"]["pid"])).read_text() == "6\n"
+    assert (commands.summary["eval_return"], commands.summary["restarts"]) == (10, 0)
+
+
+def test_a_cluster_is_sent_the_modules_that_a_factory_imports_only_when_it_is_called(tmp_path, monkeypatch):
+    files = {"lazy_task.py": "def make():\n    import lazy_engine", "lazy_engine/core.py": "from lazy_maps import MAP"}
+    for name, text in (files | {"lazy_maps.py": "", "unrelated.py": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("lazy_task")
+    assert connection._local_modules() == [
+        str(tmp_path / name) for name in ("lazy_engine", "lazy_maps.py", "lazy_task.py")
+    ]
+
+
+@needs_ray_start
+@pytest.mark.thorough
+def test_the_driver_of_a_cluster_makes_no_environment(commands, ray_head, log):
+    words = f"dqn-cartpole env.factory=tests.simulators:licensed env.kwargs.log={log} run.updates=5 {QUIET}"
+    assert "Finished (run.updates)" in commands.train(words, **ray_head)
+    assert "Best: " in commands.run([*STAMPEDE, "sweep", *words.split(), "--grid", "optimizer.lr=1e-3"], **ray_head)
