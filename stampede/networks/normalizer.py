@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import Spec
 from stampede.networks.config import ModelConfig
-from stampede.networks.inputs import input_for
+from stampede.networks.inputs import Input, input_for
 from stampede.networks.moments import Moments
 from stampede.tensors import Tensors
 
@@ -50,14 +50,7 @@ class ObservationNormalizer(nn.Module):
         for (part, how), moments in zip(self.parts, self.by_key.values(), strict=True):
             samples, weight = frames[part.key].flatten(0, counted.ndim - 1), counted.flatten()
             if how.by_channel:
-                axes = [1 + axis for axis in how.channel_axes]
-                cells = samples.movedim(axes, list(range(-len(axes), 0))).flatten(1, len(how.sides))
-                place = torch.arange(len(cells) * _CELLS, device=cells.device).view(-1, _CELLS)
-                cells = cells[place // _CELLS, place * _PRIME % cells.shape[1]]
-                samples, weight = (
-                    cells.reshape(-1, *moments.mean.shape),
-                    weight[:, None].expand(cells.shape[:2]).flatten(),
-                )
+                samples, weight = _some_cells(samples, how, moments), weight[:, None].expand(-1, _CELLS).flatten()
             moments.add_winsorized(samples.to(self.sample_type), weight)
 
     def add_slices(self, batch: Tensors) -> None:
@@ -84,3 +77,11 @@ class ObservationNormalizer(nn.Module):
         z = ((x - moments.mean.to(dtype)) * factor.to(dtype)).float()
         linear = z.clamp(-_LINEAR, _LINEAR)
         return linear + z.sign() * (z - linear).abs().clamp(max=_LARGEST).log1p()
+
+
+def _some_cells(grids: Tensor, how: Input, moments: Moments) -> Tensor:
+    """A few cells of each grid as samples of its channels: [N, *shape] -> [N * _CELLS, *moments' shape]."""
+    axes = [1 + axis for axis in how.channel_axes]
+    cells = grids.movedim(axes, list(range(-len(axes), 0))).flatten(1, len(how.sides))  # [N, cell, *channels]
+    place = torch.arange(len(cells) * _CELLS, device=cells.device)
+    return cells[place // _CELLS, place * _PRIME % cells.shape[1]].reshape(-1, *moments.mean.shape)

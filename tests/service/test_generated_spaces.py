@@ -27,7 +27,7 @@ LEAVES = (
     | DISCRETE
     | st.sampled_from([spaces.MultiDiscrete([[2, 3]]), spaces.MultiBinary(2), spaces.MultiBinary([2, 2])])
 )
-OBSERVATIONS = st.recursive(
+SPACES = st.recursive(
     LEAVES,
     lambda inner: (
         st.lists(inner, min_size=1, max_size=2).map(spaces.Tuple)
@@ -67,8 +67,8 @@ def go_the_whole_way(folder, observations, actions, export):
     assert stampede.evaluate(folder / "run", episodes=2, which="latest").return_mean >= 1
     if export:
         stampede.export(folder / "run", folder / "policy.pt2", "latest")
-    if not can_be_recorded(observations):
-        with pytest.raises(BadInput, match="has the key"):
+    if not can_be_recorded(spaces.Tuple([observations, actions])):
+        with pytest.raises(BadInput, match="the keys of a Minari dataset must be text"):
             stampede.record(folder / "run", 30, folder / "data-v0", which="latest")
         return
     data = stampede.record(folder / "run", 30, folder / "data-v0", which="latest")
@@ -81,13 +81,13 @@ def go_the_whole_way(folder, observations, actions, export):
 @settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
 @example(spaces.Dict({"arm/angle": spaces.Box(0, 1, (1,))}), spaces.Discrete(2))
 @example(spaces.Dict({"é b": spaces.Tuple([spaces.Discrete(2)])}), spaces.Box(0, 1, (1,)))
-@given(OBSERVATIONS, LEAVES)
+@given(SPACES, LEAVES | SPACES)
 def test_generated_spaces_train_evaluate_record_and_train_on_the_recording(tmp_path_factory, observations, actions):
     go_the_whole_way(tmp_path_factory.mktemp("spaces"), observations, actions, export=False)
 
 
 @pytest.mark.thorough
 @settings(max_examples=40, phases=[Phase.generate])
-@given(OBSERVATIONS, LEAVES)
+@given(SPACES, LEAVES | SPACES)
 def test_many_more_do_so_and_are_exported(tmp_path_factory, observations, actions):
     go_the_whole_way(tmp_path_factory.mktemp("spaces"), observations, actions, export=True)
