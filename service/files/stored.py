@@ -20,6 +20,7 @@ _BEFORE = {
     "dataset.holdout": 0,
     "dataset.input_version": 2,
     "dataset.endings": "truncated",
+    "replay.shards": 1,
 }
 _BEFORE_OF_ALGORITHM = {
     dqn.Config: {"algorithm.normalize_observations": False, "algorithm.normalize_rewards": False},
