@@ -1,10 +1,8 @@
 """The life of a process that holds one copy of an environment. It answers each request with one message."""
 
-import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +11,12 @@ from stampede.arrays import Array
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
 from stampede.envs.copies import Copy, blank_step
+from stampede.envs.fork_server import Channel
 from stampede.envs.info import Measures
 from stampede.envs.observed import Misfit
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed, seed_globals
-
-_NICENESS = 5  # where cores are scarce, the policy that all copies wait for comes first
 
 Played = tuple[bytes, Measures, bool]
 """The answer to a reset or a step: the copy's records, its measures, and whether its episode is over."""
@@ -47,10 +44,9 @@ class CopyProcess:
         self._kind, self._make, self.spec, self.config = kind, make, spec, config
         self._copy: Copy | None = None
 
-    def serve(self, connection: Connection) -> None:
-        os.nice(_NICENESS)
+    def serve(self, channel: Channel) -> None:
         while True:
-            method, *args = connection.recv()
+            method, *args = channel.receive()
             try:
                 answer = getattr(self, method)(*args)
             except (Misfit, BadInput) as error:
@@ -58,7 +54,7 @@ class CopyProcess:
             except Exception:
                 answer = Failure(traceback.format_exc())
             sys.stdout.flush()  # what the environment has printed
-            connection.send(answer)
+            channel.send(answer)
 
     def reset(self, seed: int, episode: int, calls: Sequence[EnvCall]) -> Played:
         """The first one makes the environment, and makes the `calls` that the copies before it have had."""

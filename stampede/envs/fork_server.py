@@ -4,28 +4,54 @@ The server is a fresh interpreter, so no fork inherits Ray, CUDA or threads. Unl
 does not import the user's script again. It imports no torch, unless the user's code does.
 """
 
+import contextlib
 import gc
 import os
+import pickle
 import signal
+import socket
 import subprocess
 import sys
 import traceback
 from collections.abc import Callable
-from multiprocessing import Pipe, reduction
-from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
 from gymnasium.vector.utils import CloudpickleWrapper
 
-Serve = Callable[[Connection], None]
+
+class Channel:
+    """One end of a socket pair that carries objects. Unlike multiprocessing's, it needs one system call for each."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self.socket, self._reader = end, end.makefile("rb")
+
+    def send(self, message: Any) -> None:
+        self.socket.sendall(pickle.dumps(message))
+
+    def receive(self) -> Any:
+        """Raises `EOFError` if the other end has gone."""
+        try:
+            return pickle.load(self._reader)
+        except (pickle.UnpicklingError, ConnectionError):
+            raise EOFError from None
+
+    def close(self) -> None:
+        self._reader.close()
+        self.socket.close()
+
+
+Serve = Callable[[Channel], None]
 
 
 class ForkServer:
-    """Each fork runs `serve` with a connection to this process. They end when this process does, however it ends."""
+    """Each fork runs `serve` with a channel to this process. They end when this process does, however it ends.
+
+    Making it and `fork` raise `EOFError` or `ConnectionError` if the server has died.
+    """
 
     def __init__(self, serve: Serve) -> None:
-        self._connection, theirs = Pipe()
+        ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
@@ -34,33 +60,36 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._connection.send(CloudpickleWrapper(serve))  # type: ignore[arg-type]
+        self._channel = Channel(ours)
+        self._channel.send(CloudpickleWrapper(serve))  # type: ignore[arg-type]
+        self._channel.receive()
 
-    def fork(self) -> tuple[Connection, psutil.Process]:
-        """Raises `EOFError` or `OSError` if the server has died."""
-        ours, theirs = Pipe()
+    def fork(self) -> tuple[Channel, psutil.Process]:
+        ours, theirs = socket.socketpair()
         with theirs:
-            reduction.send_handle(self._connection, theirs.fileno(), self._process.pid)
-        return ours, psutil.Process(self._connection.recv())
+            socket.send_fds(self._channel.socket, [b"f"], [theirs.fileno()])
+        return Channel(ours), psutil.Process(self._channel.receive())
 
     def close(self) -> None:
-        self._connection.close()
+        self._channel.close()
         self._process.wait()
 
 
-def _fork_on_request(owner: Connection) -> None:
-    serve: Any = owner.recv().fn
+def _fork_on_request(owner: Channel) -> None:
+    serve = owner.receive().fn
     gc.freeze()  # a search for garbage would write to the objects so far, and so copy their memory into each fork
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # forks that end leave no zombies
-    while True:
-        with Connection(reduction.recv_handle(owner)) as connection:
+    owner.send("ready")
+    while descriptors := socket.recv_fds(owner.socket, 1, 1)[1]:
+        with contextlib.closing(Channel(socket.socket(fileno=descriptors[0]))) as channel:
+            channel.socket.set_inheritable(False)  # or a simulator's own process would keep it open after a crash
             if pid := os.fork():
                 owner.send(pid)
                 continue
             try:
                 owner.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                serve(connection)
+                serve(channel)
             except (EOFError, ConnectionError):
                 pass
             except BaseException:
@@ -70,7 +99,6 @@ def _fork_on_request(owner: Connection) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        _fork_on_request(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):
-        os.killpg(0, signal.SIGKILL)  # also the forks that hang, and the processes that they have started
+    with contextlib.suppress(EOFError, ConnectionError):
+        _fork_on_request(Channel(socket.socket(fileno=int(sys.argv[1]))))
+    os.killpg(0, signal.SIGKILL)  # also the forks that hang, and the processes that they have started

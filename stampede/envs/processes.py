@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
+import multiprocessing.connection
 import selectors
 import time
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from stampede.envs.batch import EnvBatch, Totals
 from stampede.envs.calls import EnvCall
 from stampede.envs.copies import by_lane
 from stampede.envs.copy_process import CopyProcess, Failure, blank_records
-from stampede.envs.fork_server import ForkServer
+from stampede.envs.fork_server import Channel, ForkServer
 from stampede.envs.info import Measures
 from stampede.envs.observed import Misfit
 from stampede.errors import RunFailure
@@ -25,7 +25,8 @@ from stampede.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _LONGEST_WAIT = 0.1  # seconds; a step then returns with no lane ready, so that its caller can attend to other things
-_LINGERING = 0.02  # of a step's time, for which the first copy that is ready waits for others to share a policy call
+_LINGERING = 0.01  # of a step's time, for which the first copy that is ready waits for others to share a policy call
+_SHORTEST_SLEEP = 1e-4  # seconds; a shorter one would take far longer than asked
 _SECONDS_TO_CLOSE = 3
 
 
@@ -50,7 +51,11 @@ class CopyProcesses(EnvBatch):
         self._arrived, self._lost = np.zeros(count, bool), np.zeros(count, bool)  # since the last step was returned
         self._finished = self._losses = 0  # episodes
         self._reported = 0, 0
-        self._server, self._selector = ForkServer(process.serve), selectors.DefaultSelector()
+        self._selector = selectors.DefaultSelector()
+        try:
+            self._server = ForkServer(process.serve)
+        except (EOFError, ConnectionError):
+            raise RunFailure(f"{self._name} cannot be loaded in a new process. Set actors.processes=false.") from None
         self._copies = [self._fork(index) for index in range(count)]
 
     def reset(self, seed: int, first: int = 0) -> Arrays:
@@ -72,8 +77,8 @@ class CopyProcesses(EnvBatch):
             if (seconds := deadline - time.monotonic()) < 0:
                 return self._take_step(hold_back=True)
             self._receive(seconds)
-        if self._asked_at:
-            time.sleep(_LINGERING * self._settings.step_seconds)
+        if self._asked_at and (lingering := _LINGERING * self._settings.step_seconds) > _SHORTEST_SLEEP:
+            time.sleep(min(lingering, _LONGEST_WAIT))
             self._receive(0)
         return self._take_step()
 
@@ -95,9 +100,16 @@ class CopyProcesses(EnvBatch):
         return {"train/lost_episodes": (lost, ended)} if self._losses and ended else {}
 
     def close(self) -> None:
+        """Steps that are under way get a moment to end, so that their environments can be closed too."""
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        while self._asked_at and time.monotonic() < deadline:
+            for key, _ in self._selector.select(_LONGEST_WAIT):
+                with contextlib.suppress(EOFError):
+                    self._copies[key.data][0].receive()
+                self._asked_at.pop(key.data, None)
         self._ask_all(_SECONDS_TO_CLOSE, "close")
-        for connection, _ in self._copies:
-            connection.close()
+        for channel, _ in self._copies:
+            channel.close()
         self._selector.close()
         self._server.close()
 
@@ -111,13 +123,10 @@ class CopyProcesses(EnvBatch):
             self._lost &= ~step["ready"][::agents]
         return step
 
-    def _fork(self, index: int) -> tuple[Connection, psutil.Process]:
-        try:
-            connection, process = self._server.fork()
-        except (EOFError, ConnectionError):
-            raise RunFailure(f"{self._name} cannot be loaded in a new process. Set actors.processes=false.") from None
-        self._selector.register(connection, selectors.EVENT_READ, index)
-        return connection, process
+    def _fork(self, index: int) -> tuple[Channel, psutil.Process]:
+        channel, process = self._server.fork()
+        self._selector.register(channel.socket, selectors.EVENT_READ, index)
+        return channel, process
 
     def _ask(self, index: int, *request: Any) -> None:
         self._asked_at[index] = time.monotonic()
@@ -125,18 +134,18 @@ class CopyProcesses(EnvBatch):
             self._copies[index][0].send(request)
 
     def _ask_all(self, seconds: float, *request: Any) -> list[Any]:
-        """The answers of the copies that are alive. One that has not answered in time is killed."""
+        """The answers of the copies that are alive and owe no step. One that has not answered in time is killed."""
+        idle = [each for index, each in enumerate(self._copies) if index not in self._asked_at]
         deadline, answers = time.monotonic() + seconds, []
-        for connection, _ in self._copies:
+        for channel, _ in idle:
             with contextlib.suppress(OSError):
-                connection.send(request)
-        for index, (connection, process) in enumerate(self._copies):
-            with contextlib.suppress(EOFError, OSError):
-                for _ in range(1 + (index in self._asked_at)):  # a step that is under way is answered first
-                    if connection.poll(max(0, deadline - time.monotonic())):
-                        answers.append(connection.recv())
-                    else:
-                        _kill(process)
+                channel.send(request)
+        for channel, process in idle:
+            with contextlib.suppress(EOFError, OSError, ValueError):  # the last is for one that has been closed
+                if multiprocessing.connection.wait([channel.socket], max(0, deadline - time.monotonic())):
+                    answers.append(channel.receive())
+                else:
+                    _kill(process)
         return answers
 
     def _receive_all(self) -> None:
@@ -147,8 +156,8 @@ class CopyProcesses(EnvBatch):
         """Waits so long for an answer, takes all that have come, and replaces the copies that have failed."""
         for key, _ in self._selector.select(seconds):
             try:
-                answer = self._copies[key.data][0].recv()
-            except (EOFError, ConnectionError):
+                answer = self._copies[key.data][0].receive()
+            except EOFError:
                 if key.data in self._asked_at:  # or else its last step has yet to be returned, and it is replaced later
                     self._replace(key.data, "has died")
             else:
@@ -169,10 +178,10 @@ class CopyProcesses(EnvBatch):
         self._finished += over
 
     def _replace(self, index: int, what: str, details: str = "") -> None:
-        connection, process = self._copies[index]
+        channel, process = self._copies[index]
         _kill(process)
-        self._selector.unregister(connection)
-        connection.close()
+        self._selector.unregister(channel.socket)
+        channel.close()
         del self._asked_at[index]
         self._losses, restarts, details = self._losses + 1, self._settings.restarts, f"\n\n{details}".rstrip()
         if not restarts or self._losses > max(restarts * len(self._copies), self._finished):
