@@ -18,6 +18,7 @@ import stampede
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable, redacted
 from stampede.service.dashboard.readouts import describe_estimate, describe_score, describe_summary
+from stampede.service.launchers.embedded import starting_early
 from stampede.service.terminal import LOGGER
 
 Run = Annotated[str, typer.Argument(help="A run's folder.")]
@@ -40,8 +41,10 @@ app = typer.Typer(
 @app.command(context_settings=_WITH_OVERRIDES)
 def train(source: Source, overrides: Overrides = None) -> None:
     """Train, on the Ray cluster in RAY_ADDRESS, on an embedded one, or with run.backend=local in this process."""
-    _import_torch()
-    _say(*describe_summary(stampede.train(source, overrides)))
+    on_ray = not any(word.endswith("run.backend=local") for word in overrides or ())
+    with starting_early() if on_ray and "torch" not in sys.modules else contextlib.nullcontext():
+        _import_torch()
+        _say(*describe_summary(stampede.train(source, overrides)))
 
 
 @app.command(context_settings=_WITH_OVERRIDES)

@@ -1,10 +1,12 @@
 """Starting a private Ray cluster in the background. This module imports neither Ray nor torch, so that it is quick."""
 
+import contextlib
 import os
 import secrets
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from subprocess import DEVNULL, PIPE
 
 from stampede.errors import RunFailure
@@ -36,6 +38,7 @@ class EmbeddedCluster:
         cpus, gpus = (int(resources.cpus), resources.gpus) if resources else (usable_cpus(), 0)
         token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
         self.authentication = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+        self._inherited = dict(os.environ)
         environment = os.environ | _VARIABLES | self.authentication
         if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
             environment["RAY_TMPDIR"] = "/tmp"
@@ -55,11 +58,38 @@ class EmbeddedCluster:
             raise failure_to_start(answer or "its process has died")
         return answer.removeprefix(head.STARTED)
 
+    def newer_variables(self) -> dict[str, str]:
+        """The environment variables that this process has set since the start, as a user's module may on import."""
+        return {name: value for name, value in os.environ.items() if self._inherited.get(name) != value}
+
     def close(self) -> None:
         """Kills all its processes."""
         if self._head.returncode is None:
             with self._head:
                 head.kill_session(self._head.pid)
+
+
+_started_early: list[EmbeddedCluster] = []
+
+
+@contextlib.contextmanager
+def starting_early() -> Iterator[None]:
+    """For a command that will probably embed a cluster. Ray then starts while the command still imports torch."""
+    if not address_to_join():
+        _started_early.append(EmbeddedCluster())
+    try:
+        yield
+    finally:
+        cancel_early_start()
+
+
+def start() -> EmbeddedCluster:
+    return _started_early.pop() if _started_early else EmbeddedCluster()
+
+
+def cancel_early_start() -> None:
+    while _started_early:
+        _started_early.pop().close()
 
 
 def failure_to_start(cause: str) -> RunFailure:

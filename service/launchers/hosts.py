@@ -1,9 +1,13 @@
-"""The Ray actor classes. Each hosts one role in its process, and passes calls on to it."""
+"""The Ray actor classes. Each hosts one role in its process, and passes calls on to it.
+
+A role's class arrives pickled, so that torch is imported only after the process has been set up.
+"""
 
 import asyncio
 import contextlib
 import gc
 import os
+import pickle
 import signal
 import time
 from collections.abc import Iterator
@@ -12,8 +16,6 @@ from typing import Any
 import ray
 
 from stampede.actors.rpc import Deferred
-from stampede.actors.server import Server
-from stampede.actors.worker import Worker
 from stampede.log_relay import attach_logs, hold_logs
 from stampede.service.training.signals import STOP_SIGNALS
 
@@ -26,11 +28,12 @@ class _Host:
 
 
 class WorkerHost(_Host):
-    def __init__(self, role: type[Worker], visible_gpus: str | None = None) -> None:
+    def __init__(self, role: bytes, variables: dict[str, str], visible_gpus: str | None) -> None:
         hold_logs()
+        os.environ.update(variables)
         if visible_gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
-        self._role = role()
+        self._role = _imported(role)()
         # A simulator's processes would inherit the signals that an embedded cluster blocks, but not an idle handler.
         for number in (STOP_SIGNALS - {signal.SIGINT}) & signal.pthread_sigmask(signal.SIG_BLOCK, ()):
             signal.signal(number, lambda *_: None)
@@ -47,11 +50,11 @@ class WorkerHost(_Host):
 class ServerHost(_Host):
     """Calls interleave on one event loop, where a deferred answer waits without holding up the others."""
 
-    def __init__(self, role: type[Server]) -> None:
+    def __init__(self, role: bytes) -> None:
         hold_logs()
         self._waiting: dict[asyncio.Future[Any], Deferred[Any]] = {}
         self._attempt_is_due = False
-        self._server = role(self._notify, busy_seconds=time.thread_time)
+        self._server = _imported(role)(self._notify, busy_seconds=time.thread_time)
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         answer = getattr(self._server, method)(*args, **kwargs)
@@ -82,9 +85,17 @@ class ServerHost(_Host):
                 settled.set_exception(error)
 
 
+def _imported(role: bytes) -> Any:
+    """The objects that imports make live for good, so the garbage collector never needs to look at them."""
+    with _collecting_rarely():
+        kind = pickle.loads(role)
+        gc.freeze()
+    return kind
+
+
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """The compiler's imports and traces make so many objects that looking for garbage would slow a start."""
+    """Imports and the compiler's traces make so many objects that looking for garbage would slow a start."""
     usual = gc.get_threshold()
     gc.set_threshold(100_000)
     try:

@@ -38,7 +38,7 @@ class RayBackend:
         if not ray.is_initialized() and (address := embedded.address_to_join()):
             stack.enter_context(connection.to_address(address))
         if not ray.is_initialized():
-            self._embedded = stack.enter_context(contextlib.closing(embedded.EmbeddedCluster()))
+            self._embedded = stack.enter_context(contextlib.closing(embedded.start()))
             self.resources = cluster.machine()
         elif reserved := cluster.reserved_for_caller():
             self.resources = reserved
@@ -59,9 +59,10 @@ class RayBackend:
 
     @contextlib.contextmanager
     def start(self) -> Iterator["RayLauncher"]:
+        newer = self._embedded.newer_variables() if self._embedded else {}
         with connection.to_embedded(self._embedded) if self._embedded else contextlib.nullcontext():
             nodes = SharedNodes(self._survey) if self._survey else OwnNode(self.resources)
-            launcher = RayLauncher(nodes, self._variables)
+            launcher = RayLauncher(nodes, self._variables, newer)
             try:
                 yield launcher
             finally:
@@ -99,8 +100,9 @@ class RayProcess(RayHandle):
 
 
 class RayLauncher:
-    def __init__(self, nodes: OwnNode | SharedNodes, variables: dict[str, str] | None = None) -> None:
-        self._nodes = nodes
+    def __init__(self, nodes: OwnNode | SharedNodes, variables: dict[str, str] | None, later: dict[str, str]) -> None:
+        """Processes start with the environment `variables`, which is slow, and workers then set the `later` ones."""
+        self._nodes, self._later_variables = nodes, later
         self._options = {"runtime_env": {"env_vars": variables}} if variables else {}
         self._placements: dict[RayProcess, Placement] = {}
 
@@ -110,7 +112,9 @@ class RayLauncher:
 
     def launch_worker(self, role: type[Worker], share: Share) -> RayProcess:
         placement = self._nodes.place(share)
-        return self._launch(role, WorkerHost, placement, self._visible_gpus(placement))
+        # Ray gives torch a thread for each reserved CPU, but those CPUs are for the copies of a simulator.
+        threads = {"OMP_NUM_THREADS": "1"} if placement.reserved.cpus >= 2 else {}
+        return self._launch(role, WorkerHost, placement, threads | self._later_variables, self._visible_gpus(placement))
 
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:
         references = [reference for future in futures if (reference := cast(RayFuture, future).reference)]
@@ -147,7 +151,7 @@ class RayLauncher:
             named = type(role.__name__, (host,), {})
             # Ray's head would keep a record of each call, which costs it over 100 MB an hour.
             remote = cast(Any, ray.remote)(enable_task_events=False, **self._options)(named)
-            actor = remote.options(**self._nodes.ray_options(placement)).remote(role, *args)
+            actor = remote.options(**self._nodes.ray_options(placement)).remote(ray.cloudpickle.dumps(role), *args)
         process = RayProcess(actor, self._kill)
         self._placements[process] = placement
         return process

@@ -5,6 +5,7 @@ import functools
 
 from stampede.seeds import hash_seed
 from stampede.service.config.schema import Config
+from stampede.service.launchers import embedded
 from stampede.service.launchers.base import Backend, Launcher
 from stampede.service.launchers.local import LocalBackend
 from stampede.service.training import placement
@@ -33,6 +34,7 @@ class Site:
 
 def _backend(config: Config, stack: contextlib.ExitStack) -> Backend:
     if config.run.backend == "local":
+        embedded.cancel_early_start()
         return LocalBackend(config.run.patience)
     from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
 

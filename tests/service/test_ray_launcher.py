@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import ray
+import torch
 
 from stampede.actors.worker import Worker
 from stampede.service.launchers import cluster, connection
@@ -36,6 +37,20 @@ def test_an_embedded_run_hands_out_the_gpus_that_it_was_given(stack, monkeypatch
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.setattr(cluster, "machine", lambda: Resources(2, 2, 8e9))
     assert gpus_of(stack.enter_context(RayBackend(stack).start()), 1, 0.5, 0.5) == ["5", "7", "7"]
+
+
+def test_a_variable_that_is_set_while_an_embedded_cluster_starts_reaches_the_roles(stack, monkeypatch):
+    backend = RayBackend(stack)
+    monkeypatch.setenv("SIMULATOR_HOME", "/opt/simulator")
+    role = stack.enter_context(backend.start()).launch_worker(Worker, Share())
+    assert role.call(Worker.run, os.getenv, "SIMULATOR_HOME").result(60) == "/opt/simulator"
+
+
+def test_torch_has_one_thread_in_a_role_with_several_cpus(stack, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    connect(stack, 2, 0)
+    role = stack.enter_context(RayBackend(stack).start()).launch_worker(Worker, Share(2))
+    assert role.call(Worker.run, lambda: torch.get_num_threads()).result(60) == 1
 
 
 def test_a_role_for_which_no_gpu_is_left_shares_that_of_another(stack, monkeypatch):
