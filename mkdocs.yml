@@ -24,7 +24,7 @@ nav:
   - Stampede: index.md
   - tutorial.md
   - Training:
-      [environments.md, running.md, dashboards.md, troubleshooting.md, experiments.md, export.md, faults.md, clusters.md, replay.md]
+      [environments.md, running.md, dashboards.md, troubleshooting.md, experiments.md, export.md, faults.md, clusters.md, scaling.md, replay.md]
   - Learning from logs: [tables.md, estimates.md, offline.md]
   - Other tasks: [capture.md, gpu-environments.md, teams.md, atari.md, migrating.md]
   - Reference: [configuration.md, api.md, algorithms.md, benchmarks.md, compatibility.md, CHANGELOG.md]

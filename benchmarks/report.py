@@ -89,6 +89,7 @@ def name_of(result: dict) -> str:
         section = getattr(today, name)
         used = dataclasses.asdict(type(section)()) | result["settings"][name]  # a newer key had its default
         for key, value in dataclasses.asdict(section).items():
+            value = 0 if (key, value) == ("max_lag", None) else value  # which it is for these quick environments
             if used[key] != value and key not in irrelevant:
                 changes.append(f"{name}.{key}={json.dumps(used[key])}")
     return " ".join([result["preset"], *changes])

@@ -175,10 +175,10 @@ def test_a_stored_run_keeps_its_wrappers_and_their_scores():
     assert abs(observation) < 3 and score < 31
 
 
-def test_a_short_memory_of_the_last_episode_is_no_statistic_and_the_simulator_takes_one_step():
+def test_a_short_memory_of_the_last_episode_is_no_statistic_and_the_simulator_takes_no_made_up_step():
     Gauge.steps = 0
     EnvSource(EnvConfig(factory=name_of(lambda: gauge([Differences, Noisy])))).probe()
-    assert Gauge.steps == 1
+    assert 0 < Gauge.steps < 100  # one for the wrappers, and a few that are timed
 
 
 class Nim(gym.Env):

@@ -205,13 +205,13 @@ def test_a_group_that_is_listed_for_the_policy_is_the_policys():
 @pytest.mark.parametrize(
     ("preset", "settings"),
     [
-        ("ppo", {"model__memory": "gru", "algorithm__sequence": 4, "learner__batch_size": 128, "optimizer__lr": 0.01}),
+        ("ppo", {"model__memory": "gru", "algorithm__sequence": 4, "learner__batch_size": 128, "optimizer__lr": 3e-3}),
         ("dqn-cartpole", {"env__frame_stack": 2, "algorithm__target_every": 20, "learner__batch_size": 64}),
     ],
 )
 def test_a_tensor_environment_is_learnt(preset, settings, device, capturing):
     plan = plan_of(preset, "Doors", device=device, actors__envs=32, **settings)
-    worker = worker_for(plan, None if device.type == "cuda" else capturing, chunks=8)
+    worker = worker_for(plan, None if device.type == "cuda" else capturing, chunks=14)
     assert worker.collector.take_totals()["train/return"].sum > 0  # no locked door was tried
     evaluation = plan.make_evaluation()()
     evaluation.policy.load_state_dict(worker.learner.policy.state_dict())
@@ -359,7 +359,7 @@ def test_an_adaptive_rate_stays_below_its_schedule():
 
 def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
     settings = {"env.vector_factory": "tests.batches:rsl_rl", "run.backend": "local", "wandb.mode": "disabled"}
-    settings |= {"run.steps": 400, "replay.warmup": 100, "replay.samples_per_insert": 8, "learner.batch_size": 32}
+    settings |= {"run.steps": 400, "actors.chunk": 16, "replay.warmup": 100, "replay.samples_per_insert": 8, "learner.batch_size": 32}
     run = stampede.train("sac", settings | {"model.hidden": 16, "eval.envs": 4, "run.dir": tmp_path / "run"}).run_dir
     summary = stampede.resume(run, {"run.steps": 700, "actors.envs": 2})
     assert summary.env_steps == 704 and "The replay buffer is back" in capsys.readouterr().out

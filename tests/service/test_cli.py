@@ -107,7 +107,7 @@ def test_presets_are_listed_and_printed_in_full(stampede):
         ("env.id=Acrobot-v1", "env.id cannot change"),
         ("algorithm.gamma=0.5", "algorithm.gamma cannot change"),
         ("algorithm.name=ppo", "algorithm.name cannot change"),
-        ("algorithm.normalize_observations=true", "algorithm.normalize_observations cannot change"),
+        ("algorithm.normalize_rewards=true", "algorithm.normalize_rewards cannot change"),
         ("model.input_version=2", "model.input_version cannot change"),
         ("seed=5", "seed cannot change"),
         ("run.dir=elsewhere", "run.dir cannot change"),
