@@ -1,1 +1,1 @@
-"""The roles that play and hold steps: the actor, the evaluator and the replay server."""
+"""The roles that play and hold steps: the actor, the evaluator and the replay actor."""

@@ -8,6 +8,8 @@ from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Iteration
 from stampede.replay.store import LearnerStatus, Store
 
+_WITHOUT_LAG = {0, *(16**power for power in range(1, 8))}  # iterations
+
 
 class RolloutQueue(Store):
     """An iteration is the next `actors` chunks to arrive. The learner learns from the n-th with its n-th weights.
@@ -16,8 +18,8 @@ class RolloutQueue(Store):
     collecting and learning take turns, and each actor plays one chunk. Above 0, whichever actors deliver fill the
     iteration. A chunk that comes late goes into a later one, since dropping it would favour quick episodes.
 
-    Iterations 1, 2, 4, 8, ... allow no lag. Otherwise the learner would never again hold the weights that
-    a chunk was played with, and could not check the actors' log-probs.
+    Iterations 0, 16, 256, ... allow no lag. Otherwise the learner might never again hold the weights that
+    a step was played with, and could not check the actors' log-probs.
 
     While an actor is lost, the others play its chunk too, so an iteration keeps its size.
     """
@@ -42,7 +44,7 @@ class RolloutQueue(Store):
         self._collecting.discard(actor)
         ahead, begun = divmod(len(self._waiting) + len(self._collecting), self._actors)
         iteration = self._iterations + ahead
-        lag = self._max_lag if iteration.bit_count() > 1 else 0
+        lag = 0 if iteration in _WITHOUT_LAG else self._max_lag
         # An iteration that any actor has begun is completed, even past the budget.
         if self._first_version + iteration > version + lag or (spent and not begun):
             return False

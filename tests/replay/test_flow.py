@@ -110,11 +110,11 @@ def test_with_lag_actors_collect_while_the_learner_learns():
     for max_lag in (0, 1):
         queue = RolloutQueue(1, max_lag)
         overlapped = []
-        for version in range(9):
+        for version in range(20):
             queue.insert(Chunk(0, version, 1, {}))
             queue.take()
             overlapped += [version + 1] * queue.admits(0, version, spent=False)
-        assert overlapped == [3, 5, 6, 7, 9] * max_lag  # the others are for the log-prob check
+        assert overlapped == [*range(1, 16), *range(17, 21)] * max_lag  # the 16th is for the log-prob check
 
 
 def test_with_lag_quick_actors_fill_the_iterations_and_a_late_chunk_is_not_dropped():
