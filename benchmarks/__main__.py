@@ -12,6 +12,7 @@ BENCHMARKS = {
     "updates": ("updates", "updates a second without any actor, and their kernels"),
     "laptop": ("laptop", "seconds to solve CartPole on a CPU, beside Stable-Baselines3"),
     "faults": ("faults", "how runs recover from killed processes, and what they use over an hour"),
+    "nodes": ("nodes", "a run on nodes that come and go, and with a delay between them"),
     "load": ("load", "time and memory of reading datasets"),
     "draw": ("draw", "the time of a prioritized draw, by the table's size"),
     "serve": ("serve", "the Atari batches that a replay actor serves each second"),

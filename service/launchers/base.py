@@ -4,14 +4,10 @@ import contextlib
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from stampede.actors.rpc import Died, Future, Handle
+from stampede.actors.rpc import Future, Handle, Lost
 from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.service.training.placement import Resources, Share
-
-
-class Unplaced(Died):
-    """The node that was chosen for a role had gone, or another job had taken the room. That is no fault of the role."""
 
 
 class Process(Handle, Protocol):
@@ -32,8 +28,11 @@ class Launcher(Protocol):
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:
         """Lets the roles work for a moment, and returns those of `futures` that are then settled."""
 
-    def note_unplaced(self, process: Process) -> None:
-        """A call of `process` has raised `Unplaced`, so its successor must look for other room."""
+    def blames_node(self, process: Process, loss: Lost) -> bool:
+        """Whether a process could not start because its node had gone, or another job had taken the room there.
+
+        That is no fault of the role, and the launcher looks elsewhere the next time.
+        """
 
     def misplaced(self, movable: Collection[Process]) -> Collection[Process]:
         """The processes that should be killed and launched again.

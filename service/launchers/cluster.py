@@ -33,7 +33,7 @@ class Survey:
 
         Unless it may `wait`, a new node's GPUs count only from a later call on.
         """
-        totals, free, draining = _totals(), ray_internals.free_by_node(), ray_internals.draining_nodes()
+        totals, free, draining = living_nodes(), ray_internals.free_by_node(), ray_internals.draining_nodes()
         self._ask_about_gpus({node: total["GPU"] for node, total in totals.items() if "GPU" in total}, wait)
         nodes = []
         for node, total in totals.items():
@@ -76,7 +76,7 @@ class Demand:
         self._groups: list[PlacementGroup] = []
 
     def set(self, shares: Sequence[Share]) -> None:
-        nodes = sorted(_totals()) if shares else []
+        nodes = sorted(living_nodes()) if shares else []
         if (shares, nodes) != self._asked:
             for group in self._groups:
                 remove_placement_group(group)
@@ -87,7 +87,7 @@ class Demand:
 
 def can_grow() -> bool:
     """Whether nodes are to be expected: there is an autoscaler, or no worker has joined yet."""
-    return not any(total.get("CPU") for total in _totals().values()) or ray_internals.has_autoscaler()
+    return not any(total.get("CPU") for total in living_nodes().values()) or ray_internals.has_autoscaler()
 
 
 def wait_for_nodes(missing: Callable[[], Sequence[Share]], patience: float) -> None:
@@ -118,13 +118,14 @@ def reserved_for_caller() -> Resources | None:
         return None
     cpus = max(1, context.get_assigned_resources().get("CPU", 0))
     gpus = min(1, usable_gpus()) if ray.get_gpu_ids() else 0
-    return Resources(cpus, gpus, min(_totals()[own_node_id()]["memory"], usable_memory()))
+    return Resources(cpus, gpus, min(living_nodes()[own_node_id()]["memory"], usable_memory()))
 
 
 def sizes() -> list[Resources]:
     """All that each node has, whether it is free or not."""
     return [
-        Resources(each.get("CPU", 0), int(each.get("GPU", 0)), each.get("memory", 0)) for each in _totals().values()
+        Resources(each.get("CPU", 0), int(each.get("GPU", 0)), each.get("memory", 0))
+        for each in living_nodes().values()
     ]
 
 
@@ -142,17 +143,12 @@ def own_node() -> NodeAffinitySchedulingStrategy:
     return _on(own_node_id())
 
 
-def check_own_node() -> None:
-    """Raises if it has died."""
-    _totals()
-
-
 def _bundle(share: Share) -> dict[str, float]:
     return {"CPU": share.cpus, "GPU": share.gpus, "memory": share.memory}
 
 
-def _totals() -> dict[str, dict[str, float]]:
-    """The resources of each living node, by its id."""
+def living_nodes() -> dict[str, dict[str, float]]:
+    """The resources of each living node, by its id. Raises if the driver's own node has died."""
     totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     if own_node_id() not in totals:
         raise RunFailure("Ray's raylet on this machine has died, perhaps for lack of memory. Resume the run.")

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from stampede.actors.rpc import Deferred, Died, Future, NotReady
+from stampede.actors.rpc import Deferred, Died, Future, Lost, NotReady
 from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.errors import RunFailure
@@ -73,8 +73,8 @@ class LocalLauncher:
         self.take_turns([worker for worker in self.workers if worker.calls])
         return [future for future in futures if isinstance(future, LocalFuture) and future.settled]
 
-    def note_unplaced(self, process: Process) -> None:
-        pass
+    def blames_node(self, process: Process, loss: Lost) -> bool:
+        return False
 
     def misplaced(self, movable: Collection[Process]) -> Collection[Process]:
         return ()

@@ -24,7 +24,7 @@ class OwnNode:
         self.scheduler = Scheduler([Node(cluster.own_node_id(), resources.cpus, resources.gpus, _AMPLE_MEMORY)])
 
     def place(self, share: Share, is_server: bool = False) -> Placement:
-        cluster.check_own_node()
+        cluster.living_nodes()  # which raises if this one has died
         return self.scheduler.place(share, is_server)
 
     def release(self, role: Placement) -> None:

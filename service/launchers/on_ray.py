@@ -9,14 +9,14 @@ from typing import Any, cast
 
 import ray
 
-from stampede.actors.rpc import Future
+from stampede.actors.rpc import Future, Lost
 from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.service.launchers import cluster, connection, embedded
 from stampede.service.launchers.base import Process
 from stampede.service.launchers.hosts import ServerHost, WorkerHost
 from stampede.service.launchers.nodes import OwnNode, SharedNodes
-from stampede.service.launchers.ray_calls import RayFuture, RayHandle
+from stampede.service.launchers.ray_calls import RayFuture, RayHandle, Unplaced
 from stampede.service.launchers.scheduler import Placement
 from stampede.service.training.placement import Resources, Share
 
@@ -126,8 +126,14 @@ class RayLauncher:
         ray.wait(references, timeout=_POLL_SECONDS)
         return set(map(RayFuture, ray.wait(references, num_returns=len(references), timeout=0)[0]))
 
-    def note_unplaced(self, process: Process) -> None:
-        self._nodes.scheduler.note_refusal(self._placements[cast(RayProcess, process)])
+    def blames_node(self, process: Process, loss: Lost) -> bool:
+        placement, scheduler = self._placements[cast(RayProcess, process)], self._nodes.scheduler
+        if placement.node not in cluster.living_nodes():
+            scheduler.nodes.pop(placement.node or "", None)
+            return True
+        if isinstance(loss, Unplaced):
+            scheduler.note_refusal(placement)
+        return isinstance(loss, Unplaced)
 
     def misplaced(self, movable: Collection[Process]) -> Collection[Process]:
         found = self._nodes.misplaced(self._placements[cast(RayProcess, process)] for process in movable)

@@ -11,9 +11,12 @@ from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayError, R
 from stampede.actors.rpc import Died, Lost, NotReady
 from stampede.errors import BadInput, RunFailure
 from stampede.log_relay import detach_logs
-from stampede.service.launchers.base import Unplaced
 
 _COLOUR = re.compile(r"\x1b\[\d+m")  # in Ray's tracebacks
+
+
+class Unplaced(Died):
+    """Ray has found no room for an actor on the node that was chosen for it."""
 
 
 @dataclass(frozen=True)

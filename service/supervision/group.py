@@ -28,7 +28,7 @@ from stampede.seeds import derive_seed
 from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
 from stampede.service.files.checkpoint_manager import CheckpointManager
-from stampede.service.launchers.base import Launcher, Process, Unplaced
+from stampede.service.launchers.base import Launcher, Process
 from stampede.service.supervision.handle import Preparation, WorkerHandle
 from stampede.service.training.placement import Share
 from stampede.service.training.plan import Plan
@@ -96,11 +96,11 @@ class WorkerGroup:
             try:
                 role.hear(settled)
                 self._check_silence(role)
-            except Unplaced:
-                self.launcher.note_unplaced(role.process)
-                self._begin_again(role)
             except Lost as loss:
-                self._replace(role, loss)
+                if not role.placed and self.launcher.blames_node(role.process, loss):
+                    self._begin_again(role)
+                else:
+                    self._replace(role, loss)
             except RunFailure:
                 role.end()  # nothing more is asked of it, not even a checkpoint
                 raise

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from stampede.actors.rpc import Future, Lost
+from stampede.actors.rpc import Lost
 from stampede.actors.worker import Worker
 from stampede.envs.batched.source import close_kept_batch, source_for
 from stampede.envs.source import EnvConfig, Source
@@ -14,7 +14,7 @@ from stampede.learner.colocated import ColocatedWorker
 from stampede.machine import usable_gpus
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
-from stampede.service.launchers.base import Launcher, Process, Unplaced
+from stampede.service.launchers.base import Launcher, Process
 from stampede.service.training import placement
 from stampede.service.training.placement import Resources, Share
 
@@ -78,14 +78,13 @@ class RemoteInspector(Inspector):
         self._process: Process | None = None
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
-        process = self._process or self._launch()
         try:
-            self._wait_for(process.locate(), process)
-            return self._wait_for(process.call(Worker.run, function, *args), process)
-        except Unplaced:
-            self._launcher.note_unplaced(process)
-            self._kill()
-            return self.run(function, *args)
+            while not self._process:
+                self._launch()
+            answer = self._process.call(Worker.run, function, *args)
+            while not self._launcher.wait([answer]):  # the driver's watchdog limits this
+                pass
+            return answer.result(self._config.run.patience)
         except Lost as loss:
             raise RunFailure(f"The process that inspects the environment {loss.what}.\n\n{loss.details}") from None
 
@@ -108,22 +107,30 @@ class RemoteInspector(Inspector):
                 self._process.call(Worker.run, close_kept_batch, self._probed.pop()).result(_SECONDS_TO_CLOSE)
         self._kill()
 
-    def _launch(self) -> Process:
-        """The share has a GPU if the role that plays will have one."""
+    def _launch(self) -> None:
+        """Waits for the process. If the launcher has to look for other room, there is none afterwards."""
+        role = ColocatedWorker if learner_plays(self._config) else Worker
+        process = self._process = self._launcher.launch_worker(role, self._share())
+        located = process.locate()
+        while not self._launcher.wait([located]):
+            if process in self._launcher.misplaced(()):
+                self._kill()
+                return
+        try:
+            located.result(self._config.run.patience)
+        except Lost as loss:
+            if not self._launcher.blames_node(process, loss):
+                raise
+            self._kill()
+
+    def _share(self) -> Share:
+        """It has a GPU if the role that plays will have one, and a CPU if it is to be the learner's."""
         config, gpus = self._config, 0.0
-        role = ColocatedWorker if learner_plays(config) else Worker
-        if (self._size_and_device(False)[1] if config.env.vector_factory else config.actors.device) == "cuda":
+        device = self._size_and_device(False)[1] if config.env.vector_factory else config.actors.device
+        if device == "cuda" and self._resources.gpus:
             evaluators = int(config.eval.episodes > 0 and config.eval.device != "cpu")
             gpus = placement.gpu_shares(evaluators, True, self._resources)[1]
-        self._process = self._launcher.launch_worker(role, Share(int(role is ColocatedWorker), gpus))
-        return self._process
-
-    def _wait_for(self, future: Future, process: Process) -> Any:
-        """The driver's watchdog limits the wait."""
-        while not self._launcher.wait([future]):
-            if process in self._launcher.misplaced(()):
-                raise Unplaced("must move")
-        return future.result(self._config.run.patience)
+        return Share(int(learner_plays(config)), gpus)
 
     def _kill(self) -> None:
         if self._process:

@@ -114,6 +114,10 @@ class Container:
         return self._log.read_text()
 
     @property
+    def pid(self):
+        return self._process.pid
+
+    @property
     def is_running(self):
         return self._process is not None and self._process.poll() is None
 

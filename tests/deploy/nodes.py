@@ -7,7 +7,7 @@ from tests.end_to_end.commands import Commands
 
 SLEEPY = (
     "env.factory=sleeper:Sleeper run.steps=null run.target_return=null run.log_seconds=0.5 model.hidden=[16] "
-    "model.widen=false eval.episodes=1 eval.envs=1 eval.max_steps=5 wandb.mode=disabled"
+    "model.widen=false eval.episodes=1 eval.envs=1 wandb.mode=disabled"
 )
 
 
@@ -19,18 +19,19 @@ class Nodes(Project):
         super().__init__(folder, delay, STAMPEDE_WORKERS=str(most), **variables)
         (head,), (self.trainer,) = self.of("head"), self.of("trainer")
         for container in (head, self.trainer):
-            container.variables = {"RAY_OVERRIDE_RESOURCES": json.dumps({"memory": 1}), "STAMPEDE_WORKERS": "0"}
+            container.variables = {"RAY_OVERRIDE_RESOURCES": json.dumps({"memory": 1})}
         self.run = Commands(folder)
         self.run.run_dir = self.volume("runs") / "run"
         self.up("head")
 
-    def train(self, words):
-        self.trainer.variables["STAMPEDE_RUN"] = "run"
+    def train(self, words, workers=0):
+        """The run starts once that many `workers` have joined."""
+        self.trainer.variables |= {"STAMPEDE_RUN": "run", "STAMPEDE_WORKERS": str(workers)}
         self.trainer.command = f"sh /srv/deploy/trainer.sh head:6379 {words}"
         self.trainer.start()
 
-    def add_worker(self):
-        worker = next(worker for worker in self.of("worker") if not worker.is_running)
+    def add_worker(self, but=None):
+        worker = next(worker for worker in self.of("worker") if not worker.is_running and worker is not but)
         worker.start()
         return worker
 

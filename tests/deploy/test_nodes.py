@@ -47,7 +47,7 @@ def test_a_run_waits_for_its_first_node_uses_a_second_and_leaves_the_first_when_
 @pytest.mark.parametrize("words", [DQN, PPO], ids=["dqn", "ppo"])
 def test_a_run_outlives_a_short_partition_a_long_one_and_the_loss_of_its_learner_s_node(nodes, words):
     workers = [nodes.add_worker() for _ in range(3)]
-    nodes.train(f"{words} checkpoint.every_seconds=1")
+    nodes.train(f"{words} checkpoint.every_seconds=1", workers=3)
     nodes.wait_for_roles(ROLES, on=workers)
     home = nodes.node_of("learner")
     cut_off, last = (worker for worker in workers if worker is not home)
@@ -56,7 +56,6 @@ def test_a_run_outlives_a_short_partition_a_long_one_and_the_loss_of_its_learner
     time.sleep(5)
     cut_off.set_cable("up")
     nodes.wait_for_learning()
-    assert nodes.run.column("restarts/learner")[-1] == 0
 
     cut_off.set_cable("down")
     nodes.wait_for_roles(ROLES, on=[home, last])

@@ -8,9 +8,9 @@ import pytest
 import ray
 import torch
 
+from stampede.actors.rpc import Lost
 from stampede.actors.worker import Worker
 from stampede.service.launchers import cluster, connection
-from stampede.service.launchers.base import Unplaced
 from stampede.service.launchers.embedded import EmbeddedCluster
 from stampede.service.launchers.on_ray import RayBackend
 from stampede.service.training.placement import Resources, Share
@@ -67,8 +67,9 @@ def test_a_role_whose_cpu_another_job_has_taken_does_not_wait_for_it(stack):
     launcher._nodes._surveyed_at += 1e6
     other_job = ray.util.placement_group([{"CPU": 1}])
     assert other_job.wait(60)
-    with pytest.raises(Unplaced):
-        launcher.launch_worker(Worker, Share(2)).locate().result(60)
+    with pytest.raises(Lost) as loss:
+        (refused := launcher.launch_worker(Worker, Share(2))).locate().result(60)
+    assert launcher.blames_node(refused, loss.value)
     ray.util.remove_placement_group(other_job)
 
 
