@@ -1,7 +1,7 @@
 """The local backend: the roles take turns in the caller's process, where a debugger can reach them.
 
-A role's turn lasts until it has to wait for the replay server. The server gives each `Deferred` answer at the start of
-the asker's next turn, so the others always get theirs in between.
+A role's turn lasts until it has to wait for a server, such as the replay actor. A `Deferred` answer is given at the
+start of the asking role's next turn, so the other roles always have a turn in between.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ class LocalBackend:
 
     @contextlib.contextmanager
     def start(self) -> Iterator["LocalLauncher"]:
-        """Torch computes on one thread, as in a role's own process. Its settings are the caller's again afterwards."""
+        """Torch computes on one thread, as in a role's own process. The caller gets its settings back afterwards."""
         cudnn, bounded = torch.backends.cudnn, functools.partial(Watchdog, self._patience, "The run")
         launcher, benchmark, deterministic = LocalLauncher(bounded), cudnn.benchmark, cudnn.deterministic
         with torch_threads(1):
@@ -86,7 +86,7 @@ class LocalLauncher:
         return 0
 
     def take_turns(self, workers: Sequence["LocalWorker"]) -> None:
-        """All get their answers before any runs, or the first actor would take every permit."""
+        """All workers get their deferred answers before any runs, or the first actor would take every permit."""
         for worker in workers:
             while worker.answers:
                 worker.answers.popleft()()
@@ -130,7 +130,7 @@ class _LocalProcess:
 
 
 class LocalServer(_LocalProcess):
-    """Answers at once. The lock is for the thread that writes the table to disk."""
+    """Answers at once. The lock is for the thread that writes the replay buffer to disk."""
 
     def __init__(self, role: type[Server], defer: Callable[[Callable[[], None]], None]) -> None:
         self._defer, self._lock, self._busy_seconds = defer, threading.Lock(), 0.0
@@ -156,12 +156,12 @@ class LocalServer(_LocalProcess):
 
 
 class LocalWorker(_LocalProcess):
-    """Makes one call in each turn. An exception ends it, and reaches the caller as it is."""
+    """Makes one call in each turn. An exception ends the role, and reaches the user with its own traceback."""
 
     def __init__(self, role: Worker, take_turns: Callable[[Sequence["LocalWorker"]], None]) -> None:
         self.role, self._take_turn = role, functools.partial(take_turns, [self])
         self.calls: deque[tuple[LocalFuture, Callable[[], Any]]] = deque()
-        self.answers: deque[Callable[[], None]] = deque()  # that the server owes it
+        self.answers: deque[Callable[[], None]] = deque()  # the deferred ones that servers owe it
         self._random = global_random_state()
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> LocalFuture:
@@ -172,7 +172,7 @@ class LocalWorker(_LocalProcess):
         return future
 
     def run_next_call(self) -> None:
-        """With random generators of its own, so that it draws what it would in a process of its own."""
+        """The role has its own state of the global generators, so that it draws what it would in its own process."""
         (future, job), callers = self.calls[0], global_random_state()
         set_global_random_state(self._random)
         try:

@@ -1,6 +1,7 @@
 """A run on separate nodes, which a test or a benchmark adds, kills, drains and cuts off."""
 
 import json
+import shlex
 
 from tests.deploy.containers import Project
 from tests.end_to_end.commands import Commands
@@ -28,6 +29,12 @@ class Nodes(Project):
         """The run starts once that many `workers` have joined."""
         self.trainer.variables |= {"STAMPEDE_RUN": "run", "STAMPEDE_WORKERS": str(workers)}
         self.trainer.command = f"sh /srv/deploy/trainer.sh head:6379 {words}"
+        self.trainer.start()
+
+    def drive(self, command):
+        """Runs any command on the trainer's node."""
+        script = f"sh /srv/deploy/node.sh --address=head:6379 --num-cpus=0 && RAY_ADDRESS=head:6379 exec {command}"
+        self.trainer.command = shlex.join(["sh", "-c", script])
         self.trainer.start()
 
     def add_worker(self, but=None):

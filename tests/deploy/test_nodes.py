@@ -67,3 +67,15 @@ def test_a_run_outlives_a_short_partition_a_long_one_and_the_loss_of_its_learner
     nodes.trainer.stop()
     assert "It goes on from the checkpoint" in nodes.trainer.output
     assert (nodes.run.summary["status"], nodes.run.column("restarts/learner")[-1]) == ("stopped", 1)
+
+
+def test_a_sweep_s_run_resumes_on_another_node_when_its_own_is_lost(nodes):
+    first, settings = nodes.add_worker(), f"{PPO} actors.count=1 run.steps=2000 checkpoint.every_seconds=1"
+    nodes.drive(f"stampede sweep {settings} --grid optimizer.lr=1e-3 --dir /srv/stampede/runs/sweep")
+    nodes.run.run_dir = nodes.volume("runs") / "sweep" / "trial-000-seed-0"
+    nodes.wait_until(lambda: nodes.run.column("env_steps")[-1] > 400)
+    first.kill()
+    nodes.add_worker(but=first)
+    nodes.trainer.finish()
+    assert "Resuming at" in (nodes.run.run_dir / "output.txt").read_text()
+    assert (nodes.run.summary["status"], nodes.run.summary["reason"]) == ("finished", "run.steps")

@@ -359,7 +359,13 @@ def test_an_adaptive_rate_stays_below_its_schedule():
 
 def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
     settings = {"env.vector_factory": "tests.batches:rsl_rl", "run.backend": "local", "wandb.mode": "disabled"}
-    settings |= {"run.steps": 400, "actors.chunk": 16, "replay.warmup": 100, "replay.samples_per_insert": 8, "learner.batch_size": 32}
+    settings |= {
+        "run.steps": 400,
+        "actors.chunk": 16,
+        "replay.warmup": 100,
+        "replay.samples_per_insert": 8,
+        "learner.batch_size": 32,
+    }
     run = stampede.train("sac", settings | {"model.hidden": 16, "eval.envs": 4, "run.dir": tmp_path / "run"}).run_dir
     summary = stampede.resume(run, {"run.steps": 700, "actors.envs": 2})
     assert summary.env_steps == 704 and "The replay buffer is back" in capsys.readouterr().out

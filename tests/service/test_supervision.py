@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -34,13 +35,14 @@ class Supervised:
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.polls, self.meddle = RunFolder(folder), 0, lambda: None
-        self.stop = StopRequest()
+        self.stop, self.misplaced, self.cpus = StopRequest(), lambda movable: (), (1, 1)
         for module in (evaluations, group, supervisor):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.polls))
 
     def run(self, *args, **overrides):
         plan, launcher = plan_for(*args, wandb__mode="disabled", eval__episodes=2, **overrides), LocalLauncher()
         wait, display = launcher.wait, Display()
+        launcher.misplaced, launcher.cpus = self.misplaced, lambda: self.cpus
 
         def timed_wait(futures):
             self.polls += 1
@@ -126,6 +128,56 @@ def test_a_dead_role_is_replaced_and_the_run_ends_at_its_limit(run, preset, kind
     assert run.run(preset, run__steps=300, run__target_return=None, checkpoint__every_seconds=5)[1] == "run.steps"
     assert run.group.restarts == {kind: 1}
     assert run.column("eval/policy_steps")[-1] >= 300
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"replay__shards": 2}, {"env__vector_factory": "stampede.envs.batched.classic:CartPole"}],
+    ids=["one buffer", "shards", "learner plays"],
+)
+def test_roles_leave_a_draining_node_without_losing_updates_or_the_buffer(run, settings, caplog):
+    draining, before = [], {}
+
+    def drain():
+        draining.extend(role.process for role in run.group.roles)
+        before.update(updates=run.monitor.counters.updates, steps=run.monitor.counters.env_steps)
+        run.once(lambda: all(role.incarnation and role.ready for role in run.group.roles), stop)
+
+    def stop():
+        run.stop.signal = "SIGTERM"
+
+    run.misplaced = lambda movable: draining
+    run.once(lambda: run.monitor.counters.updates > 20, drain)
+    ending = run.run(run__steps=None, run__target_return=None, checkpoint__every_seconds=1e6, **settings)
+    assert (ending, run.group.restarts) == (("stopped", "SIGTERM"), {})
+    assert {role.incarnation for role in run.group.roles} == {1}
+    rows = re.findall(r"back from its checkpoint with ([\d,]+) rows", caplog.text)
+    assert sum(int(each.replace(",", "")) for each in rows) >= before["steps"]
+    assert int(re.search(r"checkpoint at update (\d+)", caplog.text)[1]) >= before["updates"]
+
+
+@pytest.mark.parametrize(("lockstep", "moved"), [(False, ["actor 0", "evaluator"]), (True, [])])
+def test_only_actors_and_the_evaluator_move_for_speed_and_none_in_lockstep(run, lockstep, moved):
+    def all_that_may_once(movable):
+        return [role.process for role in run.group.roles if role.process in movable and not role.incarnation]
+
+    run.misplaced = all_that_may_once
+    run.run(run__steps=300, run__lockstep=lockstep)
+    assert [role.name for role in run.group.roles if role.incarnation] == moved
+
+
+def test_a_start_on_a_node_that_has_gone_uses_up_no_restart(run, monkeypatch):
+    deaths, locate = [LocalFuture(Died("died"))], LocalWorker.locate
+    monkeypatch.setattr(LocalWorker, "locate", lambda own: deaths.pop() if deaths else locate(own))
+    monkeypatch.setattr(LocalLauncher, "blames_node", lambda *_: True)
+    assert (run.run(run__steps=300, faults__restarts=0)[0], run.group.learner.incarnation) == ("finished", 1)
+
+
+@pytest.mark.parametrize(("cpus", "said"), [((3, 64), True), ((3, 6), False), ((40, 64), False)])
+def test_a_run_on_a_mostly_idle_cluster_says_so(run, cpus, said, caplog):
+    run.cpus = cpus
+    run.run(run__steps=300)
+    assert ("only about 3 of the 64 free CPUs" in caplog.text, "free CPUs. If" in caplog.text) == (said, said)
 
 
 def test_a_learner_that_is_lost_before_its_last_checkpoint_spends_its_budget_again(run):
