@@ -151,9 +151,9 @@ def test_roles_leave_a_draining_node_without_losing_updates_or_the_buffer(run, s
     ending = run.run(run__steps=None, run__target_return=None, checkpoint__every_seconds=1e6, **settings)
     assert (ending, run.group.restarts) == (("stopped", "SIGTERM"), {})
     assert {role.incarnation for role in run.group.roles} == {1}
-    rows = re.findall(r"back from its checkpoint with ([\d,]+) rows", caplog.text)
-    assert sum(int(each.replace(",", "")) for each in rows) >= before["steps"]
-    assert int(re.search(r"checkpoint at update (\d+)", caplog.text)[1]) >= before["updates"]
+    said = caplog.text.replace(",", "")
+    assert sum(map(int, re.findall(r"back from its checkpoint with (\d+) rows", said))) >= before["steps"]
+    assert int(re.search(r"checkpoint at update (\d+)", said)[1]) >= before["updates"]
 
 
 @pytest.mark.parametrize(("lockstep", "moved"), [(False, ["actor 0", "evaluator"]), (True, [])])
