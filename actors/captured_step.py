@@ -17,13 +17,15 @@ from stampede.envs.batched.flat import FlatBatch
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.vector import Envs
 from stampede.networks.modes import evaluating
-from stampede.networks.precision import in_tf32
+from stampede.networks.precision import consistent_tf32_flags, in_tf32
 from stampede.networks.user_encoder import can_be_compiled
 from stampede.tensors import Tensors, torch_type
 
+_MOST_AT_ONCE = 32  # steps in one graph
+
 
 class CapturedStep:
-    """Records and audits the two halves of `Collector.step`. Calling it plays a step without a host read.
+    """Records and audits the two halves of `Collector.step`. Calling it plays on without a host read.
 
     For a `TensorEnv`, the halves and the environment's own step are one graph. Any other batch steps as it likes,
     between two graphs.
@@ -32,8 +34,9 @@ class CapturedStep:
     def __init__(self, envs: Envs, policy: StatefulPolicy, writer: RowSlots, speedups: Speedups, tf32: bool) -> None:
         assert isinstance(envs.batch, FlatBatch)
         self._envs, self._batch, self._policy, self._speedups, self._tf32 = envs, envs.batch, policy, speedups, tf32
-        self._collector, self._writer = Collector([envs], lambda *_: dict, writer), writer
+        self._collector, self._writer = Collector([envs], self._act, writer), writer
         self.holds_environment = isinstance(envs.batch.env, TensorEnv)
+        self._steps_at_once = 1
         envs.start_review()()
         with torch.no_grad(), envs.explaining():
             self._step = self._capture_all(envs.batch.env) if self.holds_environment else self._capture_around()
@@ -41,10 +44,13 @@ class CapturedStep:
     @torch.no_grad()
     def __call__(self, more: bool) -> None:
         self._step()
-        self._writer.counts += 1
+        self._writer.counts += self._steps_at_once
+
+    def _act(self, obs: Tensors, group: int, acting: Any) -> Callable[[], Tensors]:
+        return lambda: self._policy.step(obs | {"group": self._policy.groups[group]})
 
     def _decide(self, _: Tensors) -> Tensors:
-        decided = self._policy.step(self._envs.obs | {"group": self._policy.groups[0]})
+        decided = self._collector.act(self._envs.obs, 0, None)()
         self._collector.keep_decision(0, decided)
         return decided
 
@@ -79,7 +85,13 @@ class CapturedStep:
             return decided | compiled_keep(*advance(nest(decided["command"]), env.initial()))
 
         name = f"step of {self._envs.source.name}"
-        return self._audited(name, step, dict, {"episodes have ended": end_episodes}).replay
+        audited = self._audited(name, step, dict, {"episodes have ended": end_episodes})
+        if not (self._speedups.recorder and self._writer.cursor.is_cuda):
+            return audited.replay
+        # Many steps in one graph keep the host ahead of the GPU.
+        count = self._steps_at_once = max(n for n in range(1, _MOST_AT_ONCE + 1) if self._writer.length % n == 0)
+        with preserved(self._state()), consistent_tf32_flags():
+            return self._speedups.recorder(lambda: [step({}) for _ in range(count)][-1])
 
     def _capture_around(self) -> Callable[[], Any]:
         with preserved(self._state()), evaluating(self._policy):

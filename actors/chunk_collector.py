@@ -1,5 +1,6 @@
 """The collector of a run's training: it explores, and cuts what happened into chunks."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from stampede.envs.calls import EnvCall, FailedCall, make_calls
 from stampede.envs.observed import newest_frames
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
+from stampede.envs.timing import StepTime
 from stampede.envs.vector import Envs
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
@@ -29,6 +31,8 @@ from stampede.replay.chunks import Chunk
 from stampede.replay.rollout import Rollouts
 from stampede.replay.sampler import Slices
 from stampede.seeds import derive_seed, seed_globals
+
+log = logging.getLogger(__name__)
 
 _MOST_CHECKED = 4096  # rows of a chunk that are compared with their bounds
 
@@ -176,6 +180,7 @@ class ChunkCollector:
         self._stepping_share = (self._seconds_stepping() - stepped) / (time.monotonic() - began)
         self._chunks += 1
         if self._chunks.bit_count() == 1:  # ever more rarely, since it may read the device
+            self._advise_on_speed((self._seconds_stepping() - stepped) / len(lanes))
             self._bounds.check({key: to_numpy(rows[key][-_MOST_CHECKED:]) for key in (*self._bounds.keys, "final")})
         if envs.on_host:
             steps = int((~rows["final"]).sum())
@@ -192,10 +197,16 @@ class ChunkCollector:
             rows, lanes = with_final_rows(rows, self._following()), lanes.repeat(2)
         return Chunk(self.index, version, steps, rows, lanes)
 
+    def _advise_on_speed(self, step_seconds: float) -> None:
+        source, copies = self._plan.source, self._plan.config.envs
+        timed_as_quick = not (source.batched or source.processes or source.step_time.is_slow)
+        if timed_as_quick and copies > 1 and StepTime(step_seconds).is_slow:
+            log.warning(f"{source.name} has become slow. With actors.processes=true, its copies step side by side.")
+
     def _following(self) -> Batch:
         """The row after each lane's last, as far as it is known before the policy acts."""
         following = _joined([newest_frames(self._spec, envs.obs) for envs in self.groups])
-        if self.inference.policy.memory_size:
+        if self.inference.policy.memory_size:  # a lane whose step is under way has already moved its memory on
             memory = self.inference.memory.flatten(0, 1)
             following["memory"] = to_numpy(memory) if self.groups[0].on_host else memory
             if (ready := self.groups[0].ready) is not None and isinstance(self._writer, RowList):

@@ -69,6 +69,7 @@ class Packing:
         stream = {key: values[:1].repeat(older + self._length * self._envs + 1, 0) for key, values in rows.items()}
         for key in _BETWEEN_STRETCHES.keys() & stream.keys():
             stream[key][:] = _BETWEEN_STRETCHES[key]
+        # Sorted by environment, the rows lie in the stream's order, and each stretch only has to move to its start.
         places = np.empty(len(envs), int)
         places[envs.argsort(kind="stable")] = np.arange(len(envs)) + (starts - counts.cumsum() + counts).repeat(counts)
         for key, values in rows.items():
@@ -88,7 +89,8 @@ class Packing:
 
     def _sizes(self, counts: Array) -> Array:
         """The rows that each environment's stretch takes, with those that follow it."""
-        return -(-(counts + self._spec.frames) // self._sequence) * self._sequence * (counts > 0)
+        sequences = np.ceil((counts + self._spec.frames) / self._sequence).astype(int)
+        return np.where(counts > 0, sequences * self._sequence, 0)
 
     def _by_env(self, arrays: Arrays) -> Arrays:
         """From [lane, ...] to [environment, agent, ...]."""

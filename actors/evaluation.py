@@ -66,7 +66,7 @@ class Score:
     length_mean: float
     episodes: int
     cut_episodes: int
-    """How many did not end by `eval.max_steps` or `eval.max_idle_steps`."""
+    """How many did not end by `eval.max_steps` or `eval.max_idle_steps`, or ended because their environment failed."""
     agent_returns: dict[str, float]
     """Each agent's part of a team's return."""
     info: dict[str, float] = field(default_factory=dict)
@@ -165,8 +165,9 @@ class Evaluation:
             paid = envs.by_env(envs.latest["reward"]).any(1)
             idle = np.where(moved, np.where(paid, 0, idle + 1), idle)
             stuck = ~over & ((idle == config.max_idle_steps) | (length >= config.max_steps))
-            ended += envs.episodes(moved & over)
-            cut += envs.episodes(moved & stuck)
+            failed = envs.by_env(envs.latest["lost"])[:, 0] if "lost" in envs.latest else np.zeros_like(over)
+            ended += envs.episodes(moved & over & ~failed)
+            cut += envs.episodes(moved & (stuck | failed))
             playing = playing & ~(moved & (over | stuck))
         return ended, cut
 

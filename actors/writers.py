@@ -43,7 +43,7 @@ class RowSlots:
     """Tensors [length, width, ...] that a graph can write. Every lane has a row in every step."""
 
     def __init__(self, length: int, width: int, device: torch.device) -> None:
-        self._length, self._lanes = length, np.tile(np.arange(width), length)
+        self.length, self._lanes = length, np.tile(np.arange(width), length)
         self.cursor = torch.zeros(1, dtype=torch.int64, device=device)
         self._columns: Tensors = {}
         self.counts = np.zeros(width, int)  # which the caller of a graph keeps, since the graph runs no Python
@@ -54,7 +54,7 @@ class RowSlots:
 
     def end_rows(self, group: int, outcome: Tensors, ready: Array | None) -> None:
         self.begin_rows(group, outcome, ready)
-        self.cursor.copy_((self.cursor + 1) % self._length)
+        self.cursor.copy_((self.cursor + 1) % self.length)
 
     def take(self) -> tuple[Batch, Array]:
         """As `RowList.take`, once all slots are written. The next step overwrites the rows."""
@@ -63,5 +63,5 @@ class RowSlots:
 
     def _column(self, key: str, example: Tensor) -> Tensor:
         if key not in self._columns:
-            self._columns[key] = example.new_zeros(self._length, *example.shape)
+            self._columns[key] = example.new_zeros(self.length, *example.shape)
         return self._columns[key]

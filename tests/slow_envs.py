@@ -79,3 +79,18 @@ class Patience(gym.Env):
         self.steps += 1
         pay = (self.SLOW if self.slow else self.QUICK) * (self.steps == 3)
         return np.float32([self.steps, self.slow]), pay, self.steps == 3, False, {}
+
+
+class Coins(gym.Env):
+    """Pays 0 or 1 at random, for 100 steps."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, np.float32), self.np_random.integers(2), False, self.steps == 100, {}

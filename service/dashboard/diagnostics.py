@@ -72,7 +72,7 @@ class Diagnostics:
             self._warn_once(
                 "cuts",
                 f"{score.cut_episodes} of an evaluation's {score.episodes} episodes did not end by eval.max_steps or "
-                "eval.max_idle_steps. Such episodes count with their return so far; see eval/cut_episodes.",
+                "eval.max_idle_steps, or failed. Such episodes count with their return so far; see eval/cut_episodes.",
             )
 
     def _warn_once(self, topic: str, text: str) -> None:

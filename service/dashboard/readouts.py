@@ -54,7 +54,11 @@ def describe_summary(summary: "Summary") -> Iterator[str]:
 
 
 def describe_score(score: "Score") -> Iterator[str]:
-    cut = f", {score.cut_episodes} of them cut at eval.max_steps or eval.max_idle_steps" if score.cut_episodes else ""
+    cut = (
+        f", {score.cut_episodes} of them cut at eval.max_steps or eval.max_idle_steps, or by a failure"
+        if score.cut_episodes
+        else ""
+    )
     yield f"The {score.policy} policy{_age(score.env_steps, score.updates)}, over {_episodes(score.episodes)}{cut}:"
     spread = ""
     if score.episodes > 1:

@@ -63,7 +63,7 @@ class EvaluationSchedule:
             evaluator.expect(evaluator.process.call(Evaluator.work), functools.partial(self._end, saved))
 
     def _affords(self, env_steps: int) -> bool:
-        """Whether evaluation stays within its share of all steps after one more, and after the final one."""
+        """Whether evaluation stays within its share of all steps after two more: this one, and the final one."""
         self._first_steps = env_steps if self._first_steps is None else self._first_steps
         share, spent = self._config.share or 1, self._steps_spent + 2 * self._steps_of_latest
         return not self._plays or spent <= share * (spent + env_steps - self._first_steps)

@@ -1,14 +1,11 @@
 """How many actors a run has, what each of them plays, and how its copies of the environment run."""
 
-import contextlib
 import dataclasses
+import logging
 import math
-import os
-import pickle
-
-from gymnasium.vector.utils import CloudpickleWrapper
 
 from stampede.actors.config import ActorsConfig
+from stampede.envs.modules import why_a_new_process_differs
 from stampede.envs.processes import ProcessSettings
 from stampede.envs.source import EnvSource, Source
 from stampede.errors import BadInput
@@ -16,6 +13,8 @@ from stampede.replay.rollout import Rollouts
 from stampede.service.config.schema import Config
 from stampede.service.training import placement
 from stampede.service.training.placement import Resources
+
+log = logging.getLogger(__name__)
 
 # What one actor takes on, if its copies have processes of their own:
 _MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 8000, 64, 7
@@ -25,7 +24,7 @@ _SHORTEST_CHUNK = 8  # steps of each environment
 def plan_actors(config: Config, source: Source, resources: Resources) -> Source:
     """Fills in what `config.actors` leaves open, but for the device. Returns the environment as the actors play it."""
     actors = config.actors
-    actors.processes = has_processes(config, source)
+    actors.processes = has_processes(config, source, on_ray=config.run.backend == "ray")
     threaded = isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda"
     actors.count = _count(config, source, resources, threaded)
     if actors.total_envs:
@@ -51,21 +50,27 @@ def fit_chunk(config: Config) -> None:
         replay.slack, replay.warmup = round(replay.slack * growth), max(replay.warmup, _SHORTEST_CHUNK * envs)
 
 
-def has_processes(config: Config, source: Source) -> bool:
+def has_processes(config: Config, source: Source, on_ray: bool) -> bool:
     """Whether each copy of the environment gets a process. Unless the user has said, its measured steps decide."""
-    wanted, possible = config.actors.processes, isinstance(source, EnvSource) and hasattr(os, "fork")
-    if wanted and not possible:
-        raise BadInput("actors.processes=true needs env.id or env.factory, and a system that can fork.")
-    if wanted is not None or not possible:
+    wanted = config.actors.processes
+    if wanted and not isinstance(source, EnvSource):
+        raise BadInput("actors.processes=true needs env.id or env.factory.")
+    if wanted is not None or not isinstance(source, EnvSource):
         return bool(wanted)
     # Copies that share the global generators draw other numbers than copies in processes, and timing must not decide.
     repeats = not (config.run.lockstep and source.step_time.draws_globally)
-    return source.step_time.is_slow and repeats and not config.actors.overlap and _can_travel(source)
+    if not (source.step_time.is_slow and repeats and not config.actors.overlap):
+        return False
+    # On Ray, the environment is loaded in other processes anyway.
+    if not on_ray and (why_not := why_a_new_process_differs(source.make, source.modules)):
+        log.warning(f"The slow copies of {source.name} step in turn, because {why_not}. See actors.processes.")
+        return False
+    return True
 
 
 def in_processes(config: Config, source: Source, in_step: bool) -> Source:
     """`source` with a process for each copy, if the run has those."""
-    if not (isinstance(source, EnvSource) and has_processes(config, source)):
+    if not (isinstance(source, EnvSource) and has_processes(config, source, on_ray=False)):
         return source
     faults = config.faults
     return source.in_processes(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))
@@ -88,7 +93,9 @@ def _count(config: Config, source: Source, resources: Resources, threaded: bool)
         seconds, busy = max(source.step_time.seconds, 1e-4), source.step_time.busy
         copies_each = min(_MOST_COPIES, _MOST_STEPS_PER_SECOND * seconds, _MOST_CPUS / max(busy, 1e-3))
         enough = math.ceil(actors.total_envs / copies_each)
-        resources = dataclasses.replace(resources, cpus=min(resources.cpus, enough + 2))
+        # An actor is what moves to a node that joins, so on a cluster there may be more of them than CPUs.
+        cpus = resources.cpus * (3 if resources.nodes else 1)
+        resources = dataclasses.replace(resources, cpus=min(cpus, enough + 2))
     return placement.actor_count(actors.count, resources, 2 if threaded else 1, actors.total_envs)
 
 
@@ -96,7 +103,7 @@ def _keeps_in_step(config: Config) -> bool:
     """Whether copies in processes wait for each other at every step.
 
     An on-policy algorithm without lag needs that. So does one whose chunks have too little room for the rows that
-    `stampede.actors.chunking.packed_rows` adds.
+    `stampede.actors.chunking.Packing` adds.
     """
     wanted = config.algorithm.experience(config.model)
     if not isinstance(wanted, Rollouts):
@@ -111,10 +118,3 @@ def _overlaps(actors: ActorsConfig) -> bool:
         raise BadInput(f"actors.overlap=true needs an even number of environments in each actor, not {actors.envs}.")
     pays = actors.device == "cuda" and actors.envs % 2 == 0 and not actors.processes
     return pays if actors.overlap is None else actors.overlap
-
-
-def _can_travel(source: Source) -> bool:
-    """The local backend also takes code that cannot be sent to another process."""
-    with contextlib.suppress(Exception):  # each object that cannot be pickled raises an error of its own choice
-        return bool(pickle.dumps(CloudpickleWrapper(source)))  # type: ignore[arg-type]
-    return False

@@ -144,7 +144,7 @@ def _colocate(config: Config, task: Task, resources: Resources) -> None:
     assert task.source
     actors, device = config.actors, config.learner.device
     actors.count, actors.envs, actors.device, actors.overlap = 1, actors.total_envs or actors.envs, device, False
-    actors.processes = has_processes(config, task.source)
+    actors.processes = has_processes(config, task.source, on_ray=False)
     fit_chunk(config)
     pays = device == "cuda" and evaluates_on_gpu(task.source, task.policy, config.model)
     config.eval.device = placement.device(config.eval.device, "eval.device", resources, pays)

@@ -60,5 +60,9 @@ def _unused(plan: Plan) -> Unused:
         | unused_if(not plan.spec.team, "the environment is not a team", "model.agents")
         | unused_if(config.learner.device == "cpu", "the learner runs on a CPU", *on_gpu)
         | unused_if(config.actors.device == "cpu", "the actors run on a CPU", "actors.compile", "actors.capture")
-        | unused_if(config.run.backend == "local", "the local backend replaces no role", "faults.")
+        | unused_if(
+            config.run.backend == "local" and not config.actors.processes,
+            "the local backend replaces no role",
+            "faults.",
+        )
     )

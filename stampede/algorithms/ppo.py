@@ -7,6 +7,7 @@ clips against the weights that the iteration began with and weighs each step by 
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -131,7 +132,7 @@ class PPO(nn.Module):
 
     @torch.no_grad()
     def prepare(self, rollout: RolloutBuffer) -> tuple[Tensors, Tensors]:
-        fast = self._speedups.compile if _is_large(rollout) else lambda function: function
+        fast = self._fast(rollout)
         assessed, reward, of_rewards = fast(self._assess)(rollout), rollout.rows["reward"], Tensors()
         if self.config.normalize_rewards:
             reward, of_rewards = fast(self.scaled_rewards)(rollout.rows)
@@ -164,7 +165,7 @@ class PPO(nn.Module):
 
     def conclude(self, rollout: RolloutBuffer) -> None:
         """Statistics move only now, so that the whole iteration saw observations as the actors did."""
-        self.policy.observations.add(rollout.frames_played(), ~rollout.rows["final"])
+        self._fast(rollout)(self.policy.observations.add)(rollout.frames_played(), ~rollout.rows["final"])
 
     def review(self, notes: dict[str, float]) -> dict[str, float]:
         if not notes.pop("checked"):
@@ -212,6 +213,9 @@ class PPO(nn.Module):
         both = side_by_side([actor, critic], device, self._speedups)
         return lambda batch: _summed(*both(batch))
 
+    def _fast(self, rollout: RolloutBuffer) -> Callable[[Any], Any]:
+        return self._speedups.compile if _is_large(rollout) else lambda function: function
+
     def _assess(self, rollout: RolloutBuffer) -> Tensors:
         """`value` [T + 1, lanes], `log_prob` and any `final_value`. It takes a chunk at a time, to bound memory."""
         by_chunk = [self._assess_chunk(rollout, place) for place in range(rollout.lanes // rollout.width)]
@@ -254,11 +258,13 @@ class PPO(nn.Module):
 
     def discounted_returns(self, rows: Tensors) -> Tensor:
         """At each row, the discounted sum of its episode's rewards so far, [T, lanes]. It moves `running_return` on."""
-        keep = torch.where(rows["final"], 1, self.config.gamma * ~_ended(rows))  # a final row is no step
-        reward = torch.where(rows["final"], 0, rows["reward"])
-        carried = torch.cat([reward[:1] + self.running_return * (rows["step"][0] > 0), reward[1:]])
-        returns = losses.discounted_sums(carried.flip(0), keep.roll(1, 0).flip(0)).flip(0)
-        self.running_return.copy_(keep[-1] * returns[-1])
+        real = ~rows["final"]
+        # The sum passes over final rows, which are no steps. Where they only lie between stretches of play, it goes on.
+        taken_over = torch.where(real, self.config.gamma * (rows["step"][:-1] > 0), 1)
+        passed_on, reward = ~rows["terminated"], torch.where(real, rows["reward"], 0)
+        carried = torch.cat([reward[:1] + self.running_return * taken_over[0], reward[1:]])
+        returns = losses.discounted_sums(carried.flip(0), (taken_over * passed_on.roll(1, 0)).flip(0)).flip(0)
+        self.running_return.copy_(passed_on[-1] * returns[-1])
         return returns
 
     def _columns(self, rollout: RolloutBuffer, assessed: Tensors, reward: Tensor) -> tuple[Tensors, Tensors]:

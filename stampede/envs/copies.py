@@ -36,13 +36,13 @@ class Copy(ABC):
 
     def reset(self, seed: int, episode: int) -> None:
         self.over = False
-        self._begin(*self._seeder.reset(seed, episode))
+        self._show(*self._seeder.reset(seed, episode))
 
     def step(self, commands: Array) -> None:
         """`commands` has a row for each agent."""
         if self.over:
             self.over = False
-            self._begin(*self.env.reset())
+            self._show(*self.env.reset())
         else:
             self.over = self._play(commands)
 
@@ -51,8 +51,8 @@ class Copy(ABC):
         """The numbers in the info of the latest step."""
 
     @abstractmethod
-    def _begin(self, observation: Any, info: Any) -> None:
-        """Writes what a reset has given."""
+    def _show(self, observation: Any, info: Any) -> None:
+        """Writes an observation, such as the one that a reset has given."""
 
     @abstractmethod
     def _play(self, commands: Array) -> bool:
@@ -65,9 +65,6 @@ class GymnasiumCopy(Copy):
     def measures(self) -> Measures:
         return measures_of(self._info)
 
-    def _begin(self, observation: Any, info: Any) -> None:
-        self._observe(observation, info)
-
     def _play(self, commands: Array) -> bool:
         rows, result = self.rows, self.env.step(self.spec.action_tree.nest(commands[0]))
         if len(result) != 5:
@@ -75,10 +72,10 @@ class GymnasiumCopy(Copy):
         observation, reward, rows["terminated"][0], rows["truncated"][0], self._info = result
         rows["reward"][0] = reward = scalar(reward, 0)
         rows["score"][0] = scalar(self._info[SCORE], 0) if SCORE in self._info else reward
-        self._observe(observation, self._info)
+        self._show(observation, self._info)
         return bool(rows["terminated"][0] or rows["truncated"][0])
 
-    def _observe(self, observation: Any, info: Mapping[str, Any]) -> None:
+    def _show(self, observation: Any, info: Mapping[str, Any]) -> None:
         if self.spec.masked:
             self.rows[MASK][:] = False
         write_observation(self.spec, self.rows, 0, observation, info)

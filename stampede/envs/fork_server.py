@@ -1,23 +1,26 @@
-"""Light processes that are forked from one which has imported the user's code, and share its memory.
+"""Light processes that are forked from one which has imported some libraries, and share its memory.
 
 The server is a fresh interpreter, so no fork inherits Ray, CUDA or threads. Unlike multiprocessing's fork server, it
-does not import the user's script again. It imports no torch, unless the user's code does.
+does not import the user's script again.
 """
 
 import contextlib
 import gc
+import importlib
 import os
 import pickle
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
-from gymnasium.vector.utils import CloudpickleWrapper
+
+_FILES = 4096
 
 
 class Channel:
@@ -50,7 +53,10 @@ class ForkServer:
     Making it and `fork` raise `EOFError` or `ConnectionError` if the server has died.
     """
 
-    def __init__(self, serve: Serve) -> None:
+    def __init__(self, serve: Serve, libraries: Sequence[str]) -> None:
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError):  # each fork takes a file descriptor, and macOS allows 256 unless asked
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, _FILES), most))
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -61,7 +67,7 @@ class ForkServer:
                 start_new_session=True,
             )
         self._channel = Channel(ours)
-        self._channel.send(CloudpickleWrapper(serve))  # type: ignore[arg-type]
+        self._channel.send((serve, libraries))
         self._channel.receive()
 
     def fork(self) -> tuple[Channel, psutil.Process]:
@@ -76,7 +82,10 @@ class ForkServer:
 
 
 def _fork_on_request(owner: Channel) -> None:
-    serve = owner.receive().fn
+    serve, libraries = owner.receive()
+    for name in libraries:
+        with contextlib.suppress(ImportError):  # a module may have a name under which it cannot be imported
+            importlib.import_module(name)
     gc.freeze()  # a search for garbage would write to the objects so far, and so copy their memory into each fork
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # forks that end leave no zombies
     owner.send("ready")

@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
-import multiprocessing.connection
+import select
 import selectors
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,8 @@ from stampede.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _LONGEST_WAIT = 0.1  # seconds; a step then returns with no lane ready, so that its caller can attend to other things
-_LINGERING = 0.01  # of a step's time, for which the first copy that is ready waits for others to share a policy call
-_SHORTEST_SLEEP = 1e-4  # seconds; a shorter one would take far longer than asked
-_SECONDS_TO_CLOSE = 3
+_LONGEST_LINGERING = 0.25  # of a step's time
+_SECONDS_TO_CLOSE = 30
 
 
 @dataclass(frozen=True)
@@ -35,168 +34,203 @@ class ProcessSettings:
     step_seconds: float  # as measured
     in_step: bool = False  # whether a step waits for all copies, which makes what is played independent of timing
     patience: float = 300  # seconds after which a copy hangs
-    restarts: int = 5  # for each copy, if most episodes are lost
+    restarts: int = 5  # failures beyond one for each copy that are borne, even if no episode ends well
+
+
+@dataclass
+class _Slot:
+    """The place of one copy. After a failure it has no process until its next request."""
+
+    channel: Channel | None = None
+    process: psutil.Process | None = None
+    calls: int = 0  # how many of the calls its process has been sent
+    failures: int = 0
+    resetting: bool = True  # whether its next step, or the one under way, begins an episode
+    measures: Measures = field(default_factory=dict)
 
 
 class CopyProcesses(EnvBatch):
-    """A copy that raises an exception, dies or hangs is replaced, and only its episode is lost."""
+    """A copy that raises an exception, dies or hangs is replaced, and only its episode is `lost`."""
 
     def __init__(self, process: CopyProcess, count: int, settings: ProcessSettings) -> None:
         self.env, self._spec, self._name, self._settings = None, process.spec, process.config.name, settings
         self._records = blank_records(self._spec, count * self._spec.agents, process.config)
         self._bytes = self._records.view(np.uint8).reshape(count, -1)  # of each copy
-        self._measures: list[Measures] = [{}] * count
-        self._calls: list[EnvCall] = []
-        self._asked_at: dict[int, float] = {}  # for each copy that owes a step, oldest first
+        self._slots, self._calls = [_Slot() for _ in range(count)], list[EnvCall]()
+        self._asked_at: dict[int, float] = {}  # for each copy that owes an answer, oldest first
         self._arrived, self._lost = np.zeros(count, bool), np.zeros(count, bool)  # since the last step was returned
-        self._finished = self._losses = 0  # episodes
-        self._reported = 0, 0
+        self._returned_at = time.monotonic()
+        self._finished = self._failures = 0
+        self._reported, self._shown = (0, 0), set[str]()
         self._selector = selectors.DefaultSelector()
         try:
-            self._server = ForkServer(process.serve)
+            self._server = ForkServer(process.serve, process.libraries)
         except (EOFError, ConnectionError):
             raise RunFailure(f"{self._name} cannot be loaded in a new process. Set actors.processes=false.") from None
-        self._copies = [self._fork(index) for index in range(count)]
 
     def reset(self, seed: int, first: int = 0) -> Arrays:
         self._seed = seed
         self._receive_all()
-        for index in range(len(self._copies)):
-            self._ask(index, "reset", seed, first + index, self._calls)
+        for index, slot in enumerate(self._slots):
+            slot.resetting, slot.failures = True, 0
+            self._ask(index, "reset", seed, first + index)
         self._receive_all()
         return {key: array.copy() for key, array in self._take_step().items()}
 
     def step(self, commands: Array | None, acting: Array | None = None) -> Arrays:
-        """Its arrays are overwritten by the next step."""
+        """Its arrays are overwritten by the next step.
+
+        Once a copy is ready, the others get as long as the caller took to decide, so that they share its next call.
+        """
+        lingering = min(time.monotonic() - self._returned_at, _LONGEST_LINGERING * self._settings.step_seconds)
         if commands is not None:
-            by_copy = commands.astype(self._spec.action_tree.dtype).reshape(len(self._copies), -1)
-            for index in range(len(by_copy)) if acting is None else acting[:: self._spec.agents].nonzero()[0].tolist():
-                self._ask(index, "step", by_copy[index].tobytes())
+            by_copy = commands.astype(self._spec.action_tree.dtype).reshape(len(self._slots), -1)
+            for index in range(len(by_copy)) if acting is None else self._copies_in(acting):
+                if self._slots[index].channel:
+                    self._ask(index, "step", by_copy[index].tobytes())
+                else:
+                    self._begin_anew(index)
         deadline = time.monotonic() + _LONGEST_WAIT
         while self._asked_at and (self._settings.in_step or not self._arrived.any()):
-            if (seconds := deadline - time.monotonic()) < 0:
-                return self._take_step(hold_back=True)
-            self._receive(seconds)
-        if self._asked_at and (lingering := _LINGERING * self._settings.step_seconds) > _SHORTEST_SLEEP:
-            time.sleep(min(lingering, _LONGEST_WAIT))
-            self._receive(0)
+            if not self._receive_until(deadline):
+                return self._fields() | {"ready": np.zeros(len(self._records), bool)}
+        deadline = time.monotonic() + min(lingering, _LONGEST_WAIT)
+        while self._asked_at and self._receive_until(deadline):
+            pass
+        self._returned_at = time.monotonic()
         return self._take_step()
 
     def measures(self, lanes: Array) -> Arrays:
-        wanted = lanes[:: self._spec.agents].nonzero()[0].tolist()
-        return by_lane({index: self._measures[index] for index in wanted}, len(lanes), self._spec.agents)
+        measures = {index: self._slots[index].measures for index in self._copies_in(lanes)}
+        return by_lane(measures, len(lanes), self._spec.agents)
 
     def call(self, call: EnvCall) -> None:
-        """A copy that dies meanwhile is replaced at its next step, and its successor gets the call."""
-        self._receive_all()
-        for answer in self._ask_all(self._settings.patience, "call", call):
-            if answer is not None:
-                raise RuntimeError(answer.traceback) if isinstance(answer, Failure) else answer
+        """One copy tries the call at once, so that a mistake is raised here. The others get it with their next step."""
+        while len(self._asked_at) == len(self._slots):
+            self._receive_until(time.monotonic() + _LONGEST_WAIT)
         self._calls.append(call)
+        idle = (slot for index, slot in enumerate(self._slots) if slot.channel and index not in self._asked_at)
+        if (slot := next(idle, None)) and slot.channel:
+            self._send(slot, "check")
+            with contextlib.suppress(EOFError):  # the copy's death shows at its next step
+                if (answer := slot.channel.receive()) is not None:
+                    slot.calls -= 1
+                    self._calls.pop()
+                    raise RuntimeError(answer.traceback) if isinstance(answer, Failure) else answer
 
     def take_totals(self) -> Totals:
-        (losses, finished), self._reported = self._reported, (self._losses, self._finished)
-        lost, ended = self._losses - losses, self._losses - losses + self._finished - finished
-        return {"train/lost_episodes": (lost, ended)} if self._losses and ended else {}
+        (failures, finished), self._reported = self._reported, (self._failures, self._finished)
+        lost, finished = self._failures - failures, self._finished - finished
+        return {"train/lost_share": (lost, lost + finished)} if self._failures and lost + finished else {}
 
     def close(self) -> None:
-        """Steps that are under way get a moment to end, so that their environments can be closed too."""
-        deadline = time.monotonic() + _SECONDS_TO_CLOSE
-        while self._asked_at and time.monotonic() < deadline:
+        """Each copy finishes its step and closes its environment. Those that take too long are killed."""
+        slots = [slot for slot in self._slots if slot.channel]
+        for slot in slots:
+            self._send(slot, "close")
+        deadline = time.monotonic() + min(_SECONDS_TO_CLOSE, self._settings.patience)
+        while self._selector.get_map() and time.monotonic() < deadline:
             for key, _ in self._selector.select(_LONGEST_WAIT):
-                with contextlib.suppress(EOFError):
-                    self._copies[key.data][0].receive()
-                self._asked_at.pop(key.data, None)
-        self._ask_all(_SECONDS_TO_CLOSE, "close")
-        for channel, _ in self._copies:
-            channel.close()
+                if not key.fileobj.recv(1 << 20):  # type: ignore[union-attr]
+                    self._end(self._slots[key.data])
+        if late := [slot for slot in slots if slot.channel]:
+            log.warning(f"{len(late)} copies of {self._name} have not closed in time, and are killed.")
+        for slot in late:
+            self._end(slot)
         self._selector.close()
         self._server.close()
 
-    def _take_step(self, hold_back: bool = False) -> Arrays:
-        step, agents = {key: self._records[key] for key in self._records.dtype.names or ()}, self._spec.agents
-        if hold_back:
-            return step | {"ready": np.zeros(len(self._records), bool)}
-        step["ready"], self._arrived = self._arrived.repeat(agents), np.zeros_like(self._arrived)
+    def _copies_in(self, lanes: Array) -> list[int]:
+        return lanes[:: self._spec.agents].nonzero()[0].tolist()
+
+    def _fields(self) -> Arrays:
+        return {key: self._records[key] for key in self._records.dtype.names or ()}
+
+    def _take_step(self) -> Arrays:
+        step = self._fields() | {"ready": self._arrived.repeat(self._spec.agents)}
         if self._lost.any():
-            step["lost"] = self._lost.repeat(agents) & step["ready"]
-            self._lost &= ~step["ready"][::agents]
+            step["lost"] = self._lost.repeat(self._spec.agents)
+        self._arrived[:] = self._lost[:] = False
         return step
 
-    def _fork(self, index: int) -> tuple[Channel, psutil.Process]:
-        channel, process = self._server.fork()
-        self._selector.register(channel.socket, selectors.EVENT_READ, index)
-        return channel, process
-
     def _ask(self, index: int, *request: Any) -> None:
+        slot = self._slots[index]
+        if slot.channel is None:
+            (slot.channel, slot.process), slot.calls = self._server.fork(), 0
+            self._selector.register(slot.channel.socket, selectors.EVENT_READ, index)
         self._asked_at[index] = time.monotonic()
-        with contextlib.suppress(ConnectionError):  # the copy's death shows when its answer is read
-            self._copies[index][0].send(request)
+        self._send(slot, *request)
 
-    def _ask_all(self, seconds: float, *request: Any) -> list[Any]:
-        """The answers of the copies that are alive and owe no step. One that has not answered in time is killed."""
-        idle = [each for index, each in enumerate(self._copies) if index not in self._asked_at]
-        deadline, answers = time.monotonic() + seconds, []
-        for channel, _ in idle:
-            with contextlib.suppress(OSError):
-                channel.send(request)
-        for channel, process in idle:
-            with contextlib.suppress(EOFError, OSError, ValueError):  # the last is for one that has been closed
-                if multiprocessing.connection.wait([channel.socket], max(0, deadline - time.monotonic())):
-                    answers.append(channel.receive())
-                else:
-                    _kill(process)
-        return answers
+    def _send(self, slot: _Slot, *request: Any) -> None:
+        assert slot.channel
+        calls, slot.calls = self._calls[slot.calls :], len(self._calls)
+        with contextlib.suppress(ConnectionError):  # the copy's death shows when its answer is read
+            slot.channel.send((calls, *request))
+
+    def _begin_anew(self, index: int) -> None:
+        self._ask(index, "reset", derive_seed(self._seed, f"successor of {index}", self._slots[index].failures), 0)
 
     def _receive_all(self) -> None:
         while self._asked_at:
-            self._receive(_LONGEST_WAIT)
+            self._receive_until(time.monotonic() + _LONGEST_WAIT)
 
-    def _receive(self, seconds: float) -> None:
-        """Waits so long for an answer, takes all that have come, and replaces the copies that have failed."""
-        for key, _ in self._selector.select(seconds):
-            try:
-                answer = self._copies[key.data][0].receive()
-            except EOFError:
-                if key.data in self._asked_at:  # or else its last step has yet to be returned, and it is replaced later
-                    self._replace(key.data, "has died")
-            else:
-                self._take_answer(key.data, answer)
+    def _receive_until(self, deadline: float) -> bool:
+        """Waits for an answer, and takes all that have come. Returns whether there is time left."""
+        if not (events := self._selector.select(0)):
+            # The selector's own timeout would be rounded up to a whole millisecond.
+            select.select([self._selector], [], [], max(0, deadline - time.monotonic()))
+            events = self._selector.select(0)
+        for key, _ in events:
+            if key.data in self._asked_at:  # a copy that has died between two steps is replaced when it is asked
+                self._take_answer(key.data)
         oldest, asked_at = next(iter(self._asked_at.items()), (0, np.inf))
-        if time.monotonic() > asked_at + self._settings.patience:
-            self._replace(oldest, f"has not answered for faults.silence={self._settings.patience:g} seconds")
+        if (now := time.monotonic()) > asked_at + self._settings.patience:
+            self._give_up(oldest, f"has not answered for faults.silence={self._settings.patience:g} seconds")
+        return now < deadline
 
-    def _take_answer(self, index: int, answer: Any) -> None:
+    def _take_answer(self, index: int) -> None:
+        slot = self._slots[index]
+        assert slot.channel
+        try:
+            answer = slot.channel.receive()
+        except EOFError:
+            return self._give_up(index, "has died")
         if isinstance(answer, Failure):
-            self._replace(index, "has failed", answer.traceback)
-            return
+            return self._give_up(index, "has failed", f"\n\n{answer.traceback}".rstrip())
         del self._asked_at[index]
         if isinstance(answer, Exception):
             raise answer.moved(index * self._spec.agents) if isinstance(answer, Misfit) else answer
-        data, self._measures[index], over = answer
+        data, slot.measures, slot.resetting = answer
         self._bytes[index], self._arrived[index] = np.frombuffer(data, np.uint8), True
-        self._finished += over
+        self._finished += slot.resetting
+        return None
 
-    def _replace(self, index: int, what: str, details: str = "") -> None:
-        channel, process = self._copies[index]
-        _kill(process)
-        self._selector.unregister(channel.socket)
-        channel.close()
+    def _give_up(self, index: int, what: str, details: str = "") -> None:
+        """Ends a copy that has failed. If that was in a reset, no episode is lost, and its successor resets at once."""
+        slot, restarts = self._slots[index], self._settings.restarts
+        self._end(slot)
         del self._asked_at[index]
-        self._losses, restarts, details = self._losses + 1, self._settings.restarts, f"\n\n{details}".rstrip()
-        if not restarts or self._losses > max(restarts * len(self._copies), self._finished):
+        self._failures, slot.failures = self._failures + 1, slot.failures + 1
+        if not restarts or self._failures > max(len(self._slots) + restarts, self._finished):
             raise RunFailure(
-                f"A copy of {self._name} {what}. With {self._losses} episodes lost and {self._finished} finished, "
-                f"faults.restarts={restarts} are used up.{details}"
+                f"A copy of {self._name} {what}. With {self._failures} failures and {self._finished} finished "
+                f"episodes, faults.restarts={restarts} are used up.{details}"
             )
-        log.warning(f"A copy of {self._name} {what}. It is replaced, and its episode is lost.{details}")
-        self._copies[index], self._lost[index] = self._fork(index), True
-        self._ask(index, "reset", derive_seed(self._seed, "replacement", self._losses), 0, self._calls)
+        if what + details not in self._shown:
+            self._shown.add(what + details)
+            log.warning(f"A copy of {self._name} {what}. It is replaced, and its episode ends there.{details}")
+        if slot.resetting:
+            self._begin_anew(index)
+        else:
+            slot.resetting = self._arrived[index] = self._lost[index] = True
 
-
-def _kill(process: psutil.Process) -> None:
-    """Also the processes that it has started."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for each in (*process.children(recursive=True), process):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
+    def _end(self, slot: _Slot) -> None:
+        """Kills a copy's process, with those that it has started."""
+        assert slot.channel and slot.process
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (*slot.process.children(recursive=True), slot.process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self._selector.unregister(slot.channel.socket)
+        slot.channel.close()
+        slot.channel = slot.process = None

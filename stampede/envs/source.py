@@ -26,6 +26,7 @@ from stampede.envs.hash_order import Recipe
 from stampede.envs.info import LIVES
 from stampede.envs.making import make_raw, make_wrapped
 from stampede.envs.masks import has_masks_method, with_masks
+from stampede.envs.modules import Modules, modules_of
 from stampede.envs.processes import CopyProcesses, ProcessSettings
 from stampede.envs.random_play import take_one_step
 from stampede.envs.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
@@ -77,7 +78,7 @@ class EnvSource:
     """
 
     processes: ProcessSettings | None = None
-    step_time = StepTime()
+    step_time, modules = StepTime(), Modules([], [])
 
     def __init__(self, config: EnvConfig) -> None:
         if config.name is None:
@@ -174,7 +175,8 @@ class EnvSource:
         if native := self.make_native(count):
             return FlatBatch(GymnasiumBatch(native), spec, self.config, count, device=None)
         if self.processes:
-            return CopyProcesses(CopyProcess(_kind_of_copy(spec), self.make, spec, self.config), count, self.processes)
+            process = CopyProcess(_kind_of_copy(spec), self.make, self.modules.libraries, spec, self.config)
+            return CopyProcesses(process, count, self.processes)
         envs = [self.make() for _ in range(count)]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
             raise BadInput(f"{self.name} gives the same environment again and again. Make a new one each time.")
@@ -189,6 +191,7 @@ class EnvSource:
         with contextlib.closing(env := wrapped(raw, self._wrappers)):
             self.shows_generators = not isinstance(env, VectorEnv)
             self._names = names_of(env, self._single, self._wrappers)
+            self.modules = modules_of(module for module, _ in self._names)
             spec, info = self._spec_of(env)
             if self.shows_generators and not self.config.legacy:
                 spec = self._adjust(raw, env, spec)

@@ -56,7 +56,7 @@ class TeamCopy(Copy):
     def measures(self) -> Measures:
         return mean_measures(map(measures_of, self._infos))
 
-    def _begin(self, observation: Any, info: Any) -> None:
+    def _show(self, observation: Any, info: Any) -> None:
         self._observe(observation, info, ended=set())
         if self.rows["absent"].all():
             raise Misfit(0, "no agent plays")

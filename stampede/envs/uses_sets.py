@@ -7,13 +7,12 @@ installed packages is not read.
 import ast
 import contextlib
 import importlib.util
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+from stampede.envs.modules import INSTALLED
+
 _ORDER_FREE = ("sorted", "len", "min", "max", "any", "all")
 _Definition = ast.FunctionDef | ast.ClassDef
 
@@ -113,7 +112,7 @@ def _file_of(module: str) -> Path | None:
 def _read(module: str, trees: dict[str, ast.Module]) -> None:
     """Adds a module of the user's to `trees`, and those that it imports."""
     file = _file_of(module)
-    if file and module not in trees and not str(file).startswith(_INSTALLED) and module.split(".")[0] != "stampede":
+    if file and module not in trees and not str(file).startswith(INSTALLED) and module.split(".")[0] != "stampede":
         trees[module] = ast.parse(file.read_bytes())
         for imported in imports_in(trees[module], sys.modules[module].__package__):
             _read(imported, trees)

@@ -68,7 +68,10 @@ class Envs:
         self.on_host, self._array = self.batch.on_host, self.batch.array
         self._checks, self._agent = Checks(spec, self._array), self._array(np.arange(self.lanes) % spec.agents)
         self.statistics = Statistics(self._array(np.zeros(self.lanes)), spec.team.agents if spec.team else ())
-        self.reset(seed)
+        with contextlib.ExitStack() as unless_it_works:
+            unless_it_works.callback(self.close)
+            self.reset(seed)
+            unless_it_works.pop_all()
 
     def reset(self, seed: int, first: int = 0) -> None:
         """The environments play the seed's episodes from number `first` on."""
@@ -103,16 +106,19 @@ class Envs:
     def advance(self, step: Batch) -> Batch:
         """Moves `obs` and `state` on by the batch's `step`. It returns the rest of the row that was acted on: `reward`,
         `terminated`, `truncated`, whether that row is `final`, and with `same_step` the final observations.
+
+        A lane is `playing` if its command has counted. Its episode `begins` if the step before has ended one. This
+        step is then the reset, or with `same_step` the new episode's first.
         """
         state, same_step, xp = self.state, self.batch.same_step, library_of(step["reward"])
         playing, begins = ~state["final"], state["over"]
         if "lost" in step:
-            playing, begins = playing & ~step["lost"], begins | step["lost"]
+            playing = playing & ~step["lost"]
         if "ready" in step:
             playing = playing & step["ready"]
         terminated, truncated = step["terminated"] & playing, step["truncated"] & playing
         reward, ended = xp.where(playing, step["reward"], 0), terminated | truncated
-        final = xp.zeros_like(ended) if same_step else ended | step.get("absent", ended)
+        final = xp.zeros_like(ended) if same_step else ended | step.get("absent", ended) | step.get("lost", ended)
 
         observed = self._checks.with_legal_action({key: step[key] for key in self._keys}, final)
         self._check(observed | {"reward": reward}, step.get("ready"))

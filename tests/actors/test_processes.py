@@ -1,6 +1,7 @@
 """Copies of slow environments, each in a process of its own."""
 
 import contextlib
+import importlib
 import os
 import signal
 import subprocess
@@ -135,18 +136,20 @@ def test_a_copy_that_fails_costs_only_its_episode(fault, collect, tmp_path, capl
     collector.call(EnvCall("set_pay", [2], {}))
     (tmp_path / "armed").touch()
     rows, totals = collector.collect().rows, collector.take_totals()
-    assert totals["train/lost_episodes"][0] == 1 and "its episode is lost" in caplog.text
+    assert totals["train/lost_share"][0] == 1 and "its episode ends there" in caplog.text
     assert ("ZeroDivisionError" in caplog.text) == (fault == "exception")
-    assert (mean_of("train/length", totals), mean_of("train/return", totals)) == (6, 12)
+    assert totals["train/return"].sum == 2 * 6 * (totals["train/return"].terms - 1) + 2 * 3  # successors get the call
     step, final = rows["step"].reshape(-1, 4), rows["final"].reshape(-1, 4)
-    (time,), (lane,) = np.nonzero(final & (step != 6))
-    assert step[time : time + 3, lane].tolist() == [3, 0, 1]
+    (time, _), (lane, _) = np.nonzero(final & (step != 6))
+    assert step[time : time + 4, lane].tolist() == [3, 0, 0, 1]
     assert len(set(rows["observation"][:, Stamped.PID])) == 5
 
 
 def test_a_fault_in_every_episode_ends_the_run_with_its_traceback(collect):
     collector = collect(slow_plan(kwargs={"fault": "exception"}, faults__restarts=2, **IN_PROCESSES))
-    with pytest.raises(RunFailure, match=r"(?s)9 episodes lost and 0 finished, faults\.restarts=2 .*ZeroDivisionError"):
+    with pytest.raises(
+        RunFailure, match=r"(?s)7 failures and 0 finished episodes, faults\.restarts=2 .*ZeroDivisionError"
+    ):
         [collector.collect() for _ in range(9)]
 
 
@@ -216,3 +219,86 @@ def test_evaluation_takes_a_tenth_of_a_slow_simulator_s_steps_at_most(ms, is_bou
     summary = train_briefly(tmp_path, env=None, run__steps=2000, eval__every_seconds=0, **settings)
     evaluated = 40 * len(logged(tmp_path, "eval/return"))
     assert evaluated >= 120 and (evaluated <= 0.1 * (evaluated + summary.env_steps)) == is_bounded
+
+
+def test_an_episode_whose_environment_fails_counts_in_an_evaluation_as_far_as_it_came(tmp_path):
+    plan = slow_plan(kwargs={"fault": "crash", "once": str(tmp_path / "armed")}, eval__episodes=4, **IN_PROCESSES)
+    with contextlib.closing(plan.make_evaluation()()) as evaluation:
+        (tmp_path / "armed").touch()
+        score = evaluation.score(0)
+    assert (sorted(score.returns), score.cut_episodes) == ([3, 20, 20, 20], 1)
+
+
+@pytest.fixture
+def simulator(tmp_path, monkeypatch):
+    """A slow simulator in a file of the user's, with state in its module."""
+    (tmp_path / "own_simulator.py").write_text("""
+import os, time, pathlib, gymnasium as gym, numpy as np
+LEVEL, IMPORTED_BY, RNG = 0, np.int64(os.getpid()), np.random.default_rng(7)
+
+class Sim(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (3,)), gym.spaces.Discrete(2)
+    def reset(self, *, seed=None, options=None):
+        return np.float32([RNG.random(), IMPORTED_BY == os.getpid(), LEVEL]), {}
+    def step(self, action):
+        time.sleep(0.002)
+        return self.reset()[0], 0, False, False, {}
+    def close(self):
+        time.sleep(0.2)
+        pathlib.Path(__file__).with_name(f"closed-{os.getpid()}").touch()
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("own_simulator")
+    del sys.modules["own_simulator"]
+
+
+def test_each_copy_imports_the_simulator_itself_draws_its_own_numbers_and_is_closed(simulator, tmp_path):
+    plan = plan_for(env__factory="own_simulator:Sim", run__backend="local")
+    with contextlib.closing(collector_for(plan)) as collector:
+        drawn, own_import, _ = collector.groups[0].obs["observation"].T
+    assert plan.source.processes and len(set(drawn)) == 4 and own_import.all()
+    assert len(list(tmp_path.glob("closed-*"))) == 4 + 1  # and the one that was inspected
+
+
+def test_a_setting_that_the_script_has_changed_keeps_local_copies_in_its_process(simulator, caplog):
+    simulator.LEVEL = 1
+    plan = plan_for(env__factory="own_simulator:Sim", run__backend="local")
+    assert (collector_for(plan).collect().rows["observation"][:, 2] == 1).all()
+    assert "own_simulator.LEVEL would have another value" in caplog.text
+
+
+def test_a_start_that_fails_leaves_no_process():
+    before = psutil.Process().children(recursive=True)
+    plan = slow_plan(**IN_PROCESSES)
+    plan.source.config.kwargs["ms"] = []  # from which no reset can draw
+    with pytest.raises(RunFailure, match="10 failures") as held:
+        collector_for(plan)
+    assert held and psutil.Process().children(recursive=True) == before
+
+
+def test_a_call_does_not_wait_for_a_copy_that_hangs(collect, tmp_path):
+    collector = collect(
+        slow_plan(kwargs={"fault": "hang", "once": str(tmp_path / "armed")}, faults__silence=4, **IN_PROCESSES)
+    )
+    (tmp_path / "armed").touch()
+    collector.collect()
+    collector.call(EnvCall("set_pay", [2], {}))
+    assert collector.collect().rows["reward"][-8:].max() == 2 and "train/lost_share" not in collector.take_totals()
+
+
+@pytest.mark.parametrize("chunk", [8, 32])
+def test_ppo_scales_rewards_alike_whether_or_not_copies_keep_in_step(chunk):
+    spreads = []
+    for max_lag in (0, 1):
+        settings = {
+            "actors__chunk": chunk,
+            "algorithm__max_lag": max_lag,
+            "algorithm__epochs": 1,
+            "learner__batch_size": 64,
+        }
+        run = LocalRun(slow_plan("ppo", "Coins", **settings, **IN_PROCESSES))
+        with contextlib.closing(run.collectors[0]):
+            while run.learner.env_steps < 1600:
+                run.run(1)
+        spreads.append(run.learner.algorithm.returns.variance.sqrt().item())
+    assert spreads[1] == pytest.approx(spreads[0], rel=0.25)
