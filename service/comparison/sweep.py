@@ -236,5 +236,5 @@ def _inspected(config: Config) -> Task:
         check_names(config)
     with contextlib.ExitStack() as stack:
         site = Site(config, stack)
-        with Watchdog(config.run.patience, "The start") as watchdog:
-            return inspect_task(config, lambda *_: watchdog.feed(), inspector=site.inspector)
+        with Watchdog(config.run.patience, "The start"):
+            return inspect_task(config, inspector=site.inspector)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,7 +40,9 @@ class Survey:
         for node, total in totals.items():
             ours, left = _bundle(held(node)), free.get(node, {})
             cpus, gpus, memory = (min(total.get(key, 0), left.get(key, 0) + ours[key]) for key in ours)
-            gpus = int(round(gpus, 3)) if self._usable_gpus.get(node, 0) >= total.get("GPU", 0) else 0
+            gpus = max(int(round(gpus, 3)), math.ceil(round(ours["GPU"], 3)))  # free ones, and those that the run is on
+            if self._usable_gpus.get(node, 0) < total.get("GPU", 0):
+                gpus = 0
             if has_driver := node == own_node_id():  # Ray sees a container's limit, but not that of a Slurm job
                 memory = min(memory, usable_memory())
             nodes.append(Node(node, cpus, gpus, memory, node in draining, has_driver))
@@ -130,7 +133,7 @@ def sizes() -> list[Resources]:
 
 
 def object_store_bytes() -> float:
-    """In use, in the whole cluster."""
+    """How much of the whole cluster's object store is in use."""
     key = "object_store_memory"
     return max(0, ray.cluster_resources().get(key, 0) - ray.available_resources().get(key, 0))
 

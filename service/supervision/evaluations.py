@@ -16,8 +16,8 @@ class EvaluationSchedule:
 
     def __init__(self, config: EvalConfig, group: WorkerGroup, on_result: Callable[[Saved, Evaluated], None]) -> None:
         self._config, self._group, self._on_result = config, group, on_result
-        self._plays = group.actors or not group.replay  # or else the run takes no steps
-        self.pending: Saved | None = None  # which is being evaluated
+        self._plays = group.actors or not group.replay  # an offline run takes no steps
+        self.pending: Saved | None = None  # the checkpoint that is being evaluated
         self._scored_updates: int | None = None
         self._asked: int | None = None  # the learner's incarnation, while its checkpoint is on the way
         self._begun: int | None = None  # the evaluator's incarnation, once it has the pending weights
@@ -47,13 +47,13 @@ class EvaluationSchedule:
             learner.expect(learner.process.call(LearnerWorker.save), self._begin)
 
     def begin_final(self, final: Saved) -> None:
-        """Unless these weights have just been scored, and need no video."""
+        """Evaluates the final checkpoint, unless its weights have just been scored and need no video."""
         self._film_at = 0
         known = self._scored_updates == final.counters.updates and self._config.video_seconds is None
         self._begin(None if known else final)
 
     def go_on(self) -> None:
-        """An evaluator that is replaced starts over."""
+        """Asks the evaluator for its next interval of work. An evaluator that has been replaced starts over."""
         evaluator, saved = self._group.evaluator, self.pending
         if saved and evaluator and evaluator.ready and not evaluator.calls:
             if self._begun != evaluator.incarnation:

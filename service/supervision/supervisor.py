@@ -28,9 +28,9 @@ from stampede.service.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BEFORE_NOTICE = 20  # that a role waits for room
+_SECONDS_BEFORE_NOTICE = 20  # for which a role may wait for its process in silence
 _SECONDS_TO_CLOSE = 5
-_FEW_CPUS = 4  # to leave idle
+_FEW_CPUS = 4  # that may stay idle without a notice
 _TARGETS = ("run.target_return", "run.target_objective")
 
 
@@ -47,10 +47,10 @@ class Supervisor:
         self._config, self._group, self._stop = config, group, stop
         self._checkpoints, self._monitor, self._display = checkpoints, monitor, monitor.display
         self._callbacks, self._announced = callbacks, checkpoints.written
-        self._limit: str | None = None  # of time or a target, if one was reached
+        self._limit: str | None = None  # the key of the time limit or target, once it is reached
         self._finished: int | None = None  # the learner's incarnation, if it has spent its steps or updates
         self._final: Saved | None = None
-        self._moved_at = 0.0
+        self._progress_at = 0.0
         self._evaluations = EvaluationSchedule(config.eval, group, self._on_evaluation)
         self._evacuation = Evacuation(group, checkpoints, self._save)
         self._noticed: set[tuple[str, int]] = set()
@@ -65,7 +65,7 @@ class Supervisor:
         try:
             self._train()
         except (Exception, SystemExit):
-            self._rescue()
+            self._save_after_failure()
             raise
         ending = ("finished", self._reached) if self._reached else ("stopped", str(self._stopped))
         self._finish(ending)
@@ -77,7 +77,7 @@ class Supervisor:
         return ending
 
     def _train(self) -> None:
-        """Ends with the learner's final checkpoint, unless a signal finds it gone."""
+        """Trains until the learner's final checkpoint has arrived, or a signal comes while there is no learner."""
         config, learner, monitor = self._config, self._group.learner, self._monitor
         self._postpone("log", config.run.log_seconds)
         self._postpone("checkpoint", config.checkpoint.every_seconds)
@@ -104,12 +104,12 @@ class Supervisor:
                 self._announce_idle_cpus()
             self._poll()
 
-    def _rescue(self) -> None:
+    def _save_after_failure(self) -> None:
         """Keeps what a sound learner has learnt when another role has failed the run."""
         learner, newest = self._group.learner, self._checkpoints.saved
         kept = newest.counters if newest else Counters()
         if learner.ready and self._monitor.counters.steps_and_updates != kept.steps_and_updates:
-            with contextlib.suppress(Exception):  # which must not hide the first failure
+            with contextlib.suppress(Exception):  # a second failure must not hide the first
                 saved = learner.process.call(LearnerWorker.save).result(self._config.faults.silence)
                 self._save(saved)
 
@@ -136,7 +136,7 @@ class Supervisor:
     def _keep_busy(
         self, role: WorkerHandle, work: Callable[[Any, Handle, Any], Any], shards: Any, on_report: Callable[[Any], None]
     ) -> None:
-        """A second interval is always queued, so that the role never waits for us."""
+        """A second interval is always queued, so that the role never waits for the driver."""
         server: Any = self._group.replay and self._group.replay.process
         while role.ready and list(role.calls.values()).count(on_report) < 2:
             role.expect(role.process.call(work, server, shards), on_report)
@@ -151,23 +151,23 @@ class Supervisor:
         if self._final:
             group.save_buffer()
             group.ask_replay_for_reports(monitor.add_replay)
-        self._drain()
+        self._await_calls()
         monitor.log(group.launcher.object_store_bytes())
         if self._final and group.evaluator and self._limit not in _TARGETS and self._has_learnt(self._final.counters):
             self._evaluate_final(group.evaluator, self._final)
-        group.send_env_calls()  # those of the last rows, which are saved only if they work
+        group.send_env_calls()  # callbacks may have made calls for the last rows, which are saved only if they work
         group.leaving = True
         for role in group.roles:
             if role.ready and role not in (group.replay, *group.shards):
                 role.expect(role.process.call(Worker.close))
-        self._drain()
+        self._await_calls()
         self._callbacks.calls.check()
-        self._callbacks.save(self._checkpoints.writer)  # with what they made of the last rows
+        self._callbacks.save(self._checkpoints.writer)  # their state after the last rows of metrics
         self._checkpoints.finish(self._config.run.patience, hurry=bool(self._signal))
         self._announce_checkpoint()
 
-    def _drain(self) -> None:
-        """Lets the calls under way end, but not for long: all that matters is saved."""
+    def _await_calls(self) -> None:
+        """Gives the calls that are under way a few seconds to end."""
         group = self._group
         deadline = group.now + _SECONDS_TO_CLOSE
         while group.now < deadline and any(role.ready and role.calls for role in group.roles):
@@ -184,7 +184,7 @@ class Supervisor:
             self._display.status(f"evaluating {of}")
         while self._evaluations.pending and not self._signal:
             self._evaluations.go_on()
-            self._moved_at = max(self._moved_at, evaluator.heard_at)
+            self._progress_at = max(self._progress_at, evaluator.heard_at)
             self._poll()
 
     @property
@@ -197,7 +197,7 @@ class Supervisor:
 
     @property
     def _reached(self) -> str | None:
-        """A learner that is lost before its final checkpoint has to spend its budget again."""
+        """The key of the limit that ends the run. A learner that is lost before its final checkpoint must go on."""
         if self._limit or self._finished != self._group.learner.incarnation:
             return self._limit
         out_of_updates = self._monitor.counters.updates >= (self._config.run.updates or math.inf)
@@ -209,14 +209,14 @@ class Supervisor:
 
     def _on_learner_report(self, progress: Progress) -> None:
         if progress.counters.steps_and_updates != self._monitor.counters.steps_and_updates:
-            self._moved_at = self._group.now
+            self._progress_at = self._group.now
         self._monitor.add_learner(progress)
         if progress.finished:
             self._finished = self._group.learner.incarnation
 
     def _on_actor_report(self, report: Report) -> None:
         if report.mid_chunk:  # slow environments, whose steps the learner has yet to see
-            self._moved_at = self._group.now
+            self._progress_at = self._group.now
         self._monitor.add_actor(report)
 
     def _on_evaluation(self, saved: Saved, evaluated: Evaluated) -> None:
@@ -278,7 +278,7 @@ class Supervisor:
         self._due[chore] = time.monotonic() + seconds
 
     def _poll(self) -> None:
-        """Also fails a run in which nothing moves."""
+        """Lets the roles work for a moment, notes where they are, and fails a run that makes no progress."""
         group, patience = self._group, self._config.run.patience
         group.leaving = bool(self._signal)
         try:
@@ -288,8 +288,8 @@ class Supervisor:
             self._monitor.add_roles(places, group.restarts)
         unscheduled = [role for role in group.roles if role.calls and not role.placed]
         self._announce_waiting(unscheduled)
-        if any(role.placed and not role.ready for role in group.roles):  # a role that starts has its own bound
-            self._moved_at = group.now
-        if group.now > self._moved_at + patience:
+        if any(role.placed and not role.ready for role in group.roles):  # the group limits the time of a start
+            self._progress_at = group.now
+        if group.now > self._progress_at + patience:
             cause = f": the cluster has no room for the {unscheduled[0].name}" if unscheduled else ""
             raise RunFailure(f"Training has made no progress for run.patience={patience:g} seconds{cause}.")

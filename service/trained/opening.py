@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from stampede.actors.evaluation import Evaluation, Score, evaluates_on_gpu, to_the_end
-from stampede.envs.batched.source import source_for
+from stampede.envs.batched.source import close_kept_batch, source_for
 from stampede.envs.repeatable import check_hash_seed_of_older_run, is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
 from stampede.errors import BadInput
@@ -50,6 +50,7 @@ def environment_of(config: Config, policy: Policy, count: int, device: str = "au
     source = source_for(config.env, count, derive_seed(seed, "simulators"))
     source = source if device == "auto" else source.on(device if usable_gpus() else "cpu")
     if not (spec := source.probe()).fits(policy.spec.with_critic("own")):
+        close_kept_batch(source)
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
     check_hash_seed_of_older_run(source)
     return source

@@ -1,6 +1,7 @@
 """Where a run's environment is made in order to inspect it: in the driver's process, or in one of the launcher's."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -17,9 +18,11 @@ from stampede.service.config.schema import Config
 from stampede.service.launchers.base import Launcher, Process
 from stampede.service.training import placement
 from stampede.service.training.placement import Resources, Share
+from stampede.service.training.watchdog import Watchdog, feed_watchdogs
 
 T = TypeVar("T")
 _SECONDS_TO_CLOSE = 5
+_HEAD_START = 10  # seconds
 
 
 class Inspector:
@@ -81,9 +84,12 @@ class RemoteInspector(Inspector):
         try:
             while not self._process:
                 self._launch()
-            answer = self._process.call(Worker.run, function, *args)
-            while not self._launcher.wait([answer]):  # the driver's watchdog limits this
-                pass
+            answer = self._process.call(Worker.run, _watched, self._config.run.patience, function, *args)
+            began = time.monotonic()
+            while not self._launcher.wait([answer]):
+                # The driver's watchdog comes second, since that of the other process can say where it hangs.
+                if time.monotonic() < began + _HEAD_START:
+                    feed_watchdogs()
             return answer.result(self._config.run.patience)
         except Lost as loss:
             raise RunFailure(f"The process that inspects the environment {loss.what}.\n\n{loss.details}") from None
@@ -108,7 +114,7 @@ class RemoteInspector(Inspector):
         self._kill()
 
     def _launch(self) -> None:
-        """Waits for the process. If the launcher has to look for other room, there is none afterwards."""
+        """Waits for a new process. If that has to be placed again, it is killed, and the caller tries once more."""
         role = ColocatedWorker if learner_plays(self._config) else Worker
         process = self._process = self._launcher.launch_worker(role, self._share())
         located = process.locate()
@@ -144,6 +150,11 @@ def learner_plays(config: Config) -> bool:
 
 def is_offline(config: Config) -> bool:
     return config.dataset.path is not None and config.dataset.offline_updates is None
+
+
+def _watched(patience: float, function: Callable[..., T], *args: Any) -> T:
+    with Watchdog(patience, "The start"):
+        return function(*args)
 
 
 def _probe(source: Source) -> tuple[Source, Spec]:

@@ -20,7 +20,7 @@ class Resources:
     cpus: float
     gpus: int
     memory: float  # bytes, on the node with the most
-    nodes: tuple[float, ...] = ()  # each node's memory, if there are several
+    nodes: tuple[float, ...] = ()  # each node's memory, on a cluster that the run has joined
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Share:
 
 
 def actor_count(wanted: int | None, resources: Resources, cpus_each: int = 1, total_envs: int | None = None) -> int:
-    """Unless told, gives each actor `cpus_each`, and leaves one CPU to the learner and one to all other roles.
+    """The `wanted` number, or else as many actors as get `cpus_each`, with two CPUs left for the other roles.
 
-    Of that many or fewer, it takes the most that can share out `total_envs` about evenly.
+    It takes fewer if that is needed to share out `total_envs` about evenly.
     """
     most = max(1, (int(resources.cpus) - 2) // cpus_each)
     if wanted or not total_envs:
@@ -51,12 +51,12 @@ def envs_each(total_envs: int, actors: int) -> int:
 
 
 def threads_each(actors: int, resources: Resources) -> int:
-    """For an actor's emulators. There are about two for each CPU, since they rest while the policy is called."""
+    """Threads for an actor's emulators: about two for each CPU, since they rest while the policy is called."""
     return min(max(1, round(2 * resources.cpus / actors)), _MOST_THREADS)
 
 
 def device(wanted: str, key: str, resources: Resources, pays: bool = True) -> str:
-    """`pays` says whether a GPU would be the faster."""
+    """Resolves the setting `key`. `pays` says whether a GPU would be faster than the CPU."""
     if wanted == "cuda" and not resources.gpus:
         raise BadInput(
             f"{key}=cuda needs a GPU, but there is none that torch can use. Set {key}=cpu, or install a build of torch "
@@ -86,7 +86,7 @@ def missing_for_a_start(actors: int, needs_gpu: bool, resources: Resources) -> l
 
 
 def gpu_shares(actors: int, learner: bool, resources: Resources) -> tuple[float, float]:
-    """For each of `actors` GPU actors and for the learner. With several GPUs the learner has its own."""
+    """The part of a GPU for each of `actors` roles, and for the learner. With several GPUs the learner has its own."""
     if resources.gpus > 1 or not learner:
         each = _fraction(math.ceil(actors / (resources.gpus - learner))) if actors else 0
         return each, float(learner)
@@ -95,7 +95,7 @@ def gpu_shares(actors: int, learner: bool, resources: Resources) -> tuple[float,
 
 
 def trial_gpus(runs: int, cpus_each: float, nodes: Sequence[Resources]) -> float:
-    """For each of a sweep's runs, so that those that the CPUs allow at once are spread evenly over all GPUs."""
+    """The part of a GPU for each run of a sweep. The runs that go on at one time are spread evenly over all GPUs."""
     with_gpus = [node for node in nodes if node.gpus and node.cpus >= cpus_each]
     at_once = min(runs, sum(node.cpus // cpus_each for node in with_gpus))
     return _fraction(math.ceil(at_once / sum(node.gpus for node in with_gpus))) if with_gpus else 0
@@ -128,13 +128,13 @@ def check_memory(what: str, needed: int, resources: Resources, remedy: str) -> N
 
 
 def check_room_for_data(needed: int, directory: str | None) -> None:
-    """Before it is read: in this machine's memory, or else on the disk of `directory`."""
+    """Refuses a dataset that would not fit into this machine's memory, or onto the disk of `directory`."""
     if directory is None:
         here = Resources(0, 0, usable_memory())
         check_memory("The dataset", needed, here, "Set replay.directory to keep it on disk")
-    elif Path(directory).expanduser().is_dir() and needed > (
-        free := shutil.disk_usage(Path(directory).expanduser()).free
-    ):
+        return
+    folder = Path(directory).expanduser()
+    if folder.is_dir() and needed > (free := shutil.disk_usage(folder).free):
         raise BadInput(f"The dataset needs {needed / 1e9:,.1f} GB in {directory}, which has {free / 1e9:,.1f} GB free.")
 
 

@@ -18,7 +18,7 @@ class StopRequest:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[StopRequest]:
-    """The first signal asks for a clean stop. A later one does not wait for it, unless it is a SIGHUP."""
+    """The first signal asks for a clean stop. A later SIGINT or SIGTERM raises `KeyboardInterrupt` at once."""
     request, first_at = StopRequest(), 0.0
 
     def handle(number: int, _: object) -> None:

@@ -33,7 +33,7 @@ from stampede.service.training.site import Site
 from stampede.service.training.task import Task, check_names, inspect_task
 from stampede.service.training.unused import warn_of_unused_settings
 from stampede.service.training.warm_start import WarmStart
-from stampede.service.training.watchdog import Watchdog
+from stampede.service.training.watchdog import Watchdog, feed_watchdogs
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def run_training(
     callbacks: Sequence[Callback] = (),
     chosen: Collection[str] = (),
 ) -> Summary:
-    """`given` are the keys that the user set, and `chosen` are those of them that no preset put into a saved config."""
+    """`given` are the keys that the user set. `chosen` leaves out those that a saved config has from a preset."""
     began, start_from = time.monotonic(), "best" if resume == "best" else "latest"
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
@@ -79,8 +79,8 @@ def run_training(
             if config.run.tensorboard:
                 import_extra("tensorboard", "tensorboard")
         site = Site(config, stack)
-        with Watchdog(config.run.patience, "The start") as watchdog:
-            task = _inspect(config, identity, warm_start, site, display, watchdog)
+        with Watchdog(config.run.patience, "The start"):
+            task = _inspect(config, identity, warm_start, site, display)
             plan = plan_run(config, task, site.resources)
             folder = folder or RunFolder.new(config.name)
             earlier_config = folder.read(CONFIG) if identity else None
@@ -89,10 +89,8 @@ def run_training(
                 folder.check_free()  # another run may have been quicker
                 identity = Identity.new(config, task)
             checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, objective, start_from)
-            hooks, first = (
-                Callbacks(callbacks, plan.config, folder, bool(identity.starts), start_from, given),
-                checkpoints.saved,
-            )
+            hooks = Callbacks(callbacks, plan.config, folder, bool(identity.starts), start_from, given)
+            first = checkpoints.saved
             stop = stack.enter_context(stop_requests())
             describe_run = functools.partial(write_run_files, config=config, identity=identity, source=task.source)
             describe_run(folder)
@@ -141,15 +139,10 @@ def _warm_start(config: Config, given: Collection[str], resumed: RunFolder | Non
 
 
 def _inspect(
-    config: Config,
-    identity: Identity | None,
-    warm_start: WarmStart | None,
-    site: Site,
-    display: Display,
-    watchdog: Watchdog,
+    config: Config, identity: Identity | None, warm_start: WarmStart | None, site: Site, display: Display
 ) -> Task:
     def count(what: str, done: int, total: int) -> None:
-        watchdog.feed()
+        feed_watchdogs()
         display.count(what, done, total)
 
     task = inspect_task(config, count, identity.trained_on if identity else None, warm_start, site.inspector)

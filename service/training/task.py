@@ -1,4 +1,4 @@
-"""What a config asks to be learnt, whatever the cluster: the user's code and data, each tried once."""
+"""What a config asks to be learnt: the environment and the dataset, inspected once, and the policy that fits them."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ from stampede.service.training.inspector import Inspector
 from stampede.service.training.learnt import Learnt, Recorder, holdout_of, learnt_by, sample_of
 from stampede.service.training.placement import check_room_for_data
 from stampede.service.training.warm_start import WarmStart
-from stampede.service.training.watchdog import each_within
+from stampede.service.training.watchdog import each_within, feed_watchdogs
 from stampede.tensors import to_device
 
 _SAMPLED_STEPS = 20_000
@@ -47,10 +47,6 @@ class Task:
     learnt: Learnt = field(default_factory=Learnt)  # the logged rows that the policy will have learnt from
 
 
-def _no_report(what: str, done: int, total: int) -> None:
-    pass
-
-
 def check_names(config: Config) -> None:
     """Refuses what needs no environment to tell. It imports the user's modules, so that a cluster can be sent them."""
     if config.dataset.path is not None:
@@ -65,12 +61,12 @@ def check_names(config: Config) -> None:
 
 def inspect_task(
     config: Config,
-    report: Callable[[str, int, int], None] = _no_report,
+    report: Callable[[str, int, int], None] = feed_watchdogs,
     earlier: Spec | None = None,
     warm_start: WarmStart | None = None,
     inspector: Inspector | None = None,
 ) -> Task:
-    """`report` hears what is being counted, how many are done, and of how many. `earlier` is a resumed run's."""
+    """`report` gets the name of what is counted, the number done and the total. `earlier` is a resumed run's spec."""
     inspector, dataset, sample = inspector or Inspector(config), None, None
     check_names(config)
     source, played = inspector.probe(config.env) if config.env.name else (None, None)
@@ -85,7 +81,7 @@ def inspect_task(
             before = _learnt_before(config, spec, bool(earlier), warm_start, report)
             dataset, learnt, sample = _read(config, reader, spec, policy, before, report)
     if warm_start:
-        progress = _no_report if inspector.is_remote else report
+        progress = feed_watchdogs if inspector.is_remote else report  # which cannot be sent
         play = functools.partial(inspector.run, functools.partial(play_episodes, report=progress), source)
         warm_start.load_into(policy, None if dataset else play)
     eval_source = source and _eval_source(config, source, policy.spec, inspector)
@@ -93,7 +89,7 @@ def inspect_task(
 
 
 def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[Arrays]:
-    """Each piece is dropped once it is handed over. If they are not all there, they come from the files again."""
+    """The dataset's rows for the replay buffer. The driver drops each piece, so a later call reads the files again."""
     if sum(len(piece["step"]) for piece in dataset.pieces) == dataset.rows:
         while dataset.pieces:
             yield dataset.pieces.popleft()
@@ -127,7 +123,7 @@ def _spec_of_data(reader: DatasetReader, env: EnvConfig, played: Spec | None) ->
 def _learnt_before(
     config: Config, spec: Spec, resumed: bool, warm_start: WarmStart | None, report: Callable[[str, int, int], None]
 ) -> Learnt:
-    """What a resumed run has on record, or what the run that it starts from has learnt."""
+    """The logged rows that the weights have learnt from already, in this run's earlier starts or in `run.init_from`."""
     if why_not_estimable(spec):
         return Learnt()
     if warm_start:
@@ -143,7 +139,7 @@ def _read(
     before: Learnt,
     report: Callable[[str, int, int], None],
 ) -> tuple[Dataset, Learnt, Arrays | None]:
-    """Goes through the data once. What is to live on disk is not kept, but read again when there is a place for it.
+    """Goes through the data once. With `replay.directory` no rows are kept here, and they are read again later.
 
     The dataset's `pieces` and `rows` are without the episodes that are held out.
     """
@@ -168,7 +164,7 @@ def _read(
     if config.env.name:
         return dataset, learnt, None
     if holdout.episodes:
-        if config.env.clip_reward:  # but estimates are of the whole rewards
+        if config.env.clip_reward:  # estimates need the rewards without clipping
             rows = sample_of(config.dataset, spec, learnt, _SAMPLED_STEPS)
         else:
             rows = sample.rows(learnt.episodes_in(recorder.fingerprints))
@@ -203,7 +199,7 @@ def _eval_source(config: Config, source: Source, trained: Spec, inspector: Inspe
 def _policy(
     config: Config, spec: Spec, earlier: Spec | None, warm_start: WarmStart | None
 ) -> tuple[Callable[[], Policy], Policy]:
-    """A new run's `config.model` is fitted to the task here, and is then stored as it is."""
+    """A function that makes the policy, and its result. A new run's `config.model` is fitted to the task here."""
     spec = warm_start.spec_for(spec) if warm_start else _as_before(spec, earlier)
     if not (earlier or warm_start):
         config.model = fitted(config.model, spec)

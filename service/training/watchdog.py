@@ -84,6 +84,13 @@ class Watchdog:
         return f"{self._what} has made no progress for run.patience={self._patience:g} seconds. It was here:\n{where}"
 
 
+def feed_watchdogs(*_: object) -> None:
+    """Feeds those of the calling thread. It ignores its arguments, so that it can serve as a callback for progress."""
+    for watchdog in list(_active):
+        if watchdog._thread is threading.current_thread():
+            watchdog.feed()
+
+
 def each_within(patience: float, what: str, items: Iterator[T]) -> Iterator[T]:
     """The `items`, each of which must come within `patience` seconds."""
     while True:

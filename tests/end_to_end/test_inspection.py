@@ -93,3 +93,10 @@ def test_the_driver_of_a_cluster_makes_no_environment(commands, ray_head, log):
     words = f"dqn-cartpole env.factory=tests.simulators:licensed env.kwargs.log={log} run.updates=5 {QUIET}"
     assert "Finished (run.updates)" in commands.train(words, **ray_head)
     assert "Best: " in commands.run([*STAMPEDE, "sweep", *words.split(), "--grid", "optimizer.lr=1e-3"], **ray_head)
+
+
+@pytest.mark.thorough
+def test_a_batch_that_hangs_in_the_learner_s_process_at_the_start_is_named(commands):
+    (commands.folder / "stuck.py").write_text("import time\ndef wait_for_licence(num_envs, device): time.sleep(600)")
+    output = commands.train(f"ppo-vector env.vector_factory=stuck:wait_for_licence run.patience=15 {QUIET}", status=1)
+    assert "no progress" in output and "in wait_for_licence" in output
