@@ -14,6 +14,7 @@ from stampede.actors.buffer_holder import BufferHolder
 from stampede.actors.chunk_collector import ChunkCollector
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
+from stampede.capture.graph import Speedups
 from stampede.envs.calls import EnvCall, FailedCall
 from stampede.learner.learner import LearnerPlan
 from stampede.learner.saved import Saved
@@ -21,7 +22,7 @@ from stampede.learner.worker import LearnerWorker, Progress
 from stampede.policies.base import Policy
 from stampede.replay.messages import Idle
 
-LARGEST_SAVED_TABLE = 2 * 10**9  # bytes; the learner stands still while it copies its buffer for a checkpoint
+LARGEST_SAVED_BUFFER = 2 * 10**9  # bytes; the learner stands still while it copies its buffer for a checkpoint
 
 
 class ColocatedWorker(LearnerWorker, BufferHolder):
@@ -29,6 +30,8 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         description = super().start(plan, saved)
         self.store = plan.experience.make_store(self.learner.iterator)
         self.buffer = self.store.buffer
+        if self.buffer:
+            self.buffer.speedups = Speedups.on(self.buffer.device, "learner", False, plan.config.capture)
         return "its own replay buffer" if self.buffer else description
 
     def start_acting(self, make_collector: Callable[[Policy], ChunkCollector]) -> None:

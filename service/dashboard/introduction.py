@@ -45,7 +45,7 @@ def introduction(plan: Plan, earlier_starts: int, saved: Saved | None) -> Iterat
         yield from dataset.description
     if plan.colocated:
         yield f"The learner plays {config.actors.envs:,} environments itself."
-        if config.checkpoint.replay and not plan.saves_table and plan.learner.experience.takes_datasets:
+        if config.checkpoint.replay and not plan.saves_buffer and plan.learner.experience.takes_datasets:
             yield "Its replay buffer is too large for checkpoints, so a run that resumes warms up again."
     elif config.actors.count:
         yield f"Actors ({config.actors.device}): {config.actors.count}, with {config.actors.envs} environments each."

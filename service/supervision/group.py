@@ -131,7 +131,7 @@ class WorkerGroup:
             return
         if self.replay:
             save(*(_snapshot(role.process, self._config.faults.silence) for role in holders))
-        elif self._plan.saves_table:
+        elif self._plan.saves_buffer:
             learner.expect(learner.process.call(BufferHolder.whole_snapshot), lambda pieces: save(iter(pieces)))
 
     def ask_replay_for_reports(self, on_report: Callable[[Report], None]) -> None:

@@ -16,7 +16,7 @@ from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.learner.budget import Budget
-from stampede.learner.colocated import LARGEST_SAVED_TABLE
+from stampede.learner.colocated import LARGEST_SAVED_BUFFER
 from stampede.learner.experience import Experience, ExperienceOptions, kind_of
 from stampede.learner.learner import LearnerPlan
 from stampede.networks.fitting import is_large
@@ -63,8 +63,8 @@ class Plan:
         return isinstance(self.source, VectorSource) and bool(self.config.actors.count)
 
     @property
-    def saves_table(self) -> bool:
-        too_large = self.colocated and self.learner.experience.bytes > LARGEST_SAVED_TABLE
+    def saves_buffer(self) -> bool:
+        too_large = self.colocated and self.learner.experience.bytes > LARGEST_SAVED_BUFFER
         return self.config.checkpoint.replay and not too_large
 
     def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[..., ChunkCollector]:

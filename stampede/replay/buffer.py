@@ -1,13 +1,14 @@
 """The replay buffer: the steps that actors have played and, beside them, those of a dataset."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
 from stampede.arrays import Arrays
+from stampede.capture.graph import Speedups
 from stampede.replay.chunks import Chunk
 from stampede.replay.plan import BufferPlan
 from stampede.replay.reshard import reshard
@@ -30,10 +31,17 @@ class ReplayBuffer(nn.Module):
         self.dataset = plan.sampler(1, plan.logged.rows + plan.reach, device) if plan.logged else None
         self.offline = nn.Buffer(torch.zeros(1, dtype=torch.bool, device=device))  # draw from the dataset alone
         self._restoring: SliceSampler | None = None
+        self.speedups: Speedups | None = None
+        """Set where all chunks are tensors of one shape, so that their insert can be captured."""
+        self._insert: Callable[[Tensors], Tensors] | None = None
 
     def insert(self, chunks: Sequence[Chunk]) -> None:
         """Copies the rows of any number of chunks, from any actors, in one insert."""
-        if chunks:
+        if self.speedups and len(chunks) == 1 and not self.played.table.snapshots:
+            (chunk,) = chunks
+            self._insert = self._insert or self.played.captured_insert(chunk.lanes, chunk.rows, self.speedups)
+            self._insert(chunk.rows)
+        elif chunks:
             lanes = np.concatenate([chunk.actor * self.plan.sizes.width + chunk.lanes for chunk in chunks])
             self.played.insert(lanes, *(chunk.rows for chunk in chunks))
 

@@ -1,5 +1,6 @@
 """Prioritized slices of episodes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from stampede.arrays import Array, Batch
+from stampede.capture.graph import Captured, Speedups
 from stampede.envs.spec import is_policy_input
+from stampede.replay.chunks import PADDING
 from stampede.replay.priorities import SumTree, last_equal
 from stampede.replay.table import Table
 from stampede.tensors import Tensors
@@ -64,9 +67,29 @@ class SliceSampler(nn.Module):
 
     def insert(self, lanes: Array, *parts: Batch) -> None:
         """Appends rows as `Table.append` does. Slices that they complete enter with the highest priority yet."""
+        self._insert(*self._upload_lanes(lanes), *parts)
+
+    def captured_insert(self, lanes: Array, example: Tensors, speedups: Speedups) -> Callable[[Tensors], Tensors]:
+        """`insert` as a graph, for rows like `example` that always go to these `lanes`. No snapshot may be open.
+
+        It is recorded on padding, which leaves the table as it is.
+        """
+        uploaded = self._upload_lanes(lanes)
+
+        def insert(rows: Tensors) -> Tensors:
+            self._insert(*uploaded, rows)
+            return {}
+
+        padding = example | {"step": torch.full_like(example["step"], PADDING)}
+        return Captured("insert", insert, padding, nn.Module(), speedups.compiled_if(False))
+
+    def _upload_lanes(self, lanes: Array) -> tuple[Tensor, Tensor]:
+        """Each row's lane, and each lane that gets a row."""
+        return self.table.upload([lanes]).long(), self.table.upload([np.flatnonzero(np.bincount(lanes))])
+
+    def _insert(self, lanes: Tensor, written: Tensor, *parts: Batch) -> None:
         table, first_new = self.table, self.table.head.clone()
         new = table.append(lanes, *parts)
-        written = table.upload([np.flatnonzero(np.bincount(lanes))])
         # A lane's last rows may have been waiting for the new ones, and its oldest may have lost their history to them.
         waiting = first_new[written] + table.lanes * self._range(-self.ahead, 0)[:, None]
         oldest = table.head[written] + table.lanes * self._range(0, self.behind)[:, None]

@@ -44,7 +44,7 @@ class Table:
         self.head = torch.arange(lanes, device=device)  # the id that each lane writes next
         self.snapshots: weakref.WeakSet[OpenSnapshot] = weakref.WeakSet()
 
-    def append(self, lanes: Array, *parts: Batch) -> Tensor:
+    def append(self, lanes: Array | Tensor, *parts: Batch) -> Tensor:
         """Writes the rows of `parts`, [n, ...] in all, each to its one of `lanes` [n], and returns their ids.
 
         Padding is left out. A lane that gets more rows than it can hold keeps the newest.
