@@ -1,4 +1,7 @@
-"""Whether an environment sets a fixed seed of its own, so that all its episodes have the same random numbers."""
+"""Whether an environment sets a fixed seed of its own, so that all its episodes have the same random numbers.
+
+This module does not import torch, so that child processes which run it start quickly.
+"""
 
 import contextlib
 import functools
@@ -6,22 +9,24 @@ import itertools
 import random
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
 import numpy as np
-import torch
 
 from stampede.envs.batch import EnvBatch
-from stampede.envs.batched.source import for_a_trial
 from stampede.envs.children import in_children
-from stampede.envs.copies import Copies
+from stampede.envs.config import EnvConfig
+from stampede.envs.copies import Copies, GymnasiumCopy
 from stampede.envs.generators import global_generators, own_generators, seed_generators, state_of
 from stampede.envs.random_play import digest_of, random_steps, seen_in
-from stampede.envs.source import Source
 from stampede.envs.spec import Spec
+from stampede.envs.team import TeamCopy
 from stampede.seeds import own_random_state
+
+if TYPE_CHECKING:
+    from stampede.envs.source import Source
 
 _MOST_STEPS, _MOST_SECONDS = 200, 0.5  # for which a suspect is watched for a draw
 _SLOW_RESET = 1.0  # seconds
@@ -33,43 +38,51 @@ class _Episode(NamedTuple):
     drawn: set[bytes]  # the states that came from a draw
 
 
-def fixes_its_seed(source: Source, spec: Spec) -> bool:
-    """Whether episodes with different seeds draw the same random numbers. A deterministic task draws none.
+class _Player(NamedTuple):
+    make_batch: Callable[[], EnvBatch]
+    spec: Spec
+    modules: list[str]  # that hold the environment's code
+
+    def play(self, seed: int, starts: Sequence[bool], steps: int = 0, seconds: float = np.inf) -> list[_Episode]:
+        """An episode for each start, in a copy that is closed afterwards, since a simulator may allow one at a time."""
+        with contextlib.closing(self.make_batch()) as batch:
+            if steps:
+                batch.reset(seed)  # a first reset may draw what should never change, such as a map
+            modules = [sys.modules.get(name) for name in self.modules]
+            return [_episode(batch, self.spec, modules, seed, seeded, steps, seconds) for seeded in starts]
+
+
+def fixes_its_seed(source: "Source", spec: Spec, count: int) -> bool:
+    """Whether batches of `count` with different seeds draw the same random numbers. A deterministic task draws none.
 
     Evaluation gives `reset` a seed, and training mostly does not, so both kinds of start are tried.
     """
-    starts = (True,) if source.batched else (True, False)
+    starts, modules = (True,) if source.batched else (True, False), [module for module, _ in source.recipe().names]
+    player = _Player(functools.partial(source.make_batch, spec, count), spec, modules)
     # The actors will meet any fault of the environment too, and report it properly.
     with own_random_state(), contextlib.suppress(Exception):
-        for seeded, first, second in zip(starts, *_first_observations(source, spec, starts), strict=True):
+        begun = _begin_in_children(source, player, starts) or [player.play(seed, starts) for seed in (1, 2)]
+        for seeded, first, second in zip(starts, *begun, strict=True):
             if first.states & second.states and first.steps == second.steps:
-                [first] = _play(source, spec, 1, [seeded], _MOST_STEPS, _MOST_SECONDS)
-                [second] = _play(source, spec, 2, [seeded], len(first.steps) - 1)
+                [first] = player.play(1, [seeded], _MOST_STEPS, _MOST_SECONDS)
+                [second] = player.play(2, [seeded], len(first.steps) - 1)
                 if first.drawn and first.drawn == second.drawn and first.steps == second.steps:
                     return True
     return False
 
 
-def _first_observations(source: Source, spec: Spec, starts: Sequence[bool]) -> list[list[_Episode]]:
-    """Episodes without steps, for two seeds and each start. Slow resets are made side by side if that works."""
-    if source.step_time.reset > _SLOW_RESET:
-        jobs = [functools.partial(_play, source, spec, seed, [seeded]) for seed in (1, 2) for seeded in starts]
-        played = [episode for episodes in in_children(jobs) for episode in episodes or ()]
-        if len(played) == len(jobs):
-            return [played[: len(starts)], played[len(starts) :]]
-    return [_play(source, spec, seed, starts) for seed in (1, 2)]
+def _begin_in_children(source: Any, player: _Player, starts: Sequence[bool]) -> list[list[_Episode]] | None:
+    """Makes slow resets side by side, for two seeds and each start. None if they are quick, or a child has failed."""
+    if source.step_time.reset < _SLOW_RESET:
+        return None
+    player = player._replace(make_batch=functools.partial(_one_copy, source.make, player.spec, source.config))
+    jobs = [functools.partial(player.play, seed, [seeded]) for seed in (1, 2) for seeded in starts]
+    begun = [episode for episodes in in_children(jobs) for episode in episodes or ()]
+    return [begun[: len(starts)], begun[len(starts) :]] if len(begun) == len(jobs) else None
 
 
-def _play(
-    source: Source, spec: Spec, seed: int, starts: Sequence[bool], steps: int = 0, seconds: float = np.inf
-) -> list[_Episode]:
-    """An episode for each start, in a copy that is closed afterwards, since a simulator may allow one at a time."""
-    modules = [sys.modules.get(module) for module, _ in source.recipe().names]
-    source, count = for_a_trial(source, 1)
-    with contextlib.closing(source.make_batch(spec, count)) as batch:
-        if steps:
-            batch.reset(seed)  # a first reset may draw what should never change, such as a map
-        return [_episode(batch, spec, modules, seed, seeded, steps, seconds) for seeded in starts]
+def _one_copy(make: Callable[[], Any], spec: Spec, config: EnvConfig) -> Copies:
+    return Copies(TeamCopy if spec.team else GymnasiumCopy, [make()], spec, config)
 
 
 def _episode(
@@ -98,7 +111,8 @@ def _episode(
 
 
 def _generators(batch: EnvBatch) -> list[Any]:
-    on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    cuda = sys.modules.get("torch.cuda")
+    on_gpu = [cuda.default_generators[cuda.current_device()]] if cuda and cuda.is_initialized() else []
     return global_generators() + own_generators(batch) + on_gpu
 
 

@@ -45,7 +45,7 @@ def why_not_repeatable(source: Source) -> str:
 
 def check_seeding(source: Source, spec: Spec, run: Run = operator.call) -> None:
     remedy = "If that is as intended, set env.check_seeding=false."
-    if source.shows_generators and run(fixes_its_seed, source, spec):
+    if source.shows_generators and run(_has_fixed_seed, source, spec):
         raise BadInput(
             f"{source.name} sets a fixed seed of its own, so all its episodes have the same random numbers. A policy "
             "would learn those by heart, and its score would not show that. Pass reset()'s seed on, as in "
@@ -72,6 +72,11 @@ def check_hash_seed_of_older_run(source: Source, run: Run = operator.call) -> No
             f"{source.name} plays differently under each PYTHONHASHSEED, as the order of a set of strings does, and "
             "this process has a random one. Use the stampede command, or start Python with PYTHONHASHSEED=0."
         )
+
+
+def _has_fixed_seed(source: Source, spec: Spec) -> bool:
+    source, count = for_a_trial(source, 1)
+    return fixes_its_seed(source, spec, count)
 
 
 def _follows_hash_seed(source: Source, run: Run) -> bool:
