@@ -42,6 +42,9 @@ class LearnerConfig:
     batch_size: int = setting(
         128, "Transitions in each update; off-policy with memory, sequences.", low=1, high=1 << 20
     )
+    count: int = setting(
+        1, "Processes (ranks) over which each batch is split. Each should have a GPU of its own.", low=1, high=64
+    )
     compile: bool = setting(True, "Compile the update on a GPU.")
     capture: bool = setting(True, "Replay the update as a CUDA graph on a GPU.")
     autotune: bool = setting(False, "Compiling also times matrix kernels and takes the fastest, in about a minute.")
@@ -135,17 +138,20 @@ class Learner:
         updates = 0 if idle else self.iterator.load(message)
         if budget.updates is not None:
             updates = max(0, min(updates, budget.updates - self.updates))
-        for update in range(self.updates, self.updates + updates):
-            for kind, add_batch in self._statistics.items():
-                if statistics.is_due(kind, update):
-                    add_batch.replay()
-            self._update.replay()
         if updates:
+            self.run_block(range(self.updates, self.updates + updates))
             self.updates += updates
             self._read_metrics()
 
         out_of_steps = budget.steps is not None and self.env_steps >= budget.steps and idle
         self.finished = out_of_steps or (budget.updates is not None and self.updates >= budget.updates)
+
+    def run_block(self, updates: range) -> None:
+        for update in updates:
+            for kind, add_batch in self._statistics.items():
+                if statistics.is_due(kind, update):
+                    add_batch.replay()
+            self._update.replay()
 
     def update(self, batch: Tensors) -> Update:
         """Calls the algorithm's update. Only that runs in TF32, since PPO checks the actors' log-probs in float32."""
@@ -250,8 +256,11 @@ class Learner:
                 captured.replay()
             self._shake_weights()  # or a function that takes no step would change nothing when it is audited
             changes = {"new weights": self._shake_weights, "new schedule values": self._move_clock}
-            Audit(captured, changes=changes, bf16=self._tools.bf16).run()
+            self._audit(Audit(captured, changes=changes, bf16=self._tools.bf16))
         return captured
+
+    def _audit(self, audit: Audit) -> None:
+        audit.run()
 
     @torch.no_grad()
     def _shake_weights(self) -> None:

@@ -42,7 +42,7 @@ class LearnerWorker(Worker):
 
     def start(self, plan: LearnerPlan, saved: Saved | None) -> str:
         """Returns a phrase that says where the batches come from."""
-        self.learner, self._lockstep = Learner(plan), plan.lockstep
+        self.learner, self._lockstep = _learner_for(plan), plan.lockstep
         self._largest_copied = max(_LARGEST_INLINED, _LARGEST_COPIED // plan.experience.sizes.actors)
         if saved:
             self.learner.load(saved)
@@ -145,3 +145,11 @@ class LearnerWorker(Worker):
         else:
             then, steps_then, updates_then = self._at_first_update
             self._rates = (steps - steps_then) / (now - then), (updates - updates_then) / (now - then)
+
+
+def _learner_for(plan: LearnerPlan) -> Learner:
+    if plan.config.count == 1:
+        return Learner(plan)
+    from stampede.learner.ranks.rank import Rank  # which registers operators with torch
+
+    return Rank(plan)

@@ -50,6 +50,7 @@ class Adam(nn.Module):
         self.mean = nn.Buffer(torch.zeros_like(self.weights))
         self.square = nn.Buffer(torch.zeros_like(self.weights))
         self.steps = nn.Buffer(torch.zeros((), dtype=torch.int64, device=self.weights.device))
+        self.differentiate: Callable[..., Sequence[Tensor]] = torch.autograd.grad  # several ranks average theirs
         self._descend = speedups.compile(self.descend)
 
     def moments(self) -> Iterator[tuple[str, nn.Parameter, Tensor]]:
@@ -64,7 +65,7 @@ class Adam(nn.Module):
 
         `lr` takes the place of the schedule.
         """
-        gradients = torch.autograd.grad(loss, self.trained, materialize_grads=True)
+        gradients = self.differentiate(loss, self.trained, materialize_grads=True)
         return self._descend(loss.detach(), gradients, wanted, lr)
 
     def descend(
@@ -104,7 +105,7 @@ def step_together(optimizers: Sequence[Adam], speedups: Speedups) -> Callable[[T
         return descents[0]
 
     trained = [parameter for optimizer in optimizers for parameter in optimizer.trained]
-    return lambda loss: descend(loss.detach(), torch.autograd.grad(loss, trained, materialize_grads=True))
+    return lambda loss: descend(loss.detach(), optimizers[0].differentiate(loss, trained, materialize_grads=True))
 
 
 def check_still_trained(algorithm: nn.Module) -> None:

@@ -120,6 +120,10 @@ class ServedIterator(BatchIterator):
 
 
 def slice_iterator(plan: BufferPlan, clock: Clock, device: torch.device) -> BatchIterator:
+    return MirrorIterator(plan, clock, device) if should_mirror(plan, device) else ServedIterator(plan, clock, device)
+
+
+def should_mirror(plan: BufferPlan, device: torch.device) -> bool:
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
     mirror = False if plan.shards > 1 else plan.config.mirror
     if mirror is None:
@@ -130,7 +134,7 @@ def slice_iterator(plan: BufferPlan, clock: Clock, device: torch.device) -> Batc
             f"The replay buffer needs {plan.bytes / 1e9:.1f} GB on the GPU, which has {room / 1e9:.1f} GB "
             "free. Lower replay.capacity or, unless you use env.vector_factory, set replay.mirror=false."
         )
-    return MirrorIterator(plan, clock, device) if mirror else ServedIterator(plan, clock, device)
+    return mirror
 
 
 def _weighted(batch: Tensors, plan: BufferPlan, clock: Clock) -> Tensors:

@@ -69,15 +69,14 @@ class WorkerGroup:
         self.actors: list[WorkerHandle] = []
         self._shard_metrics: dict[str, dict[str, float]] = {}  # each shard's latest
         if plan.colocated:
-            launch = functools.partial(launcher.launch_worker, ColocatedWorker, plan.learner_share)
-            self.learner = WorkerHandle("learner", launch, self._prepare_colocated, lambda: self.now, inspector)
+            self.learner = self._learner(ColocatedWorker, self._prepare_colocated, inspector)
         else:
             memory, shards = plan.learner.experience.bytes, len(plan.learner.experience.shards)
             self.replay = self._server("replay actor", ReplayActor, 0 if shards else memory, self._prepare_replay)
             for index in range(shards):
                 prepare = functools.partial(self._prepare_shard, index)
                 self.shards.append(self._server(f"replay shard {index}", Shard, memory // shards, prepare))
-            self.learner = self._worker("learner", LearnerWorker, plan.learner_share, self._prepare_learner)
+            self.learner = self._learner(LearnerWorker, self._prepare_learner)
             for index in range(self._config.actors.count or 0):
                 prepare = functools.partial(self._prepare_actor, index)
                 self.actors.append(self._worker(f"actor {index}", Actor, plan.actor_share, prepare))
@@ -97,7 +96,7 @@ class WorkerGroup:
                 role.hear(settled)
                 self._check_silence(role)
             except Lost as loss:
-                if not role.placed and self.launcher.blames_node(role.process, loss):
+                if not role.placed and self.launcher.blames_node(role.awaited, loss):
                     self._begin_again(role)
                 else:
                     self._replace(role, loss)
@@ -172,6 +171,16 @@ class WorkerGroup:
         self, name: str, role: type[Worker], share: Share, prepare: Callable[[WorkerHandle], Preparation]
     ) -> WorkerHandle:
         return WorkerHandle(name, lambda: self.launcher.launch_worker(role, share), prepare, lambda: self.now)
+
+    def _learner(
+        self, role: type[Worker], prepare: Callable[[WorkerHandle], Preparation], first: Process | None = None
+    ) -> WorkerHandle:
+        launch = functools.partial(self.launcher.launch_worker, role, self._plan.learner_share)
+        if self._config.learner.count == 1:
+            return WorkerHandle("learner", launch, prepare, lambda: self.now, first)
+        from stampede.service.supervision.ranks import RanksHandle  # which registers operators with torch
+
+        return RanksHandle(self._plan, self.launcher, "learner", launch, prepare, lambda: self.now, first)
 
     def _prepare_replay(self, role: WorkerHandle) -> Preparation:
         experience, call = self._plan.learner.experience, role.process.call
@@ -248,7 +257,7 @@ class WorkerGroup:
         stateless = {role.process: role for role in (*self.actors, self.evaluator) if role}
         movable = [] if self._config.run.lockstep else [process for process, role in stateless.items() if role.ready]
         misplaced, self.must_move = self.launcher.misplaced(movable), []
-        for role in (role for role in self.roles if role.process in misplaced):
+        for role in (role for role in self.roles if any(process in misplaced for process in role.processes)):
             if role.process in stateless or not role.ready:
                 self.move(role)
             else:

@@ -42,6 +42,15 @@ class WorkerHandle:
         self.ready, self.placed, self.calls = False, None, {}
 
     @property
+    def processes(self) -> list[Process]:
+        return [self.process]
+
+    @property
+    def awaited(self) -> Process:
+        """Until the role is `placed`: the process that has yet to be located."""
+        return self.process
+
+    @property
     def seconds_worked(self) -> float:
         return self.heard_at - self._ready_at if self.ready else 0
 

@@ -63,6 +63,11 @@ class Plan:
         return isinstance(self.source, VectorSource) and bool(self.config.actors.count)
 
     @property
+    def rank_share(self) -> Share:
+        """Of each of the learner's ranks but the first."""
+        return Share(1, float(self.config.learner.device == "cuda"))
+
+    @property
     def saves_buffer(self) -> bool:
         too_large = self.colocated and self.learner.experience.bytes > LARGEST_SAVED_BUFFER
         return self.config.checkpoint.replay and not too_large
@@ -98,6 +103,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         )
     if config.run.lockstep:
         _make_repeatable(config)
+    _check_ranks(config, resources)
     learner, source = config.learner, task.source
     offline = task.dataset is not None and config.dataset.offline_updates is None
     colocated = isinstance(source, VectorSource) and not offline
@@ -156,8 +162,23 @@ def _shares(config: Config, source: Source | None, count: int, resources: Resour
     evaluator = source is not None and config.eval.episodes > 0 and config.eval.device == "cuda"
     placement.check_cpus(count, resources)
     cpus = cpus_wanted(config, source) if source else 1
-    gpus, learner_gpus = placement.gpu_shares(count * actors + evaluator, config.learner.device == "cuda", resources)
+    on_gpu = config.learner.device == "cuda"
+    if on_gpu:  # each rank but the first takes a whole GPU
+        resources = dataclasses.replace(resources, gpus=max(1, resources.gpus - config.learner.count + 1))
+    gpus, learner_gpus = placement.gpu_shares(count * actors + evaluator, on_gpu, resources)
     return Share(cpus, gpus * actors), Share(1, learner_gpus), Share(0, gpus * evaluator)
+
+
+def _check_ranks(config: Config, resources: Resources) -> None:
+    count, batch_size = config.learner.count, config.learner.batch_size
+    if count == 1:
+        return
+    if config.run.backend == "local":
+        raise BadInput(f"learner.count={count} needs a process for each rank, and so run.backend=ray.")
+    if count > batch_size:
+        raise BadInput(f"learner.count={count} is more than the learner.batch_size={batch_size} that it would split.")
+    if placement.lacks_cpus(count + 1, resources):
+        raise BadInput(f"learner.count={count} is too many processes for the {resources.cpus:g} CPUs that are free.")
 
 
 def _make_repeatable(config: Config) -> None:

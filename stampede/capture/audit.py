@@ -39,13 +39,17 @@ class Audit:
     changes: Mapping[str, Callable[[], None]] = field(default_factory=dict)
     """What will happen to the state between calls, by name, each done the way that training does it."""
     bf16: bool = False
+    verdict: Callable[[str | None], str | None] = lambda found: found
+    """Has the last word on each comparison. Ranks that audit together use it to make the same number of calls."""
+
+    def __post_init__(self) -> None:
+        self._seeds = itertools.count()
 
     def run(self) -> None:
         """Raises `RunFailure` with what differed. The state and the random generators end as they began."""
         speedups = self.captured.speedups
         if not (speedups.compiled or speedups.recorder):
             return
-        self._seeds = itertools.count()
         with preserved(self.captured.state):
             with preserved(self.captured.state):
                 self._check_buffers_stay()
@@ -56,9 +60,19 @@ class Audit:
                 change()
                 self._check_agreement(f"after {name}")
 
+    def differences_beyond_rounding(self, reference: Call, candidate: Call) -> str | None:
+        """Names what differs between two calls that do the same sums in other kernels."""
+        tolerance = _COMPILE_TOLERANCE_BF16 if self.bf16 else _COMPILE_TOLERANCE
+        return self._disagreement(reference, candidate, tolerance, self._least_changes())
+
+    def eager(self, inputs: Tensors) -> Tensors:
+        compiled = self.captured.speedups.compiled
+        with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
+            return self.captured.function(inputs)
+
     def _check_buffers_stay(self) -> None:
         before = dict(self.captured.state.named_buffers())
-        self._eager(self.make_inputs())
+        self.eager(self.make_inputs())
         for name, buffer in self.captured.state.named_buffers() if self.captured.speedups.recorder else ():
             if before.get(name, buffer) is not buffer:
                 own = name.rpartition(".")[2]
@@ -70,9 +84,9 @@ class Audit:
 
         def varies(call: Call) -> bool:
             first = self._effects(call, inputs)
-            return any(_difference(first, self._effects(call, inputs), 0.001) for _ in range(_DRAWS))
+            return any(self.verdict(_difference(first, self._effects(call, inputs), 0.001)) for _ in range(_DRAWS))
 
-        if not varies(self.captured) and varies(self._eager):
+        if not varies(self.captured) and varies(self.eager):
             raise self._failure("its random draws repeat from call to call", self._last_speedup)
 
     def _check_outputs_are_kept(self) -> None:
@@ -80,15 +94,13 @@ class Audit:
         copies = {key: value.clone() for key, value in kept.items()}
         for _ in range(_ATTEMPTS):
             self.captured(self.make_inputs())
-            if found := _difference(copies, kept, 0):
+            if found := self.verdict(_difference(copies, kept, 0)):
                 raise self._failure(f"a later call overwrote outputs that were kept: {found}", "capture")
 
     def _check_agreement(self, when: str) -> None:
         speedups, plain = self.captured.speedups, self.captured.function
-        if speedups.compiled:
-            tolerance = _COMPILE_TOLERANCE_BF16 if self.bf16 else _COMPILE_TOLERANCE
-            if found := self._disagreement(self._eager, plain, tolerance, self._least_changes()):
-                raise self._failure(f"{when}, compiled and eager calls differ: {found}", "compile")
+        if speedups.compiled and (found := self.differences_beyond_rounding(self.eager, plain)):
+            raise self._failure(f"{when}, compiled and eager calls differ: {found}", "compile")
         if speedups.recorder and (found := self._disagreement(plain, self.captured, _CAPTURE_TOLERANCE, {})):
             raise self._failure(f"{when}, captured and uncaptured calls differ: {found}", "capture")
 
@@ -101,7 +113,7 @@ class Audit:
         for _ in range(_ATTEMPTS):
             inputs, seed = self.make_inputs(), next(self._seeds)
             expected, actual = (self._effects(call, inputs, seed) for call in (reference, candidate))
-            if not (found := _difference(expected, actual, tolerance, least)):
+            if not (found := self.verdict(_difference(expected, actual, tolerance, least))):
                 return None
         expected, actual = (self._effects(call, inputs, seed, of_parameters=True) for call in (reference, candidate))
         gaps = {name: _gap(expected[name], actual[name]) for name in expected if name.startswith(_STEP)}
@@ -137,16 +149,11 @@ class Audit:
             for name, module in self.captured.state.named_modules():
                 hooks.enter_context(module.register_forward_hook(functools.partial(keep, name)))
             inputs = self.make_inputs()
-            self._effects(self._eager, inputs, seed=0)
+            self._effects(self.eager, inputs, seed=0)
             first, outputs = outputs, []
-            self._effects(self._eager, inputs, seed=0)
+            self._effects(self.eager, inputs, seed=0)
         pairs = zip(first, outputs, strict=False)
         return next((name for (name, one), (_, other) in pairs if _gap(one, other) > _CAPTURE_TOLERANCE / 10), None)
-
-    def _eager(self, inputs: Tensors) -> Tensors:
-        compiled = self.captured.speedups.compiled
-        with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
-            return self.captured.function(inputs)
 
     @property
     def _last_speedup(self) -> str:

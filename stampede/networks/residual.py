@@ -44,8 +44,7 @@ class ResidualLayers(nn.Module):
         def norm(x: Tensor, index: int) -> Tensor:
             x, (mean, variance) = x.float(), running[index]
             if from_batch:
-                mean = x.mean(1, keepdim=True)
-                variance = (x.square().mean(1, keepdim=True) - mean.square()).clamp(min=0)
+                mean, variance = self.moments(x)
                 measured.append(torch.stack([mean, variance]).detach())
             gain, shift = held(self.affines[index]).chunk(2, -1)
             return (x - mean) * (variance + 1e-5).rsqrt() * gain + shift
@@ -64,6 +63,11 @@ class ResidualLayers(nn.Module):
             return x
         with torch.autocast(x.device.type, enabled=False):
             return (x @ held(self.head).mT)[..., : self.bias.shape[-1]] + held(self.bias)
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The batch's mean and variance. [copies, N, features] -> [copies, 1, features] each."""
+        mean = x.mean(1, keepdim=True)
+        return mean, (x.square().mean(1, keepdim=True) - mean.square()).clamp(min=0)
 
     @torch.no_grad()
     def settle(self, stepped: Tensor) -> None:
