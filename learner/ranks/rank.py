@@ -60,7 +60,9 @@ class Rank(Learner):
     @torch.no_grad()
     def _agree_on(self, updates: range) -> range:
         """Takes rank 0's `updates`, state and random generators. The wait for rank 0 is on the host."""
-        generators = [torch.default_generator, *(torch.cuda.default_generators[:1] * (self._config.device == "cuda"))]
+        generators = [torch.default_generator]
+        if self._config.device == "cuda":
+            generators.append(torch.cuda.default_generators[0])
         own = [torch.tensor([updates.start, updates.stop]), *(generator.get_state() for generator in generators)]
         bounds, *states = group.of_first_rank(own)
         for generator, state in zip(generators, states, strict=True):

@@ -27,7 +27,7 @@ from stampede.optim import Adam
 @dataclass
 class _Mode:
     splitting: bool = False  # only in an update, since rank 0 alone plays and prepares rollouts
-    in_split_pass: bool = False
+    in_split_pass: bool = False  # inside a network that has been given only this rank's rows
 
 
 _mode = _Mode()
@@ -92,6 +92,7 @@ def _split_pass(whole_pass: Callable[..., Any], axis: int, *args: Any, **kwargs:
 
 
 def _mean_gradients(loss: Tensor, parameters: Sequence[Tensor], **options: Any) -> Sequence[Tensor]:
+    """In an update, the mean of all ranks' gradients, which travel as one flat tensor."""
     gradients = torch.autograd.grad(loss, parameters, **options)
     if not _mode.splitting:
         return gradients

@@ -110,7 +110,9 @@ def assert_ranks_learn_as_one(pools, plan, speedups):
     return first
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.thorough] * (kind in ("sac", "cql", "team"))) for kind in KINDS]
+)
 def test_two_ranks_learn_what_one_learns_from_the_whole_batch(kind, device, pools):
     """On a GPU both ranks share it, and use gloo."""
     first = assert_ranks_learn_as_one(pools[:1], plan_of(kind, device), PLAIN)
