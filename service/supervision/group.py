@@ -1,4 +1,4 @@
-"""All of a run's roles: how each is started, and what happens when one is lost."""
+"""All of a run's roles: launching them, and replacing or moving one."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from stampede.actors.actor import Actor, Pace
+from stampede.actors.actor import Actor
 from stampede.actors.buffer_holder import BufferHolder
 from stampede.actors.evaluator import Evaluator
 from stampede.actors.replay_actor import ReplayActor
@@ -17,23 +17,18 @@ from stampede.actors.server import Server
 from stampede.actors.shard import Shard
 from stampede.actors.worker import Worker
 from stampede.arrays import Arrays
-from stampede.envs.calls import EnvCall
 from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker
-from stampede.learner.experience import OffPolicy
 from stampede.learner.worker import LearnerWorker
 from stampede.replay.sharded import joint_metrics
-from stampede.replay.step_budget import StepBudget
-from stampede.seeds import derive_seed
 from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.launchers.base import Launcher, Process
 from stampede.service.supervision.handle import Preparation, WorkerHandle
+from stampede.service.supervision.preparations import Preparations
 from stampede.service.training.placement import Share
 from stampede.service.training.plan import Plan
-from stampede.service.training.task import pieces_of_dataset
-from stampede.service.training.watchdog import each_within
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +50,11 @@ class WorkerGroup:
 
         `inspector` is the process that has made the batch which the learner is to play. It becomes the learner.
         """
-        self._plan, self._config, self._start = plan, plan.config, start
-        self.launcher, self._checkpoints, self._display = launcher, checkpoints, display
+        self._plan, self._config, self.launcher, self._checkpoints = plan, plan.config, launcher, checkpoints
         self.now, self._polled_at = 0.0, time.monotonic()
-        self.env_calls, self._calls_sent = env_calls or EnvCalls(), Counter[str]()
-        self.leaving = False  # then no role is replaced
+        self.env_calls = env_calls or EnvCalls()
+        self._prepare = Preparations(plan, checkpoints, display, start, self.env_calls)
+        self.leaving = False  # whether the run is ending, so that no role is replaced
         self.restarts: Counter[str] = Counter()  # of `actors`, `learner`, `replay` and `evaluator`
         self.must_move: list[WorkerHandle] = []  # roles on draining nodes that have something to save first
         self._short_lives: Counter[str] = Counter()
@@ -69,20 +64,21 @@ class WorkerGroup:
         self.actors: list[WorkerHandle] = []
         self._shard_metrics: dict[str, dict[str, float]] = {}  # each shard's latest
         if plan.colocated:
-            self.learner = self._learner(ColocatedWorker, self._prepare_colocated, inspector)
+            self.learner = self._learner(ColocatedWorker, self._prepare.colocated, inspector)
         else:
             memory, shards = plan.learner.experience.bytes, len(plan.learner.experience.shards)
-            self.replay = self._server("replay actor", ReplayActor, 0 if shards else memory, self._prepare_replay)
+            prepare = functools.partial(self._prepare.replay, self.actors)
+            self.replay = self._server("replay actor", ReplayActor, 0 if shards else memory, prepare)
             for index in range(shards):
-                prepare = functools.partial(self._prepare_shard, index)
+                prepare = functools.partial(self._prepare.shard, index)
                 self.shards.append(self._server(f"replay shard {index}", Shard, memory // shards, prepare))
-            self.learner = self._learner(LearnerWorker, self._prepare_learner)
+            self.learner = self._learner(LearnerWorker, self._prepare.learner)
             for index in range(self._config.actors.count or 0):
-                prepare = functools.partial(self._prepare_actor, index)
+                prepare = functools.partial(self._prepare.actor, index)
                 self.actors.append(self._worker(f"actor {index}", Actor, plan.actor_share, prepare))
         self.evaluator: WorkerHandle | None = None
         if (plan.source or plan.sample) and plan.config.eval.episodes:
-            self.evaluator = self._worker("evaluator", Evaluator, plan.evaluator_share, self._prepare_evaluator)
+            self.evaluator = self._worker("evaluator", Evaluator, plan.evaluator_share, self._prepare.evaluator)
         self.roles = list(filter(None, [self.replay, *self.shards, self.learner, *self.actors, self.evaluator]))
 
     def poll(self) -> None:
@@ -119,9 +115,8 @@ class WorkerGroup:
         """Sends callbacks' new calls of the environments to every role that plays. Raises if a call has failed."""
         self.env_calls.check()
         for role in [self.learner] if self._plan.colocated else self.actors:
-            if role.ready and (calls := self._take_unsent_calls(role)):
-                hear = functools.partial(self.env_calls.hear, self._calls_sent[role.name])
-                role.expect(role.process.call(Actor.call_envs, calls), hear)
+            if role.ready:
+                self._prepare.send_new_env_calls(role)
 
     def save_buffer(self) -> None:
         """Has the replay buffer written to a checkpoint, from whichever role holds it."""
@@ -182,76 +177,6 @@ class WorkerGroup:
 
         return RanksHandle(self._plan, self.launcher, "learner", launch, prepare, lambda: self.now, first)
 
-    def _prepare_replay(self, role: WorkerHandle) -> Preparation:
-        experience, call = self._plan.learner.experience, role.process.call
-        budget = StepBudget(self._config.run.steps, experience.sizes.width * experience.sizes.chunk)
-        yield call(ReplayActor.open, experience.make_store, budget)
-        if not self.shards:
-            yield from self._fill_buffer(role)
-        for index, actor in enumerate(self.actors):
-            if actor.incarnation and not actor.ready:
-                yield call(ReplayActor.mark_dead, index, actor.incarnation - 1)
-
-    def _prepare_shard(self, index: int, role: WorkerHandle) -> Preparation:
-        experience = self._plan.learner.experience
-        assert isinstance(experience, OffPolicy)
-        yield role.process.call(Shard.open, experience.buffer, index)
-        yield from self._fill_buffer(role, index)
-
-    def _fill_buffer(self, role: WorkerHandle, shard: int = 0) -> Preparation:
-        """Loads the dataset, and the played rows of the newest checkpoint, into a `BufferHolder`."""
-        config, loaded = self._config, 0
-        if dataset := self._plan.dataset:
-            for rows in pieces_of_dataset(config, self._plan.spec, dataset):
-                yield role.process.call(BufferHolder.load_dataset, rows)
-                self._display.count("loading rows", loaded := loaded + len(rows["step"]), dataset.rows)
-        pieces = self._checkpoints.read_replay(shard, len(self.shards) or 1) if config.actors.count else iter(())
-        for piece in each_within(config.run.patience, "Reading replay", pieces):
-            held = yield role.process.call(BufferHolder.restore, piece)
-            if piece is None:
-                name = role.name if self.shards else "replay buffer"
-                log.info(f"The {name} is back from its checkpoint with {held:,} rows.")
-
-    def _prepare_colocated(self, role: WorkerHandle) -> Preparation:
-        yield from self._prepare_learner(role)
-        yield from self._fill_buffer(role)
-        make_collector = self._plan.make_collector(0, self._start, role.incarnation)
-        yield role.process.call(ColocatedWorker.start_acting, make_collector)
-        yield from self._catch_up(role)
-
-    def _prepare_learner(self, role: WorkerHandle) -> Preparation:
-        saved = self._checkpoints.saved
-        source = yield role.process.call(LearnerWorker.start, self._plan.learner, saved)
-        origin = f" It goes on from the checkpoint at update {saved.counters.updates:,}." if saved else ""
-        if (warm := self._plan.warm_start) and not saved:
-            taken = yield role.process.call(LearnerWorker.warm_start, warm.state)
-            origin = warm.describe_critics(taken)
-        log.info(f"The learner ({self._config.learner.device}) samples from {source}.{origin}")
-
-    def _prepare_actor(self, index: int, role: WorkerHandle) -> Preparation:
-        make_collector = self._plan.make_collector(index, self._start, role.incarnation)
-        run = self._config.run
-        pace = Pace(len(self.actors), run.lockstep, own_process=run.backend == "ray")
-        yield role.process.call(Actor.start, make_collector, role.incarnation, pace)
-        yield from self._catch_up(role)
-
-    def _catch_up(self, role: WorkerHandle) -> Preparation:
-        """New environments get every call that was made of the ones before them."""
-        self._calls_sent[role.name] = 0
-        while calls := self._take_unsent_calls(role):
-            failure = yield role.process.call(Actor.call_envs, calls, start_over=True)
-            self.env_calls.hear(self._calls_sent[role.name], failure)
-            self.env_calls.check()
-
-    def _take_unsent_calls(self, role: WorkerHandle) -> list[EnvCall]:
-        calls = self.env_calls.made[self._calls_sent[role.name] :]
-        self._calls_sent[role.name] += len(calls)
-        return calls
-
-    def _prepare_evaluator(self, role: WorkerHandle) -> Preparation:
-        seed = functools.partial(derive_seed, self._config.seed, "evaluator")
-        yield role.process.call(Evaluator.start, self._plan.make_evaluation(), seed)
-
     def _move_misplaced(self) -> None:
         """A new actor plays other episodes, so in lockstep none moves merely to gain speed."""
         stateless = {role.process: role for role in (*self.actors, self.evaluator) if role}
@@ -270,8 +195,9 @@ class WorkerGroup:
             raise Lost(f"has not answered for {key}={limit:g} seconds")
 
     def _replace(self, role: WorkerHandle, loss: Lost) -> None:
-        short = role.seconds_worked < _SHORT_LIFE
-        self._short_lives[role.name] = self._short_lives[role.name] * short + 1
+        if role.seconds_worked >= _SHORT_LIFE:
+            self._short_lives[role.name] = 0
+        self._short_lives[role.name] += 1
         role.end()
         if self.leaving:
             return
@@ -279,8 +205,8 @@ class WorkerGroup:
         allowed = self._config.faults.restarts
         if self._short_lives[role.name] > allowed:
             raise RunFailure(f"The {role.name} {loss.what}, and faults.restarts={allowed} are used up.{details}")
-        news = loss.what == "failed" or role.incarnation == 0  # each traceback, but Ray's account of a death only once
-        log.info(f"The {role.name} {loss.what}, and is being replaced.{details * news}")
+        is_new = loss.what == "failed" or role.incarnation == 0  # each traceback is, but not Ray's account of a death
+        log.info(f"The {role.name} {loss.what}, and is being replaced.{details if is_new else ''}")
         self.restarts["actors" if role in self.actors else role.name.split()[0]] += 1
         self._begin_again(role)
 
