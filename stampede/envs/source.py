@@ -209,7 +209,8 @@ class EnvSource:
         self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
         check_no_normalizer_is_left(env := self.adjustments.apply(env))
         spec = self._spec_of(env)[0] if self.adjustments.removed else spec
-        self.step_time = time_steps(self._copies([env], spec), spec)
+        config = dataclasses.replace(self.config, check_seeding=False)  # which would cost a second reset
+        self.step_time = time_steps(Copies(_kind_of_copy(spec), [env], spec, config), spec)
         return spec
 
     def _spec_of(self, env: Any) -> tuple[Spec, Mapping[str, Any]]:
