@@ -1,7 +1,7 @@
 """Runs on separate nodes, which are network namespaces of this machine. Exits 1 if a run misses its target.
 
 `soak` kills or drains a node and adds one every few minutes. `delay` compares the rate with and without 20 ms for each
-packet from one node to another, with short chunks. The simulators sleep, so both need little CPU.
+packet from one node to another. The simulators sleep, so both need little CPU.
 
 python -m benchmarks nodes soak --minutes 30
 """
@@ -25,6 +25,7 @@ WORKERS, ACTORS = 3, 3
 ROLES = ACTORS + 3
 SMALL = f"{SLEEPY} actors.count={ACTORS} actors.total_envs=6 run.log_seconds=2"
 PRESETS = {"dqn": "dqn replay.samples_per_insert=8 replay.warmup=500 replay.capacity=100000", "ppo": "ppo"}
+DELAYED = [("dqn", 8), ("ppo", 72), ("ppo", 8)]  # each preset's own chunk, and the shortest that many copies give
 
 
 @contextlib.contextmanager
@@ -46,15 +47,12 @@ def rate(nodes: Nodes, seconds: float) -> float:
 
 
 def delay(options: argparse.Namespace) -> Iterator[dict]:
-    for name, preset in PRESETS.items():
-        rates = []
+    for preset, chunk in DELAYED:
+        words, rates = f"{PRESETS[preset]} {SMALL} actors.chunk={chunk} learner.batch_size=48 {options.set}", []
         for one_way in (1e-6, 0.02):  # the same switch carries both
-            with training(
-                f"{preset} {SMALL} actors.chunk=8 learner.batch_size=48 {options.set}", delay=one_way
-            ) as nodes:
-                rates.append(rate(nodes, options.seconds))
-        kept = rates[1] / rates[0]
-        yield {"preset": name, "steps_per_second": [round(each) for each in rates], "kept": kept, "met": kept >= 0.9}
+            with training(words, delay=one_way) as nodes:
+                rates.append(round(rate(nodes, options.seconds)))
+        yield {"preset": preset, "chunk": chunk, "steps_per_second": rates, "met": rates[1] >= 0.9 * rates[0]}
 
 
 def soak(options: argparse.Namespace) -> Iterator[dict]:
