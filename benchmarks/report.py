@@ -249,6 +249,21 @@ def soak() -> Rows:
         yield name, *(" / ".join(map(number, run.get(each, ()))) for each in (key, f"{name}: files"))
 
 
+def lost_nodes() -> Rows:
+    yield "the node was", "times", "seconds until all roles learn again", "seconds until the next node is used"
+    (run,) = grouped(read("nodes"), "trial")["soak",]
+    for (how,), events in grouped(run["events"], "how").items():
+        seconds = ([event[key] for event in events] for key in ("to_recover", "to_use_new_node"))
+        yield "killed" if how == "kill" else "drained", len(events), *(f"{min(own)} to {max(own)}" for own in seconds)
+
+
+def delays() -> Rows:
+    yield "preset", "steps in a chunk", "machine", "steps a second", "with the delay", "share kept"
+    for run in grouped(read("nodes"), "trial")["delay",]:
+        (near, far), machine = run["steps_per_second"], "busy" if run.get("busy_machine") else "quiet"
+        yield f"`{run['preset']}`", run["chunk"], machine, near, far, f"{far / near:.0%}"
+
+
 def age() -> Rows:
     yield "weeks of metrics", "rows read", "seconds"
     for run in (run for run in read("metrics") if run["weeks"] in (1, 5, 10)):
@@ -256,7 +271,7 @@ def age() -> Rows:
 
 
 _OF_LEARNING = headlines, scores, general, actors, offline, estimates, verdicts
-_OF_RESOURCES = reading, on_disk, speed, laptop, kills, soak, age
+_OF_RESOURCES = reading, on_disk, speed, laptop, kills, soak, lost_nodes, delays, age
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
 
