@@ -53,6 +53,7 @@ def _unused(plan: Plan) -> Unused:
         )
         | unused_if(model.memory == "none", "model.memory is none", "model.memory_size")
         | unused_if(bool(config.actors.total_envs), "actors.total_envs is set", "actors.envs")
+        | unused_if(bool(config.actors.total_chunk), "actors.total_chunk is set", "actors.chunk")
         | unused_if(
             bool(config.eval.every_steps and config.actors.count), "eval.every_steps is set", "eval.every_seconds"
         )

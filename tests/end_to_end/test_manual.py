@@ -53,7 +53,8 @@ def follow(commands, monkeypatch, capsys):
 
 
 def _train_with(settings, train, source, overrides, *callbacks):
-    return train(source, overrides | settings, *callbacks)
+    """A command gives its overrides as words, among which the settings already are."""
+    return train(source, overrides | settings if isinstance(overrides, dict) else overrides, *callbacks)
 
 
 def test_from_a_table_to_an_exported_policy_and_its_estimate(follow, monkeypatch):

@@ -125,7 +125,7 @@ def test_lanes_keep_their_agents_when_another_copy_lists_them_in_another_order(m
     source = EnvSource(EnvConfig(factory="tests.envs:Relay"))
     spec, shuffled = source.probe(), Relay()
     shuffled.possible_agents.reverse()
-    monkeypatch.setattr(source, "make", lambda: shuffled)
+    monkeypatch.setattr(source, "_single", lambda: shuffled)
     assert Envs(source, spec, 1, 0, "a test").state["final"].tolist() == [False, False, True]
     shuffled.possible_agents.pop()
     with pytest.raises(BadInput, match="One copy of the environment has the agents"):

@@ -202,10 +202,13 @@ def test_a_group_that_is_listed_for_the_policy_is_the_policys():
     assert len(plan_of("ppo", "rsl_rl", env__observation_keys=["policy", "critic"]).spec.parts) == 2
 
 
+STEADY = {"optimizer__lr": 3e-3, "algorithm__noise_steps": 1}  # or some seeds settle on a wrong door
+
+
 @pytest.mark.parametrize(
     ("preset", "settings"),
     [
-        ("ppo", {"model__memory": "gru", "algorithm__sequence": 4, "learner__batch_size": 128, "optimizer__lr": 3e-3}),
+        ("ppo", {"model__memory": "gru", "algorithm__sequence": 4, "learner__batch_size": 128, **STEADY}),
         ("dqn-cartpole", {"env__frame_stack": 2, "algorithm__target_every": 20, "learner__batch_size": 64}),
     ],
 )

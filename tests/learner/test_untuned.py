@@ -13,6 +13,7 @@ from stampede.actors.report import Total
 from stampede.errors import RunFailure
 from stampede.service.config.load import load_config, presets
 from stampede.service.dashboard.constant_reward import ConstantRewardCheck
+from stampede.service.training.actor_plan import fit_chunk
 from stampede.service.training.placement import Resources
 from stampede.service.training.plan import plan_run
 from stampede.service.training.task import inspect_task
@@ -104,8 +105,25 @@ def test_a_round_of_chunks_has_the_same_steps_with_one_actor_as_with_many(preset
 
 @pytest.mark.parametrize("preset", [name for name in presets() if "ppo" in name])
 def test_a_preset_s_chunks_divide_into_the_sequences_that_memory_needs(preset):
-    config = load_config(preset)
+    config = load_config(preset, {"model.memory": "gru"})
+    config.actors.envs = config.actors.total_envs or config.actors.envs
+    fit_chunk(config)
     assert config.actors.chunk % config.algorithm.sequence == 0
+
+
+@pytest.mark.parametrize(
+    ("preset", "envs", "chunk", "slack", "warmup"),
+    [
+        ("ppo", 28, 72, 1024, 1000),
+        ("ppo", 224, 9, 1024, 1000),
+        ("dqn", 14, 16, 512, 2000),
+        ("dqn", 560, 8, 10_240, 4480),
+    ],
+)
+def test_chunk_slack_and_warm_up_follow_the_number_of_environments(preset, envs, chunk, slack, warmup):
+    config = load_config(preset, {"env.id": "CartPole-v1", "actors.total_envs": envs})
+    config = plan_run(config, inspect_task(config), Resources(16, 0, 1e11)).config
+    assert (config.actors.chunk, config.replay.slack, config.replay.warmup) == (chunk, slack, warmup)
 
 
 class Uneven(Gauge):
