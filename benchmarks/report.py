@@ -14,13 +14,19 @@ from statistics import correlation, fmean, median
 
 from matplotlib.figure import Figure
 
+from benchmarks.scale.loads import LOADS
 from benchmarks.speed.contenders import CEILINGS, VARIANTS
 from benchmarks.speed.workloads import WORKLOADS
 from stampede.service.config.load import load_config
 from stampede.service.config.schema import Config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "estimates.md"]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "docs" / "benchmarks.md",
+    ROOT / "docs" / "estimates.md",
+    ROOT / "docs" / "scaling.md",
+]
 _HEADLINES = [
     ("iqn-atari", "ALE/Breakout-v5"),
     ("ppo-atari", "pong-not-sticky"),
@@ -225,6 +231,31 @@ def laptop() -> Rows:
         yield algorithm.upper(), *(listed(runs, key) for key in ("local", "ray", "sb3", "local_first_update"))
 
 
+def scale() -> Rows:
+    yield "load", "copies", "ideal", "Stampede", "RLlib", "Stampede's seconds to the first update", "machine"
+    for (load, machine, copies), runs in grouped(read("scale"), "load", "machine", "copies").items():
+        if copies == LOADS[load].copies or "GPU" not in machine:
+            ours, theirs = ([run for run in runs if (run["contender"] == "stampede") == own] for own in (True, False))
+            ideal = number(runs[0]["ideal"]) if "ideal" in runs[0] else ""
+            rates = (listed(each, "steps_per_second") for each in (ours, theirs))
+            yield f"`{load}`", copies, ideal, *rates, listed(ours, "first_update"), machine_of(runs)
+
+
+def scaling_curve() -> Figure:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes, runs = figure.subplots(), [run for run in read("scale") if LOADS[run["load"]].step_ms == 20]
+    runs = [run for run in runs if LOADS[run["load"]].preset == "ppo"]
+    copies = sorted({run["copies"] for run in runs})
+    axes.plot(copies, [50 * count for count in copies], "--", color="grey", label="ideal")
+    for (contender, _), own in grouped(runs, "contender", "machine").items():
+        points = sorted((run["copies"], run["steps_per_second"]) for run in own)
+        name = "Stampede's PPO" if contender == "stampede" else f"RLlib's {contender.upper()}"
+        axes.plot(*zip(*points, strict=True), "o-", label=f"{name}, {machine_of(own)}")
+    axes.set(xlabel="copies of a simulator that takes 20 ms a step", ylabel="steps a second")
+    axes.legend()
+    return figure
+
+
 def kills() -> Rows:
     yield "killed", "times", "seconds until it is back", "runs that recovered"
     trials = read("faults")
@@ -271,7 +302,7 @@ def age() -> Rows:
 
 
 _OF_LEARNING = headlines, scores, general, actors, offline, estimates, verdicts
-_OF_RESOURCES = reading, on_disk, speed, laptop, kills, soak, lost_nodes, delays, age
+_OF_RESOURCES = reading, on_disk, speed, scale, laptop, kills, soak, lost_nodes, delays, age
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
 
@@ -298,6 +329,7 @@ def learning_curves() -> Figure:
 def main() -> None:
     for page in PAGES:
         page.write_text(rewritten(page.read_text(encoding="utf-8")), encoding="utf-8")
+    scaling_curve().savefig(ROOT / "docs" / "figures" / "scaling.png")
     learning_curves().savefig(ROOT / "docs" / "figures" / "scores.png")
 
 

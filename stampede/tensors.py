@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from stampede.arrays import Array, Arrays
-from stampede.arrays import select as select
 
 Tensors = dict[str, Tensor]
 

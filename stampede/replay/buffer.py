@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from stampede.arrays import Arrays
+from stampede.arrays import Arrays, select
 from stampede.capture.graph import Speedups
 from stampede.replay.chunks import Chunk
 from stampede.replay.plan import BufferPlan
 from stampede.replay.reshard import reshard
 from stampede.replay.sampler import SliceSampler
 from stampede.replay.snapshot import Snapshot, is_index, restore
-from stampede.tensors import Tensors, select, to_device
+from stampede.tensors import Tensors, to_device
 
 
 class ReplayBuffer(nn.Module):

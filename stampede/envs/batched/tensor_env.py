@@ -9,9 +9,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
+from stampede.arrays import select
 from stampede.envs.spec import Space
 from stampede.errors import BadInput
-from stampede.tensors import Buffers, Tensors, select
+from stampede.tensors import Buffers, Tensors
 
 
 class TensorEnv(nn.Module, VectorEnv[Any, Tensor, Tensor], ABC):
