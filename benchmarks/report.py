@@ -233,12 +233,11 @@ def laptop() -> Rows:
 
 def scale() -> Rows:
     yield "load", "copies", "ideal", "Stampede", "RLlib", "Stampede's seconds to the first update", "machine"
-    for (load, machine, copies), runs in grouped(read("scale"), "load", "machine", "copies").items():
-        if copies == LOADS[load].copies or "GPU" not in machine:
-            ours, theirs = ([run for run in runs if (run["contender"] == "stampede") == own] for own in (True, False))
-            ideal = number(runs[0]["ideal"]) if "ideal" in runs[0] else ""
-            rates = (listed(each, "steps_per_second") for each in (ours, theirs))
-            yield f"`{load}`", copies, ideal, *rates, listed(ours, "first_update"), machine_of(runs)
+    for (load, _, copies), runs in grouped(read("scale"), "load", "machine", "copies").items():
+        ours, theirs = ([run for run in runs if (run["contender"] == "stampede") == own] for own in (True, False))
+        ideal = number(runs[0]["ideal"]) if "ideal" in runs[0] else ""
+        rates = (listed(each, "steps_per_second") for each in (ours, theirs))
+        yield f"`{load}`", copies, ideal, *rates, listed(ours, "first_update"), machine_of(runs)
 
 
 def scaling_curve() -> Figure:

@@ -1,7 +1,7 @@
 """Steps a second with slow simulators and many copies, beside the ideal and RLlib.
 
     python -m benchmarks scale slow-dqn --cpus 2
-    python -m benchmarks scale uneven --contender appo --runners 12
+    python -m benchmarks scale uneven --contender appo each=8
     python -m benchmarks scale lander --copies 224 --seconds 300
 
 The simulators sleep, and the embedded cluster claims a CPU for each copy and two more. The rate is that of the last
