@@ -29,6 +29,6 @@ WORKDIR /srv/stampede
 ENV HOME=/srv/stampede
 ENV PYTHONUNBUFFERED=1
 ENV RAY_USAGE_STATS_ENABLED=0
-# Ray's 3 seconds between `ray job stop` and SIGKILL are too few to save a large replay table.
+# Ray's 3 seconds between `ray job stop` and SIGKILL are too few to save a large replay buffer.
 ENV RAY_JOB_STOP_WAIT_TIME_S=120
 CMD ["stampede", "--help"]

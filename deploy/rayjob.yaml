@@ -37,7 +37,7 @@ spec:
                 - name: WANDB_API_KEY
                   valueFrom:
                     secretKeyRef: {name: wandb, key: api-key, optional: true}
-              resources: # the replay table lives here too, and Atari's takes 7 GB
+              resources: # the replay buffer lives here too, and Atari's takes 7 GB
                 requests: {cpu: 2, memory: 16Gi}
                 limits: {cpu: 2, memory: 16Gi}
               volumeMounts:

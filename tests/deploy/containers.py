@@ -180,7 +180,7 @@ class Container:
         }
         ours = {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "site"), str(ROOT)]),
+            "PYTHONPATH": str(Path(__file__).parent / "site"),
             "TEST_BRIDGE": f"{SUBNET}.1:1",
             "TMPDIR": "/srv/tmp",
             "WANDB_ERROR_REPORTING": "false",
