@@ -82,6 +82,9 @@ class ForkServer:
 
 
 def _fork_on_request(owner: Channel) -> None:
+    # A scheduler signals every process of a run, and the owner needs its forks until it has stopped.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
     serve, libraries = owner.receive()
     for name in libraries:
         with contextlib.suppress(ImportError):  # a module may have a name under which it cannot be imported

@@ -183,6 +183,18 @@ time.sleep(100)"""
     assert len(copies) == 5 and not alive
 
 
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+def test_copies_outlive_the_signal_with_which_a_scheduler_stops_every_process_of_a_run(collect, name):
+    before = set(psutil.Process().children(recursive=True))
+    collector = collect(slow_plan(**IN_PROCESSES))
+    processes = set(psutil.Process().children(recursive=True)) - before
+    for process in processes:
+        process.send_signal(signal.Signals[name])
+    collector.collect()
+    assert "train/lost_share" not in collector.take_totals()
+    assert len(processes) == 5 and all(process.is_running() for process in processes)
+
+
 def test_an_evaluation_waits_for_its_slow_episodes_and_repeats():
     settings = {"eval__episodes": 12, "eval__envs": 6, "kwargs": {"lucky": True}}
     scores = []
