@@ -13,7 +13,7 @@ from stampede.errors import RunFailure
 from stampede.machine import usable_cpus
 from stampede.service.launchers import head
 from stampede.service.training.placement import Resources
-from stampede.service.training.signals import STOP_SIGNALS
+from stampede.signals import STOP_SIGNALS
 
 _LONGEST_TEMP_PATH = 35  # bytes. Ray adds up to 68 for its sockets, whose paths may have 103.
 _VARIABLES = {

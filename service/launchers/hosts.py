@@ -17,7 +17,7 @@ import ray
 
 from stampede.actors.rpc import Deferred
 from stampede.log_relay import attach_logs, hold_logs
-from stampede.service.training.signals import STOP_SIGNALS
+from stampede.signals import STOP_SIGNALS
 
 _LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can report, or be stopped
 

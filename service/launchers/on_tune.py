@@ -36,8 +36,8 @@ from stampede.service.objective import Objective
 from stampede.service.terminal import LOGGER
 from stampede.service.training import watchdog
 from stampede.service.training.placement import Share, trial_gpus
-from stampede.service.training.signals import StopRequest, stop_requests
 from stampede.service.training.start import run_request
+from stampede.signals import StopRequest, stop_requests
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from stampede.service.supervision.evacuation import Evacuation
 from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.handle import WorkerHandle
-from stampede.service.training.signals import StopRequest
+from stampede.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from stampede.service.files.identity import Identity
 from stampede.service.files.trust import vouch_for
 from stampede.service.trained.handover import write_conversion
 from stampede.service.training.rescue import Rescue
-from stampede.service.training.signals import StopRequest
 from stampede.service.training.watchdog import Watchdog
+from stampede.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

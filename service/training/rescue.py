@@ -10,8 +10,8 @@ from stampede.errors import BadInput, RunFailure
 from stampede.service.callbacks import Callbacks
 from stampede.service.files.checkpoint_manager import SECONDS_IN_A_HURRY, CheckpointManager
 from stampede.service.files.folder import RunFolder
-from stampede.service.training.signals import StopRequest
 from stampede.service.training.watchdog import Watchdog
+from stampede.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

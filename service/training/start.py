@@ -28,12 +28,12 @@ from stampede.service.training.ending import Ending, end_again, write_run_files
 from stampede.service.training.plan import plan_run
 from stampede.service.training.rescue import Rescue
 from stampede.service.training.resume import already_finished, as_stored
-from stampede.service.training.signals import stop_requests
 from stampede.service.training.site import Site
 from stampede.service.training.task import Task, check_names, inspect_task
 from stampede.service.training.unused import warn_of_unused_settings
 from stampede.service.training.warm_start import WarmStart
 from stampede.service.training.watchdog import Watchdog, feed_watchdogs
+from stampede.signals import stop_requests
 
 log = logging.getLogger(__name__)
 

@@ -20,6 +20,8 @@ from typing import Any
 
 import psutil
 
+from stampede.signals import STOP_SIGNALS
+
 _FILES = 4096
 
 
@@ -83,7 +85,7 @@ class ForkServer:
 
 def _fork_on_request(owner: Channel) -> None:
     # A scheduler signals every process of a run, and the owner needs its forks until it has stopped.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     serve, libraries = owner.receive()
     for name in libraries:

@@ -26,7 +26,7 @@ from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.launchers.local import LocalFuture, LocalLauncher, LocalWorker
 from stampede.service.supervision import evaluations, group, supervisor
-from stampede.service.training.signals import StopRequest
+from stampede.signals import StopRequest
 from tests.harness import plan_for
 
 

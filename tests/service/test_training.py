@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import stampede
+from stampede import signals
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.learner import Learner
@@ -26,7 +27,7 @@ from stampede.service.files.metrics_file import MetricsFile
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
 from stampede.service.files.stored import stored_request
-from stampede.service.training import rescue, signals, watchdog
+from stampede.service.training import rescue, watchdog
 from stampede.service.training.watchdog import Watchdog
 from tests.envs import Constant, Dial
 from tests.harness import SMALL, logged, train_briefly
