@@ -63,7 +63,8 @@ class ChunkCollector:
         self.mid_chunk = False
         self.waits_for_lanes = source.processes is not None
         self._packing = None
-        if isinstance(plan.experience, Rollouts) and source.processes and not source.processes.in_step:
+        out_of_step = spec.turns or (source.processes and not source.processes.in_step)
+        if isinstance(plan.experience, Rollouts) and out_of_step:
             self._packing = Packing(spec, config.chunk, config.envs, plan.experience.sequence)
         self._seed, self._restarts = derive_seed(seed, "restart", index), 0
 
@@ -192,7 +193,7 @@ class ChunkCollector:
                 rows = self._packing.pack(rows, lanes, first, following)
             else:
                 rows = whole_rows(self._spec, rows, first, following)
-            return Chunk(self.index, version, steps, with_cuts(rows) if self.waits_for_lanes else rows)
+            return Chunk(self.index, version, steps, with_cuts(rows) if self.waits_for_lanes or self._packing else rows)
         if envs.batch.same_step:
             rows, lanes = with_final_rows(rows, self._following()), lanes.repeat(2)
         return Chunk(self.index, version, steps, rows, lanes)

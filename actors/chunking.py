@@ -47,21 +47,23 @@ class Packing:
     Each has played its own number of rows. These stretches are laid end to end, and that stream is cut into the `envs`
     columns of a whole chunk, of `length` rows each. Between two stretches lie rows that are `final`, and so are not
     learnt from: the observation that the first bootstraps from, padding up to a multiple of `sequence`, and the older
-    frames of the second. The agents of a team stay side by side.
+    frames of the second. The agents of a team stay side by side, unless they take turns: each is then packed as an
+    environment of its own.
     """
 
     def __init__(self, spec: Spec, length: int, envs: int, sequence: int) -> None:
-        self._spec, self._length, self._envs, self._sequence = spec, length, envs, sequence
+        self._spec, self._length, self._sequence = spec, length, sequence
+        self._envs, self._agents = (envs * spec.agents, 1) if spec.turns else (envs, spec.agents)
 
     def is_full(self, counts: Array) -> bool:
         """Whether one more step might not fit, after so many rows in each lane."""
-        return bool(self._sizes(counts[:: self._spec.agents] + 1).sum() > self._length * self._envs)
+        return bool(self._sizes(counts[:: self._agents] + 1).sum() > self._length * self._envs)
 
     def pack(self, rows: Arrays, lanes: Array, first: Arrays, following: Arrays) -> Arrays:
         """Takes `rows` [n, ...] and their `lanes`. The other arguments are those of `whole_rows`."""
         spec, older = self._spec, self._spec.frames - 1
         rows, first, following = map(self._by_env, (rows, first, following))
-        envs = lanes[:: spec.agents] // spec.agents
+        envs = lanes[:: self._agents] // self._agents
         counts = np.bincount(envs, minlength=self._envs)
         played, sizes = counts > 0, self._sizes(counts)
         starts = older + sizes.cumsum() - sizes  # of the stretches in the stream
@@ -94,7 +96,7 @@ class Packing:
 
     def _by_env(self, arrays: Arrays) -> Arrays:
         """From [lane, ...] to [environment, agent, ...]."""
-        return {key: values.reshape(-1, self._spec.agents, *values.shape[1:]) for key, values in arrays.items()}
+        return {key: values.reshape(-1, self._agents, *values.shape[1:]) for key, values in arrays.items()}
 
 
 def with_cuts(whole: Arrays) -> Arrays:

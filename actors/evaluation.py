@@ -160,8 +160,8 @@ class Evaluation:
             collector.step()
             if not envs.on_host:
                 envs.start_review()()  # which raises the faults that were counted on the device
-            moved = playing if envs.ready is None else playing & envs.by_env(envs.ready)[:, 0]
-            over, length = (envs.by_env(envs.state[key])[:, 0] for key in ("over", "length"))
+            moved = playing if envs.ready is None else playing & envs.by_env(envs.ready).any(1)
+            over, length = (envs.by_env(envs.state[key]).max(1) for key in ("over", "length"))
             paid = envs.by_env(envs.latest["reward"]).any(1)
             idle = np.where(moved, np.where(paid, 0, idle + 1), idle)
             stuck = ~over & ((idle == config.max_idle_steps) | (length >= config.max_steps))

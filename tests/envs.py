@@ -401,12 +401,12 @@ class Relay(ParallelEnv):
         self.fault, self.continuous = fault, continuous
 
     def observation_space(self, agent):
-        return spaces.Box(0, 5, (2 if (self.fault, agent) == ("observations", "late") else 1,))
+        return spaces.Box(0, 5, (1,))
 
     def action_space(self, agent):
         if self.continuous:
             return spaces.Box(-1, 3, ())
-        return spaces.Discrete(4 if (self.fault, agent) == ("actions", "late") else 3)
+        return spaces.Discrete(3)
 
     def reset(self, seed=None, options=None):
         self.time, self.agents = 0, ["early", "steady"]

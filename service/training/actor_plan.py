@@ -21,7 +21,7 @@ _MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 8000, 64, 7
 _SHORTEST_CHUNK = 8  # steps of each environment
 
 
-def plan_actors(config: Config, source: Source, resources: Resources) -> Source:
+def plan_actors(config: Config, source: Source, resources: Resources, turns: bool = False) -> Source:
     """Fills in what `config.actors` leaves open, but for the device. Returns the environment as the actors play it."""
     actors = config.actors
     actors.processes = has_processes(config, source, on_ray=config.run.backend == "ray")
@@ -29,8 +29,10 @@ def plan_actors(config: Config, source: Source, resources: Resources) -> Source:
     actors.count = _count(config, source, resources, threaded)
     if actors.total_envs:
         actors.envs = placement.envs_each(actors.total_envs, actors.count)
-    actors.overlap = _overlaps(actors)
+    actors.overlap = _overlaps(actors, turns)
     fit_chunk(config)
+    if turns and actors.chunk < (least := _room_for_packing(config)):
+        raise BadInput(f"A turn-based game needs an actors.chunk of at least {least}, not {actors.chunk}.")
     if threaded and isinstance(source, EnvSource):
         return source.with_threads(placement.threads_each(actors.count, resources))
     return in_processes(config, source, _keeps_in_step(config))
@@ -108,13 +110,19 @@ def _keeps_in_step(config: Config) -> bool:
     wanted = config.algorithm.experience(config.model)
     if not isinstance(wanted, Rollouts):
         return config.run.lockstep
-    return config.run.lockstep or wanted.max_lag == 0 or config.actors.chunk < 2 * (config.env.frame_stack + 1)
+    return config.run.lockstep or wanted.max_lag == 0 or config.actors.chunk < _room_for_packing(config)
 
 
-def _overlaps(actors: ActorsConfig) -> bool:
+def _room_for_packing(config: Config) -> int:
+    return 2 * (config.env.frame_stack + 1)
+
+
+def _overlaps(actors: ActorsConfig, turns: bool) -> bool:
+    if actors.overlap and turns:
+        raise BadInput("actors.overlap=true does not go with a turn-based game.")
     if actors.overlap and actors.processes:
         raise BadInput("actors.overlap=true is for copies in the actor's own process. Set actors.processes=false.")
     if actors.overlap and actors.envs % 2:
         raise BadInput(f"actors.overlap=true needs an even number of environments in each actor, not {actors.envs}.")
-    pays = actors.device == "cuda" and actors.envs % 2 == 0 and not actors.processes
+    pays = actors.device == "cuda" and actors.envs % 2 == 0 and not (actors.processes or turns)
     return pays if actors.overlap is None else actors.overlap

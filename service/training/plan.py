@@ -143,7 +143,7 @@ def _place_actors(config: Config, task: Task, resources: Resources, offline: boo
     if offline or task.source is None:
         actors.count, actors.overlap = 0, False
         return task.source
-    return plan_actors(config, task.source, resources)
+    return plan_actors(config, task.source, resources, task.policy.spec.turns)
 
 
 def _colocate(config: Config, task: Task, resources: Resources) -> None:

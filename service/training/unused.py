@@ -59,6 +59,7 @@ def _unused(plan: Plan) -> Unused:
         )
         | unused_if(model.image_encoder != "impala", "model.image_encoder is not impala", "model.impala_width")
         | unused_if(not plan.spec.team, "the environment is not a team", "model.agents")
+        | unused_if(bool(plan.spec.team and plan.spec.team.own), "the agents' spaces are unequal", "model.agents")
         | unused_if(config.learner.device == "cpu", "the learner runs on a CPU", *on_gpu)
         | unused_if(config.actors.device == "cpu", "the actors run on a CPU", "actors.compile", "actors.capture")
         | unused_if(

@@ -10,6 +10,7 @@ flat dictionary of arrays with a row for each lane. They are of numpy, or else o
     absent                 optional: the lane's agent has finished, or has not come yet
     ready                  optional: the lanes that this step is about. All other rows mean nothing. Those lanes are
                            in the middle of their episodes, and take no command until a later step has them ready.
+    length                 optional: the moves that all agents of a turn-based game have made in its episode
     lost                   optional: the environment has failed, so its episode ends without this step
     final/...              with `same_step`: what was observed before the resets, unless the lane `lacks_final`
 """

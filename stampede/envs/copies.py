@@ -10,7 +10,7 @@ from stampede.arrays import Array, Arrays
 from stampede.envs.batch import EnvBatch
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
-from stampede.envs.info import LIVES, SCORE, Measures, measures_of
+from stampede.envs.info import LIVES, SCORE, Measures, mean_measures, measures_of
 from stampede.envs.observed import Misfit, blank, scalar, write_observation
 from stampede.envs.seeding import Seeder
 from stampede.envs.spec import MASK, Spec
@@ -20,7 +20,7 @@ def blank_step(spec: Spec, lanes: int, config: EnvConfig) -> Arrays:
     """Room for a step, as `stampede.envs.batch` describes it."""
     kinds: dict[str, type] = {"reward": np.float32, "score": np.float64, "terminated": bool, "truncated": bool}
     if spec.team:
-        kinds["absent"] = bool
+        kinds |= {"absent": bool} | ({"ready": bool, "length": np.int32} if spec.turns else {})
     elif config.terminal_on_life_loss:
         kinds[LIVES] = np.float32
     return blank(spec, lanes) | {key: np.zeros(lanes, kind) for key, kind in kinds.items()}
@@ -33,26 +33,28 @@ class Copy(ABC):
         self.env, self.spec, self.rows = env, spec, rows
         self._seeder = Seeder(env, config.check_seeding)
         self.over = False
+        self.infos: dict[int, Any] = {}  # of the lanes that took the latest step
 
     def reset(self, seed: int, episode: int) -> None:
         self.over = False
-        self._show(*self._seeder.reset(seed, episode))
+        self._begin(self._seeder.reset(seed, episode))
 
     def step(self, commands: Array) -> None:
         """`commands` has a row for each agent."""
         if self.over:
             self.over = False
-            self._show(*self.env.reset())
+            self._begin(self.env.reset())
         else:
             self.over = self._play(commands)
 
-    @abstractmethod
     def measures(self) -> Measures:
-        """The numbers in the info of the latest step."""
+        """The numbers in the info of the latest step. For a team, each is the mean over the agents who took it."""
+        each = [measures_of(info) for info in self.infos.values()]
+        return each[0] if len(each) == 1 else mean_measures(each)
 
     @abstractmethod
-    def _show(self, observation: Any, info: Any) -> None:
-        """Writes an observation, such as the one that a reset has given."""
+    def _begin(self, first: Any) -> None:
+        """Writes the first observation, given what the environment's `reset` has returned."""
 
     @abstractmethod
     def _play(self, commands: Array) -> bool:
@@ -60,19 +62,18 @@ class Copy(ABC):
 
 
 class GymnasiumCopy(Copy):
-    _info: Mapping[str, Any] = {}
-
-    def measures(self) -> Measures:
-        return measures_of(self._info)
+    def _begin(self, first: Any) -> None:
+        self._show(*first)
 
     def _play(self, commands: Array) -> bool:
         rows, result = self.rows, self.env.step(self.spec.action_tree.nest(commands[0]))
         if len(result) != 5:
             raise Misfit(0, "step() must return (observation, reward, terminated, truncated, info)")
-        observation, reward, rows["terminated"][0], rows["truncated"][0], self._info = result
+        observation, reward, rows["terminated"][0], rows["truncated"][0], info = result
         rows["reward"][0] = reward = scalar(reward, 0)
-        rows["score"][0] = scalar(self._info[SCORE], 0) if SCORE in self._info else reward
-        self._show(observation, self._info)
+        rows["score"][0] = scalar(info[SCORE], 0) if SCORE in info else reward
+        self.infos[0] = info
+        self._show(observation, info)
         return bool(rows["terminated"][0] or rows["truncated"][0])
 
     def _show(self, observation: Any, info: Mapping[str, Any]) -> None:
@@ -104,14 +105,16 @@ class Copies(EnvBatch):
         return {key: array.copy() for key, array in self._step.items()}
 
     def step(self, commands: Array, acting: Array | None = None) -> Arrays:
+        agents = self._spec.agents
+        moving = None if acting is None else acting.reshape(-1, agents).any(1).repeat(agents)
         for copy, lanes in zip(self.copies, self._lanes, strict=True):
-            if acting is None or acting[lanes.start]:
+            if moving is None or moving[lanes.start]:
                 try:
                     copy.step(commands[lanes])
                 except Misfit as misfit:
                     raise misfit.moved(lanes.start) from None
         step = {key: array.copy() for key, array in self._step.items()}
-        return step if acting is None else step | {"ready": acting}
+        return step if moving is None else step | {"ready": moving & step.get("ready", True)}
 
     def measures(self, lanes: Array) -> Arrays:
         wanted = np.flatnonzero(lanes[:: self._spec.agents]).tolist()

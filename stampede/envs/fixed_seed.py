@@ -18,11 +18,11 @@ import numpy as np
 from stampede.envs.batch import EnvBatch
 from stampede.envs.children import in_children
 from stampede.envs.config import EnvConfig
-from stampede.envs.copies import Copies, GymnasiumCopy
+from stampede.envs.copies import Copies
 from stampede.envs.generators import global_generators, own_generators, seed_generators, state_of
+from stampede.envs.making import kind_of_copy
 from stampede.envs.random_play import digest_of, random_steps, seen_in
 from stampede.envs.spec import Spec
-from stampede.envs.team import TeamCopy
 from stampede.seeds import own_random_state
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _begin_in_children(source: Any, player: _Player, starts: Sequence[bool]) -> 
 
 
 def _one_copy(make: Callable[[], Any], spec: Spec, config: EnvConfig) -> Copies:
-    return Copies(TeamCopy if spec.team else GymnasiumCopy, [make()], spec, config)
+    return Copies(kind_of_copy(spec), [make()], spec, config)
 
 
 def _episode(

@@ -8,7 +8,10 @@ from typing import Any
 import gymnasium as gym
 
 from stampede.envs.adjustments import Adjustments
-from stampede.envs.team import is_team
+from stampede.envs.copies import Copy, GymnasiumCopy
+from stampede.envs.spec import Spec
+from stampede.envs.team import TeamCopy, is_team
+from stampede.envs.turns import TurnCopy
 from stampede.envs.wrappers import wrapped
 from stampede.errors import BadInput
 
@@ -29,3 +32,7 @@ def make_raw(name: str, make: Callable[..., Any], kwargs: Mapping[str, Any]) -> 
 
 def make_wrapped(raw: Callable[[], Any], wrappers: Sequence[functools.partial[Any]], adjustments: Adjustments) -> Any:
     return adjustments.apply(wrapped(raw(), wrappers))
+
+
+def kind_of_copy(spec: Spec) -> type[Copy]:
+    return TurnCopy if spec.turns else TeamCopy if spec.team else GymnasiumCopy

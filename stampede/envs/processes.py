@@ -141,15 +141,17 @@ class CopyProcesses(EnvBatch):
         self._server.close()
 
     def _copies_in(self, lanes: Array) -> list[int]:
-        return lanes[:: self._spec.agents].nonzero()[0].tolist()
+        return np.flatnonzero(lanes.reshape(-1, self._spec.agents).any(1)).tolist()
 
     def _fields(self) -> Arrays:
         return {key: self._records[key] for key in self._records.dtype.names or ()}
 
     def _take_step(self) -> Arrays:
-        step = self._fields() | {"ready": self._arrived.repeat(self._spec.agents)}
+        step = self._fields()
+        step["ready"] = self._arrived.repeat(self._spec.agents) & step.get("ready", True)  # in a game, whose turn it is
         if self._lost.any():
             step["lost"] = self._lost.repeat(self._spec.agents)
+            step["ready"] |= step["lost"]
         self._arrived[:] = self._lost[:] = False
         return step
 

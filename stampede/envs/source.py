@@ -19,12 +19,12 @@ from stampede.envs.batched.flat import FlatBatch
 from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.config import EXACTLY_ONE, EnvConfig
 from stampede.envs.conversion import Conversion, conversion_for
-from stampede.envs.copies import Copies, Copy, GymnasiumCopy
+from stampede.envs.copies import Copies
 from stampede.envs.copy_process import CopyProcess
 from stampede.envs.effects import effects_of
 from stampede.envs.hash_order import Recipe
 from stampede.envs.info import LIVES
-from stampede.envs.making import make_raw, make_wrapped
+from stampede.envs.making import kind_of_copy, make_raw, make_wrapped
 from stampede.envs.masks import has_masks_method, with_masks
 from stampede.envs.modules import Modules, modules_of
 from stampede.envs.processes import CopyProcesses, ProcessSettings
@@ -32,7 +32,7 @@ from stampede.envs.random_play import take_one_step
 from stampede.envs.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
 from stampede.envs.seeding import first_reset
 from stampede.envs.spec import MASK, Spec, split_keys
-from stampede.envs.team import TeamCopy, is_team, probe_team
+from stampede.envs.team import is_team, probe_team
 from stampede.envs.timing import StepTime, time_steps
 from stampede.envs.wrappers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
@@ -175,7 +175,7 @@ class EnvSource:
         if native := self.make_native(count):
             return FlatBatch(GymnasiumBatch(native), spec, self.config, count, device=None)
         if self.processes:
-            process = CopyProcess(_kind_of_copy(spec), self.make, self.modules.libraries, spec, self.config)
+            process = CopyProcess(kind_of_copy(spec), self.make, self.modules.libraries, spec, self.config)
             return CopyProcesses(process, count, self.processes)
         envs = [self.make() for _ in range(count)]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
@@ -210,7 +210,7 @@ class EnvSource:
         check_no_normalizer_is_left(env := self.adjustments.apply(env))
         spec = self._spec_of(env)[0] if self.adjustments.removed else spec
         config = dataclasses.replace(self.config, check_seeding=False)  # which would cost a second reset
-        self.step_time = time_steps(Copies(_kind_of_copy(spec), [env], spec, config), spec)
+        self.step_time = time_steps(Copies(kind_of_copy(spec), [env], spec, config), spec)
         return spec
 
     def _spec_of(self, env: Any) -> tuple[Spec, Mapping[str, Any]]:
@@ -236,7 +236,7 @@ class EnvSource:
         return functools.partial(make_raw, self.name, self._single, self.config.kwargs)
 
     def _copies(self, envs: list[Env], spec: Spec) -> Copies:
-        return Copies(_kind_of_copy(spec), envs, spec, self.config)
+        return Copies(kind_of_copy(spec), envs, spec, self.config)
 
     def _notices(self, env: Env | NativeEnvs, info: Mapping[str, Any]) -> Iterator[str]:
         config = self.config
@@ -249,10 +249,6 @@ class EnvSource:
             yield "The environment stacks frames, and env.frame_stack stacks those again. Set that to 1 to save time."
         if config.factory and hasattr(env.unwrapped, "ale"):
             yield "Atari: Stampede adds no preprocessing to an env.factory, so the policy sees what that gives."
-
-
-def _kind_of_copy(spec: Spec) -> type[Copy]:
-    return TeamCopy if spec.team else GymnasiumCopy
 
 
 def _with_whole_scores(config: EnvConfig) -> EnvConfig:

@@ -28,6 +28,8 @@ class Team:
     state: Space | None  # the space of the environment's `state()`, if it has one
     critic: str = "own"  # `state` or `observations` if rows also hold that state, or all agents' observations
     why_no_state: str = field(default="", compare=False)  # the error, if there is a `state()` but it fails
+    turns: bool = False  # whether the agents move one at a time
+    own: tuple["Spec", ...] = ()  # each agent's spaces, if they are unequal; see `stampede.envs.unequal`
 
     def __str__(self) -> str:
         return ", ".join(self.agents) + (f" in a state{list(self.state.shape or ())}" if self.state else "")
@@ -53,6 +55,7 @@ class Spec:
         observations, actions, team = self.observations, self.actions, self.team
         self.action_tree = ActionTree(actions)
         self.choices, self.agents = self.action_tree.choices, len(team.agents) if team else 1
+        self.turns = bool(team and team.turns)
         self.mask_in_observation = isinstance(observations, spaces.Dict) and MASK in observations.spaces
         self.masked = self.masked or self.mask_in_observation
         self.parts = _shown_parts(observations, OBSERVATION)
@@ -117,7 +120,7 @@ class Spec:
         """All that must be equal for one spec to fit another."""
         parts = [(p.key, p.dtype.kind, self.stacked_shape(p), p.categorical and p.space) for p in self.all_parts]
         names = (self.columns.categories, self.columns.choices) if self.columns else ({}, [])
-        return parts, self.actions, self.masked, self.team and set(self.team.agents), names
+        return parts, self.actions, self.masked, self.team and (set(self.team.agents), self.turns), names
 
     def _state_parts(self) -> tuple[Part, ...]:
         if self.team is None:

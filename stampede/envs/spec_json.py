@@ -19,6 +19,8 @@ def spec_to_json(spec: Spec) -> str:
             "agents": team.agents,
             "state": team.state and _describe(team.state),
             "critic": team.critic,
+            "turns": team.turns,
+            "own": [spec_to_json(own) for own in team.own],
         }
     if spec.privileged:
         described["privileged"] = _describe(spec.privileged)
@@ -30,7 +32,8 @@ def spec_to_json(spec: Spec) -> str:
 def spec_from_json(text: str) -> Spec:
     saved = json.loads(text)
     if team := saved.get("team"):
-        team = Team(tuple(team["agents"]), team["state"] and _build(team["state"]), team["critic"])
+        state, own = team["state"] and _build(team["state"]), tuple(map(spec_from_json, team.get("own", ())))
+        team = Team(tuple(team["agents"]), state, team["critic"], turns=team.get("turns", False), own=own)
     observations, actions = _build(saved["observations"]), _build(saved["actions"])
     privileged = _build(saved["privileged"]) if "privileged" in saved else None
     columns = Columns(**saved["columns"]) if "columns" in saved else None

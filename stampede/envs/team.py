@@ -1,5 +1,6 @@
 """The adapter for PettingZoo's parallel environments. Each agent is a lane of its own, as if it played alone."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from gymnasium import spaces
 from stampede.arrays import Array, Arrays
 from stampede.envs.config import EnvConfig
 from stampede.envs.copies import Copy, blank_step
-from stampede.envs.info import SCORE, Measures, mean_measures, measures_of
+from stampede.envs.info import SCORE
 from stampede.envs.observed import Misfit, scalar, store, write_observation
 from stampede.envs.seeding import first_reset
 from stampede.envs.spec import MASK, Spec, Team, state_parts, with_keys
+from stampede.envs.unequal import joined_spaces, members_of
 from stampede.errors import BadInput
 
 ParallelEnv = Any  # PettingZoo is not imported: only its users have it
@@ -23,25 +25,32 @@ def is_team(env: object) -> bool:
 
 
 def probe_team(env: ParallelEnv, name: str, frames: int, keys: Sequence[str] = ()) -> Spec:
-    if hasattr(env, "agent_iter") or not getattr(env, "metadata", {}).get("is_parallelizable", True):
-        raise BadInput(f"{name} is turn-based (AEC). Stampede takes parallel environments, as from `parallel_env`.")
-    if not len(env.possible_agents):
+    turns, agents = hasattr(env, "agent_iter"), env.possible_agents
+    if not (turns or getattr(env, "metadata", {}).get("is_parallelizable", True)):
+        raise BadInput(f"{name} is a turn-based game in a parallel wrapper. Give the game itself, as from `env`.")
+    if not len(agents):
         raise BadInput(f"{name} has no agents in `possible_agents`.")
-    first, *others = env.possible_agents
-    for kind, space_of in (("observation", env.observation_space), ("action", env.action_space)):
-        for agent in others:
-            if space_of(agent) != space_of(first):
-                raise BadInput(
-                    f"All agents of {name} must have the same {kind} space, but {first} has {space_of(first)} "
-                    f"and {agent} has {space_of(agent)}. Pad them with a wrapper."
-                )
-    observations = with_keys(env.observation_space(first), keys)
-    Spec(observations, env.action_space(first))  # refuses a space before it is sampled from
+    own = [Spec(with_keys(env.observation_space(agent), keys), env.action_space(agent)) for agent in agents]
     match first_reset(env, name):
+        case _ if turns:
+            infos = env.infos | {env.agent_selection: env.last()[4]}
         case (Mapping(), Mapping() as infos):
-            masked = any(MASK in infos.get(agent, {}) for agent in env.agents)
-            return Spec(observations, env.action_space(first), masked, frames, _team_of(env))
-    raise BadInput(f"{name}: reset() must return (observations, infos), as PettingZoo's does.")
+            pass
+        case _:
+            raise BadInput(f"{name}: reset() must return (observations, infos), as PettingZoo's does.")
+    team = dataclasses.replace(_team_of(env), turns=turns)
+    masked = [MASK in infos.get(agent, {}) for agent in agents]
+    if all(spec == own[0] for spec in own):
+        return Spec(own[0].observations, own[0].actions, own[0].masked or any(masked), frames, team)
+    # An agent that has no turn yet, or has not come yet, cannot show whether its info will have a mask.
+    shown = [env.agent_selection] if turns else env.agents
+    masked = [
+        mask or (any(masked) and agent not in shown and bool(spec.choices))
+        for agent, spec, mask in zip(agents, own, masked, strict=True)
+    ]
+    own = [dataclasses.replace(s, masked=s.masked or mask, frames=frames) for s, mask in zip(own, masked, strict=True)]
+    team = dataclasses.replace(team, own=tuple(own))
+    return Spec(*joined_spaces(team.agents, own), any(spec.masked for spec in own), frames, team)
 
 
 class TeamCopy(Copy):
@@ -50,14 +59,13 @@ class TeamCopy(Copy):
     def __init__(self, env: ParallelEnv, spec: Spec, config: EnvConfig, rows: Arrays) -> None:
         super().__init__(env, spec, config, rows)
         self._lanes = {agent: lane for lane, agent in enumerate(_in_order(env.possible_agents, spec))}
-        self._blank = blank_step(spec, spec.agents, config)
-        self._infos: list[Any] = []  # of the agents who took the latest step
+        self._members = members_of(spec)
+        of_members = {key for member in self._members for key in member.keys.values()}
+        self._blank = {key: row for key, row in blank_step(spec, spec.agents, config).items() if key not in of_members}
 
-    def measures(self) -> Measures:
-        return mean_measures(map(measures_of, self._infos))
-
-    def _show(self, observation: Any, info: Any) -> None:
-        self._observe(observation, info, ended=set())
+    def _begin(self, first: Any) -> None:
+        observations, infos = first
+        self._observe(observations, infos, ended=set())
         if self.rows["absent"].all():
             raise Misfit(0, "no agent plays")
 
@@ -65,11 +73,11 @@ class TeamCopy(Copy):
         env, lanes, rows, absent = self.env, self._lanes, self.rows, self.rows["absent"]
         playing = {agent: lane for agent, lane in lanes.items() if not absent[lane]}
         lingering = set(env.agents) - playing.keys()  # they have ended, but are still listed
-        result = env.step({agent: self.spec.action_tree.nest(commands[lane]) for agent, lane in playing.items()})
+        result = env.step({agent: self._action(lane, commands) for agent, lane in playing.items()})
         if len(result) != 5:
             raise Misfit(min(playing.values()), "step() must return five dictionaries, as PettingZoo's does")
         observations, rewards, terminated, truncated, infos = result
-        self._infos = [infos.get(agent) for agent in playing]
+        self.infos = {lane: infos.get(agent) for agent, lane in playing.items()}
         ended = {agent for agent in lanes if terminated.get(agent) or truncated.get(agent)}
         self._observe(observations, infos, ended)
         for agent in lanes.keys() - playing.keys():
@@ -92,19 +100,46 @@ class TeamCopy(Copy):
 
     def _observe(self, observations: Any, infos: Any, ended: set[Any]) -> None:
         """Writes who plays now, what they see, and the state if the critic sees it."""
-        env, spec, rows = self.env, self.spec, self.rows
-        if strangers := [agent for agent in env.agents if agent not in self._lanes]:
-            raise Misfit(0, f"{strangers[0]} is among `agents` but not among `possible_agents`")
-        for key, values in self._blank.items():
-            rows[key][...] = values
+        present = set(map(self._lane_of, self.env.agents))
+        self._clear()
         for agent, lane in self._lanes.items():
-            rows["absent"][lane] = agent not in env.agents or agent in ended
+            self.rows["absent"][lane] = absent = lane not in present or agent in ended
             if agent in observations:
-                write_observation(spec, rows, lane, observations[agent], infos.get(agent, {}))
-            elif not rows["absent"][lane]:
+                self._write(lane, observations[agent], infos.get(agent, {}))
+            elif not absent:
                 raise Misfit(lane, "its observation is missing")
+        self._write_state()
+
+    def _lane_of(self, agent: Any) -> int:
+        if agent not in self._lanes:
+            raise Misfit(0, f"{agent} is among `agents` but not among `possible_agents`")
+        return self._lanes[agent]
+
+    def _action(self, lane: int, commands: Array) -> Any:
+        if not self._members:
+            return self.spec.action_tree.nest(commands[lane])
+        return self._members[lane].spec.action_tree.nest(self._members[lane].command(commands[lane]))
+
+    def _clear(self) -> None:
+        for key, values in self._blank.items():
+            self.rows[key][...] = values
+
+    def _write(self, lane: int, observation: Any, info: Mapping[str, Any]) -> None:
+        """With unequal spaces, an agent's entry goes to every lane, since blanks would spoil its statistics."""
+        member = self._members[lane] if self._members else None
+        spec, rows = (member.spec, member.views(self.rows)) if member else (self.spec, self.rows)
+        if member and self.spec.masked:
+            self.rows[MASK][lane] = True
+        if spec.masked:
+            rows[MASK][lane] = False
+        write_observation(spec, rows, lane, observation, info)
+        for key in member.keys if member else ():
+            rows[key][:] = rows[key][lane]
+
+    def _write_state(self) -> None:
+        spec, rows = self.spec, self.rows
         if spec.team and spec.team.critic == "state":
-            state = _state(env)
+            state = _state(self.env)
             for part in spec.state_parts:
                 store(rows[part.key][0, ...], part.pick(state), part.key, 0)
                 rows[part.key][1:] = rows[part.key][0]

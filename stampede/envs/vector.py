@@ -124,11 +124,13 @@ class Envs:
         self._check(observed | {"reward": reward}, step.get("ready"))
         outcome = self._final_observations(step, truncated & ~terminated) if same_step else {}
         steps = xp.where(ended if same_step else ~playing, 0, self.obs["step"] + 1)
+        # A turn-based game may pay an agent before its first move. That counts, though nothing can learn from it.
+        paid = ~step.get("lost", xp.zeros_like(playing)) if self.spec.turns else playing
         after = {
             "final": final,
             "over": ended if same_step else self._for_all_agents(final),
-            "return": xp.where(begins, 0, state["return"]) + xp.where(playing, step["score"], 0),
-            "length": xp.where(begins, int(same_step), state["length"] + 1),
+            "return": xp.where(begins, 0, state["return"]) + xp.where(paid, step["score"], 0),
+            "length": step["length"] if self.spec.turns else xp.where(begins, int(same_step), state["length"] + 1),
         }
         if LIVES in step:
             terminated, after[LIVES] = terminated | (playing & (step[LIVES] < state[LIVES])), step[LIVES]
@@ -169,7 +171,7 @@ class Envs:
         returns, lengths = by_env(self.state["return"]), by_env(self.state["length"])
         measures = {name: by_env(values) for name, values in self.batch.measures(envs.repeat(self.spec.agents)).items()}
         return [
-            Episode(env, returns[env].tolist(), int(lengths[env, 0]), _finite_means(measures, env))
+            Episode(env, returns[env].tolist(), int(lengths[env].max()), _finite_means(measures, env))
             for env in np.flatnonzero(envs).tolist()
         ]
 
@@ -289,8 +291,10 @@ class Envs:
         env, place = divmod(misfit.lane, self.spec.agents)
         team = None if misfit.problem.startswith(STATE) else self.spec.team  # the state is no agent's own
         who = f", for {team.agents[place]}" if team else ""
-        resetting = not self.state or (self.state["over"][misfit.lane] and not self.batch.same_step)
-        when = "reset" if resetting else f"step {int(self.state['length'][misfit.lane]) + 1} of an episode"
+        when = "reset"
+        if self.state and (self.batch.same_step or not (over := self.by_env(self.state["over"])[env]).all()):
+            lengths = self.by_env(self.state["length"])[env]
+            when = f"step {int((lengths if self.batch.same_step else lengths[~over]).max()) + 1} of an episode"
         return RunFailure(f"Environment {env} of {self._name}{who}, at {when}: {misfit.problem}.")
 
 

@@ -57,5 +57,5 @@ class ModelConfig:
         return True
 
     def copies(self, spec: Spec) -> int:
-        """How many networks a team has."""
-        return spec.agents if self.agents == "separate" else 1
+        """How many networks a team has. Agents with unequal spaces always have one each."""
+        return spec.agents if self.agents == "separate" or (spec.team and spec.team.own) else 1

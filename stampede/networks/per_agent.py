@@ -7,6 +7,9 @@ agent's result; gradients then reach that copy alone.
 import torch
 from torch import Tensor, nn
 
+from stampede.envs.spec import Spec
+from stampede.envs.unequal import members_of
+
 
 class Head(nn.Linear):
     """A last layer, with a block of outputs for each of `copies` agents."""
@@ -18,6 +21,26 @@ class Head(nn.Linear):
     def forward(self, features: Tensor, agent: Tensor | None = None) -> Tensor:
         outputs = super().forward(features)
         return outputs if self.copies == 1 else own(outputs.unflatten(-1, (self.copies, -1)), agent)
+
+
+class OwnOutputs(nn.Module):
+    """With unequal actions, it zeroes a distribution's inputs for the entries of the other agents.
+
+    Those entries then have a constant log-probability and entropy, and so add no noise to the gradient.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        members, flags = members_of(spec), sum(spec.choices)
+        kept = torch.zeros(len(members), flags + 2 * spec.action_tree.amounts, dtype=torch.bool)
+        for row, member in zip(kept, members, strict=True):
+            amounts = [element - len(spec.choices) for element in member.elements if element >= len(spec.choices)]
+            row[member.flags] = True
+            row[flags:].view(2, spec.action_tree.amounts)[:, amounts] = True  # an amount has two parameters
+        self.kept = nn.Buffer(kept, persistent=False)
+
+    def forward(self, outputs: Tensor, agent: Tensor | None) -> Tensor:
+        return torch.where(self.kept[agent], outputs, 0) if len(self.kept) else outputs
 
 
 def own(results: Tensor, agent: Tensor | None) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec import AGENT, Spec
+from stampede.envs.unequal import seen_by
 from stampede.errors import BadInput
 from stampede.networks.config import ACTIVATIONS, ModelConfig
 from stampede.networks.encoders import Encoder
@@ -89,7 +90,9 @@ def dense_layer(inputs: int, width: int, config: ModelConfig) -> list[nn.Module]
 
 
 def torso_for(spec: Spec, config: ModelConfig, central: bool = False) -> Torso | Torsos:
-    torsos = [Torso(spec, config, central) for _ in range(config.copies(spec))]
+    torsos = [Torso(spec if central else seen_by(spec, agent), config, central) for agent in range(config.copies(spec))]
+    if len({torso.width for torso in torsos}) > 1:
+        raise BadInput("Agents with unequal spaces need at least one layer in model.hidden.")
     return Torsos(torsos) if len(torsos) > 1 else torsos[0]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.networks.config import ModelConfig
 from stampede.networks.distributions import distribution_for
 from stampede.networks.moments import Moments
-from stampede.networks.per_agent import Head
+from stampede.networks.per_agent import Head, OwnOutputs
 from stampede.networks.torso import Torso, torso_for
 from stampede.policies.base import Decision, ModelPolicy
 from stampede.tensors import Tensors
@@ -26,7 +27,7 @@ class ActorCritic(ModelPolicy):
     A critic that sees more than the actor has no memory, so that actors never need what only it sees.
     """
 
-    critic_prefixes = ("critic.", "critic_torso.", "returns.", "reward_sizes.")
+    critic_prefixes: ClassVar[tuple[str, ...]] = ("critic.", "critic_torso.", "returns.", "reward_sizes.")
 
     def __init__(
         self, spec: Spec, model: ModelConfig, shared: bool, normalize: bool, std: float, noise_steps: int = 1
@@ -43,6 +44,7 @@ class ActorCritic(ModelPolicy):
         for_critic = dataclasses.replace(model, memory="none") if central else model
         self.critic_torso = None if shared else torso_for(spec, for_critic, central)
         self.actor = Head(self.torso.width, self.distribution.width, copies)
+        self.own_outputs = OwnOutputs(spec)
         self.critic = Head((self.critic_torso or self.torso).width, 1, copies)
         self.critic_memory = 0 if self.critic_torso is None else self.critic_torso.memory_size
         self.memory_size = self.torso.memory_size + self.critic_memory
@@ -103,7 +105,8 @@ class ActorCritic(ModelPolicy):
         return self.correlated_noise(obs, rank, self.noise_steps ** (1 - spent).clamp(min=0))
 
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:
-        return self.distribution.complete(self.actor(features, obs.get(AGENT)), obs.get(AGENT))
+        agent = obs.get(AGENT)
+        return self.own_outputs(self.distribution.complete(self.actor(features, agent), agent), agent)
 
 
 def _initialise(module: nn.Module, gain: float) -> None:

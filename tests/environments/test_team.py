@@ -75,17 +75,9 @@ def test_a_misshapen_state_is_blamed_on_no_agent(monkeypatch):
     assert "early" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("observations", r"same observation space, but early has Box.*\(1,\).* and late has Box.*\(2,\)"),
-        ("actions", r"same action space, but early has Discrete\(3\) and late has Discrete\(4\)"),
-        ("broken state", r"needs the environment's state\(\).*ZeroDivisionError"),
-    ],
-)
-def test_a_team_that_does_not_fit_is_refused_by_name(fault, message):
-    with pytest.raises(BadInput, match=message):
-        relay("state", fault=fault)
+def test_a_state_that_fails_is_refused_with_its_error():
+    with pytest.raises(BadInput, match=r"needs the environment's state\(\).*ZeroDivisionError"):
+        relay("state", fault="broken state")
 
 
 def test_a_gymnasium_wrapper_is_refused_for_a_team():
@@ -98,11 +90,6 @@ def test_without_mpe2_the_extra_is_named(monkeypatch):
     monkeypatch.setattr("importlib.import_module", mock.Mock(side_effect=ModuleNotFoundError(name="mpe2")))
     with pytest.raises(BadInput, match=r"stampede-rl\[teams\]"):
         EnvSource(EnvConfig(factory="mpe2.simple_spread_v4:parallel_env"))
-
-
-def test_a_turn_based_environment_is_refused():
-    with pytest.raises(BadInput, match="simple_spread_v4:env is turn-based"):
-        EnvSource(EnvConfig(factory="mpe2.simple_spread_v4:env")).probe()
 
 
 @pytest.mark.parametrize(
