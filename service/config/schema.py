@@ -19,7 +19,7 @@ from stampede.optim import OptimizerConfig
 from stampede.replay.plan import ReplayConfig
 from stampede.settings import Setting, setting
 
-ALGORITHMS = ("dqn", "ppo", "sac", "cql", "iql", "bc")
+ALGORITHMS = ("dqn", "ppo", "self_play", "sac", "cql", "iql", "bc")
 
 
 @dataclass

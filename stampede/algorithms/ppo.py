@@ -7,7 +7,7 @@ clips against the weights that the iteration began with and weighs each step by 
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -75,13 +75,15 @@ class Config(AlgorithmConfig):
     )
     sequence: int = setting(16, "With memory: steps that gradients flow through. Divides `actors.chunk`.", low=1)
 
+    policy_class: ClassVar[type[ActorCritic]] = ActorCritic
+
     def policy(self, spec: Spec, model: ModelConfig) -> ActorCritic:
         spec = spec.with_critic(self.critic) if spec.team else spec
         if spec.state_parts and self.shared_torso:
             cause = f"algorithm.critic={self.critic}" if spec.team else f"A critic that sees {spec.state_parts[0].key}"
             raise BadInput(f"{cause} needs a torso of its own. Set algorithm.shared_torso=false.")
         normalize = self.normalize_observations
-        return ActorCritic(spec, model, self.shared_torso, normalize, self.initial_std, self.noise_steps)
+        return self.policy_class(spec, model, self.shared_torso, normalize, self.initial_std, self.noise_steps)
 
     def experience(self, model: ModelConfig) -> Rollouts:
         return Rollouts(self.epochs, self.max_lag, 1 if model.memory == "none" else self.sequence)
