@@ -6,14 +6,16 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stampede.algorithms.base import AlgorithmConfig, Tools, Update
+from stampede.algorithms.base import AlgorithmConfig, DelayedPolicyAlgorithm, Tools, Update
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups, preserved
+from stampede.capture.streams import side_by_side
 from stampede.errors import BadInput, RunFailure
 from stampede.learner import statistics
 from stampede.learner.accumulator import MetricAccumulator
@@ -102,10 +104,11 @@ class Learner:
         )
         residual = (module for module in self.algorithm.modules() if isinstance(module, ResidualLayers))
         # A target network's layers are left out, since they only follow the trained ones.
-        self._residual = [layers for layers in residual if layers.gain.requires_grad]
+        settle = [speedups.compile(layers.settle) for layers in residual if layers.gain.requires_grad]
         self._draw = speedups.compile(self.iterator.draw)
-        self._score = speedups.compile(self.iterator.score)
-        self._conclude_update = speedups.compile(self._after_update)
+        endings: list[Callable[[Tensors, Update], Tensors]] = [speedups.compile(self._record)]
+        endings += [functools.partial(_settle, each) for each in settle]
+        self._conclude = side_by_side(endings, device, speedups)
         normalizers = statistics.normalizers_of(self.policy) if plan.draws_statistics else []
         scalers = statistics.scalers_of(self.algorithm) if plan.experience.draws_statistics else []
         self._adders: dict[str, list[Callable[[Tensors], None]]] = {
@@ -151,13 +154,15 @@ class Learner:
             for kind, add_batch in self._statistics.items():
                 if statistics.is_due(kind, update):
                     add_batch.replay()
-            self._update.replay()
+            self._updates[update % len(self._updates)].replay()
 
-    def update(self, batch: Tensors) -> Update:
+    def update(self, batch: Tensors, critics_only: bool = False) -> Update:
         """Calls the algorithm's update. Only that runs in TF32, since PPO checks the actors' log-probs in float32."""
         for normalizer in self._bypassed:
             batch = normalizer(batch)
         with in_tf32(self._config.uses_tf32):
+            if critics_only:
+                return cast(DelayedPolicyAlgorithm, self.algorithm).update_critics(batch)
             return self.algorithm.update(batch)
 
     @property
@@ -204,19 +209,15 @@ class Learner:
         notes, self._notes, self._sums, self._summed = self._notes, {}, Counter(), 0
         return means | notes
 
-    def _step(self, _: Tensors) -> Tensors:
+    def _step(self, _: Tensors, critics_only: bool = False) -> Tensors:
         batch = self._draw()
-        metrics, finite, errors = self.update(batch)
-        if errors is not None:
-            metrics |= self._score(batch, errors)
-        self._conclude_update(metrics, finite)
-        return metrics
+        return self._conclude(batch, self.update(batch, critics_only))[0]
 
-    def _after_update(self, metrics: Tensors, finite: Tensor) -> None:
-        self._accumulator.add(metrics, finite)
+    def _record(self, batch: Tensors, update: Update) -> Tensors:
+        metrics = update.metrics | ({} if update.errors is None else self.iterator.score(batch, update.errors))
+        self._accumulator.add(metrics, update.finite)
         self.iterator.advance()
-        for layers in self._residual:
-            layers.settle(finite)
+        return metrics
 
     def _add_to_statistics(self, kind: str, _: Tensors) -> Tensors:
         batch = self._draw()
@@ -243,10 +244,13 @@ class Learner:
         normalizers = statistics.normalizers_of(self.policy)
         for normalizer in normalizers:
             normalizer.was_used = False
-        self._update = self._capture("update", self._step)
+        self._updates = [self._capture("update", self._step)]
         self._bypassed = [normalizer for normalizer in normalizers if not normalizer.was_used]
         if self._bypassed:
-            self._update = self._capture("update", self._step)
+            self._updates = [self._capture("update", self._step)]
+        if isinstance(self.algorithm, DelayedPolicyAlgorithm) and self.algorithm.policy_every > 1:
+            of_critics = self._capture("update of the critics", functools.partial(self._step, critics_only=True))
+            self._updates += [of_critics] * (self.algorithm.policy_every - 1)
 
     def _capture(self, name: str, function: Callable[[Tensors], Tensors]) -> Captured:
         captured = Captured(name, function, {}, self.state, self._speedups)
@@ -284,3 +288,8 @@ class Learner:
                 f"these were NaN or infinite: {', '.join(block.not_finite)}. None of them reached the weights. "
                 "Lower optimizer.lr, scale down rewards or observations, or check your encoder."
             )
+
+
+def _settle(settle: Callable[[Tensor], None], _: Tensors, update: Update) -> Tensors:
+    settle(update.finite)
+    return {}

@@ -89,20 +89,24 @@ class Adam(nn.Module):
         return Descent(finite, norm, lr)
 
 
-def step_together(optimizers: Sequence[Adam], speedups: Speedups) -> Callable[[Tensor], Descent]:
+def step_together(
+    optimizers: Sequence[Adam], speedups: Speedups, then: Callable[[Tensor], None] = lambda stepped: None
+) -> Callable[[Tensor], Descent]:
     """One step of several optimizers down one loss: a single backward pass, and either all move or none.
 
-    The result describes the first optimizer's step.
+    The result describes the first optimizer's step. `then` is told whether they moved, and is compiled with the step.
     """
 
     @speedups.compile
     def descend(loss: Tensor, gradients: Sequence[Tensor]) -> Descent:
-        guard = loss + torch.linalg.vector_norm(torch.cat([part.flatten() for part in gradients]))
-        descents = []
+        flats = []
         for optimizer in optimizers:
             own, gradients = gradients[: len(optimizer.trained)], gradients[len(optimizer.trained) :]
-            descents.append(optimizer.descend(guard, own, None))
-        return descents[0]
+            flats.append(torch.cat([part.flatten() for part in own]))
+        guard = sum((torch.linalg.vector_norm(flat) for flat in flats), loss)
+        first, *_ = [each.descend(guard, [flat], None) for each, flat in zip(optimizers, flats, strict=True)]
+        then(first.finite)
+        return first
 
     trained = [parameter for optimizer in optimizers for parameter in optimizer.trained]
     return lambda loss: descend(loss.detach(), optimizers[0].differentiate(loss, trained, materialize_grads=True))

@@ -43,9 +43,9 @@ class Rank(Learner):
             experience.buffer = dataclasses.replace(buffer, config=dataclasses.replace(buffer.config, mirror=mirror))
         super().__init__(dataclasses.replace(plan, config=config))
 
-    def update(self, batch: Tensors) -> Update:
+    def update(self, batch: Tensors, critics_only: bool = False) -> Update:
         with splitting(self._splits):
-            return super().update(batch)
+            return super().update(batch, critics_only)
 
     def run_block(self, updates: range) -> None:
         """On rank 0, this has the other ranks' `follow` run the same block."""

@@ -109,7 +109,7 @@ def _joint_moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _residual_moments(own_moments: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> tuple[Tensor, Tensor]:
-    return _joint_moments(x, [1])[:2] if _mode.in_split_pass else own_moments(x)
+    return _joint_moments(x, [2])[:2] if _mode.in_split_pass else own_moments(x)
 
 
 def _batch_norm(forward: Callable[[Tensor], Tensor], norm: Any, x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ algorithm:
   critic_width: 2
   atoms: 101
   target_tau: 0.01
+  policy_every: 2
   initial_alpha: 0.01
   noise_steps: 16
   hold_noise: true

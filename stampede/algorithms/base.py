@@ -36,6 +36,16 @@ class Algorithm(Protocol):
 
 
 @runtime_checkable
+class DelayedPolicyAlgorithm(Algorithm, Protocol):
+    """Of each `policy_every` updates, only the first is `update`. The others are a second, shorter graph."""
+
+    policy_every: int
+
+    def update_critics(self, batch: Tensors) -> Update:
+        """An update that leaves the policy alone. It gives the same metrics, in the same order."""
+
+
+@runtime_checkable
 class OnPolicyAlgorithm(Algorithm, Protocol):
     """One whose experience is `Rollouts`. `prepare` and `conclude` frame an iteration, and are captured too."""
 

@@ -24,6 +24,7 @@ from stampede.algorithms.base import (
     check_single_agent_without_memory,
 )
 from stampede.algorithms.target import Target
+from stampede.capture.streams import side_by_side
 from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
@@ -117,7 +118,10 @@ class Config(AlgorithmConfig):
 
 
 class CQL(nn.Module):
-    """All four losses are computed from the same weights, and each reaches only its own parameters."""
+    """All four losses are computed from the same weights, and each reaches only its own parameters.
+
+    Once the policy has acted, the three passes through critics are independent. In a CUDA graph they run at once.
+    """
 
     def __init__(self, config: Config, policy: SquashedPolicy, tools: Tools) -> None:
         super().__init__()
@@ -140,14 +144,17 @@ class CQL(nn.Module):
         self.optimizer, self.other_optimizers = optimizers[0], nn.ModuleList(optimizers[1:])
         self.target = Target(self.critics, self.optimizer, config.target_every, config.target_tau, tools.speedups)
         self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model).to(device)
-        self._normalize, self._loss = tools.speedups.compile(self.rewards.normalize), tools.speedups.compile(self.loss)
-        self._step = step_together(optimizers, tools.speedups)
+        self._step = step_together(optimizers, tools.speedups, self.target.move)
+
+        compiled = tools.speedups.compile
+        self._act, self._total = compiled(self.act), compiled(self.total)
+        passes = [compiled(each) for each in (self.policy_values, self.critic_values, self.critic_target)]
+        self._passes = side_by_side(passes, device, tools.speedups)
 
     def update(self, batch: Tensors) -> Update:
-        batch, scale = self._normalize(batch)
-        loss, errors, metrics = self._loss(batch, self.draw_noise(len(batch["weight"])))
+        acted, scale = self._act(batch, self.draw_noise(len(batch["weight"])))
+        loss, errors, metrics = self._total(acted, *self._passes(acted))
         finite, grad_norm, lr = self._step(loss)
-        self.target.follow(finite)
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
     def draw_noise(self, count: int) -> Tensors:
@@ -158,40 +165,52 @@ class CQL(nn.Module):
         now, after = torch.randn(2, count, 1 + draws, self.size, device=device)
         return {"now": now, "after": after, "uniform": 2 * torch.rand(count, draws, self.size, device=device) - 1}
 
-    def loss(self, batch: Tensors, noise: Tensors) -> tuple[Tensor, Tensor, Tensors]:
-        return losses.weighted_total(*self.losses(batch, noise), batch["weight"])
-
-    def losses(self, batch: Tensors, noise: Tensors) -> tuple[Tensors, Tensors]:
-        """Each loss for each sample, [B], by what it trains; and detached diagnostics."""
-        config, alpha = self.config, self.log_alpha.detach().exp()
-        obs, next_obs = policy_inputs(batch, 0), policy_inputs(batch, 1)
-        data_action = batch["action"][:, 0]
-
+    def act(self, batch: Tensors, noise: Tensors) -> tuple[Tensors, Tensors]:
+        """The scaled batch with what the critics need of the policy, and the rewards' scale as metrics."""
+        batch, scale = self.rewards.normalize(batch)
+        obs, data_action = policy_inputs(batch, 0), batch["action"][:, :1]
         mean, log_std = self.policy(obs, self.bf16)
         action, log_prob = squashed.draw(mean[:, None], log_std[:, None], noise["now"])  # [B, 1 + N, ...]
         with torch.no_grad():
-            next_mean, next_log_std = self.policy(next_obs, self.bf16)
+            next_mean, next_log_std = self.policy(policy_inputs(batch, 1), self.bf16)
             next_action, next_log_prob = squashed.draw(next_mean[:, None], next_log_std[:, None], noise["after"])
-            target_critics = cast(TwinCritics, self.target.network)
-            next_features = target_critics.features(self.policy.observations(next_obs), self.bf16)
-            tried = next_action[:, 1:] if config.max_q_backup else next_action[:, :1]
-            next_q = target_critics(next_features, tried, bf16=self.bf16).amax(-1)
-            bonus = -alpha * next_log_prob[:, 0] if config.backup_entropy else 0.0
-            target = losses.soft_target(batch, next_q, bonus, config.gamma, config.n_step)
-
-        # The data's action and all three sources of draws are scored at s.
-        features = self.critics.features(self.policy.observations(obs), self.bf16)
-        scored = torch.cat([data_action[:, None], noise["uniform"], action[:, 1:].detach(), next_action[:, 1:]], 1)
-        q = self.critics(features, scored, bf16=self.bf16)
-        q_data, q_drawn = q[..., 0], q[..., 1:]  # [2, B], [2, B, 3N]
         uniform_log_prob = torch.full_like(log_prob[:, 1:], -self.size * math.log(2))
-        log_density = torch.cat([uniform_log_prob, log_prob[:, 1:].detach(), next_log_prob[:, 1:]], 1)
-        gap = config.penalty * losses.conservative_gap(q_drawn - log_density, q_data, config.temperature)
+        return batch | {
+            "features": self.critics.features(self.policy.observations(obs), self.bf16),
+            "own": action[:, :1],
+            "entropy": -log_prob[:, 0],
+            "data_log_prob": squashed.log_prob_of(data_action[:, 0], mean, log_std),
+            "tried": next_action[:, 1:] if self.config.max_q_backup else next_action[:, :1],
+            "next_entropy": -next_log_prob[:, 0],
+            "scored": torch.cat([data_action, noise["uniform"], action[:, 1:].detach(), next_action[:, 1:]], 1),
+            "log_density": torch.cat([uniform_log_prob, log_prob[:, 1:].detach(), next_log_prob[:, 1:]], 1),
+        }, scale
 
-        q_own = self.critics(features, action[:, :1], frozen=True, bf16=self.bf16).amin(0)[:, 0]
-        cloning = self.optimizer.steps < config.cloning_updates
-        objective = torch.where(cloning, squashed.log_prob_of(data_action, mean, log_std), q_own)
-        entropy = -log_prob[:, 0]
+    def policy_values(self, acted: Tensors) -> Tensor:
+        """The lesser critic's value of the policy's action at s, [B]."""
+        return self.critics(acted["features"], acted["own"], frozen=True, bf16=self.bf16).amin(0)[:, 0]
+
+    def critic_values(self, acted: Tensors) -> Tensor:
+        """Both critics' values at s of the data's action and of all three sources of draws, [2, B, 1 + 3N]."""
+        return self.critics(acted["features"], acted["scored"], bf16=self.bf16)
+
+    @torch.no_grad()
+    def critic_target(self, acted: Tensors) -> Tensor:
+        config, critics = self.config, cast(TwinCritics, self.target.network)
+        features = critics.features(self.policy.observations(policy_inputs(acted, 1)), self.bf16)
+        next_q = critics(features, acted["tried"], bf16=self.bf16).amax(-1)
+        bonus = self.log_alpha.exp() * acted["next_entropy"] if config.backup_entropy else 0.0
+        return losses.soft_target(acted, next_q, bonus, config.gamma, config.n_step)
+
+    def total(self, acted: Tensors, *passes: Tensor) -> tuple[Tensor, Tensor, Tensors]:
+        return losses.weighted_total(*self.losses(acted, *passes), acted["weight"])
+
+    def losses(self, acted: Tensors, q_own: Tensor, q: Tensor, target: Tensor) -> tuple[Tensors, Tensors]:
+        """Each loss for each sample, [B], by what it trains; and detached diagnostics."""
+        config, alpha, entropy = self.config, self.log_alpha.detach().exp(), acted["entropy"]
+        q_data, q_drawn = q[..., 0], q[..., 1:]  # [2, B], [2, B, 3N]
+        gap = config.penalty * losses.conservative_gap(q_drawn - acted["log_density"], q_data, config.temperature)
+        objective = torch.where(self.optimizer.steps < config.cloning_updates, acted["data_log_prob"], q_own)
         target_entropy = -self.size if config.target_entropy is None else config.target_entropy
 
         terms = {

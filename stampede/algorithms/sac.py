@@ -40,6 +40,7 @@ class Config(AlgorithmConfig):
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
     target_tau: float = setting(0.005, "How far the target critics move with each update.", above=0, high=1)
+    policy_every: int = setting(1, "Updates of the critics for each update of the policy.", low=1, high=100)
     initial_alpha: float = setting(0.1, "The entropy's weight at the start.", above=0)
     target_entropy: float | None = setting(None, "`null` is minus half the number of action dimensions.")
     noise_steps: int = setting(
@@ -104,26 +105,36 @@ class SAC(nn.Module):
         self.rewards = (
             ReturnScaler(config.gamma) if config.atoms else reward_scaler(config.normalize_rewards, spec, model)
         )
+        self.policy_every = config.policy_every
+        self.q_policy = nn.Buffer(torch.zeros(()), persistent=False)  # the latest mean, for the metrics of all updates
         self.to(device)
 
         self.optimizer = Adam(self.critics.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.policy_optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.alpha_optimizer = Adam([self.log_alpha], tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(self.critics, self.optimizer, 1, config.target_tau, tools.speedups)
-        self._step = step_together([self.optimizer, self.policy_optimizer, self.alpha_optimizer], tools.speedups)
+        optimizers = [self.optimizer, self.policy_optimizer, self.alpha_optimizer]
+        self._step = step_together(optimizers, tools.speedups, self.target.move)
+        self._step_critics = step_together(optimizers[:1], tools.speedups, self.target.move)
 
         compiled = tools.speedups.compile
         self._act, self._total = compiled(self.act), compiled(self.total)
         passes = [compiled(each) for each in (self.policy_values, self.critic_outputs, self.critic_target)]
         self._passes = side_by_side(passes, device, tools.speedups)
+        self._critic_passes = side_by_side(passes[1:], device, tools.speedups)
 
     def update(self, batch: Tensors) -> Update:
-        noise = torch.randn(len(batch["weight"]), 2, self.size, device=self.log_alpha.device)
-        acted, scale = self._act(batch, noise)
-        passes = self._passes(acted)
-        loss, errors, metrics = self._total(acted, *passes)
+        acted, scale = self._act(batch, self._noise(batch))
+        loss, errors, metrics = self._total(acted, *self._passes(acted))
         finite, grad_norm, lr = self._step(loss)
-        self.target.follow(finite)
+        if self.policy_every > 1:
+            torch.where(finite, metrics["q_policy"], self.q_policy, out=self.q_policy)
+        return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+
+    def update_critics(self, batch: Tensors) -> Update:
+        acted, scale = self._act(batch, self._noise(batch))
+        loss, errors, metrics = self._total(acted, self.q_policy, *self._critic_passes(acted))
+        finite, grad_norm, lr = self._step_critics(loss)
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
     def act(self, batch: Tensors, noise: Tensor) -> tuple[Tensors, Tensors]:
@@ -175,6 +186,9 @@ class SAC(nn.Module):
         }
         diagnostics = {"q": self.values.mean(outputs), "q_policy": q_policy, "entropy": entropy, "alpha": alpha}
         return terms, diagnostics | {"td_error": error.abs().mean(0)}
+
+    def _noise(self, batch: Tensors) -> Tensor:
+        return torch.randn(len(batch["weight"]), 2, self.size, device=self.log_alpha.device)
 
     def _with_other_pair(self, time: int) -> slice:
         """Critics with batch norm get s and s' in one batch, so that both are scaled alike (Bhatt et al. 2024)."""

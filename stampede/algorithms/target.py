@@ -19,9 +19,10 @@ class Target(nn.Module):
         trained = flat_order(parameter for parameter in self.network.parameters() if parameter.requires_grad)
         self.weights = nn.Buffer(share_one_buffer(trained), persistent=False)
         self.network.requires_grad_(False)
-        self.follow = speedups.compile(self._follow)
+        self.follow = speedups.compile(self.move)
 
-    def _follow(self, stepped: Tensor) -> None:
+    def move(self, stepped: Tensor) -> None:
+        """`follow` for code that is itself compiled."""
         due = stepped & (self.optimizer.steps % self.every == 0)
         self.weights.lerp_(self.optimizer.weights, due * self.tau)
         for own, theirs in zip(self.network.buffers(), self.online.buffers(), strict=True):

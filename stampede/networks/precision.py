@@ -6,10 +6,11 @@ raises an error if the two differ.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _BACKENDS: Any = torch.backends
 
@@ -22,6 +23,15 @@ def has_bf16(device: torch.device) -> bool:
 def in_bf16(device: torch.device, wanted: bool) -> contextlib.AbstractContextManager[object]:
     # Autocast's cache would keep the cast weights of the moment of capture.
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if wanted else contextlib.nullcontext()
+
+
+def cast_together(weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    """What autocast would make of each weight, in one kernel for all of them, and one for their gradients."""
+    device = weights[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return weights
+    flat = torch.cat([weight.flatten() for weight in weights]).to(torch.get_autocast_dtype(device))
+    return [part.view_as(each) for part, each in zip(flat.split([w.numel() for w in weights]), weights, strict=True)]
 
 
 def in_tf32(wanted: bool) -> contextlib.AbstractContextManager[None]:

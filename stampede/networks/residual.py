@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stampede.networks.precision import cast_together
+
 _EXPANSION = 4
 _MOMENTUM = 0.01
+_EPSILON = 1e-5
 _ALIGNMENT = 8  # a GPU multiplies matrices several times faster if their sides are multiples of this
 
 
@@ -24,10 +27,10 @@ class ResidualLayers(nn.Module):
         sizes = [inputs, width, *[_EXPANSION * width, width] * blocks]
         self.normalized = [inputs, *sizes[2:]]  # the width of each batch norm
         first, *others = (_orthogonal(copies, *pair) for pair in itertools.pairwise(sizes))
-        self.weights = nn.ParameterList([_aligned(first), *others])
+        self.weights = nn.ParameterList([_aligned(first.mT).mT.contiguous(), *others])
         self.affines = nn.ParameterList(_identity(copies, size) for size in self.normalized)
         self.gain = nn.Parameter(torch.ones(copies, 1, width))
-        self.head = nn.Parameter(_aligned(_orthogonal(copies, width, outputs).mT).mT.contiguous()) if outputs else None
+        self.head = nn.Parameter(_aligned(_orthogonal(copies, width, outputs))) if outputs else None
         self.bias = nn.Parameter(torch.zeros(copies, 1, outputs)) if outputs else None
         # The running means and variances of all batch norms, and those of the latest batch, [2, copies, 1, features].
         start = torch.zeros(copies, 1, sum(self.normalized))
@@ -42,32 +45,37 @@ class ResidualLayers(nn.Module):
             return parameter.detach() if frozen else parameter
 
         def norm(x: Tensor, index: int) -> Tensor:
-            x, (mean, variance) = x.float(), running[index]
+            x, mean, factor = x.float(), means[index], factors[index]
+            gain, shift = held(self.affines[index]).mT.chunk(2, 1)
             if from_batch:
                 mean, variance = self.moments(x)
-                measured.append(torch.stack([mean, variance]).detach())
-            gain, shift = held(self.affines[index]).chunk(2, -1)
-            return (x - mean) * (variance + 1e-5).rsqrt() * gain + shift
+                measured.append(torch.stack([mean, variance]).detach().expand(2, *gain.shape).mT)
+                factor = (variance + _EPSILON).rsqrt()
+            return (x - mean) * factor * gain + shift
 
         from_batch = self.training if batch_statistics is None else batch_statistics
-        running, weights = self.running.split(self.normalized, -1), [held(weight).mT for weight in self.weights]
+        running = self.running[0], (self.running[1] + _EPSILON).rsqrt()
+        means, factors = (each.mT.split(self.normalized, 1) for each in running)
+        weights = cast_together([held(weight) for weight in self.weights])
         measured: list[Tensor] = []
-        x = (_aligned(norm(x.expand(len(self.gain), -1, -1), 0)) @ weights[0]).float()
+        # Activations are [copies, features, N]. Each feature's values then lie side by side, and the compiler makes
+        # one kernel of a whole batch norm, as it does of a layer norm.
+        x = weights[0] @ _aligned(norm(x.mT[None], 0))
         for index in range(1, len(weights), 2):
-            wide = norm(x @ weights[index], index).relu()
-            x = x + norm(wide @ weights[index + 1], index + 1).relu()
+            wide = norm(weights[index] @ x, index).relu()
+            x = x + norm(weights[index + 1] @ wide, index + 1).relu()
         if from_batch and self.training:
             self.latest.copy_(torch.cat(measured, -1))
-        x = functional.rms_norm(x, x.shape[-1:], eps=1e-6) * held(self.gain)
+        x = functional.rms_norm(x.mT, self.gain.shape[-1:], eps=1e-6) * held(self.gain)
         if self.head is None or self.bias is None:
             return x
         with torch.autocast(x.device.type, enabled=False):
             return (x @ held(self.head).mT)[..., : self.bias.shape[-1]] + held(self.bias)
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The batch's mean and variance. [copies, N, features] -> [copies, 1, features] each."""
-        mean = x.mean(1, keepdim=True)
-        return mean, (x.square().mean(1, keepdim=True) - mean.square()).clamp(min=0)
+        """The batch's mean and variance. [copies, features, N] -> [copies, features, 1] each."""
+        mean = x.mean(2, keepdim=True)
+        return mean, (x.square().mean(2, keepdim=True) - mean.square()).clamp(min=0)
 
     @torch.no_grad()
     def settle(self, stepped: Tensor) -> None:
@@ -97,8 +105,8 @@ def _orthogonal(copies: int, inputs: int, outputs: int) -> Tensor:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """Pads the last axis with zeros. Padded weights get no gradient, and so stay 0."""
-    return functional.pad(x, (0, -x.shape[-1] % _ALIGNMENT))
+    """Pads axis 1 of three with zeros. Padded weights get no gradient, and so stay 0."""
+    return functional.pad(x, (0, 0, 0, -x.shape[1] % _ALIGNMENT))
 
 
 def _identity(copies: int, size: int) -> Tensor:

@@ -25,6 +25,11 @@ def cql_for(**config):
     return cql
 
 
+def passes_of(cql, batch, noise):
+    acted = cql.act(batch, noise)[0]
+    return acted, cql.policy_values(acted), cql.critic_values(acted), cql.critic_target(acted)
+
+
 def batch_of(dtype=torch.float32):
     return {
         "observation": torch.randn(B, 2, 3, dtype=dtype),
@@ -124,7 +129,7 @@ def test_per_sample_losses_and_gradients_match_a_plain_float64_loop(config):
     wide = [{key: t.double() if t.is_floating_point() else t for key, t in part.items()} for part in (batch, noise)]
     samples = [plain_losses(twin, *wide, sample) for sample in range(B)]
 
-    terms, _ = cql.losses(batch, noise)
+    terms, _ = cql.losses(*passes_of(cql, batch, noise))
     assert set(terms) == set(samples[0])
     close = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}
     for name, term in terms.items():
@@ -141,7 +146,7 @@ def test_per_sample_losses_and_gradients_match_a_plain_float64_loop(config):
 @pytest.mark.parametrize("cloning_updates", [0, 10])
 def test_each_loss_reaches_only_its_own_parameters(cloning_updates):
     cql = cql_for(gap_threshold=5, cloning_updates=cloning_updates)
-    terms, _ = cql.losses(batch_of(), cql.draw_noise(B))
+    terms, _ = cql.losses(*passes_of(cql, batch_of(), cql.draw_noise(B)))
     for name, term in terms.items():
         reached = {
             group
@@ -212,7 +217,7 @@ def test_losses_and_gradients_match_torchrl(config, monkeypatch):
         "alpha": ("loss_alpha", [loss.log_alpha]),
         "multiplier": ("loss_alpha_prime", [getattr(loss, "log_alpha_prime", None)]),
     }
-    for name, term in cql.losses(batch, noise)[0].items():
+    for name, term in cql.losses(*passes_of(cql, batch, noise))[0].items():
         key, parameters = pairs[name]
         own = in_their_order if parameters is critics else groups_of(cql)[name]
         torch.testing.assert_close(term, expected[key], rtol=1e-3, atol=1e-3)
@@ -239,8 +244,8 @@ def test_layer_norm_bounds_values_far_from_the_data():
 def test_importance_weights_apply_to_each_sample():
     cql, batch = cql_for(), batch_of()
     noise, weight = cql.draw_noise(B), torch.tensor([0.0, 0, 1, 0, 0])
-    expected = sum(term[2] for term in cql.losses(batch, noise)[0].values()) / B
-    torch.testing.assert_close(cql.loss(batch | {"weight": weight}, noise)[0], expected)
+    expected = sum(term[2] for term in cql.losses(*passes_of(cql, batch, noise))[0].values()) / B
+    torch.testing.assert_close(cql.total(*passes_of(cql, batch | {"weight": weight}, noise))[0], expected)
 
 
 def test_a_nan_in_one_loss_moves_none_of_the_optimizers():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import stampede
+from stampede.networks.precision import in_bf16
 from stampede.networks.residual import ResidualLayers
 from stampede.policies.base import EXPLORATION
 from tests.algorithms.test_cql import B, D, batch_of
@@ -132,3 +133,32 @@ def test_it_learns_resumes_and_exports(tmp_path):
     stampede.export(run, tmp_path / "policy.pt2", "latest")
     windows = 1000 + torch.tensor([0.0, 10.0], dtype=torch.float64)[:, None, None].expand(2, 8, 5).contiguous()
     assert (torch.export.load(tmp_path / "policy.pt2").module()(windows) > 500).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_the_policy_and_its_entropy_weight_move_once_in_so_many_updates(every, device, speedups):
+    settings = {"algorithm__policy_every": every, "device": device}
+    run = LocalRun(plan_for("flash-sac", "Sampled", {"actions": "vector"}, **settings), speedups).run(3)
+    sac, updates = run.learner.algorithm, run.learner.updates
+    assert sac.optimizer.steps == updates > 20
+    assert sac.policy_optimizer.steps == sac.alpha_optimizer.steps == math.ceil(updates / every)
+    assert run.metrics["q_policy"] == pytest.approx(run.metrics["q"], abs=0.1)
+
+
+def test_an_update_of_the_critics_alone_moves_them_as_a_whole_update_does():
+    batch, states = batch_of(), []
+    for method in ("update", "update_critics"):
+        sac = sac_for("flash-sac")
+        getattr(sac, method)(batch)
+        states.append([sac.optimizer.mean, sac.target.weights])
+    torch.testing.assert_close(*states)
+
+
+def test_weights_that_are_cast_together_give_what_autocast_gives(monkeypatch):
+    layers, x, results = ResidualLayers(5, 8, 1, copies=2, outputs=3), torch.randn(32, 5), []
+    for _ in range(2):
+        with in_bf16(x.device, True):
+            outputs = layers(x)
+        results.append([outputs, *torch.autograd.grad(outputs.square().sum(), [*layers.parameters()])])
+        monkeypatch.setattr("stampede.networks.residual.cast_together", list)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
