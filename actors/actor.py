@@ -17,7 +17,7 @@ from stampede.replay.sharded import rows_in
 
 _LONGEST_SILENCE = 2.0  # seconds; a chunk that takes longer is broken off for a report
 _LONGEST_INSERT = 600  # seconds; the driver replaces a silent shard long before
-_SHORTEST_LOOK = 0.05  # seconds between looks for newer weights in the middle of a chunk
+_SHORTEST_LOOK = 0.02  # seconds between looks for newer weights in the middle of a chunk
 _CALLS_PER_SECOND = 500  # that all actors together make of the replay actor, unless they have to wait for it
 _REPORTS_PER_SECOND = 200  # that all actors together send to the driver
 _LONGEST_INTERVAL = 1.5  # seconds; a run that stops waits for two intervals
@@ -60,7 +60,7 @@ class Actor(Worker):
             self._hand_in(server)
             while interval:
                 self._receive_permit(interval)
-                if self._credit:
+                if self._may_play:
                     self._play(server, interval)
                 self._hand_in(server)
                 if collector.mid_chunk and not collector.waits_for_lanes:
@@ -70,17 +70,31 @@ class Actor(Worker):
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
         return self.collector.make_calls(calls, start_over)
 
+    @property
+    def _may_play(self) -> bool:
+        """On-policy chunks cannot be merged, so each must have left before the next is begun."""
+        return self._credit > 0 and not (self._played and self.collector.plan.whole)
+
+    @property
+    def _may_get_next(self) -> bool:
+        """Newer weights in the middle of an on-policy chunk may allow the next, which then needs no round trip."""
+        collector, plays_ahead = self.collector, self._pace.own_process and not self._pace.lockstep
+        is_last = self._credit == 1 and collector.mid_chunk
+        return plays_ahead and collector.plan.whole and is_last and collector.version > self._asked_with
+
     def _forget_calls(self) -> None:
         self._permit: Future | None = None
         self._weights: Future | None = None
         self._inserts: list[Future] = []
         self._played: list[Chunk] = []  # and not yet handed in
         self._credit, self._called_at = 0, 0.0  # the chunks that it may still play, the one in progress included
+        self._asked_with = -1  # the version of its weights at the last call
 
     def _hand_in(self, server: Handle) -> None:
         """Sends what has been played and asks for more credit, unless a call is under way or has just been made."""
-        is_due = self._played and time.monotonic() > self._called_at + self._pace.seconds_between_calls
-        if self._permit or (self._credit and not is_due):
+        has_news = self._played or self._may_get_next
+        is_due = has_news and time.monotonic() > self._called_at + self._pace.seconds_between_calls
+        if self._permit or (self._may_play and not is_due):
             return
         # Twice what was played since the last call lasts until the next one, and through its round trip.
         wanted = 2 * len(self._played) + 1 if self._pace.own_process else 1
@@ -89,7 +103,7 @@ class Actor(Worker):
         if chunk and self._shards:
             chunk = self._send_to_shards(chunk)
         self._permit = server.call(ReplayActor.next_permit, request, chunk)
-        self._played, self._called_at = [], time.monotonic()
+        self._played, self._called_at, self._asked_with = [], time.monotonic(), request.version
 
     def _send_to_shards(self, chunk: Chunk) -> Chunk:
         """Returns the chunk without its rows, for the replay actor to count."""
@@ -102,8 +116,8 @@ class Actor(Worker):
         return Chunk(chunk.actor, chunk.version, chunk.steps, {})
 
     def _receive_permit(self, interval: WorkInterval) -> None:
-        """Waits for it only if there is no credit left."""
-        if self._permit and (not self._credit or all(map(is_settled, [self._permit, *self._inserts]))):
+        """Waits for it only if the actor may not play."""
+        if self._permit and (not self._may_play or all(map(is_settled, [self._permit, *self._inserts]))):
             while self._inserts:
                 interval.wait(self._inserts[-1])
                 self._inserts.pop()

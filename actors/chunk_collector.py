@@ -58,7 +58,7 @@ class ChunkCollector:
 
     def __init__(self, plan: CollectorPlan, index: int, seed: int, policy: Policy) -> None:
         config, source, spec = plan.config, plan.source.on(plan.config.device), policy.spec
-        self.index, self.version, self._plan, self._spec = index, -1, plan, spec
+        self.index, self.version, self.plan, self._spec = index, -1, plan, spec
         self._bounds, self._chunks, self._stepping_share = BoundsCheck(plan.declared), 0, 0.0
         self.mid_chunk = False
         self.waits_for_lanes = source.processes is not None
@@ -69,7 +69,9 @@ class ChunkCollector:
         self._seed, self._restarts = derive_seed(seed, "restart", index), 0
 
         seed_globals(derive_seed(seed, "simulators", index))
-        names = [f"actor {index}", f"actor {index}'s second half"][: 1 + bool(config.overlap)]
+        names = [f"actor {index}", f"actor {index}'s second half"][
+            : 2 if config.overlap and not source.processes else 1
+        ]
         self.groups = [Envs(source, spec, config.envs // len(names), derive_seed(seed, name), name) for name in names]
         if source.config.check_seeding:  # a constructor may have fixed the global generators, alike in every actor
             seed_globals(derive_seed(seed, "simulators at play", index))
@@ -101,10 +103,10 @@ class ChunkCollector:
         deadline, overlaps = time.monotonic() + seconds, len(self.groups) > 1
         if not self.mid_chunk:
             self._began, self.mid_chunk = (time.monotonic(), self._seconds_stepping(), self.version), True
-            stacks = self._plan.whole and self._spec.frames > 1
+            stacks = self.plan.whole and self._spec.frames > 1
             self._first = _joined([envs.obs for envs in self.groups]) if stacks else {}
         while not self._is_full():
-            self._step(overlaps and self._writer.counts[0] + 1 < self._plan.config.chunk)
+            self._step(overlaps and self._writer.counts[0] + 1 < self.plan.config.chunk)
             if time.monotonic() >= deadline and not self._is_full():
                 return None
         self.mid_chunk = False
@@ -157,14 +159,14 @@ class ChunkCollector:
             self._writer = RowList(groups, width)
             self._step = Collector(self.groups, self._act, self._writer).step
         else:
-            self._writer = RowSlots(self._plan.config.chunk, width, self.inference.rank.device)
-            self._step = CapturedStep(self.groups[0], self.inference, self._writer, self._speedups, self._plan.tf32)
+            self._writer = RowSlots(self.plan.config.chunk, width, self.inference.rank.device)
+            self._step = CapturedStep(self.groups[0], self.inference, self._writer, self._speedups, self.plan.tf32)
 
     def _act(self, obs: Batch, group: int, acting: Array | None) -> Callable[[], Batch]:
         """On-policy rows also say which weights have chosen them."""
         assert isinstance(self.inference, InferencePolicy)
         deciding, version = self.inference.act(obs, group, acting), np.full(len(obs["step"]), self.version)
-        return (lambda: deciding() | {"version": version}) if self._plan.whole else deciding
+        return (lambda: deciding() | {"version": version}) if self.plan.whole else deciding
 
     def _reset(self) -> None:
         self._restarts += 1
@@ -174,7 +176,7 @@ class ChunkCollector:
 
     def _is_full(self) -> bool:
         counts = self._writer.counts
-        return self._packing.is_full(counts) if self._packing else counts.sum() >= self._plan.config.chunk * len(counts)
+        return self._packing.is_full(counts) if self._packing else counts.sum() >= self.plan.config.chunk * len(counts)
 
     def _chunk(self) -> Chunk:
         (began, stepped, version), (rows, lanes), envs = self._began, self._writer.take(), self.groups[0]
@@ -187,7 +189,7 @@ class ChunkCollector:
             steps = int((~rows["final"]).sum())
         else:
             steps, self._review = 0, envs.start_review()
-        if self._plan.whole:
+        if self.plan.whole:
             first, following = self._first, self._following()
             if self._packing:
                 rows = self._packing.pack(rows, lanes, first, following)
@@ -199,7 +201,7 @@ class ChunkCollector:
         return Chunk(self.index, version, steps, rows, lanes)
 
     def _advise_on_speed(self, step_seconds: float) -> None:
-        source, copies = self._plan.source, self._plan.config.envs
+        source, copies = self.plan.source, self.plan.config.envs
         timed_as_quick = not (source.batched or source.processes or source.step_time.is_slow)
         if timed_as_quick and copies > 1 and StepTime(step_seconds).is_slow:
             log.warning(f"{source.name} has become slow. With actors.processes=true, its copies step side by side.")

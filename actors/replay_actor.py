@@ -77,13 +77,16 @@ class ReplayActor(Server, BufferHolder):
         store, budget, published = self.store, self._budget, self.parameters.published
         if published is None or request.incarnation < self._incarnations[request.actor]:
             return Permit() if request.credit else None
+        spent = budget.left(store.steps_received) <= 0
         if not request.credit:
             # What other actors may play ahead counts against the store's room as if it had been inserted.
             crowded = budget.ahead > 0 and budget.ahead >= store.room
-            if crowded or not store.admits(request.actor, published.version, budget.left(store.steps_received) <= 0):
+            if crowded or not store.admits(request.actor, published.version, spent):
                 return None
             budget.book(request.actor, 1)
         held = max(1, request.credit)
+        if request.credit == 1 and store.admits_next(request.actor, published.version, spent):
+            held = 2
         room = min(store.room - budget.ahead, budget.left(store.steps_received))
         credit = max(held, min(request.wanted, store.most_credit, held + int(room // budget.chunk_rows)))
         budget.book(request.actor, credit)

@@ -1,7 +1,7 @@
 """The store for on-policy learning: a queue with a bound on policy lag."""
 
 import dataclasses
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from stampede.replay.chunks import Chunk
@@ -35,26 +35,18 @@ class RolloutQueue(Store):
 
     def attach(self, status: LearnerStatus) -> None:
         self._waiting: deque[Chunk] = deque()
-        self._collecting: set[int] = set()
+        self._collecting: Counter[int] = Counter()  # the chunks that each actor may play
         self.env_steps, self._steps_waiting = status.env_steps, 0
         self._first_version, self._iterations = status.version, 0
 
     def admits(self, actor: int, version: int, spent: bool) -> bool:
-        self._present.add(actor)
-        self._collecting.discard(actor)
-        ahead, begun = divmod(len(self._waiting) + len(self._collecting), self._actors)
-        iteration = self._iterations + ahead
-        lag = 0 if iteration in _WITHOUT_LAG else self._max_lag
-        # An iteration that any actor has begun is completed, even past the budget.
-        if self._first_version + iteration > version + lag or (spent and not begun):
-            return False
-        if self._max_lag == 0 and not self._leaves_room_for_others(actor):
-            return False
-        self._collecting.add(actor)
-        return True
+        return self._admits(actor, version, spent, held=0)
+
+    def admits_next(self, actor: int, version: int, spent: bool) -> bool:
+        return self._max_lag > 0 and self._admits(actor, version, spent, held=1)
 
     def insert(self, chunk: Chunk) -> None:
-        self._collecting.discard(chunk.actor)
+        self._collecting -= Counter([chunk.actor])
         if chunk.version >= self._first_version:  # or else it was played for a learner that is gone
             self._waiting.append(chunk)
             self._steps_waiting += chunk.steps
@@ -81,11 +73,26 @@ class RolloutQueue(Store):
 
     def mark_dead(self, actor: int) -> None:
         self._present.discard(actor)
-        self._collecting.discard(actor)
+        del self._collecting[actor]
+
+    def _admits(self, actor: int, version: int, spent: bool, held: int) -> bool:
+        """Whether `actor` may play one more chunk than the `held` ones."""
+        self._present.add(actor)
+        self._collecting[actor] = held
+        ahead, begun = divmod(len(self._waiting) + self._collecting.total(), self._actors)
+        iteration = self._iterations + ahead
+        lag = 0 if iteration in _WITHOUT_LAG else self._max_lag
+        # An iteration that any actor has begun is completed, even past the budget.
+        if self._first_version + iteration > version + lag or (spent and not begun):
+            return False
+        if self._max_lag == 0 and not self._leaves_room_for_others(actor):
+            return False
+        self._collecting[actor] += 1
+        return True
 
     def _leaves_room_for_others(self, actor: int) -> bool:
         """Whether, after a chunk of `actor`, the iteration has room for one of each actor that has yet to play."""
-        playing = [chunk.actor for chunk in self._waiting] + list(self._collecting)
+        playing = [chunk.actor for chunk in self._waiting] + list(self._collecting.elements())
         yet_to_play = self._present.difference(playing)
         return actor in yet_to_play or len(playing) + len(yet_to_play) < self._actors
 

@@ -47,6 +47,10 @@ class Store(ABC):
         `spent` says that the chunks inserted and under way will use up the run's steps.
         """
 
+    def admits_next(self, actor: int, version: int, spent: bool) -> bool:
+        """The same for the chunk after the one that `actor` is playing, whatever `room` there is."""
+        return False
+
     @abstractmethod
     def insert(self, chunk: Chunk) -> None: ...
 

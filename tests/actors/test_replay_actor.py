@@ -123,3 +123,17 @@ def test_a_collector_that_waits_for_its_lanes_gets_newer_weights_in_the_middle_o
     for _ in range(3):
         run.take_turns([actor])
     assert collector.mid_chunk and (collector.version == newer) != lockstep
+
+
+def test_a_ppo_actor_gets_credit_for_its_next_chunk_while_it_plays_and_hands_in_each_by_itself(monkeypatch):
+    monkeypatch.setattr("stampede.actors.worker.INTERVAL_SECONDS", 0.01)  # so that the learner gets turns in mid-chunk
+    settings = {"env__factory": "tests.slow_envs:Stamped", "env__kwargs": {"ms": [10]}, "actors__processes": True}
+    run = LocalRun(plan_for("ppo-cartpole", **settings), plays_ahead=True)
+    with mock.patch.object(ReplayActor, "next_permit", wraps=ReplayActor.next_permit) as asked:
+        while run.learner.version < 6:
+            run.take_turns(run.group.actors)
+            run.take_turns([run.group.learner])
+    run.group.actors[0].end()
+    handed_in = [(request, chunk) for request, chunk in (call.args[1:] for call in asked.call_args_list) if chunk]
+    assert any(request.credit == 1 for request, _ in handed_in)
+    assert {len(chunk.rows["reward"]) for _, chunk in handed_in} == {16}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import weakref
 from unittest import mock
 
@@ -104,6 +105,29 @@ def test_the_queue_bounds_policy_lag_in_any_order_of_events(max_lag, events):
             version, learning = version + 1, False
         assert queue.metrics()["waiting_chunks"] <= 3 * (max_lag + 1)
     assert queue.env_steps >= 3
+
+
+@given(st.integers(0, 2), st.lists(st.tuples(st.sampled_from("anhl"), st.integers(0, 2)), max_size=200))
+def test_credit_for_a_next_chunk_keeps_the_bound_on_lag_and_never_blocks_the_queue(max_lag, events):
+    queue, version, held = RolloutQueue(3, max_lag), 0, [[], [], []]
+
+    def happen(event, actor):
+        nonlocal version
+        asks = {("a", 0): queue.admits, ("n", 1): queue.admits_next}.get((event, len(held[actor])))
+        if asks and asks(actor, version, spent=False):
+            held[actor].append(version)
+        elif event == "h" and held[actor]:
+            queue.insert(Chunk(actor, held[actor].pop(0), 1, {}))
+        elif event == "l" and queue.take():
+            version += 1
+        assert queue.metrics()["waiting_chunks"] + sum(map(len, held)) <= 3 * (max_lag + 1)
+
+    for event in events:
+        happen(*event)
+    before = version
+    for event, actor in itertools.product("hhlla" * 4, range(3)):
+        happen(event, actor)
+    assert version >= before + 2
 
 
 def test_with_lag_actors_collect_while_the_learner_learns():
