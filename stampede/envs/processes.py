@@ -25,7 +25,7 @@ from stampede.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _LONGEST_WAIT = 0.1  # seconds; a step then returns with no lane ready, so that its caller can attend to other things
-_LONGEST_LINGERING = 0.25  # of a step's time
+_LONGEST_LINGERING = 0.05  # of a step's time
 _SECONDS_TO_CLOSE = 30
 
 
