@@ -23,6 +23,7 @@ from tests.deploy.nodes import SLEEPY, Nodes
 
 WORKERS, ACTORS = 3, 3
 ROLES = ACTORS + 3
+GOOD_RETURN = 42  # of 50, while exploring; random play earns 12.5
 SMALL = f"{SLEEPY} actors.count={ACTORS} actors.total_envs=6 run.log_seconds=2"
 PRESETS = {"dqn": "dqn replay.samples_per_insert=8 replay.warmup=500 replay.capacity=100000", "ppo": "ppo"}
 DELAYED = [("dqn", 8), ("ppo", 72), ("ppo", 8)]  # each preset's own chunk, and the shortest that many copies give
@@ -57,7 +58,7 @@ def delay(options: argparse.Namespace) -> Iterator[dict]:
 
 def soak(options: argparse.Namespace) -> Iterator[dict]:
     rounds, rng, events = int(options.minutes * 60 // options.every), random.Random(0), []
-    with training(f"{PRESETS['dqn']} {SMALL} {options.set}", most=WORKERS + 1) as nodes:
+    with training(f"{PRESETS['dqn']} {SMALL} model.hidden=[64,64] {options.set}", most=WORKERS + 1) as nodes:
         first_rate, first_memory = rate(nodes, 30), driver_memory(nodes)
         for number in range(rounds):
             began, running = time.monotonic(), [worker for worker in nodes.of("worker") if worker.is_running]
@@ -82,7 +83,7 @@ def soak(options: argparse.Namespace) -> Iterator[dict]:
             "steps_per_second": [round(first_rate), round(last_rate)],
             "driver_mb": [first_memory, last_memory],
             "return": round(score, 1),
-            "met": last_rate >= 0.9 * first_rate,
+            "met": last_rate >= 0.9 * first_rate and score >= GOOD_RETURN,
         }
 
 
