@@ -29,6 +29,7 @@ from stampede.service.supervision.handle import Preparation, WorkerHandle
 from stampede.service.supervision.preparations import Preparations
 from stampede.service.training.placement import Share
 from stampede.service.training.plan import Plan
+from stampede.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,6 @@ class WorkerGroup:
         self.leaving = False  # whether the run is ending, so that no role is replaced
         self.restarts: Counter[str] = Counter()  # of `actors`, `learner`, `replay` and `evaluator`
         self.must_move: list[WorkerHandle] = []  # roles on draining nodes that have something to save first
-        self._short_lives: Counter[str] = Counter()
 
         self.replay: WorkerHandle | None = None
         self.shards: list[WorkerHandle] = []
@@ -81,9 +81,10 @@ class WorkerGroup:
             self.evaluator = self._worker("evaluator", Evaluator, plan.evaluator_share, self._prepare.evaluator)
         self.roles = list(filter(None, [self.replay, *self.shards, self.learner, *self.actors, self.evaluator]))
 
-    def poll(self) -> None:
+    def poll(self, stop: StopRequest | None = None) -> None:
         """Waits a moment for results, hands them on, and replaces the roles that are lost."""
         settled = self.launcher.wait([next(iter(role.calls)) for role in self.roles if role.calls])
+        self.leaving |= bool(stop and stop.signal)  # a role may have died of the signal that came during the wait
         # Time for which the driver itself was suspended or busy counts against nobody.
         before, self._polled_at = self._polled_at, time.monotonic()
         self.now += min(1, self._polled_at - before)
@@ -195,15 +196,13 @@ class WorkerGroup:
             raise Lost(f"has not answered for {key}={limit:g} seconds")
 
     def _replace(self, role: WorkerHandle, loss: Lost) -> None:
-        if role.seconds_worked >= _SHORT_LIFE:
-            self._short_lives[role.name] = 0
-        self._short_lives[role.name] += 1
+        role.losses = 1 + role.losses * (role.seconds_worked < _SHORT_LIFE)
         role.end()
         if self.leaving:
             return
         details = f"\n\n{loss.details}".rstrip()
         allowed = self._config.faults.restarts
-        if self._short_lives[role.name] > allowed:
+        if role.losses > allowed:
             raise RunFailure(f"The {role.name} {loss.what}, and faults.restarts={allowed} are used up.{details}")
         is_new = loss.what == "failed" or role.incarnation == 0  # each traceback is, but not Ray's account of a death
         log.info(f"The {role.name} {loss.what}, and is being replaced.{details if is_new else ''}")

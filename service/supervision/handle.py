@@ -26,6 +26,7 @@ class WorkerHandle:
         """`first` is a process that has been launched for the role already."""
         self.name, self._launch, self._prepare, self._now = name, launch, prepare, now
         self.incarnation = -1
+        self.losses = 0  # in a row, without a long stretch of work between them
         self.begin(first)
 
     def begin(self, process: Process | None = None) -> None:

@@ -1,5 +1,6 @@
 """The calls that make a new process of each role ready for work, at a run's start and after a loss."""
 
+import dataclasses
 import functools
 import logging
 from collections import Counter
@@ -24,6 +25,8 @@ from stampede.service.training.task import pieces_of_dataset
 from stampede.service.training.watchdog import each_within
 
 log = logging.getLogger(__name__)
+
+_LOSSES_BEFORE_ISOLATION = 3
 
 
 class Preparations:
@@ -82,7 +85,11 @@ class Preparations:
         log.info(f"The learner ({self._config.learner.device}) samples from {source}.{origin}")
 
     def actor(self, index: int, role: WorkerHandle) -> Preparation:
-        make_collector = self._plan.make_collector(index, self._start, role.incarnation)
+        plan = self._plan
+        if role.losses >= _LOSSES_BEFORE_ISOLATION and plan.isolated_source:
+            log.info(f"The {role.name} keeps failing, so each copy of {plan.isolated_source.name} now gets a process.")
+            plan = dataclasses.replace(plan, source=plan.isolated_source)
+        make_collector = plan.make_collector(index, self._start, role.incarnation)
         run = self._config.run
         pace = Pace(self._config.actors.count or 1, run.lockstep, own_process=run.backend == "ray")
         yield role.process.call(Actor.start, make_collector, role.incarnation, pace)

@@ -280,9 +280,8 @@ class Supervisor:
     def _poll(self) -> None:
         """Lets the roles work for a moment, notes where they are, and fails a run that makes no progress."""
         group, patience = self._group, self._config.run.patience
-        group.leaving = bool(self._signal)
         try:
-            group.poll()
+            group.poll(self._stop)
         finally:
             places = {role.name: role.placed | {"ready": role.ready} for role in group.roles if role.placed}
             self._monitor.add_roles(places, group.restarts)

@@ -78,6 +78,17 @@ def in_processes(config: Config, source: Source, in_step: bool) -> Source:
     return source.in_processes(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))
 
 
+def isolated_copies(config: Config, source: Source | None) -> Source | None:
+    """`source` with a process for each copy, so that a copy which fails costs only its episode.
+
+    The copies keep in step, and so give the chunks that they would give in the actor's process.
+    """
+    if config.actors.processes is False or not isinstance(source, EnvSource) or source.batched:
+        return None
+    faults = config.faults
+    return source.in_processes(ProcessSettings(source.step_time.seconds, True, faults.silence, faults.restarts))
+
+
 def cpus_wanted(config: Config, source: Source) -> float:
     """By each actor. Copies that mostly wait, as for another machine, need hardly any."""
     return max(1, round(config.actors.envs * source.step_time.busy)) if config.actors.processes else 1

@@ -28,7 +28,14 @@ from stampede.replay.rollout import Rollouts
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.training import placement
-from stampede.service.training.actor_plan import cpus_wanted, fit_chunk, has_processes, in_processes, plan_actors
+from stampede.service.training.actor_plan import (
+    cpus_wanted,
+    fit_chunk,
+    has_processes,
+    in_processes,
+    isolated_copies,
+    plan_actors,
+)
 from stampede.service.training.placement import Resources, Share
 from stampede.service.training.shards import fit_replay
 from stampede.service.training.task import Task
@@ -52,6 +59,7 @@ class Plan:
     eval_source: Source | None = None  # if evaluation has other conditions
     warm_start: WarmStart | None = None
     sample: Arrays | None = None  # of the dataset's episodes, for estimates where there is no environment
+    isolated_source: Source | None = None  # for an actor whose copies keep failing in its own process
 
     @property
     def spec(self) -> Spec:
@@ -104,7 +112,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     if config.run.lockstep:
         _make_repeatable(config)
     _check_ranks(config, resources)
-    learner, source = config.learner, task.source
+    learner, source, isolated = config.learner, task.source, isolated_copies(config, task.source)
     offline = task.dataset is not None and config.dataset.offline_updates is None
     colocated = isinstance(source, VectorSource) and not offline
     learner.device = placement.device(learner.device, "learner.device", resources)
@@ -131,8 +139,19 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         config.run.lockstep,
         experience.draws_statistics and not offline and config.model.tracks_statistics(task.dataset is not None),
     )
-    policy, dataset, declared, eval_source = task.policy, task.dataset, task.declared, task.eval_source
-    return Plan(config, source, policy, dataset, declared, learning, *shares, eval_source, task.warm_start, task.sample)
+    return Plan(
+        config,
+        source,
+        task.policy,
+        task.dataset,
+        task.declared,
+        learning,
+        *shares,
+        eval_source=task.eval_source,
+        warm_start=task.warm_start,
+        sample=task.sample,
+        isolated_source=None if config.actors.processes else isolated,
+    )
 
 
 def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:

@@ -105,6 +105,15 @@ def test_a_signal_stops_the_run_with_a_checkpoint_and_no_evaluation(run):
     assert (run.checkpoints.saved.counters.updates > 0, run.column("eval/return")) == (True, [])
 
 
+def test_a_role_that_dies_of_the_signal_that_stops_the_run_is_not_lost(run):
+    def signal_every_process():
+        run.stop.signal = "SIGTERM"
+        run.group.actors[0].process.kill()
+
+    run.once(lambda: run.monitor.counters.updates, signal_every_process)
+    assert run.run(faults__restarts=0) == ("stopped", "SIGTERM")
+
+
 def test_a_signal_during_the_start_saves_nothing(run):
     run.once(lambda: True, lambda: setattr(run.stop, "signal", "SIGINT"))
     assert (run.run(), run.checkpoints.saved) == (("stopped", "SIGINT"), None)
@@ -191,6 +200,20 @@ def test_a_role_that_keeps_dying_fails_the_run_and_the_learner_is_saved(run):
     with pytest.raises(RunFailure, match=r"The actor 0 died, and faults\.restarts=2 are used up"):
         run.run(faults__restarts=2)
     assert (run.group.restarts, run.checkpoints.saved.counters.updates > 0) == ({"actors": 2}, True)
+
+
+@pytest.mark.parametrize(("processes", "isolated"), [(None, True), (False, False)])
+def test_an_actor_that_keeps_dying_gives_its_copies_processes_unless_that_is_forbidden(run, processes, isolated):
+    def kill_three_times():
+        role = run.group.actors[0]
+        if role.ready and role.incarnation < 3:
+            role.process.kill()
+
+    run.meddle = kill_three_times
+    settings = {"env__factory": "tests.slow_envs:Stamped", "run__steps": 300, "run__target_return": None}
+    assert run.run("ppo-cartpole", actors__processes=processes, **settings) == ("finished", "run.steps")
+    assert run.group.actors[0].process.role.collector.waits_for_lanes == isolated
+    assert run.column("learner/log_prob_mismatches")[-1] == 0
 
 
 def test_deaths_after_a_minute_of_work_do_not_add_up(run):
