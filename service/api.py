@@ -9,7 +9,7 @@ from stampede.actors.evaluation import Score
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.errors import BadInput, RunFailure
 from stampede.estimation.estimate import Estimate
-from stampede.player import Player, TeamPlayer
+from stampede.player import Answer, Player, TeamPlayer
 from stampede.service.callbacks import Callback
 from stampede.service.comparison.compare import compare
 from stampede.service.config.load import Overrides, Request

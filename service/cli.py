@@ -27,6 +27,10 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]"
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Seed = Annotated[int, typer.Option(min=0)]
 Which = Annotated[str, typer.Option(metavar="best|latest")]
+RunOrFile = Annotated[str, typer.Argument(metavar="RUN|FILE", help="A run's folder, or a policy's .safetensors file.")]
+Wrapped = Annotated[bool, typer.Option(help="The program that calls the policy applies env.wrappers itself.")]
+Explore = Annotated[float, typer.Option(metavar="SHARE", help="Take a random action in this share of the steps.")]
+Sample = Annotated[bool, typer.Option(help="Draw actions from the policy's own distribution.")]
 _WITH_OVERRIDES = {"ignore_unknown_options": True}  # lets --key=value through
 
 app = typer.Typer(
@@ -134,17 +138,52 @@ def compare(
 
 @app.command()
 def export(
-    run: Run,
-    output: Annotated[str, typer.Option(metavar="FILE.onnx|FILE.pt2")],
+    run: RunOrFile,
+    output: Annotated[str, typer.Option(metavar="FILE.onnx|FILE.pt2|FILE.safetensors")],
     policy: Which = "best",
-    wrapped: Annotated[bool, typer.Option(help="The program that calls the file applies env.wrappers itself.")] = False,
+    wrapped: Wrapped = False,
+    explore: Explore = 0.0,
+    sample: Sample = False,
+    value: Annotated[bool, typer.Option(help="Also give each observation's value.")] = False,
 ) -> None:
-    """Write a run's policy as a file that runs without Stampede."""
-    from stampede.service.files.folder import RunFolder
+    """Write a run's policy as a file that runs without Stampede, or as one that `serve` takes."""
+    from stampede.service.files.lone_policy import run_or_file
     from stampede.service.files.stored import which_policy
 
-    policy = which_policy(RunFolder.of_run(run), policy)
-    _say(f"Wrote {output}, with the {policy} policy: {stampede.export(run, output, policy, wrapped)}")
+    policy = which_policy(run_or_file(run), policy)
+    written = stampede.export(run, output, policy, wrapped, explore, sample, value)
+    _say(f"Wrote {output}, with the {policy} policy: {written}")
+
+
+@app.command()
+def serve(
+    run: RunOrFile,
+    host: Annotated[str, typer.Option(help="Any but loopback needs the variable STAMPEDE_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8000,
+    policy: Which = "best",
+    wrapped: Wrapped = False,
+    explore: Explore = 0.0,
+    sample: Sample = False,
+    bounds: Annotated[bool, typer.Option(help="Refuse observations outside their Box.")] = True,
+    episodes: Annotated[int, typer.Option(min=1, help="How many running episodes are remembered.")] = 10_000,
+) -> None:
+    """Answer HTTP requests with a policy's actions."""
+    _import_torch()
+    from stampede.service.serving.server import serving, until_stopped
+
+    until_stopped(
+        serving(
+            run,
+            host=host,
+            port=port,
+            which=policy,
+            wrapped=wrapped,
+            explore=explore,
+            sample=sample,
+            bounds=bounds,
+            episodes=episodes,
+        )
+    )
 
 
 @app.command()

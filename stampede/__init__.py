@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from stampede.errors import BadInput, RunFailure
 
 if TYPE_CHECKING:
+    from stampede.client import Client
     from stampede.service.api import (
+        Answer,
         Callback,
         Estimate,
         Player,
@@ -27,10 +29,13 @@ if TYPE_CHECKING:
         train,
         trust,
     )
+    from stampede.service.serving.server import serving
 
 __all__ = [
+    "Answer",
     "BadInput",
     "Callback",
+    "Client",
     "Estimate",
     "Player",
     "RunFailure",
@@ -45,15 +50,17 @@ __all__ = [
     "load_policy",
     "record",
     "resume",
+    "serving",
     "train",
     "trust",
 ]
+_ELSEWHERE = {"Client": "stampede.client", "serving": "stampede.service.serving.server"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'stampede' has no attribute {name!r}")
-    return getattr(importlib.import_module("stampede.service.api"), name)
+    return getattr(importlib.import_module(_ELSEWHERE.get(name, "stampede.service.api")), name)
 
 
 def __dir__() -> list[str]:

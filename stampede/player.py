@@ -1,28 +1,86 @@
 """A trained policy in a user's own loop."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from stampede.arrays import Array, Arrays
 from stampede.envs.checks import Checks
 from stampede.envs.observed import Misfit, blank, flatten_batch, stack_frames, write_observation
-from stampede.envs.spec import AGENT, MASK
+from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
-from stampede.tensors import to_device
+from stampede.policies.decider import MEMORY, Decider
+
+
+class Answer(NamedTuple):
+    """What a player has decided. For a batch, each entry has a row for each observation."""
+
+    action: Any
+    log_probability: Any
+    """Of that action. It is 0 if the player always plays the best, and a log-density if real amounts were drawn."""
+    value: Any
+    """The discounted return that the policy expects from here on. None if it has no values of its own."""
+
+    @property
+    def probability(self) -> Any:
+        return np.exp(self.log_probability)
+
+
+class Translator:
+    """Between the policy's flat arrays, and observations and actions as a user's program has them."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec.with_critic("own")
+        self._checks = Checks(self.spec)
+
+    def read(self, observation: Any, info: Mapping[str, Any] | None, final: bool = False) -> tuple[Arrays, bool]:
+        """The checked arrays, [count, ...], and whether they were a batch. A `final` observation needs no mask."""
+        spec, columns = self.spec, self.spec.columns
+        if columns:
+            rows = columns.encode(observation)
+            if columns.action_mask and MASK not in (info or {}) and not final:
+                info = {MASK: columns.mask(observation, spec.actions)}
+            observation = columns.nest(rows if spec.parts[0].shape else rows[..., 0])
+        count = self._batch_size(observation)
+        try:
+            if count is None:
+                write_observation(spec, observed := blank(spec, 1), 0, observation, info or {})
+            else:
+                observed = flatten_batch(spec, count, observation, info or {})
+            if final:
+                observed = self._checks.with_legal_action(observed, np.ones(count or 1, bool))
+            self._checks.require(observed)
+        except Misfit as misfit:
+            raise BadInput(f"The policy cannot act: {misfit.problem}.") from None
+        return observed, count is not None
+
+    def action(self, commands: Array) -> Any:
+        """Of one command, or of a batch."""
+        action, columns = self.spec.action_tree.nest(commands), self.spec.columns
+        return np.array(columns.choices, object)[action] if columns and columns.choices else action
+
+    def _batch_size(self, observation: Any) -> int | None:
+        """How many observations a batch has. None for a single observation, and for anything that is no batch."""
+        part = self.spec.parts[0]
+        try:
+            shape = np.shape(part.pick(observation))
+        except (KeyError, IndexError, TypeError, ValueError):
+            return None
+        return shape[0] if shape and shape[0] and shape[1:] == part.shape else None
 
 
 class Player:
-    """Plays the best action. It stacks frames and keeps memory itself, so call `reset` before each episode."""
+    """Plays the best action, unless it was loaded to draw them.
 
-    def __init__(self, policy: Policy, agent: int = 0) -> None:
-        self.policy, self._agent = policy.eval(), agent
-        self._spec = policy.spec.with_critic("own")
-        self._checks = Checks(self._spec)
-        self._memory: torch.Tensor | None = None
+    It stacks frames and keeps memory itself, so call `reset` before each episode.
+    """
+
+    def __init__(self, policy: Policy | Decider, agent: int = 0, seed: int | np.random.Generator | None = None) -> None:
+        self._decider = policy if isinstance(policy, Decider) else Decider(policy)
+        self.policy, self._agent, self._rng = self._decider.policy, agent, np.random.default_rng(seed)
+        self._translator = Translator(self.policy.spec)
         self.reset()
 
     def reset(self, rows: Any = None) -> None:
@@ -38,54 +96,35 @@ class Player:
         A batch, as a vector environment gives it, gets a batch of actions. A policy that learnt from a table also
         takes a row or a DataFrame by column names, with the columns of its mask, and gives text actions by their names.
         """
-        spec, columns = self._spec, self._spec.columns
-        if columns:
-            rows = columns.encode(observation)
-            if columns.action_mask and MASK not in (info or {}):
-                info = {MASK: columns.mask(observation, spec.actions)}
-            observation = columns.nest(rows if spec.parts[0].shape else rows[..., 0])
-        count = self._batch_size(observation)
-        try:
-            if count is None:
-                write_observation(spec, observed := blank(spec, 1), 0, observation, info or {})
-            else:
-                observed = flatten_batch(spec, count, observation, info or {})
-            self._checks.require(observed)
-        except Misfit as misfit:
-            raise BadInput(f"The policy cannot act: {misfit.problem}.") from None
-        commands = self._decide(observed, count or 1)
-        action = spec.action_tree.nest(commands if count else commands[0])
-        return np.array(columns.choices, object)[action] if columns and columns.choices else action
+        return self._answer(observation, info, with_value=False).action
 
-    def _batch_size(self, observation: Any) -> int | None:
-        """How many observations a batch has. None for a single observation, and for anything that is no batch."""
-        part = self._spec.parts[0]
-        try:
-            shape = np.shape(part.pick(observation))
-        except (KeyError, IndexError, TypeError, ValueError):
-            return None
-        return shape[0] if shape and shape[0] and shape[1:] == part.shape else None
+    def decide(self, observation: Any, info: Mapping[str, Any] | None = None) -> Answer:
+        """Like `act`, and in its place, but also gives the action's probability and the observation's value."""
+        return self._answer(observation, info, with_value=True)
 
-    @torch.no_grad()
-    def _decide(self, observed: Arrays, count: int) -> Array:
-        spec, policy = self._spec, self.policy
+    def _answer(self, observation: Any, info: Mapping[str, Any] | None, with_value: bool) -> Answer:
+        observed, is_batch = self._translator.read(observation, info)
+        spec, memory_size, count = self._translator.spec, self.policy.memory_size, len(next(iter(observed.values())))
         if self._obs and len(self._obs["step"]) != count:
-            if policy.memory_size or spec.frames > 1:
+            if memory_size or spec.frames > 1:
                 raise BadInput(f"The policy remembers {len(self._obs['step'])} episodes, not {count}. Call reset().")
             self.reset()
-        memory = self._memory if self._obs else policy.blank_memory(count)
+        if not self._obs:
+            self._memory = {MEMORY: np.zeros((count, memory_size), np.float32)} if memory_size else {}
         step = self._obs["step"] + 1 if self._obs else np.zeros(count, np.int32)
         self._obs = stack_frames(spec, observed | {AGENT: np.full(count, self._agent)}, step, self._obs)
-        action, self._memory = policy.mode(to_device(self._obs, "cpu"), memory)
-        return policy.command(action).numpy()
+        decided = self._decider.decide(self._obs | self._memory, self._rng, with_value)
+        self._memory = {key: decided[key] for key in self._memory}
+        own = decided if is_batch else {key: values[0] for key, values in decided.items()}
+        return Answer(self._translator.action(own["command"]), own["log_probability"], own.get("value"))
 
 
 class TeamPlayer:
-    """Plays the best actions of a team, with PettingZoo's dictionaries by agent."""
+    """Plays for a team, with PettingZoo's dictionaries by agent."""
 
-    def __init__(self, policy: Policy, agents: Sequence[str]) -> None:
-        self.policy = policy
-        self._players = {agent: Player(policy, index) for index, agent in enumerate(agents)}
+    def __init__(self, policy: Policy | Decider, agents: Sequence[str], seed: int | None = None) -> None:
+        self.policy, rng = policy.policy if isinstance(policy, Decider) else policy, np.random.default_rng(seed)
+        self._players = {agent: Player(policy, index, rng) for index, agent in enumerate(agents)}
 
     def reset(self) -> None:
         for player in self._players.values():
@@ -93,9 +132,17 @@ class TeamPlayer:
 
     def act(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
         """An action for each agent in `observations`. One that is left out begins anew when it returns."""
+        players, infos = self._present(observations), infos or {}
+        return {agent: player.act(observations[agent], infos.get(agent)) for agent, player in players.items()}
+
+    def decide(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None) -> dict[Any, Answer]:
+        """Like `act`, with an `Answer` for each agent."""
+        players, infos = self._present(observations), infos or {}
+        return {agent: player.decide(observations[agent], infos.get(agent)) for agent, player in players.items()}
+
+    def _present(self, observations: Mapping[Any, Any]) -> dict[Any, Player]:
         if strangers := [agent for agent in observations if str(agent) not in self._players]:
             raise BadInput(f"The policy plays {', '.join(self._players)}, but not {strangers[0]}.")
         for absent in self._players.keys() - set(map(str, observations)):
             self._players[absent].reset()
-        infos = infos or {}
-        return {agent: self._players[str(agent)].act(obs, infos.get(agent)) for agent, obs in observations.items()}
+        return {agent: self._players[str(agent)] for agent in observations}

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from stampede.actors.evaluation import EvalConfig
 from stampede.arrays import Arrays
@@ -16,7 +17,7 @@ from stampede.redaction import redacted
 from stampede.service.config.schema import CheckpointConfig
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.checkpoints import Checkpoints
-from stampede.service.files.policy_file import PolicyFile
+from stampede.service.files.policy_file import PolicyFile, reward_statistics
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged
 from stampede.service.objective import Objective, Result
@@ -43,8 +44,13 @@ class CheckpointManager:
         spec: Spec,
         objective: Objective | None = None,
         start_from: str = "latest",
+        run_files: dict[str, str] | None = None,
     ) -> None:
-        """Reads the checkpoint to `start_from`, the `latest` or the `best`, and writes nothing yet."""
+        """Reads the checkpoint to `start_from`, the `latest` or the `best`, and writes nothing yet.
+
+        Each policy's file carries the `run_files`, with which it opens alone.
+        """
+        self._run_files = run_files or {}
         self._folder, self._spec, self._keeps_replay = folder, spec, config.replay
         self._checkpoints, self._start_from = Checkpoints(folder, config.keep), start_from
         self.saved = self._checkpoints.read_best() if start_from == "best" else self._checkpoints.read_learner()
@@ -101,7 +107,7 @@ class CheckpointManager:
             self._checkpoints.write_learner(saved)
             self.written = saved
 
-        self.saved, latest = saved, PolicyFile(saved.weights, self._spec)
+        self.saved, latest = saved, self._policy_file(saved)
         self.writer.write(_LEARNER, job)
         self.writer.write(_LATEST, lambda: latest.write(self._folder, "latest"))
 
@@ -130,8 +136,7 @@ class CheckpointManager:
         """
 
         def job() -> None:
-            file = PolicyFile(saved.weights, self._spec, result.return_mean, result, self.objective.criteria)
-            file.write(self._folder, "best")
+            self._policy_file(saved, result.return_mean, result, self.objective.criteria).write(self._folder, "best")
             self._written_best = result
 
         if best := self.best:
@@ -149,7 +154,7 @@ class CheckpointManager:
 
     def copied_to(self, folder: Storage) -> "CheckpointManager":
         """A manager for another folder, which has begun to write the checkpoints that this one has in memory."""
-        other = CheckpointManager(folder, CheckpointConfig(), self._spec, self.objective)
+        other = CheckpointManager(folder, CheckpointConfig(), self._spec, self.objective, run_files=self._run_files)
         if self.saved:
             other.save_learner(self.saved)
         if self._best_saved and self.best:
@@ -168,6 +173,10 @@ class CheckpointManager:
         self._replay_writer.close()
         self.writer.close()
         self.writer.wait(patience)
+
+    def _policy_file(self, saved: Saved, *evaluation: Any) -> PolicyFile:
+        file = PolicyFile(saved.weights, self._spec, *evaluation)
+        return dataclasses.replace(file, run_files=self._run_files, rewards=reward_statistics(saved.state))
 
     def _read_best(self) -> None:
         if not self._folder.exists(PolicyFile.name("best")):

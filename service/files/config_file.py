@@ -10,6 +10,7 @@ from stampede.service.config.named_code import algorithm_code, named_code
 from stampede.service.config.schema import Config
 from stampede.service.config.text import LARGEST_FILE, Entry, read_yaml
 from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.files.lone_policy import run_or_file
 from stampede.service.files.moved_code import is_retired, present_value
 from stampede.service.files.trust import check_code, vouch_for
 
@@ -33,7 +34,7 @@ def read_config(folder: RunFolder) -> list[Entry]:
 
 def trust(run: str | Path) -> list[str]:
     """Lets the code that a run's config.yaml names be run, from now on, whenever you open it. Returns its names."""
-    folder = RunFolder.of_run(run)
+    folder = run_or_file(run)
     entries = _entries(folder)
     try:
         vouch_for(algorithm_code(algorithm_of(entries)))

@@ -19,6 +19,7 @@ from stampede.service.files.storage import Storage
 from stampede.service.objective import Result
 
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+WRAPPERS = "wrappers.json"  # what `env.wrappers` do
 ON_END_OWED = "on-end-owed.json"  # holds a finished run's status and reason until every `on_end` has returned
 
 

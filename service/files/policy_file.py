@@ -1,15 +1,16 @@
 """Saved policies. They carry their spaces, and so open without the environment."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from stampede.arrays import Arrays
 from stampede.envs.spec import Spec
 from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.policies.weights import Weights
 from stampede.redaction import redacted
 from stampede.service.files.storage import Storage
-from stampede.service.files.tensor_file import read_tensors, write_tensors
+from stampede.service.files.tensor_file import read_tensors, tensors_to_bytes
 from stampede.service.objective import Result
 
 
@@ -23,6 +24,8 @@ class PolicyFile:
     result: Result | None = None
     criteria: dict[str, Any] | None = None  # see `Objective`
     counts_updates: bool = True
+    run_files: dict[str, str] = field(default_factory=dict)  # see `LonePolicy`
+    rewards: dict[str, float] = field(default_factory=dict)  # see `reward_statistics`
 
     @staticmethod
     def name(which: str) -> str:
@@ -36,9 +39,13 @@ class PolicyFile:
         result = Result(**notes["result"]) if notes.get("result") else None
         if result is None and score is not None:
             result = Result(score, score, env_steps=weights.env_steps)
-        return cls(weights, spec_from_json(notes["spec"]), score, result, notes.get("criteria"), "updates" in notes)
+        spec, carried = spec_from_json(notes["spec"]), (notes.get("run_files", {}), notes.get("rewards", {}))
+        return cls(weights, spec, score, result, notes.get("criteria"), "updates" in notes, *carried)
 
     def write(self, storage: Storage, which: str) -> None:
+        storage.write(self.name(which), self.to_bytes())
+
+    def to_bytes(self) -> bytes:
         notes = {
             "version": self.weights.version,
             "updates": self.weights.updates,
@@ -46,5 +53,13 @@ class PolicyFile:
             "eval_return": self.eval_return,
             "result": self.result and dataclasses.asdict(self.result),
             "criteria": redacted(self.criteria, ()),
+            "run_files": self.run_files,
+            "rewards": self.rewards,
         }
-        write_tensors(storage, self.name(which), self.weights.arrays, notes)
+        return tensors_to_bytes(self.weights.arrays, notes)
+
+
+def reward_statistics(state: Arrays) -> dict[str, float]:
+    """What a learner's `state` says of how rewards were scaled, and so of the units of the policy's values."""
+    keys = {name: f"rewards.{name}" for name in ("scale", "offset", "earliest_end")}
+    return {name: state[key].item() for name, key in keys.items()} if state.keys() >= {*keys.values()} else {}

@@ -20,9 +20,13 @@ class Damaged(BadInput):
 
 
 def write_tensors(storage: Storage, name: str, arrays: Arrays, notes: dict[str, Any]) -> None:
+    storage.write(name, tensors_to_bytes(arrays, notes))
+
+
+def tensors_to_bytes(arrays: Arrays, notes: dict[str, Any]) -> bytes:
     text = json.dumps(notes)
     metadata = {"format": str(FORMAT), "notes": text, "crc32": str(_checksum(arrays, text))}
-    storage.write(name, safetensors.numpy.save(arrays, metadata))
+    return safetensors.numpy.save(arrays, metadata)
 
 
 def read_tensors(storage: Storage, name: str) -> tuple[Arrays, dict[str, Any]]:

@@ -1,9 +1,11 @@
 """A trained policy as an ONNX or torch.export file, which runs without Stampede."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import io
+import itertools
 import json
 import keyword
 import logging
@@ -24,27 +26,35 @@ from stampede.envs.parts import parts_of
 from stampede.envs.spec import AGENT, MASK, OBSERVATION, Part, Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
+from stampede.networks.distributions import Beta
 from stampede.networks.precision import consistent_tf32_flags
 from stampede.policies.base import Policy
+from stampede.policies.decider import MEMORY, Decider
 from stampede.redaction import redacted
-from stampede.service.files.folder import RunFolder
+from stampede.service.files.lone_policy import SUFFIX, files_to_carry
 from stampede.service.files.storage import write_output
-from stampede.service.files.stored import which_policy
-from stampede.service.trained.handover import converted, read_conversion
-from stampede.service.trained.opening import open_policy
-from stampede.service.trained.signature import MEMORY, describe_array, describe_input, describe_output
+from stampede.service.trained.handover import Handover
+from stampede.service.trained.opening import check_environment
+from stampede.service.trained.signature import NOISE, STEP, describe_array, describe_input, describe_output
+from stampede.service.trained.values import AsReturn
 from stampede.tensors import Tensors, to_device, torch_type
 
 Run = Callable[[Arrays], Sequence[Array]]
 
 
 class Standalone(nn.Module):
-    """Gives each part of the best action for raw observations, and with memory also the next recurrent state."""
+    """Gives each part of the action for raw observations, and then what else is among its `outputs`."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy | Decider, with_value: bool = False) -> None:
         super().__init__()
-        self.policy = copy.deepcopy(policy).eval().requires_grad_(False)  # tracing must not touch a live model
-        spec = policy.spec
+        own = copy.deepcopy(policy).requires_grad_(False)  # tracing must not touch a live model
+        decider = self.decider = own if isinstance(own, Decider) else Decider(own)
+        spec, remembers, draws = decider.policy.spec, bool(decider.policy.memory_size), bool(decider.noise_size)
+        if with_value and not decider.as_return:
+            raise BadInput("This policy has no values of its own, or its file is older and lacks their unit.")
+        if decider.sample and any(isinstance(module, Beta) for module in decider.modules()):
+            raise BadInput("A file cannot draw from model.distribution=beta. Use explore.")
+        self.spec, self.with_value = spec, with_value
         self.parts = {_input_name(part): part for part in spec.parts}
         self.actions = list(parts_of(spec.actions, "action"))
         self.columns = spec.columns if spec.columns and spec.columns.categories else None
@@ -54,10 +64,14 @@ class Standalone(nn.Module):
             *([OBSERVATION] if self.columns else self.parts),
             *[MASK] * spec.masked,
             *[AGENT] * bool(spec.team),
-            *[MEMORY] * bool(policy.memory_size),
+            *[MEMORY] * remembers,
+            *[NOISE] * draws,
+            *[STEP] * (with_value and isinstance(decider.as_return, AsReturn) and decider.as_return.needs_step),
         ]
         self.outputs = ["_".join(map(str, ("action", *part.path))) for part in self.actions]
-        self.outputs += ["next_memory"] * bool(policy.memory_size)
+        self.extras = ["next_memory"] * remembers + ["log_probability"] * draws + ["value"] * with_value
+        self.outputs += self.extras
+        self.own_inputs = self.inputs[1 if self.columns else len(self.parts) :]  # which are no parts of the observation
         if len(set(map(_identifier, self.inputs + self.outputs))) < len(self.inputs + self.outputs):
             raise BadInput(f"Two inputs or outputs would have the same name: {self.inputs + self.outputs}.")
         # torch.export cannot give **kwargs a free batch size, so `forward` declares each input by name.
@@ -71,21 +85,22 @@ class Standalone(nn.Module):
         if self.columns:
             inputs |= cast(Tensors, self.columns.nest(inputs[OBSERVATION]))
         obs = {part.key: inputs[name].to(torch_type(part.dtype)) for name, part in self.parts.items()}
-        if self.policy.spec.team:
+        if self.spec.team:
             obs[AGENT] = inputs[AGENT]
         if MASK in self.inputs:
             obs[MASK] = inputs[MASK] != 0
         # At step 0 the policy would clear its memory. The caller does that instead, by passing zeros.
-        obs["step"] = torch.ones(inputs[self.inputs[0]].shape[0], dtype=torch.int32)
-        action, memory = self.policy.mode(obs, inputs.get(MEMORY) if self.policy.memory_size else None)
-        nested = self.policy.spec.action_tree.nest(self.policy.command(action), _cast)
+        count, own = inputs[self.inputs[0]].shape[0], {name: inputs[name] for name in self.own_inputs}
+        obs["step"] = own.get(STEP, torch.ones(count, dtype=torch.int32))
+        decided = self.decider(obs, own.get(MEMORY), own.get(NOISE, torch.zeros(count, 0)), self.with_value)
+        nested = self.spec.action_tree.nest(decided["command"], _cast)
         actions = [part.pick(nested) for part in self.actions]
         outputs = actions if self.choices is None else [self.choices[nested]]
-        outputs += [] if memory is None else [memory]
+        outputs += [decided[name.removeprefix("next_")] for name in self.extras]
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def example(self, count: int) -> Arrays:
-        spec, rng = self.policy.spec, np.random.default_rng(count)
+        spec, rng = self.spec, np.random.default_rng(count)
         obs = random_observations(spec, count, rng)
         inputs = {name: obs[part.key].astype(part.space.dtype) for name, part in self.parts.items()}
         if columns := self.columns:
@@ -99,13 +114,17 @@ class Standalone(nn.Module):
             inputs[MASK] = obs[MASK].astype(_mask_type(spec))
         if spec.team:
             inputs[AGENT] = obs[AGENT]
-        if self.policy.memory_size:
-            inputs[MEMORY] = rng.uniform(-1, 1, (count, self.policy.memory_size)).astype(np.float32)
+        if memory_size := self.decider.policy.memory_size:
+            inputs[MEMORY] = rng.uniform(-1, 1, (count, memory_size)).astype(np.float32)
+        if NOISE in self.own_inputs:
+            inputs[NOISE] = rng.standard_normal((count, self.decider.noise_size), np.float32)
+        if STEP in self.own_inputs:
+            inputs[STEP] = obs["step"]
         return inputs
 
     def signature(self) -> dict[str, Any]:
         """All that a caller needs to know, for the file's metadata."""
-        example, spec = self.example(2), self.policy.spec
+        example, spec = self.example(2), self.spec
         by_position = list(example)[: len(_arguments(example)[0])]
         inputs = [
             describe_array(name, array)
@@ -114,34 +133,59 @@ class Standalone(nn.Module):
             for name, array in example.items()
         ]
         outputs = [
-            describe_array(name, array) | describe_output(part, spec)
-            for name, array, part in zip(self.outputs, _call(self, example), [*self.actions, None], strict=False)
+            describe_array(name, array) | describe_output(name, part, spec, bool(self.decider.noise_size))
+            for name, array, part in itertools.zip_longest(self.outputs, _call(self, example), self.actions)
         ]
         return {"inputs": inputs, "outputs": outputs}
 
 
-def export(run: str | Path, output: str | Path, which: str = "best", wrapped: bool = False) -> str:
+def export(
+    run: str | Path,
+    output: str | Path,
+    which: str = "best",
+    wrapped: bool = False,
+    explore: float = 0.0,
+    sample: bool = False,
+    value: bool = False,
+) -> str:
     """Writes the `best` or `latest` policy of a run to a .onnx or .pt2 file. Returns its inputs and outputs.
 
     The file is for the environment as it is before `env.wrappers`, unless you say that yours is `wrapped` with them.
+    With `explore` or `sample`, as for `load_policy`, it draws actions and gives their log-probabilities. With `value`
+    it also gives values. A .safetensors file is for `load_policy` and `stampede serve`, which take these options.
     """
     suffix = Path(output).suffix.lower()
-    if suffix not in (".onnx", ".pt2"):
-        raise BadInput(f"The output's name must end in .onnx or .pt2, unlike {output}.")
-    which = which_policy(RunFolder.of_run(run), which)
-    config, policy = open_policy(run, which)
-    policy = converted(policy, read_conversion(run, config, wrapped), "--wrapped, or wrapped=True in Python")
+    if suffix not in (".onnx", ".pt2", SUFFIX):
+        raise BadInput(f"The output's name must end in .onnx or .pt2 or {SUFFIX}, unlike {output}.")
+    handover = Handover(run, which, wrapped)
+    if suffix == SUFFIX:
+        if wrapped or explore or sample or value:
+            raise BadInput(f"A {SUFFIX} file holds the policy as it is. Give the options when you serve or load it.")
+        return _write_lone(handover, output)
+    check_environment(handover.folder, config := handover.config)
+    decider = handover.decider(explore, sample, "--wrapped, or wrapped=True in Python")
     trained_on = {"environment": config.env.name, "wrappers": config.env.wrappers, "algorithm": config.algorithm.name}
     needs_wrappers = bool(config.env.wrappers) and (wrapped or config.env.legacy)
-    origin = trained_on | {"wrapped": needs_wrappers, "policy": which, "env_steps": int(policy.clock.env_steps)}
-    data, description = export_policy(policy, suffix, redacted(origin))
+    trained = {"wrapped": needs_wrappers, "policy": handover.which, "env_steps": handover.file.weights.env_steps}
+    data, description = export_policy(decider, suffix, redacted(trained_on | trained), value)
     write_output(output, data)
     return description
 
 
-def export_policy(policy: Policy, suffix: str, origin: dict[str, Any] | None = None) -> tuple[bytes, str]:
+def _write_lone(handover: Handover, output: str | Path) -> str:
+    if not (run_files := files_to_carry(handover.config, handover.conversion)):
+        raise BadInput("The settings under model or algorithm hold a secret, which a policy's file must not carry.")
+    updates = handover.file.weights.updates if handover.file.counts_updates else 1  # it has learnt, if it has opened
+    weights = dataclasses.replace(handover.file.weights, updates=updates)
+    write_output(output, dataclasses.replace(handover.file, weights=weights, run_files=run_files).to_bytes())
+    return str(handover.file.spec)
+
+
+def export_policy(
+    policy: Policy | Decider, suffix: str, origin: dict[str, Any] | None = None, with_value: bool = False
+) -> tuple[bytes, str]:
     """The file's content, checked against the policy at other batch sizes than it was traced with."""
-    model = Standalone(policy)
+    model = Standalone(policy, with_value)
     example = model.example(3)
     notes = json.dumps(model.signature() | {"origin": origin or {}}, indent=1, default=str)
     data, run = (_as_onnx if suffix == ".onnx" else _as_pt2)(model, example, notes)
@@ -190,7 +234,7 @@ def _trace(model: Standalone, example: Arrays) -> torch.export.ExportedProgram:
 def _arguments(inputs: Arrays) -> tuple[tuple[Tensor, ...], Tensors]:
     named = {_identifier(name): tensor for name, tensor in to_device(inputs, "cpu").items()}
     first, *others = named
-    plain = first == OBSERVATION and set(others) <= {MASK, AGENT, MEMORY}
+    plain = first == OBSERVATION and set(others) <= {MASK, AGENT, MEMORY, NOISE, STEP}
     return (named.pop(OBSERVATION),) if plain else (), named
 
 

@@ -35,12 +35,16 @@ _OF_TRAINING = ("eval.objective", "eval.minimize", "eval.every_", "eval.video_se
 _BATCH = 50  # environments
 
 
-def open_policy(run: str | Path, which: str, plays: bool = True) -> tuple[Config, Policy]:
-    """A run's config, and its `best` or `latest` policy. With `plays`, the environment's code is checked too."""
+def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
+    """A run's config, and its `best` or `latest` policy. The environment's code is checked too."""
     folder = RunFolder.of_run(run)
     file, config = stored_policy(folder, which)[1], stored_request(folder).config()
-    check_code(folder, (code for code in named_code(config) if plays and code.key.startswith("env.")))
+    check_environment(folder, config)
     return config, policy_of(folder, config, file)
+
+
+def check_environment(folder: RunFolder, config: Config) -> None:
+    check_code(folder, (code for code in named_code(config) if code.key.startswith("env.")))
 
 
 def environment_of(config: Config, policy: Policy, count: int, device: str = "auto", seed: int = 0) -> Source:

@@ -7,8 +7,17 @@ from gymnasium import spaces
 
 from stampede.arrays import Array
 from stampede.envs.spec import AGENT, MASK, Part, Space, Spec, categories
+from stampede.policies.decider import MEMORY
 
-MEMORY = "memory"
+NOISE, STEP = "noise", "step"
+_MEANINGS = {
+    MEMORY: "Zeros at an episode's first step, and then the last call's next_memory.",
+    NOISE: "Fresh standard normal numbers, which draw the action.",
+    STEP: "The number of the episode's decisions before this one.",
+    "next_memory": "The memory for the next call.",
+    "log_probability": "Of the action. It is a log-density if real amounts were drawn.",
+    "value": "The discounted return that the policy expects from here on.",
+}
 
 
 def describe_array(name: str, example: Array) -> dict[str, Any]:
@@ -26,8 +35,8 @@ def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
         return {"meaning": meaning} | ({"parts": parts} if spec.action_tree.is_nested else {})
     if part is None and name == AGENT and spec.team:
         return {"meaning": "Each row's agent, as its index among the names.", "names": spec.team.agents}
-    if part is None and name == MEMORY:
-        return {"meaning": "Zeros at an episode's first step, and then the last call's next_memory."}
+    if part is None and name in _MEANINGS:
+        return {"meaning": _MEANINGS[name]}
     frames = (
         f" The axis after the batch holds the last {spec.frames}, oldest first. An episode's first one stands in for "
         "those before it."
@@ -40,19 +49,20 @@ def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
     return {"meaning": meaning + frames, "path": part.path} | _range(part.space)
 
 
-def describe_output(part: Part | None, spec: Spec) -> dict[str, Any]:
-    """`part` is the part of the action that the output holds, or None for the memory."""
+def describe_output(name: str, part: Part | None, spec: Spec, draws: bool) -> dict[str, Any]:
+    """`part` is the part of the action that the output holds, if it holds one."""
     if part is None:
-        return {"meaning": "The memory for the next call."}
+        return {"meaning": _MEANINGS[name]}
+    action = "drawn action" if draws else "best action"
     if part.path:
-        return {"meaning": "The entry of the best action at this path.", "path": part.path} | _range(part.space)
+        return {"meaning": f"The entry of the {action} at this path.", "path": part.path} | _range(part.space)
     if not (columns := spec.columns):
-        return {"meaning": "The best action, as the environment's step() takes it."} | _range(spec.actions)
-    described = {"meaning": "The best action, in the units of these columns.", "columns": columns.actions}
+        return {"meaning": f"The {action}, as the environment's step() takes it."} | _range(spec.actions)
+    described = {"meaning": f"The {action}, in the units of these columns.", "columns": columns.actions}
     if not columns.choices:
         return described | _range(spec.actions)
     if columns.text_choices:
-        return described | {"meaning": "The best action, as its index among the names.", "names": columns.choices}
+        return described | {"meaning": f"The {action}, as its index among the names.", "names": columns.choices}
     return described | {"values": columns.choices}
 
 

@@ -18,6 +18,7 @@ from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summary
 from stampede.service.files.identity import Identity
+from stampede.service.files.lone_policy import files_to_carry
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.stored import stored_request
 from stampede.service.objective import Objective
@@ -88,7 +89,8 @@ def run_training(
                 stack.enter_context(folder.locked())
                 folder.check_free()  # another run may have been quicker
                 identity = Identity.new(config, task)
-            checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, objective, start_from)
+            carried = files_to_carry(config, task.source.conversion if task.source else None)
+            checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, objective, start_from, carried)
             hooks = Callbacks(callbacks, plan.config, folder, bool(identity.starts), start_from, given)
             first = checkpoints.saved
             stop = stack.enter_context(stop_requests())

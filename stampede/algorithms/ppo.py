@@ -255,8 +255,8 @@ class PPO(nn.Module):
         self.running_return.masked_fill_(scaler.was_glitch, 0)
         self.returns.add(self.discounted_returns(rows | {"reward": ordinary}).flatten(), real.flatten())
         spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
-        scale = spread.maximum(scaler.largest / _LARGEST_REWARD)
-        return scaler.scaled(reward, scale), {"reward_offset": scaler.offset[0].clone()}
+        scaler.scale.copy_(spread.maximum(scaler.largest / _LARGEST_REWARD))
+        return scaler.scaled(reward, scaler.scale), {"reward_offset": scaler.offset[0].clone()}
 
     def discounted_returns(self, rows: Tensors) -> Tensor:
         """At each row, the discounted sum of its episode's rewards so far, [T, lanes]. It moves `running_return` on."""

@@ -37,7 +37,7 @@ class ActorCritic(ModelPolicy):
         for name in model.policy_statistics:
             self.add_module(name, Moments(()))
         self.distribution = distribution_for(self.action_tree, model.distribution, std, copies)
-        self.noise_steps = noise_steps
+        self.noise_steps, self.draw_size, self.has_value = noise_steps, self.distribution.width, not central
         if noise_steps > 1 and self.distribution.takes_noise:
             self.exploration_size = self.distribution.width
         self.torso = torso_for(spec, model)
@@ -95,6 +95,15 @@ class ActorCritic(ModelPolicy):
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         outputs, memory = self.actor_outputs(obs, memory)
         return self.distribution.best(outputs, obs.get(MASK)), memory
+
+    def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        outputs, memory = self.actor_outputs(obs, memory)
+        action = self.distribution.sample(outputs, obs.get(MASK), noise)
+        widening = math.log(2) * self.action_tree.amounts * (self.model.distribution == "beta")  # from [0, 1]
+        return action, self.distribution.log_prob(outputs, obs.get(MASK), action) - widening - self.log_radius, memory
+
+    def state_value(self, obs: Tensors, memory: Tensor | None) -> Tensor:
+        return self.value(obs, memory)
 
     def command(self, action: Tensor) -> Tensor:
         return super().command(self.distribution.encoded(action))

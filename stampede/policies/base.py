@@ -1,5 +1,6 @@
 """What every policy offers."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
@@ -56,6 +57,8 @@ class Policy(nn.Module, ABC):
         self.clock = Clock()
         self.memory_size = 0
         self.exploration_size = 0  # numbers that `sample` carries from step to step, in `obs[EXPLORATION]`
+        self.draw_size = 0  # numbers of noise that `draw` takes; 0 if the policy has no distribution of its own
+        self.has_value = False  # whether it has a `state_value`
 
     @abstractmethod
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
@@ -68,6 +71,17 @@ class Policy(nn.Module, ABC):
     @abstractmethod
     def command(self, action: Tensor) -> Tensor:
         """A batch of stored actions as commands, in the environment's units. See `stampede.envs.actions`."""
+
+    def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The actions that standard normal `noise` [B, draw_size] gives, their log-probs, and the next recurrent state.
+
+        The density of amounts is in the environment's units, and is from before any clipping or rounding.
+        """
+        raise NotImplementedError
+
+    def state_value(self, obs: Tensors, memory: Tensor | None) -> Tensor:
+        """The value of each observation, [B], in the scaled rewards that the policy has learnt from."""
+        raise NotImplementedError
 
     def calibrate(self, rows: Tensors) -> None:
         """Is given each piece of a dataset before training, to take statistics from it."""
@@ -115,6 +129,8 @@ class ModelPolicy(Policy):
         super().__init__(spec)
         self.model, self.action_tree = model, model.part(ActionTree)(spec.actions)
         self.action_decoder = ActionDecoder(self.action_tree)
+        # A log-density of encoded amounts is this much above the one in the environment's units.
+        self.log_radius = sum(math.log(radius) for radius in self.action_tree.radius if radius > 0)
         self.observations = model.part(ObservationNormalizer)(spec, normalize, model)
 
     def command(self, action: Tensor) -> Tensor:

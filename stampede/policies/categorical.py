@@ -18,6 +18,7 @@ class CategoricalPolicy(ModelPolicy):
         self.distribution = Categorical(spec.choices)
         self.torso = Torso(spec, model)
         self.actor = nn.Linear(self.torso.width, self.distribution.width)
+        self.draw_size = self.distribution.width
 
     def forward(self, obs: Tensors, bf16: bool = False) -> Tensor:
         return self.actor(self.torso(self.observations(obs), None, bf16)[0])
@@ -27,6 +28,10 @@ class CategoricalPolicy(ModelPolicy):
 
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self.distribution.best(self(obs), obs.get(MASK))[..., 0], None
+
+    def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        action = self.distribution.sample(outputs := self(obs), obs.get(MASK), noise)
+        return action, self.distribution.log_prob(outputs, obs.get(MASK), action), None
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         """Minus the log-probability of each `action`. [B] -> [B]."""

@@ -19,6 +19,7 @@ class Converted(Policy):
         raw, spec = spec_from_json(conversion.raw_spec), policy.spec
         super().__init__(Spec(raw.observations, raw.actions, spec.masked, spec.frames, columns=spec.columns))
         self.policy, self.clock, self.memory_size = policy, policy.clock, policy.memory_size
+        self.draw_size, self.has_value = policy.draw_size, policy.has_value
         self.observations = _Rescale(conversion.observations) if conversion.observations else None
         self.actions = _Rescale(conversion.actions) if conversion.actions else None
         if isinstance(raw.actions, spaces.Box):
@@ -29,6 +30,15 @@ class Converted(Policy):
 
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self.policy.mode(self._wrapped(obs), memory)
+
+    def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        action, log_prob, memory = self.policy.draw(self._wrapped(obs), memory, noise)
+        if self.actions:
+            log_prob = log_prob - self.actions.factor.abs().log().expand_as(self.low).sum().float()
+        return action, log_prob, memory
+
+    def state_value(self, obs: Tensors, memory: Tensor | None) -> Tensor:
+        return self.policy.state_value(self._wrapped(obs), memory)
 
     def command(self, action: Tensor) -> Tensor:
         command = self.policy.command(action)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from stampede.arrays import Arrays
 from stampede.envs.spec import Spec
 from stampede.networks.config import ModelConfig
+from stampede.networks.distributions import gaussian_log_prob
 from stampede.policies.base import Decision
 from stampede.policies.squashed import SquashedPolicy
 from stampede.tensors import Tensors
@@ -48,8 +49,16 @@ class Mixture(NamedTuple):
         return _pick(candidates, scores.argmax(-1))
 
     def sample(self) -> Tensor:
-        index = (self.logits.softmax(-1).cumsum(-1)[..., :-1] < torch.rand_like(self.mean)[..., None]).sum(-1)
-        return _pick(self.centres, index) + self.width * torch.randn_like(self.mean)
+        return self.drawn_by(torch.rand_like(self.mean), torch.randn_like(self.mean))
+
+    def drawn_by(self, uniform: Tensor, normal: Tensor) -> Tensor:
+        index = (self.logits.softmax(-1).cumsum(-1)[..., :-1] < uniform[..., None]).sum(-1)
+        return _pick(self.centres, index) + self.width * normal
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        distances = (value[..., None] - self.centres) / self.width[..., None]
+        of_centres = gaussian_log_prob(distances[..., None], self.width.log()[..., None, None])
+        return (self.logits.log_softmax(-1) + of_centres).logsumexp(-1)
 
     def loss(self, value: Tensor) -> Tensor:
         """The gradient for the logits is scaled by the width, or it would drown that of a mean with small errors."""
@@ -95,7 +104,7 @@ class MixturePolicy(SquashedPolicy):
 
     def __init__(self, spec: Spec, model: ModelConfig, normalize: bool) -> None:
         super().__init__(spec, model, normalize)
-        self.mixture = MixtureHead(self.torso.width, self.size)
+        self.mixture, self.draw_size = MixtureHead(self.torso.width, self.size), 2 * self.size
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         features, mean, spread = self._summary(obs)
@@ -104,6 +113,17 @@ class MixturePolicy(SquashedPolicy):
 
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self.mixture.choose(*self._summary(obs), Mixture.best), None
+
+    def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        log_probs: list[Tensor] = []  # of the elements that have been drawn
+
+        def draw_next(mixture: Mixture) -> Tensor:
+            for_centre, for_offset = noise[:, len(log_probs) :: self.size].unbind(-1)
+            log_probs.append(mixture.log_prob(value := mixture.drawn_by(torch.special.ndtr(for_centre), for_offset)))
+            return value
+
+        action = self.mixture.choose(*self._summary(obs), draw_next)
+        return action, torch.stack(log_probs).sum(0) - self.log_radius, None
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         """Half the squared error of the mean, plus the mixture's loss. [B, d] -> [B].

@@ -100,7 +100,7 @@ class QPolicy(ModelPolicy):
             )
         self.schedule = epsilon
         self.network = QNetwork(spec, model, dueling, quantiles)
-        self.memory_size = self.network.torso.memory_size
+        self.memory_size, self.has_value = self.network.torso.memory_size, True
         self.exploration_size = 2 * (epsilon.longest_repeat > 1)  # a held action, and for how many more steps
         self._mean_repeat = sum(1 / steps for steps in range(1, epsilon.longest_repeat + 1))
 
@@ -119,6 +119,9 @@ class QPolicy(ModelPolicy):
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         q, memory = self.network(self.observations(obs), memory)
         return only_legal(q, obs.get(MASK)).argmax(-1), memory
+
+    def state_value(self, obs: Tensors, memory: Tensor | None) -> Tensor:
+        return only_legal(self.network(self.observations(obs), memory)[0], obs.get(MASK)).amax(-1)
 
     def epsilon(self, rank: Tensor) -> Tensor:
         schedule = self.schedule

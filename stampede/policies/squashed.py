@@ -32,7 +32,7 @@ class SquashedPolicy(ModelPolicy):
             )
         self.size, self.torso = self.action_tree.amounts, Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.size)
-        self.noise_steps, self.held = noise_steps, held
+        self.noise_steps, self.held, self.draw_size = noise_steps, held, self.size
         self.exploration_size = (self.size + held) * (noise_steps > 1)
 
     def forward(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor]:
@@ -54,6 +54,11 @@ class SquashedPolicy(ModelPolicy):
 
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self(obs)[0].tanh(), None
+
+    def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        mean, log_std = self(obs)
+        action, log_prob = draw(mean, log_std, noise)
+        return action, log_prob - self.log_radius, None
 
 
 def draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+"""Answering HTTP requests with actions: from a trained policy, or from a run that learns from its clients."""

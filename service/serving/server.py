@@ -1,0 +1,62 @@
+"""`stampede serve`: a trained policy behind the HTTP protocol."""
+
+import contextlib
+import gc
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from stampede.errors import BadInput
+from stampede.service.serving.app import App
+from stampede.service.serving.episodes import MOST_EPISODES, Episodes
+from stampede.service.serving.listening import Listener
+from stampede.service.serving.messages import Reader
+from stampede.service.serving.metrics import Metrics
+from stampede.service.serving.served import Served, Version
+from stampede.service.terminal import without_repeats
+from stampede.signals import stop_requests
+from stampede.threads import torch_threads
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def serving(
+    source: str | Path,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    which: str = "best",
+    wrapped: bool = False,
+    explore: float = 0.0,
+    sample: bool = False,
+    bounds: bool = True,
+    episodes: int = MOST_EPISODES,
+) -> Iterator[str]:
+    """Does what `stampede serve` does for the time of the block, in a thread, and gives the server's URL.
+
+    `source` is a run's folder or a policy's file. Port 0 takes any free one.
+    """
+
+    def open_version(other: str | None = None, other_which: str | None = None) -> Version:
+        return Version.open(other or source, other_which or which, wrapped, explore, sample)
+
+    if episodes < 1:
+        raise BadInput(f"The server must remember at least 1 episode, not {episodes}.")
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(contextlib.closing(Listener(host, port)))
+        first, metrics = open_version(), Metrics()
+        stack.enter_context(torch_threads(first.threads))
+        served = Served(first, metrics, open_version)
+        table = Episodes(Reader(served.spec, bounds), served, None, episodes)
+        stack.enter_context(listener.running(App(table, metrics, listener.token, served.change)))
+        log.info(f"Serving version {first.name} at {listener.url}: {served.spec}")
+        yield listener.url
+
+
+def until_stopped(server: contextlib.AbstractContextManager[str]) -> None:
+    with stop_requests() as stop, without_repeats(), server:
+        gc.freeze()  # or each full collection would walk through torch's objects, and requests would wait for it
+        while not stop.signal:
+            time.sleep(0.1)

@@ -1,0 +1,37 @@
+"""A policy's values in the units of the rewards, which its learner had centred and scaled."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from stampede import losses
+from stampede.actors.estimation import discount_of
+from stampede.algorithms.base import AlgorithmConfig
+
+
+@dataclass(frozen=True)
+class AsReturn:
+    gamma: float
+    squashed: bool
+    scale: float = 1
+    offset: float = 0  # of each reward. It is 0 if episodes terminate at different lengths.
+    earliest_end: float = math.inf  # and otherwise this is the length at which they all do
+
+    @classmethod
+    def of(cls, algorithm: AlgorithmConfig, rewards: dict[str, float]) -> "AsReturn | None":
+        """None if the policy's file does not say how its `rewards` were scaled."""
+        if not rewards and getattr(algorithm, "normalize_rewards", True):
+            return None
+        return cls(discount_of(algorithm), getattr(algorithm, "rescale_values", False), **rewards)
+
+    @property
+    def needs_step(self) -> bool:
+        return bool(self.offset) and math.isfinite(self.earliest_end)
+
+    def __call__(self, value: Tensor, step: Tensor) -> Tensor:
+        value = self.scale * (losses.unsquash(value) if self.squashed else value)
+        if not self.needs_step:
+            return value + self.offset / (1 - self.gamma) if self.offset and self.gamma < 1 else value
+        left = (self.earliest_end - step).clamp(min=1)
+        return value + self.offset * (left if self.gamma == 1 else (1 - self.gamma**left) / (1 - self.gamma))

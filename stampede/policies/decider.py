@@ -1,0 +1,98 @@
+"""A trained policy at work: the best action or a drawn one, with its probability and the value of the observation."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stampede.arrays import Arrays
+from stampede.envs.actions import ActionTree
+from stampede.envs.spec import MASK
+from stampede.errors import BadInput
+from stampede.networks.actions import ActionDecoder
+from stampede.networks.distributions import Categorical
+from stampede.policies.base import Policy
+from stampede.tensors import Tensors, to_device
+
+MEMORY = "memory"
+
+
+class Decider(nn.Module):
+    """Plays the best action, but a uniform one in the share `explore` of its decisions. With `sample` it draws from the
+    policy's own distribution instead. All chance comes from the noise that it is given, so that it can be exported.
+
+    `as_return` turns the policy's own values, and the steps that they are of, into the units of the rewards.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        explore: float = 0.0,
+        sample: bool = False,
+        as_return: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        if not 0 <= explore <= 1:
+            raise BadInput(f"explore is the share of random actions, from 0 to 1, not {explore}.")
+        if explore and sample:
+            raise BadInput("explore and sample are two ways to draw actions. Choose one.")
+        if sample and not policy.draw_size:
+            raise BadInput("This policy has no distribution of its own to sample from. Use explore.")
+        self.policy, self.sample, self.as_return = policy.eval(), sample, as_return if policy.has_value else None
+        self.random = RandomActions(policy.spec.action_tree, explore) if explore else None
+        self.noise_size = self.random.noise_size if self.random else policy.draw_size * sample
+
+    def forward(self, obs: Tensors, memory: Tensor | None, noise: Tensor, with_value: bool = False) -> Tensors:
+        """`noise` [B, noise_size] is standard normal. Gives `command`, `log_probability`, any `memory` and `value`."""
+        policy = self.policy
+        if self.sample:
+            action, log_prob, next_memory = policy.draw(obs, memory, noise)
+        else:
+            (action, next_memory), log_prob = policy.mode(obs, memory), noise.new_zeros(noise.shape[0])
+        command = policy.command(action)
+        if self.random:
+            command, log_prob = self.random(command, obs.get(MASK), noise)
+        decided = {"command": command, "log_probability": log_prob}
+        if with_value and self.as_return:
+            decided["value"] = self.as_return(policy.state_value(obs, memory), obs["step"])
+        return decided if next_memory is None else decided | {MEMORY: next_memory}
+
+    @torch.inference_mode()
+    def decide(self, obs: Arrays, rng: np.random.Generator, with_value: bool = False) -> Arrays:
+        """The same for numpy's arrays on the CPU. `obs` also has any `memory`."""
+        tensors = to_device(obs, "cpu")
+        noise = torch.from_numpy(rng.standard_normal((len(obs["step"]), self.noise_size), np.float32))
+        decided = self.forward(tensors, tensors.pop(MEMORY, None), noise, with_value)
+        return {key: values.numpy() for key, values in decided.items()}
+
+
+class RandomActions(nn.Module):
+    """Replaces a `share` of commands by ones that are uniform among those allowed."""
+
+    def __init__(self, tree: ActionTree, share: float) -> None:
+        super().__init__()
+        self.share, self.widths = share, [1, sum(tree.choices), tree.amounts]
+        self.noise_size, self.decoder = sum(self.widths), ActionDecoder(tree)
+        self.choices = Categorical(tree.choices) if tree.choices else None
+        reach = tree.radius + tree.integer / 2  # so that rounding gives the bounds as often as the other integers
+        self.reach = nn.Buffer(torch.tensor(reach / np.where(tree.radius > 0, tree.radius, 1), dtype=torch.float32))
+        self.log_volume = float(np.log(2 * reach[reach > 0]).sum())
+        self.countable = not (tree.radius * ~tree.integer).any()  # or else a random command never equals the best
+
+    def forward(self, best: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The commands and their log-probabilities. That of a random command with real amounts is a density."""
+        chance, for_choices, for_amounts = noise.split(self.widths, -1)
+        encoded = self.reach * (for_amounts / math.sqrt(2)).erf()
+        log_uniform = torch.full_like(chance[:, 0], math.log(self.share) - self.log_volume)
+        if self.choices:
+            indices = self.choices.best(for_choices, mask)
+            log_uniform = log_uniform + self.choices.log_prob(torch.zeros_like(for_choices), mask, indices)
+            encoded = torch.cat([indices.float(), encoded], -1) if self.widths[2] else indices
+        explores = (chance / math.sqrt(2)).erf() >= 1 - 2 * self.share
+        flat = best.reshape(best.shape[0], -1)
+        command = torch.where(explores, self.decoder(encoded).reshape(flat.shape).to(flat.dtype), flat)
+        of_best = 1 - self.share + (log_uniform.exp() if self.countable else torch.zeros_like(log_uniform))
+        is_best = (command == flat).all(-1) if self.countable else ~explores[:, 0]
+        return command.reshape(best.shape), torch.where(is_best, of_best.log(), log_uniform)
