@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from stampede.actors.collector import Collector
+from stampede.actors.collector import Act, Collector
 from stampede.actors.inference import InferencePolicy
+from stampede.actors.trace import Trace
 from stampede.actors.video import MOST_FRAMES, Camera
+from stampede.arrays import Array
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import VectorSource
 from stampede.envs.info import MOST_KEYS, values_by_key
@@ -26,6 +28,9 @@ from stampede.settings import DEVICES, setting
 T = TypeVar("T")
 Stepwise = Generator[None, None, T]
 """Yields after each step, so that a caller can keep time."""
+
+OF_MATCHES = ("rating", "win_rate")
+"""The objectives that are measured against opponents."""
 
 
 @dataclass
@@ -43,7 +48,10 @@ class EvalConfig:
         high=1,
     )
     sample: bool = setting(False, "Draw actions as training does just then, instead of playing the best.")
-    objective: str = setting("return", "What picks the best policy: `return`, or `info/KEY` for a measure of yours.")
+    objective: str = setting(
+        "return",
+        "What picks the best policy: `return`, your `info/KEY`, or a game's `rating` or `win_rate`.",
+    )
     minimize: bool = setting(False, "A lower objective is better, as for a cost.")
     env_kwargs: dict[str, Any] = setting({}, "Changes to `env.kwargs` for evaluation.")
     device: str = setting("auto", "Where the policy runs; `auto` follows the actors.", choices=DEVICES)
@@ -83,11 +91,23 @@ class Score:
     """Whether it is the run's `best` or `latest` policy. `env_steps` and `updates` say how long that had trained."""
     env_steps: int | None = field(default=None, compare=False)
     updates: int | None = field(default=None, compare=False)
+    against: str | None = field(default=None, compare=False)
+    """In a match, `random` or the opponent's run. The returns are then those of the policy's own seat."""
+    win_rate: float | None = None
+    draw_rate: float | None = None
+    loss_rate: float | None = None
+    rating: float | None = None
+    """During training, in Elo points above random play. It is measured against that and against earlier policies."""
+    rating_error: float | None = None
+    earlier_win_rates: dict[int, float] = field(default_factory=dict)
+    """Against each of those policies, under the steps that it had trained for."""
 
     def value_of(self, objective: str) -> float | None:
         """None unless every episode had it. A mean of the others could hide nearly all failures."""
         if objective == "return":
             return self.return_mean
+        if objective in OF_MATCHES:
+            return getattr(self, objective)
         key = objective.removeprefix("info/")
         return self.info.get(key) if len(self.info_values.get(key, ())) == self.episodes else None
 
@@ -101,29 +121,19 @@ class Evaluation:
         self.policy = policy.eval()
         self._envs = Envs(source, policy.spec.with_critic("own"), min(config.envs, config.episodes), 0, "evaluation")
         self._inference = self._inference_for(self._envs)
+        self.trace: Trace | None = None
 
     def score(self, seed: int) -> Score:
         with own_random_state():
             return to_the_end(self.play(seed))
 
     def play(self, seed: int) -> Stepwise[Score]:
-        wanted = self._config.episodes
-        played: list[Episode] = []
-        cut: list[Episode] = []
-        seed_globals(derive_seed(seed, "evaluation draws"))
-        while len(played) < wanted:
-            first, batch = (len(played), 0) if self._config.same_episodes else (0, len(played))
-            self._envs.reset(derive_seed(seed, "evaluation", batch), first)
-            ended, unfinished = yield from self._first_episodes(min(self._envs.count, wanted - len(played)))
-            played += sorted(ended + unfinished, key=lambda episode: episode.env)
-            cut += unfinished
-        scores, team = np.array([episode.scores for episode in played]), self.policy.spec.team
-        returns, length = scores.sum(1), float(np.mean([episode.length for episode in played]))
-        by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
-        values = dict(itertools.islice(values_by_key(episode.info for episode in played).items(), MOST_KEYS))
-        info = {key: float(np.mean(own)) for key, own in values.items() if _has_mean(key, own, played, cut)}
-        mean, spread = float(returns.mean()), float(returns.std())
-        return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values)
+        def begin(_: int) -> Act:
+            self._inference.memory.zero_()
+            return self._inference.act
+
+        played, cut = yield from self._play_episodes(seed, begin)
+        return self._score(played, cut, np.array([episode.score for episode in played]))
 
     def film(self, seed: int) -> Stepwise[bytes]:
         """One episode, or its first `MOST_FRAMES` steps, as an MP4."""
@@ -146,21 +156,43 @@ class Evaluation:
     def close(self) -> None:
         self._envs.close()
 
-    def _first_episodes(self, count: int) -> Stepwise[tuple[list[Episode], list[Episode]]]:
-        """One from each of `count` environments, ended or cut. Taking the first to end would favour short ones."""
+    def _play_episodes(self, seed: int, begin: Callable[[int], Act]) -> Stepwise[tuple[list[Episode], list[Episode]]]:
+        """All episodes, and those that were cut. `begin` says how to act in a batch of them, from that number on."""
+        wanted = self._config.episodes
+        played: list[Episode] = []
+        cut: list[Episode] = []
+        seed_globals(derive_seed(seed, "evaluation draws"))
+        while len(played) < wanted:
+            first, batch = (len(played), 0) if self._config.same_episodes else (0, len(played))
+            self._envs.reset(derive_seed(seed, "evaluation", batch), first)
+            ended, unfinished = yield from self._first_episodes(wanted - len(played), begin(len(played)), len(played))
+            played += sorted(ended + unfinished, key=lambda episode: episode.env)
+            cut += unfinished
+        return played, cut
+
+    def _score(self, played: list[Episode], cut: list[Episode], returns: Array) -> Score:
+        scores, team = np.array([episode.scores for episode in played]), self.policy.spec.team
+        length = float(np.mean([episode.length for episode in played]))
+        by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
+        values = dict(itertools.islice(values_by_key(episode.info for episode in played).items(), MOST_KEYS))
+        info = {key: float(np.mean(own)) for key, own in values.items() if _has_mean(key, own, played, cut)}
+        mean, spread = float(returns.mean()), float(returns.std())
+        return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values)
+
+    def _first_episodes(self, count: int, act: Act, first: int) -> Stepwise[tuple[list[Episode], list[Episode]]]:
+        """One from each of up to `count` environments, ended or cut. The first to end would be the short ones."""
         envs, config = self._envs, self._config
         playing, idle = np.arange(envs.count) < count, np.zeros(envs.count, int)
         ended: list[Episode] = []
         cut: list[Episode] = []
-        self._inference.memory.zero_()
-        collector = Collector([envs], self._inference.act)
+        collector = self.trace.collector(envs, act, first, playing) if self.trace else Collector([envs], act)
         while playing.any():
             yield None
             envs.pause(~playing)
             collector.step()
             if not envs.on_host:
                 envs.start_review()()  # which raises the faults that were counted on the device
-            moved = playing if envs.ready is None else playing & envs.by_env(envs.ready).any(1)
+            moved = playing & (True if envs.ready is None else envs.by_env(envs.ready).any(1))
             over, length = (envs.by_env(envs.state[key]).max(1) for key in ("over", "length"))
             paid = envs.by_env(envs.latest["reward"]).any(1)
             idle = np.where(moved, np.where(paid, 0, idle + 1), idle)
@@ -168,7 +200,7 @@ class Evaluation:
             failed = envs.by_env(envs.latest["lost"])[:, 0] if "lost" in envs.latest else np.zeros_like(over)
             ended += envs.episodes(moved & over & ~failed)
             cut += envs.episodes(moved & (stuck | failed))
-            playing = playing & ~(moved & (over | stuck))
+            playing &= ~(moved & (over | stuck))
         return ended, cut
 
     def _inference_for(self, envs: Envs) -> InferencePolicy:

@@ -1,10 +1,11 @@
 """The evaluator's loop: score the weights that it is given, over as many intervals as that needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stampede.actors.estimation import Estimation
 from stampede.actors.evaluation import Evaluation, Score
+from stampede.actors.matches import Matches, Rung
 from stampede.actors.worker import Worker
 from stampede.estimation.estimate import Estimate
 from stampede.policies.weights import Weights
@@ -23,8 +24,10 @@ class Evaluator(Worker):
         self._evaluation, self._seed = make_evaluation(), seed
         self._resources.callback(self._evaluation.close)
 
-    def begin(self, weights: Weights, filmed: bool) -> None:
-        """Drops any unfinished evaluation for one of these weights."""
+    def begin(self, weights: Weights, filmed: bool, rungs: Sequence[Rung] = ()) -> None:
+        """Drops any unfinished evaluation for one of these weights. In a game, they are rated against the `rungs`."""
+        if isinstance(self._evaluation, Matches):
+            self._evaluation.rungs = rungs
         self._steps = self._evaluate(weights, filmed)
 
     def work(self) -> Evaluated | None:

@@ -5,6 +5,7 @@ import sys
 
 BENCHMARKS = {
     "scores": ("scores", "what a preset learns on several tasks"),
+    "games": ("games", "how self-play does in two board games, against players that search"),
     "offline": ("offline", "what a preset learns from logged data"),
     "estimates": ("estimates", "how near estimates from logs come to the truth"),
     "speed": ("speed.race", "steps a second, beside other libraries"),

@@ -70,11 +70,15 @@ def evaluate(
     seed: Seed = 0,
     policy: Which = "best",
     video: Annotated[str | None, typer.Option(metavar="FILE.mp4", help="Also film an episode.")] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="random|RUN", help="In a game, play each seat in turn against this opponent.")
+    ] = None,
+    trace: Annotated[str | None, typer.Option(metavar="FILE.csv", help="Also write every step, by name.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a run's policy on fresh episodes. Settings under env and eval change the conditions."""
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not the result
-        score = stampede.evaluate(run, episodes, seed, policy, video, overrides)
+        score = stampede.evaluate(run, episodes, seed, policy, video, overrides, against, trace)
     _report(score, describe_score(score), as_json)
 
 

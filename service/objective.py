@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from stampede.actors.evaluation import EvalConfig, Score
+from stampede.actors.evaluation import OF_MATCHES, EvalConfig, Score
 from stampede.envs.info import MOST_KEYS
 from stampede.errors import BadInput, nearest
 from stampede.policies.weights import Weights
@@ -20,6 +20,8 @@ class Result:
     episodes: int | None = None
     env_steps: int | None = None
     updates: int | None = None
+    bar: float | None = None
+    """The rating from which a later policy is better. Ratings are noisy, so the later of two near ones is trusted."""
 
 
 class Objective:
@@ -27,8 +29,11 @@ class Objective:
 
     def __init__(self, config: EvalConfig) -> None:
         self.name, self.sign = config.objective, -1 if config.minimize else 1
-        if not (self.name == "return" or self.name.partition("info/")[:2] == ("", "info/")):
-            raise BadInput(f"eval.objective must be return or info/KEY. Did you mean info/{self.name.split('/')[-1]}?")
+        if self.name in OF_MATCHES and config.minimize:
+            raise BadInput(f"A higher {self.name} is better. Set eval.minimize=false.")
+        if not (self.name in ("return", *OF_MATCHES) or self.name.partition("info/")[:2] == ("", "info/")):
+            meant = f"info/{self.name.split('/')[-1]}"
+            raise BadInput(f"eval.objective must be return, rating, win_rate or info/KEY. Did you mean {meant}?")
         criteria = {"objective": self.name, "minimize": config.minimize, "env_kwargs": config.env_kwargs}
         self.criteria: dict[str, Any] = json.loads(json.dumps(criteria | {"sample": config.sample}, default=str))
         self._ever_seen = False
@@ -38,8 +43,9 @@ class Objective:
         value = score.value_of(self.name)
         self._ever_seen |= value is not None or self.name.removeprefix("info/") in score.info_values
         if value is not None:
+            bar = None if score.rating_error is None else value - 2 * score.rating_error
             return Result(
-                value, score.return_mean, score.return_std, score.episodes, weights.env_steps, weights.updates
+                value, score.return_mean, score.return_std, score.episodes, weights.env_steps, weights.updates, bar=bar
             )
         if self._ever_seen or score.cut_episodes == score.episodes:
             return None

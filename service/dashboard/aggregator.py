@@ -85,6 +85,11 @@ def evaluation_row(score: Score, weights: Weights) -> Row:
         "eval/policy_steps": weights.env_steps,
         "eval/policy_updates": weights.updates,
     }
+    of_matches = {
+        name: getattr(score, name) for name in ("win_rate", "draw_rate", "loss_rate", "rating", "rating_error")
+    }
+    row |= {f"eval/{name}": value for name, value in of_matches.items() if value is not None}
+    row |= {f"eval/win_rate_against/step_{steps}": rate for steps, rate in score.earlier_win_rates.items()}
     row |= {f"eval/agent_return/{agent}": mean for agent, mean in score.agent_returns.items()}
     return row | {f"eval/info/{name}": mean for name, mean in score.info.items()}
 

@@ -67,6 +67,12 @@ def describe_score(score: "Score") -> Iterator[str]:
             f" with a standard error of {figure(error)}. Single episodes have a standard deviation of "
             f"{figure(score.return_std)}, and range from {figure(min(score.returns))} to {figure(max(score.returns))}"
         )
+    if score.against:
+        opponent = "random play" if score.against == "random" else score.against
+        yield (
+            f"Against {opponent}, in each seat in turn, it wins {score.win_rate:.1%}, draws {score.draw_rate:.1%} and "
+            f"loses {score.loss_rate:.1%}."
+        )
     yield f"Return {figure(score.return_mean)}{spread}."
     yield from (f"  agent {name}: {figure(mean)}" for name, mean in score.agent_returns.items())
     for name, values in score.info_values.items():

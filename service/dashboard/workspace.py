@@ -11,6 +11,8 @@ SECTIONS = {
     "Learning": {
         "Return in evaluation": ["eval/return"],
         "Return in training": ["train/return", "dataset/return"],
+        "Rating, in a game": ["eval/rating"],
+        "Games against random play": ["eval/win_rate", "eval/draw_rate", "eval/loss_rate"],
         "Value, estimated from logs": ["estimate/policy_value", "estimate/data_value"],
         "Episode length in evaluation": ["eval/length"],
         "Episode length in training": ["train/length"],

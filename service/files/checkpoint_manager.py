@@ -17,6 +17,7 @@ from stampede.redaction import redacted
 from stampede.service.config.schema import CheckpointConfig
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.checkpoints import Checkpoints
+from stampede.service.files.ladder import Ladder
 from stampede.service.files.policy_file import PolicyFile, reward_statistics
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged
@@ -70,6 +71,7 @@ class CheckpointManager:
         self._inherited_best: Result | None = self.best
         self.writer, self._replay_writer = AsyncWriter(), AsyncWriter(retries=False)
         self._next_replay, self._closed = -math.inf, False
+        self.ladder = Ladder(folder, self.writer, spec, self.objective)
 
     def secure_start(self, new_settings: bool = False) -> str | None:
         """Makes sure that the checkpoint from which a run resumes is not lost. Returns the name of any copy of it.
@@ -140,6 +142,10 @@ class CheckpointManager:
             self._written_best = result
 
         if best := self.best:
+            if best.bar is not None and result.bar is not None:
+                # The bar never falls, or a run could get worse by many steps that are each too small to be sure of.
+                result = dataclasses.replace(result, bar=max(result.bar, best.bar))
+                best = dataclasses.replace(best, objective=best.bar)
             ties_with_earlier = best is self._inherited_best and result.objective == best.objective
             if ties_with_earlier or not self.objective.reaches(result.objective, best.objective):
                 return False

@@ -25,5 +25,6 @@ actors:
 learner:
   batch_size: 512
 eval:
+  objective: rating
   episodes: 200
   envs: 50

@@ -2,10 +2,11 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stampede.actors.evaluation import EvalConfig, Score
 from stampede.actors.evaluator import Evaluated, Evaluator
+from stampede.actors.matches import Rung
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker
 from stampede.service.supervision.group import WorkerGroup
@@ -18,6 +19,7 @@ class EvaluationSchedule:
         self._config, self._group, self._on_result = config, group, on_result
         self._plays = group.actors or not group.replay  # an offline run takes no steps
         self.pending: Saved | None = None  # the checkpoint that is being evaluated
+        self.rungs: Sequence[Rung] = ()  # the earlier policies that it plays against, for a rating
         self._scored_updates: int | None = None
         self._asked: int | None = None  # the learner's incarnation, while its checkpoint is on the way
         self._begun: int | None = None  # the evaluator's incarnation, once it has the pending weights
@@ -59,7 +61,7 @@ class EvaluationSchedule:
             if self._begun != evaluator.incarnation:
                 self._begun = evaluator.incarnation
                 filmed = self._config.video_seconds is not None and time.monotonic() >= self._film_at
-                evaluator.expect(evaluator.process.call(Evaluator.begin, saved.weights, filmed))
+                evaluator.expect(evaluator.process.call(Evaluator.begin, saved.weights, filmed, list(self.rungs)))
             evaluator.expect(evaluator.process.call(Evaluator.work), functools.partial(self._end, saved))
 
     def _affords(self, env_steps: int) -> bool:

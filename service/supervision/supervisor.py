@@ -52,6 +52,7 @@ class Supervisor:
         self._final: Saved | None = None
         self._progress_at = 0.0
         self._evaluations = EvaluationSchedule(config.eval, group, self._on_evaluation)
+        self._evaluations.rungs = checkpoints.ladder.highest
         self._evacuation = Evacuation(group, checkpoints, self._save)
         self._noticed: set[tuple[str, int]] = set()
         self._due = dict.fromkeys(["log", "report", "checkpoint"], 0.0)
@@ -229,6 +230,8 @@ class Supervisor:
         result = objective.result_of(score, evaluated.weights)
         if result and self._checkpoints.save_if_best(saved, result):
             self._callbacks.save(self._checkpoints.writer, which="best")
+        if result and score.rating is not None:
+            self._checkpoints.ladder.offer(evaluated.weights, result)
         if not (self._reached or self._stopped):
             if run.target_return is not None and score.return_mean >= run.target_return:
                 self._limit = "run.target_return"

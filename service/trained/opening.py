@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 
 import torch
 
-from stampede.actors.evaluation import Evaluation, Score, evaluates_on_gpu, to_the_end
+from stampede.actors.evaluation import OF_MATCHES, Evaluation, Score, evaluates_on_gpu, to_the_end
+from stampede.actors.matches import RANDOM, Matches
+from stampede.actors.trace import Trace
 from stampede.envs.batched.source import close_kept_batch, source_for
 from stampede.envs.repeatable import check_hash_seed_of_older_run, is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
@@ -72,19 +75,26 @@ def evaluate(
     which: str = "best",
     video: str | Path | None = None,
     overrides: Overrides | None = None,
+    against: str | Path | None = None,
+    trace: str | Path | None = None,
 ) -> Score:
     """Plays episodes that neither training nor its evaluations have seen. One seed gives every policy the same ones.
 
-    `overrides` change settings under `env` and `eval`. `video` names an MP4 file for one episode.
+    `overrides` change settings under `env` and `eval`. `video` names an MP4 file for one episode, and `trace` a CSV
+    file for every step. In a game, the policy plays `against` the best policy of another run, or `random` moves.
     """
     if episodes < 1:
         raise BadInput(f"An evaluation needs at least 1 episode, not {episodes}.")
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise BadInput(f"A video is an MP4 file, so its name must end in .mp4, unlike {video}.")
+    if trace is not None and Path(trace).suffix.lower() != ".csv":
+        raise BadInput(f"A trace is a CSV file, so its name must end in .csv, unlike {trace}.")
     folder = RunFolder.of_run(run)
     which, file = stored_policy(folder, which)
     config, given = _conditions(folder, episodes, overrides or {})
     policy = _policy(folder, config, file)
+    against = RANDOM if against is None and config.eval.objective in OF_MATCHES else against
+    opponent = None if against is None else _opponent(against, config, policy)
     named = config.actors.device if config.eval.device == "auto" else config.eval.device
     batch = _BATCH if config.eval.same_episodes and "eval.envs" not in given else config.eval.envs
     try:
@@ -99,18 +109,41 @@ def evaluate(
         settings.envs = batch  # a batch's episodes may depend on its size
     if settings.same_episodes and not is_repeatable(source.on(settings.device), policy.spec.with_critic("own")):
         log.warning(f"the seed does not decide the episodes, because {why_not_repeatable(source)}")
-    source = in_processes(config, source, in_step=settings.sample)
+    apart = in_processes(config, source, in_step=settings.sample)
+    if trace is None:
+        source = apart
+    elif apart.processes:  # a copy's process hands over only the numbers in its info
+        settings.envs = 1
+    make = Evaluation if against is None else functools.partial(Matches, opponent=opponent)
     with (
         own_random_state(),
         threads_for(config, policy),
-        contextlib.closing(Evaluation(settings, source, policy)) as play,
+        contextlib.closing(make(settings, source, policy)) as play,
     ):
         if video is not None:
             write_output(video, to_the_end(play.film(seed)))
+        play.trace = None if trace is None else Trace()
         score = play.score(seed)
+        if trace is not None and play.trace:
+            write_output(trace, play.trace.as_csv())
     steps, updates = file.weights.env_steps, file.weights.updates or None
     conditions = redacted(config.env.kwargs)
+    score = dataclasses.replace(score, against=None if against is None else redacted(str(against)))
     return dataclasses.replace(score, env_kwargs=conditions, policy=which, env_steps=steps, updates=updates)
+
+
+def _opponent(against: str | Path, config: Config, policy: Policy) -> Policy | None:
+    """None for random moves."""
+    if policy.spec.agents < 2:
+        raise BadInput("Playing against an opponent needs a game with two agents or more.")
+    if against == RANDOM:
+        return None
+    theirs, opponent = open_policy(against, "best", plays=False)
+    if not policy.spec.with_critic("own").fits(opponent.spec.with_critic("own")):
+        raise BadInput(f"{against} plays another game: it was trained on {opponent.spec}, not {policy.spec}.")
+    if theirs.env.wrappers != config.env.wrappers:
+        raise BadInput(f"{against} was trained through other env.wrappers, so it would misread this run's game.")
+    return opponent
 
 
 def _conditions(folder: RunFolder, episodes: int, overrides: Overrides) -> tuple[Config, set[str]]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from stampede.actors.chunk_collector import ChunkCollector, CollectorPlan
 from stampede.actors.estimation import Estimation, discount_of
-from stampede.actors.evaluation import EvalConfig, Evaluation, evaluates_on_gpu
+from stampede.actors.evaluation import OF_MATCHES, EvalConfig, Evaluation, evaluates_on_gpu
+from stampede.actors.matches import Matches
 from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset
 from stampede.envs.batched.source import VectorSource
@@ -109,6 +110,8 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         raise BadInput(
             "eval.episodes=0 never reaches a target. Set run.target_return and run.target_objective to null."
         )
+    if config.eval.objective in OF_MATCHES and task.policy.spec.agents < 2:
+        raise BadInput(f"eval.objective={config.eval.objective} needs a game with two agents or more.")
     if config.run.lockstep:
         _make_repeatable(config)
     _check_ranks(config, resources)
@@ -234,6 +237,9 @@ def _collector(
 
 
 def _evaluation(config: EvalConfig, source: Source, make_policy: Callable[[], Policy], capture: bool) -> Evaluation:
+    if config.objective in OF_MATCHES:
+        rated = config.objective == "rating"
+        return Matches(config, source, make_policy(), make_policy() if rated else None, rated)
     return Evaluation(config, source, make_policy(), capture)
 
 

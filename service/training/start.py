@@ -6,6 +6,8 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 
+from stampede.actors.matches import is_zero_sum
+from stampede.envs.source import EnvSource
 from stampede.errors import BadInput
 from stampede.importing import import_extra
 from stampede.learner.saved import Counters
@@ -82,6 +84,9 @@ def run_training(
         site = Site(config, stack)
         with Watchdog(config.run.patience, "The start"):
             task = _inspect(config, identity, warm_start, site, display)
+            if not (identity or "eval.objective" in given) and _needs_opponents(config, task, site):
+                config.eval.objective = "rating"
+                objective = Objective(config.eval)
             plan = plan_run(config, task, site.resources)
             folder = folder or RunFolder.new(config.name)
             earlier_config = folder.read(CONFIG) if identity else None
@@ -112,6 +117,14 @@ def run_training(
             group = WorkerGroup(plan, site.launcher, checkpoints, display, identity.starts, hooks.calls, inspector)
             ending.status, ending.reason = Supervisor(plan.config, group, checkpoints, monitor, stop, hooks).run()
         return ending.summary
+
+
+def _needs_opponents(config: Config, task: Task, site: Site) -> bool:
+    """Whether the objective is the return of a zero-sum game, which is 0 for every policy."""
+    by_return = config.eval.objective == "return" and not config.eval.minimize
+    if not (by_return and task.policy.spec.agents > 1 and isinstance(task.source, EnvSource)):
+        return False
+    return site.inspector.run(is_zero_sum, task.source, task.policy.spec.with_critic("own"))
 
 
 def _open(config: Config, resume: bool, stack: contextlib.ExitStack) -> tuple[RunFolder | None, Identity | None]:

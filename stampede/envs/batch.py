@@ -59,6 +59,10 @@ class EnvBatch(ABC):
         """`values` as one of this batch's arrays."""
         return values
 
+    def info(self, lane: int) -> Any:
+        """The info of the lane's latest step, text included, if this process has it."""
+        return {}
+
     def render(self) -> Any:
         """A picture of the first environment."""
         return self.env.render()

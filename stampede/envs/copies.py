@@ -120,6 +120,10 @@ class Copies(EnvBatch):
         wanted = np.flatnonzero(lanes[:: self._spec.agents]).tolist()
         return by_lane({env: self.copies[env].measures() for env in wanted}, len(lanes), self._spec.agents)
 
+    def info(self, lane: int) -> Any:
+        env, agent = divmod(lane, self._spec.agents)
+        return self.copies[env].infos.get(agent)
+
     def call(self, call: EnvCall) -> None:
         for copy in self.copies:
             call.apply(copy.env)

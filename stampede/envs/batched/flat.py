@@ -14,7 +14,7 @@ from stampede.envs.batched.log import BatchLog
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
 from stampede.envs.dummy import random_observations
-from stampede.envs.info import LIVES, columns_of
+from stampede.envs.info import LIVES, columns_of, named_entries
 from stampede.envs.observed import Misfit, entries, newest_frames, store
 from stampede.envs.spec import MASK, Spec
 from stampede.tensors import torch_type
@@ -61,6 +61,10 @@ class FlatBatch(EnvBatch):
 
     def measures(self, lanes: Any) -> Batch:
         return self.measures_in(self._info)
+
+    def info(self, lane: int) -> Any:
+        by_lane = (each for each in named_entries(self._info) if getattr(each[1], "shape", ())[:1] == (self._lanes,))
+        return {name: values[lane] for name, values, given in by_lane if given is None or given[lane]}
 
     def measures_in(self, info: Mapping[str, Any]) -> Batch:
         measures = {}
