@@ -4,6 +4,9 @@ import contextlib
 import copy
 import json
 import logging
+import math
+import numbers
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +16,16 @@ from stampede.importing import named_with_arguments
 from stampede.service.config.schema import Config
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import RunFolder, Summary
+from stampede.service.files.metrics_file import MetricsFile
 
 log = logging.getLogger(__name__)
 
 MOST_CALLS = 1_000_000
+MOST_NAMES, LONGEST_NAME = 256, 200  # of `Run.log`
+_RUN_S_OWN_NAMES = re.compile(
+    r"(_|(env_steps|updates|seconds|steps_per_second|updates_per_second)$"
+    r"|(train|eval|estimate|dataset|actors|replay|learner|waiting|restarts|memory)/)"
+)
 _FILES = {"latest": "callbacks.json", "best": "checkpoints/callbacks-best.json"}
 
 
@@ -52,6 +61,8 @@ class Run:
         """The share of the budget that is spent."""
         self.stop_reason: str | None = None
         self.summary: Summary | None = None
+        self._names: set[str] = set()
+        self._write_row: Callable[[dict[str, float]], None] = self._append_to_file
 
     @property
     def dir(self) -> str:
@@ -61,6 +72,20 @@ class Run:
         """Ends the run with a checkpoint and a last evaluation."""
         self.stop_reason = self.stop_reason or str(reason) or "callback"
 
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Charts your own numbers at the run's present step, as a row of metrics that `on_metrics` does not get.
+
+        In `on_end`, wandb and TensorBoard have been closed, so the row reaches only metrics.jsonl.
+        """
+        if not isinstance(metrics, Mapping):
+            raise BadInput(f"run.log takes a dictionary of names and numbers, not {metrics!r:.100}.")
+        row = {_checked_name(name): _as_number(name, value) for name, value in metrics.items()}
+        if len(self._names | row.keys()) > MOST_NAMES:
+            raise BadInput(f"run.log takes at most {MOST_NAMES} different names. Keep steps and values out of them.")
+        self._names |= row.keys()
+        if row:
+            (self._append_to_file if self.summary else self._write_row)(row)
+
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Calls `method` on every training environment, within a second or so, and never on those of evaluation.
 
@@ -68,6 +93,13 @@ class Run:
         and a tuple or an array arrives as a list.
         """
         self._calls.add(EnvCall(*json.loads(_as_json([method, args, kwargs], f"The arguments of {method}"))))
+
+    def _append_to_file(self, row: dict[str, float]) -> None:
+        assert self.summary
+        place = {name: getattr(self.summary, name) for name in ("env_steps", "updates", "seconds")}
+        file = MetricsFile(self._folder)
+        file.append(place | {name: value for name, value in row.items() if math.isfinite(value)})
+        file.upload()
 
 
 class EnvCalls:
@@ -158,8 +190,9 @@ class Callbacks:
                 "on without it, set callbacks to those that stay, as in 'callbacks=[]'."
             )
 
-    def on_start(self, progress: float) -> None:
-        self.run.progress = progress
+    def on_start(self, progress: float, write_row: Callable[[dict[str, float]], None]) -> None:
+        """`write_row` takes what the callbacks log."""
+        self.run.progress, self.run._write_row = progress, write_row
         self._call_each(lambda callback: callback.on_start(self.run))
 
     def on_metrics(self, row: Mapping[str, float], progress: float) -> None:
@@ -213,6 +246,22 @@ def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callbac
         if not isinstance(callback, Callback):
             raise BadInput(f"A callback must be an instance of a class that extends stampede.Callback, not {callback}.")
     return callbacks
+
+
+def _checked_name(name: Any) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST_NAME):
+        raise BadInput(f"run.log: a name is text of up to {LONGEST_NAME} characters, unlike {name!r:.100}.")
+    if _RUN_S_OWN_NAMES.match(name):
+        raise BadInput(f"run.log: names like {name} are the run's own. Use one such as mine/{name.split('/')[-1]}.")
+    return name
+
+
+def _as_number(name: str, value: Any) -> float:
+    """Also takes a flag, and an array or a tensor with one element."""
+    with contextlib.suppress(ValueError, RuntimeError, OverflowError):
+        if isinstance(number := value.item() if hasattr(value, "item") else value, numbers.Real):
+            return float(number)
+    raise BadInput(f"run.log: {name} must be a single number, not {value!r:.100}.")
 
 
 def _as_json(value: Any, what: str) -> str:

@@ -123,15 +123,21 @@ class TeamPlayer:
     """Plays for a team, with PettingZoo's dictionaries by agent."""
 
     def __init__(self, policy: Policy | Decider, agents: Sequence[str], seed: int | None = None) -> None:
-        self.policy, rng = policy.policy if isinstance(policy, Decider) else policy, np.random.default_rng(seed)
-        self._players = {agent: Player(policy, index, rng) for index, agent in enumerate(agents)}
+        decider, rng = policy if isinstance(policy, Decider) else Decider(policy), np.random.default_rng(seed)
+        self.policy, team = decider.policy, decider.policy.spec.team
+        self._players = {
+            agent: Player(decider.of_agent(agent) if team and team.own else decider, index, rng)
+            for index, agent in enumerate(agents)
+        }
 
     def reset(self) -> None:
         for player in self._players.values():
             player.reset()
 
     def act(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
-        """An action for each agent in `observations`. One that is left out begins anew when it returns."""
+        """An action for each agent in `observations`. One that is left out begins anew when it returns, unless the
+        agents take turns: then give only the one whose turn it is.
+        """
         players, infos = self._present(observations), infos or {}
         return {agent: player.act(observations[agent], infos.get(agent)) for agent, player in players.items()}
 
@@ -143,6 +149,6 @@ class TeamPlayer:
     def _present(self, observations: Mapping[Any, Any]) -> dict[Any, Player]:
         if strangers := [agent for agent in observations if str(agent) not in self._players]:
             raise BadInput(f"The policy plays {', '.join(self._players)}, but not {strangers[0]}.")
-        for absent in self._players.keys() - set(map(str, observations)):
+        for absent in () if self.policy.spec.turns else self._players.keys() - set(map(str, observations)):
             self._players[absent].reset()
         return {agent: self._players[str(agent)] for agent in observations}

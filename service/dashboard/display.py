@@ -13,6 +13,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from stampede.actors.evaluation import OF_MATCHES
 from stampede.redaction import printable
 from stampede.service.dashboard.readouts import figure
 from stampede.service.terminal import without_repeats
@@ -73,7 +74,13 @@ class Display:
         line = f"{what}: {done:,} of {total:,}"
         self._update(line, done / max(1, total), line)
 
-    def show(self, row: Mapping[str, float], progress: float, objective: str = "return") -> None:
+    def show(
+        self,
+        row: Mapping[str, float],
+        progress: float,
+        objective: str = "return",
+        limits: Mapping[str, float] | None = None,
+    ) -> None:
         latest = self._latest = self._latest | dict(row)
         shown = ["updates"] if row["updates"] and not row["env_steps"] else _SHOWN  # a run on data alone has no steps
         counts = [_SHOWN[key].format(latest[key]) for key in shown if key in latest]
@@ -84,7 +91,14 @@ class Display:
             "estimate/policy_value": "estimated value",
             "estimate/data_value": "logged value",
         } | ({} if "estimate/data_value" in latest else {"dataset/return": "data"})
-        line = "  ".join(counts + [f"{name} {figure(latest[key])}" for key, name in scores.items() if key in latest])
+        if objective in OF_MATCHES:
+            scores = {"eval/win_rate": "wins against random", "eval/rating": "rating"}
+        words = counts + [f"{name} {figure(latest[key])}" for key, name in scores.items() if key in latest]
+        for key, limit in (limits or {}).items():
+            if side := next((side for side in ("eval", "train") if f"{side}/cost/{key}" in latest), None):
+                cost = latest[f"{side}/cost/{key}"]
+                words.append(f"{side} {key} {figure(cost, cost - limit)} {'>' if cost > limit else '<='} {limit:g}")
+        line = "  ".join(words)
         self._update(line, progress, f"{row['seconds']:6.0f} s  {line}")
 
     def _update(self, description: str, share: float, line: str) -> None:

@@ -16,7 +16,7 @@ from stampede.policies.weights import Weights
 from stampede.service.dashboard.aggregator import MetricsAggregator, Row, estimate_row, evaluation_row
 from stampede.service.dashboard.axes import axis_of
 from stampede.service.dashboard.constant_reward import ConstantRewardCheck
-from stampede.service.dashboard.curve import Curve
+from stampede.service.dashboard.curve import Curve, panels_for
 from stampede.service.dashboard.diagnostics import Diagnostics
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.loggers import FileLogger, TensorBoardFile
@@ -51,7 +51,7 @@ class Monitor:
         self._latest: Row = {}
         self._last_result: Result | None = None
         title = plan.source.name if plan.source else plan.config.name
-        self._curve = Curve(title, axis_of(plan.config), estimated=bool(plan.sample))
+        self._curve = Curve(title, axis_of(plan.config), panels_for(plan.config.eval.objective, {}, bool(plan.sample)))
         metrics, best_return = MetricsFile(folder), -math.inf
         for row in itertools.chain(metrics.sample(), metrics.tail()):
             self._curve.add(row)
@@ -120,6 +120,10 @@ class Monitor:
     def add_estimate(self, estimate: Estimate, weights: Weights) -> None:
         self._log(estimate_row(estimate, weights))
 
+    def add_numbers(self, numbers: Row) -> None:
+        """A callback's own numbers are a row that `on_row` does not get, or it could answer each with another."""
+        self._write(numbers)
+
     def log(self, object_store_bytes: float) -> None:
         row = self._aggregator.take(self.counters) | {"memory/object_store_mb": object_store_bytes / 1e6}
         self._log(row | self._restarts)
@@ -181,6 +185,12 @@ class Monitor:
             self._diagnostics.add_effort(role, report.effort)
 
     def _log(self, values: Row) -> Row:
+        row = self._write(values)
+        self.display.show(row, self.progress, self._plan.config.eval.objective)
+        self._on_row(row, self.progress)
+        return row
+
+    def _write(self, values: Row) -> Row:
         steps, updates = self.counters.steps_and_updates
         row = {"env_steps": steps, "updates": updates, "seconds": self._seconds, **values}
         if self._plan.dataset:
@@ -190,6 +200,4 @@ class Monitor:
         self._wandb.log(row)
         for file in self._files:
             file.log(row)
-        self.display.show(row, self.progress, self._plan.config.eval.objective)
-        self._on_row(row, self.progress)
         return row

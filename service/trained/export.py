@@ -147,23 +147,26 @@ def export(
     explore: float = 0.0,
     sample: bool = False,
     value: bool = False,
+    agent: str | None = None,
 ) -> str:
     """Writes the `best` or `latest` policy of a run to a .onnx or .pt2 file. Returns its inputs and outputs.
 
     The file is for the environment as it is before `env.wrappers`, unless you say that yours is `wrapped` with them.
     With `explore` or `sample`, as for `load_policy`, it draws actions and gives their log-probabilities. With `value`
     it also gives values. A .safetensors file is for `load_policy` and `stampede serve`, which take these options.
+    In a team with unequal spaces, `agent` gives a file for that agent alone, in its own spaces.
     """
     suffix = Path(output).suffix.lower()
     if suffix not in (".onnx", ".pt2", SUFFIX):
         raise BadInput(f"The output's name must end in .onnx or .pt2 or {SUFFIX}, unlike {output}.")
     handover = Handover(run, which, wrapped)
     if suffix == SUFFIX:
-        if wrapped or explore or sample or value:
+        if wrapped or explore or sample or value or agent:
             raise BadInput(f"A {SUFFIX} file holds the policy as it is. Give the options when you serve or load it.")
         return _write_lone(handover, output)
     check_environment(handover.folder, config := handover.config)
     decider = handover.decider(explore, sample, "--wrapped, or wrapped=True in Python")
+    decider = decider if agent is None else decider.of_agent(agent)
     trained_on = {"environment": config.env.name, "wrappers": config.env.wrappers, "algorithm": config.algorithm.name}
     needs_wrappers = bool(config.env.wrappers) and (wrapped or config.env.legacy)
     trained = {"wrapped": needs_wrappers, "policy": handover.which, "env_steps": handover.file.weights.env_steps}

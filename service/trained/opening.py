@@ -138,7 +138,7 @@ def _opponent(against: str | Path, config: Config, policy: Policy) -> Policy | N
         raise BadInput("Playing against an opponent needs a game with two agents or more.")
     if against == RANDOM:
         return None
-    theirs, opponent = open_policy(against, "best", plays=False)
+    theirs, opponent = open_policy(against, "best")
     if not policy.spec.with_critic("own").fits(opponent.spec.with_critic("own")):
         raise BadInput(f"{against} plays another game: it was trained on {opponent.spec}, not {policy.spec}.")
     if theirs.env.wrappers != config.env.wrappers:

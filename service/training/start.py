@@ -112,7 +112,7 @@ def run_training(
 
         rescue = Rescue(folder, describe_run, checkpoints, hooks, stop)
         with Ending(config, folder, earlier_config, checkpoints, monitor, hooks, stop, rescue) as ending:
-            hooks.on_start(monitor.progress)
+            hooks.on_start(monitor.progress, monitor.add_numbers)
             inspector = site.inspector.hand_over()
             group = WorkerGroup(plan, site.launcher, checkpoints, display, identity.starts, hooks.calls, inspector)
             ending.status, ending.reason = Supervisor(plan.config, group, checkpoints, monitor, stop, hooks).run()

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from stampede.arrays import Batch
@@ -47,13 +48,12 @@ class Member:
         first_flag = sum(sum(spec.choices) for spec in earlier)
         self.flags = slice(first_flag, first_flag + sum(self.spec.choices))
         """Where the team's mask has the agent's."""
-        choice = sum(len(spec.choices) for spec in earlier)
-        amount = len(team.choices) + sum(spec.action_tree.amounts for spec in earlier)
-        self.elements = [
-            *range(choice, choice + len(self.spec.choices)),
-            *range(amount, amount + self.spec.action_tree.amounts),
-        ]
+        choices = np.arange(len(self.spec.choices)) + sum(len(spec.choices) for spec in earlier)
+        amounts = np.arange(self.spec.action_tree.amounts) + sum(spec.action_tree.amounts for spec in earlier)
+        self.elements: list[int] = [*choices.tolist(), *(amounts + len(team.choices)).tolist()]
         """Where the team's action has the agent's."""
+        self.columns: list[int] = [*range(first_flag, self.flags.stop), *(amounts + sum(team.choices)).tolist()]
+        """The same in an action whose choices are one-hot."""
 
     def views(self, rows: Mapping[str, Any]) -> Batch:
         """The agent's part of the team's `rows`, under its own keys."""

@@ -31,13 +31,12 @@ class OwnOutputs(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        members, flags = members_of(spec), sum(spec.choices)
-        kept = torch.zeros(len(members), flags + 2 * spec.action_tree.amounts, dtype=torch.bool)
+        members = members_of(spec)
+        kept = torch.zeros(len(members), spec.action_tree.width, dtype=torch.bool)
         for row, member in zip(kept, members, strict=True):
-            amounts = [element - len(spec.choices) for element in member.elements if element >= len(spec.choices)]
-            row[member.flags] = True
-            row[flags:].view(2, spec.action_tree.amounts)[:, amounts] = True  # an amount has two parameters
-        self.kept = nn.Buffer(kept, persistent=False)
+            row[member.columns] = True
+        second_parameters = kept[:, sum(spec.choices) :]  # of the amounts
+        self.kept = nn.Buffer(torch.cat([kept, second_parameters], 1), persistent=False)
 
     def forward(self, outputs: Tensor, agent: Tensor | None) -> Tensor:
         return torch.where(self.kept[agent], outputs, 0) if len(self.kept) else outputs

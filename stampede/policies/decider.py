@@ -14,6 +14,7 @@ from stampede.errors import BadInput
 from stampede.networks.actions import ActionDecoder
 from stampede.networks.distributions import Categorical
 from stampede.policies.base import Policy
+from stampede.policies.one_agent import OneAgent
 from stampede.tensors import Tensors, to_device
 
 MEMORY = "memory"
@@ -43,6 +44,12 @@ class Decider(nn.Module):
         self.policy, self.sample, self.as_return = policy.eval(), sample, as_return if policy.has_value else None
         self.random = RandomActions(policy.spec.action_tree, explore) if explore else None
         self.noise_size = self.random.noise_size if self.random else policy.draw_size * sample
+
+    def of_agent(self, name: str) -> "Decider":
+        """The same for one agent of a team with unequal spaces, in that agent's own spaces."""
+        return Decider(
+            OneAgent(self.policy, name), self.random.share if self.random else 0, self.sample, self.as_return
+        )
 
     def forward(self, obs: Tensors, memory: Tensor | None, noise: Tensor, with_value: bool = False) -> Tensors:
         """`noise` [B, noise_size] is standard normal. Gives `command`, `log_probability`, any `memory` and `value`."""

@@ -1,12 +1,19 @@
 """A team whose agents have unequal spaces, each of which can earn 3 in `Unequal`."""
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
 
+import stampede
 from stampede.envs.dummy import random_observations
 from stampede.envs.spec_json import spec_from_json, spec_to_json
+from stampede.errors import BadInput
+from stampede.service.files.folder import RunFolder
+from stampede.service.files.policy_file import PolicyFile
 from stampede.tensors import to_device
-from tests.harness import LocalRun, plan_for
+from tests.games import Unequal
+from tests.harness import LocalRun, plan_for, saved_run
 from tests.learner.test_teams import score_of
 
 QUICK = {"optimizer__lr": 0.01, "actors__envs": 8, "learner__batch_size": 128, "algorithm__gamma": 0.1}
@@ -28,3 +35,44 @@ def test_an_agent_neither_sees_the_others_observations_nor_learns_from_their_act
     outputs = policy(obs, None)[0]
     assert torch.equal(outputs, policy(others, None)[0])
     assert (outputs != 0).all(0).sum() == (outputs != 0).any(0).sum() == 2  # the mean and spread of its one amount
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unequal")
+    run, _ = saved_run(folder, "mappo-spread", env__factory="tests.games:Unequal", algorithm__critic="own", **QUICK)
+    PolicyFile(run.run(10).weights, run.plan.spec).write(RunFolder(folder), "latest")
+    return folder
+
+
+def test_a_player_takes_and_gives_each_agent_s_own_spaces(saved):
+    env, team, total = Unequal(), stampede.load_policy(saved), 0
+    observations, _ = env.reset(seed=0)
+    while env.agents:
+        observations, rewards, *_ = env.step(team.act(observations))
+        total += sum(rewards.values())
+    assert total == 9
+
+
+def test_a_drawn_action_s_probability_is_that_of_the_agent_s_own_entry(saved):
+    team, observations = stampede.load_policy(saved, sample=True, seed=0), Unequal().reset(seed=0)[0]
+    answers = [team.decide(observations) for _ in range(200)]
+    picked = {answer["picker"].action: answer["picker"].probability for answer in answers}
+    assert picked.keys() <= {5, 6} and 0.97 < sum(picked.values()) < 1.0001
+    # A Gaussian's log-density is a parabola, whose curvature decides the height of its peak.
+    amounts, densities = np.array([(each["driver"].action[0], each["driver"].probability) for each in answers]).T
+    inside = (amounts > 10) & (amounts < 20)
+    parabola = np.polyfit(amounts[inside], np.log(densities[inside]), 2)
+    peak = np.exp(parabola[2] - parabola[1] ** 2 / (4 * parabola[0]))
+    assert peak == pytest.approx(np.sqrt(-parabola[0] / np.pi), rel=0.01)
+
+
+def test_an_exported_agent_has_its_own_spaces(saved, tmp_path):
+    description = stampede.export(saved, tmp_path / "picker.onnx", agent="picker")
+    assert description == "sign int64[batch], action_mask int8[batch, 3] -> action"
+    session = onnxruntime.InferenceSession(tmp_path / "picker.onnx")
+    inputs = {"sign": np.int64([0, 1, 1]), "action_mask": np.int8([[1, 1, 0], [1, 1, 0], [1, 0, 0]])}
+    assert session.run(None, inputs)[0].tolist() == [5, 6, 5]
+    assert stampede.export(saved, tmp_path / "both.pt2", agent="both").endswith("-> action_gear, action_speed")
+    with pytest.raises(BadInput, match="but not drive"):
+        stampede.export(saved, tmp_path / "other.pt2", agent="drive")

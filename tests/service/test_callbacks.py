@@ -6,8 +6,10 @@ import pytest
 import stampede
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
+from stampede.service.callbacks import Run
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.metrics_file import MetricsReader
 from tests.harness import LocalRun, logged, plan_for, train_briefly
 
 WRAPPED = {"env__wrappers": [{"gymnasium.wrappers:TimeLimit": {"max_episode_steps": 9}}]}
@@ -203,3 +205,39 @@ def test_a_run_is_not_done_until_every_on_end_has_returned(tmp_path):
     rows = logged(tmp_path, "updates")
     assert train(Upload(), Tidy()) == train(Upload(), Tidy()) == RunFolder(tmp_path).read_summary()
     assert heard == ["finished", "tidy"] * 3 and logged(tmp_path, "updates") == rows
+
+
+def test_a_callback_s_own_numbers_are_logged_at_the_run_s_step_from_every_method(tmp_path):
+    class Charting(stampede.Callback):
+        def on_start(self, run):
+            run.log({"phase": 0})
+
+        def on_metrics(self, run, row):
+            run.log({"mine/twice": np.int64(2 * row["env_steps"]), "mine/flag": True, "mine/none": np.nan})
+
+        def on_end(self, run):
+            run.log({"phase": np.float32([1.5])})
+
+    summary = train_briefly(tmp_path, callbacks=[Charting()])
+    rows = list(MetricsReader(RunFolder(tmp_path)).tail())
+    assert [(row["env_steps"], row["phase"]) for row in rows if "phase" in row] == [(0, 0), (summary.env_steps, 1.5)]
+    own = [row for row in rows if "mine/twice" in row]
+    assert len(own) == len(rows) // 2 - 1 and not logged(tmp_path, "mine/none")
+    assert all((row["mine/twice"], row["mine/flag"]) == (2 * row["env_steps"], 1) for row in own)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        ({"level": "3"}, "level must be a single number"),
+        ({"level": np.ones(2)}, "level must be a single number"),
+        ({3: 1}, "a name is text"),
+        ({"eval/return": 1}, "the run's own"),
+        ({"env_steps": 1}, "the run's own"),
+        ({f"n{number}": 1 for number in range(300)}, "at most 256"),
+        (1.0, "takes a dictionary"),
+    ],
+)
+def test_what_cannot_be_charted_is_refused(tmp_path, metrics, message):
+    with pytest.raises(BadInput, match=message):
+        Run(None, RunFolder(tmp_path), False, None, {}).log(metrics)

@@ -11,7 +11,7 @@ from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress
 from stampede.service.api import evaluate
 from stampede.service.dashboard.bottleneck import name_bottleneck
-from stampede.service.dashboard.curve import Curve
+from stampede.service.dashboard.curve import Curve, panels_for, smoothed
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.async_writer import AsyncWriter
@@ -129,3 +129,21 @@ def test_an_evaluation_is_drawn_at_the_steps_of_its_policy():
     curve = Curve("CartPole", "env_steps")
     curve.add({"env_steps": 900, "eval/policy_steps": 100, "eval/return": 5})
     assert curve._points["eval/return"] == [(100, 5)]
+
+
+def test_smoothing_calms_noise_and_keeps_a_trend_up_to_its_ends():
+    trend = np.arange(1000.0)
+    assert smoothed(trend) == pytest.approx(trend)
+    assert (smoothed(trend + np.random.default_rng(0).normal(size=1000)) - trend).std() < 0.25
+
+
+def test_the_objective_and_each_limit_have_a_panel_and_a_place_on_the_line(capsys):
+    limits, row = {"fuel $": 20, "late": 0.5}, {"seconds": 1, "env_steps": 8, "updates": 5, "eval/return": 3}
+    row |= {"eval/info/done": 0.9, "eval/cost/fuel $": 20.004, "train/cost/fuel $": 7, "train/cost/late": 0.25}
+    curve = Curve("depot", "env_steps", panels_for("info/done", limits, estimated=False))
+    curve.add(row)
+    curve.png()
+    drawn = {axes.get_ylabel(): {y for line in axes.lines for y in line.get_ydata()} for axes in curve._axes}
+    assert drawn == {"return": {3}, "info/done": {0.9}, "cost/fuel $": {7, 20.004, 20}, "cost/late": {0.25, 0.5}}
+    Display().show(row, 0, "info/done", limits)
+    assert capsys.readouterr().out.endswith("eval done 0.900  eval fuel $ 20.0040 > 20  train late 0.250 <= 0.5\n")
