@@ -24,6 +24,7 @@ from stampede.service.config.load import NAMING_ENVIRONMENT, Overrides, read_ove
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.files.lone_policy import run_or_file
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import write_output
 from stampede.service.files.stored import stored_policy, stored_request
@@ -138,7 +139,8 @@ def _opponent(against: str | Path, config: Config, policy: Policy) -> Policy | N
         raise BadInput("Playing against an opponent needs a game with two agents or more.")
     if against == RANDOM:
         return None
-    theirs, opponent = open_policy(against, "best")
+    theirs = stored_request(folder := run_or_file(against)).config()
+    opponent = policy_of(folder, theirs, stored_policy(folder, "best")[1])
     if not policy.spec.with_critic("own").fits(opponent.spec.with_critic("own")):
         raise BadInput(f"{against} plays another game: it was trained on {opponent.spec}, not {policy.spec}.")
     if theirs.env.wrappers != config.env.wrappers:
