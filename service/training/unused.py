@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import fields
 
+from stampede.envs import control_suite
 from stampede.service.training.plan import Plan
 from stampede.settings import Unused, unused_if
 
@@ -50,6 +51,9 @@ def _unused(plan: Plan) -> Unused:
             bool(plan.source and plan.source.batched),
             "the environment's own vector class is used",
             "env.atari_preprocessing",
+        )
+        | unused_if(
+            not control_suite.task_in(config.env.id or ""), "the task is not one of DeepMind Control", "env.pixels"
         )
         | unused_if(model.memory == "none", "model.memory is none", "model.memory_size")
         | unused_if(bool(config.actors.total_envs), "actors.total_envs is set", "actors.envs")

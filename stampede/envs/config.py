@@ -24,6 +24,7 @@ class EnvConfig:
     wrappers: list[Any] = setting(
         [], "Applied in order. Each is `module:Wrapper`, or `{module:Wrapper: {argument: value}}`."
     )
+    pixels: bool = setting(False, "A task of DeepMind Control shows pictures instead of its state.")
     frame_stack: int = setting(1, "Latest observations that the policy sees together.", low=1, high=64)
     clip_reward: bool = setting(False, "Train on rewards clipped to [-1, 1]. Reported returns stay whole.")
     observation_keys: list[str] = setting([], "The keys of a Dict observation that the policy sees; empty is all.")

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from stampede.envs import atari
+from stampede.envs import atari, control_suite
 from stampede.envs.adjustments import Adjustments, adjustments_for, check_no_normalizer_is_left
 from stampede.envs.atari import Env, NativeEnvs
 from stampede.envs.batch import EnvBatch
@@ -95,7 +95,9 @@ class EnvSource:
             check_arguments(self._single, self.name, **config.kwargs)
             self._renders = takes_render_mode(self._single)
         else:
-            registered = look_up(config.id)
+            if task := control_suite.look_up(config.id, config.pixels):
+                self.notices += control_suite.describe(config.pixels, config.kwargs)
+            registered = task or look_up(config.id)
             if atari.is_atari(registered) and not config.legacy:
                 self.config = config = _with_whole_scores(config)
             self._single, kwargs = functools.partial(gym.make, registered), config.kwargs
