@@ -10,7 +10,7 @@ from torch.nn import functional
 from stampede.networks.precision import cast_together
 
 _EXPANSION = 4
-_MOMENTUM = 0.01
+_MOMENTUM = 0.1  # slower statistics lag behind the weights, and actors then play another policy than is trained
 _EPSILON = 1e-5
 _ALIGNMENT = 8  # a GPU multiplies matrices several times faster if their sides are multiples of this
 

@@ -23,7 +23,7 @@ class Reference(nn.Module):
     def __init__(self, layers, copy):
         super().__init__()
         self.linears = nn.ModuleList(nn.Linear(*weight.shape[:0:-1], bias=False) for weight in layers.weights)
-        self.norms = nn.ModuleList(nn.BatchNorm1d(size, momentum=0.01) for size in layers.normalized)
+        self.norms = nn.ModuleList(nn.BatchNorm1d(size, momentum=0.1) for size in layers.normalized)
         self.last, self.head = nn.RMSNorm(layers.gain.shape[-1], 1e-6), nn.Linear(*layers.head.shape[:0:-1])
         for linear, weight in zip(self.linears, layers.weights, strict=True):
             linear.weight.data = weight[copy].clone()
