@@ -113,7 +113,7 @@ class Actor(Worker):
         ]
         for insert in self._inserts if self._pace.lockstep else ():  # or the learner might draw before the rows are in
             insert.result(_LONGEST_INSERT)
-        return Chunk(chunk.actor, chunk.version, chunk.steps, {})
+        return Chunk(chunk.actor, chunk.version, chunk.steps, {}, episodes=chunk.episodes)
 
     def _receive_permit(self, interval: WorkInterval) -> None:
         """Waits for it only if the actor may not play."""

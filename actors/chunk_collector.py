@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from stampede.actors.captured_step import CapturedStep
-from stampede.actors.chunking import Packing, whole_rows, with_cuts, with_final_rows
+from stampede.actors.chunking import Packing, take_episodes, whole_rows, with_cuts, with_final_rows
 from stampede.actors.collector import Collector
 from stampede.actors.config import ActorsConfig
 from stampede.actors.inference import InferencePolicy, StatefulPolicy
@@ -25,6 +25,7 @@ from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.timing import StepTime
 from stampede.envs.vector import Envs
+from stampede.multipliers import greedy_envs
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
 from stampede.replay.chunks import Chunk
@@ -79,16 +80,18 @@ class ChunkCollector:
 
         # Ranks are interleaved, so that every actor covers their whole range.
         rank = torch.linspace(0, 1, (config.count or 1) * config.envs)[index :: config.count]
+        measuring = greedy_envs((config.count or 1) * config.envs)[index :: config.count]
+        greedy = measuring.repeat_interleave(spec.agents).view(len(names), -1) if spec.costs else None
         rank, device = rank.repeat_interleave(spec.agents).view(len(names), -1), torch.device(config.device)
         self.inference: StatefulPolicy
         if self.groups[0].on_host:
             # A policy has few kernels, and a pool of compilers for every actor would cost more than it saves.
             self._speedups = Speedups.on(device, "actors", config.compile, config.capture, compile_threads=1)
-            self.inference = InferencePolicy(policy, rank, device, self._speedups)
+            self.inference = InferencePolicy(policy, rank, device, self._speedups, greedy=greedy)
             self.inference.audit()
         else:
             self._speedups = Speedups.on(device, "actors", config.compile, config.capture)
-            self.inference = StatefulPolicy(policy, rank.to(device))
+            self.inference = StatefulPolicy(policy, rank.to(device), greedy=greedy)
         self._prepare_to_play()
 
     def load(self, weights: Weights) -> None:
@@ -189,16 +192,18 @@ class ChunkCollector:
             steps = int((~rows["final"]).sum())
         else:
             steps, self._review = 0, envs.start_review()
+        episodes = take_episodes(rows, self._spec.agents) if self._spec.costs else None
         if self.plan.whole:
             first, following = self._first, self._following()
             if self._packing:
                 rows = self._packing.pack(rows, lanes, first, following)
             else:
                 rows = whole_rows(self._spec, rows, first, following)
-            return Chunk(self.index, version, steps, with_cuts(rows) if self.waits_for_lanes or self._packing else rows)
+            rows = with_cuts(rows) if self.waits_for_lanes or self._packing else rows
+            return Chunk(self.index, version, steps, rows, episodes=episodes)
         if envs.batch.same_step:
             rows, lanes = with_final_rows(rows, self._following()), lanes.repeat(2)
-        return Chunk(self.index, version, steps, rows, lanes)
+        return Chunk(self.index, version, steps, rows, lanes, episodes)
 
     def _advise_on_speed(self, step_seconds: float) -> None:
         source, copies = self.plan.source, self.plan.config.envs

@@ -5,9 +5,11 @@ import itertools
 import numpy as np
 import torch
 
-from stampede.arrays import Array, Arrays, Batch, library_of
+from stampede.arrays import Array, Arrays, Batch, library_of, to_numpy
 from stampede.envs.batch import FINAL
 from stampede.envs.spec import MASK, Spec
+from stampede.envs.vector import SUMS
+from stampede.multipliers import GREEDY
 from stampede.replay.chunks import PADDING
 from stampede.tensors import Tensors
 
@@ -39,6 +41,13 @@ def with_final_rows(rows: Tensors, following: Tensors) -> Tensors:
     final |= {"step": torch.where(ended, rows["step"] + 1, PADDING), "reward": torch.zeros_like(rows["reward"])}
     final |= {"final": ~never, "terminated": never, "truncated": never}
     return {key: torch.stack([played[key], final[key]], 1).flatten(0, 1) for key in played}
+
+
+def take_episodes(rows: Batch, agents: int) -> Array:
+    """Takes the episodes' sums out of `rows` [n, ...]. Returns the ended episodes, as `Multipliers.add` takes them."""
+    over, sums = rows.pop("over"), rows.pop(SUMS)
+    of_teams = to_numpy(sums[over]).reshape(-1, agents, sums.shape[1]).sum(1)
+    return np.column_stack([to_numpy(rows[GREEDY][over])[::agents], of_teams])
 
 
 class Packing:

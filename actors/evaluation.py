@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ from stampede.actors.video import MOST_FRAMES, Camera
 from stampede.arrays import Array
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import VectorSource
-from stampede.envs.info import MOST_KEYS, values_by_key
+from stampede.envs.info import MOST_KEYS, mean_measures, values_by_key
 from stampede.envs.source import EnvSource, Source
 from stampede.envs.vector import Envs, Episode
 from stampede.networks.config import ModelConfig
@@ -31,6 +31,7 @@ Stepwise = Generator[None, None, T]
 
 OF_MATCHES = ("rating", "win_rate")
 """The objectives that are measured against opponents."""
+_MOST_ROUNDS = 10  # of `eval.episodes` each, while a limit is too close to call
 
 
 @dataclass
@@ -101,6 +102,8 @@ class Score:
     rating_error: float | None = None
     earlier_win_rates: dict[int, float] = field(default_factory=dict)
     """Against each of those policies, under the steps that it had trained for."""
+    costs: dict[str, float] = field(default_factory=dict)
+    """For each key of `constraints`, the mean over the episodes of their sums."""
 
     def value_of(self, objective: str) -> float | None:
         """None unless every episode had it. A mean of the others could hide nearly all failures."""
@@ -113,7 +116,16 @@ class Score:
 
 
 class Evaluation:
-    def __init__(self, config: EvalConfig, source: Source, policy: Policy, capture: bool = False) -> None:
+    def __init__(
+        self,
+        config: EvalConfig,
+        source: Source,
+        policy: Policy,
+        capture: bool = False,
+        limits: Mapping[str, float] | None = None,
+    ) -> None:
+        """While it is unsure whether the policy keeps the `limits`, it plays further episodes."""
+        self._limits = limits or {}
         source = source.on(config.device)
         if isinstance(source, EnvSource) and source.takes_threads:  # the end of a run waits for the longest game
             source = source.with_threads(0)
@@ -168,6 +180,8 @@ class Evaluation:
             ended, unfinished = yield from self._first_episodes(wanted - len(played), begin(len(played)), len(played))
             played += sorted(ended + unfinished, key=lambda episode: episode.env)
             cut += unfinished
+            if len(played) == wanted < _MOST_ROUNDS * self._config.episodes and _is_unsure(played, self._limits):
+                wanted += self._config.episodes
         return played, cut
 
     def _score(self, played: list[Episode], cut: list[Episode], returns: Array) -> Score:
@@ -176,8 +190,9 @@ class Evaluation:
         by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
         values = dict(itertools.islice(values_by_key(episode.info for episode in played).items(), MOST_KEYS))
         info = {key: float(np.mean(own)) for key, own in values.items() if _has_mean(key, own, played, cut)}
+        costs = mean_measures(episode.costs for episode in played)
         mean, spread = float(returns.mean()), float(returns.std())
-        return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values)
+        return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values, costs=costs)
 
     def _first_episodes(self, count: int, act: Act, first: int) -> Stepwise[tuple[list[Episode], list[Episode]]]:
         """One from each of up to `count` environments, ended or cut. The first to end would be the short ones."""
@@ -224,6 +239,14 @@ def to_the_end(steps: Stepwise[T]) -> T:
             next(steps)
     except StopIteration as stop:
         return stop.value
+
+
+def _is_unsure(played: list[Episode], limits: Mapping[str, float]) -> bool:
+    """Whether no limit is clearly broken, and one may be. The best of many evaluations would be one that had luck."""
+    costs = np.array([[episode.costs[key] for key in limits] for episode in played])
+    room, error = np.array([*limits.values()]) - costs.mean(0), 3 * costs.std(0) / np.sqrt(len(played))
+    unseen = ~costs.any(0)  # a rare cost that has not occurred yet shows no spread
+    return bool((room >= -error).all() and ((room < error) | unseen | (len(played) < 5)).any())
 
 
 def _has_mean(key: str, values: list[float], played: list[Episode], cut: list[Episode]) -> bool:

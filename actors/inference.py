@@ -10,6 +10,7 @@ from stampede.arrays import Array, Batch, is_tensor, select
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups, preserved
 from stampede.envs.dummy import random_observations
+from stampede.multipliers import GREEDY
 from stampede.networks.user_encoder import can_be_compiled
 from stampede.policies.base import EXPLORATION, Decision, Policy
 from stampede.policies.weights import Weights
@@ -22,12 +23,14 @@ class StatefulPolicy(nn.Module):
     """A policy with each lane's recurrent and exploration state.
 
     `rank` [group, lane] is each lane's place from 0 to 1 among the run's environments, and sets how much it explores.
+    The lanes in the mask `greedy` do not explore at all.
     """
 
-    def __init__(self, policy: Policy, rank: Tensor, samples: bool = True) -> None:
+    def __init__(self, policy: Policy, rank: Tensor, samples: bool = True, greedy: Tensor | None = None) -> None:
         super().__init__()
         self.policy, self.samples = policy, samples
         self.rank = nn.Buffer(rank)
+        self.greedy_lanes = None if greedy is None else nn.Buffer(greedy.to(rank.device))
         self.memory = nn.Buffer(rank.new_zeros(*rank.shape, policy.memory_size))
         self.exploration = nn.Buffer(rank.new_zeros(*rank.shape, policy.exploration_size))
         self.groups = nn.Buffer(torch.arange(len(rank), device=rank.device)[:, None])
@@ -39,6 +42,9 @@ class StatefulPolicy(nn.Module):
             if self.policy.exploration_size:
                 obs = obs | {EXPLORATION: self.exploration.index_select(0, obs["group"])[0]}
             decision = self.policy.sample(obs, memory, self.rank.index_select(0, obs["group"])[0])
+            if self.greedy_lanes is not None:
+                greedy, best = self.greedy_lanes.index_select(0, obs["group"])[0], self.policy.mode(obs, memory)[0]
+                decision.stored.update({GREEDY: greedy, "action": select(greedy, best, decision.stored["action"])})
         else:
             action, next_memory = self.policy.mode(obs, memory)
             decision = Decision({"action": action}, {}, next_memory)
@@ -55,9 +61,15 @@ class InferencePolicy(StatefulPolicy):
     """Captures the policy by itself. It takes a copy of the policy that nothing else trains."""
 
     def __init__(
-        self, policy: Policy, rank: Tensor, device: torch.device, speedups: Speedups, samples: bool = True
+        self,
+        policy: Policy,
+        rank: Tensor,
+        device: torch.device,
+        speedups: Speedups,
+        samples: bool = True,
+        greedy: Tensor | None = None,
     ) -> None:
-        super().__init__(policy.eval().requires_grad_(False), rank, samples)
+        super().__init__(policy.eval().requires_grad_(False), rank, samples, greedy)
         speedups = speedups.compiled_if(can_be_compiled(policy, training=False))
         self.to(device)
         self._has_state = bool(policy.memory_size or policy.exploration_size)

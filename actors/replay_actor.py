@@ -10,7 +10,7 @@ from stampede.actors.parameter_server import ParameterServer, Published
 from stampede.actors.report import Report
 from stampede.actors.rpc import Deferred
 from stampede.actors.server import Server
-from stampede.arrays import Arrays
+from stampede.arrays import Array, Arrays
 from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Idle, Message
 from stampede.replay.step_budget import StepBudget
@@ -45,6 +45,7 @@ class ReplayActor(Server, BufferHolder):
         self.buffer = self.store.buffer
         self._incarnations: Counter[int] = Counter()  # each actor's first that is not dead
         self._lag = 0
+        self._episodes: tuple[Array, ...] = ()  # that the learner has yet to be told of
 
     def mark_dead(self, actor: int, incarnation: int) -> None:
         """`actor` is gone up to that `incarnation`. What its process still has under way is ignored."""
@@ -66,6 +67,7 @@ class ReplayActor(Server, BufferHolder):
             self._budget.book(request.actor, request.credit)
             if chunk is not None:
                 self.store.insert(chunk)
+                self._episodes += () if chunk.episodes is None else (chunk.episodes,)
                 self._lag = self.parameters.version - chunk.version
                 self._on_change()
         return Deferred(lambda: self._permit(request), otherwise=Permit)
@@ -106,6 +108,7 @@ class ReplayActor(Server, BufferHolder):
 
         def take() -> Message | None:
             if message := self.store.take() if asker == self._learner else None:
+                message, self._episodes = dataclasses.replace(message, episodes=self._episodes), ()
                 self._on_change()
             return message
 

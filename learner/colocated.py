@@ -66,6 +66,8 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         chunk = collector.collect()
         assert chunk
         store.insert(chunk)
+        if learner.multipliers and chunk.episodes is not None:
+            learner.multipliers.add(chunk.episodes)
         self._clock.stop()
         try:
             while not learner.finished and (message := store.take()):

@@ -20,8 +20,9 @@ from stampede.errors import BadInput, RunFailure
 from stampede.learner import statistics
 from stampede.learner.accumulator import MetricAccumulator
 from stampede.learner.budget import Budget
-from stampede.learner.experience import Experience
+from stampede.learner.experience import Experience, OnPolicy
 from stampede.learner.saved import Counters, Saved, load_state, state_of
+from stampede.multipliers import UPDATES_IN_PERIOD, Multipliers
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.precision import has_bf16, in_tf32
 from stampede.networks.residual import ResidualLayers
@@ -78,6 +79,7 @@ class LearnerPlan:
     seed: int
     lockstep: bool
     draws_statistics: bool  # whether the policy's normalisers learn from drawn batches
+    limits: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class Learner:
@@ -99,6 +101,12 @@ class Learner:
         self.iterator = plan.experience.make_iterator(self.algorithm, self.policy.clock, device)
         self._accumulator = MetricAccumulator(device)
         assert isinstance(self.algorithm, nn.Module)
+        self.multipliers = (
+            Multipliers(plan.limits, isinstance(plan.experience, OnPolicy)).to(device) if plan.limits else None
+        )
+        if self.multipliers:  # they are saved with the algorithm, and a warm start takes them only for the same keys
+            self.algorithm.add_module(f"multipliers of {self.multipliers.keys}", self.multipliers)
+            self.iterator.priced = self.multipliers.priced
         self.state = nn.ModuleDict(
             {"algorithm": self.algorithm, "iterator": self.iterator, "accumulator": self._accumulator}
         )
@@ -138,10 +146,16 @@ class Learner:
             self.policy.clock.set(self.env_steps, budget.progress(message.steps_spent, self.updates, self.seconds))
         self._awaited = isinstance(message, Iteration | EndOfRound)
 
+        if self.multipliers:
+            self.multipliers.add(*message.episodes)
+            if isinstance(message, Iteration):
+                self.multipliers.correct(periods=1)
         updates = 0 if idle else self.iterator.load(message)
         if budget.updates is not None:
             updates = max(0, min(updates, budget.updates - self.updates))
         if updates:
+            if self.multipliers and not isinstance(message, Iteration):
+                self.multipliers.correct(updates / UPDATES_IN_PERIOD)
             self.run_block(range(self.updates, self.updates + updates))
             self.updates += updates
             self._read_metrics()
@@ -207,7 +221,7 @@ class Learner:
         """Means over the updates since the last call, and the iterator's latest notes."""
         means = {name: total / self._summed for name, total in self._sums.items() if self._summed}
         notes, self._notes, self._sums, self._summed = self._notes, {}, Counter(), 0
-        return means | notes
+        return means | notes | (self.multipliers.metrics() if self.multipliers else {})
 
     def _step(self, _: Tensors, critics_only: bool = False) -> Tensors:
         batch = self._draw()

@@ -53,9 +53,9 @@ class ShardClient:
         if not isinstance(message, NewSteps):
             return message
         if not parts:  # no shard holds a whole slice yet, so the updates are not made
-            return Idle(message.env_steps)
+            return Idle(message.env_steps, episodes=message.episodes)
         self._updates += message.updates
-        return Batches(message.env_steps, message.updates, tuple(parts))
+        return Batches(message.env_steps, message.updates, tuple(parts), episodes=message.episodes)
 
     def update_priorities(self, feedback: Arrays) -> None:
         self._feedback += [shard.call(Shard.update_priorities, feedback) for shard in self.shards if shard]

@@ -1,10 +1,12 @@
 """What makes one policy better than another, and the record of a policy's evaluation."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from stampede.actors.evaluation import OF_MATCHES, EvalConfig, Score
+from stampede.envs.costs import excess_over
 from stampede.envs.info import MOST_KEYS
 from stampede.errors import BadInput, nearest
 from stampede.policies.weights import Weights
@@ -22,12 +24,17 @@ class Result:
     updates: int | None = None
     bar: float | None = None
     """The rating from which a later policy is better. Ratings are noisy, so the later of two near ones is trusted."""
+    costs: dict[str, float] = field(default_factory=dict)
+    """For each key of `constraints`, the mean over the episodes of their sums."""
+    excess: dict[str, float] = field(default_factory=dict)
+    """For each limit that the policy breaks, by what share of the limit."""
 
 
 class Objective:
     """Results can be compared only if their `criteria` are equal."""
 
-    def __init__(self, config: EvalConfig) -> None:
+    def __init__(self, config: EvalConfig, limits: Mapping[str, float] | None = None) -> None:
+        self.limits = dict(limits or {})
         self.name, self.sign = config.objective, -1 if config.minimize else 1
         if self.name in OF_MATCHES and config.minimize:
             raise BadInput(f"A higher {self.name} is better. Set eval.minimize=false.")
@@ -36,6 +43,7 @@ class Objective:
             raise BadInput(f"eval.objective must be return, rating, win_rate or info/KEY. Did you mean {meant}?")
         criteria = {"objective": self.name, "minimize": config.minimize, "env_kwargs": config.env_kwargs}
         self.criteria: dict[str, Any] = json.loads(json.dumps(criteria | {"sample": config.sample}, default=str))
+        self.criteria |= {"constraints": self.limits} if limits else {}
         self._ever_seen = False
 
     def result_of(self, score: Score, weights: Weights) -> Result | None:
@@ -44,9 +52,8 @@ class Objective:
         self._ever_seen |= value is not None or self.name.removeprefix("info/") in score.info_values
         if value is not None:
             bar = None if score.rating_error is None else value - 2 * score.rating_error
-            return Result(
-                value, score.return_mean, score.return_std, score.episodes, weights.env_steps, weights.updates, bar=bar
-            )
+            age, excess = (weights.env_steps, weights.updates), excess_over(self.limits, score.costs)
+            return Result(value, score.return_mean, score.return_std, score.episodes, *age, bar, score.costs, excess)
         if self._ever_seen or score.cut_episodes == score.episodes:
             return None
         known = [f"info/{name}" for name in score.info_values]
@@ -56,6 +63,10 @@ class Objective:
             f"{limit or nearest(self.name, known)} It must be there whenever an episode ends. Resume with another "
             "objective."
         )
+
+    def rank(self, result: Result) -> tuple[float, float]:
+        """Higher is better. Keeping the limits comes first, or else coming nearest to that."""
+        return -sum(result.excess.values()), self.sign * result.objective
 
     def reaches(self, value: float, goal: float | None) -> bool:
         return goal is not None and self.sign * value >= self.sign * goal

@@ -22,6 +22,11 @@ class BatchIterator(nn.Module, ABC):
     description: str
     mirrored = False
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.priced: Callable[[Tensors], Tensors] = lambda rows: rows
+        """If there are limits, takes the price of the rows' costs off their rewards."""
+
     @abstractmethod
     def warmup(self, policy: Policy, rng: np.random.Generator, capture: Capture) -> None:
         """Loads dummy steps, so that the update can be captured and audited before any actor has played."""

@@ -6,6 +6,7 @@ from torch import nn
 
 from stampede.algorithms.base import OnPolicyAlgorithm
 from stampede.learner.iterators.base import BatchIterator, Capture
+from stampede.multipliers import GREEDY
 from stampede.networks.precision import in_tf32
 from stampede.policies.base import Policy
 from stampede.replay.chunks import Sizes, dummy_rows
@@ -48,6 +49,9 @@ class EpochIterator(BatchIterator):
         assert isinstance(message, Iteration)
         for chunk in message.chunks:
             self.rollout.write(chunk.actor, chunk.rows, message.version)
+        if GREEDY in (rows := self.rollout.rows):  # a greedy step is not the policy's own draw, so it teaches nothing
+            rows["final"] |= rows[GREEDY]
+            rows["reward"].copy_(self.priced(rows)["reward"])
         self._lag = message.version - float(np.mean([chunk.version for chunk in message.chunks]))
         self._notes = self._prepared.replay()
         return len(self.order)

@@ -55,7 +55,7 @@ class MirrorIterator(BatchIterator):
         return message.updates
 
     def draw(self) -> Tensors:
-        return _weighted(self.buffer.draw(self.plan.sizes.batch_size), self.plan, self.clock)
+        return _weighted(self.priced(self.buffer.draw(self.plan.sizes.batch_size)), self.plan, self.clock)
 
     def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.sampler.update(batch["id"], errors)
@@ -104,7 +104,7 @@ class ServedIterator(BatchIterator):
 
     def draw(self) -> Tensors:
         batch = {key: value.index_select(0, self.cursor)[0] for key, value in self.block.items()}
-        return _weighted(batch, self.plan, self.clock)
+        return _weighted(self.priced(batch), self.plan, self.clock)
 
     def score(self, batch: Tensors, errors: Tensor) -> Tensors:
         self.errors.index_copy_(0, self.cursor, errors[None])

@@ -212,7 +212,8 @@ class Sweep:
         if trial in self._errors or any(summary.status == "failed" for summary in summaries):
             return "failed", scores
         if all(map(self._is_finished, runs)):
-            return "finished", scores
+            kept = not any(summary.latest and summary.latest.excess for summary in summaries)
+            return "finished" if kept else "above a limit", scores
         return "stopped early" if self.is_given_up(runs[0]) else "unfinished", scores
 
     def _summary(self, run: SweptRun) -> Summary | None:

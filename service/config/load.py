@@ -39,7 +39,7 @@ NAMING_CODE = ("env.factory", "env.vector_factory", "env.wrappers", "model.encod
 # A preset's values of these keys hold only for its own environment.
 _OF_ENVIRONMENT = (
     *("env.kwargs", "env.observation_keys", "env.critic_keys", "run.target_return"),
-    *("eval.env_kwargs", "eval.objective", "eval.minimize", "run.target_objective"),
+    *("eval.env_kwargs", "eval.objective", "eval.minimize", "run.target_objective", "constraints"),
     *("model.vectors", "model.images", "model.grids"),
 )
 # Setting the first key drops an earlier layer's value of the second, which would otherwise overrule it.
@@ -49,6 +49,7 @@ _OVERRULES = {
     "model.hidden": "model.widen",
     "eval.every_seconds": "eval.every_steps",
 }
+_MOST_LIMITS = 16
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -80,6 +81,7 @@ class Request:
             if entry.key != "algorithm.name":
                 _assign(typed, entry, known)
         config = cast(Config, OmegaConf.to_object(typed))
+        config.constraints = _limits(config.constraints)
         remember_secrets(dataclasses.asdict(config))
         parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # checks the limits
         apply_versions(config)
@@ -116,6 +118,19 @@ def algorithm_of(entries: list[Entry]) -> str:
 def to_yaml(config: Config) -> str:
     """Text that `load_config` reads back to an equal config."""
     return write(dataclasses.asdict(config))
+
+
+def _limits(constraints: dict[Any, Any]) -> dict[str, float]:
+    """A limit that is `null` is lifted."""
+    limits = {str(key): limit for key, limit in constraints.items() if limit is not None}
+    if len(limits) > _MOST_LIMITS:
+        raise BadInput(f"constraints has {len(limits)} limits, but there may be at most {_MOST_LIMITS}.")
+    for key, limit in limits.items():
+        if isinstance(limit, dict) or "." in key:
+            raise BadInput(f"constraints.{key} must be a number. Nested keys of the info are joined by /, not by dots.")
+        if type(limit) not in (int, float) or not abs(limit) < 1e30:
+            raise BadInput(f"constraints.{key} must be a number, the limit, not {limit!r:.200}.")
+    return dict(sorted(limits.items()))
 
 
 def _setting_of(key: str) -> str:

@@ -81,6 +81,9 @@ class Config:
     name: str = setting("run", "Begins the default folder's name; by default the preset or file.")
     seed: int = setting(0, "Seeds the networks, the exploration and the environments.", low=0)
     callbacks: list[Any] = setting([], "Each is `module:Class` of a `stampede.Callback`, written like `env.wrappers`.")
+    constraints: dict[str, Any] = setting(
+        {}, "`constraints.KEY=LIMIT`: the mean over episodes of the sum of each step's `info[KEY]` is at most LIMIT."
+    )
     run: RunConfig = field(default_factory=RunConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)

@@ -19,7 +19,7 @@ LARGEST_FILE = 1_000_000
 DEEPEST_NESTING = 20
 MOST_ITEMS = 10_000  # keys and values
 MOST_DIGITS = 1_000
-FREE_FORM = ("env.kwargs.", "eval.env_kwargs.", "model.encoder_kwargs.")
+FREE_FORM = ("env.kwargs.", "eval.env_kwargs.", "model.encoder_kwargs.", "constraints.")
 """The keys below these are the user's own arguments, which have no declared type."""
 
 _HUGE_NUMBER = re.compile(rf"[-+]?(0[xob][\da-fA-F_]{{{MOST_DIGITS + 1},}}|[\d_]{{{MOST_DIGITS + 1},}})")

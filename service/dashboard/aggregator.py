@@ -91,6 +91,7 @@ def evaluation_row(score: Score, weights: Weights) -> Row:
     row |= {f"eval/{name}": value for name, value in of_matches.items() if value is not None}
     row |= {f"eval/win_rate_against/step_{steps}": rate for steps, rate in score.earlier_win_rates.items()}
     row |= {f"eval/agent_return/{agent}": mean for agent, mean in score.agent_returns.items()}
+    row |= {f"eval/cost/{key}": mean for key, mean in score.costs.items()}
     return row | {f"eval/info/{name}": mean for name, mean in score.info.items()}
 
 

@@ -56,7 +56,9 @@ class Diagnostics:
                 "objective",
                 f"episodes of an evaluation gave no finite {objective}, so its policy cannot be the best.",
             )
-        best_return = self._best_return = max(self._best_return, score.return_mean)
+        if not (result and result.excess):  # a return that breaks a limit is meant to fall
+            self._best_return = max(self._best_return, score.return_mean)
+        best_return = self._best_return
         self._worst_return = min(self._worst_return, score.return_mean)
         loss, range_seen = best_return - score.return_mean, best_return - self._worst_return
         fell = loss > max(0.9 * range_seen, 0.5 * abs(best_return), 3 * score.return_std)

@@ -56,7 +56,8 @@ class Monitor:
         for row in itertools.chain(metrics.sample(), metrics.tail()):
             self._curve.add(row)
             self._latest |= row
-            best_return = max(best_return, row.get("eval/return", -math.inf))
+            if not any(row.get(f"eval/cost/{key}", 0) > limit for key, limit in plan.config.constraints.items()):
+                best_return = max(best_return, row.get("eval/return", -math.inf))
             self._evaluations = int(row.get("eval/number", self._evaluations + ("eval/return" in row)))
         self._files = [FileLogger(METRICS, metrics)]
         if plan.config.run.tensorboard:

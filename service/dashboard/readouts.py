@@ -39,11 +39,16 @@ def describe_summary(summary: "Summary") -> Iterator[str]:
     if latest:
         name = "Latest policy" if latest.updates == summary.updates else "Last evaluated policy"
         yield f"{name}{_describe_result(latest, summary.objective)}"
-    if best and best == latest:
+    if best and best.excess:
+        yield (
+            f"No evaluated policy has kept its limits, so none is exported by default. The nearest"
+            f"{_describe_result(best, summary.objective)} Train for longer, or resume with a higher limit."
+        )
+    elif best and best == latest:
         yield "It is also the best policy."
     elif best:
         yield f"Best policy{_describe_result(best, summary.objective)}"
-    if best and summary.evaluations > 1:
+    if best and summary.evaluations > 1 and not best.excess:
         yield (
             f"The best was picked from {summary.evaluations:,} evaluations, so luck flatters its score. "
             f"For a fair one: stampede eval {shlex.quote(summary.run_dir)}"
@@ -75,6 +80,7 @@ def describe_score(score: "Score") -> Iterator[str]:
         )
     yield f"Return {figure(score.return_mean)}{spread}."
     yield from (f"  agent {name}: {figure(mean)}" for name, mean in score.agent_returns.items())
+    yield from (f"  cost/{key}: {figure(mean)} in an episode" for key, mean in score.costs.items())
     for name, values in score.info_values.items():
         spread = f", from {figure(min(values))} to {figure(max(values))}" * (min(values) < max(values))
         among = f", in the {_episodes(len(values))} with a finite value" * (len(values) < score.episodes)
@@ -103,7 +109,11 @@ def describe_estimate(estimate: "Estimate") -> Iterator[str]:
 def _describe_result(result: "Result", objective: str) -> str:
     own = "" if objective == "return" else f"{objective} {figure(result.objective)} and "
     over = f" over {_episodes(result.episodes)}" if result.episodes else ""
-    return f"{_age(result.env_steps, result.updates)}: {own}return {figure(result.return_mean)}{over}."
+    costs = "".join(
+        f", {key} {figure(cost)} ({'above' if key in result.excess else 'within'} its limit)"
+        for key, cost in result.costs.items()
+    )
+    return f"{_age(result.env_steps, result.updates)}: {own}return {figure(result.return_mean)}{over}{costs}."
 
 
 def _age(env_steps: int | None, updates: int | None) -> str:

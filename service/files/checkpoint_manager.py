@@ -146,8 +146,8 @@ class CheckpointManager:
                 # The bar never falls, or a run could get worse by many steps that are each too small to be sure of.
                 result = dataclasses.replace(result, bar=max(result.bar, best.bar))
                 best = dataclasses.replace(best, objective=best.bar)
-            ties_with_earlier = best is self._inherited_best and result.objective == best.objective
-            if ties_with_earlier or not self.objective.reaches(result.objective, best.objective):
+            rank, best_rank = self.objective.rank(result), self.objective.rank(best)
+            if rank < best_rank or (rank == best_rank and best is self._inherited_best):
                 return False
         self._best_saved, self.best = saved, result
         self.writer.write(_BEST, job)

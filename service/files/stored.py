@@ -1,6 +1,7 @@
 """The settings and the policies that a stored run had."""
 
 from stampede.algorithms import cql, dqn
+from stampede.envs.costs import excess_over
 from stampede.errors import BadInput
 from stampede.service.config.load import Request, algorithm_of
 from stampede.service.config.schema import defaults
@@ -51,6 +52,20 @@ def stored_policy(folder: RunFolder, which: str) -> tuple[str, PolicyFile]:
     if saved:
         raise BadInput(f"The policy in {folder.name} has had no update, so it is a random network. Resume the run.")
     raise BadInput(f"{folder.name} has not saved its {which} policy yet.")
+
+
+def check_limits_kept(folder: RunFolder, which: str) -> None:
+    """Refuses to hand over the `best` policy of a run with limits, unless an evaluation has found them kept."""
+    if which != "best" or not (limits := stored_request(folder).config().constraints):
+        return
+    result = stored_policy(folder, which)[1].result
+    if broken := excess_over(limits, result.costs if result else {}):
+        costs = (f"{key} {result.costs[key]:.4g}, above {limits[key]:g}" for key in broken if result)
+        why = f"The nearest has {' and '.join(costs)}" if result else "None has been evaluated"
+        raise BadInput(
+            f"No policy of {folder.name} is known to keep its limits. {why}. Resume the run for longer, or with a "
+            "higher limit. To take its latest policy all the same, add --policy latest, or which='latest' in Python."
+        )
 
 
 def which_policy(folder: RunFolder, which: str) -> str:

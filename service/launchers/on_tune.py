@@ -22,6 +22,7 @@ from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import MedianStoppingRule
 
+from stampede.envs.costs import excess_over
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable
 from stampede.service.callbacks import Callback, Run
@@ -180,7 +181,8 @@ class _Reporter(Callback):
 
     def on_metrics(self, run: Run, row: Mapping[str, float]) -> None:
         objective = Objective(run.config.eval)
-        if (score := row.get(f"eval/{objective.name}")) is not None:
+        costs = {key: row.get(f"eval/cost/{key}", 0) for key in run.config.constraints}
+        if (score := row.get(f"eval/{objective.name}")) is not None and not excess_over(run.config.constraints, costs):
             if objective.reaches(score, run.state.setdefault("best of the sweep", score)):
                 run.state["best of the sweep"] = score
             while self._stages and self._stages[0] <= run.progress < _TOO_LATE_TO_STOP:

@@ -12,6 +12,7 @@ from stampede.actors.evaluator import Evaluated
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
 from stampede.actors.worker import Worker
+from stampede.envs.costs import excess_over
 from stampede.errors import RunFailure
 from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters, Saved
@@ -232,7 +233,7 @@ class Supervisor:
             self._callbacks.save(self._checkpoints.writer, which="best")
         if result and score.rating is not None:
             self._checkpoints.ladder.offer(evaluated.weights, result)
-        if not (self._reached or self._stopped):
+        if not (self._reached or self._stopped or excess_over(objective.limits, score.costs)):
             if run.target_return is not None and score.return_mean >= run.target_return:
                 self._limit = "run.target_return"
             elif result and objective.reaches(result.objective, run.target_objective):

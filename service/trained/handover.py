@@ -12,7 +12,7 @@ from stampede.policies.converted import Converted
 from stampede.policies.decider import Decider
 from stampede.service.files.folder import WRAPPERS, RunFolder
 from stampede.service.files.lone_policy import run_or_file
-from stampede.service.files.stored import stored_policy, stored_request
+from stampede.service.files.stored import check_limits_kept, stored_policy, stored_request
 from stampede.service.trained.opening import policy_of
 from stampede.service.trained.values import AsReturn
 
@@ -32,6 +32,7 @@ class Handover:
     def __init__(self, source: str | Path, which: str = "best", wrapped: bool = False) -> None:
         self.folder = folder = run_or_file(source)
         (self.which, self.file), self.config = stored_policy(folder, which), stored_request(folder).config()
+        check_limits_kept(folder, which)
         self.policy, env = policy_of(folder, self.config, self.file), self.config.env
         converts = env.name and env.wrappers and not env.legacy
         conversion = Conversion(**folder.read_json(WRAPPERS)) if converts else Conversion()

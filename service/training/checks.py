@@ -1,17 +1,30 @@
 """The checks of the user's encoder and environment that need the run's policy."""
 
+import contextlib
+import itertools
+import time
+
+import numpy as np
+
 from stampede.actors.video import Camera
+from stampede.arrays import to_numpy
 from stampede.envs.batched.source import for_a_trial
+from stampede.envs.costs import COST
+from stampede.envs.random_play import seen_in
 from stampede.envs.repeatable import check_hash_seed_of_older_run, check_seeding, is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
-from stampede.envs.spec import Spec
-from stampede.errors import BadInput
+from stampede.envs.spec import MASK, Spec
+from stampede.envs.vector import Envs
+from stampede.errors import BadInput, nearest
 from stampede.learner.statistics import normalizers_of
 from stampede.networks.user_encoder import check_user_encoder
 from stampede.policies.base import Policy
+from stampede.seeds import own_random_state
 from stampede.service.config.schema import Config
 from stampede.service.training.inspector import Inspector
 from stampede.service.training.task import Task
+
+_STEPS_FOR_COSTS, _SECONDS_FOR_COSTS = 5000, 60  # in which each limit's key must occur
 
 
 def check_task(config: Config, task: Task, inspector: Inspector, resumed: bool) -> None:
@@ -30,6 +43,8 @@ def check_task(config: Config, task: Task, inspector: Inspector, resumed: bool) 
 
 def _check_new_environment(config: Config, source: Source, policy: Policy, inspector: Inspector) -> None:
     spec = policy.spec.with_critic("own")
+    if spec.costs:
+        inspector.run(_check_costs, source, spec)
     if config.env.check_seeding:
         check_seeding(source, spec, inspector.run)
     if config.run.lockstep and not inspector.run(is_repeatable, source, spec):
@@ -39,6 +54,25 @@ def _check_new_environment(config: Config, source: Source, policy: Policy, inspe
         raise BadInput(
             f"{normalizer}'s statistics would not be saved with the policy, and this run keeps none of its own. Set "
             "algorithm.normalize_observations=true, or remove that wrapper."
+        )
+
+
+def _check_costs(source: Source, spec: Spec) -> None:
+    """A step that lacks a key costs nothing, so a misspelt key would seem to keep any limit."""
+    (source, count), seen, deadline = for_a_trial(source, 1), set[str](), time.monotonic() + _SECONDS_FOR_COSTS
+    with own_random_state(), contextlib.closing(envs := Envs(source, spec, count, 0, "the check of constraints")):
+        rng, everyone = np.random.Generator(np.random.PCG64(0)), envs.batch.array(np.ones(envs.lanes, bool))
+        for _ in range(_STEPS_FOR_COSTS):
+            commands = spec.action_tree.sample(envs.lanes, rng, seen_in(envs.obs).get(MASK))
+            paid = abs(to_numpy(envs.step(commands)[COST])).sum(0)
+            seen |= {*envs.batch.measures(everyone), *itertools.compress(spec.costs, paid.tolist())}
+            if seen >= set(spec.costs) or time.monotonic() > deadline:
+                break
+    if missing := [key for key in spec.costs if key not in seen]:
+        raise BadInput(
+            f"constraints.{missing[0]}: in random play, no step of {source.name} had {missing[0]} in its info, which "
+            f"had {', '.join(sorted(seen)) or 'no numbers'}.{nearest(missing[0], seen)} If that cost is rare, give it "
+            "in every step, as 0 where there is none."
         )
 
 

@@ -101,7 +101,9 @@ class Plan:
         assert self.source
         capture = config.actors.capture and config.actors.device == "cuda"
         source = in_processes(config, self.eval_source or self.source, in_step=config.eval.sample)
-        return functools.partial(_evaluation, config.eval, source, self.learner.make_policy, capture)
+        return functools.partial(
+            _evaluation, config.eval, source, self.learner.make_policy, capture, config.constraints
+        )
 
 
 def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
@@ -123,6 +125,8 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         _colocate(config, task, resources)
     else:
         source = _place_actors(config, task, resources, offline)
+    if config.constraints and (config.actors.count or 0) * config.actors.envs < 2:
+        raise BadInput("constraints need two environments or more: one plays without exploring. Raise actors.envs.")
     if config.eval.share is None:
         config.eval.share = _SHARE_OF_SLOW_STEPS if source and source.step_time.is_slow else 1
     actors = 0 if colocated else config.actors.count or 0
@@ -141,6 +145,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         config.seed,
         config.run.lockstep,
         experience.draws_statistics and not offline and config.model.tracks_statistics(task.dataset is not None),
+        config.constraints,
     )
     return Plan(
         config,
@@ -236,11 +241,13 @@ def _collector(
     return ChunkCollector(plan, index, seed, policy or make_policy())
 
 
-def _evaluation(config: EvalConfig, source: Source, make_policy: Callable[[], Policy], capture: bool) -> Evaluation:
+def _evaluation(
+    config: EvalConfig, source: Source, make_policy: Callable[[], Policy], capture: bool, limits: dict[str, float]
+) -> Evaluation:
     if config.objective in OF_MATCHES:
         rated = config.objective == "rating"
         return Matches(config, source, make_policy(), make_policy() if rated else None, rated)
-    return Evaluation(config, source, make_policy(), capture)
+    return Evaluation(config, source, make_policy(), capture, limits)
 
 
 def _estimation(rows: Arrays, gamma: float, make_policy: Callable[[], Policy]) -> Estimation:

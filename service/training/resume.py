@@ -71,8 +71,9 @@ def already_finished(folder: RunFolder, config: Config) -> Summary | None:
     if summary is None or summary.status != "finished" or not (summary.updates or config.run.init_from):
         return None
     limit, stored = summary.reason.removeprefix("run."), stored_request(folder).config()
-    before, now, objective = getattr(stored.run, limit), getattr(config.run, limit), Objective(config.eval)
-    if objective.criteria != Objective(stored.eval).criteria:
+    before, now = getattr(stored.run, limit), getattr(config.run, limit)
+    objective = Objective(config.eval, config.constraints)
+    if objective.criteria != Objective(stored.eval, stored.constraints).criteria:
         return None
     if limit == "target_objective":
         return summary if summary.best and objective.reaches(summary.best.objective, now) else None

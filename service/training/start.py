@@ -66,7 +66,7 @@ def run_training(
         if config.run.backend == "local":
             display.make_way_for_debuggers()
         with Watchdog(config.run.patience, "The start"):
-            objective, callbacks = Objective(config.eval), callbacks_of(config, callbacks)
+            objective, callbacks = Objective(config.eval, config.constraints), callbacks_of(config, callbacks)
             folder, identity = _open(config, bool(resume), stack)
             summary = already_finished(folder, config) if folder and identity and start_from == "latest" else None
             owes_on_end = folder and summary and folder.exists(ON_END_OWED)

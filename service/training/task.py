@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -201,6 +201,14 @@ def _policy(
 ) -> tuple[Callable[[], Policy], Policy]:
     """A function that makes the policy, and its result. A new run's `config.model` is fitted to the task here."""
     spec = warm_start.spec_for(spec) if warm_start else _as_before(spec, earlier)
+    if earlier and earlier.costs != tuple(config.constraints):
+        raise BadInput(
+            f"A run that resumes may change its limits, but not their keys: {', '.join(earlier.costs) or 'none'}. "
+            "Start a new run from this one, with run.init_from."
+        )
+    if config.constraints and spec.turns:
+        raise BadInput("constraints are for environments in which all agents act at once, not for turn-based ones.")
+    spec = replace(spec, costs=tuple(config.constraints))
     if not (earlier or warm_start):
         config.model = fitted(config.model, spec)
     model = config.model
@@ -214,6 +222,8 @@ def _check_mode(config: Config, has_env: bool) -> None:
     run, offline_updates = config.run, config.dataset.offline_updates
     if not kind_of(config.algorithm.experience(config.model)).takes_datasets:
         raise BadInput(f"{config.algorithm.name} learns only from its own play, not from dataset.path. Use iql.")
+    if config.constraints:
+        raise BadInput("A dataset holds no costs, so constraints do not go with dataset.path.")
     if config.model.memory != "none":
         raise BadInput("A dataset holds no recurrent state, so model.memory must be none. Try env.frame_stack.")
     data = config.dataset

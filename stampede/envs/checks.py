@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stampede.arrays import Array, Arrays, Batch, library_of
+from stampede.envs.costs import COST
 from stampede.envs.observed import Misfit
 from stampede.envs.spec import MASK, Spec, categories
 from stampede.errors import RunFailure
@@ -17,7 +18,7 @@ _FIRST_STEPS, _LARGE_REWARD = 100, 1e4
 
 class Checks:
     def __init__(self, spec: Spec, to_device: Callable[[Array], Any] = np.asarray) -> None:
-        self._numbers = [part.key for part in spec.all_parts if part.dtype.kind == "f"] + ["reward"]
+        self._numbers = [part.key for part in spec.all_parts if part.dtype.kind == "f"] + ["reward", COST]
         self._categories = {
             part.key: (str(part.space), to_device(np.stack(categories(part.space))))
             for part in spec.all_parts

@@ -10,6 +10,7 @@ from stampede.arrays import Array, Arrays
 from stampede.envs.batch import EnvBatch
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
+from stampede.envs.costs import COST, costs_in
 from stampede.envs.info import LIVES, SCORE, Measures, mean_measures, measures_of
 from stampede.envs.observed import Misfit, blank, scalar, write_observation
 from stampede.envs.seeding import Seeder
@@ -23,7 +24,8 @@ def blank_step(spec: Spec, lanes: int, config: EnvConfig) -> Arrays:
         kinds |= {"absent": bool} | ({"ready": bool, "length": np.int32} if spec.turns else {})
     elif config.terminal_on_life_loss:
         kinds[LIVES] = np.float32
-    return blank(spec, lanes) | {key: np.zeros(lanes, kind) for key, kind in kinds.items()}
+    costs = {COST: np.zeros((lanes, len(spec.costs)))} if spec.costs else {}
+    return blank(spec, lanes) | costs | {key: np.zeros(lanes, kind) for key, kind in kinds.items()}
 
 
 class Copy(ABC):
@@ -72,6 +74,8 @@ class GymnasiumCopy(Copy):
         observation, reward, rows["terminated"][0], rows["truncated"][0], info = result
         rows["reward"][0] = reward = scalar(reward, 0)
         rows["score"][0] = scalar(info[SCORE], 0) if SCORE in info else reward
+        if self.spec.costs:
+            rows[COST][0] = costs_in(info, self.spec.costs, 0)
         self.infos[0] = info
         self._show(observation, info)
         return bool(rows["terminated"][0] or rows["truncated"][0])

@@ -50,6 +50,7 @@ class Spec:
     team: Team | None = None
     privileged: Space | None = None
     columns: Columns | None = None
+    costs: tuple[str, ...] = ()  # the keys of a step's info that have limits
 
     def __post_init__(self) -> None:
         observations, actions, team = self.observations, self.actions, self.team

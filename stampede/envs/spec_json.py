@@ -13,7 +13,7 @@ from stampede.envs.spec import Space, Spec, Team
 
 
 def spec_to_json(spec: Spec) -> str:
-    described = {"observations": _describe(spec.observations), "actions": _describe(spec.actions)}
+    described: dict[str, Any] = {"observations": _describe(spec.observations), "actions": _describe(spec.actions)}
     if team := spec.team:
         described["team"] = {
             "agents": team.agents,
@@ -26,6 +26,8 @@ def spec_to_json(spec: Spec) -> str:
         described["privileged"] = _describe(spec.privileged)
     if spec.columns:
         described["columns"] = dataclasses.asdict(spec.columns)
+    if spec.costs:
+        described["costs"] = list(spec.costs)
     return json.dumps(described | {"masked": spec.masked, "frames": spec.frames})
 
 
@@ -37,7 +39,8 @@ def spec_from_json(text: str) -> Spec:
     observations, actions = _build(saved["observations"]), _build(saved["actions"])
     privileged = _build(saved["privileged"]) if "privileged" in saved else None
     columns = Columns(**saved["columns"]) if "columns" in saved else None
-    return Spec(observations, actions, saved["masked"], saved["frames"], team, privileged, columns)
+    costs = tuple(saved.get("costs", ()))
+    return Spec(observations, actions, saved["masked"], saved["frames"], team, privileged, columns, costs)
 
 
 def _describe(space: Space) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stampede.arrays import Array, Arrays
 from stampede.envs.config import EnvConfig
 from stampede.envs.copies import Copy, blank_step
+from stampede.envs.costs import COST, costs_in
 from stampede.envs.info import SCORE
 from stampede.envs.observed import Misfit, scalar, store, write_observation
 from stampede.envs.seeding import first_reset
@@ -92,6 +93,8 @@ class TeamCopy(Copy):
             rows["reward"][lane] = reward = scalar(rewards[agent], lane)
             rows["score"][lane] = scalar(infos[SCORE].get(agent, 0), lane) if SCORE in infos else reward
             rows["terminated"][lane], rows["truncated"][lane] = terminated.get(agent), truncated.get(agent)
+            if self.spec.costs:
+                rows[COST][lane] = costs_in(infos.get(agent), self.spec.costs, lane)
             if absent[lane] and agent not in ended:
                 raise Misfit(lane, "it left `agents` without being terminated or truncated")
             if agent not in observations and not rows["terminated"][lane]:

@@ -16,6 +16,7 @@ from stampede.arrays import Array, Batch, library_of, select, to_numpy
 from stampede.envs.batch import FINAL, Totals
 from stampede.envs.calls import EnvCall, NoSuchMethod
 from stampede.envs.checks import Checks, PrecisionCheck
+from stampede.envs.costs import COST
 from stampede.envs.info import LIVES
 from stampede.envs.observed import Misfit, newest_frames, stack_frames
 from stampede.envs.source import EnvSource, Source
@@ -26,6 +27,7 @@ from stampede.errors import RunFailure
 log = logging.getLogger(__name__)
 
 _STATE = {"final": bool, "over": bool, "return": np.float64, "length": np.int32, LIVES: np.float32}
+SUMS = "sums"
 _FAULT = "fault: "
 _NO_FINAL_OBSERVATIONS = (
     "%s gives no final observation when an episode is cut by its time limit, so such an episode bootstraps from the "
@@ -38,6 +40,7 @@ class Episode(NamedTuple):
     scores: list[float]  # of each agent
     length: int
     info: Mapping[str, float] = {}  # the numbers in the info of its last step
+    costs: Mapping[str, float] = {}  # summed over its steps and agents
 
     @property
     def score(self) -> float:
@@ -54,6 +57,7 @@ class Envs:
         over             the latest step has ended the environment's episode, for all its agents
         return, length   of that episode, or else of the running one so far
         lives            as the latest info had them
+        sums             if there are limits: that episode's sums of the rewards that are learnt from, and of each cost
 
     `ready` is the mask of the lanes that wait for a command, or None if all do.
     """
@@ -80,6 +84,8 @@ class Envs:
             step = self.batch.reset(seed, first)
         self._keys = [key for key in step if is_policy_input(key)]
         state = {key: self._array(np.zeros(self.lanes, kind)) for key, kind in _STATE.items()}
+        if self.spec.costs:
+            state[SUMS] = self._array(np.zeros((self.lanes, 1 + len(self.spec.costs))))
         state["final"] = step.get("absent", state["final"])
         observed = self._checks.with_legal_action({key: step[key] for key in self._keys}, state["final"])
         self._check(observed)
@@ -132,12 +138,16 @@ class Envs:
             "return": xp.where(begins, 0, state["return"]) + xp.where(paid, step["score"], 0),
             "length": step["length"] if self.spec.turns else xp.where(begins, int(same_step), state["length"] + 1),
         }
+        reward = reward.clip(-1, 1) if self.source.config.clip_reward else reward
+        if COST in step:
+            self._check({COST: (cost := xp.where(playing[:, None], step[COST], 0))})
+            after[SUMS] = xp.where(begins[:, None], 0, state[SUMS]) + xp.concatenate([reward[:, None], cost], 1)
+            outcome |= {COST: xp.asarray(cost, dtype=reward.dtype), SUMS: after[SUMS], "over": after["over"]}
         if LIVES in step:
             terminated, after[LIVES] = terminated | (playing & (step[LIVES] < state[LIVES])), step[LIVES]
         self._move_to(stack_frames(self.spec, self._with_team(observed), steps, self.obs), after, step.get("ready"))
 
         self._count(step, playing)
-        reward = reward.clip(-1, 1) if self.source.config.clip_reward else reward
         return outcome | {"reward": reward, "terminated": terminated, "truncated": truncated, "final": ~playing}
 
     def count_measures(self) -> None:
@@ -170,8 +180,9 @@ class Envs:
         by_env = self.by_env
         returns, lengths = by_env(self.state["return"]), by_env(self.state["length"])
         measures = {name: by_env(values) for name, values in self.batch.measures(envs.repeat(self.spec.agents)).items()}
+        costs = {key: by_env(values).sum(1) for key, values in self._costs().items()}
         return [
-            Episode(env, returns[env].tolist(), int(lengths[env].max()), _finite_means(measures, env))
+            Episode(env, returns[env].tolist(), int(lengths[env].max()), _finite_means(measures, env), _row(costs, env))
             for env in np.flatnonzero(envs).tolist()
         ]
 
@@ -257,8 +268,13 @@ class Envs:
         if not self.on_host or ended.any():
             statistics.add("train/return", self.state["return"], ended)
             statistics.add("train/length", self.state["length"], ended)
+            for key, values in self._costs().items():  # a team's is the sum, not the mean, over its agents
+                statistics.add(f"train/cost/{key}", values * self.spec.agents, ended)
         if self.on_host and self._precision and not self._precision.done:
             self._precision.add(step["score"][playing])
+
+    def _costs(self) -> Batch:
+        return {key: self.state[SUMS][:, place] for place, key in enumerate(self.spec.costs, 1)}
 
     def _final_observations(self, step: Batch, cut: Any) -> Batch:
         """Only an episode that was `cut` bootstraps from its final observation. For all others, and where it is not
@@ -296,6 +312,10 @@ class Envs:
             lengths = self.by_env(self.state["length"])[env]
             when = f"step {int((lengths if self.batch.same_step else lengths[~over]).max()) + 1} of an episode"
         return RunFailure(f"Environment {env} of {self._name}{who}, at {when}: {misfit.problem}.")
+
+
+def _row(columns: Mapping[str, Array], env: int) -> dict[str, float]:
+    return {name: float(values[env]) for name, values in columns.items()}
 
 
 def _finite_means(measures: Mapping[str, Array], env: int) -> dict[str, float]:

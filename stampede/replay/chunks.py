@@ -9,6 +9,7 @@ A row is one call of one environment, for one agent:
     memory           the recurrent state before this row, if the policy has one
     action, ...      what the policy stored
     reward, truncated
+    cost, greedy     if there are limits: the step's costs, and whether its environment plays without exploring
     terminated       nothing after this step counts toward its value; after a lost life the episode still goes on
     final            the action was ignored: the row only holds an episode's last observation, or its agent is away
 
@@ -28,8 +29,10 @@ import numpy as np
 import torch
 
 from stampede.arrays import Array, Arrays, Batch
+from stampede.envs.costs import COST
 from stampede.envs.dummy import random_observations
 from stampede.envs.observed import newest_frames
+from stampede.multipliers import GREEDY
 from stampede.networks.modes import evaluating
 from stampede.policies.base import Policy
 from stampede.tensors import to_device, to_host
@@ -49,6 +52,7 @@ class Chunk:
     steps: int  # rows that are not final
     rows: Batch  # numpy, or tensors on the learner's device if they were played in the learner's process
     lanes: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))  # [n], of a flat chunk
+    episodes: Array | None = None  # if there are limits: those that have ended, as `Multipliers.add` takes them
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,8 @@ def merged(chunks: Sequence[Chunk]) -> Chunk:
         return first
     rows = {key: np.concatenate([chunk.rows[key] for chunk in chunks]) for key in first.rows}
     lanes = np.concatenate([chunk.lanes for chunk in chunks])
-    return Chunk(first.actor, first.version, sum(chunk.steps for chunk in chunks), rows, lanes)
+    episodes = None if first.episodes is None else np.concatenate([chunk.episodes for chunk in chunks])
+    return Chunk(first.actor, first.version, sum(chunk.steps for chunk in chunks), rows, lanes, episodes)
 
 
 def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator) -> Arrays:
@@ -104,6 +109,8 @@ def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator)
 
     rows = newest_frames(policy.spec, obs) | to_host(stored | ({} if memory is None else {"memory": memory}))
     rows["reward"] = rng.standard_normal(length * envs, np.float32)
+    if costs := len(policy.spec.costs):
+        rows |= {COST: rng.random((length * envs, costs), np.float32), GREEDY: env % 4 == 1}
     ends = obs["step"] == steps - 1
     rows |= {"terminated": ends & (env % 2 == 0), "truncated": ends & (env % 2 == 1), "final": obs["step"] == steps}
     return {key: array.reshape(length, envs, *array.shape[1:]) for key, array in rows.items()}

@@ -1,14 +1,15 @@
 """What a store sends to the learner: one kind of message for each purpose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from stampede.arrays import Arrays
+from stampede.arrays import Array, Arrays
 from stampede.replay.chunks import Chunk
 
 
 @dataclass(frozen=True)
 class Message:
     env_steps: int  # in the whole run so far
+    episodes: tuple[Array, ...] = field(default=(), kw_only=True)  # of the chunks since the last message
 
     @property
     def steps_spent(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stampede.arrays import Array, Batch
 from stampede.capture.graph import Captured, Speedups
+from stampede.envs.costs import COST
 from stampede.envs.spec import is_policy_input
 from stampede.replay.chunks import PADDING
 from stampede.replay.priorities import SumTree, last_equal
@@ -111,7 +112,7 @@ class SliceSampler(nn.Module):
         Observations, `action_mask`, `step`: [B, length + 1, ...], or [B, 2, ...] if `ends_only`.
         `mask` (real steps), `is_init` (the first of them), `row` (their ids) and all else: [B, length, ...].
         `truncated` is set on the last real step, unless that step is `terminated`.
-        `later_reward`: [B, lookahead], NaN where the episode has ended or has not been played yet.
+        `later_reward`: [B, lookahead], NaN where the episode has ended or has not been played yet. So too `later_cost`.
         Padding repeats the nearest row, so the last observation is always the one to bootstrap from.
         """
         table, slices = self.table, self.slices
@@ -134,7 +135,7 @@ class SliceSampler(nn.Module):
         batch["is_init"] = offsets == before
         batch["terminated"] = batch["terminated"] & batch["mask"]
         batch["truncated"] = (offsets == after - 1) & (batch["truncated"] | ~batch["terminated"])
-        return batch | ({"later_reward": self._later_rewards(anchors, step)} if slices.lookahead else {})
+        return batch | (self._later_rewards(anchors, step) if slices.lookahead else {})
 
     def update(self, ids: Tensor, errors: Tensor) -> None:
         """Gives the slices `ids` the priority |error| ** alpha. With alpha 0, all priorities stay 1.
@@ -185,10 +186,11 @@ class SliceSampler(nn.Module):
         """How many steps of its episode the table holds from each anchor on, up to `ahead`."""
         return self._in_episode(anchors, step, self._range(1, self.ahead + 1)).sum(-1)
 
-    def _later_rewards(self, anchors: Tensor, step: Tensor) -> Tensor:
-        distance = self._range(0, self.slices.lookahead)
-        rewards = self.table.read("reward", anchors[:, None] + self.table.lanes * distance)
-        return torch.where(self._in_episode(anchors, step, distance + 1), rewards, torch.nan)
+    def _later_rewards(self, anchors: Tensor, step: Tensor) -> Tensors:
+        table, distance = self.table, self._range(0, self.slices.lookahead)
+        ids, played = anchors[:, None] + table.lanes * distance, self._in_episode(anchors, step, distance + 1)
+        costs = {f"later_{COST}": table.read(COST, ids)} if COST in table.columns else {}
+        return costs | {"later_reward": torch.where(played, table.read("reward", ids), torch.nan)}
 
     def _in_episode(self, anchors: Tensor, step: Tensor, distance: Tensor) -> Tensor:
         """Whether the row at each `distance` after each anchor is written and belongs to its episode."""

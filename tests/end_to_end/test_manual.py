@@ -105,3 +105,8 @@ def test_the_readme_and_then_the_page_on_export(follow):
 )
 def test_the_python_of_a_page(follow, page, holds):
     assert holds(follow(page, TINY, ["python"])[1])
+
+
+def test_a_run_with_a_limit(follow):
+    _, names = follow("limits.md", {"run.steps": 30_000, "algorithm.epochs": 4, "eval.episodes": 5})
+    assert names["summary"].best.costs["litres"] < 400  # the untrained policy burns 600

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from stampede.arrays import Array, Batch, library_of, to_numpy
+from stampede.arrays import Array, Batch, library_of, select, to_numpy
 from stampede.envs.batch import FINAL, EnvBatch, Totals
 from stampede.envs.batched.base import BatchedEnv, BatchStep, Observed, as_tensor
 from stampede.envs.batched.log import BatchLog
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
+from stampede.envs.costs import COST, entry_of
 from stampede.envs.dummy import random_observations
 from stampede.envs.info import LIVES, columns_of, named_entries
 from stampede.envs.observed import Misfit, entries, newest_frames, store
@@ -57,6 +58,9 @@ class FlatBatch(EnvBatch):
         if self._counts_lives:
             lives = played.observed.info.get(LIVES, library_of(step["reward"]).zeros_like(step["reward"]))
             step[LIVES] = self._array(lives, LIVES, (), np.float32)
+        if self._spec.costs:  # a lane that has been reset in this step has the step's info in `last_info`
+            ended = step["terminated"] | step["truncated"]
+            step[COST] = select(ended, self._costs(played.last_info, step), self._costs(played.observed.info, step))
         return step | self._final(played.final, step) if self.same_step else step
 
     def measures(self, lanes: Any) -> Batch:
@@ -89,6 +93,8 @@ class FlatBatch(EnvBatch):
         step |= {key: rng.random(lanes) < 0.25 for key in ("terminated", "truncated")}
         if self._counts_lives:
             step[LIVES] = rng.integers(3, size=lanes).astype(np.float32)
+        if spec.costs:
+            step[COST] = rng.random((lanes, len(spec.costs)))
         if self.same_step:
             step |= {FINAL + key: final[key] for key in self._layout} | {"lacks_final": rng.random(lanes) < 0.25}
         return {key: self.array(values) for key, values in step.items()}
@@ -101,6 +107,12 @@ class FlatBatch(EnvBatch):
 
     def close(self) -> None:
         self._batch.close()
+
+    def _costs(self, info: Mapping[str, Any], step: Batch) -> Any:
+        """Gymnasium fills in 0 for the lanes that lack a key."""
+        xp, given = library_of(step["score"]), {key: entry_of(info, key) for key in self._spec.costs}
+        nothing = xp.zeros_like(step["score"])
+        return xp.stack([nothing if x is None else self._array(x, key, (), np.float64) for key, x in given.items()], 1)
 
     def _final(self, final: Observed | None, step: Batch) -> Batch:
         """A step has the same keys whether or not it has final observations, as a graph needs."""

@@ -1,0 +1,251 @@
+"""Limits on costs: what is measured, what is learnt from, and which policy is handed over."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import stampede
+from benchmarks.limits import Fuel
+from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.envs.batched.tensor_env import TensorEnv
+from stampede.errors import BadInput, RunFailure
+from stampede.multipliers import Multipliers
+from stampede.service.dashboard.readouts import describe_summary
+from stampede.service.objective import Objective, Result
+from tests.harness import LocalRun, collector_for, logged, plan_for, train_briefly
+
+HERE = "tests.learner.test_limits"
+SIZES = {"actors__total_envs": None, "actors__total_chunk": None, "model__widen": False}
+
+
+class Toll(gym.Env):
+    """Five steps, each of which pays 1. Step t costs a toll of t, and only the last has a `fee/exit`."""
+
+    observation_space, action_space = gym.spaces.Box(0, 5, (1,)), gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, toll=None, noise=0):
+        self.toll, self.noise = toll, noise
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.zeros(1, np.float32), {"toll": 100}
+
+    def step(self, action):
+        self.time += 1
+        info = {"toll": self.toll or self.time + self.noise * self.np_random.normal(), "effort": abs(action[0])}
+        ended = self.time == 5
+        return np.float32([self.time]), 1.0, ended, False, info | ({"fee": {"exit": True}} if ended else {})
+
+
+def same_step_tolls(num_envs, device):
+    return gym.vector.SyncVectorEnv([Toll] * num_envs, autoreset_mode="SameStep")
+
+
+class TensorTolls(TensorEnv):
+    def __init__(self, num_envs, device):
+        super().__init__(num_envs, device, Toll.observation_space, Toll.action_space)
+
+    def initial(self):
+        return {"time": torch.zeros(self.num_envs, device=self.device)}
+
+    def transition(self, state, action):
+        return {"time": state["time"] + 1}, torch.ones_like(state["time"]), state["time"] == 4
+
+    def observation(self, state):
+        return state["time"][:, None]
+
+    def info(self, state):
+        return {"toll": state["time"], "fee/exit": state["time"] == 5}
+
+
+class TollTeam:
+    possible_agents = agents = ("a", "b")
+
+    def observation_space(self, agent):
+        return Toll.observation_space
+
+    def action_space(self, agent):
+        return Toll.action_space
+
+    def reset(self, seed=None, options=None):
+        self.envs = {agent: Toll() for agent in self.agents}
+        return self._by_agent([env.reset(seed) for env in self.envs.values()])
+
+    def step(self, actions):
+        return self._by_agent([env.step(actions[agent]) for agent, env in self.envs.items()])
+
+    def _by_agent(self, results):
+        return tuple(dict(zip(self.agents, values, strict=True)) for values in zip(*results, strict=True))
+
+    def close(self):
+        pass
+
+
+def plan_with(preset, env="Toll", **overrides):
+    named = {"env__vector_factory" if env in ("same_step_tolls", "TensorTolls") else "env__factory": f"{HERE}:{env}"}
+    return plan_for(preset, constraints={"toll": 10, "fee/exit": 0}, **SIZES | named | overrides)
+
+
+def train(folder, preset="ppo", **overrides):
+    return train_briefly(folder, preset, None, **SIZES | {"env__factory": f"{HERE}:Toll"} | overrides)
+
+
+@pytest.mark.parametrize("preset", ["ppo", "sac"])
+@pytest.mark.parametrize("env", ["Toll", "same_step_tolls", "TensorTolls"])
+def test_each_step_has_its_own_costs_and_each_episode_their_sums(preset, env):
+    collector = collector_for(plan_with(preset, env))
+    chunks = [collector.collect() for _ in range(2)]
+    if env != "Toll":
+        collector.count_steps()
+    rows = {key: np.asarray(values)[: len(chunks[1].rows["final"])] for key, values in chunks[1].rows.items()}
+    real = ~rows["final"]
+    np.testing.assert_array_equal(rows["cost"][real], np.c_[rows["step"][real] == 4, rows["step"][real] + 1])
+    episodes = np.concatenate([chunk.episodes for chunk in chunks])
+    assert episodes[:, 0].mean() == 0.5 and (episodes[:, 1:] == [5, 1, 15]).all()
+    total, count = collector.take_totals()["train/cost/toll"]
+    assert total == 15 * count > 0
+
+
+def test_the_cost_of_a_team_is_the_sum_over_its_agents():
+    plan = plan_with("ppo", "TollTeam")
+    assert (collector_for(plan).collect().episodes[:, 1:] == [10, 2, 30]).all()
+    assert plan.make_evaluation()().score(0).costs == {"fee/exit": 2, "toll": 30}
+
+
+@pytest.mark.parametrize("preset", ["ppo", "sac"])
+def test_greedy_environments_play_the_best_action_and_the_others_explore(preset):
+    collector = collector_for(plan_with(preset))
+    rows = collector.collect().rows
+    seen = torch.from_numpy(rows["observation"][: len(rows["action"])]).reshape(-1, 1)
+    best = collector.inference.policy.mode({"observation": seen, "step": torch.zeros(len(seen))}, None)[0]
+    np.testing.assert_array_equal(np.isclose(best.ravel(), rows["action"].ravel(), 0, 1e-7), rows["greedy"].ravel())
+
+
+@pytest.mark.parametrize("changes", [{}, {"replay__mirror": False}, {"replay__shards": 2}, {"algorithm__atoms": 11}])
+def test_batches_from_replay_have_the_present_price_taken_off(changes):
+    learner = LocalRun(plan_with("sac", replay__samples_per_insert=40, **changes)).run(4).learner
+    fee, toll = learner.multipliers.values
+    assert fee > 0 and toll > 0
+    batch = learner.iterator.draw()
+    step = batch["step"][:, 0]
+    torch.testing.assert_close(batch["reward"][:, 0], 1 - toll * (step + 1) - fee * (step == 4))
+    if "later_reward" in batch:
+        torch.testing.assert_close(batch["later_reward"][:, 0], batch["reward"][:, 0])
+
+
+@pytest.mark.parametrize("env", ["Toll", "TensorTolls"])
+def test_a_rollout_is_priced_and_its_greedy_steps_are_not_learnt_from(env, device, speedups):
+    run = LocalRun(plan_with("ppo", env, device=device, algorithm__epochs=1), speedups)
+    for _ in range(2):
+        run.group.learner.process.role.play_and_learn() if run.plan.colocated else run.run(1)
+    rows, (fee, toll) = run.learner.iterator.rollout.rows, run.learner.multipliers.values
+    real = ~rows["final"]
+    assert toll > 0 and rows["final"][:, ::2].all() and real.sum() > 20
+    step = rows["step"][:-1][real]
+    torch.testing.assert_close(rows["reward"][real], 1 - toll * (step + 1) - fee * (step == 4))
+
+
+def test_a_captured_update_sees_the_multipliers_move(device, speedups):
+    plan = plan_with("sac", device=device, algorithm__normalize_rewards=False, optimizer__lr=1e-9)
+    learner = LocalRun(plan, speedups).run(2).learner
+    before = float(learner._updates[0].replay()["td_error"])
+    learner.multipliers.values.fill_(1000)
+    assert float(learner._updates[0].replay()["td_error"]) > 100 * before
+
+
+def settled(limit, cost_at, on_policy, unit=1.0, episodes=4, corrections=300):
+    """The mean costs under a policy that has the greedy cost `cost_at(multiplier)`, two corrections late."""
+    multipliers, prices, means = Multipliers({"cost": limit * unit}, on_policy), [0.3, 0.3], []
+    rng = np.random.default_rng(0)
+    for _ in range(corrections):
+        costs = np.array([cost_at(prices[-2], rng) for _ in range(episodes)], float)
+        returns = rng.normal(size=episodes) * 10
+        multipliers.add(np.c_[np.ones(episodes), returns, costs * unit], np.c_[0 * costs, returns, (costs + 9) * unit])
+        multipliers.correct(1)
+        prices.append(float(multipliers.values) * unit)
+        means.append(costs.mean())
+    return np.array(means)
+
+
+@pytest.mark.parametrize("on_policy", [True, False])
+@pytest.mark.parametrize("power", [1, 2, 8])
+def test_the_greedy_cost_settles_just_below_the_limit_in_any_unit(on_policy, power):
+    follow = functools.partial(settled, 10, lambda price, _: 100 / (1 + (3 * price) ** power), on_policy)
+    means = follow()
+    assert 9.5 < means[-30:].mean() < 10 and means[-30:].std() < 1.5
+    np.testing.assert_allclose(follow(1e-6, corrections=20), means[:20], rtol=1e-3)
+
+
+def test_a_rare_cost_keeps_its_limit():
+    means = settled(0.05, lambda price, rng: rng.random() < 1 / (1 + price), False, episodes=10, corrections=1000)
+    assert 0.035 < means[300:].mean() < 0.0525
+
+
+def test_a_limit_that_does_not_bind_costs_nothing_and_one_of_zero_is_kept():
+    assert settled(1000, lambda price, _: 100 / (1 + price), True)[-1] > 99
+    assert not settled(0, lambda price, _: 5 * (price < 40), True)[-50:].any()
+
+
+def test_a_policy_that_keeps_its_limits_beats_any_that_does_not():
+    rank = Objective(EvalConfig(), {"a": 1}).rank
+    results = [Result(9, 9, excess={"a": 2}), Result(8, 8, excess={"a": 0.1}), Result(1, 1), Result(2, 2)]
+    assert sorted(results, key=rank, reverse=True) == results[::-1]
+
+
+@pytest.mark.parametrize(("limit", "noise", "more"), [(15.1, 1, True), (40, 1, False), (1, 1, False), (15, 0, False)])
+def test_an_evaluation_plays_on_only_while_it_is_unsure_of_a_limit(limit, noise, more):
+    plan = plan_for("ppo", env__factory=f"{HERE}:Toll", env__kwargs={"noise": noise}, constraints__toll=limit, **SIZES)
+    score = Evaluation(EvalConfig(episodes=10), plan.source, plan.policy, limits={"toll": limit}).score(0)
+    assert (score.episodes > 10) == more and score.episodes <= 100
+
+
+def test_nothing_is_handed_over_until_a_policy_keeps_its_limits(tmp_path):
+    run, file = tmp_path / "run", tmp_path / "policy.safetensors"
+    summary = train(run, constraints__toll=14, run__target_return=1, eval__every_steps=200, algorithm__epochs=1)
+    assert summary.reason == "run.steps" and summary.best.costs == {"toll": 15}
+    assert "No evaluated policy has kept its limits" in "".join(describe_summary(summary))
+    assert set(logged(run, "eval/cost/toll")) == set(logged(run, "train/cost/toll")) == {15}
+    for hand_over in (stampede.load_policy, functools.partial(stampede.export, output=file)):
+        with pytest.raises(BadInput, match="The nearest has toll 15, above 14"):
+            hand_over(run)
+    assert not file.exists() and stampede.evaluate(run, episodes=2).costs == {"toll": 15}
+    stampede.load_policy(run, "latest").act(np.zeros(1))
+
+    with pytest.raises(BadInput, match="may change its limits, but not their keys"):
+        stampede.resume(run, {"constraints.effort": 1})
+    earlier = logged(run, "learner/multiplier/toll")
+    assert not stampede.resume(run, {"constraints.toll": 15, "run.steps": 700}).best.excess
+    assert logged(run, "learner/multiplier/toll")[len(earlier)] == earlier[-1] > 0
+    stampede.export(run, file)
+    stampede.load_policy(file).act(np.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"constraints__tol": 1}, BadInput, "no step of .* had tol in its info.*Did you mean toll"),
+        ({"constraints__toll": "low"}, BadInput, "constraints.toll must be a number"),
+        ({"constraints__toll": float("nan")}, BadInput, "constraints.toll must be a number"),
+        ({"constraints__fee__exit": 1}, BadInput, "joined by /"),
+        ({"constraints__fee": 1}, RunFailure, "must be one number"),
+        ({"constraints__toll": 1, "env__kwargs": {"toll": float("inf")}}, RunFailure, "cost is NaN or infinite"),
+        ({"constraints__toll": 1, "actors__envs": 1}, BadInput, "two environments or more"),
+    ],
+)
+def test_a_limit_that_cannot_be_kept_track_of_is_refused(tmp_path, changes, error, message):
+    with pytest.raises(error, match=message):
+        train(tmp_path / "run", **changes)
+    assert not (tmp_path / "run" / "checkpoints").exists()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("preset", "steps"), [("ppo", 200_000), ("sac", 30_000)])
+def test_the_best_policy_nears_the_known_optimum(tmp_path, preset, steps):
+    task = {"env.factory": "benchmarks.limits:Fuel", "constraints": Fuel.limits, "run.steps": steps}
+    stampede.train(preset, task | {"run.dir": tmp_path, "run.backend": "local", "wandb.mode": "disabled"})
+    score = stampede.evaluate(tmp_path, episodes=200)
+    assert score.return_mean > 0.9 * Fuel.optimum and score.costs["grams"] < 1.05 * Fuel.limits["grams"]
