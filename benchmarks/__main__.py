@@ -8,6 +8,7 @@ BENCHMARKS = {
     "games": ("games", "how self-play does in two board games, against players that search"),
     "offline": ("offline", "what a preset learns from logged data"),
     "limits": ("limits", "how near runs with limits come to the known optimum"),
+    "business": ("business.race", "what the general presets earn beside good rules, in raw business units"),
     "estimates": ("estimates", "how near estimates from logs come to the truth"),
     "speed": ("speed.race", "steps a second, beside other libraries"),
     "scale": ("scale.race", "steps a second with slow simulators and many copies, beside RLlib"),
