@@ -17,6 +17,7 @@ import typer
 import stampede
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable, redacted
+from stampede.service.config.presets import presets as preset_files
 from stampede.service.dashboard.readouts import describe_estimate, describe_score, describe_summary
 from stampede.service.launchers.embedded import starting_early
 from stampede.service.terminal import LOGGER
@@ -219,13 +220,13 @@ def trust(run: Run) -> None:
 @app.command()
 def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
     """List the presets, or print one in full."""
-    from stampede.service.config import load
-    from stampede.service.config.text import write
-
     if name:
-        _say(write(redacted(dataclasses.asdict(load.load_config(name)))).rstrip())
+        from stampede.service.config.load import load_config
+        from stampede.service.config.text import write
+
+        _say(write(redacted(dataclasses.asdict(load_config(name)))).rstrip())
     else:
-        for preset, path in load.presets().items():
+        for preset, path in preset_files().items():
             _say(f"{preset:14}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('#')}")
 
 

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from stampede.errors import BadInput, nearest
 from stampede.importing import name_of
 from stampede.redaction import remember_secrets
+from stampede.service.config.presets import presets
 from stampede.service.config.schema import Config, Key, defaults, keys
 from stampede.service.config.text import (
     DEEPEST_NESTING,
@@ -33,7 +34,6 @@ from stampede.service.legacy.versions import apply_versions
 Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` words, or values by dotted key."""
 
-PRESETS = Path(__file__).parent.parent / "presets"
 NAMING_ENVIRONMENT = ("env.id", "env.factory", "env.vector_factory")
 NAMING_CODE = ("env.factory", "env.vector_factory", "env.wrappers", "model.encoder")
 # A preset's values of these keys hold only for its own environment.
@@ -51,10 +51,6 @@ _OVERRULES = {
 }
 _MOST_LIMITS = 16
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-
-
-def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
 
 
 @dataclass(frozen=True)
@@ -178,7 +174,7 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
 
 
 def _from_preset(entry: Entry) -> bool:
-    return entry.origin.startswith(str(PRESETS))
+    return entry.origin.startswith(tuple(map(str, presets().values())))
 
 
 def _environment(entries: list[Entry]) -> Any:

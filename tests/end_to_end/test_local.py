@@ -181,7 +181,7 @@ def test_a_restarted_job_keeps_its_own_settings_when_the_preset_has_been_retuned
     retuned = yaml.safe_load(load.presets()["ppo-cartpole"].read_text()) | {"model": {}, "optimizer": {"lr": 1}}
     (tmp_path / "ppo-cartpole.yaml").write_text(yaml.dump(retuned))
     (tmp_path / "dqn-cartpole.yaml").write_text(load.presets()["dqn-cartpole"].read_text())
-    monkeypatch.setattr(load, "PRESETS", tmp_path)
+    monkeypatch.setattr("stampede.service.config.presets.FOLDER", tmp_path)
 
     assert stampede.train("ppo-cartpole", settings | {"run.updates": 9}).updates == 9
     assert load.load_config(tmp_path / "run" / "config.yaml").optimizer.lr == 2e-3
