@@ -14,6 +14,7 @@ BENCHMARKS = {
     "scale": ("scale.race", "steps a second with slow simulators and many copies, beside RLlib"),
     "updates": ("updates", "updates a second without any actor, and their kernels"),
     "laptop": ("laptop", "seconds to solve CartPole on a CPU, beside Stable-Baselines3"),
+    "interfaces": ("interfaces", "time and memory of every command and function, on small and large inputs"),
     "faults": ("faults", "how runs recover from killed processes, and what they use over an hour"),
     "nodes": ("nodes", "a run on nodes that come and go, and with a delay between them"),
     "load": ("load", "time and memory of reading datasets"),
