@@ -64,7 +64,7 @@ def entries(spec: Spec, observation: Any, info: Mapping[str, Any], lane: int) ->
 
 
 def scalar(reward: Any, lane: int) -> Any:
-    return reward if isinstance(reward, float) else shaped(np.squeeze(np.asarray(reward)), (), "reward", lane)
+    return reward if isinstance(reward, float | int) else shaped(np.squeeze(np.asarray(reward)), (), "reward", lane)
 
 
 def store(room: Array, value: Any, key: str, lane: int) -> None:

@@ -13,11 +13,16 @@ from stampede.envs.info import SCORE
 from stampede.envs.observed import Misfit, scalar
 from stampede.envs.team import TeamCopy
 
+# PettingZoo's wrappers that only catch a player's mistakes, which a masked policy never makes. They take a third of the
+# time of a move in its board games.
+_CHECKING = ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "TerminateIllegalWrapper")
+
 
 class TurnCopy(TeamCopy):
     """An agent is `absent` until its first turn, and after its last. Every lane is ready when the episode is over."""
 
     def _begin(self, _: None) -> None:
+        self._game = _beneath_checks(self.env)
         self._clear()
         self.rows["absent"][:], self.rows["length"][:] = True, 0
         self._owed = defaultdict[Any, float](float)  # each agent's rewards since its latest turn
@@ -26,18 +31,18 @@ class TurnCopy(TeamCopy):
             raise Misfit(0, "no agent plays")
 
     def _play(self, commands: Array) -> bool:
-        self.env.step(self._action(self._mover, commands))
+        self._game.step(self._action(self._mover, commands))
         self.rows["length"] += 1
         self._add_rewards()
         return self._pass_turn()
 
     def _add_rewards(self) -> None:
-        for agent, reward in self.env.rewards.items():
+        for agent, reward in self._game.rewards.items():
             self._owed[agent] += scalar(reward, self._lane_of(agent))
 
     def _pass_turn(self) -> bool:
         """Retires the agents who have ended, up to the next who has a move. Returns whether there is none."""
-        env, rows = self.env, self.rows
+        env, rows = self._game, self.rows
         rows["ready"][:], rows["reward"][:], rows["score"][:], self.infos = False, 0, 0, {}
         while env.agents:
             lane = self._lane_of(agent := env.agent_selection)
@@ -68,3 +73,9 @@ class TurnCopy(TeamCopy):
                 "set the mover's `_cumulative_rewards` to 0, set all `rewards` anew, and call _accumulate_rewards",
             )
         self.rows["reward"][lane], self.rows["score"][lane] = reward, info.get(SCORE, reward)
+
+
+def _beneath_checks(env: Any) -> Any:
+    while type(env).__module__.startswith("pettingzoo.") and type(env).__name__ in _CHECKING:
+        env = env.env
+    return env
