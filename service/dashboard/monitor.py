@@ -51,7 +51,11 @@ class Monitor:
         self._latest: Row = {}
         self._last_result: Result | None = None
         title = plan.source.name if plan.source else plan.config.name
-        self._curve = Curve(title, axis_of(plan.config), panels_for(plan.config.eval.objective, {}, bool(plan.sample)))
+        self._curve = Curve(
+            title,
+            axis_of(plan.config),
+            panels_for(plan.config.eval.objective, plan.config.constraints, bool(plan.sample)),
+        )
         metrics, best_return = MetricsFile(folder), -math.inf
         for row in itertools.chain(metrics.sample(), metrics.tail()):
             self._curve.add(row)
@@ -187,7 +191,7 @@ class Monitor:
 
     def _log(self, values: Row) -> Row:
         row = self._write(values)
-        self.display.show(row, self.progress, self._plan.config.eval.objective)
+        self.display.show(row, self.progress, self._plan.config.eval.objective, self._plan.config.constraints)
         self._on_row(row, self.progress)
         return row
 

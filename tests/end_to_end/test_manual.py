@@ -110,3 +110,16 @@ def test_the_python_of_a_page(follow, page, holds):
 def test_a_run_with_a_limit(follow):
     _, names = follow("limits.md", {"run.steps": 30_000, "algorithm.epochs": 4, "eval.episodes": 5})
     assert names["summary"].best.costs["litres"] < 400  # the untrained policy burns 600
+
+
+def test_a_game_is_learnt_and_played(follow):
+    output, names = follow("games.md", {"run.steps": 20_000, "eval.episodes": 20})
+    assert float(re.search(r'"win_rate": ([\d.]+)', output)[1]) > 0.6  # random play wins 44% of its games
+    assert not names["env"].agents
+
+
+def test_a_trace_and_a_callback_s_own_chart(follow, commands):
+    follow("traces.md", TINY | {"eval.max_steps": 1000})
+    assert logged("runs/shop", "shop/unserved")[-1] == 1 - logged("runs/shop", "eval/info/fill_rate")[-1]
+    assert "info/fill_rate" in (commands.folder / "steps.csv").read_text().partition("\n")[0]
+    assert (commands.folder / "unserved.png").exists()

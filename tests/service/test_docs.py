@@ -18,7 +18,7 @@ def test_every_setting_that_a_page_names_exists():
     sections = "|".join({key.partition(".")[0] for key in known if "." in key})
     known |= {key.rpartition(".")[0] for key in known} | {"run.json", "env.kwargs", "eval.env_kwargs"}
     known |= {"algorithm.bonus"}  # of the example that adds an algorithm
-    in_python = {"run.stop", "run.progress", "run.state", "run.summary", "run.call_envs"}
+    in_python = {"run.log", "run.stop", "run.progress", "run.state", "run.summary", "run.call_envs"}
     for page in PAGES:
         prose = re.sub(r"^```python.*?^```|\]\(.*?\)", "", page.read_text(), flags=re.M | re.S)
         named = re.findall(rf"(?<![\w./-])(?:{sections})(?:\.\w+)+", prose)
