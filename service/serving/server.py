@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stampede.errors import BadInput
 from stampede.service.serving.app import App
+from stampede.service.serving.decision_log import DecisionLog
 from stampede.service.serving.episodes import MOST_EPISODES, Episodes
 from stampede.service.serving.listening import Listener
 from stampede.service.serving.messages import Reader
@@ -18,7 +19,7 @@ from stampede.service.terminal import without_repeats
 from stampede.signals import stop_requests
 from stampede.threads import torch_threads
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -29,6 +30,7 @@ def serving(
     port: int = 8000,
     which: str = "best",
     wrapped: bool = False,
+    log: str | Path | None = None,
     explore: float = 0.0,
     sample: bool = False,
     bounds: bool = True,
@@ -36,7 +38,7 @@ def serving(
 ) -> Iterator[str]:
     """Does what `stampede serve` does for the time of the block, in a thread, and gives the server's URL.
 
-    `source` is a run's folder or a policy's file. Port 0 takes any free one.
+    `source` is a run's folder or a policy's file. Port 0 takes any free one. `log` is the folder of a decision log.
     """
 
     def open_version(other: str | None = None, other_which: str | None = None) -> Version:
@@ -49,9 +51,10 @@ def serving(
         first, metrics = open_version(), Metrics()
         stack.enter_context(torch_threads(first.threads))
         served = Served(first, metrics, open_version)
-        table = Episodes(Reader(served.spec, bounds), served, None, episodes)
+        decisions = stack.enter_context(contextlib.closing(DecisionLog(log, served.spec))) if log else None
+        table = Episodes(Reader(served.spec, bounds), served, decisions, episodes)
         stack.enter_context(listener.running(App(table, metrics, listener.token, served.change)))
-        log.info(f"Serving version {first.name} at {listener.url}: {served.spec}")
+        logger.info(f"Serving version {first.name} at {listener.url}: {served.spec}")
         yield listener.url
 
 

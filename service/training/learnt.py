@@ -115,7 +115,8 @@ def sample_of(logs: DatasetConfig, spec: Spec, learnt: Learnt, most_steps: int) 
 
     def pieces() -> Iterator[Arrays]:
         with open_dataset(logs, spec) as reader:
-            yield from Dataset(clip_reward=False).read(reader, spec if spec.columns else reader.named(spec))
+            named = spec if spec.columns else reader.named(spec)
+            yield from Dataset(clip_reward=False, probabilities=True).read(reader, named)
 
     prints = Fingerprints.joined(list(map(Fingerprints.of, pieces())))
     episodes = learnt.episodes_in(prints)

@@ -47,6 +47,7 @@ def as_stored(request: Request) -> Request:
             raise refusal(key, was, now)
     # The run fitted these settings to its task when it began, so the stored values win over the same command's.
     fitted = {"model.widen", "model.hidden"} if asked.model.widen else set()
+    fitted.add("dataset.log_events")
     for kind in ("vectors", "grids"):  # a run with model.input_version 2 may have added parts to these lists
         if set(getattr(asked.model, kind)) <= set(getattr(before.model, kind)):
             fitted.add(f"model.{kind}")

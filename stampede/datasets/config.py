@@ -28,7 +28,9 @@ class DatasetConfig:
     """Logged data, for any algorithm but PPO."""
 
     path: str | None = setting(
-        None, "A CSV or Parquet table (a file, folder, pattern or URI), a Minari id or folder, or a D4RL-layout file."
+        None,
+        "A CSV or Parquet table (a file, folder, pattern or URI), a decision log's folder, a Minari id or folder, or a "
+        "D4RL-layout file.",
     )
     offline_updates: int | None = setting(
         None, "Updates on the dataset alone before actors start; `null` never starts them.", low=0
@@ -52,6 +54,9 @@ class DatasetConfig:
         None,
         "Whether episodes whose last step has no next observation are `terminated` or `truncated`; `null` derives it.",
         choices=("terminated", "truncated"),
+    )
+    log_events: list[int] = setting(
+        [], "A new run notes here how long each file of a decision log is, so that it can resume while the log grows."
     )
     input_version: int = setting(3, "The rules for reading logs. A stored run keeps its own.", low=2, high=3)
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)

@@ -11,6 +11,8 @@ import numpy as np
 from stampede.arrays import Arrays
 from stampede.datasets.config import ColumnsConfig, DatasetConfig
 from stampede.datasets.d4rl import D4RLReader
+from stampede.datasets.decisions.files import is_decision_log
+from stampede.datasets.decisions.reader import DecisionLogReader
 from stampede.datasets.minari import MinariReader, minari_data, minari_folder
 from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
 from stampede.envs.spec import Spec
@@ -30,7 +32,9 @@ def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator
     if has_columns and (suffix in _ARRAYS or minari_data(path)):
         raise BadInput(f"dataset.columns is for a .csv or .parquet table, not for {name}.")
     with contextlib.ExitStack() as files:
-        if has_columns or (suffix in _TABLES and not minari_data(path)):
+        if is_decision_log(path):
+            yield DecisionLogReader(path, config, files)
+        elif has_columns or (suffix in _TABLES and not minari_data(path)):
             import_extra("pyarrow", "data")
             import_extra("duckdb", "data")
             from stampede.datasets.tables.reader import TableReader
@@ -54,13 +58,14 @@ def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator
 class Dataset:
     """Lays a reader's steps out as rows, and keeps count of them."""
 
-    def __init__(self, clip_reward: bool) -> None:
+    def __init__(self, clip_reward: bool, probabilities: bool = False) -> None:
+        """With `probabilities`, rows have the column `log_probability` if the data has it."""
         self.pieces: deque[Arrays] = deque()  # where the caller of `read` keeps those that it needs
         self.description: list[str] = []  # how the data was understood, for the user
         self.rows = self.steps = self.episodes = 0
         self._checksums: dict[str, int] = {}
         self.largest_reward = 0.0  # by its absolute value, after any clipping
-        self._clip_reward = clip_reward
+        self._clip_reward, self._probabilities = clip_reward, probabilities
         self._step, self._running_return, self._total_return = 0, 0.0, 0.0
         self._unfinished_returns: list[float] = []
 
@@ -115,6 +120,8 @@ class Dataset:
         rows = {key: values[source] for key, values in steps.observed.items()}
         for key, values in rows.items():
             values[added] = steps.following[key][source[added]]
+        if self._probabilities and steps.log_probability is not None:
+            rows["log_probability"] = steps.log_probability[source]
         reward = steps.reward.clip(-1, 1) if self._clip_reward else steps.reward
         self.largest_reward = max(self.largest_reward, float(np.abs(reward).max()))
         return rows | {

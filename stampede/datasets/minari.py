@@ -43,8 +43,8 @@ class MinariReader(DatasetReader):
         self._origin, self._config = str(folder), config
         if (data := minari_data(folder)) is None:
             raise BadInput(
-                f"{folder} is not a Minari dataset: it has no data/metadata.json. For a folder of CSV or Parquet "
-                "files, set dataset.columns."
+                f"{folder} is not a Minari dataset: it has no data/metadata.json. Nor is it a decision log. For a "
+                "folder of CSV or Parquet files, set dataset.columns."
             )
         with self._readable("its metadata"):
             metadata = json.loads((data / "metadata.json").read_bytes())

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from stampede.arrays import Array, Batch, is_tensor
-from stampede.envs.spec import is_observation
+from stampede.envs.spec import is_observation, is_policy_input
 from stampede.replay.chunks import PADDING, Layout, row_bytes
 from stampede.replay.on_disk import mapped_columns
-from stampede.tensors import torch_type
+from stampede.tensors import Tensors, torch_type
 
 
 class OpenSnapshot(Protocol):
@@ -112,6 +112,12 @@ def _earlier_equals(values: Tensor) -> Tensor:
 def frame_ages(step: Tensor, frames: int) -> Tensor:
     """How many rows back each frame of a stack lies, oldest first, never before its episode. [..., frames]."""
     return torch.minimum(torch.arange(frames - 1, -1, -1, device=step.device), step[..., None])
+
+
+def inputs_of_rows(rows: Tensors, index: Tensor, frames: int) -> Tensors:
+    """What a policy is shown at the rows `index` of whole episodes, [row, ...], with its frames stacked."""
+    stacked = index[:, None] - frame_ages(rows["step"][index], frames) if frames > 1 else index
+    return {key: rows[key][stacked if is_observation(key) else index] for key in rows if is_policy_input(key)}
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:

@@ -1,0 +1,1 @@
+"""The decision log: what a served policy saw, did and earned."""
