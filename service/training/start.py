@@ -149,7 +149,7 @@ def _warm_start(config: Config, given: Collection[str], resumed: RunFolder | Non
     warm_start = WarmStart(config.run.init_from)
     if not resumed:
         warm_start.inherit(config, given)
-    warm_start.drop_unfit_critics(config)
+    warm_start.prepare_for(config)
     return warm_start
 
 

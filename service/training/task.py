@@ -8,7 +8,8 @@ import torch
 
 from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset, open_dataset
-from stampede.datasets.episodes import SplitSample, rows_where
+from stampede.datasets.decisions.files import count_events
+from stampede.datasets.episodes import EpisodeSample, SplitSample, rows_where
 from stampede.datasets.reader import DatasetReader
 from stampede.envs.batched.source import source_for, without_kept_batch
 from stampede.envs.source import EnvConfig, Source
@@ -67,7 +68,7 @@ def inspect_task(
     inspector: Inspector | None = None,
 ) -> Task:
     """`report` gets the name of what is counted, the number done and the total. `earlier` is a resumed run's spec."""
-    inspector, dataset, sample = inspector or Inspector(config), None, None
+    inspector, dataset, sample, states = inspector or Inspector(config), None, None, None
     check_names(config)
     source, played = inspector.probe(config.env) if config.env.name else (None, None)
     if config.dataset.path is None:
@@ -75,15 +76,18 @@ def inspect_task(
         make_policy, policy = _policy(config, spec := played, earlier, warm_start)
         learnt = _learnt_before(config, spec, bool(earlier), warm_start, report)
     else:
+        if not earlier:
+            config.dataset.log_events = count_events(config.dataset.path)
         with open_dataset(config.dataset, warm_start.spec if warm_start else earlier) as reader:
             spec = _spec_of_data(reader, config.env, played)
             make_policy, policy = _policy(config, spec, earlier, warm_start)
             before = _learnt_before(config, spec, bool(earlier), warm_start, report)
-            dataset, learnt, sample = _read(config, reader, spec, policy, before, report)
+            states = EpisodeSample(reader.total_steps, _SAMPLED_STEPS) if warm_start else None
+            dataset, learnt, sample = _read(config, reader, spec, policy, before, states, report)
     if warm_start:
         progress = feed_watchdogs if inspector.is_remote else report  # which cannot be sent
         play = functools.partial(inspector.run, functools.partial(play_episodes, report=progress), source)
-        warm_start.load_into(policy, None if dataset else play)
+        warm_start.load_into(policy, to_device(states.rows, "cpu") if states else play)
     eval_source = source and _eval_source(config, source, policy.spec, inspector)
     return Task(source, make_policy, policy, dataset, spec, eval_source, warm_start, sample, learnt)
 
@@ -137,6 +141,7 @@ def _read(
     spec: Spec,
     policy: Policy,
     before: Learnt,
+    states: EpisodeSample | None,
     report: Callable[[str, int, int], None],
 ) -> tuple[Dataset, Learnt, Arrays | None]:
     """Goes through the data once. With `replay.directory` no rows are kept here, and they are read again later.
@@ -150,6 +155,8 @@ def _read(
     sample = SplitSample(total - holdout.expected_steps, holdout.expected_steps, _SAMPLED_STEPS)
     for piece in dataset.read(reader, spec, lambda done: report("reading steps", done, total)):
         held_out = holdout.of(piece)
+        if states:
+            states.add(piece)
         if not why_not:
             recorder.add(piece, held_out)
         if not (why_not or config.env.name):

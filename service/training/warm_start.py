@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 from stampede.arrays import Arrays
+from stampede.envs.conversion import Conversion
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import is_transient
@@ -16,7 +17,9 @@ from stampede.networks.inputs import input_for
 from stampede.networks.moments import Moments
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import RewardScaler
-from stampede.policies.base import Policy
+from stampede.policies.actor_critic import ActorCritic
+from stampede.policies.base import ModelPolicy, Policy
+from stampede.policies.converted import Converted
 from stampede.policies.mixture import fitted_weights
 from stampede.policies.weights import Weights
 from stampede.service.config.named_code import named_code
@@ -26,13 +29,18 @@ from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
 from stampede.service.files.trust import check_code
 from stampede.service.legacy.versions import apply_versions
+from stampede.service.trained.logged_units import conversion_for_log
 from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, refit
+from stampede.service.training.imitation import copy_parts, imitate
 from stampede.tensors import Tensors, to_host
 
 # Besides all settings under `model`, these settings of an algorithm decide what its stored weights mean.
 _OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")
 _OF_CRITICS = ("critic_width", "layer_norm", "normalize_rewards", "rescale_values")
 _MAY_DIFFER = ("model.widen", *(f"algorithm.{name}" for name in ("normalize_observations", *_OF_CRITICS)))
+
+Seen = Tensors | Callable[[Policy, int | None], Played]
+"""The rows of some of a dataset's episodes, or else a function that plays a few within a budget of steps."""
 
 
 class WarmStart:
@@ -49,6 +57,9 @@ class WarmStart:
         self._keeps_critics, self._has_own_critic = True, False
         self._budget: int | None = None
         self._changed: set[str] = set()  # the observation parts whose unit or level is new
+        self._other_algorithm = False
+        self._conversion: Conversion | None = None  # between the earlier policy and a decision log
+        self._agreement: float | None = None  # with the earlier policy, if that had to be imitated
 
     def inherit(self, config: Config, given: Collection[str]) -> None:
         """Takes over the settings that shape the networks, except those that the user has `given`.
@@ -72,9 +83,11 @@ class WarmStart:
         apply_versions(config)
         config.algorithm.skip_early_exploration(given)
 
-    def drop_unfit_critics(self, config: Config) -> None:
-        """Values that were learnt under other settings would mean something else here."""
+    def prepare_for(self, config: Config) -> None:
+        """Notes how the new run differs. Values that were learnt under other settings would mean something else."""
         there, here = vars(self._config.algorithm), vars(config.algorithm)
+        self._other_algorithm = there["name"] != here["name"]
+        self._conversion = None if config.env.name else conversion_for_log(self._folder, config.dataset.path)
         if any(there[name] != here[name] for name in _OF_CRITICS if name in there and name in here):
             self._keeps_critics, self.state = False, {}
 
@@ -83,7 +96,11 @@ class WarmStart:
 
         A policy acts between -1 and 1, so a Box of actions may have other finite bounds.
         """
+        if self._conversion:
+            return spec
         earlier, model = self.spec, self._config.model
+        if self._other_algorithm and not (spec.privileged or spec.team):
+            earlier = earlier.with_critic("own")
         boxes = [each for each in (spec.actions, earlier.actions) if isinstance(each, spaces.Box) and each.is_bounded()]
         actions = spec.actions if len(boxes) == 2 and boxes[0].shape == boxes[1].shape else earlier.actions
         inputs = [[input_for(part, model) for part in each.parts] for each in (spec, earlier)]
@@ -93,16 +110,43 @@ class WarmStart:
         columns = earlier.columns or spec.columns
         return dataclasses.replace(earlier, observations=observations, actions=actions, columns=columns)
 
-    def load_into(self, policy: Policy, play: Callable[[Policy, int | None], Played] | None = None) -> None:
+    def load_into(self, policy: Policy, seen: Seen) -> None:
+        """Gives `policy` the earlier weights or, if they are those of another kind of network, the same decisions."""
+        can_imitate = self._other_algorithm and not (policy.spec.team or policy.memory_size)
+        if isinstance(policy, ModelPolicy) and (self._conversion or (can_imitate and self._misfit_of(policy))):
+            self._imitate(policy, seen)
+        elif misfit := self._misfit_of(policy):
+            raise misfit
+        else:
+            self._take_over(policy, seen)
+
+    def _imitate(self, policy: ModelPolicy, seen: Seen) -> None:
+        self._keeps_critics, self.state = False, {}
+        spec = (self.spec if self._conversion else policy.spec).with_critic("own")
+        teacher = self._config.algorithm.policy(spec, policy.model)
+        if misfit := self._misfit_of(teacher, may_lack="observations."):  # those that only a critic saw
+            raise misfit
+        if self._conversion:
+            self._load_weights(teacher)
+        else:
+            if not callable(seen):
+                teacher.calibrate(seen)
+            self._take_over(teacher, seen)
+        copied = copy_parts(policy, teacher, ("torso.",) if self._conversion else ("torso.", "observations."))
+        if callable(seen):
+            seen = {key: rows.transpose(0, 1).flatten(0, 1) for key, rows in seen(teacher, self._budget).rows.items()}
+        teacher = Converted(teacher, self._conversion) if self._conversion else teacher
+        self._agreement = imitate(policy, teacher, seen, copied)
+
+    def _take_over(self, policy: Policy, seen: Seen) -> None:
         """Loads the earlier weights, and measures anew the statistics of whatever has a new unit or level.
 
-        They are measured on a few episodes, which `play` plays within a budget of steps. Without it, `policy` has the
-        statistics of a dataset.
+        They are measured on a few episodes. With a dataset, `policy` already has that one's statistics.
         """
         measured, played = copy.deepcopy(normalizers_of(policy)), None
         self._load_weights(policy)
-        if play and (measured or "rewards.scale" in self.state):
-            played = self._refit_by_playing(policy, measured, lambda each: play(each, self._budget))
+        if callable(seen) and (measured or "rewards.scale" in self.state):
+            played = self._refit_by_playing(policy, measured, lambda each: seen(each, self._budget))
         else:
             self._changed = refit(policy, measured, CERTAIN)
         if "rewards.scale" in self.state:
@@ -135,17 +179,25 @@ class WarmStart:
             fresh = to_host(RewardScaler().state_dict())
             self.state = state | {f"rewards.{name}": fresh[name] for name in ("earliest_end", "longest")}
 
+    def _misfit_of(self, policy: Policy, may_lack: str = "clock.") -> BadInput | None:
+        """The error, if the earlier weights do not give `policy` the same decisions. PPO's critic may be left over."""
+        own = Weights.of(policy, 0).arrays
+        earlier = fitted_weights(self._file.weights.arrays, own)
+        names = {*own, *(name for name in earlier if not name.startswith((may_lack, *ActorCritic.critic_prefixes)))}
+        acting = [name for name in names if not name.startswith(("clock.", *policy.critic_prefixes))]
+        if not (misfits := _misfits(acting, own, earlier)):
+            return None
+        name, shapes = misfits[0], [arrays.get(misfits[0]) for arrays in (earlier, own)]
+        there, here = ("missing" if array is None else f"of shape {list(array.shape)}" for array in shapes)
+        return self._misfit(
+            f"the network's {name} is {there} in its {self._config.algorithm.name} policy, and {here} here"
+        )
+
     def _load_weights(self, policy: Policy) -> None:
         own = Weights.of(policy, 0)
         earlier = fitted_weights(self._file.weights.arrays, own.arrays)
         of_critic = {name for name in own.arrays | earlier if name.startswith(policy.critic_prefixes)}
-        acting = {name for name in own.arrays | earlier if not name.startswith("clock.")} - of_critic
-        if misfits := _misfits(acting, own.arrays, earlier):
-            name, shapes = misfits[0], [arrays.get(misfits[0]) for arrays in (earlier, own.arrays)]
-            there, here = ("missing" if array is None else f"of shape {list(array.shape)}" for array in shapes)
-            raise self._misfit(
-                f"the network's {name} is {there} in its {self._config.algorithm.name} policy, and {here} here"
-            )
+        acting = {name for name in own.arrays if not name.startswith("clock.")} - of_critic
         self._has_own_critic = bool(of_critic) and self._keeps_critics and not _misfits(of_critic, own.arrays, earlier)
         taken = acting | (of_critic if self._has_own_critic else set())
         dataclasses.replace(own, arrays=own.arrays | {name: earlier[name] for name in taken}).copy_into(policy)
@@ -153,6 +205,8 @@ class WarmStart:
     def describe(self) -> str:
         refitted = f" The unit or level of {', '.join(sorted(self._changed))} has changed, and is measured anew."
         described = f"It starts from the best policy of {self._name}, with that run's network and normalisers."
+        if self._agreement is not None:
+            described += f" It has learnt to imitate that policy, and agrees in {self._agreement:.1%} of states."
         return described + refitted * bool(self._changed)
 
     def describe_critics(self, taken: bool) -> str:

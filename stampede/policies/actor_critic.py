@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.networks.config import ModelConfig
-from stampede.networks.distributions import distribution_for
+from stampede.networks.distributions import Categorical, distribution_for
 from stampede.networks.moments import Moments
 from stampede.networks.per_agent import Head, OwnOutputs
 from stampede.networks.torso import Torso, torso_for
@@ -107,6 +107,15 @@ class ActorCritic(ModelPolicy):
 
     def command(self, action: Tensor) -> Tensor:
         return super().command(self.distribution.encoded(action))
+
+    def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
+        """Minus the log-probability of the choices, plus the squared error of the amounts, whose spread stays."""
+        outputs, mask, choices = self.actor_outputs(obs, None, bf16)[0], obs.get(MASK), self.spec.choices
+        action, count = action.reshape(len(action), -1), len(choices)
+        loss = (self.distribution.encoded(self.distribution.best(outputs, mask)) - action)[:, count:].square().sum(-1)
+        if choices:
+            loss = loss - Categorical(choices).log_prob(outputs[:, : sum(choices)], mask, action[:, :count].long())
+        return loss
 
     def _early_noise(self, obs: Tensors, rank: Tensor) -> Tensor:
         """Correlated noise finds distant rewards, but biases the policy gradient. So it soon becomes white."""

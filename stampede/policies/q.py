@@ -123,6 +123,11 @@ class QPolicy(ModelPolicy):
     def state_value(self, obs: Tensors, memory: Tensor | None) -> Tensor:
         return only_legal(self.network(self.observations(obs), memory)[0], obs.get(MASK)).amax(-1)
 
+    def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
+        """Takes the values for logits."""
+        q = only_legal(self.network(self.observations(obs), None, bf16)[0], obs.get(MASK))
+        return nn.functional.cross_entropy(q, action, reduction="none")
+
     def epsilon(self, rank: Tensor) -> Tensor:
         schedule = self.schedule
         ladder = schedule.kind == "ladder"

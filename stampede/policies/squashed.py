@@ -60,6 +60,9 @@ class SquashedPolicy(ModelPolicy):
         action, log_prob = draw(mean, log_std, noise)
         return action, log_prob - self.log_radius, None
 
+    def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
+        return (self(obs, bf16)[0].tanh() - action).square().sum(-1)
+
 
 def draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The action that standard normal `noise` [..., d] gives, and its log-prob [...]; both differentiable."""

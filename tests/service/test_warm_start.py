@@ -3,6 +3,7 @@ import shutil
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import stampede
 from stampede.actors.evaluation import EvalConfig, Evaluation
@@ -12,6 +13,8 @@ from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.training.task import inspect_task
 from stampede.service.training.warm_start import WarmStart
+from tests.datasets.reading import read
+from tests.decision_logs import played, write_log
 from tests.end_to_end.commands import ROOT
 from tests.envs import Constant, Dial
 from tests.harness import logged, train_briefly
@@ -104,7 +107,6 @@ def test_without_a_best_policy_the_critics_are_the_latest_too(tmp_path):
         ({"model__encoder_kwargs": {"width": 8}}, r"model.encoder_kwargs was \{\} there"),
         ({"algorithm__dueling": False}, "algorithm.dueling was True there"),
         ({"env": "Echo"}, r"its spaces are observation float32\[1\] .* here they are observation float64\[4\]"),
-        ({"preset": "ppo"}, r"the network's actor.* is missing in its dqn policy"),
         ({"run__init_from": "nowhere"}, "run.init_from: nowhere is not a run's folder"),
     ],
 )
@@ -188,3 +190,51 @@ def test_the_new_run_has_its_own_bounds_for_actions_and_keeps_the_digits_of_a_ti
     (warm := WarmStart(first)).inherit(config, ())
     spec = inspect_task(config, warm_start=warm).policy.spec
     assert (spec.parts[0].dtype, spec.actions.high) == (np.float64, 2e9)
+
+
+def log_of(run, env, folder, episodes):
+    player = stampede.load_policy(run)
+    spec = player.policy.spec.with_critic("own")
+    return write_log(folder, spec, played(env, spec, player.act, episodes))
+
+
+def first_policy(preset, earlier, settings):
+    config = load_config(preset, {"run.target_return": None} | settings)
+    (warm := WarmStart(earlier)).inherit(config, ())
+    warm.prepare_for(config)
+    return inspect_task(config, warm_start=warm).policy.eval(), warm
+
+
+def best_commands(policy, observations):
+    obs = {"observation": torch.tensor(observations), "step": torch.ones(len(observations))}
+    return policy.command(policy.mode(obs, None)[0]).detach().numpy()
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "imitates"),
+    [("dqn", "iql", True), ("dqn", "ppo", True), ("ppo", "bc", False), ("ppo", "cql-cartpole", True)],
+)
+def test_another_algorithm_starts_with_the_earlier_choices(on_sensor, tmp_path, first, then, imitates):
+    if first == "ppo":
+        on_sensor = train_briefly(tmp_path / "first", "ppo", env__factory=Sensor, optimizer__lr=0.01).run_dir
+    logs = {"env.id": None, "dataset.path": log_of(on_sensor, Sensor(), tmp_path / "log", 20)}
+    policy, warm = first_policy(then, on_sensor, {"env.factory": Sensor} if then == "ppo" else logs)
+    rng = np.random.default_rng(0)
+    observations = np.float32([rng.normal(size=500), rng.integers(20, size=500)]).T
+    wanted = stampede.load_policy(on_sensor).act(observations)
+    assert 0.2 < wanted.mean() < 0.8
+    assert (best_commands(policy, observations) == wanted).mean() >= (0.97 if imitates else 1)
+    assert ("imitate" in warm.describe()) == imitates
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "rescaled"), [("ppo", "iql", False), ("ppo", "cql-pendulum", False), ("sac", "bc", True)]
+)
+def test_another_algorithm_starts_with_the_earlier_amounts_in_the_units_of_the_log(tmp_path, first, then, rescaled):
+    wrappers = [{"gymnasium.wrappers:RescaleObservation": {"min_obs": 0.0, "max_obs": 100.0}}] * rescaled
+    run = train_briefly(tmp_path / "first", first, env__wrappers=wrappers, optimizer__lr=0.01, **BOX).run_dir
+    log = log_of(run, gym.make("Pendulum-v1", max_episode_steps=40), tmp_path / "log", 20)
+    policy, _ = first_policy(then, run, {"env.id": None, "dataset.path": log})
+    observations = read(log)[1]["observation"]
+    wanted = stampede.load_policy(run).act(observations)
+    assert np.abs(best_commands(policy, observations) - wanted).mean() < 0.15 * wanted.std()

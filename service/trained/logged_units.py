@@ -1,0 +1,18 @@
+"""A decision log holds what clients sent and got, which is from before the served run's `env.wrappers`."""
+
+from stampede.datasets.decisions.files import is_decision_log, logged_spec
+from stampede.datasets.decisions.reader import has_units_of
+from stampede.envs.conversion import Conversion
+from stampede.envs.spec_json import spec_from_json
+from stampede.service.files.folder import RunFolder
+
+WRAPPERS = "wrappers.json"
+
+
+def conversion_for_log(run: RunFolder, path: str | None) -> Conversion | None:
+    """What stands between the run's policy and the dataset at `path`, if anything does."""
+    if not (path and is_decision_log(path) and run.exists(WRAPPERS)):
+        return None
+    conversion = Conversion(**run.read_json(WRAPPERS))
+    is_raw = conversion.raw_spec and has_units_of(spec_from_json(conversion.raw_spec), logged_spec(path))
+    return conversion if is_raw else None
