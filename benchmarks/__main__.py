@@ -10,6 +10,7 @@ BENCHMARKS = {
     "limits": ("limits", "how near runs with limits come to the known optimum"),
     "business": ("business.race", "what the general presets earn beside good rules, in raw business units"),
     "estimates": ("estimates", "how near estimates from logs come to the truth"),
+    "robust": ("doubly_robust", "the same for doubly robust estimates from decision logs"),
     "speed": ("speed.race", "steps a second, beside other libraries"),
     "scale": ("scale.race", "steps a second with slow simulators and many copies, beside RLlib"),
     "updates": ("updates", "updates a second without any actor, and their kernels"),

@@ -100,6 +100,10 @@ def describe_estimate(estimate: "Estimate") -> Iterator[str]:
     values = estimate.policy_value, estimate.policy_value_low, estimate.policy_value_high, estimate.data_value
     value, low, high, logged = (figure(each, max(values) - min(values)) for each in values)
     yield f"Estimated value: {value}, likely between {low} and {high}."
+    if robust := estimate.doubly_robust:
+        span = "whole episodes" if robust.span == estimate.horizon else f"{robust.span:,} of an episode's decisions"
+        fitted = figure(robust.fitted_value, max(values) - min(values))
+        yield f"It is doubly robust, with weights that span {span}. The fit alone gives {fitted}."
     yield f"Value of the logged behaviour: {logged}."
     yield f"Uncovered states, where the logs hardly have the policy's action: {estimate.uncovered:.1%}."
     yield f"Verdict: {estimate.verdict}. This assumes that {estimate.assumption}."

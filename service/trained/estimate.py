@@ -6,14 +6,17 @@ from pathlib import Path
 from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
+from stampede.datasets.decisions.files import count_events
 from stampede.datasets.episodes import SAMPLED_STEPS
 from stampede.errors import BadInput
 from stampede.estimation.estimate import FITS, UPDATES, Estimate
 from stampede.estimation.logs import why_none_is_judged, why_not_estimable
+from stampede.policies.converted import Converted
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import stored_policy, stored_request
+from stampede.service.trained.logged_units import conversion_for_log
 from stampede.service.trained.opening import policy_of, threads_for
 from stampede.service.training.learnt import learnt_by, sample_of
 
@@ -43,6 +46,8 @@ def estimate(
         policy = policy_of(folder, config, file)
         if policy.memory_size or policy.spec.team:
             raise BadInput("An estimate takes the policy of one agent, without model.memory.")
+        if conversion := conversion_for_log(folder, logs.path):
+            policy = Converted(policy, conversion)
         spec = policy.spec.with_critic("own")
         if why := why_not_estimable(spec):
             raise BadInput(why)
@@ -72,4 +77,5 @@ def _logs(stored: Request, overrides: Overrides) -> DatasetConfig:
         raise BadInput(f"{min(unused)} has no effect on an estimate, which takes settings under dataset.")
     if logs.path is None:
         raise BadInput("This run had no dataset. Name the logs to estimate from with dataset.path=FILE.")
+    logs.log_events = count_events(logs.path)  # a decision log may grow between two passes over it
     return logs

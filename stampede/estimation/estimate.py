@@ -1,5 +1,6 @@
 """From several fits to a value, an interval and a verdict, on episodes that the policy has not learnt from."""
 
+import math
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stampede.estimation.coverage import uncovered_states
+from stampede.estimation.doubly_robust import DoublyRobust, correction
 from stampede.estimation.fqe import FittedQ, Values
 from stampede.estimation.logs import Logs
 
@@ -42,6 +44,8 @@ class Estimate:
     assumption: str = "nothing unlogged drove the decisions"
     in_sample: bool = False
     """The logs have no episode that is known to be new to the policy, so the figures may flatter it."""
+    doubly_robust: DoublyRobust | None = None
+    """Is there if the logs have their actions' probabilities, and the value has been corrected by them."""
     # Which stored policy was judged, as in a `Score`.
     policy: str | None = field(default=None, compare=False)
     env_steps: int | None = field(default=None, compare=False)
@@ -76,7 +80,10 @@ class CrossFit:
             total = sum(len(each.first) for each in found)
             return self._joined([each.influence() * len(each.first) / total for each in found])
 
-        return Values(self._joined([each.first for each in found]), influence)
+        def errors() -> Tensor:
+            return torch.stack([each.errors() for each in found]).sum(0).nan_to_num(1e30, 1e30, -1e30)
+
+        return Values(self._joined([each.first for each in found]), influence, errors)
 
     def _joined(self, parts: list[Tensor]) -> Tensor:
         joined = torch.zeros(sum(map(len, parts)), dtype=torch.float64)
@@ -115,23 +122,42 @@ def estimate_value(
 
     asked, uncovered = uncovered_states(logs, judged, chosen)
     loss, win = _at_stake(logs, judged, first, judged.episode[asked], uncovered)
+    share, horizon, fitted_value = float(uncovered.double().mean()), int(judged.horizons.max()), value
+
+    has_probabilities = "log_probability" in logs.rows and bool(logs.spec.choices) and episodes > 1
+    terms, span = correction(judged, chosen, values[median].errors()) if has_probabilities else (0, 0)
+    if span == horizon:  # the figure then rests neither on the fit nor on similar states
+        of_value = of_gain = loss = win = 0
+    if span:
+        value = float((first + terms).mean().clamp(least, most))
+        of_value, of_gain = (
+            math.hypot(of_fit, deviations * float(each.std()) / episodes**0.5)
+            for of_fit, each in ((of_value, first + terms), (of_gain, gain + terms))
+        )
+
     margin = max(of_value, of_gain, _ROUNDING * logs.reward_size * judged.discounted_steps)
-    share = float(uncovered.double().mean())
     verdict = "better" if value - loss - margin > data_value else "cannot tell"
     verdict = "worse" if value + win + margin < data_value else verdict
-    if warnings := _against_a_verdict(episodes, share):
+    if warnings := _against_a_verdict(episodes, 0 if span == horizon else share):
         verdict = "cannot tell"
     low, high = max(least, value - loss - of_value), min(most, value + win + of_value)
+    if has_probabilities and not span:
+        warnings.append(
+            "The value is not doubly robust, since the served policy could seldom take this policy's actions. "
+            "Serve with --explore, and log more episodes."
+        )
     if 2 * of_value > 0.9 * (most - least) > 0:
         warnings.append("The logs are too few or too narrow for the fit to settle, so the value is only a guess.")
-    elif miss > _LARGE_MISS * float(judged.returns.abs().mean()) and miss > of_value / 2:
+    elif span < horizon and miss > _LARGE_MISS * float(judged.returns.abs().mean()) and miss > of_value / 2:
         warnings.append(
             f"The same method misses the logged behaviour's own value by {miss:,.3g}, so the interval is wide. "
             "The observations may lack something that matters."
         )
-    value, low, high, data_value = (x + logs.offset * judged.discounted_steps for x in (value, low, high, data_value))
+    offset = logs.offset * judged.discounted_steps
+    value, low, high, data_value = (x + offset for x in (value, low, high, data_value))
+    robust = DoublyRobust(fitted_value + offset, span) if span else None
     return Estimate(
-        value, low, high, data_value, verdict, share, episodes, int(judged.horizons.max()), logs.gamma, warnings
+        value, low, high, data_value, verdict, share, episodes, horizon, logs.gamma, warnings, doubly_robust=robust
     )
 
 

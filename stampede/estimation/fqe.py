@@ -35,6 +35,7 @@ _ON_POLICY_WEIGHT, _NEAR = 8, 0.2
 class Values(NamedTuple):
     first: Tensor  # [episode], the value of its first state
     influence: Callable[[], Tensor]  # computes [episode], how much its steps have moved the mean of `first`
+    errors: Callable[[], Tensor]  # computes [row], each step's temporal-difference error, and 0 for other logs' rows
 
 
 class FittedQ(nn.Module):
@@ -106,7 +107,8 @@ class FittedQ(nn.Module):
         layers = [torch.zeros_like(reward)]  # for 0, 1, 2 ... steps to go
         for _ in range(int(logs.horizons.max())):
             layers.append(reward + logs.gamma * (transition @ layers[-1]))
-        first = (self._features(logs.starts, chosen, chosen)[:, :size] * torch.cat(layers, 1).T[logs.horizons]).sum(1)
+        weights = torch.cat(layers, 1).T
+        first = (self._features(logs.starts, chosen, chosen)[:, :size] * weights[logs.horizons]).sum(1)
 
         def influence() -> Tensor:
             (slope,), total = torch.autograd.grad(first.mean(), sums), torch.zeros_like(first)
@@ -114,7 +116,18 @@ class FittedQ(nn.Module):
                 total.index_add_(0, logs.episode[index], (now @ slope[group] * others).sum(1))
             return total
 
-        return Values(first.detach(), influence)
+        return Values(first.detach(), influence, lambda: self._errors(logs, chosen, weights.detach()))
+
+    def _errors(self, logs: Logs, chosen: Tensor, weights: Tensor) -> Tensor:
+        """[row]. `weights` [steps to go, size] turn features into values."""
+        rows, size, errors = logs.rows, weights.shape[1], torch.zeros_like(logs.rewards)
+        for index in blocks(logs.acted):
+            to_go = (logs.horizons[logs.episode[index]] - rows["step"][index]).clamp(min=1)
+            now = (self._features(index, rows["action"], chosen)[:, :size] * weights[to_go]).sum(1)
+            following = index + ~rows["final"][index]
+            after = (self._features(following, chosen, chosen)[:, :size] * weights[to_go - 1]).sum(1)
+            errors[index] = logs.rewards[index] + logs.gamma * after * ~rows["terminated"][index] - now
+        return errors
 
     def _products(self, logs: Logs, chosen: Tensor, size: int) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
         """The terms of the regression's sums, for N rows at a time.

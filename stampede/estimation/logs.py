@@ -10,13 +10,13 @@ from torch import Tensor
 
 from stampede.arrays import Arrays
 from stampede.datasets.episodes import acted
-from stampede.envs.spec import Spec, is_observation, is_policy_input
+from stampede.envs.spec import Spec
 from stampede.estimation.censoring import horizons, transition_weights
 from stampede.networks.actions import action_features
 from stampede.networks.config import ModelConfig
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.torso import Torso
-from stampede.replay.table import frame_ages
+from stampede.replay.table import inputs_of_rows
 from stampede.tensors import Tensors, to_device
 
 _NEGLIGIBLE = 1e-4  # the horizon ends where the discount has fallen to this
@@ -102,16 +102,10 @@ class Logs:
         sums = [float(reward) * count for reward in rewards.aminmax() for count in (fewest, steps)]
         return min(sums), max(sums)
 
-    def obs(self, index: Tensor) -> Tensors:
-        """The observations of these rows as a policy sees them, with their frames stacked."""
-        frames = self.spec.frames
-        stacked = index[:, None] - frame_ages(self.rows["step"][index], frames) if frames > 1 else index
-        wanted = (key for key in self.rows if is_policy_input(key))
-        return {key: self.rows[key][stacked if is_observation(key) else index] for key in wanted}
-
     @torch.no_grad()
     def of_each_row(self, function: Callable[[Tensors], Tensor]) -> Tensor:
-        return torch.cat([function(self.obs(index)) for index in blocks(torch.arange(len(self.episode)))])
+        indices = blocks(torch.arange(len(self.episode)))
+        return torch.cat([function(inputs_of_rows(self.rows, index, self.spec.frames)) for index in indices])
 
 
 def why_not_estimable(spec: Spec) -> str | None:

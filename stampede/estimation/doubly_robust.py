@@ -1,0 +1,70 @@
+"""The doubly robust correction of fitted values (Jiang and Li 2016).
+
+An episode that has taken the policy's actions so far stands for all that could have, so it weighs one over the
+probability of those actions. The weighted sum of the fit's temporal-difference errors is then what the fit misses.
+Few long episodes follow the policy throughout. A step is then weighed by its latest few decisions alone, which is right
+to the extent that a state forgets the earlier ones (Hu and Wager 2021).
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stampede.estimation.logs import Logs
+
+_FEWEST = 20  # effective samples; with fewer, their spread says little about their error
+_LEAST_SHARE = 0.1  # of the steps that must stay effective, for weights to span more decisions
+_DEVIATIONS = 3  # by which the mean weight may fall short of 1 by chance
+
+
+@dataclass(frozen=True)
+class DoublyRobust:
+    fitted_value: float
+    """The value before the correction."""
+    span: int
+    """How many decisions a step's weight spans. If that is the horizon, the value holds however wrong the fit is."""
+
+
+def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int, int]:
+    """A term for each episode, whose mean is what the fit misses, and the weights' span, which is 0 if none will do.
+
+    `chosen` is the policy's action in each row, and `errors` [row] are those of its fitted values.
+    """
+    rows, horizon = logs.rows, int(logs.horizons.max())
+    index = logs.acted[rows["step"][logs.acted] < horizon]
+    step, strays, surprise = (
+        rows["step"][index],
+        rows["action"][index] != chosen[index],
+        -rows["log_probability"][index],
+    )
+
+    def weights(span: int) -> Tensor:
+        return _latest(surprise, step, span).exp().where(_latest(strays, step, span) == 0, 0)
+
+    if not _are_enough(weights(1)):
+        return 0, 0
+    span, last = 1, step.roll(-1) == 0
+    if _are_enough(weights(horizon)[last]):
+        span = horizon
+    while 2 * span < horizon and _effective(weights(2 * span)) >= max(_FEWEST, _LEAST_SHARE * len(index)):
+        span *= 2
+    terms = logs.gamma ** step.double() * weights(span) * errors[index]
+    return torch.zeros_like(logs.returns).index_add(0, logs.episode[index], terms), span
+
+
+def _latest(values: Tensor, step: Tensor, span: int) -> Tensor:
+    """For each step, the sum of its episode's latest `span` values."""
+    sums = torch.cat([torch.zeros(1), values.double().cumsum(0)])
+    return sums[1:] - sums[torch.arange(len(step)) - step.clamp(max=span - 1)]
+
+
+def _effective(weights: Tensor) -> float:
+    """Kish's effective number of samples."""
+    return float(weights.sum().square() / weights.square().sum())
+
+
+def _are_enough(weights: Tensor) -> bool:
+    """The mean weight is the chance that the logged behaviour could take the policy's actions, so it must be 1."""
+    error = weights.std(correction=0) / len(weights) ** 0.5
+    return _effective(weights) >= _FEWEST and bool(weights.mean() + _DEVIATIONS * error >= 1)

@@ -1,0 +1,63 @@
+"""Estimates from decision logs, on a task whose values are known by hand and where a fit alone goes wrong."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import stampede
+from stampede.actors.evaluation import to_the_end
+from stampede.datasets.config import DatasetConfig
+from stampede.envs.spec import Spec
+from stampede.estimation.estimate import CrossFit, estimate_value
+from stampede.estimation.logs import Logs
+from stampede.service.dashboard.readouts import describe_estimate
+from stampede.service.training.learnt import Learnt, sample_of
+from tests.decision_logs import Offers, offer, played, write_log
+from tests.harness import train_briefly
+
+SPEC = Spec(Offers.observation_space, Offers.action_space)
+
+
+def estimate_of(folder, rule, length, episodes, explore, gamma=0.9):
+    write_log(folder, SPEC, played(Offers(length), SPEC, lambda seen: offer(seen, "habit"), episodes, explore))
+    torch.manual_seed(0)
+    logs = Logs(rows := sample_of(DatasetConfig(folder), SPEC, Learnt(), 50_000), SPEC, gamma)
+    chosen = torch.tensor([offer(seen, rule) for seen in rows["observation"]])
+    return to_the_end(estimate_value(logs, chosen, [CrossFit(logs)], updates=10))
+
+
+@pytest.mark.parametrize(
+    ("rule", "length", "episodes", "span", "verdict"),
+    [("best", 1, 3000, 1, "better"), ("worst", 2, 2000, 2, "worse"), ("best", 30, 150, 1, "better")],
+)
+def test_the_probabilities_remove_the_error_of_the_fit(tmp_path, rule, length, episodes, span, verdict):
+    first, later = (2, 2.5) if rule == "best" else (1, 1)
+    truth = first + later * sum(0.9**step for step in range(1, length))
+    found = estimate_of(tmp_path, rule, length, episodes, explore=0.3)
+    assert found.policy_value_low < truth < found.policy_value_high
+    assert not found.policy_value_low < found.doubly_robust.fitted_value < found.policy_value_high
+    assert abs(found.policy_value - truth) < abs(found.doubly_robust.fitted_value - truth) / 3
+    assert (found.doubly_robust.span, found.verdict, found.warnings) == (span, verdict, [])
+    assert "It is doubly robust" in "".join(describe_estimate(found))
+
+
+def test_without_exploration_only_the_served_policy_gets_a_doubly_robust_value(tmp_path):
+    other, same = (estimate_of(tmp_path / rule, rule, 3, 200, explore=0) for rule in ("best", "habit"))
+    assert other.doubly_robust is None and "--explore" in other.warnings[-1]
+    assert (same.doubly_robust.span, same.policy_value) == (3, pytest.approx(same.data_value))
+
+
+def test_a_policy_that_learnt_through_a_wrapper_is_judged_on_its_clients_own_observations(tmp_path):
+    """Every logged action is the policy's own, so its value is what the log has earned."""
+
+    def make():
+        return gym.wrappers.TransformObservation(Offers(), lambda x: x.clip(-3, 3), gym.spaces.Box(-3, 3, (4,)))
+
+    rescale = {"gymnasium.wrappers:RescaleObservation": {"min_obs": 10, "max_obs": 20}}
+    run = train_briefly(tmp_path / "run", "dqn", env__factory=make, env__wrappers=[rescale], optimizer__lr=0.01).run_dir
+    player = stampede.load_policy(run)
+    assert len(set(player.act(np.random.default_rng(0).normal(size=(99, 4))))) > 1
+    write_log(tmp_path / "log", spec := player.policy.spec, played(make(), spec, player.act, 100))
+    found = stampede.estimate(run, overrides={"dataset.path": tmp_path / "log"})
+    assert (found.doubly_robust.span, found.policy_value) == (1, pytest.approx(found.data_value))
