@@ -1,20 +1,21 @@
 """Keeping each step of an evaluation as a row of named values, and writing those rows as a CSV file."""
 
 import csv
+import functools
 import io
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from stampede.actors.collector import Act, Collector
-from stampede.arrays import Array, Batch, is_tensor, to_numpy
-from stampede.envs.info import named_entries
+from stampede.arrays import Array, Batch, to_numpy
+from stampede.envs.info import is_numeric_array, named_entries
 from stampede.envs.parts import parts_of
-from stampede.envs.spec import MASK, Spec
+from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.envs.unequal import members_of
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
@@ -22,7 +23,7 @@ from stampede.errors import BadInput
 log = logging.getLogger(__name__)
 
 MOST_NUMBERS = 1000  # of one array; a larger one, such as a picture, is left out
-MOST_ROWS, MOST_COLUMNS, MOST_CELLS = 2**20 - 1, 2**14, 20_000_000  # a spreadsheet opens no more rows or columns
+MOST_ROWS, MOST_COLUMNS, MOST_CELLS = 2**20 - 1, 2**14, 10_000_000  # a spreadsheet opens no more rows or columns
 # What a spreadsheet would run as a formula, or turn into a number or a date:
 _NOT_TAKEN_AS_TEXT = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r']|\s*[\d.][\d\s.,:/%eE+-]*\Z")
 
@@ -58,7 +59,7 @@ class Trace:
             spec, seen, command = envs.spec, rows, rows["given"][lane]
             if member := self._members[agent] if self._members else None:
                 spec, seen, command = member.spec, member.views(rows), member.command(command)
-            self._begun[lane] = row | dict(self._decision(spec, seen, lane, command))
+            self._begun[lane] = row | self._decision(spec, seen, lane, command)
             self._rows.append(self._begun[lane])
 
     def end_rows(self, group: int, outcome: Batch, ready: Array | None) -> None:
@@ -84,36 +85,42 @@ class Trace:
         if self._left_out:
             log.warning(f"The trace leaves out arrays of over {MOST_NUMBERS:,} numbers: {', '.join(self._left_out)}.")
         writer = csv.writer(file := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(names)
+        columns = self._envs.spec.columns  # of a table that the policy has learnt from
+        logged = enumerate(columns.observations if columns else ())
+        renamed = {f"{OBSERVATION}.{place}": f"{OBSERVATION}.{name}" for place, name in logged}
+        writer.writerow(renamed.get(name, name) for name in names)
         for row in sorted(self._rows, key=lambda row: row["episode"]):
             writer.writerow(_inert(row.get(name, "")) for name in names)
         text = file.getvalue()
         return text.encode("utf-8" if text.isascii() else "utf-8-sig", "replace")  # Excel needs the mark to read UTF-8
 
-    def _decision(self, spec: Spec, seen: Batch, lane: int, command: Array) -> Iterator[tuple[str, Any]]:
-        action = spec.action_tree.nest(command)
+    def _decision(self, spec: Spec, seen: Batch, lane: int, command: Array) -> Row:
+        action, row = spec.action_tree.nest(command), Row()
         for key in [part.key for part in spec.parts] + [MASK] * spec.masked:
-            yield from self._cells_of(key, seen[key][lane])
+            row |= self._cells_of(key, seen[key][lane])
         for part in parts_of(spec.actions, "action"):
-            yield from self._cells_of(part.key, part.pick(action))
+            row |= self._cells_of(part.key, part.pick(action))
+        return row
 
-    def _cells_of(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        """An array has a cell for each element, with its indices in the name. Flags are 0 or 1."""
-        value = to_numpy(value) if is_tensor(value) or hasattr(value, "__array__") else value
-        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-            if (value.size if isinstance(value, np.ndarray) else len(value)) > MOST_NUMBERS:
-                self._left_out.add(name)
-                return
-            for index, element in enumerate(value):
-                yield from self._cells_of(f"{name}.{index}", element)
-            return
-        if isinstance(value, np.ndarray):  # as text, a float32 keeps its own few digits
-            value = float(str(value)) if value.dtype.kind == "f" else value.item()
-        yield name, int(value) if isinstance(value, bool) else value if isinstance(value, int | float) else _text(value)
+    def _cells_of(self, name: str, value: Any) -> Row:
+        """An array or a list has a cell for each element, with its indices in the name. Flags are 0 or 1."""
+        if is_numeric_array(value):
+            if (values := to_numpy(value)).size <= MOST_NUMBERS:
+                # By way of text, a float32 keeps its own few digits.
+                values = values.astype(str).astype(float) if values.dtype.kind == "f" else 0 + values
+                return dict(zip(_names(name, values.shape), values.ravel().tolist(), strict=True))
+        elif not isinstance(value := value.tolist() if hasattr(value, "dtype") else value, list | tuple):
+            return {name: 0 + value if isinstance(value, int | float) else "" if value is None else str(value)}
+        elif len(value) <= MOST_NUMBERS:
+            each = (self._cells_of(f"{name}.{index}", element) for index, element in enumerate(value))
+            return {key: cell for cells in each for key, cell in cells.items()}
+        self._left_out.add(name)
+        return {}
 
 
-def _text(value: Any) -> str:
-    return "" if value is None else str(dict(value) if isinstance(value, Mapping) else value)
+@functools.lru_cache(MOST_COLUMNS)
+def _names(name: str, shape: tuple[int, ...]) -> list[str]:
+    return [".".join(map(str, (name, *index))) for index in np.ndindex(shape)]
 
 
 def _inert(value: Any) -> Any:

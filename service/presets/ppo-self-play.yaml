@@ -4,6 +4,8 @@ run:
 model:
   hidden: [256, 256]
   layer_norm: true
+  agents: indexed
+  distribution: tanh_normal # whose entropy is bounded, as that of a choice is
 algorithm:
   name: self_play
   gamma: 0.95
