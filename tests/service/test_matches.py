@@ -67,6 +67,14 @@ def test_the_rating_picks_the_best_and_keeps_its_scale_on_a_resume(nim, tmp_path
     assert last["eval/rating"] == pytest.approx(ratings[-1], abs=100)
 
 
+def test_the_best_policy_stands_in_for_a_damaged_ladder(nim, tmp_path):
+    shutil.copytree(nim, folder := tmp_path / "copy")
+    (folder / "checkpoints" / "policy-rung-1.safetensors").write_bytes(b"broken")
+    best = json.loads((folder / "summary.json").read_text())["best"]
+    stampede.resume(folder, {"run.steps": 13_000})
+    assert logged(folder, f"eval/win_rate_against/step_{best['env_steps']}")[-1] == pytest.approx(0.5, abs=0.1)
+
+
 @pytest.mark.parametrize("true", [-200, 150, 700])
 def test_a_rating_and_its_error_are_those_of_elo_s_model(true):
     rng, opponents = np.random.default_rng(0), [0, 400, 550]
