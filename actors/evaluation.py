@@ -144,7 +144,7 @@ class Evaluation:
             self._inference.memory.zero_()
             return self._inference.act
 
-        played, cut = yield from self._play_episodes(seed, begin)
+        played, cut = yield from self._play_episodes(seed, begin, self._limits)
         return self._score(played, cut, np.array([episode.score for episode in played]))
 
     def film(self, seed: int) -> Stepwise[bytes]:
@@ -168,7 +168,9 @@ class Evaluation:
     def close(self) -> None:
         self._envs.close()
 
-    def _play_episodes(self, seed: int, begin: Callable[[int], Act]) -> Stepwise[tuple[list[Episode], list[Episode]]]:
+    def _play_episodes(
+        self, seed: int, begin: Callable[[int], Act], limits: Mapping[str, float]
+    ) -> Stepwise[tuple[list[Episode], list[Episode]]]:
         """All episodes, and those that were cut. `begin` says how to act in a batch of them, from that number on."""
         wanted = self._config.episodes
         played: list[Episode] = []
@@ -180,7 +182,7 @@ class Evaluation:
             ended, unfinished = yield from self._first_episodes(wanted - len(played), begin(len(played)), len(played))
             played += sorted(ended + unfinished, key=lambda episode: episode.env)
             cut += unfinished
-            if len(played) == wanted < _MOST_ROUNDS * self._config.episodes and _is_unsure(played, self._limits):
+            if len(played) == wanted < _MOST_ROUNDS * self._config.episodes and _is_unsure(played, limits):
                 wanted += self._config.episodes
         return played, cut
 

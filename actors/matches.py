@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,17 +45,26 @@ class Matches(Evaluation):
     """
 
     def __init__(
-        self, config: EvalConfig, source: Source, policy: Policy, opponent: Policy | None, rated: bool = False
+        self,
+        config: EvalConfig,
+        source: Source,
+        policy: Policy,
+        opponent: Policy | None,
+        rated: bool = False,
+        limits: Mapping[str, float] | None = None,
     ) -> None:
         """Without an `opponent`, it plays against random moves. If it is `rated`, it plays against those and against
         each of its `rungs`, whose weights it loads into `opponent`.
         """
-        super().__init__(config, source, policy)
+        super().__init__(config, source, policy, limits=limits)
         self._opponent, self._rated = opponent, rated
         self.rungs: Sequence[Rung] = ()
 
     def play(self, seed: int) -> Stepwise[Score]:
         score, points = yield from self._match(seed, None if self._rated else self._opponent)
+        self.trace = None  # which is of that match alone
+        if self.policy.spec.costs:  # a limit is on all agents' costs, so the policy takes every seat
+            score = dataclasses.replace(score, costs=(yield from super().play(seed)).costs)
         if not (self._rated and self._opponent):
             return score
         results, win_rates = [(0.0, points)], {}
@@ -79,7 +88,7 @@ class Matches(Evaluation):
             env, agent = np.divmod(np.arange(lanes), spec.agents)
             return _seated(own, other, agent == (first + env) % spec.agents)
 
-        played, cut = yield from self._play_episodes(seed, begin)
+        played, cut = yield from self._play_episodes(seed, begin, {})
         scores, seats = np.array([episode.scores for episode in played]), np.arange(len(played)) % spec.agents
         own = scores[np.arange(len(played)), seats]
         ahead = np.sign(own[:, None] - scores)  # [episode, agent]

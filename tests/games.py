@@ -56,6 +56,7 @@ class Nim(Game):
     def move(self, agent, action):
         assert 1 <= action <= self.stones
         self.stones -= int(action)
+        self.infos[agent] = {"pairs": action == 2}
         self.agent_selection = other = "second" if agent == "first" else "first"
         if not self.stones:
             self.rewards, self.terminations = {agent: 1, other: -1}, dict.fromkeys(self.agents, True)

@@ -123,10 +123,10 @@ def evaluate(
     ):
         if video is not None:
             write_output(video, to_the_end(play.film(seed)))
-        play.trace = None if trace is None else Trace()
+        play.trace = rows = None if trace is None else Trace()
         score = play.score(seed)
-        if trace is not None and play.trace:
-            write_output(trace, play.trace.as_csv())
+        if trace is not None and rows:
+            write_output(trace, rows.as_csv())
     steps, updates = file.weights.env_steps, file.weights.updates or None
     conditions = redacted(config.env.kwargs)
     score = dataclasses.replace(score, against=None if against is None else redacted(str(against)))

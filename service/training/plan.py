@@ -246,7 +246,7 @@ def _evaluation(
 ) -> Evaluation:
     if config.objective in OF_MATCHES:
         rated = config.objective == "rating"
-        return Matches(config, source, make_policy(), make_policy() if rated else None, rated)
+        return Matches(config, source, make_policy(), make_policy() if rated else None, rated, limits)
     return Evaluation(config, source, make_policy(), capture, limits)
 
 

@@ -213,8 +213,6 @@ def _policy(
             f"A run that resumes may change its limits, but not their keys: {', '.join(earlier.costs) or 'none'}. "
             "Start a new run from this one, with run.init_from."
         )
-    if config.constraints and spec.turns:
-        raise BadInput("constraints are for environments in which all agents act at once, not for turn-based ones.")
     spec = replace(spec, costs=tuple(config.constraints))
     if not (earlier or warm_start):
         config.model = fitted(config.model, spec)

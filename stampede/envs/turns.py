@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import Any
 
 from stampede.arrays import Array
+from stampede.envs.costs import COST, costs_in
 from stampede.envs.info import SCORE
 from stampede.envs.observed import Misfit, scalar
 from stampede.envs.team import TeamCopy
@@ -73,6 +74,8 @@ class TurnCopy(TeamCopy):
                 "set the mover's `_cumulative_rewards` to 0, set all `rewards` anew, and call _accumulate_rewards",
             )
         self.rows["reward"][lane], self.rows["score"][lane] = reward, info.get(SCORE, reward)
+        if self.spec.costs:
+            self.rows[COST][lane] = costs_in(info, self.spec.costs, lane)
 
 
 def _beneath_checks(env: Any) -> Any:

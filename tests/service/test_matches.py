@@ -108,6 +108,14 @@ def test_with_any_preset_a_zero_sum_game_is_rated(tmp_path, game, given, objecti
     )
 
 
+def test_a_limit_in_a_game_is_on_the_policy_s_play_in_every_seat(tmp_path):
+    settings = NIM | {"run__steps": 15_000, "constraints__pairs": 0.1, "run__lockstep": True}
+    summary = train_briefly(tmp_path, "ppo-self-play", None, **settings, eval__episodes=20)
+    score = stampede.evaluate(tmp_path, 20, trace=tmp_path / "match.csv")
+    assert summary.best.costs == score.costs == {"pairs": 0} and logged(tmp_path, "train/cost/pairs")[0] > 1
+    assert (tmp_path / "match.csv").read_text().count("\n") == 1 + 20 * score.length_mean
+
+
 def test_an_opponent_must_fit(nim, tmp_path):
     saved_run(tmp_path, "ppo-cartpole")
     with pytest.raises(BadInput, match="plays another game"):
