@@ -12,7 +12,6 @@ from stampede.actors.inference import InferencePolicy
 from stampede.arrays import Array, Arrays, Batch, select, to_numpy
 from stampede.envs.batch import FINAL
 from stampede.envs.observed import newest_frames
-from stampede.envs.spec import MASK
 from stampede.envs.vector import Envs
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, seed_globals
@@ -96,5 +95,6 @@ def _act_with_noise(
     commands = inference.act(obs)()["command"]
     commands = tree.add_noise(commands, noise, rng) if noise else commands.astype(tree.dtype)
     if epsilon.any():
-        commands = select(rng.random(len(epsilon)) < epsilon, tree.sample(len(epsilon), rng, obs.get(MASK)), commands)
+        allowed = inference.policy.spec.allowed(obs)
+        commands = select(rng.random(len(epsilon)) < epsilon, tree.sample(len(epsilon), rng, allowed), commands)
     return lambda: {"command": commands, "given": commands}

@@ -11,6 +11,7 @@ BENCHMARKS = {
     "business": ("business.race", "what the general presets earn beside good rules, in raw business units"),
     "estimates": ("estimates", "how near estimates from logs come to the truth"),
     "robust": ("doubly_robust", "the same for doubly robust estimates from decision logs"),
+    "sets": ("sets", "steps to match a greedy dispatcher, with a set encoder and with a flat network"),
     "speed": ("speed.race", "steps a second, beside other libraries"),
     "scale": ("scale.race", "steps a second with slow simulators and many copies, beside RLlib"),
     "updates": ("updates", "updates a second without any actor, and their kernels"),

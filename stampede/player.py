@@ -7,7 +7,7 @@ import numpy as np
 
 from stampede.arrays import Array, Arrays
 from stampede.envs.checks import Checks
-from stampede.envs.observed import Misfit, blank, flatten_batch, stack_frames, write_observation
+from stampede.envs.observed import Misfit, batch_size, blank, flatten_batch, stack_frames, write_observation
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
@@ -62,13 +62,7 @@ class Translator:
         return np.array(columns.choices, object)[action] if columns and columns.choices else action
 
     def _batch_size(self, observation: Any) -> int | None:
-        """How many observations a batch has. None for a single observation, and for anything that is no batch."""
-        part = self.spec.parts[0]
-        try:
-            shape = np.shape(part.pick(observation))
-        except (KeyError, IndexError, TypeError, ValueError):
-            return None
-        return shape[0] if shape and shape[0] and shape[1:] == part.shape else None
+        return batch_size(self.spec, observation)
 
 
 class Player:

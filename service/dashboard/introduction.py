@@ -1,10 +1,14 @@
 """The lines that a run prints about its task and its layout before it starts."""
 
+import functools
 import math
 from collections.abc import Iterator
 
 from gymnasium import spaces
 
+from stampede.envs.finding_sets import candidates
+from stampede.envs.sets import RowSet
+from stampede.envs.spec import Spec
 from stampede.importing import is_transient
 from stampede.learner.saved import Saved
 from stampede.learner.statistics import normalizers_of
@@ -59,7 +63,9 @@ def _inputs(plan: Plan) -> Iterator[str]:
     model = plan.config.model
     switch = ["algorithm.normalize_observations"] * hasattr(plan.config.algorithm, "normalize_observations")
     standardised = {key for normalizer in normalizers_of(plan.policy) for key in normalizer.keys}
-    for part in plan.spec.parts:
+    possible = {key for each in candidates(plan.spec) for key in each.arrays}
+    yield from map(functools.partial(_set, plan.spec), plan.spec.sets)
+    for part in (part for part in plan.spec.parts if not part.in_set):
         how = input_for(part, model)
         if part.key in standardised:
             scaling = "standardised by channel" if how.by_channel else "standardised"
@@ -73,12 +79,24 @@ def _inputs(plan: Plan) -> Iterator[str]:
             wording = _KINDS["image" if is_picture(how) else how.kind]
             taken = wording.format("x".join(map(str, how.sides)) or math.prod(part.shape)) + f", {scaling}"
             others = [kind for kind in _KINDS if kind != how.kind] if len(sides_of(part)) in (2, 3) else []
-            changes = [f"model.{kind}s={part.key}" for kind in others]
+            changes = [f"model.{kind}s={part.key}" for kind in others] + ["model.sets"] * (part.key in possible)
             change = " or ".join(changes + switch * how.standardised) or "model.encoder"
         yield f"  {part.key}: {taken}. To change that: {change}."
     for part in () if plan.spec.team else plan.spec.state_parts:
         name = ".".join(map(str, part.path))
         yield f"  {name}: for the critic alone. To change that: env.critic_keys, env.observation_keys."
+
+
+def _set(spec: Spec, rows: RowSet) -> str:
+    actions = [key for key, choice in spec.action_tree.choice_keys.items() if choice in rows.choices]
+    chosen = f"{' and '.join(actions)} chooses a row" if actions else "no action chooses a row"
+    if spec.is_sequence(rows):
+        name, flags, change = str(rows.flags).rpartition(".")[0], "", "env.max_rows"
+    else:
+        name, change = ", ".join(rows.arrays), f"model.vectors={rows.arrays[0]}"
+        flags = f" with the flags {rows.flags}" if rows.flags else ""
+    taken = f"a set of up to {rows.rows} rows{flags}, in any order; {chosen}"
+    return f"  {name}: {taken}. To change that: model.sets or {change}."
 
 
 def _open_actions(plan: Plan) -> Iterator[str]:

@@ -22,6 +22,7 @@ from stampede.service.legacy import algorithms, networks
 
 
 class ModelV2(ModelConfig):
+    finds_padded_sets = False
     policy_statistics: ClassVar[tuple[str, ...]] = ("returns", "reward_sizes")
     replacements: ClassVar[dict[Any, Any]] = {
         guessed_input: networks.input_v2,
@@ -39,6 +40,7 @@ class ModelV2(ModelConfig):
 
 
 class ModelV1(ModelConfig):
+    finds_padded_sets = False
     policy_statistics = ("returns",)
     replacements = ModelV2.replacements | {
         guessed_input: plain_input,

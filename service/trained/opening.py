@@ -51,17 +51,26 @@ def check_environment(folder: RunFolder, config: Config) -> None:
     check_code(folder, (code for code in named_code(config) if code.key.startswith("env.")))
 
 
-def environment_of(config: Config, policy: Policy, count: int, device: str = "auto", seed: int = 0) -> Source:
-    """With `env.vector_factory`, the batch that is inspected has `count` environments, and is the one to be played."""
+def environment_of(
+    config: Config, policy: Policy, count: int, device: str = "auto", seed: int = 0
+) -> tuple[Source, Policy]:
+    """The environment, and the policy with as many rows in its sets as that has.
+
+    With `env.vector_factory`, the batch that is inspected has `count` environments, and is the one to be played.
+    """
     if config.env.name is None:
         raise BadInput("This run learnt from data alone. To play it, give env.id or env.factory.")
     source = source_for(config.env, count, derive_seed(seed, "simulators"))
     source = source if device == "auto" else source.on(device if usable_gpus() else "cpu")
-    if not (spec := source.probe()).fits(policy.spec.with_critic("own")):
+    spec = source.probe()
+    if (resized := policy.spec.with_rows_of(spec, config.env.max_rows)).sets != policy.spec.sets:
+        weights, policy = policy.state_dict(), config.algorithm.policy(resized, config.model).eval()
+        policy.load_state_dict(weights)
+    if not spec.fits(policy.spec.with_critic("own")):
         close_kept_batch(source)
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
     check_hash_seed_of_older_run(source)
-    return source
+    return source, policy
 
 
 def threads_for(config: Config, policy: Policy) -> contextlib.AbstractContextManager[None]:
@@ -99,7 +108,7 @@ def evaluate(
     named = config.actors.device if config.eval.device == "auto" else config.eval.device
     batch = _BATCH if config.eval.same_episodes and "eval.envs" not in given else config.eval.envs
     try:
-        source = environment_of(config, policy, min(batch, episodes), named, seed)
+        source, policy = environment_of(config, policy, min(batch, episodes), named, seed)
     except BadInput as error:
         if config.env.kwargs and "env.kwargs" not in given and given & set(NAMING_ENVIRONMENT):
             raise BadInput(f"{error} It was given the run's arguments. To clear them, add 'env.kwargs={{}}'.") from None

@@ -44,10 +44,9 @@ def record(
     minari, path = import_extra("minari", "data"), Path(output).expanduser()
     folder = path if len(path.parts) > 1 and path.parent.is_dir() else minari_folder(str(output))
     config, policy = open_policy(run, which)
-    spec = policy.spec
-    _check(folder, spec, steps, epsilon, noise)
-    observations = _without_empty_parts(spec.observations)
-    source = environment_of(config, policy, config.eval.envs, seed=seed)
+    _check(folder, policy.spec, steps, epsilon, noise)
+    source, policy = environment_of(config, policy, config.eval.envs, seed=seed)
+    spec, observations = policy.spec, _without_empty_parts(policy.spec.padded)
     source.config = dataclasses.replace(source.config, terminal_on_life_loss=False)
     description = f"{source.name}, recorded by Stampede with epsilon {list(epsilon)} and noise {noise}."
     envs = Envs(source, spec, config.eval.envs, 0, "recording")
@@ -60,7 +59,12 @@ def record(
         Display() as display,
     ):
         storage = minari.dataset.minari_storage.MinariStorage.new(
-            data, observations, spec.actions, _recoverable(source), _format_for(spec), jpeg_encoding=False
+            data,
+            observations,
+            spec.actions,
+            None if spec.sequences else _recoverable(source),
+            _format_for(spec),
+            jpeg_encoding=False,
         )
         storage.update_metadata(
             {
@@ -87,7 +91,7 @@ def record(
 
 def _format_for(spec: Spec) -> str:
     """HDF5, unless the spaces have a key that HDF5 would take for a path."""
-    return "arrow" if any("/" in key or key in ("", ".") for key in _keys(spec.observations, spec.actions)) else "hdf5"
+    return "arrow" if any("/" in key or key in ("", ".") for key in _keys(spec.padded, spec.actions)) else "hdf5"
 
 
 def _keys(*outer: Any) -> Iterator[Any]:
@@ -114,7 +118,7 @@ def _recoverable(source: Source) -> EnvSpec | None:
 def _check(folder: Path, spec: Spec, steps: int, epsilon: Sequence[float], noise: float) -> None:
     if spec.team:
         raise BadInput("A Minari dataset holds one agent's steps, so a team of agents cannot be recorded.")
-    if numbered := [key for key in _keys(spec.observations, spec.actions) if not isinstance(key, str)]:
+    if numbered := [key for key in _keys(spec.padded, spec.actions) if not isinstance(key, str)]:
         raise BadInput(f"The spaces have the key {numbered[0]!r}, but the keys of a Minari dataset must be text.")
     if folder.suffix.lower() in (".npz", ".hdf5", ".h5"):
         raise BadInput(f"A recording is a Minari folder, not a {folder.suffix} file. Name a folder.")

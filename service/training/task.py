@@ -12,13 +12,15 @@ from stampede.datasets.decisions.files import count_events
 from stampede.datasets.episodes import EpisodeSample, SplitSample, rows_where
 from stampede.datasets.reader import DatasetReader
 from stampede.envs.batched.source import source_for, without_kept_batch
+from stampede.envs.finding_sets import Look
+from stampede.envs.repeatable import observe_random_play
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec, with_keys
 from stampede.errors import BadInput, RunFailure
 from stampede.estimation.logs import why_none_is_judged, why_not_estimable
 from stampede.importing import carrying, import_callable
 from stampede.learner.experience import kind_of
-from stampede.networks.fitting import fitted
+from stampede.networks.fitting import fitted, fitted_sets
 from stampede.policies.base import Policy
 from stampede.replay.chunks import layout_of, row_bytes
 from stampede.seeds import derive_seed
@@ -71,16 +73,20 @@ def inspect_task(
     inspector, dataset, sample, states = inspector or Inspector(config), None, None, None
     check_names(config)
     source, played = inspector.probe(config.env) if config.env.name else (None, None)
+
+    def look(number: int) -> Arrays:
+        return inspector.run(observe_random_play, source, played, number) if source else {}
+
     if config.dataset.path is None:
         assert played
-        make_policy, policy = _policy(config, spec := played, earlier, warm_start)
+        make_policy, policy = _policy(config, spec := played, earlier, warm_start, look)
         learnt = _learnt_before(config, spec, bool(earlier), warm_start, report)
     else:
         if not earlier:
             config.dataset.log_events = count_events(config.dataset.path)
         with open_dataset(config.dataset, warm_start.spec if warm_start else earlier) as reader:
             spec = _spec_of_data(reader, config.env, played)
-            make_policy, policy = _policy(config, spec, earlier, warm_start)
+            make_policy, policy = _policy(config, spec, earlier, warm_start, look)
             before = _learnt_before(config, spec, bool(earlier), warm_start, report)
             states = EpisodeSample(reader.total_steps, _SAMPLED_STEPS) if warm_start else None
             dataset, learnt, sample = _read(config, reader, spec, policy, before, states, report)
@@ -204,10 +210,10 @@ def _eval_source(config: Config, source: Source, trained: Spec, inspector: Inspe
 
 
 def _policy(
-    config: Config, spec: Spec, earlier: Spec | None, warm_start: WarmStart | None
+    config: Config, spec: Spec, earlier: Spec | None, warm_start: WarmStart | None, look: Look
 ) -> tuple[Callable[[], Policy], Policy]:
     """A function that makes the policy, and its result. A new run's `config.model` is fitted to the task here."""
-    spec = warm_start.spec_for(spec) if warm_start else _as_before(spec, earlier)
+    spec = warm_start.spec_for(spec, config.env.max_rows) if warm_start else _as_before(spec, earlier)
     if earlier and earlier.costs != tuple(config.constraints):
         raise BadInput(
             f"A run that resumes may change its limits, but not their keys: {', '.join(earlier.costs) or 'none'}. "
@@ -215,6 +221,7 @@ def _policy(
         )
     spec = replace(spec, costs=tuple(config.constraints))
     if not (earlier or warm_start):
+        spec = fitted_sets(config.model, spec, config.env.max_rows, look)
         config.model = fitted(config.model, spec)
     model = config.model
     make_policy = carrying(model.encoder, "model.encoder", functools.partial(config.algorithm.policy, spec, model))

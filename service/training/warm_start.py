@@ -91,14 +91,15 @@ class WarmStart:
         if any(there[name] != here[name] for name in _OF_CRITICS if name in there and name in here):
             self._keeps_critics, self.state = False, {}
 
-    def spec_for(self, spec: Spec) -> Spec:
+    def spec_for(self, spec: Spec, max_rows: int | None) -> Spec:
         """The earlier run's spec, whose order of agents the weights depend on, with the new bounds where they fit.
 
-        A policy acts between -1 and 1, so a Box of actions may have other finite bounds.
+        A policy acts between -1 and 1, so a Box of actions may have other finite bounds. Sets may have more rows.
         """
         if self._conversion:
             return spec
-        earlier, model = self.spec, self._config.model
+        earlier, model = self.spec.with_rows_of(spec, max_rows), self._config.model
+        spec = dataclasses.replace(spec, sets=earlier.sets)
         if self._other_algorithm and not (spec.privileged or spec.team):
             earlier = earlier.with_critic("own")
         boxes = [each for each in (spec.actions, earlier.actions) if isinstance(each, spaces.Box) and each.is_bounded()]

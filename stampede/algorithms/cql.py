@@ -82,8 +82,8 @@ class Config(AlgorithmConfig):
             raise BadInput("algorithm.max_q_backup takes the best action, so it does not go with backup_entropy.")
         if isinstance(spec.actions, spaces.Box):
             return SquashedPolicy(spec, model, self.normalize_observations)
-        if not isinstance(spec.actions, spaces.Discrete):
-            raise BadInput(f"CQL needs Discrete or Box actions, but the action space is {spec.actions}.")
+        if spec.action_tree.amounts:
+            raise BadInput(f"CQL needs discrete or Box actions, but the action space is {spec.actions}. Use iql.")
         if self.gap_threshold is not None:
             raise BadInput("algorithm.gap_threshold is for Box actions. With Discrete ones, set algorithm.penalty.")
         return self._as_dqn().policy(spec, model)

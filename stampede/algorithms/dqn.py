@@ -15,13 +15,13 @@ from torch.nn import functional
 from stampede import losses
 from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
 from stampede.algorithms.target import Target
-from stampede.envs.spec import MASK, Spec, is_policy_input, policy_inputs
+from stampede.envs.spec import Spec, is_policy_input, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.rewards import reward_scaler
 from stampede.optim import Adam
 from stampede.policies.base import Policy
-from stampede.policies.q import EpsilonConfig, QPolicy, only_legal
+from stampede.policies.q import EpsilonConfig, QPolicy
 from stampede.replay.priorities import slice_error
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting, unused_if
@@ -130,8 +130,8 @@ class DQN(nn.Module):
         to the first (Watkins 1989). Only the first and the last observation of each slice are kept.
         """
         later = policy_inputs(batch, slice(1, -1))
-        values = only_legal(self.target.network(later, None, self.bf16)[0], later.get(MASK))
-        poor = values.amax(-1) - losses.pick(values, batch["action"][:, 1:]) > tolerance
+        values = self.policy.by_choice(self.target.network(later, None, self.bf16)[0], later)
+        poor = (values.amax(-1) - losses.pick(values, _choices(batch)[:, 1:])).mean(-1) > tolerance
         kept = functional.pad(poor, (1, 0)).cumsum(1) == 0
         slices, ends = torch.arange(len(kept), device=kept.device), functional.pad(kept.sum(1, keepdim=True), (1, 0))
         observed = {key: value[slices[:, None], ends] for key, value in batch.items() if is_policy_input(key)}
@@ -143,12 +143,18 @@ class DQN(nn.Module):
         return {"fractions": torch.rand(len(weight), 2, count, device=weight.device)} if count else {}
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
-        """The loss, each slice's error, and metrics. K steps of each slice are learnt from: 1 without memory."""
+        """The loss, each slice's error, and metrics. K steps of each slice are learnt from: 1 without memory.
+
+        An action has C choices, and its value is the mean of theirs.
+        """
         config, recurrent = self.config, self.policy.memory_size > 0
         start = config.burn_in if recurrent else 0
-        action, reward, terminated, mask = (batch[key][:, start:] for key in ("action", "reward", "terminated", "mask"))
+        reward, terminated, mask = (batch[key][:, start:] for key in ("reward", "terminated", "mask"))
         returns, discount, steps = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
-        action, mask = action[:, : steps.shape[1]], mask[:, : steps.shape[1]]  # [B, K]
+        action, mask = (
+            _choices(batch)[:, start : start + steps.shape[1]],
+            mask[:, : steps.shape[1]],
+        )  # [B, K, C], [B, K]
 
         values, value_after = self._unroll(batch, steps) if recurrent else self._values_and_bootstrap(batch)
         if config.munchausen:
@@ -158,19 +164,19 @@ class DQN(nn.Module):
         else:
             target = returns + discount * value_after
         if config.quantiles:
-            quantiles = losses.pick(values, action.expand(-1, config.quantiles))
+            quantiles = losses.pick(self.policy.by_choice(values), action.expand(-1, config.quantiles, -1)).mean(-1)
             each = losses.quantile_loss(quantiles, target, batch["fractions"][:, 0], config.huber)
             loss = (batch["weight"] * each).mean()
             q, target = quantiles.mean(1, keepdim=True), target.mean(1, keepdim=True)
         else:
-            q = losses.pick(values, action)
+            q = losses.pick(self.policy.by_choice(values), action).mean(-1)
             loss = losses.td_loss(q - target, mask, batch["weight"], config.huber)
 
         errors = slice_error((q - target).detach(), mask, config.priority_eta)
         metrics = {"q": masked_mean(q, mask), "td_error": errors.mean()}
         if self.penalty is not None:
-            legal = only_legal(values, batch[MASK][:, :1] if MASK in batch else None)
-            gap = self.penalty * losses.conservative_gap(legal, q)[:, 0]
+            legal = self.policy.by_choice(values, policy_inputs(batch, slice(0, 1)))
+            gap = self.penalty * losses.conservative_gap(legal, q[..., None])[:, 0].mean(-1)
             loss = loss + (batch["weight"] * gap).mean()
             metrics["gap"] = gap.mean()
         return loss, errors, {name: value.detach() for name, value in ({"loss": loss} | metrics).items()}
@@ -184,11 +190,16 @@ class DQN(nn.Module):
         with torch.no_grad():
             evaluator = self._values(self.target.network, batch, end=1)
             if config.munchausen is not None:
-                value_after = losses.soft_value(evaluator, last.get(MASK), config.temperature)
+                value_after = losses.soft_value(self.policy.by_choice(evaluator, last), None, config.temperature).mean(
+                    -1
+                )
             else:
                 selector = online(last, None, self.bf16)[0] if config.double else evaluator.mean(1, keepdim=True)
-                value_after = losses.double_q(only_legal(selector, last.get(MASK)).expand_as(evaluator), evaluator)
+                value_after = self._double_q(selector.expand_as(evaluator), evaluator, last)
         return self._values(online, batch, end=0), value_after
+
+    def _double_q(self, selector: Tensor, evaluator: Tensor, obs: Tensors) -> Tensor:
+        return losses.double_q(self.policy.by_choice(selector, obs), self.policy.by_choice(evaluator)).mean(-1)
 
     def _values(self, network: Any, batch: Tensors, end: int) -> Tensor:
         obs = policy_inputs(batch, slice(end, end + 1))
@@ -199,8 +210,8 @@ class DQN(nn.Module):
     @torch.no_grad()
     def _munchausen_bonus(self, batch: Tensors, action: Tensor) -> Tensor:
         first = policy_inputs(batch, slice(0, 1))
-        values = self.target.network(first, None, self.bf16)[0]
-        return losses.munchausen_bonus(values, action, first.get(MASK), self.config.temperature)
+        values = self.policy.by_choice(self.target.network(first, None, self.bf16)[0], first)
+        return losses.munchausen_bonus(values, action, None, self.config.temperature).mean(-1)
 
     def _unroll(self, batch: Tensors, steps: Tensor) -> tuple[Tensor, Tensor]:
         """Action values at the K steps after burn-in, [B, K, A], and the values `steps` later, [B, K]."""
@@ -213,6 +224,11 @@ class DQN(nn.Module):
                 _, memory = online(policy_inputs(batch, slice(0, burn_in)), memory, self.bf16)
         q, _ = online(obs, memory, self.bf16)
         selector = q.detach() if self.config.double else evaluator
-        values = losses.double_q(only_legal(selector, obs.get(MASK)), evaluator)
+        values = self._double_q(selector, evaluator, obs)
         count = steps.shape[1]
         return q[:, :count], values.gather(1, torch.arange(count, device=steps.device) + steps)
+
+
+def _choices(batch: Tensors) -> Tensor:
+    """The actions as [B, L, C], also where there is only one choice."""
+    return batch["action"].reshape(*batch["reward"].shape, -1)

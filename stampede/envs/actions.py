@@ -60,6 +60,12 @@ class ActionTree:
         self._parts = {part.path: part for part in parts}
         self._in_command = _slices({part.path: part.size for part in self.parts})
         self._in_mask = _mask_slices(discrete)
+        self.spans = list(itertools.pairwise(itertools.accumulate(self.choices, initial=0)))  # of each choice in a mask
+        self.choice_keys = {  # the Discrete parts and the elements of MultiDiscrete ones, with their places
+            f"{part.key}.{index}" if part.shape else part.key: self._in_command[part.path].start + index
+            for part in discrete
+            for index in range(part.size * part.categorical)
+        }
 
     @staticmethod
     def has_both_bounds(box: spaces.Box) -> Array:
@@ -74,6 +80,11 @@ class ActionTree:
     def width(self) -> int:
         """The length of an action whose choices are one-hot."""
         return sum(self.choices) + self.amounts
+
+    def row_values(self, choice: int) -> range:
+        """Where a mask has those values of a choice that can stand for the rows of a set: all but negative ones."""
+        begin, end = self.spans[choice]
+        return range(begin - min(0, int(self.starts[choice])), end)
 
     def nest(self, commands: Any, cast: Callable[[Any, Any], Any] = np.array) -> Any:
         """One command, or a batch of them, as the environment takes it. `cast` gives an array a numpy type."""

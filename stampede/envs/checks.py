@@ -1,6 +1,5 @@
 """Finding the values of a step that must not be trained on, for numpy and torch alike."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +23,7 @@ class Checks:
             for part in spec.all_parts
             if part.categorical
         }
-        self._choices = list(itertools.pairwise(itertools.accumulate(spec.choices, initial=0)))
+        self._choices = spec.action_tree.spans
 
     def passed(self, arrays: Batch) -> Iterator[tuple[str, Any]]:
         """Yields each problem that the arrays could have, with flags [lanes, n] that are all set where they do not."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stampede.envs.sets import MOST_ROWS
 from stampede.errors import BadInput
 from stampede.settings import setting
 
@@ -30,6 +31,12 @@ class EnvConfig:
     observation_keys: list[str] = setting([], "The keys of a Dict observation that the policy sees; empty is all.")
     critic_keys: list[str] = setting(
         [], "The keys that only the critic sees. With `vector_factory`, empty is `critic` and `privileged_state`."
+    )
+    max_rows: int | None = setting(
+        None,
+        "The most rows in a Sequence; `null` is as many as an action can choose from, or else from a trial.",
+        low=1,
+        high=MOST_ROWS,
     )
     terminal_on_life_loss: bool = setting(
         False, "Where `lives` in the info falls, learn as if the episode ended. The game and its score go on."

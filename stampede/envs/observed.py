@@ -1,12 +1,13 @@
 """From what an environment returns to flat arrays with a row for each lane."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from stampede.arrays import Array, Arrays, Batch, library_of, select
-from stampede.envs.spec import MASK, Spec, categories, is_observation
+from stampede.envs.spec import MASK, Part, Spec, categories, is_observation
 
 
 class Misfit(Exception):
@@ -39,19 +40,35 @@ def write_observation(spec: Spec, observed: Arrays, lane: int, observation: Any,
 def flatten_batch(spec: Spec, count: int, observations: Any, info: Mapping[str, Any]) -> Arrays:
     """From a batch as a Gymnasium vector environment gives it."""
     observed = blank(spec, count)
-    for key, value in entries(spec, observations, info, 0):
+    for key, value in entries(spec, observations, info, 0, batched=True):
         store(observed[key], value, key, 0)
     return observed
 
 
-def entries(spec: Spec, observation: Any, info: Mapping[str, Any], lane: int) -> Iterator[tuple[str, Any]]:
+def batch_size(spec: Spec, observation: Any) -> int | None:
+    """How many observations a batch has. None for a single observation, and for anything that is no batch."""
+    padded = {key for each in spec.sequences for key in each.keys}
+    with contextlib.suppress(KeyError, IndexError, TypeError, ValueError):
+        if part := next((part for part in spec.parts if part.key not in padded), None):
+            shape = np.shape(part.pick(observation))
+            return shape[0] if shape and shape[0] and shape[1:] == part.shape else None
+        return spec.sequences[0].batch_size(observation)
+    return None
+
+
+def entries(
+    spec: Spec, observation: Any, info: Mapping[str, Any], lane: int, batched: bool = False
+) -> Iterator[tuple[str, Any]]:
     """The arrays of a nested observation by key, and its action mask if there is one."""
-    for part in spec.observed_parts:
+    padded: Arrays = {}
+    for sequence in spec.sequences:
+        rows = _picked(sequence.part, observation, lane)
         try:
-            value = part.pick(observation)
-        except (KeyError, IndexError, TypeError):
-            raise Misfit(lane, f"{part.key} is missing") from None
-        yield part.key, value
+            padded |= sequence.pad_batch(rows) if batched else sequence.pad(rows)
+        except ValueError as error:
+            raise Misfit(lane, str(error)) from None
+    for part in spec.observed_parts:
+        yield part.key, padded[part.key] if part.key in padded else _picked(part, observation, lane)
     mask = (observation if spec.mask_in_observation else info).get(MASK)
     if mask is None:
         return
@@ -61,6 +78,13 @@ def entries(spec: Spec, observation: Any, info: Mapping[str, Any], lane: int) ->
         yield MASK, spec.action_tree.flat_mask(mask)
     except ValueError as error:
         raise Misfit(lane, str(error)) from None
+
+
+def _picked(part: Part, observation: Any, lane: int) -> Any:
+    try:
+        return part.pick(observation)
+    except (KeyError, IndexError, TypeError):
+        raise Misfit(lane, f"{part.key} is missing") from None
 
 
 def scalar(reward: Any, lane: int) -> Any:

@@ -28,6 +28,7 @@ class Part:
     path: Path
     space: Space
     root: str = OBSERVATION
+    in_set: str = ""  # `rows` or `flags`, if it is those of a set
 
     @cached_property
     def key(self) -> str:
@@ -45,6 +46,11 @@ class Part:
     @cached_property
     def categorical(self) -> bool:
         return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+
+    @cached_property
+    def width(self) -> int:
+        """Its size with categories one-hot."""
+        return int(categories(self.space)[1].sum()) if self.categorical else self.size
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -83,7 +89,7 @@ def parts_of(space: Space, root: str, path: Path = ()) -> Iterator[Part]:
     else:
         raise BadInput(
             f"{part.key} is a {type(space).__name__} space. Stampede takes Box, Discrete, MultiDiscrete and "
-            "MultiBinary spaces, and Dict or Tuple of these."
+            "MultiBinary spaces, and Dict or Tuple of these. A policy may also observe a Sequence of such rows."
             + (" To leave it out, list the other keys in env.observation_keys." if path and root == OBSERVATION else "")
         )
 

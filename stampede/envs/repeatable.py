@@ -5,6 +5,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from stampede.arrays import Arrays
 from stampede.envs.batched.source import for_a_trial
 from stampede.envs.fixed_seed import fixes_its_seed
 from stampede.envs.hash_order import depends_on_hash_seed
@@ -20,6 +23,7 @@ Run = Callable[..., Any]
 """Calls a function with arguments, in the process that may make the environment."""
 
 _STEPS = 20  # in which two episodes are compared
+_STARTS, _TRIAL_STEPS, _LANES = 16, 128, 8  # of a trial that looks for sets
 
 
 def is_repeatable(source: Source, spec: Spec) -> bool:
@@ -34,6 +38,19 @@ def is_repeatable(source: Source, spec: Spec) -> bool:
     with own_random_state(), contextlib.suppress(Misfit):  # which is reported where the environment is played
         return play() == play()
     return True
+
+
+def observe_random_play(source: Source, spec: Spec, seed: int) -> Arrays:
+    """The observations of a few starts and some random steps, [step, ...]. They are the same in every run."""
+    source, count = for_a_trial(source, 1)
+    seen: list[Arrays] = []
+    # The actors will meet any fault of the environment too, and report it properly.
+    with own_random_state(), contextlib.closing(source.make_batch(spec, count)) as batch, contextlib.suppress(Misfit):
+        seed_globals(seed)
+        for episode in range(_STARTS):
+            seen.append(seen_in(batch.reset(seed * _STARTS + episode)))
+        seen += random_steps(batch, spec, seen[-1], _TRIAL_STEPS)
+    return {key: np.concatenate([step[key][:_LANES] for step in seen]) for key in seen[0]} if seen else {}
 
 
 def why_not_repeatable(source: Source) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from stampede.arrays import Batch
+from stampede.arrays import Batch, library_of
 from stampede.envs.actions import ActionTree
 from stampede.envs.columns import Columns
 from stampede.envs.parts import OBSERVATION as OBSERVATION
@@ -15,6 +15,7 @@ from stampede.envs.parts import Part as Part
 from stampede.envs.parts import Path, nested_like, parts_of
 from stampede.envs.parts import Space as Space
 from stampede.envs.parts import categories as categories
+from stampede.envs.sets import MOST_ROWS, PRESENT, PaddedSequence, RowSet, replaced, row_of, sequences_in
 from stampede.errors import BadInput, nearest
 
 MASK = "action_mask"
@@ -41,6 +42,7 @@ class Spec:
 
     A policy acts on `parts`. A row stores `all_parts`: those, and any `state_parts` for a critic. For a single agent
     these are the `privileged` entries of its observation. A policy that learns from a table also has its `columns`.
+    The parts are those of the `padded` space, in which each Sequence has as many rows as its entry in `sets` says.
     """
 
     observations: Space
@@ -51,6 +53,7 @@ class Spec:
     privileged: Space | None = None
     columns: Columns | None = None
     costs: tuple[str, ...] = ()  # the keys of a step's info that have limits
+    sets: tuple[RowSet, ...] = ()
 
     def __post_init__(self) -> None:
         observations, actions, team = self.observations, self.actions, self.team
@@ -59,7 +62,14 @@ class Spec:
         self.turns = bool(team and team.turns)
         self.mask_in_observation = isinstance(observations, spaces.Dict) and MASK in observations.spaces
         self.masked = self.masked or self.mask_in_observation
-        self.parts = _shown_parts(observations, OBSERVATION)
+        limits = {each.flags: each.rows for each in self.sets}
+        self.sequences = [
+            PaddedSequence(part, limits.get(f"{part.key}.{PRESENT}", MOST_ROWS)) for part in sequences_in(observations)
+        ]
+        self.padded = replaced(observations, {each.part.path: each.space for each in self.sequences})
+        roles = dict.fromkeys(limits, "flags") | {key: "rows" for each in self.sets for key in each.arrays}
+        shown = _shown_parts(self.padded, OBSERVATION)
+        self.parts = tuple(dataclasses.replace(part, in_set=roles.get(part.key, "")) for part in shown)
         self.state_parts = self._state_parts()
         self.all_parts = self.parts + self.state_parts
         self.observed_parts = self.parts if team else self.all_parts  # the parts that the environment's observation has
@@ -81,8 +91,39 @@ class Spec:
     @property
     def input_width(self) -> int:
         """How many numbers the policy sees at once, with categories one-hot."""
-        widths = (categories(part.space)[1].sum() if part.categorical else part.size for part in self.parts)
-        return self.frames * int(sum(widths))
+        return self.frames * sum(part.width for part in self.parts)
+
+    def is_sequence(self, rows: RowSet) -> bool:
+        return any(rows.flags in each.keys for each in self.sequences)
+
+    def present(self, rows: RowSet, obs: Batch) -> Any:
+        """A set's flags in a batch of observations, [..., row]."""
+        if rows.flags == MASK:
+            first = self.action_tree.row_values(rows.choices[0]).start
+            return obs[MASK][..., first : first + rows.rows]
+        if rows.flags:
+            return obs[rows.flags] != 0
+        part = next(part for part in self.parts if part.key == rows.arrays[0])
+        column = obs[part.key][(..., *[0] * (len(part.shape) - 1))]
+        return library_of(column).ones_like(column) != 0
+
+    def allowed(self, obs: Batch) -> Any:
+        """The action mask for a batch of observations, or None if all is allowed. It forbids choosing an absent row.
+
+        If that leaves a choice no value, as with an empty set, it keeps the first that the environment allows.
+        """
+        mask = obs.get(MASK)
+        for rows, choice in [(each, choice) for each in self.sets if each.flags for choice in each.choices]:
+            present, values = self.present(rows, obs), self.action_tree.row_values(choice)[: rows.rows]
+            if "step" in obs and present.ndim > obs["step"].ndim + 1:
+                present = present[..., -1, :]  # of the newest frame
+            xp, (begin, end) = library_of(present), self.action_tree.spans[choice]
+            if mask is None:
+                mask = xp.broadcast_to(xp.ones_like(present[..., :1]), (*present.shape[:-1], sum(self.choices)))
+            own = mask[..., begin:end]
+            kept = _and_at(own, values.start - begin, present[..., : len(values)])
+            mask = _and_at(mask, begin, kept | (~kept.any(-1)[..., None] & (own.cumsum(-1) == 1)))
+        return mask
 
     def stacked_shape(self, part: Part) -> tuple[int, ...]:
         """The shape in which the policy gets `part`: stacked frames come first, oldest to newest."""
@@ -95,14 +136,36 @@ class Spec:
         def value_at(path: Path) -> Any:
             return self.action_tree.mask_at(parts[MASK], path[1:]) if path[:1] == (MASK,) else by_path.get(path)
 
-        return nested_like(self.observations, value_at)
+        return nested_like(self.padded, value_at)
 
     def fits(self, trained: "Spec") -> bool:
         """Whether a policy for `trained` can act here. Observations may have other bounds, and agents another order."""
         critic = trained.team.critic if trained.team else "state" if trained.privileged else "own"
         if self.columns and trained.columns and self.columns.observations != trained.columns.observations:
             return False
-        return self.with_critic(critic)._outline() == trained._outline()
+        return dataclasses.replace(self.with_critic(critic), sets=trained.sets)._outline() == trained._outline()
+
+    def with_rows_of(self, other: "Spec", max_rows: int | None) -> "Spec":
+        """The same with as many rows in its sets as the spaces of `other` have room for, which changes no weight.
+
+        It is unchanged if those spaces differ in more than that.
+        """
+        if not self.sets or len(other.choices) != len(self.choices):
+            return self
+        theirs, sets, more = {part.key: part.shape[:1] for part in other.parts}, [], [0] * len(self.choices)
+        for each in self.sets:
+            if self.is_sequence(each):
+                rows = max_rows or each.rows + min(
+                    (other.choices[c] - self.choices[c] for c in each.choices), default=0
+                )
+            else:
+                (rows,) = theirs.get(each.arrays[0]) or (each.rows,)
+            sets.append(dataclasses.replace(each, rows=max(1, rows)))
+            for choice in each.choices:
+                more[choice] = sets[-1].rows - each.rows
+        resized = dataclasses.replace(self, observations=other.observations, actions=other.actions, sets=tuple(sets))
+        fits = [size + added for size, added in zip(self.choices, more, strict=True)] == list(other.choices)
+        return resized if fits and resized._without_rows() == self._without_rows() else self
 
     def __str__(self) -> str:
         obs = ", ".join(map(self._describe, self.parts))
@@ -122,6 +185,22 @@ class Spec:
         parts = [(p.key, p.dtype.kind, self.stacked_shape(p), p.categorical and p.space) for p in self.all_parts]
         names = (self.columns.categories, self.columns.choices) if self.columns else ({}, [])
         return parts, self.actions, self.masked, self.team and (set(self.team.agents), self.turns), names
+
+    def _without_rows(self) -> tuple[Any, ...]:
+        """The spaces, but for the number of each set's rows and of the values that choose among them."""
+        rows = [(part.key, row_of(part).width, part.dtype) for part in self.parts if part.in_set]
+        others = [
+            (part.key, part.shape, part.dtype, part.categorical and part.space)
+            for part in self.parts
+            if not part.in_set
+        ]
+        tree = self.action_tree
+        return (
+            rows,
+            others,
+            [part.key for part in tree.parts],
+            [list(each) for each in (tree.starts, tree.low, tree.high)],
+        )
 
     def _state_parts(self) -> tuple[Part, ...]:
         if self.team is None:
@@ -184,6 +263,13 @@ def is_policy_input(key: str) -> bool:
 def policy_inputs(batch: Batch, time: int | slice) -> Batch:
     """What a policy is shown at that `time` of each slice."""
     return {key: value[:, time] for key, value in batch.items() if is_policy_input(key)}
+
+
+def _and_at(mask: Any, start: int, flags: Any) -> Any:
+    """`mask` with those of its values from `start` on cleared that `flags` clears."""
+    end = start + flags.shape[-1]
+    pieces = mask[..., :start], mask[..., start:end] & flags, mask[..., end:]
+    return library_of(mask).concatenate([piece for piece in pieces if piece.shape[-1]], -1)
 
 
 def _shown_parts(space: Space, root: str) -> tuple[Part, ...]:

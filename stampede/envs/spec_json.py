@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from stampede.arrays import Array
 from stampede.envs.columns import Columns
+from stampede.envs.sets import RowSet
 from stampede.envs.spec import Space, Spec, Team
 
 
@@ -28,6 +29,8 @@ def spec_to_json(spec: Spec) -> str:
         described["columns"] = dataclasses.asdict(spec.columns)
     if spec.costs:
         described["costs"] = list(spec.costs)
+    if spec.sets:
+        described["sets"] = [dataclasses.astuple(each) for each in spec.sets]
     return json.dumps(described | {"masked": spec.masked, "frames": spec.frames})
 
 
@@ -40,7 +43,8 @@ def spec_from_json(text: str) -> Spec:
     privileged = _build(saved["privileged"]) if "privileged" in saved else None
     columns = Columns(**saved["columns"]) if "columns" in saved else None
     costs = tuple(saved.get("costs", ()))
-    return Spec(observations, actions, saved["masked"], saved["frames"], team, privileged, columns, costs)
+    sets = tuple(RowSet(tuple(keys), flags, rows, tuple(picks)) for keys, flags, rows, picks in saved.get("sets", ()))
+    return Spec(observations, actions, saved["masked"], saved["frames"], team, privileged, columns, costs, sets)
 
 
 def _describe(space: Space) -> dict[str, Any]:
@@ -50,6 +54,8 @@ def _describe(space: Space) -> dict[str, Any]:
             return {"dict": [[name, _describe(inner)] for name, inner in space.spaces.items()]}
         case spaces.Tuple():
             return {"tuple": [_describe(inner) for inner in space.spaces]}
+        case spaces.Sequence():
+            return {"sequence": _describe(space.feature_space), "stack": space.stack}
         case spaces.Box():
             return {"box": space.shape, "low": _short(space.low), "high": _short(space.high), "dtype": dtype}
         case spaces.Discrete():
@@ -67,6 +73,8 @@ def _build(saved: dict[str, Any]) -> Space:
             return spaces.Dict([(name, _build(inner)) for name, inner in entries])
         case {"tuple": entries}:
             return spaces.Tuple([_build(inner) for inner in entries])
+        case {"sequence": row, "stack": stack}:
+            return spaces.Sequence(_build(row), stack=stack)
         case {"box": shape, "low": low, "high": high, "dtype": dtype}:
             return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype)
         case {"discrete": size, "start": start, "dtype": dtype}:

@@ -30,6 +30,9 @@ class ModelConfig:
     vectors: list[str] = setting([], "Observation parts to flatten and standardise, whatever their shape.")
     images: list[str] = setting([], "Parts for convolutions, divided by their upper bound.")
     grids: list[str] = setting([], "Parts for convolutions, standardised.")
+    sets: list[Any] = setting(
+        [], "Sets that the spaces leave in doubt. Each is `{rows: PART, action: PART or null, flags: PART}`."
+    )
     image_encoder: str = setting("nature", "For parts of 36 pixels a side or more.", choices=("nature", "impala"))
     impala_width: int = setting(2, "Multiplies the Impala ResNet's 16, 32 and 32 channels.", low=1, high=16)
     memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))
@@ -46,6 +49,7 @@ class ModelConfig:
 
     # A stored run's settings may be of a subclass from `service.legacy`, which overrides what follows.
     replacements: ClassVar[Mapping[Any, Any]] = {}
+    finds_padded_sets: ClassVar[bool] = True
     policy_statistics: ClassVar[tuple[str, ...]] = ()  # the names of further `Moments` that an `ActorCritic` holds
 
     def part(self, present: T) -> T:

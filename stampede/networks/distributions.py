@@ -17,7 +17,7 @@ from stampede.envs.actions import ActionTree
 from stampede.errors import BadInput
 from stampede.networks.per_agent import own
 
-_IMPOSSIBLE = -1e9  # the logit of a masked choice; unlike -inf it gives 0 * log 0 = 0
+IMPOSSIBLE = -1e9  # the logit of a masked choice; unlike -inf it gives 0 * log 0 = 0
 _HALF_LOG_2_PI = math.log(2 * math.pi) / 2
 _EDGE = 1e-6  # Beta draws keep this far from 0 and 1, where the log-prob is infinite
 
@@ -66,28 +66,29 @@ class Categorical(Distribution):
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None = None) -> Tensor:
         if noise is not None:
             return self.best(outputs + _gumbel(torch.special.ndtr(noise)), mask)
-        logits = self._logits(outputs, mask)
+        logits = self.by_choice(outputs, mask)
         return (logits + _gumbel(torch.rand_like(logits))).argmax(-1)
 
     def best(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        return self._logits(outputs, mask).argmax(-1)
+        return self.by_choice(outputs, mask).argmax(-1)
 
     def log_prob(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> Tensor:
-        return self._logits(outputs, mask).log_softmax(-1).gather(-1, action[..., None]).sum((-2, -1))
+        return self.by_choice(outputs, mask).log_softmax(-1).gather(-1, action[..., None]).sum((-2, -1))
 
     def entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        log_probs = self._logits(outputs, mask).log_softmax(-1)
+        log_probs = self.by_choice(outputs, mask).log_softmax(-1)
         return -(log_probs.exp() * log_probs).sum((-2, -1))
 
     def spread(self, action: Tensor, best: Tensor) -> Tensor:
         return (action != best).float().mean(-1)
 
-    def _logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+    def by_choice(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """[..., width] -> [..., choice, value], with `IMPOSSIBLE` for the values that are forbidden or do not exist."""
         if mask is not None:
-            outputs = torch.where(mask, outputs, _IMPOSSIBLE)
+            outputs = torch.where(mask, outputs, IMPOSSIBLE)
         if len(self.index) == 1:
             return outputs[..., None, :]
-        return torch.where(self.exists, outputs[..., self.index], _IMPOSSIBLE)
+        return torch.where(self.exists, outputs[..., self.index], IMPOSSIBLE)
 
 
 def _gumbel(uniform: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import math
 
 from torch import nn
 
+from stampede.envs.finding_sets import Look, with_sets
 from stampede.envs.spec import Spec, state_parts
 from stampede.errors import BadInput, nearest
 from stampede.networks.config import ModelConfig
@@ -21,6 +22,23 @@ def fitted(model: ModelConfig, spec: Spec) -> ModelConfig:
         least = _width_for(spec)
         model = dataclasses.replace(model, hidden=[max(least, width) for width in model.hidden], widen=False)
     return model
+
+
+def fitted_sets(model: ModelConfig, spec: Spec, max_rows: int | None, look: Look) -> Spec:
+    """`spec` with its sets. Padded arrays that a user's encoder gets are a set only if `model.sets` says so."""
+    if spec.team and spec.team.own:
+        if spec.sequences or model.sets:
+            raise BadInput("Agents with unequal spaces cannot observe a Sequence, or have model.sets.")
+        return spec
+    plain = model.vectors + model.images + model.grids
+    if both := [key for each in spec.sequences for key in each.keys if key in plain]:
+        raise BadInput(f"{both[0]} belongs to a Sequence, so it cannot be in model.vectors, images or grids.")
+    spec = with_sets(spec, model.sets, max_rows, plain, look, model.finds_padded_sets and not model.encoder)
+    if max_rows and not spec.sequences:
+        raise BadInput(
+            "env.max_rows is for a Sequence, and the observation has none. Padded arrays have their own size."
+        )
+    return spec
 
 
 def is_large(policy: nn.Module, model: ModelConfig) -> bool:

@@ -36,6 +36,8 @@ class Input:
 def input_for(part: Part, model: ModelConfig) -> Input:
     if part.categorical:
         return Input("categories")
+    if part.in_set:
+        return Input("vector") if part.in_set == "flags" else input_of_kind(part, "vector")
     if chosen := chosen_kinds(model).get(part.key):
         return input_of_kind(part, chosen)
     return plain_input(part) if model.encoder else model.part(guessed_input)(part)

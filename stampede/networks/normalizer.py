@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from stampede.envs.spec import Spec
+from stampede.envs.spec import MASK, Spec
 from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import Input, input_for
 from stampede.networks.moments import Moments
@@ -29,9 +29,12 @@ class ObservationNormalizer(nn.Module):
         self.parts = [
             (part, how) for part in spec.all_parts if enabled and (how := input_for(part, model)).standardised
         ]
+        self.spec, self._sets = spec, {key: rows for rows in spec.sets for key in rows.arrays}
         self.keys = [part.key for part, _ in self.parts]
         shapes = (
-            tuple(n if axis in how.channel_axes or not how.by_channel else 1 for axis, n in enumerate(part.shape))
+            part.shape[1:]  # all rows of a set share their statistics
+            if part.in_set
+            else tuple(n if axis in how.channel_axes or not how.by_channel else 1 for axis, n in enumerate(part.shape))
             for part, how in self.parts
         )
         self.moments = nn.ModuleList(map(Moments, shapes))
@@ -49,14 +52,17 @@ class ObservationNormalizer(nn.Module):
         """Adds single frames, [..., *shape], where `counted` [...] is set."""
         for (part, how), moments in zip(self.parts, self.by_key.values(), strict=True):
             samples, weight = frames[part.key].flatten(0, counted.ndim - 1), counted.flatten()
-            if how.by_channel:
+            if part.in_set:
+                present = self.spec.present(self._sets[part.key], frames)
+                samples, weight = samples.flatten(0, 1), (counted[..., None] & present).flatten()
+            elif how.by_channel:
                 samples, weight = _some_cells(samples, how, moments), weight[:, None].expand(-1, _CELLS).flatten()
             moments.add_winsorized(samples.to(self.sample_type), weight)
 
     def add_slices(self, batch: Tensors) -> None:
         """Adds the newest frame of the first observation of each slice in a batch from replay."""
-        frames = {}
-        for part, _ in self.parts:
+        frames = {MASK: batch[MASK][:, 0]} if MASK in batch else {}
+        for part in (part for part in self.spec.all_parts if part.key in self.keys or part.in_set):
             first = batch[part.key][:, 0]
             frames[part.key] = first[:, -1] if first.ndim > 1 + len(part.shape) else first
         self.add(frames, batch["mask"].any(1))
@@ -65,7 +71,7 @@ class ObservationNormalizer(nn.Module):
         """Adds a piece of a dataset. The first is added in several batches, so that the bound on outliers widens."""
         passes = 1 if any(moments.count for moments in self.by_key.values()) else min(_PASSES, len(rows["final"]))
         for start in range(passes):
-            self.add({key: rows[key][start::passes] for key in self.keys}, ~rows["final"][start::passes])
+            self.add({key: column[start::passes] for key, column in rows.items()}, ~rows["final"][start::passes])
 
     def standardise(self, x: Tensor, moments: Moments) -> Tensor:
         """A feature that has never varied gives 0, since the network has not learnt what another value of it means.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from stampede.envs.dummy import random_observations
-from stampede.envs.spec import AGENT, Spec
+from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.envs.unequal import seen_by
 from stampede.errors import BadInput
 from stampede.networks.config import ACTIVATIONS, ModelConfig
@@ -14,6 +14,7 @@ from stampede.networks.modes import evaluating
 from stampede.networks.per_agent import is_agent, own
 from stampede.networks.precision import in_bf16
 from stampede.networks.residual import SingleResidualLayers
+from stampede.networks.sets import SetEncoder
 from stampede.networks.user_encoder import UserEncoder
 from stampede.tensors import Tensors, to_device
 
@@ -24,11 +25,9 @@ class Torso(nn.Module):
     def __init__(self, spec: Spec, config: ModelConfig, central: bool = False) -> None:
         super().__init__()
         self.shapes = {part.key: spec.stacked_shape(part) for part in (spec.all_parts if central else spec.parts)}
-        self.encoder = (
-            UserEncoder(spec, config.encoder, config.encoder_kwargs)
-            if config.encoder
-            else Encoder(spec.parts, spec.frames, config)
-        )
+        if any(rows.flags == MASK for rows in spec.sets):
+            self.shapes[MASK] = (sum(spec.choices),)
+        self.encoder = _encoder_for(spec, config)
         self.state_encoder = Encoder(spec.state_parts, spec.frames, config) if central else None
         self.indices = spec.agents if spec.team and (central or config.agents == "indexed") else 0
         self.width = self.indices + sum(
@@ -94,6 +93,16 @@ def torso_for(spec: Spec, config: ModelConfig, central: bool = False) -> Torso |
     if len({torso.width for torso in torsos}) > 1:
         raise BadInput("Agents with unequal spaces need at least one layer in model.hidden.")
     return Torsos(torsos) if len(torsos) > 1 else torsos[0]
+
+
+def _encoder_for(spec: Spec, config: ModelConfig) -> nn.Module:
+    if config.encoder:
+        return UserEncoder(spec, config.encoder, config.encoder_kwargs)
+    if not spec.sets:
+        return Encoder(spec.parts, spec.frames, config)
+    parts = [part for part in spec.parts if not part.in_set]
+    others = Encoder(parts, spec.frames, config) if parts else None
+    return SetEncoder(spec, config, others, _output_width(others, spec) if others else 0)
 
 
 def _output_width(encoder: nn.Module, spec: Spec) -> int:

@@ -24,7 +24,7 @@ class UserEncoder(nn.Module):
 
     def __init__(self, spec: Spec, path: str, kwargs: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self.spec, space = spec, without_mask(spec.observations)
+        self.spec, space = spec, without_mask(spec.padded)
         self.layout = nested_like(space, {part.path: part.key for part in spec.parts}.get)
         make, kwargs = import_callable(path, "model.encoder"), copy.deepcopy(dict(kwargs or {}))
         check_arguments(make, path, space, **kwargs)

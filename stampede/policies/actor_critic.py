@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from stampede.envs.spec import AGENT, MASK, Spec
 from stampede.networks.config import ModelConfig
-from stampede.networks.distributions import Categorical, distribution_for
+from stampede.networks.distributions import IMPOSSIBLE, Categorical, distribution_for
 from stampede.networks.moments import Moments
 from stampede.networks.per_agent import Head, OwnOutputs
+from stampede.networks.sets import ActionHead
 from stampede.networks.torso import Torso, torso_for
 from stampede.policies.base import Decision, ModelPolicy
 from stampede.tensors import Tensors
@@ -43,7 +44,7 @@ class ActorCritic(ModelPolicy):
         self.torso = torso_for(spec, model)
         for_critic = dataclasses.replace(model, memory="none") if central else model
         self.critic_torso = None if shared else torso_for(spec, for_critic, central)
-        self.actor = Head(self.torso.width, self.distribution.width, copies)
+        self.actor = ActionHead(spec, model, self.torso.width, self.distribution.width)
         self.own_outputs = OwnOutputs(spec)
         self.critic = Head((self.critic_torso or self.torso).width, 1, copies)
         self.critic_memory = 0 if self.critic_torso is None else self.critic_torso.memory_size
@@ -53,6 +54,8 @@ class ActorCritic(ModelPolicy):
         for torso in (module for module in self.modules() if isinstance(module, Torso)):
             _initialise(torso.layers if model.encoder else nn.ModuleList([torso.encoder, torso.layers]), math.sqrt(2))
         _initialise(self.actor, 0.01)
+        for scores in self.actor.scores:
+            _initialise(scores.get_submodule("hidden"), math.sqrt(2))
         _initialise(self.critic, 0)  # or the policy would follow the critic's noise until a reward is found
 
     def forward(self, obs: Tensors, memory: Tensor | None, bf16: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -81,7 +84,7 @@ class ActorCritic(ModelPolicy):
         if self.critic_memory:
             outputs, _, memory = self(obs, memory, bf16)
             return outputs, memory
-        features, memory = self.torso(self.observations(obs), memory, bf16)
+        features, memory = self.torso(obs := self.observations(obs), memory, bf16)
         return self._head(features, obs), memory
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
@@ -123,8 +126,12 @@ class ActorCritic(ModelPolicy):
         return self.correlated_noise(obs, rank, self.noise_steps ** (1 - spent).clamp(min=0))
 
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:
-        agent = obs.get(AGENT)
-        return self.own_outputs(self.distribution.complete(self.actor(features, agent), agent), agent)
+        agent, outputs = obs.get(AGENT), self.actor.outputs(features, obs)
+        if self.actor.scores and (allowed := self.spec.allowed(obs)) is not None:  # so that no caller need know of sets
+            outputs = outputs.masked_fill(
+                nn.functional.pad(~allowed, (0, outputs.shape[-1] - allowed.shape[-1])), IMPOSSIBLE
+            )
+        return self.own_outputs(self.distribution.complete(outputs, agent), agent)
 
 
 def _initialise(module: nn.Module, gain: float) -> None:

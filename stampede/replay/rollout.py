@@ -87,7 +87,7 @@ class RolloutBuffer:
 
     def frames_played(self) -> Tensors:
         """The newest frame of each row that was acted on, [length, lanes, ...]."""
-        return {key: rows[self.frames - 1 : -1] for key, rows in self.rows.items() if is_observation(key)}
+        return {key: rows[-1 - self.length : -1] for key, rows in self.rows.items() if is_policy_input(key)}
 
     def _extra_rows(self, key: str) -> int:
         return self.frames if is_observation(key) else int(is_policy_input(key) or key == "memory")

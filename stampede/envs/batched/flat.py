@@ -127,7 +127,7 @@ class FlatBatch(EnvBatch):
 
     def _observed(self, observed: Observed) -> Batch:
         """A mask that is not given allows nothing."""
-        found = entries(self._spec, observed.observation, observed.info, 0)
+        found = entries(self._spec, observed.observation, observed.info, 0, batched=True)
         arrays = {key: self._array(value, key, *self._layout[key]) for key, value in found}
         if self._spec.masked and MASK not in arrays:
             arrays[MASK] = self._converted(np.zeros((self._lanes, *self._layout[MASK][0])), bool)
