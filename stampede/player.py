@@ -59,7 +59,7 @@ class Translator:
     def action(self, commands: Array) -> Any:
         """Of one command, or of a batch."""
         action, columns = self.spec.action_tree.nest(commands), self.spec.columns
-        return np.array(columns.choices, object)[action] if columns and columns.choices else action
+        return columns.as_logged(action) if columns else action
 
     def _batch_size(self, observation: Any) -> int | None:
         return batch_size(self.spec, observation)

@@ -59,6 +59,8 @@ def schemas_of(spec: Spec) -> dict[str, Schema]:
         named = {name: {"enum": names} for name, names in columns.categories.items()}
         schemas["observation"] = _object({name: named.get(name, {"type": "number"}) for name in columns.observations})
         schemas["action"] = {"enum": columns.choices} if columns.choices else schemas["action"]
+        for name, choices in columns.part_choices.items():
+            schemas["action"]["properties"][name] = {"enum": choices}
     if spec.masked and not spec.mask_in_observation:
         schemas["info"] = _object({MASK: _schema(spaces.MultiBinary(sum(spec.choices)))})
     return schemas | ({"agent": {"enum": list(spec.team.agents)}} if spec.team else {})

@@ -35,11 +35,29 @@ from stampede.service.files.lone_policy import SUFFIX, files_to_carry
 from stampede.service.files.storage import write_output
 from stampede.service.trained.handover import Handover
 from stampede.service.trained.opening import check_environment
-from stampede.service.trained.signature import NOISE, STEP, describe_array, describe_input, describe_output
+from stampede.service.trained.signature import (
+    NOISE,
+    STEP,
+    describe_array,
+    describe_input,
+    describe_output,
+    logged_choices,
+)
 from stampede.service.trained.values import AsReturn
 from stampede.tensors import Tensors, to_device, torch_type
 
 Run = Callable[[Arrays], Sequence[Array]]
+
+
+class _AsLogged(nn.Module):
+    """Turns an index among a table's `choices` into the number that was logged. Names stay indices."""
+
+    def __init__(self, choices: list[Any]) -> None:
+        super().__init__()
+        self.choices = nn.Buffer(torch.tensor(choices)) if choices and not isinstance(choices[0], str) else None
+
+    def forward(self, action: Tensor) -> Tensor:
+        return action if self.choices is None else self.choices[action]
 
 
 class Standalone(nn.Module):
@@ -58,8 +76,8 @@ class Standalone(nn.Module):
         self.parts = {_input_name(part): part for part in spec.parts}
         self.actions = list(parts_of(spec.actions, "action"))
         self.columns = spec.columns if spec.columns and spec.columns.categories else None
-        choices = spec.columns.choices if spec.columns and not spec.columns.text_choices else []
-        self.choices = nn.Buffer(torch.tensor(choices)) if choices else None
+        logged = [logged_choices(part, spec) for part in self.actions]
+        self.logged = nn.ModuleList(_AsLogged(own) for own in logged)
         self.inputs = [
             *([OBSERVATION] if self.columns else self.parts),
             *[MASK] * spec.masked,
@@ -94,8 +112,7 @@ class Standalone(nn.Module):
         obs["step"] = own.get(STEP, torch.ones(count, dtype=torch.int32))
         decided = self.decider(obs, own.get(MEMORY), own.get(NOISE, torch.zeros(count, 0)), self.with_value)
         nested = self.spec.action_tree.nest(decided["command"], _cast)
-        actions = [part.pick(nested) for part in self.actions]
-        outputs = actions if self.choices is None else [self.choices[nested]]
+        outputs = [as_logged(part.pick(nested)) for part, as_logged in zip(self.actions, self.logged, strict=True)]
         outputs += [decided[name.removeprefix("next_")] for name in self.extras]
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 

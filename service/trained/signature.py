@@ -26,7 +26,7 @@ def describe_array(name: str, example: Array) -> dict[str, Any]:
 
 def describe_input(name: str, part: Part | None, spec: Spec) -> dict[str, Any]:
     """`part` is the part of the observation that the input holds, if it holds just one."""
-    if part is None and name == MASK and spec.columns:
+    if part is None and name == MASK and spec.columns and not spec.columns.parts:
         return {"meaning": "Nonzero where the action is allowed.", "names": spec.columns.action_names(spec.actions)}
     if part is None and name == MASK:
         discrete = (each for each in spec.action_tree.parts if not isinstance(each.space, spaces.Box))
@@ -55,15 +55,24 @@ def describe_output(name: str, part: Part | None, spec: Spec, draws: bool) -> di
         return {"meaning": _MEANINGS[name]}
     action = "drawn action" if draws else "best action"
     if part.path:
-        return {"meaning": f"The entry of the {action} at this path.", "path": part.path} | _range(part.space)
-    if not (columns := spec.columns):
-        return {"meaning": f"The {action}, as the environment's step() takes it."} | _range(spec.actions)
-    described = {"meaning": f"The {action}, in the units of these columns.", "columns": columns.actions}
-    if not columns.choices:
-        return described | _range(spec.actions)
-    if columns.text_choices:
-        return described | {"meaning": f"The {action}, as its index among the names.", "names": columns.choices}
-    return described | {"values": columns.choices}
+        action = f"entry of the {action} at this path"
+        described = {"meaning": f"The {action}.", "path": part.path}
+    elif spec.columns:
+        described = {"meaning": f"The {action}, in the units of these columns.", "columns": spec.columns.actions}
+    else:
+        described = {"meaning": f"The {action}, as the environment's step() takes it."}
+    if not (choices := logged_choices(part, spec)):
+        return described | _range(part.space)
+    if isinstance(choices[0], str):
+        return described | {"meaning": f"The {action}, as its index among the names.", "names": choices}
+    return described | {"values": choices}
+
+
+def logged_choices(part: Part, spec: Spec) -> list[Any]:
+    """What a table has for each value of that part of the action, unless it has the values themselves."""
+    if not spec.columns:
+        return []
+    return spec.columns.part_choices.get(str(part.path[0]), []) if part.path else spec.columns.choices
 
 
 def _range(space: Space) -> dict[str, Any]:

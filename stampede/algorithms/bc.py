@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from stampede.algorithms.base import UNUSED_OFFLINE, AlgorithmConfig, Tools, Update, check_single_agent_without_memory
 from stampede.envs.spec import Spec, policy_inputs
-from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.optim import Adam
+from stampede.policies.autoregressive import AutoregressivePolicy
 from stampede.policies.base import ModelPolicy, Policy
 from stampede.policies.categorical import CategoricalPolicy
 from stampede.policies.mixture import MixturePolicy
@@ -22,7 +22,7 @@ from stampede.tensors import Tensors
 
 @dataclass
 class Config(AlgorithmConfig):
-    """Behaviour cloning, for Discrete or Box actions."""
+    """Behaviour cloning."""
 
     needs_dataset: ClassVar = True
 
@@ -63,7 +63,9 @@ class BC(nn.Module):
 def cloning_policy(name: str, spec: Spec, model: ModelConfig, normalize: bool) -> ModelPolicy:
     """A policy that has a `cloning_loss`. `name` is the algorithm's, for messages."""
     check_single_agent_without_memory(name, spec, model)
-    if not isinstance(spec.actions, spaces.Discrete | spaces.Box):
-        raise BadInput(f"{name} needs Discrete or Box actions, but the action space is {spec.actions}.")
-    kind = CategoricalPolicy if spec.choices else model.part(MixturePolicy)
-    return kind(spec.with_critic("own"), model, normalize)
+    spec = spec.with_critic("own")
+    if isinstance(spec.actions, spaces.Box):
+        return model.part(MixturePolicy)(spec, model, normalize)
+    return (CategoricalPolicy if isinstance(spec.actions, spaces.Discrete) else AutoregressivePolicy)(
+        spec, model, normalize
+    )

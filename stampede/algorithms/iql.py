@@ -1,4 +1,4 @@
-"""Implicit Q-learning (Kostrikov et al. 2022), for Discrete or Box actions.
+"""Implicit Q-learning (Kostrikov et al. 2022).
 
 It never asks for the value of an action that the data lacks. A state's value is an upper expectile of its logged
 actions' values, and the policy copies the logged actions, each weighted by how much better than that it is.
@@ -16,7 +16,7 @@ from stampede.algorithms.base import UNUSED_OFFLINE, AlgorithmConfig, Tools, Upd
 from stampede.algorithms.bc import cloning_policy
 from stampede.algorithms.target import Target
 from stampede.envs.spec import Spec, policy_inputs
-from stampede.networks.actions import action_features
+from stampede.networks.actions import ActionFeatures
 from stampede.networks.config import ModelConfig
 from stampede.networks.critics import TwinCritics
 from stampede.networks.rewards import reward_scaler
@@ -72,7 +72,8 @@ class IQL(nn.Module):
         super().__init__()
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
         spec, device = policy.spec, policy.clock.progress.device
-        self.critics = TwinCritics(spec, policy.model, spec.action_tree.width, config.layer_norm).to(device)
+        self.of_action = ActionFeatures(spec, policy.model).to(device)
+        self.critics = TwinCritics(spec, policy.model, self.of_action.width, config.layer_norm).to(device)
         torso = Torso(spec, policy.model)
         self.value = nn.ModuleDict({"torso": torso, "head": nn.Linear(torso.width, 1)}).to(device)
         self.rewards = reward_scaler(config.normalize_rewards, spec, policy.model).to(device)
@@ -99,8 +100,8 @@ class IQL(nn.Module):
     def losses(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         """Each loss for each sample, [B], by what it trains; and diagnostics."""
         config, bf16, logged = self.config, self.bf16, batch["action"][:, 0]
-        normalized, action = self.policy.observations(batch), action_features(self.policy.action_tree, logged)[:, None]
-        obs = policy_inputs(normalized, 0)
+        obs = policy_inputs(normalized := self.policy.observations(batch), 0)
+        action = self.of_action(obs, logged)[:, None]
         value, next_value = self.value["head"](self.value["torso"](normalized, None, bf16)[0])[..., 0].unbind(1)
         with torch.no_grad():
             target_critics = cast(TwinCritics, self.target.network)

@@ -1,10 +1,11 @@
 """From columns as people save them to the types and units of replay rows, or to an error with key and row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from stampede.arrays import Array
 from stampede.datasets.action_space import float_type
@@ -55,7 +56,17 @@ class Column:
         return values
 
     def actions(self, tree: ActionTree, clip: bool) -> Array:
-        """Encoded Discrete or Box actions. Amounts beyond their bounds are refused, unless they may be clipped."""
+        """Encoded actions. Amounts beyond their bounds are refused, unless they may be clipped.
+
+        Those of a Dict or Tuple have their elements side by side, in the order in which the space lists its parts.
+        """
+        if tree.is_nested:
+            values, order = self.numbers(tree.shape, np.float64), np.argsort(tree.listed_elements)
+            columns = [replace(self, key=f"{self.key}[{place}]", values=values[:, place]) for place in order]
+            pairs = zip(columns, tree.elements, strict=True)
+            return joined_actions(tree, [each.actions(ActionTree(space), clip) for each, (_, space) in pairs])
+        if isinstance(tree.space, spaces.MultiBinary):
+            return tree.encode(self.numbers(tree.shape, bool))
         if tree.choices:
             return tree.encode(self.observations(tree.parts[0]))
         dtype = np.float32 if tree.dtype == np.float32 else float_type(tree.high - tree.low, tree.high)
@@ -74,3 +85,10 @@ class Column:
             value = np.reshape(self.values, fine.shape)[place]
             origin, row = self.locate(place[0]) if self.locate else (self.origin, self.first_row + place[0])
             raise BadInput(f"{origin}: {self.key}, row {row}: {value} {problem}.")
+
+
+def joined_actions(tree: ActionTree, encoded: list[Array]) -> Array:
+    """Whole encoded actions from those of their parts or elements, which are in the tree's order."""
+    if isinstance(tree.space, spaces.Discrete | spaces.Box):
+        return encoded[0]
+    return np.column_stack(encoded).astype(np.float32 if tree.amounts else np.int64)

@@ -12,15 +12,19 @@ class ColumnsConfig:
 
     episode: list[str] = setting([], "The column, or the columns, that name the episode.")
     observations: list[str] = setting([], "What was known before the decision: numbers, flags or text.")
-    action: list[str] = setting([], "What was decided. Several columns of numbers make one Box action.")
+    action: list[str] = setting(
+        [], "What was decided. Several columns make a Dict action, or a Box if all are numbers."
+    )
     reward: str | None = setting(None, "What the decision earned.")
     time: str | None = setting(None, "Numbers or dates that order an episode's rows; `null` keeps the file's order.")
     terminal: str | None = setting(
         None, "True where nothing can follow. Without it, an episode's last row is truncated."
     )
     timeout: str | None = setting(None, "True where the episode was truncated.")
-    categories: list[str] = setting([], "Observations, or the action, that hold codes, whatever they look like.")
-    action_mask: list[str] = setting([], "A column that lists the allowed actions, or a column of flags for each.")
+    categories: list[str] = setting([], "Observations or actions that hold codes, whatever they look like.")
+    action_mask: list[str] = setting(
+        [], "A column that lists the allowed actions, or a column of flags for each action."
+    )
 
 
 @dataclass

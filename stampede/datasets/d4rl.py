@@ -26,6 +26,7 @@ from stampede.datasets.checks import Column
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.endings import count_as_terminated
 from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
+from stampede.envs.parts import listed_paths, parts_of
 from stampede.envs.spec import OBSERVATION, Space, Spec
 from stampede.errors import BadInput, nearest
 
@@ -99,6 +100,11 @@ class D4RLReader(DatasetReader):
     def steps(self, spec: Spec) -> Iterator[Steps]:
         if spec.masked or [part.key for part in spec.parts] != [OBSERVATION]:
             raise BadInput(f"{self._origin} has one array of observations, which cannot hold {spec}. Use Minari.")
+        if listed_paths(spec.actions) != [part.path for part in parts_of(spec.actions, "action")]:
+            raise BadInput(
+                f"{self._origin} has one array of actions, and the keys of {spec.actions} are not sorted, "
+                "so its columns could be read in two ways. Sort the keys and the columns, or use a table or Minari."
+            )
         counts: Counter[str] = Counter()
         timeouts_terminate = self._timeouts_terminate()
         for block, after in itertools.pairwise(itertools.chain(self._blocks(spec), [{}])):

@@ -90,7 +90,7 @@ class Dataset:
                 yield self._piece_of(waiting)
                 waiting, waiting_bytes = [], 0
             self._count_returns(steps)
-            waiting.append(self._rows_of(steps))
+            waiting.append(self._rows_of(_with_present_rows(steps, spec, read)))
             waiting_bytes += sum(array.nbytes for array in waiting[-1].values())
             report(read := read + len(steps.reward))
         if read != reader.total_steps:
@@ -152,3 +152,18 @@ class Dataset:
             summed = np.ascontiguousarray(column, np.float32 if column.dtype == np.float64 else None)
             self._checksums[key] = zlib.crc32(summed.data, self._checksums.get(key, 0))
         return piece
+
+
+def _with_present_rows(steps: Steps, spec: Spec, first: int) -> Steps:
+    """Refuses an action that chooses an absent row of a set. Where the set is empty, the policy's own stands in."""
+    tree, action = spec.action_tree, steps.action
+    for rows, choice in [(each, choice) for each in spec.sets if each.flags for choice in each.choices]:
+        allowed, action = spec.allowed(steps.observed), action.copy()
+        absent = ~tree.allows(allowed, action)[:, choice]
+        for step in np.flatnonzero(absent & spec.present(rows, steps.observed).any(1))[:1]:
+            raise BadInput(
+                f"dataset.path: the action of step {first + step:,} chooses an absent row of {rows.arrays[0]}. If the "
+                f"action does not choose rows, say so in model.sets."
+            )
+        action.reshape(len(action), -1)[absent, choice] = allowed[absent, slice(*tree.spans[choice])].argmax(1)
+    return steps._replace(action=action)

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from stampede.arrays import Array, Arrays
-from stampede.datasets.checks import Column
+from stampede.datasets.checks import Column, joined_actions
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.reader import DatasetReader, Steps
+from stampede.envs.actions import ActionTree
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
@@ -91,12 +92,19 @@ class MinariReader(DatasetReader):
                 obs[part.key] = column(key, part.pick(episode.observations), length + 1).observations(part)
             except (KeyError, IndexError, TypeError):
                 raise BadInput(f"{origin} has no {key}, which the environment observes.") from None
-        actions = column("actions", episode.actions)
-        action = actions.actions(spec.action_tree, self._config.clip_actions)
+        tree, clip = spec.action_tree, self._config.clip_actions
+        logged = [column(part.key.replace("action", "actions", 1), part.pick(episode.actions)) for part in tree.parts]
+        parts = zip(logged, tree.parts, strict=True)
+        action = joined_actions(tree, [each.actions(ActionTree(part.space), clip) for each, part in parts])
         if spec.masked:
             masks = (episode.observations if spec.mask_in_observation else episode.infos or {}).get(MASK, [])
-            obs[MASK] = _masks(column(MASK, masks, length + 1), spec)
-            actions.require(obs[MASK][np.arange(length), action], f"is forbidden by that row's {MASK}")
+            try:
+                obs[MASK] = _masks(column(MASK, tree.flat_mask(masks), length + 1), spec)
+            except ValueError as error:
+                raise BadInput(f"{origin}: {error}.") from None
+            allowed = np.split(tree.allows(obs[MASK][:-1], action), np.cumsum([part.size for part in tree.parts]), 1)
+            for each, fine in zip(logged, allowed, strict=False):
+                each.require(fine, f"is forbidden by that row's {MASK}")
 
         terminated = column("terminations", episode.terminations).flags()
         flagged = terminated | column("truncations", episode.truncations).flags()
@@ -133,7 +141,8 @@ class MinariReader(DatasetReader):
 
 def _masks(column: Column, spec: Spec) -> Array:
     masks = column.numbers((sum(spec.choices),)) != 0
-    masks[-1] |= not masks[-1].any()  # an ended episode need not offer a move
-    if not masks.any(1).all():
-        raise BadInput(f"{column.origin}: {MASK}, row {masks.any(1).argmin()}: it allows no action.")
+    for flags in (masks[:, begin:end] for begin, end in spec.action_tree.spans):
+        flags[-1] |= not flags[-1].any()  # an ended episode need not offer a move
+        if not flags.any(1).all():
+            raise BadInput(f"{column.origin}: {MASK}, row {flags.any(1).argmin()}: it allows no action.")
     return masks

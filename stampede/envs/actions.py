@@ -20,7 +20,7 @@ import numpy as np
 from gymnasium import spaces
 
 from stampede.arrays import Array
-from stampede.envs.parts import Part, Path, Space, categories, nested_like, parts_of
+from stampede.envs.parts import Part, Path, Space, categories, listed_paths, nested_like, parts_of
 from stampede.errors import BadInput
 
 _LARGEST_INTEGER = 2**53  # float64 holds all integers up to this one
@@ -81,6 +81,27 @@ class ActionTree:
         """The length of an action whose choices are one-hot."""
         return sum(self.choices) + self.amounts
 
+    @property
+    def elements(self) -> list[tuple[Part, Space]]:
+        """For each element of a command, its part and a space that holds that element alone."""
+        choices = [spaces.Discrete(size, start=start) for size, start in zip(self.choices, self.starts, strict=True)]
+        boxes = [part.space for part in self.parts if isinstance(part.space, spaces.Box)]
+        ends = [(low, high) for box in boxes for low, high in zip(box.low.flat, box.high.flat, strict=True)]
+        amounts = [spaces.Box(low[None], high[None], dtype=low.dtype) for low, high in ends]
+        owners = [part for part in self.parts for _ in range(part.size)]
+        return list(zip(owners, [*choices, *amounts], strict=True))
+
+    @property
+    def listed_elements(self) -> list[int]:
+        """The elements of a command in the order in which the space lists its parts."""
+        spans = [self._in_command[path] for path in listed_paths(self.space)]
+        return [element for span in spans for element in range(span.start, span.stop)]
+
+    def allows(self, mask: Array, encoded: Array) -> Array:
+        """Whether each choice of a batch of encoded actions is allowed by its row of the mask, [B, choice]."""
+        indices = encoded.reshape(len(encoded), -1)[:, : len(self.choices)].astype(np.int64)
+        return np.take_along_axis(mask, indices + np.array(self.spans, np.int64)[:, 0], 1)
+
     def row_values(self, choice: int) -> range:
         """Where a mask has those values of a choice that can stand for the rows of a set: all but negative ones."""
         begin, end = self.spans[choice]
@@ -124,7 +145,7 @@ class ActionTree:
         takes. A part whose mask is None or left out allows all its values. Raises ValueError if the mask does not fit.
         """
         if not (self.is_nested and _is_branch(mask)):
-            return _of_one_part(mask)
+            return mask if self.is_nested else _of_one_part(mask, self.parts[0])
         given = dict(self._masks_by_path(mask, ()))
         batch = next((flags.shape[:-1] for flags in given.values()), ())
         flat = np.ones((*batch, sum(self.choices)), bool)
@@ -141,7 +162,7 @@ class ActionTree:
 
     def _masks_by_path(self, mask: Any, path: Path) -> Iterator[tuple[Path, Array]]:
         if path in self._parts and path in self._in_mask:
-            yield path, np.asarray(_of_one_part(mask))
+            yield path, np.asarray(_of_one_part(mask, self._parts[path]))
         elif not _is_branch(mask):
             raise ValueError(f"there is a mask for {Part(path, self.space, 'action').key}, which is no discrete part")
         else:
@@ -181,6 +202,19 @@ def _is_branch(mask: Any) -> bool:
     return isinstance(mask, Mapping) or (isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)))
 
 
-def _of_one_part(mask: Any) -> Any:
-    """Gymnasium masks a MultiDiscrete space with one array for each element."""
-    return np.concatenate(mask, axis=-1) if isinstance(mask, tuple | list) and np.ndim(mask[0]) > 0 else mask
+def _of_one_part(mask: Any, part: Part) -> Any:
+    """Gymnasium masks each element of a MultiDiscrete space with an array, and each of a MultiBinary with a number."""
+    if isinstance(part.space, spaces.MultiBinary) and np.shape(mask)[-len(part.shape) :] == part.shape:
+        forced = np.reshape(mask, (*np.shape(mask)[: -len(part.shape)], part.size))
+        if (forced == 1).any() and not (forced == 2).any():
+            raise ValueError(
+                f"the mask of {part.key} would fix all its bits, since Gymnasium takes 0 and 1 for a bit's value and 2 "
+                "for a free bit. Write 2 for each bit that may be set, or give each bit two flags"
+            )
+        return np.stack([forced != 1, forced != 0], -1).reshape(*forced.shape[:-1], -1)
+    return _joined_masks(mask)
+
+
+def _joined_masks(mask: Any) -> Any:
+    nested = isinstance(mask, tuple | list) and any(isinstance(each, tuple | list) or np.ndim(each) for each in mask)
+    return np.concatenate([_joined_masks(each) for each in mask], axis=-1) if nested else mask

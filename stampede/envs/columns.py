@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from stampede.arrays import Array
+from stampede.envs.actions import ActionTree
 from stampede.errors import BadInput, nearest
 
 FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
@@ -28,6 +29,29 @@ class Columns:
     choices: list[Any] = field(default_factory=list)  # each Discrete action's logged value, unless they are equal
     action_mask: list[str] = field(default_factory=list)  # a column that lists the allowed actions, or flags for each
     row_type: str | None = None  # the type of an exported policy's rows; None is that of the observation space
+    # Unless the action is one Discrete or Box, each of its columns has an `element`, `choices` and an `action_mask`.
+    parts: list[dict[str, Any]] = field(default_factory=list)
+
+    def split(self, actions: spaces.Space[Any]) -> list[tuple["Columns", spaces.Space[Any]]]:
+        """The action as Discrete or Box actions of their own, in the order of its elements."""
+        if not self.parts:
+            return [(self, actions)]
+        named = sorted(zip(self.actions, self.parts, strict=True), key=lambda pair: pair[1]["element"])
+        return [
+            (Columns(self.observations, [name], choices=part["choices"], action_mask=part["action_mask"]), space)
+            for (name, part), (_, space) in zip(named, ActionTree(actions).elements, strict=True)
+        ]
+
+    @property
+    def part_choices(self) -> dict[str, list[Any]]:
+        """`choices` for each column of an action with several, if it has any."""
+        return {name: part["choices"] for name, part in zip(self.actions, self.parts, strict=False) if part["choices"]}
+
+    def as_logged(self, action: Any) -> Any:
+        """A nested action or a batch of them, with each choice as the table writes it."""
+        if named := self.part_choices:
+            return action | {name: np.array(choices, object)[action[name]] for name, choices in named.items()}
+        return np.array(self.choices, object)[action] if self.choices else action
 
     @property
     def text_choices(self) -> list[str]:
@@ -84,6 +108,11 @@ class Columns:
             raise BadInput(
                 f"Give a row by names with {', '.join(self.action_mask)}, or the mask in info['action_mask']."
             )
+        if self.parts:
+            own = [(each, space) for each, space in self.split(actions) if isinstance(space, spaces.Discrete)]
+            masks = [each.mask(given, space) if each.action_mask else np.ones(space.n, bool) for each, space in own]
+            rows = max(mask.shape[:-1] for mask in masks)
+            return np.concatenate([np.broadcast_to(mask, (*rows, mask.shape[-1])) for mask in masks], -1)
         keys, names = list(given.keys()), self.action_names(actions)
         cells = [given[find_column(name, keys, "The row")] for name in self.action_mask]
         if len(cells) > 1:

@@ -104,6 +104,13 @@ def nested_like(space: Space, value_at: Callable[[Path], Any], path: Path = ()) 
     return value_at(path)
 
 
+def listed_paths(space: Space) -> list[Path]:
+    """The paths of a space's parts, in the order in which it lists them."""
+    paths: list[Path] = []
+    nested_like(space, paths.append)
+    return paths
+
+
 def categories(space: Space) -> tuple[Array, Array]:
     """The first value and the number of values of each element of a discrete space, both flat."""
     if isinstance(space, spaces.Discrete):

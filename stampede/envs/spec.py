@@ -78,8 +78,8 @@ class Spec:
             raise BadInput(f"The observation space {observations} holds nothing to observe.")
         if len({part.key for part in self.parts}) < len(self.parts):
             raise BadInput(f"Two entries of {observations} have the same dotted name. Rename one.")
-        if self.masked and not any(part.categorical for part in self.action_tree.parts):
-            raise BadInput(f"An {MASK} needs Discrete or MultiDiscrete actions, not {actions}.")
+        if self.masked and not self.choices:
+            raise BadInput(f"An {MASK} needs an action with a discrete part, not {actions}.")
 
     def with_critic(self, critic: str) -> "Spec":
         """The spec for that `algorithm.critic`. If a team has no `state()`, all its observations stand in for it."""
@@ -183,7 +183,9 @@ class Spec:
     def _outline(self) -> tuple[Any, ...]:
         """All that must be equal for one spec to fit another."""
         parts = [(p.key, p.dtype.kind, self.stacked_shape(p), p.categorical and p.space) for p in self.all_parts]
-        names = (self.columns.categories, self.columns.choices) if self.columns else ({}, [])
+        names = (
+            (self.columns.categories, self.columns.choices, self.columns.part_choices) if self.columns else ({}, [], {})
+        )
         return parts, self.actions, self.masked, self.team and (set(self.team.agents), self.turns), names
 
     def _without_rows(self) -> tuple[Any, ...]:

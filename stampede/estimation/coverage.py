@@ -1,5 +1,7 @@
 """Whether the logs hold the decisions that a policy would make."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,10 @@ from stampede.estimation.logs import Logs
 
 _STATES = 2000  # the size of the sample of states that is checked
 _NEIGHBOURS = (20, 200)  # the fewest and the most similar steps to look at; between these, a hundredth of all steps
+_MOST_NEIGHBOURS = 6000  # however many choices there are
 _FOR_EACH_CHOICE = 6  # with fewer neighbours for each choice, a well-logged action could be missed by chance
 _NEAR = 0.2  # a distance between encoded amounts, which is a tenth of their logged range
+_OTHER_CHOICE = 0.9  # an action with another choice lies further away than this
 
 
 def uncovered_states(logs: Logs, judged: Logs, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,9 +21,9 @@ def uncovered_states(logs: Logs, judged: Logs, chosen: Tensor) -> tuple[Tensor, 
     If an action has many elements, even the logged ones lie far apart. Their usual distance then counts as near.
     """
     steps, actions, choices = logs.acted, logs.rows["action"], logs.spec.choices
-    count = max(_NEIGHBOURS[0], _FOR_EACH_CHOICE * sum(choices), min(len(steps) // 100, _NEIGHBOURS[1]))
+    count = max(_NEIGHBOURS[0], _FOR_EACH_CHOICE * math.prod(choices), min(len(steps) // 100, _NEIGHBOURS[1]))
     asked, places = judged.acted[torch.randperm(len(judged.acted))[:_STATES]], _places(logs)
-    known, count = places[steps], min(count, 1 + len(steps) // 4)
+    known, count = places[steps], min(count, _MOST_NEIGHBOURS, 1 + len(steps) // 4)
     ties = 1e-2 * torch.rand(len(steps))  # breaks ties, so that equal states take turns as neighbours
     nearest = [
         (torch.cdist(states, known) + ties).topk(count, largest=False, sorted=False).indices
@@ -29,7 +33,8 @@ def uncovered_states(logs: Logs, judged: Logs, chosen: Tensor) -> tuple[Tensor, 
     gap = logs.distance(actions[neighbours], chosen[asked, None]).amin(1)
     among_logged = logs.distance(actions[neighbours], actions[asked, None])
     usual = among_logged.masked_fill(neighbours == asked[:, None], 2).amin(1).quantile(0.9)
-    return asked, gap > (_NEAR if choices else max(_NEAR, float(usual)))
+    near = max(_NEAR, float(usual))
+    return asked, gap > (min(near, _OTHER_CHOICE) if choices else near)
 
 
 def _places(logs: Logs) -> Tensor:

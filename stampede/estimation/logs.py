@@ -12,7 +12,7 @@ from stampede.arrays import Arrays
 from stampede.datasets.episodes import acted
 from stampede.envs.spec import Spec
 from stampede.estimation.censoring import horizons, transition_weights
-from stampede.networks.actions import action_features
+from stampede.networks.actions import ActionFeatures
 from stampede.networks.config import ModelConfig
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.torso import Torso
@@ -68,7 +68,8 @@ class Logs:
         if terminated.any():
             time = (step - step[real].mean()) / (step[real].std() or 1)
             self.inputs = torch.cat([self.inputs, torch.tensor(time).float()[:, None]], 1)
-        self._action_range = ordinary_range(action_features(spec.action_tree, self.rows["action"][self.acted]))
+        self._features, self._flags = ActionFeatures(spec, model), sum(spec.choices)
+        self._action_range = ordinary_range(self._features({}, self.rows["action"][self.acted])[:, self._flags :])
 
     def part(self, chosen: Tensor) -> "Logs":
         """The `chosen` episodes. Rows keep their indices, and `episode` counts the chosen ones."""
@@ -80,17 +81,21 @@ class Logs:
         return part
 
     def encoded(self, action: Tensor) -> Tensor:
-        """Stored actions as one-hot choices, or as amounts that go from -1 to 1 over the logged ones."""
-        if self.spec.choices:
-            return action_features(self.spec.action_tree, action)
-        low, high = self._action_range
-        return ((2 * action - low - high) / torch.where(high > low, high - low, 2)).clamp(-_FARTHEST, _FARTHEST)
+        """Stored actions as one-hot choices, and amounts that go from -1 to 1 over the logged ones."""
+        features = self._features({}, action)
+        return torch.cat([features[..., : self._flags], self._scaled(features[..., self._flags :])], -1)
 
     def distance(self, action: Tensor, other: Tensor) -> Tensor:
-        """The distance between stored actions: 0 or 1 for choices, and the root mean square of `encoded` amounts."""
-        if self.spec.choices:
+        """The distance of stored actions: the root mean square of `encoded` amounts, plus 1 if a choice differs."""
+        if isinstance(self.spec.actions, spaces.Discrete):
             return (action != other).float()
-        return (self.encoded(action) - self.encoded(other)).square().mean(-1).sqrt()
+        count = len(self.spec.choices)
+        gaps = self._scaled(action[..., count:]) - self._scaled(other[..., count:])
+        return gaps.square().mean(-1).sqrt().nan_to_num(0) + (action != other)[..., :count].any(-1)
+
+    def _scaled(self, amounts: Tensor) -> Tensor:
+        low, high = self._action_range
+        return ((2 * amounts - low - high) / torch.where(high > low, high - low, 2)).clamp(-_FARTHEST, _FARTHEST)
 
     @property
     def discounted_steps(self) -> float:
@@ -114,9 +119,9 @@ class Logs:
 def why_not_estimable(spec: Spec) -> str | None:
     if (size := spec.input_width) > _MOST_INPUTS:
         return f"An estimate takes observations of up to {_MOST_INPUTS:,} numbers, but these have {size:,}."
-    if isinstance(space := spec.actions, spaces.Discrete) or (isinstance(space, spaces.Box) and space.is_bounded()):
+    if all(part.space.is_bounded() for part in spec.action_tree.parts if isinstance(part.space, spaces.Box)):
         return None
-    return f"An estimate takes Discrete actions or a Box with finite bounds, but these are {space}."
+    return f"An estimate takes actions with finite bounds, but these are {spec.actions}."
 
 
 def why_none_is_judged(rows: Arrays) -> str | None:

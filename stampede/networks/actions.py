@@ -1,11 +1,18 @@
 """Encoded actions as tensors: turning them into commands, and showing them to a critic."""
 
+from typing import cast
+
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede.arrays import Array
 from stampede.envs.actions import ActionTree
+from stampede.envs.spec import Spec
+from stampede.networks.config import ModelConfig
+from stampede.networks.sets import Rows
+from stampede.tensors import Tensors
 
 
 class ActionDecoder(nn.Module):
@@ -35,11 +42,38 @@ class ActionDecoder(nn.Module):
         return torch.where(self.integer, amounts.round(), amounts) if self.rounds else amounts
 
 
-def action_features(tree: ActionTree, encoded: Tensor) -> Tensor:
-    """Encoded Box or Discrete actions as a critic takes them, [..., tree.width]: a Discrete one is one-hot."""
-    if not tree.choices:
-        return encoded
-    return (encoded[..., None] == torch.arange(tree.width, device=encoded.device)).float()
+class ActionFeatures(nn.Module):
+    """Encoded actions as a critic takes them: the choices one-hot, and then the amounts.
+
+    A choice that picks a row of a set is shown as that row, since the row's place means nothing.
+    """
+
+    def __init__(self, spec: Spec, model: ModelConfig) -> None:
+        super().__init__()
+        tree, self.count = spec.action_tree, len(spec.choices)
+        self._is_discrete = isinstance(spec.actions, spaces.Discrete)
+        self.rows = nn.ModuleList(rows := [Rows(spec, each, model) for each in spec.sets for _ in each.choices])
+        picks = [(choice, tree.row_values(choice)[: each.rows]) for each in spec.sets for choice in each.choices]
+        self._picks = [(choice, values.start - tree.spans[choice][0], len(values)) for choice, values in picks]
+        # One-hot output j is 1 if choice `choice[j]` has the index `value[j]`.
+        pairs = [
+            (choice, place - begin) for choice, (begin, end) in enumerate(tree.spans) for place in range(begin, end)
+        ]
+        of_rows = [place for _, values in picks for place in values]
+        choice, value = np.delete(np.array(pairs, int).reshape(-1, 2), of_rows, 0).T
+        self.choice, self.value = _constant(choice, torch.int64), _constant(value, torch.int64)
+        shown = [np.full(each.width, choice) for each, (choice, _) in zip(rows, picks, strict=True)]
+        self.elements = np.concatenate([choice, *shown, self.count + np.arange(tree.amounts)])  # of each output
+        self.width = len(self.elements)
+
+    def forward(self, obs: Tensors, encoded: Tensor) -> Tensor:
+        """`obs` has been standardised. A lone Discrete action lacks the last axis."""
+        encoded = encoded[..., None] if self._is_discrete else encoded
+        features = [(encoded[..., self.choice] == self.value).float()] if len(self.choice) else []
+        for rows, (choice, first, count) in zip(self.rows, self._picks, strict=True):
+            picked = encoded[..., choice, None] == torch.arange(first, first + count, device=encoded.device)
+            features.append((picked[..., None] * cast(Rows, rows).newest(obs)[..., :count, :]).sum(-2))
+        return torch.cat([*features, encoded[..., self.count :].float()], -1)
 
 
 def _constant(values: Array, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from stampede.arrays import Arrays
 from stampede.envs.actions import ActionTree
-from stampede.envs.spec import MASK
 from stampede.errors import BadInput
 from stampede.networks.actions import ActionDecoder
 from stampede.networks.distributions import Categorical
@@ -60,7 +59,7 @@ class Decider(nn.Module):
             (action, next_memory), log_prob = policy.mode(obs, memory), noise.new_zeros(noise.shape[0])
         command = policy.command(action)
         if self.random:
-            command, log_prob = self.random(command, obs.get(MASK), noise)
+            command, log_prob = self.random(command, policy.spec.allowed(obs), noise)
         decided = {"command": command, "log_probability": log_prob}
         if with_value and self.as_return:
             decided["value"] = self.as_return(policy.state_value(obs, memory), obs["step"])

@@ -19,6 +19,7 @@ from stampede.policies.base import Decision
 from stampede.policies.squashed import SquashedPolicy
 from stampede.tensors import Tensors
 
+_FOR_CLONING = ("mixture.", "given.")
 _CENTRES, _HIDDEN = 8, 64
 _PULL_ON_ALL = 0.001  # how hard a value pulls the other centres, so that an unused centre still moves
 _LOG_WIDTH_RANGE = (-7.0, 0.0)
@@ -88,6 +89,17 @@ class MixtureHead(nn.Module):
         hidden = (self.context(features)[:, None] + added.cumsum(1) - added).relu()
         return _mixture(mean, spread, torch.einsum("bdh,dho->bdo", hidden, self.weight) + self.bias)
 
+    def loss(self, features: Tensor, mean: Tensor, spread: Tensor, action: Tensor) -> Tensor:
+        """Half the squared error of the mean, plus the mixture's loss. [B, d] -> [B].
+
+        A log-probability would be ruled by the actions that lie on their bounds, where tanh's inverse is infinite.
+        The spread is fitted to the errors. That adds to the gradient, and not to the value of the loss.
+        """
+        squared = (mean - action).square()
+        of_spread = (spread - squared.detach().sqrt()).square()
+        of_mixture = self.given(features, mean.detach(), spread.detach(), action).loss(action)
+        return ((squared + of_spread - of_spread.detach()) / 2 + of_mixture).sum(-1)
+
     def choose(self, features: Tensor, mean: Tensor, spread: Tensor, rule: Callable[[Mixture], Tensor]) -> Tensor:
         """The action, [B, d], whose elements `rule` chooses one after another."""
         context, values = self.context(features), []
@@ -97,6 +109,17 @@ class MixtureHead(nn.Module):
             values.append(value := rule(mixture).clamp(-1, 1))
             context = context + ((value - mixture.mean) / mixture.spread).tanh()[:, None] * self.of_element[index]
         return torch.stack(values, -1)
+
+    def draw(self, features: Tensor, mean: Tensor, spread: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The action that standard normal `noise` [B, 2 * d] gives, and its log-prob."""
+        log_probs: list[Tensor] = []  # of the elements that have been drawn
+
+        def draw_next(mixture: Mixture) -> Tensor:
+            for_centre, for_offset = noise[:, len(log_probs) :: len(self.bias)].unbind(-1)
+            log_probs.append(mixture.log_prob(value := mixture.drawn_by(torch.special.ndtr(for_centre), for_offset)))
+            return value
+
+        return self.choose(features, mean, spread, draw_next), torch.stack(log_probs).sum(0)
 
 
 class MixturePolicy(SquashedPolicy):
@@ -115,39 +138,27 @@ class MixturePolicy(SquashedPolicy):
         return self.mixture.choose(*self._summary(obs), Mixture.best), None
 
     def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        log_probs: list[Tensor] = []  # of the elements that have been drawn
-
-        def draw_next(mixture: Mixture) -> Tensor:
-            for_centre, for_offset = noise[:, len(log_probs) :: self.size].unbind(-1)
-            log_probs.append(mixture.log_prob(value := mixture.drawn_by(torch.special.ndtr(for_centre), for_offset)))
-            return value
-
-        action = self.mixture.choose(*self._summary(obs), draw_next)
-        return action, torch.stack(log_probs).sum(0) - self.log_radius, None
+        action, log_prob = self.mixture.draw(*self._summary(obs), noise)
+        return action, log_prob - self.log_radius, None
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
-        """Half the squared error of the mean, plus the mixture's loss. [B, d] -> [B].
-
-        A log-probability would be ruled by the actions that lie on their bounds, where tanh's inverse is infinite.
-        The spread is fitted to the errors. That adds to the gradient, and not to the value of the loss.
-        """
-        features, mean, spread = self._summary(obs, bf16)
-        squared = (mean - action).square()
-        of_spread = (spread - squared.detach().sqrt()).square()
-        of_mixture = self.mixture.given(features, mean.detach(), spread.detach(), action).loss(action)
-        return ((squared + of_spread - of_spread.detach()) / 2 + of_mixture).sum(-1)
+        return self.mixture.loss(*self._summary(obs, bf16), action)
 
     def _summary(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """The features, the mean action, and the mean distance of the logged actions from it."""
         features = self.torso(self.observations(obs), None, bf16)[0]
-        mean, log_std = self.head(features).chunk(2, -1)[0], self.head(features.detach()).chunk(2, -1)[1]
-        return features, mean.tanh(), log_std.exp() + _LEAST_SPREAD
+        return features, *mean_and_spread(self.head, features)
+
+
+def mean_and_spread(head: nn.Module, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean action, and the mean distance of the logged actions from it."""
+    mean, log_std = head(features).chunk(2, -1)[0], head(features.detach()).chunk(2, -1)[1]
+    return mean.tanh(), log_std.exp() + _LEAST_SPREAD
 
 
 def fitted_weights(earlier: Arrays, own: Arrays) -> Arrays:
-    """An `earlier` policy's weights for a warm start, with a mixture head exactly if `own` has one."""
-    added = {name: array for name, array in own.items() if name.startswith("mixture.")}
-    return added | {name: array for name, array in earlier.items() if name in own or not name.startswith("mixture.")}
+    """An `earlier` policy's weights for a warm start, with the heads that serve cloning exactly if `own` has them."""
+    added = {name: array for name, array in own.items() if name.startswith(_FOR_CLONING)}
+    return added | {name: array for name, array in earlier.items() if name in own or not name.startswith(_FOR_CLONING)}
 
 
 def _mixture(mean: Tensor, spread: Tensor, outputs: Tensor) -> Mixture:

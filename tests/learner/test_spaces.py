@@ -114,5 +114,5 @@ def test_masks_hold_in_exploration_and_evaluation(preset, multi, memory, where, 
 
 
 def test_dqn_refuses_other_actions_by_name():
-    with pytest.raises(BadInput, match=r"DQN needs Discrete actions, but the action space is Box"):
+    with pytest.raises(BadInput, match=r"DQN needs discrete actions, but the action space is Box"):
         plan_for(env__id="Pendulum-v1")

@@ -22,11 +22,13 @@ _MOST_SHOWN = 32
 
 
 class Actions:
-    def __init__(self, cells: list[Cells], config: ColumnsConfig, known: list[str] | None) -> None:
+    """A column of choices, or columns of amounts."""
+
+    def __init__(self, cells: list[Cells], config: ColumnsConfig, known: list[str] | None, masked: bool) -> None:
         """`known` lists a trained policy's text actions. It is empty if they are numbers, and None if there is none."""
         self.cells, self._table = cells, cells[0].table
         self._are_codes = any(each.name in config.categories for each in cells)
-        self._are_choices = self._are_codes or bool(config.action_mask)
+        self._are_choices = self._are_codes or masked
         self.names = self._names() if known is None else known
 
     @cached_property
@@ -69,12 +71,6 @@ class Actions:
     def _names(self) -> list[str]:
         first, *others = self.cells
         if others:
-            if self._are_choices:
-                raise BadInput("An action of several columns is amounts, which have no categories and no action mask.")
-            for each in (each for each in self.cells if each.holds_names(codes=False)):
-                raise BadInput(
-                    f"{self._table.origin}: an action of several columns must be numbers, but {each.name} holds text."
-                )
             return []
         if first.name in self._table.numbers or first.all(r"regexp_full_match(text, '-?(0|[1-9]\d{0,14})(\.0+)?')"):
             return []
@@ -120,9 +116,6 @@ def mask_columns(columns: list[str], names: list[Any]) -> list[str]:
     if len(columns) <= 1:
         return columns
 
-    def words(name: Any) -> str:
-        return f" {' '.join(re.findall(r'[0-9]+(?:[.][0-9]+)?|[^0-9_ .:-]+', name_key(name)))} "
-
     named = [min((each for each in columns if words(name) in words(each)), key=len, default="") for name in names]
     if all(named) and len(set(named)) == len(named):
         return named
@@ -132,6 +125,11 @@ def mask_columns(columns: list[str], names: list[Any]) -> list[str]:
             f"{listed(list(map(str, names)))}. Name a column of flags after each, or give one column that lists them."
         )
     return columns
+
+
+def words(name: Any) -> str:
+    """With a space around each word, so that `in` tells whether one name has all the words of another."""
+    return f" {' '.join(re.findall(r'[0-9]+(?:[.][0-9]+)?|[^0-9_ .:-]+', name_key(str(name))))} "
 
 
 def listed(items: list[str]) -> str:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,13 @@ from gymnasium import spaces
 
 from stampede.arrays import Array, Arrays
 from stampede.datasets.action_space import barely_exceeds, float_type, given_actions, trained_actions
-from stampede.datasets.checks import Column
+from stampede.datasets.checks import Column, joined_actions
 from stampede.datasets.config import ColumnsConfig, DatasetConfig
 from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
 from stampede.datasets.tables.actions import Actions, listed, mask_columns
 from stampede.datasets.tables.cells import Cells
 from stampede.datasets.tables.episodes import Episodes
+from stampede.datasets.tables.parts import has_parts, logged_dict, parts_in, with_masks
 from stampede.datasets.tables.table import Table
 from stampede.envs.actions import ActionTree
 from stampede.envs.columns import Columns, allowed_actions, plain
@@ -34,6 +35,17 @@ Decode = Callable[[Any], Array]
 """Turns a column of an Arrow batch into values."""
 
 
+class _ActionPart(NamedTuple):
+    """A Discrete or Box action, or one column of any other."""
+
+    actions: Actions
+    columns: Columns
+    space: spaces.Space[Any]
+    names: list[Any]  # of its choices
+    counts: Array  # how often each has been read
+    clip: bool
+
+
 class TableReader(DatasetReader):
     def __init__(self, config: DatasetConfig, trained: Spec | None, stack: contextlib.ExitStack) -> None:
         self._origin, self._config, names = str(config.path), config, config.columns
@@ -44,34 +56,41 @@ class TableReader(DatasetReader):
             _check_same_columns(names, known)
         categories = _categories_of(names, known) if known else {}
         as_text = {*names.episode, *names.categories, *categories, *filter(None, [names.time])}
-        as_text |= set(names.action_mask if len(names.action_mask) == 1 else ())
-        as_text |= set(names.action if names.action_mask or (known and known.choices) else ())
-        choice = names.action[0] if len(names.action) == 1 else None
-        self._table = table = Table(self._origin, wanted, as_text, choice, config.interprets_keys, stack)
+        may_list = names.action_mask if len(names.action_mask) == 1 or len(names.action) > 1 else []  # allowed actions
+        has_choices = names.action_mask or (known and (known.choices or known.part_choices))
+        as_text |= {*may_list, *(names.action if has_choices else ())}
+        self._table = table = Table(self._origin, wanted, as_text, names.action, config.interprets_keys, stack)
         self._cells = cells = functools.cache(functools.partial(Cells, table, strict=config.refuses_doubts))
         for name in wanted:
-            if [name] != names.action_mask and any(sign in table.type_of(name) for sign in ("[", "STRUCT", "MAP")):
+            if name not in may_list and any(sign in table.type_of(name) for sign in ("[", "STRUCT", "MAP")):
                 raise BadInput(
                     f"{self._origin}: {name} holds {table.type_of(name)} values. Give each number a column of its own."
                 )
         self.total_steps, self._episodes = table.rows, Episodes(table, cells, config)
-        self._actions = Actions(list(map(cells, names.action)), names, known.text_choices if known else None)
+        self._actions = Actions(
+            list(map(cells, names.action)), names, known.text_choices if known else None, self._masked
+        )
         self._columns = known or self._columns_in_table()
         self._logged_bounds = self._trained is not None  # whether the actions' bounds may have been taken from logs
 
     def spec(self, frames: int) -> Spec:
-        given = given_actions(self._config, (len(self._actions.cells),))
+        config, shape = self._config, (len(self._actions.cells),)
         if trained := self._trained:
-            actions = trained_actions(trained.actions, given)
+            has_own = trained.columns and trained.columns.parts
+            actions = trained.actions if has_own else trained_actions(trained.actions, given_actions(config, shape))
             return Spec(trained.observations, actions, self._masked, frames, columns=trained.columns)
-        actions, choices = self._actions.space(given)
-        self._logged_bounds = actions is not given
-        columns = dataclasses.replace(self._columns, choices=choices)
+        if has_parts(config, self._cells):
+            actions, parts = logged_dict(config, self._cells)
+            self._logged_bounds, columns = not config.action_low, dataclasses.replace(self._columns, parts=parts)
+        else:
+            actions, choices = self._actions.space(given := given_actions(config, shape))
+            self._logged_bounds, columns = actions is not given, dataclasses.replace(self._columns, choices=choices)
         return Spec(columns.space, actions, self._masked, frames, columns=self._with_mask(columns, actions))
 
     def named(self, spec: Spec) -> Spec:
         columns, shapes = self._columns, [part.shape for part in spec.parts if not part.path]
-        if text := [*columns.categories, *(columns.actions if columns.choices else ())]:
+        in_parts = [each.name for each in self._actions.cells if len(columns.actions) > 1 and each.holds_names(False)]
+        if text := [*columns.categories, *(columns.actions if columns.choices else ()), *in_parts]:
             raise BadInput(
                 f"{self._origin}: {text[0]} holds text, and nothing says which of the environment's numbers each name "
                 "stands for. Write those numbers into the table, or set env.id=null and env.factory=null."
@@ -83,6 +102,8 @@ class TableReader(DatasetReader):
             )
         if not self._trained:
             columns = dataclasses.replace(columns, row_type=None)
+        if not isinstance(spec.actions, spaces.Discrete | spaces.Box):
+            columns = dataclasses.replace(columns, parts=parts_in(spec.actions, columns.actions))
         return dataclasses.replace(spec, columns=self._with_mask(columns, spec.actions))
 
     def steps(self, spec: Spec) -> Iterator[Steps]:
@@ -98,14 +119,12 @@ class TableReader(DatasetReader):
         assert columns
         if spec.masked != self._masked:
             raise BadInput(f"Set dataset.columns.action_mask if and only if the policy has an action mask: {spec}.")
-        choices, categories = columns.action_names(space), _categories_of(names, columns)
-        groups = {
-            OBSERVATION: [self._values(name, categories.get(name)) for name in names.observations],
-            "action": [self._values(name, columns.text_choices) for name in names.action],
-            MASK: self._masks(choices),
-        }
+        categories, parts = _categories_of(names, columns), self._action_parts(columns, space)
+        groups = {OBSERVATION: [self._values(name, categories.get(name)) for name in names.observations]}
+        for place, part in enumerate(parts):
+            groups[f"action{place}_"] = [self._values(name, part.columns.text_choices) for name in part.columns.actions]
+            groups[f"{MASK}{place}_"] = self._masks(part.columns.action_mask, part.names)
         selected = {f"{key}{place}": sql for key, group in groups.items() for place, (sql, _) in enumerate(group)}
-        clip, counts = self._clips(space), np.zeros(len(choices), int)
         for rows, batch in self._episodes.pieces(selected, max(1, PIECE_BYTES // (8 * len(selected) + 32))):
             values = {
                 key: np.column_stack([decode(batch[f"{key}{place}"]) for place, (_, decode) in enumerate(group)])
@@ -113,21 +132,42 @@ class TableReader(DatasetReader):
                 if group
             }
             observed = self._parts(spec, self._column(names.observations, values[OBSERVATION], rows))
-            action = _encoded(self._column(names.action, values["action"], rows), columns, spec.action_tree, clip)
+            read = [
+                self._read(part, values[f"action{place}_"], values.get(f"{MASK}{place}_"), rows)
+                for place, part in enumerate(parts)
+            ]
+            action = joined_actions(spec.action_tree, [own for own, _ in read])
             if spec.masked:
-                observed[MASK] = values[MASK]
-                for row in rows["id"][~values[MASK][np.arange(len(action)), action]][:1]:
-                    self._actions.cells[0].refuse(row, f"is not allowed by that row's {', '.join(names.action_mask)}")
-            if choices:
-                counts += np.bincount(action, minlength=len(choices))
+                observed[MASK] = np.concatenate([mask for _, mask in read], 1)
             last, terminated = rows["last"], rows["terminated"]
             # A table has no row for what followed an episode's last decision.
             yield Steps(observed, observed, action, rows["reward"], terminated, last, last, last & ~terminated, False)
         self._description = [
             self._episodes.describe(),
             *(f"  {name} has {len(own):,} categories: {listed(own)}." for name, own in columns.categories.items()),
-            *self._actions.describe(space, choices, counts, clip),
+            *(line for part in parts for line in part.actions.describe(part.space, part.names, part.counts, part.clip)),
         ]
+
+    def _action_parts(self, columns: Columns, space: spaces.Space[Any]) -> list[_ActionPart]:
+        """The columns are those of the settings, which may be spelt otherwise than in the policy."""
+        names, parts = self._config.columns, []
+        for own, own_space in self._with_mask(dataclasses.replace(columns, actions=names.action), space).split(space):
+            actions = Actions(list(map(self._cells, own.actions)), names, own.text_choices, bool(own.action_mask))
+            choices, clip = own.action_names(own_space), self._clips(actions, own_space)
+            parts.append(_ActionPart(actions, own, own_space, choices, np.zeros(len(choices), int), clip))
+        return parts
+
+    def _read(self, part: _ActionPart, values: Array, mask: Array | None, rows: Arrays) -> tuple[Array, Array]:
+        """That part of the encoded actions, and its flags of their masks."""
+        logged = self._column(part.columns.actions, values, rows)
+        action = _encoded(logged, part.columns, ActionTree(part.space), part.clip)
+        if part.names:
+            part.counts[:] += np.bincount(action, minlength=len(part.names))
+        if mask is None:
+            return action, np.ones((len(action), len(part.names) * self._masked), bool)
+        for row in rows["id"][~mask[np.arange(len(action)), action]][:1]:
+            part.actions.cells[0].refuse(row, f"is not allowed by that row's {', '.join(part.columns.action_mask)}")
+        return action, mask
 
     def describe(self) -> list[str]:
         return self._description
@@ -137,10 +177,12 @@ class TableReader(DatasetReader):
         return bool(self._config.columns.action_mask)
 
     def _with_mask(self, columns: Columns, space: spaces.Space[Any]) -> Columns:
+        masks = self._config.columns.action_mask
+        if columns.parts:
+            return dataclasses.replace(columns, action_mask=masks, parts=with_masks(columns, space, masks))
         if self._masked and not isinstance(space, spaces.Discrete):
-            raise BadInput(f"dataset.columns.action_mask needs an action that is one choice, not {space}.")
-        own = mask_columns(self._config.columns.action_mask, columns.action_names(space))
-        return dataclasses.replace(columns, action_mask=own)
+            raise BadInput(f"dataset.columns.action_mask needs an action with a choice, not {space}.")
+        return dataclasses.replace(columns, action_mask=mask_columns(masks, columns.action_names(space)))
 
     def _columns_in_table(self) -> Columns:
         names, categories, numbers = self._config.columns, {}, []
@@ -158,8 +200,7 @@ class TableReader(DatasetReader):
         cells = self._cells(name)
         return (cells.column, _looked_up(cells.indices(categories))) if categories else (cells.numbers, np.asarray)
 
-    def _masks(self, choices: list[Any]) -> list[tuple[str, Decode]]:
-        names = mask_columns(self._config.columns.action_mask, choices)
+    def _masks(self, names: list[str], choices: list[Any]) -> list[tuple[str, Decode]]:
         if len(names) != 1:
             return [(self._cells(name).flags(), np.asarray) for name in names]
         cells, masks = self._cells(names[0]), {}
@@ -170,11 +211,11 @@ class TableReader(DatasetReader):
                 cells.require("text <> ?", str(error).removesuffix(".").removeprefix(f"{text!r} "), None, text)
         return [(cells.column, _looked_up(masks))]
 
-    def _clips(self, space: spaces.Space[Any]) -> bool:
+    def _clips(self, actions: Actions, space: spaces.Space[Any]) -> bool:
         """Whether actions beyond their bounds are clipped, and not refused."""
-        if not (self._logged_bounds and isinstance(space, spaces.Box) and space.low.size == len(self._actions.cells)):
+        if not (self._logged_bounds and isinstance(space, spaces.Box) and space.low.size == len(actions.cells)):
             return self._config.clip_actions
-        return self._config.clip_actions or barely_exceeds(self._actions.sample.reshape(-1, *space.shape), space)
+        return self._config.clip_actions or barely_exceeds(actions.sample.reshape(-1, *space.shape), space)
 
     def _parts(self, spec: Spec, observed: Column) -> Arrays:
         if not self._columns.categories:

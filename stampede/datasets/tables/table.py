@@ -51,11 +51,12 @@ class Table:
         source: str,
         names: Sequence[str],
         as_text: Collection[str],
-        choice: str | None,
+        action: Collection[str],
         trims_marks: bool,
         stack: contextlib.ExitStack,
     ) -> None:
-        """The columns `as_text` are never read as numbers, and the column `choice` only if it clearly holds amounts.
+        """The columns `as_text` are never read as numbers. Those of the `action` are only if they clearly hold amounts,
+        or if there are several and all hold plain numbers.
 
         With `trims_marks`, a byte order mark around a cell is trimmed as a space is.
         """
@@ -75,7 +76,9 @@ class Table:
         self.decimal = self._decimal_mark(candidates)
         # DuckDB parses numbers far quicker than it stores their text. If a later cell is no plain number, the
         # table is loaded again with fewer columns as numbers.
-        plain = self._plain(candidates) - ({choice} if choice and not self._holds_amounts(choice) else set())
+        plain = self._plain(candidates)
+        if len(action) == 1 or not plain.issuperset(action):
+            plain -= {name for name in action if not self._holds_amounts(name)}
         self._whole = self._matching([name for name in plain if self.type_of(name) == "VARCHAR"], _WHOLE)
         for numbers in dict.fromkeys(map(frozenset, (plain, plain - self._whole, ()))):
             self.numbers = set(numbers)
