@@ -87,6 +87,7 @@ def inspect_task(
         with open_dataset(config.dataset, warm_start.spec if warm_start else earlier) as reader:
             spec = _spec_of_data(reader, config.env, played)
             make_policy, policy = _policy(config, spec, earlier, warm_start, look)
+            spec = replace(spec, sets=policy.spec.sets)
             before = _learnt_before(config, spec, bool(earlier), warm_start, report)
             states = EpisodeSample(reader.total_steps, _SAMPLED_STEPS) if warm_start else None
             dataset, learnt, sample = _read(config, reader, spec, policy, before, states, report)
@@ -95,7 +96,8 @@ def inspect_task(
         play = functools.partial(inspector.run, functools.partial(play_episodes, report=progress), source)
         warm_start.load_into(policy, to_device(states.rows, "cpu") if states else play)
     eval_source = source and _eval_source(config, source, policy.spec, inspector)
-    return Task(source, make_policy, policy, dataset, spec, eval_source, warm_start, sample, learnt)
+    declared = replace(spec, sets=policy.spec.sets)
+    return Task(source, make_policy, policy, dataset, declared, eval_source, warm_start, sample, learnt)
 
 
 def pieces_of_dataset(config: Config, spec: Spec, dataset: Dataset) -> Iterator[Arrays]:

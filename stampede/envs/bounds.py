@@ -17,7 +17,7 @@ class BoundsCheck:
     def __init__(self, spec: Spec) -> None:
         self._limits: dict[str, tuple[Array, Array]] = {}
         for part in spec.parts:
-            if isinstance(part.space, spaces.Box):
+            if isinstance(part.space, spaces.Box) and not part.in_set:  # padding may lie anywhere
                 low, high = part.space.low.astype(float), part.space.high.astype(float)
                 with np.errstate(over="ignore"):
                     width = np.where(high > low, high - low, 1)

@@ -55,12 +55,10 @@ class ActionFeatures(nn.Module):
         self.rows = nn.ModuleList(rows := [Rows(spec, each, model) for each in spec.sets for _ in each.choices])
         picks = [(choice, tree.row_values(choice)[: each.rows]) for each in spec.sets for choice in each.choices]
         self._picks = [(choice, values.start - tree.spans[choice][0], len(values)) for choice, values in picks]
-        # One-hot output j is 1 if choice `choice[j]` has the index `value[j]`.
-        pairs = [
-            (choice, place - begin) for choice, (begin, end) in enumerate(tree.spans) for place in range(begin, end)
-        ]
-        of_rows = [place for _, values in picks for place in values]
-        choice, value = np.delete(np.array(pairs, int).reshape(-1, 2), of_rows, 0).T
+        # One-hot output j stands for flag `flags[j]` of a mask: it is 1 if choice `choice[j]` has the index `value[j]`.
+        self.flags = np.delete(np.arange(sum(spec.choices)), [place for _, values in picks for place in values])
+        choice = np.repeat(np.arange(self.count), spec.choices)[self.flags]
+        value = self.flags - np.cumsum([0, *spec.choices])[choice]
         self.choice, self.value = _constant(choice, torch.int64), _constant(value, torch.int64)
         shown = [np.full(each.width, choice) for each, (choice, _) in zip(rows, picks, strict=True)]
         self.elements = np.concatenate([choice, *shown, self.count + np.arange(tree.amounts)])  # of each output

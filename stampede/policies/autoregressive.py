@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stampede.envs.spec import Spec
+from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput
 from stampede.networks.actions import ActionFeatures
 from stampede.networks.config import ModelConfig
@@ -21,22 +21,27 @@ from stampede.tensors import Tensors
 
 
 class Choices(nn.Module):
-    """What the earlier choices add to the logits of each choice."""
+    """What the earlier choices add to the logits of each choice, and what the masks of the later ones add."""
 
     def __init__(self, spec: Spec, model: ModelConfig, width: int, of_action: ActionFeatures) -> None:
         super().__init__()
+        self.order = _order_of(spec)
         self.of_features, self.of_earlier = nn.Linear(width, width), nn.Linear(of_action.width, width, bias=False)
+        self.of_mask = nn.Linear(len(of_action.flags), width) if spec.masked and len(of_action.flags) else None
         self.head = ActionHead(spec, model, width, sum(spec.choices))
-        choice = np.arange(len(spec.choices))[:, None]
-        self.sees = nn.Buffer(torch.tensor(of_action.elements < choice), persistent=False)  # [choice, action feature]
-        self.owns = nn.Buffer(
-            torch.tensor(choice.T.repeat(spec.choices) == choice), persistent=False
-        )  # [choice, logit]
+        turns = np.r_[np.argsort(self.order), [len(self.order)] * spec.action_tree.amounts]  # of each element
+        turn = np.arange(len(self.order))[:, None]
+        self.flags = nn.Buffer(torch.tensor(of_action.flags), persistent=False)
+        self.sees = nn.Buffer(torch.tensor(turns[of_action.elements] < turn), persistent=False)  # [turn, feature]
+        self.owns = nn.Buffer(torch.tensor(turns[: len(turn)].repeat(spec.choices) == turn), persistent=False)
 
-    def forward(self, features: Tensor, obs: Tensors, action: Tensor, wanted: slice = slice(None)) -> Tensor:
-        """[B, logit], with zeros but for the `wanted` choices. `action` has been through `ActionFeatures`."""
-        hidden = self.of_features(features)[:, None] + self.of_earlier(action[:, None] * self.sees[wanted])
-        return (self.head.outputs(hidden.relu(), obs) * self.owns[wanted]).sum(1)
+    def forward(self, features: Tensor, obs: Tensors, action: Tensor, turns: slice = slice(None)) -> Tensor:
+        """[B, logit], with zeros but for the choices in those `turns`. `action` has been through `ActionFeatures`."""
+        shared = self.of_features(features)
+        if self.of_mask:
+            shared = shared + self.of_mask(obs[MASK][:, self.flags].float())
+        hidden = shared[:, None] + self.of_earlier(action[:, None] * self.sees[turns])
+        return (self.head.outputs(hidden.relu(), obs) * self.owns[turns]).sum(1)
 
 
 class AutoregressivePolicy(ModelPolicy):
@@ -85,9 +90,9 @@ class AutoregressivePolicy(ModelPolicy):
         log_prob = features.new_zeros(features.shape[0])
         if self.count:
             outputs, allowed = self.actor.outputs(features, obs), self.spec.allowed(obs)
-            for place in range(self.count):
+            for turn in range(self.count):
                 if self.given:
-                    outputs = outputs + self.given(features, obs, self.of_action(obs, action), slice(place, place + 1))
+                    outputs = outputs + self.given(features, obs, self.of_action(obs, action), slice(turn, turn + 1))
                 if noise is None:
                     chosen = self.distribution.best(outputs, allowed)
                 else:
@@ -107,3 +112,10 @@ class AutoregressivePolicy(ModelPolicy):
     def _of_amounts(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features = self.with_choices(torch.cat([features, action[:, : -self.amounts]], -1))
         return features, *mean_and_spread(self.head, features)
+
+
+def _order_of(spec: Spec) -> list[int]:
+    """Choices that are known to be restricted come first, so that the others can follow what they were left."""
+    restricted = {choice for rows in spec.sets for choice in rows.choices}
+    restricted |= {part["element"] for part in (spec.columns.parts if spec.columns else ()) if part["action_mask"]}
+    return sorted(range(len(spec.choices)), key=lambda choice: choice not in restricted)

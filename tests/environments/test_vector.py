@@ -157,8 +157,8 @@ def test_spaces_survive_json(name):
     ("observations", "actions", "message"),
     [
         (spaces.Dict(note=spaces.Text(5)), spaces.Discrete(2), "observation.note is a Text space"),
-        (spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2), "observation is a Sequence space"),
-        (Masked().observation_space, SPACES["vector"], "action_mask needs Discrete or MultiDiscrete"),
+        (spaces.Sequence(spaces.Text(2)), spaces.Discrete(2), "A row of observation is a Text space"),
+        (Masked().observation_space, SPACES["vector"], "action_mask needs an action with a discrete part"),
     ],
 )
 def test_other_spaces_are_refused_by_name(observations, actions, message):

@@ -1,4 +1,4 @@
-"""PPO goes the whole way with an action that nests choices and amounts. The other algorithms refuse one."""
+"""An action that nests choices and amounts goes the whole way, with each algorithm that takes it."""
 
 import json
 
@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 import stampede
 from stampede.errors import BadInput
-from tests.harness import plan_for, train_briefly
+from stampede.envs.actions import ActionTree
+from tests.harness import assert_captured_offline_updates_equal_eager_ones, plan_for, train_briefly
 from tests.learner.test_spaces import train_and_evaluate
 
 ACTIONS = spaces.Dict(
@@ -56,6 +57,60 @@ class Cranes(stampede.TensorEnv):
         return state["cue"]
 
 
+class Panel(gym.Env):
+    """Two steps, and the second pays for each part of both actions that was right. Every part has a mask."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Dict(
+        gear=spaces.Discrete(3, start=-1), pair=spaces.Tuple([spaces.MultiDiscrete([2, 4]), spaces.MultiBinary(2)])
+    )
+
+    def reset(self, *, seed=None, options=None):
+        self.time = self.earned = 0
+        self.mask = {"gear": np.int8([1, 1, 0]), "pair": ((np.int8([1, 1]), np.int8([0, 1, 1, 1])), np.int8([2, 0]))}
+        return 0, {"action_mask": self.mask}
+
+    def step(self, action):
+        chosen = np.r_[action["gear"], *action["pair"]]
+        assert self.action_space.contains(action) and chosen[0] < 1 and chosen[2] > 0 and chosen[4] == 0, action
+        self.earned += (chosen[:4] == [[0, 1, 3, 0], [-1, 0, 2, 1]][self.time]).mean() / 2
+        self.time += 1
+        return 1, self.earned * (self.time == 2), self.time == 2, False, {"action_mask": self.mask}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm__n_step": 2, "algorithm__cut_traces": 1, "algorithm__epsilon__longest_repeat": 3},
+        {"algorithm__quantiles": 4, "algorithm__munchausen": 0.5, "model__hidden": [16, 16]},
+        pytest.param({"model__memory": "gru", "algorithm__sequence": 2}, marks=pytest.mark.thorough),
+    ],
+)
+def test_dqn_learns_every_discrete_part_within_its_mask(settings, device, speedups):
+    quick = {"optimizer__lr": 0.01, "learner__batch_size": 64, "replay__samples_per_insert": 12, "actors__envs": 8}
+    plan = plan_for(device=device, env__factory=f"{__name__}:Panel", algorithm__target_every=10, **quick, **settings)
+    assert train_and_evaluate(plan, speedups, 10).return_mean == 1
+
+
+def test_ppo_keeps_to_the_mask_of_every_discrete_part(device, speedups):
+    plan = plan_for("ppo-cartpole", device=device, env__factory=f"{__name__}:Panel", **QUICK)
+    assert train_and_evaluate(plan, speedups, 8).return_mean == 1
+
+
+def test_masks_are_read_as_gymnasium_reads_them():
+    space = spaces.Tuple([spaces.MultiDiscrete([[2, 3], [2, 2]]), spaces.MultiBinary([2, 2]), spaces.Box(0, 1)])
+    rows = (np.int8([0, 1]), np.int8([1, 0, 1])), (np.int8([1, 1]), np.int8([1, 0]))
+    tree, mask = ActionTree(space), (rows, np.int8([[0, 1], [2, 2]]), None)
+    space.seed(0)
+    drawn = np.array(
+        [np.r_[choices.ravel(), bits.ravel()] for choices, bits, _ in (space.sample(mask) for _ in range(50))]
+    )
+    seen = [value in drawn[:, choice] for choice, size in enumerate(tree.choices) for value in range(size)]
+    assert tree.flat_mask(mask).tolist() == seen
+    with pytest.raises(ValueError, match="would fix all its bits"):
+        tree.flat_mask((None, np.int8([[1, 1], [0, 1]]), None))
+
+
 def test_ppo_learns_every_part(device, speedups):
     plan = plan_for("ppo-cartpole", device=device, env__factory=f"{__name__}:Crane", algorithm__noise_steps=4, **QUICK)
     assert train_and_evaluate(plan, speedups, 25).return_mean > -0.2
@@ -89,6 +144,42 @@ def test_it_resumes_evaluates_plays_exports_and_records(tmp_path):
     recorded = minari.MinariDataset(stampede.record(run, 40, tmp_path / "data-v0", [0.5], 0.1) / "data")
     assert recorded.action_space == ACTIONS
     assert {episode.actions["gear"][0] for episode in recorded} == {-1, 0, 1}
+
+
+def named(task):
+    return {"env__factory": f"{__name__}:{task}", "env__check_seeding": False}
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    """Random play of each task, within its masks."""
+    folder = tmp_path_factory.mktemp("recordings")
+    for task in ("Crane", "Panel"):
+        train_briefly(folder / task, "ppo-cartpole", None, run__steps=64, **named(task))
+        stampede.record(folder / task, 400, folder / f"{task}-v0", [1.0])
+    return folder
+
+
+def offline(recordings, task):
+    return named(task) | {"dataset__path": recordings / f"{task}-v0", "run__updates": 200}
+
+
+@pytest.mark.parametrize(("preset", "task", "least"), [("iql", "Crane", -0.7), ("cql-cartpole", "Panel", 0.8)])
+def test_a_good_policy_is_learnt_from_random_play(preset, task, least, recordings, tmp_path):
+    quick = {"optimizer__lr": 0.01, "learner__batch_size": 64, "algorithm__target_tau": 0.3, "run__steps": ...}
+    quick |= {"algorithm__target_every": 1, "algorithm__penalty": 0.1} if task == "Panel" else {}
+    assert train_briefly(tmp_path, preset, None, **offline(recordings, task), **quick).eval_return > least
+
+
+def test_captured_updates_of_iql_equal_eager_ones(recordings, device, capturing):
+    plan = plan_for("iql", device=device, **offline(recordings, "Crane"))
+    assert_captured_offline_updates_equal_eager_ones(plan, capturing)
+
+
+def test_ppo_starts_from_a_copy_of_discrete_parts(recordings, tmp_path):
+    copy = train_briefly(tmp_path / "copy", "bc", None, **offline(recordings, "Panel") | {"run__updates": 2})
+    settings = named("Panel") | {"run__init_from": copy.run_dir, "run__steps": 64}
+    assert train_briefly(tmp_path / "on", "ppo", None, **settings).updates
 
 
 @pytest.mark.parametrize("preset", ["dqn", "sac", "cql-cartpole"])

@@ -43,7 +43,7 @@ def stampede(capsys, monkeypatch, tmp_path):
         ("dqn-cartpole env.id=CartPole-v1 env.factory=tests.envs:Echo", "exactly one of env.id, env.factory and"),
         ("dqn-cartpole env.kwargs.gravity=3", "unexpected keyword argument 'gravity'"),
         ("dqn-cartpole env.wrappers=[3]", "neither module:Wrapper nor"),
-        ("dqn-cartpole env.id=Pendulum-v1", "DQN needs Discrete actions"),
+        ("dqn-cartpole env.id=Pendulum-v1", "DQN needs discrete actions"),
         ("ppo-cartpole env.factory=tests.envs:Sampled env.kwargs.observations=text", "observation is a Text space"),
         ("dqn-cartpole model.encoder=tests.envs:UnsavedProjectionEncoder", "give different features"),
         ("dqn-cartpole env.factory=tests.envs:OldGym", "reset() must return (observation, info)"),

@@ -72,10 +72,9 @@ def go_the_whole_way(folder, observations, actions, export):
             stampede.record(folder / "run", 30, folder / "data-v0", which="latest")
         return
     data = stampede.record(folder / "run", 30, folder / "data-v0", which="latest")
-    if isinstance(actions, spaces.Discrete | spaces.Box):
-        run = {"dataset.path": data, "run.updates": 1, "run.backend": "local", "run.dir": folder / "offline"}
-        preset = "cql-pendulum" if isinstance(actions, spaces.Box) else "cql-cartpole"
-        assert stampede.train(preset, SMALL | env | run | {"wandb.mode": "disabled", "eval.episodes": 1}).updates == 1
+    run = {"dataset.path": data, "run.updates": 1, "run.backend": "local", "run.dir": folder / "offline"}
+    preset = {spaces.Box: "cql-pendulum", spaces.Discrete: "cql-cartpole"}.get(type(actions), "iql")
+    assert stampede.train(preset, SMALL | env | run | {"wandb.mode": "disabled", "eval.episodes": 1}).updates == 1
 
 
 @settings(max_examples=6, phases=[Phase.explicit, Phase.generate])

@@ -1,0 +1,74 @@
+"""Tasks with a set of jobs, in each form that such a set can have."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+ROW = spaces.Box(100, 200, (2,))  # a job's pay, and a number that means nothing
+
+
+class Jobs(gym.Env):
+    """Three steps, each of which pays 1 for choosing the job that pays most. An absent job cannot be chosen.
+
+    With `wait`, that action is the right one if no job pays 150. With `mixed`, the speed must fit the chosen job.
+    """
+
+    def __init__(self, form="sequence", slots=6, most=None, flags="present", wait=None, mixed=False, masks=False):
+        self.form, self.slots, self.most, self.flags, self.wait = form, slots, most or slots, flags, wait
+        self.mixed, self.masks = mixed, masks or form == "masked"
+        padded = spaces.Box(0, 200, (slots, 2))
+        self.observation_space = {
+            "sequence": spaces.Sequence(ROW),
+            "stacked": spaces.Dict(jobs=spaces.Sequence(ROW, stack=True), clock=spaces.Box(0, 3, (1,))),
+            "records": spaces.Dict(jobs=spaces.Sequence(spaces.Dict(pay=ROW, kind=spaces.Discrete(3, start=1)))),
+            "padded": spaces.Dict({"jobs": padded, flags: spaces.MultiBinary(slots)}),
+            "masked": padded,
+        }[form]
+        job = spaces.Discrete(slots + bool(wait), start=-(wait == "first"))
+        self.action_space = spaces.Dict(job=job, speed=spaces.Box(0, 10, (1,))) if mixed else job
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.clock = 0
+        return self.draw()
+
+    def step(self, action):
+        job, waiting = action["job"] if self.mixed else action, {"first": -1, "last": self.slots}.get(self.wait)
+        assert 0 <= job < len(self.jobs) or job == waiting, (job, len(self.jobs))
+        reward = float(job == (waiting if self.wait and self.jobs[:, 0].max() < 150 else self.jobs[:, 0].argmax()))
+        reward -= abs(action["speed"][0] - 7) / 10 if self.mixed else 0
+        self.clock += 1
+        observation, info = self.draw()
+        return observation, reward, self.clock == 3, False, info
+
+    def draw(self):
+        count = self.np_random.integers(1, self.most + 1)
+        self.jobs = self.np_random.uniform(100, 140, (count, 2)).astype(np.float32)
+        self.jobs[self.np_random.integers(count), 0] += 60 * (not self.wait or self.np_random.random() < 0.5)
+        present = np.int8(np.arange(self.slots) < count)
+        mask = {"first": np.r_[1, present], "last": np.r_[present, 1], None: present}[self.wait]
+        return self.shown(self.jobs), {"action_mask": mask} if self.masks else {}
+
+    def shown(self, jobs):
+        if self.form in ("padded", "masked"):
+            padded, present = np.zeros((self.slots, 2), np.float32), np.int8(np.arange(self.slots) < len(jobs))
+            padded[: len(jobs)] = jobs
+            return padded if self.form == "masked" else {"jobs": padded, self.flags: present}
+        if self.form == "records":
+            return {"jobs": tuple({"pay": row, "kind": 1 + int(row[1]) % 3} for row in jobs)}
+        return tuple(jobs) if self.form == "sequence" else {"jobs": jobs, "clock": np.float32([self.clock])}
+
+
+class Listed(gym.Env):
+    """Has the given spaces, and observes what `make` makes of a generator."""
+
+    def __init__(self, observations, actions, make, mask=None):
+        self.observation_space, self.action_space, self.make, self.mask = observations, actions, make, mask
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(None)[::4]
+
+    def step(self, action):
+        observation = self.make(self.np_random)
+        return observation, 0.0, False, True, {"action_mask": self.mask(observation)} if self.mask else {}

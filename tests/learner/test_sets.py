@@ -1,0 +1,251 @@
+"""Sets of rows go the whole way: they are found, learnt from, resumed, played and exported."""
+
+import dataclasses
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+
+import stampede
+from stampede.envs.dummy import random_observations
+from stampede.envs.sets import RowSet
+from stampede.envs.spec import Spec
+from stampede.envs.spec_json import spec_from_json, spec_to_json
+from stampede.errors import BadInput, RunFailure
+from stampede.service.config.load import load_config
+from stampede.service.training.task import inspect_task
+from stampede.tensors import to_device
+from tests.harness import LocalRun, plan_for, train_briefly
+from tests.jobs import ROW, Jobs, Listed
+from tests.learner.test_spaces import train_and_evaluate
+
+JOBS = {"env__factory": "tests.jobs:Jobs"}
+PPO = {"optimizer__lr": 0.01, "algorithm__epochs": 2, "algorithm__gamma": 0, "learner__batch_size": 64}
+DQN = {"optimizer__lr": 0.003, "algorithm__gamma": 0, "algorithm__n_step": 1, "learner__batch_size": 64}
+GIVEN = []
+
+
+def given():
+    return Listed(*GIVEN)
+
+
+def sets_of(*task, **settings):
+    GIVEN[:] = task
+    return plan_for("ppo", env__factory=f"{__name__}:given", **settings).spec.sets
+
+
+def rows(rng, most):
+    return tuple(rng.uniform(100, 200, (rng.integers(1, most + 1), 2)))
+
+
+def table(flags, hole=False, blank=True, slots=6, **others):
+    """A padded table's space, and a function that draws it."""
+
+    def make(rng):
+        present = np.int8(np.arange(slots) < rng.integers(1, slots + 1))
+        present = rng.permutation(present) if hole else present
+        jobs = rng.uniform(1, 2, (slots, 2)) * (present[:, None] if blank else 1)
+        return {"jobs": jobs, flags: present} | {key: rng.random(space.shape) for key, space in others.items()}
+
+    return spaces.Dict({"jobs": spaces.Box(0, 2, (slots, 2)), flags: spaces.MultiBinary(slots)} | others), make
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "limit"),
+    [
+        ({}, 6),
+        ({"form": "padded", "flags": "there"}, 6),
+        ({"form": "masked"}, 6),
+        ({"form": "padded", "wait": "first"}, 6),
+        ({"form": "masked", "wait": "last"}, 6),
+        ({"wait": "last", "masks": True}, 6),
+        ({"slots": 30, "most": 5, "masks": True}, 30),
+        ({"form": "records", "slots": 30, "most": 5, "mixed": True}, 30),
+    ],
+)
+def test_a_choice_among_rows_needs_no_setting(kwargs, limit):
+    (found,) = (spec := plan_for("ppo", env__kwargs=kwargs, **JOBS).spec).sets
+    assert (found.rows, found.choices) == (limit, (0,))
+    assert spec_from_json(spec_to_json(spec)).sets == spec.sets
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "choices"),
+    [
+        (table("job_mask", hole=True, blank=False), spaces.Discrete(6), (0,)),
+        (table("active", hole=True), spaces.Discrete(3), ()),
+        (table("present"), spaces.Dict(job=spaces.Discrete(6), truck=spaces.Discrete(6)), (0,)),
+        (table("busy", blank=False), spaces.Discrete(6), None),
+        (table("busy", hole=True), spaces.Discrete(6), None),
+        (table("present"), spaces.Discrete(7), None),
+        (table("present"), spaces.MultiDiscrete([6, 6]), None),
+        (table("present"), spaces.MultiBinary(6), None),
+        (table("present", distances=spaces.Box(0, 1, (6, 6))), spaces.Discrete(6), None),
+    ],
+)
+def test_arrays_stay_plain_unless_they_are_surely_padded_and_their_order_is_free(observations, actions, choices):
+    space, make = observations
+    assert [each.choices for each in sets_of(space, actions, make)] == ([] if choices is None else [choices])
+
+
+def test_a_mask_that_allows_absent_rows_shows_that_the_flags_mean_something_else():
+    space, make = table("present")
+    assert not sets_of(space, spaces.Discrete(6), make, lambda seen: np.r_[1, 1 - seen["jobs"][1:, 0].astype(bool)])
+
+
+def test_the_settings_overrule_what_is_found():
+    space, make = table("busy", blank=False)
+    listed = [{"rows": "observation.jobs", "flags": "observation.busy", "action": "action"}]
+    assert sets_of(space, spaces.Discrete(7), make, model__sets=listed) == (
+        RowSet(("observation.jobs",), "observation.busy", 6, (0,)),
+    )
+    space, make = table("present")
+    for setting in ({"model__vectors": ["observation.jobs"]}, {"model__input_version": 2}):
+        assert not sets_of(space, spaces.Discrete(6), make, **setting)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"rows": "observation.jobs"}, "the action that chooses one or null"),
+        ({"rows": "observation.job", "action": None}, "Did you mean observation.jobs"),
+        ({"rows": "observation.jobs", "action": "action.job"}, "not among the Discrete actions: action"),
+        ({"rows": "observation.jobs", "action": "action"}, "fewer values"),
+        ({"rows": "observation.jobs", "action": None, "flags": "observation.clock"}, "same number of rows"),
+    ],
+)
+def test_a_wrong_setting_is_refused(entry, message):
+    space, make = table("present", clock=spaces.Box(0, 1, (1,)))
+    with pytest.raises(BadInput, match=message):
+        sets_of(space, spaces.Discrete(3), make, model__sets=[entry])
+
+
+def test_a_doubt_about_a_sequence_is_refused_with_the_settings_that_end_it():
+    task = spaces.Sequence(ROW), spaces.Discrete(5), lambda rng: rows(rng, 4)
+    with pytest.raises(BadInput, match=r"had up to 4 in a trial.*\{rows: observation, action: action\}"):
+        sets_of(*task)
+    (moves,) = sets_of(*task, model__sets=[{"rows": "observation", "action": None}])
+    (waits,) = sets_of(*task, model__sets=[{"rows": "observation", "action": "action"}], env__max_rows=4)
+    (many,) = sets_of(*task[:2], lambda rng: rows(rng, 40))
+    assert [(each.rows, each.choices) for each in (moves, waits, many)] == [(32, ()), (4, (0,)), (64, ())]
+
+
+def test_a_stored_run_keeps_its_flat_network():
+    config = load_config("ppo", {"env.factory": "tests.jobs:Jobs", "env.kwargs": {"form": "padded"}})
+    earlier = Spec(Jobs("padded").observation_space, spaces.Discrete(6))
+    policy = inspect_task(config, earlier=spec_from_json(spec_to_json(earlier))).policy
+    assert policy.actor.weight.shape[0] == 6 and policy.observations.moments[0].mean.shape == (6, 2)
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [("ppo", {"env__frame_stack": 2}), ("dqn", {}), ("dqn", {"algorithm__quantiles": 4}), ("sac", {})],
+)
+def test_order_and_padding_change_no_output(preset, settings):
+    GIVEN[:] = (task := table("present", clock=spaces.Box(0, 1, (1,))))[0], spaces.Discrete(6), task[1]
+    GIVEN[1] = spaces.Box(-1, 1, (1,)) if preset == "sac" else GIVEN[1]
+    policy = plan_for(preset, env__factory=f"{__name__}:given", **settings).policy
+    policy.shake_weights()
+    obs, order = to_device(random_observations(policy.spec, 32), "cpu"), torch.tensor([3, 0, 5, 1, 2, 4])
+    obs["observation.present"][..., 0] = 1
+    present = obs["observation.present"][..., order]
+    jobs = torch.where(present[..., None] != 0, obs["observation.jobs"][..., order, :], 1e30)
+    moved = obs | {"observation.jobs": jobs, "observation.present": present}
+    before, after = policy.mode(obs, None)[0], policy.mode(moved, None)[0]
+    assert len(before.unique()) > 2
+    torch.testing.assert_close(after if preset == "sac" else order[after], before)
+    if policy.has_value:
+        torch.testing.assert_close(policy.state_value(moved, None), policy.state_value(obs, None))
+
+
+@pytest.mark.parametrize(("preset", "form"), [("ppo", "padded"), ("ppo", "masked"), ("dqn", "masked")])
+def test_all_rows_share_statistics_that_padding_does_not_enter(preset, form):
+    run = LocalRun(plan_for(preset, env__kwargs={"form": form}, **JOBS)).run(2)
+    (moments,) = run.learner.policy.observations.moments
+    assert moments.mean.shape == (2,) and 115 < moments.mean[1] < 125 and 9 < moments.std[1] < 14
+
+
+@pytest.mark.parametrize(
+    ("preset", "kwargs", "settings"),
+    [
+        ("ppo", {"form": "records", "mixed": True}, PPO),
+        ("ppo", {"form": "masked", "wait": "last"}, PPO | {"model__memory": "gru", "algorithm__sequence": 2}),
+        ("dqn", {"form": "stacked", "wait": "first"}, DQN | {"env__frame_stack": 2}),
+    ],
+)
+def test_it_learns_to_choose_a_row(preset, kwargs, settings, device, speedups):
+    plan = plan_for(preset, device=device, env__kwargs=kwargs, actors__envs=8, **JOBS, **settings)
+    assert train_and_evaluate(plan, speedups, 14).return_mean > 2.6
+
+
+def test_an_empty_set_leaves_one_value_that_the_environment_allows():
+    spec = plan_for("ppo", **JOBS).spec
+    present = {"observation.present": np.int8([[0] * 6, [0] * 6, [0, 1, 1, 0, 0, 0]])}
+    assert spec.allowed(present).nonzero()[1].tolist() == [0, 0, 1, 2]
+    mask = np.bool([[0, 0, 1, 1, 0, 0], [1] * 6, [1, 0, 1, 1, 1, 1]])
+    assert dataclasses.replace(spec, masked=True).allowed(present | {"action_mask": mask}).nonzero()[1].tolist() == [
+        2,
+        0,
+        2,
+    ]
+
+
+def test_more_rows_than_the_limit_stop_a_run(tmp_path):
+    with pytest.raises((BadInput, RunFailure), match=r"observation has [56] rows, but the policy takes at most 4"):
+        train_briefly(tmp_path, "ppo", None, env__max_rows=4, **JOBS)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sets") / "run"
+    train_briefly(folder, "ppo", None, run__steps=600, optimizer__lr_end=0.01, **JOBS, **PPO)
+    assert stampede.resume(folder, {"run.steps": 1200}).env_steps >= 1200
+    return folder
+
+
+def test_a_player_takes_rows_or_a_batch_of_them_up_to_the_limit(trained):
+    player, (poor, good) = stampede.load_policy(trained), np.float32([[110, 120], [190, 120]])
+    assert [player.act(jobs) for jobs in ([poor, good], np.stack([good, poor]), [poor], ())] == [1, 0, 0, 0]
+    assert player.act(([poor, poor, good], [good], [])).tolist() == [2, 0, 0]
+    assert {stampede.load_policy(trained, explore=1, seed=0).act([[poor, good]] * 40).max()} == {1}
+    with pytest.raises(BadInput, match="has 7 rows, but the policy takes at most 6"):
+        player.act([poor] * 7)
+    with pytest.raises(BadInput, match=r"has shape \(2, 3\) instead of \(2, 2\)"):
+        player.act(np.ones((2, 3)))
+
+
+def test_an_exported_file_takes_padded_rows(trained, tmp_path):
+    assert "present int8[batch, 6], rows" in stampede.export(trained, tmp_path / "p.onnx")
+    jobs = np.float32([[[110, 120], [190, 120], [120, 120]] + [[200, 120]] * 3] * 2)
+    inputs = {"rows": jobs, "present": np.int8([[1, 1, 1, 0, 0, 0], [1, 0, 0, 0, 0, 0]])}
+    assert onnxruntime.InferenceSession(tmp_path / "p.onnx").run(None, inputs)[0].tolist() == [1, 0]
+
+
+def test_a_policy_plays_and_goes_on_learning_with_more_rows(trained, tmp_path):
+    assert stampede.evaluate(trained, 30, overrides={"env.kwargs.slots": 15}).return_mean > 2.8
+    more = {"env__kwargs": {"slots": 15}, "run__init_from": trained, "run__steps": 64, "optimizer__lr": 1e-5}
+    assert train_briefly(tmp_path, "ppo", None, **JOBS, **more).eval_return > 2.5
+    with pytest.raises(BadInput, match="has changed"):
+        stampede.evaluate(trained, 1, overrides={"env.kwargs.form": "stacked"})
+
+
+def test_iql_finds_the_best_row_in_a_recording_of_random_choices(trained, tmp_path):
+    data = stampede.record(trained, 450, tmp_path / "data-v0", [1.0])
+    settings = {"dataset__path": data, "algorithm__gamma": 0, "optimizer__lr": 0.01, "learner__batch_size": 64}
+    assert plan_for("iql", **JOBS, **settings).dataset.mean_return < 1.6
+    assert (
+        train_briefly(
+            tmp_path / "run",
+            "iql",
+            None,
+            run__updates=150,
+            run__steps=...,
+            algorithm__target_tau=0.5,
+            eval__episodes=30,
+            **JOBS,
+            **settings,
+        ).eval_return
+        > 2.7
+    )
