@@ -85,7 +85,7 @@ def measure(preset: str, network: str, seed: int, more: list[str], folder: str) 
     result = {"preset": " ".join([preset, *more]), "network": network, "seed": seed, "steps": summary.env_steps}
     result |= {"seconds": round(time.monotonic() - began, 1)}
     curve = [
-        (row["env_steps"], row["eval/info/share"])
+        (row["eval/policy_steps"], row["eval/info/share"])
         for row in MetricsReader(RunFolder(folder)).rows_with("eval/info/share")
     ]
     result |= {"steps_to_rule": next((steps for steps, share in curve if share >= _WANTED), None)}

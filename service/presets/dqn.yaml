@@ -1,4 +1,4 @@
-# DQN for Discrete actions in an environment that nobody has tuned for; give it env.id or env.factory
+# DQN for discrete actions in an environment that nobody has tuned for; give it env.id or env.factory
 run:
   steps: 200_000
 model:

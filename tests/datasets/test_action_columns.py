@@ -120,15 +120,17 @@ def test_a_copy_never_joins_the_parts_of_two_logged_actions(tmp_path):
     assert 0.3 < van.mean() < 0.7 and np.isfinite(drawn.log_probability).all()
     assert (action["crates"] == np.where(van, 10, 50)).mean() > 0.97
     assert np.median(abs(action["speed"] - np.where(van, 100, 60))) < 2
+    for vehicle, speed, crates in (("van", 100, 10), ("truck", 60, 50)):
+        forced = stampede.load_policy(run).act({"load": 0.5, "allowed_vehicle": vehicle})
+        assert forced == {"vehicle": vehicle, "speed": pytest.approx(speed, abs=5), "crates": crates}
 
 
 def test_iql_resumes_and_answers_in_the_tables_own_words(tmp_path):
     run = trained_on_logs(tmp_path, "iql", 150)
     assert stampede.resume(run, {"run.updates": 160}).updates == 160
     player = stampede.load_policy(run, "latest")
-    best, forced = (player.act({"load": 0.5, "allowed_vehicle": allowed}) for allowed in ("van;truck", "truck"))
+    best = player.act({"load": 0.5, "allowed_vehicle": "van;truck"})
     assert best == {"vehicle": "van", "speed": pytest.approx(100, abs=5), "crates": 10}
-    assert forced == {"vehicle": "truck", "speed": pytest.approx(60, abs=5), "crates": 50}
 
     stampede.export(run, tmp_path / "p.onnx", "latest")
     session = onnxruntime.InferenceSession(tmp_path / "p.onnx")

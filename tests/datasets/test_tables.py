@@ -204,7 +204,6 @@ def test_a_fault_is_refused_with_its_place(read, message):
     [
         ({"reward": None, "episode": []}, "Set dataset.columns.episode, reward"),
         ({"observations": ["in_stock", "profit"]}, "names profit twice"),
-        ({"observations": ["in_stock"], "action": ["decision", "open"]}, "must be numbers, but decision holds text"),
         ({"observations": [f"c{number}" for number in range(1000)]}, "at most 1,000"),
     ],
 )

@@ -107,6 +107,19 @@ def test_the_python_of_a_page(follow, page, holds):
     assert holds(follow(page, TINY, ["python"])[1])
 
 
+def test_an_action_with_several_parts(follow):
+    _, names = follow("actions.md", {"run.steps": 6000, "actors.total_chunk": 448, "optimizer.lr": 0.01})
+    assert names["action"] == {"shelf": 2, "heat": pytest.approx(230, abs=15)}
+
+
+def test_the_dispatcher(follow, commands):
+    shutil.copytree(ROOT / "examples" / "dispatcher", commands.folder, dirs_exist_ok=True)
+    quick = {"run.steps": 3000, "actors.total_chunk": 448, "algorithm.epochs": 3, "eval.episodes": 2}
+    output, names = follow("sets.md", quick | {"constraints.litres": 40})
+    assert "observation.jobs: a set of up to 20 rows, in any order; action.job chooses a row." in output
+    assert names["action"]["job"] == 1
+
+
 def test_a_run_with_a_limit(follow):
     _, names = follow("limits.md", {"run.steps": 30_000, "algorithm.epochs": 4, "eval.episodes": 5})
     assert names["summary"].best.costs["litres"] < 400  # the untrained policy burns 600
