@@ -15,7 +15,7 @@ from stampede.actors.inference import InferencePolicy
 from stampede.arrays import Array, Arrays, Batch, select, to_numpy
 from stampede.capture.graph import Speedups
 from stampede.envs.source import Source
-from stampede.envs.spec import AGENT, MASK, Spec
+from stampede.envs.spec import AGENT, Spec
 from stampede.envs.vector import Envs
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
@@ -127,7 +127,7 @@ def is_zero_sum(source: Source, spec: Spec) -> bool:
     rng, decided = np.random.default_rng(0), 0
     with own_random_state(), contextlib.closing(Envs(source, spec, 1, 0, "a trial")) as envs:
         for _ in range(min(_MOST_TRIAL_STEPS, int(_TRIAL_SECONDS / max(source.step_time.seconds, 1e-9)))):
-            envs.step(spec.action_tree.sample(spec.agents, rng, envs.obs.get(MASK)))
+            envs.step(spec.action_tree.sample(spec.agents, rng, spec.allowed(envs.obs)))
             for episode in envs.episodes(envs.ended[:1]):
                 size = sum(map(abs, episode.scores))
                 if abs(episode.score) > 1e-6 * size:
@@ -149,7 +149,7 @@ def _seated(own: Side, other: Side, seats: Array) -> Act:
 
 
 def _random_side(spec: Spec, rng: np.random.Generator) -> Side:
-    return lambda obs, acting: spec.action_tree.sample(len(acting), rng, obs.get(MASK))
+    return lambda obs, acting: spec.action_tree.sample(len(acting), rng, spec.allowed(obs))
 
 
 def _side(policy: Policy, spec: Spec, lanes: int, drawn: float, device: torch.device) -> Side:

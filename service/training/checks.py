@@ -13,7 +13,7 @@ from stampede.envs.costs import COST
 from stampede.envs.random_play import seen_in
 from stampede.envs.repeatable import check_hash_seed_of_older_run, check_seeding, is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
-from stampede.envs.spec import MASK, Spec
+from stampede.envs.spec import Spec
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, nearest
 from stampede.learner.statistics import normalizers_of
@@ -63,7 +63,7 @@ def _check_costs(source: Source, spec: Spec) -> None:
     with own_random_state(), contextlib.closing(envs := Envs(source, spec, count, 0, "the check of constraints")):
         rng, everyone = np.random.Generator(np.random.PCG64(0)), envs.batch.array(np.ones(envs.lanes, bool))
         for _ in range(_STEPS_FOR_COSTS):
-            commands = spec.action_tree.sample(envs.lanes, rng, seen_in(envs.obs).get(MASK))
+            commands = spec.action_tree.sample(envs.lanes, rng, spec.allowed(seen_in(envs.obs)))
             paid = abs(to_numpy(envs.step(commands)[COST])).sum(0)
             seen |= {*envs.batch.measures(everyone), *itertools.compress(spec.costs, paid.tolist())}
             if seen >= set(spec.costs) or time.monotonic() > deadline:

@@ -129,7 +129,8 @@ def _spec_of_data(reader: DatasetReader, env: EnvConfig, played: Spec | None) ->
         return reader.named(played.with_critic("own"))
     spec = reader.spec(env.frame_stack)
     observations = with_keys(spec.observations, [] if spec.columns else env.observation_keys)
-    return Spec(observations, spec.actions, spec.masked, spec.frames, columns=spec.columns)
+    sets = spec.sets if observations == spec.observations else ()
+    return Spec(observations, spec.actions, spec.masked, spec.frames, columns=spec.columns, sets=sets)
 
 
 def _learnt_before(

@@ -35,7 +35,7 @@ def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int
     index = logs.acted[rows["step"][logs.acted] < horizon]
     step, strays, surprise = (
         rows["step"][index],
-        rows["action"][index] != chosen[index],
+        logs.distance(rows["action"][index], chosen[index]) > 0,
         -rows["log_probability"][index],
     )
 

@@ -124,7 +124,7 @@ def estimate_value(
     loss, win = _at_stake(logs, judged, first, judged.episode[asked], uncovered)
     share, horizon, fitted_value = float(uncovered.double().mean()), int(judged.horizons.max()), value
 
-    has_probabilities = "log_probability" in logs.rows and bool(logs.spec.choices) and episodes > 1
+    has_probabilities = "log_probability" in logs.rows and not logs.spec.action_tree.amounts and episodes > 1
     terms, span = correction(judged, chosen, values[median].errors()) if has_probabilities else (0, 0)
     if span == horizon:  # the figure then rests neither on the fit nor on similar states
         of_value = of_gain = loss = win = 0

@@ -58,9 +58,7 @@ class Logs:
         self.steps, self.acted = (torch.tensor(np.flatnonzero(chosen)) for chosen in (~rows["final"], real))
         self.transition_weights = torch.tensor(transition_weights(rows))
 
-        spec = Spec(
-            spec.padded, spec.actions, frames=spec.frames
-        )  # a set's rows keep their places, as actions name them
+        spec = Spec(spec.padded, spec.actions, frames=spec.frames)  # without sets, as actions name rows by place
         model = ModelConfig(hidden=[], vectors=[part.key for part in spec.parts if not part.categorical])
         normalizer, flatten = ObservationNormalizer(spec, True, model), Torso(spec, model)
         normalizer.calibrate(self.rows)

@@ -30,6 +30,8 @@ def fitted_sets(model: ModelConfig, spec: Spec, max_rows: int | None, look: Look
         if spec.sequences or model.sets:
             raise BadInput("Agents with unequal spaces cannot observe a Sequence, or have model.sets.")
         return spec
+    if spec.sets and not (model.sets or model.vectors):  # as the policy that wrote a decision log had them
+        return spec
     plain = model.vectors + model.images + model.grids
     if both := [key for each in spec.sequences for key in each.keys if key in plain]:
         raise BadInput(f"{both[0]} belongs to a Sequence, so it cannot be in model.vectors, images or grids.")

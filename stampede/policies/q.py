@@ -137,8 +137,8 @@ class QPolicy(ModelPolicy):
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         """Takes the values for logits."""
-        q = only_legal(self.network(self.observations(obs), None, bf16)[0], obs.get(MASK))
-        return nn.functional.cross_entropy(q, action, reduction="none")
+        q = self.network(self.observations(obs), None, bf16)[0]
+        return -self._choices.log_prob(q, self.spec.allowed(obs), action.reshape(len(action), -1))
 
     def epsilon(self, rank: Tensor) -> Tensor:
         schedule = self.schedule
