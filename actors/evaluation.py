@@ -44,7 +44,8 @@ class EvalConfig:
     )
     share: float | None = setting(
         None,
-        "With `every_seconds`: evaluation's largest share of all steps. `null` is 0.1 for a slow simulator.",
+        "With `every_seconds`: evaluation's largest share of all steps. `null` is 0.1 for a slow simulator, "
+        "and 0.3 with `env.external`.",
         above=0,
         high=1,
     )

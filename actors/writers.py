@@ -24,6 +24,8 @@ class RowList:
         self.begun[group] = rows
 
     def end_rows(self, group: int, outcome: Arrays, ready: Array | None) -> None:
+        if ready is not None and not ready.any():  # lanes may keep a collector waiting for days
+            return
         rows, lanes = self.begun[group] | outcome, self._lanes_of[group]
         if ready is not None:
             rows, lanes = {key: values[ready] for key, values in rows.items()}, lanes[ready]

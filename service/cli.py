@@ -173,6 +173,8 @@ def serve(
     sample: Sample = False,
     bounds: Annotated[bool, typer.Option(help="Refuse observations outside their Box.")] = True,
     episodes: Annotated[int, typer.Option(min=1, help="How many running episodes are remembered.")] = 10_000,
+    follow: Annotated[float | None, typer.Option(metavar="SECONDS", help="So often, look for a new policy.")] = None,
+    replicas: Annotated[int, typer.Option(min=0, help="Run the network in so many replicas on Ray Serve.")] = 0,
 ) -> None:
     """Answer HTTP requests with a policy's actions."""
     _import_torch()
@@ -190,6 +192,8 @@ def serve(
             sample=sample,
             bounds=bounds,
             episodes=episodes,
+            follow=follow,
+            replicas=replicas,
         )
     )
 

@@ -34,14 +34,16 @@ from stampede.service.legacy.versions import apply_versions
 Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` words, or values by dotted key."""
 
-NAMING_ENVIRONMENT = ("env.id", "env.factory", "env.vector_factory")
-NAMING_CODE = ("env.factory", "env.vector_factory", "env.wrappers", "model.encoder")
+NAMING_ENVIRONMENT = ("env.id", "env.factory", "env.vector_factory", "env.external")
+NAMING_CODE = ("env.factory", "env.vector_factory", "env.external", "env.wrappers", "model.encoder")
 # A preset's values of these keys hold only for its own environment.
 _OF_ENVIRONMENT = (
     *("env.kwargs", "env.observation_keys", "env.critic_keys", "run.target_return"),
     *("eval.env_kwargs", "eval.objective", "eval.minimize", "run.target_objective", "constraints"),
     *("model.vectors", "model.images", "model.grids"),
 )
+# And its values of these hold only for environments that Stampede plays itself.
+_NOT_FOR_CLIENTS = ("actors.count", "actors.total_envs", "eval.episodes")
 # Setting the first key drops an earlier layer's value of the second, which would otherwise overrule it.
 _OVERRULES = {
     "actors.envs": "actors.total_envs",
@@ -167,6 +169,8 @@ def _merge(layers: list[list[Entry]]) -> list[Entry]:
         before, now = _environment(merged), _environment(layer)
         if before and now not in (None, before):
             merged = [entry for entry in merged if not (_from_preset(entry) and entry.key.startswith(_OF_ENVIRONMENT))]
+        if any(entry.key == "env.external" and not entry.is_null for entry in layer):
+            merged = [entry for entry in merged if not (_from_preset(entry) and entry.key in _NOT_FOR_CLIENTS)]
         overruled = {_OVERRULES.get(entry.key) for entry in layer} | set(NAMING_ENVIRONMENT if now else ())
         merged = [entry for entry in merged if entry.key not in overruled]
         merged += layer

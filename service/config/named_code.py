@@ -43,7 +43,8 @@ def algorithm_code(name: str) -> list[Code]:
 def named_code(config: Config) -> Iterator[Code]:
     yield from algorithm_code(config.algorithm.name)
     env, arguments = config.env, config.env.with_kwargs(config.eval.env_kwargs).kwargs
-    for key, name in {"env.id": env.id, "env.factory": env.factory, "env.vector_factory": env.vector_factory}.items():
+    makers = {"env.factory": env.factory, "env.vector_factory": env.vector_factory, "env.external": env.external}
+    for key, name in ({"env.id": env.id} | makers).items():
         if name and (":" in name or arguments):
             yield Code(key, name, [env.kwargs, arguments])
     if config.model.encoder:

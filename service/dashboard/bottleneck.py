@@ -53,6 +53,8 @@ def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
             f"The learner limits this run: actors wait {actors:.0%} of the time, so raise learner.batch_size "
             f"or {advice['learning']}."
         )
+    if config.env.external:
+        return f"The clients limit this run: the learner waits {learner:.0%} of the time, so start more of them."
     if config.actors.processes:
         return (
             f"The environments limit this run: the learner waits {learner:.0%} of the time, so raise actors.total_envs."

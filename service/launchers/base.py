@@ -50,5 +50,6 @@ class Launcher(Protocol):
 class Backend(Protocol):
     resources: Resources  # that the run is planned for
     is_cluster: bool  # whether roles may be on other machines than the driver
+    driver_address: str  # at which the roles reach the driver's machine
 
     def start(self) -> contextlib.AbstractContextManager[Launcher]: ...

@@ -32,7 +32,7 @@ _IDLE_SECONDS = 0.01
 
 
 class LocalBackend:
-    is_cluster = False
+    is_cluster, driver_address = False, "127.0.0.1"
 
     def __init__(self, patience: float) -> None:
         self._patience = patience

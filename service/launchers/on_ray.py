@@ -46,6 +46,7 @@ class RayBackend:
             self._survey = cluster.Survey()
             self.resources = self._survey.resources()
         self.is_cluster = self._survey is not None
+        self.driver_address = ray.util.get_node_ip_address() if self.is_cluster else "127.0.0.1"
 
     def wait_for_nodes(self, missing: Callable[[Resources], Sequence[Share]], patience: float) -> None:
         """Waits until the cluster has what is `missing` from its `resources`, if it can grow."""

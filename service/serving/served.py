@@ -20,6 +20,7 @@ from stampede.envs.spec import AGENT, Spec
 from stampede.errors import BadInput
 from stampede.networks.fitting import is_large
 from stampede.policies.decider import MEMORY, Decider
+from stampede.policies.weights import Weights
 from stampede.redaction import redacted
 from stampede.service.serving.episodes import Episode, Reply
 from stampede.service.serving.messages import Change, Refusal
@@ -28,7 +29,15 @@ from stampede.service.trained.handover import Handover
 
 log = logging.getLogger(__name__)
 
-_LARGEST_BATCH, _KEPT_VERSIONS = 256, 8
+_LARGEST_BATCH, KEPT_VERSIONS = 256, 8
+
+
+def name_of(weights: Weights) -> str:
+    """A hash, so that a version has the same name wherever it is served from."""
+    digest = hashlib.sha256()
+    for key in sorted(weights.arrays):
+        digest.update(weights.arrays[key].tobytes())
+    return digest.hexdigest()[:12]
 
 
 @dataclass(eq=False)
@@ -40,15 +49,12 @@ class Version:
 
     @classmethod
     def open(cls, source: str | Path, which: str, wrapped: bool, explore: float, sample: bool) -> "Version":
-        """Its name is a hash of its weights, and so the same wherever they are served from."""
-        handover, digest = Handover(source, which, wrapped), hashlib.sha256()
+        handover = Handover(source, which, wrapped)
         decider, weights = handover.decider(explore, sample, "--wrapped"), handover.file.weights
-        for key in sorted(weights.arrays):
-            digest.update(weights.arrays[key].tobytes())
         config, trained = handover.config, {"env_steps": weights.env_steps, "updates": weights.updates}
         origin = {"source": redacted(str(source)), "algorithm": config.algorithm.name} | trained
         threads = torch.get_num_threads() if is_large(handover.policy, config.model) else 1
-        version = cls(digest.hexdigest()[:12], decider, origin, threads)
+        version = cls(name_of(weights), decider, origin, threads)
         version._try_out()
         return version
 
@@ -116,7 +122,7 @@ class Served:
     def use(self, version: Version) -> None:
         self.current = self._kept[version.name] = version
         self._kept.move_to_end(version.name)
-        if len(self._kept) > _KEPT_VERSIONS:
+        if len(self._kept) > KEPT_VERSIONS:
             self._metrics.forget(self._kept.popitem(last=False)[0])
         self._metrics.version.info({"version": version.name})
 

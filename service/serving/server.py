@@ -1,5 +1,6 @@
 """`stampede serve`: a trained policy behind the HTTP protocol."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -8,13 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stampede.errors import BadInput
+from stampede.service.files.lone_policy import run_or_file
+from stampede.service.files.stored import stored_policy
 from stampede.service.serving.app import App
 from stampede.service.serving.decision_log import DecisionLog
 from stampede.service.serving.episodes import MOST_EPISODES, Episodes
 from stampede.service.serving.listening import Listener
-from stampede.service.serving.messages import Reader
+from stampede.service.serving.messages import Change, Reader
 from stampede.service.serving.metrics import Metrics
-from stampede.service.serving.served import Served, Version
+from stampede.service.serving.served import Served, Version, name_of
 from stampede.service.terminal import without_repeats
 from stampede.signals import stop_requests
 from stampede.threads import torch_threads
@@ -35,6 +38,8 @@ def serving(
     sample: bool = False,
     bounds: bool = True,
     episodes: int = MOST_EPISODES,
+    follow: float | None = None,
+    replicas: int = 0,
 ) -> Iterator[str]:
     """Does what `stampede serve` does for the time of the block, in a thread, and gives the server's URL.
 
@@ -44,18 +49,42 @@ def serving(
     def open_version(other: str | None = None, other_which: str | None = None) -> Version:
         return Version.open(other or source, other_which or which, wrapped, explore, sample)
 
-    if episodes < 1:
-        raise BadInput(f"The server must remember at least 1 episode, not {episodes}.")
+    if episodes < 1 or replicas < 0 or not (follow is None or follow > 0):
+        raise BadInput("episodes and follow must be above 0, and replicas must be at least 0.")
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(contextlib.closing(Listener(host, port)))
         first, metrics = open_version(), Metrics()
         stack.enter_context(torch_threads(first.threads))
-        served = Served(first, metrics, open_version)
+        compute = None
+        if replicas:
+            from stampede.service.launchers.replicas import replicas_on_ray  # a server without them never imports Ray
+
+            compute = stack.enter_context(replicas_on_ray(replicas))
+        served = Served(first, metrics, open_version, compute, max(1, replicas))
         decisions = stack.enter_context(contextlib.closing(DecisionLog(log, served.spec))) if log else None
         table = Episodes(Reader(served.spec, bounds), served, decisions, episodes)
-        stack.enter_context(listener.running(App(table, metrics, listener.token, served.change)))
+        loop = stack.enter_context(listener.running(App(table, metrics, listener.token, served.change)))
+        if follow:
+            stack.callback(asyncio.run_coroutine_threadsafe(_follow(served, source, which, follow), loop).cancel)
         logger.info(f"Serving version {first.name} at {listener.url}: {served.spec}")
         yield listener.url
+
+
+async def _follow(served: Served, source: str | Path, which: str, seconds: float) -> None:
+    """Changes to each new policy at `source`. So a change by request holds until there is another one."""
+
+    def stored_name() -> str:
+        return name_of(stored_policy(run_or_file(source), which)[1].weights)
+
+    seen = served.current.name
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            if (name := await asyncio.to_thread(stored_name)) != seen:
+                await served.change(Change(source=None))
+                seen = name
+        except (BadInput, OSError) as error:
+            logger.warning(f"The server stays at version {served.current.name}. {error}")
 
 
 def until_stopped(server: contextlib.AbstractContextManager[str]) -> None:

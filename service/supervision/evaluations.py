@@ -15,6 +15,8 @@ from stampede.service.supervision.group import WorkerGroup
 class EvaluationSchedule:
     """`on_result` gets each result with its checkpoint."""
 
+    _RESERVED = 2  # evaluations that must still fit into `eval.share`: the next one, and the final one
+
     def __init__(self, config: EvalConfig, group: WorkerGroup, on_result: Callable[[Saved, Evaluated], None]) -> None:
         self._config, self._group, self._on_result = config, group, on_result
         self._plays = group.actors or not group.replay  # an offline run takes no steps
@@ -27,6 +29,19 @@ class EvaluationSchedule:
         self._steps_spent = self._steps_of_latest = 0.0  # by evaluations since this start of the run
         self._first_steps: int | None = None  # that training had taken at that start
 
+    @property
+    def evaluates(self) -> bool:
+        return self._group.evaluator is not None
+
+    @property
+    def heard_at(self) -> float:
+        """When the evaluation last made progress."""
+        return self._group.evaluator.heard_at if self._group.evaluator else 0
+
+    @property
+    def _has_evaluator(self) -> bool:
+        return bool(self._group.evaluator and self._group.evaluator.ready)
+
     def postpone(self, env_steps: float) -> None:
         self._due_at = time.monotonic() + self._config.every_seconds
         if every := self._config.every_steps:
@@ -38,12 +53,12 @@ class EvaluationSchedule:
         self._begin(saved)
 
     def begin_if_due(self, env_steps: int) -> None:
-        learner, evaluator = self._group.learner, self._group.evaluator
+        learner = self._group.learner
         by_steps = self._config.every_steps and self._plays
         due = (
             env_steps >= self._due_steps if by_steps else time.monotonic() >= self._due_at and self._affords(env_steps)
         )
-        free = evaluator and evaluator.ready and not self.pending and self._asked != learner.incarnation
+        free = self._has_evaluator and not self.pending and self._asked != learner.incarnation
         if due and free and learner.ready:
             self._asked = learner.incarnation
             learner.expect(learner.process.call(LearnerWorker.save), self._begin)
@@ -54,8 +69,11 @@ class EvaluationSchedule:
         known = self._scored_updates == final.counters.updates and self._config.video_seconds is None
         self._begin(None if known else final)
 
-    def go_on(self) -> None:
-        """Asks the evaluator for its next interval of work. An evaluator that has been replaced starts over."""
+    def go_on(self, is_last: bool = False) -> None:
+        """Asks the evaluator for its next interval of work. An evaluator that has been replaced starts over.
+
+        An evaluation `is_last` once training has ended.
+        """
         evaluator, saved = self._group.evaluator, self.pending
         if saved and evaluator and evaluator.ready and not evaluator.calls:
             if self._begun != evaluator.incarnation:
@@ -65,9 +83,9 @@ class EvaluationSchedule:
             evaluator.expect(evaluator.process.call(Evaluator.work), functools.partial(self._end, saved))
 
     def _affords(self, env_steps: int) -> bool:
-        """Whether evaluation stays within its share of all steps after two more: this one, and the final one."""
+        """Whether evaluation stays within its share of all steps."""
         self._first_steps = env_steps if self._first_steps is None else self._first_steps
-        share, spent = self._config.share or 1, self._steps_spent + 2 * self._steps_of_latest
+        share, spent = self._config.share or 1, self._steps_spent + self._RESERVED * self._steps_of_latest
         return not self._plays or spent <= share * (spent + env_steps - self._first_steps)
 
     def _begin(self, saved: Saved | None) -> None:

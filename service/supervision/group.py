@@ -77,7 +77,7 @@ class WorkerGroup:
                 prepare = functools.partial(self._prepare.actor, index)
                 self.actors.append(self._worker(f"actor {index}", Actor, plan.actor_share, prepare))
         self.evaluator: WorkerHandle | None = None
-        if (plan.source or plan.sample) and plan.config.eval.episodes:
+        if (plan.source or plan.sample) and plan.config.eval.episodes and not plan.config.env.external:
             self.evaluator = self._worker("evaluator", Evaluator, plan.evaluator_share, self._prepare.evaluator)
         self.roles = list(filter(None, [self.replay, *self.shards, self.learner, *self.actors, self.evaluator]))
 

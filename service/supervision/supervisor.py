@@ -44,6 +44,7 @@ class Supervisor:
         monitor: Monitor,
         stop: StopRequest,
         callbacks: Callbacks,
+        schedule: Callable[..., EvaluationSchedule] = EvaluationSchedule,
     ) -> None:
         self._config, self._group, self._stop = config, group, stop
         self._checkpoints, self._monitor, self._display = checkpoints, monitor, monitor.display
@@ -52,7 +53,7 @@ class Supervisor:
         self._finished: int | None = None  # the learner's incarnation, if it has spent its steps or updates
         self._final: Saved | None = None
         self._progress_at = 0.0
-        self._evaluations = EvaluationSchedule(config.eval, group, self._on_evaluation)
+        self._evaluations = schedule(config.eval, group, self._on_evaluation)
         self._evaluations.rungs = checkpoints.ladder.highest
         self._evacuation = Evacuation(group, checkpoints, self._save)
         self._noticed: set[tuple[str, int]] = set()
@@ -155,8 +156,9 @@ class Supervisor:
             group.ask_replay_for_reports(monitor.add_replay)
         self._await_calls()
         monitor.log(group.launcher.object_store_bytes())
-        if self._final and group.evaluator and self._limit not in _TARGETS and self._has_learnt(self._final.counters):
-            self._evaluate_final(group.evaluator, self._final)
+        needs_score = self._evaluations.evaluates and self._limit not in _TARGETS
+        if self._final and needs_score and self._has_learnt(self._final.counters):
+            self._evaluate_final(self._final)
         group.send_env_calls()  # callbacks may have made calls for the last rows, which are saved only if they work
         group.leaving = True
         for role in group.roles:
@@ -175,18 +177,18 @@ class Supervisor:
         while group.now < deadline and any(role.ready and role.calls for role in group.roles):
             group.poll()
 
-    def _evaluate_final(self, evaluator: WorkerHandle, final: Saved) -> None:
+    def _evaluate_final(self, final: Saved) -> None:
         if self._evaluations.pending is self._checkpoints.former_best:  # or the final policy would replace it
-            self._await_evaluation(evaluator, "the earlier best policy")
+            self._await_evaluation("the earlier best policy")
         self._evaluations.begin_final(final)
-        self._await_evaluation(evaluator, "the final policy")
+        self._await_evaluation("the final policy")
 
-    def _await_evaluation(self, evaluator: WorkerHandle, of: str) -> None:
+    def _await_evaluation(self, of: str) -> None:
         if self._evaluations.pending and not self._signal:
             self._display.status(f"evaluating {of}")
         while self._evaluations.pending and not self._signal:
-            self._evaluations.go_on()
-            self._progress_at = max(self._progress_at, evaluator.heard_at)
+            self._evaluations.go_on(is_last=True)
+            self._progress_at = max(self._progress_at, self._evaluations.heard_at)
             self._poll()
 
     @property

@@ -60,6 +60,8 @@ def environment_of(
     """
     if config.env.name is None:
         raise BadInput("This run learnt from data alone. To play it, give env.id or env.factory.")
+    if config.env.external:
+        raise BadInput("This run learnt from its clients. To play it, give env.id or env.factory, or serve it.")
     source = source_for(config.env, count, derive_seed(seed, "simulators"))
     source = source if device == "auto" else source.on(device if usable_gpus() else "cpu")
     spec = source.probe()

@@ -24,6 +24,8 @@ _SHORTEST_CHUNK = 8  # steps of each environment
 def plan_actors(config: Config, source: Source, resources: Resources, turns: bool = False) -> Source:
     """Fills in what `config.actors` leaves open, but for the device. Returns the environment as the actors play it."""
     actors = config.actors
+    if config.env.external:  # one actor is quicker than the driver's server, through which all clients come
+        actors.count, actors.overlap = 1, False
     actors.processes = has_processes(config, source, on_ray=config.run.backend == "ray")
     threaded = isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda"
     actors.count = _count(config, source, resources, threaded)
@@ -31,8 +33,9 @@ def plan_actors(config: Config, source: Source, resources: Resources, turns: boo
         actors.envs = placement.envs_each(actors.total_envs, actors.count)
     actors.overlap = _overlaps(actors, turns)
     fit_chunk(config)
-    if turns and actors.chunk < (least := _room_for_packing(config)):
-        raise BadInput(f"A turn-based game needs an actors.chunk of at least {least}, not {actors.chunk}.")
+    if (turns or config.env.external) and actors.chunk < (least := _room_for_packing(config)):
+        who = "A turn-based game" if turns else "env.external"
+        raise BadInput(f"{who} needs an actors.chunk of at least {least}, not {actors.chunk}.")
     if threaded and isinstance(source, EnvSource):
         return source.with_threads(placement.threads_each(actors.count, resources))
     return in_processes(config, source, _keeps_in_step(config))

@@ -30,7 +30,7 @@ _STEPS_FOR_COSTS, _SECONDS_FOR_COSTS = 5000, 60  # in which each limit's key mus
 def check_task(config: Config, task: Task, inspector: Inspector, resumed: bool) -> None:
     if config.model.encoder:
         check_user_encoder(task.policy.spec, config.model.encoder, config.model.encoder_kwargs)
-    if not task.source:
+    if not task.source or config.env.external:
         return
     if resumed:
         check_hash_seed_of_older_run(task.source, inspector.run)

@@ -16,6 +16,7 @@ from stampede.machine import usable_gpus
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.launchers.base import Launcher, Process
+from stampede.service.serving.external.source import ExternalSource
 from stampede.service.training import placement
 from stampede.service.training.placement import Resources, Share
 from stampede.service.training.watchdog import Watchdog, feed_watchdogs
@@ -41,7 +42,8 @@ class Inspector:
     def probe(self, env: EnvConfig, for_evaluation: bool = False) -> tuple[Source, Spec]:
         """A batch from `env.vector_factory` is made as the learner or the evaluator will play it, and is kept."""
         count, device = self._size_and_device(for_evaluation) if env.vector_factory else (1, "cpu")
-        source = source_for(env, count, derive_seed(self._config.seed, "simulators"))
+        seed = derive_seed(self._config.seed, "simulators")
+        source: Source = ExternalSource(env) if env.external else source_for(env, count, seed)
         source, spec = self.run(_probe, source.on(device))
         self._probed.append(source)
         return source, spec

@@ -43,7 +43,7 @@ from stampede.service.training.task import Task
 from stampede.service.training.warm_start import WarmStart
 
 _LARGEST_BLOCK = 512  # updates
-_SHARE_OF_SLOW_STEPS = 0.1  # that evaluation takes
+_SHARE_OF_SLOW_STEPS, _SHARE_OF_CLIENTS_STEPS = 0.1, 0.3  # that evaluation takes
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,8 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         source = _place_actors(config, task, resources, offline)
     if config.constraints and (config.actors.count or 0) * config.actors.envs < 2:
         raise BadInput("constraints need two environments or more: one plays without exploring. Raise actors.envs.")
+    if config.eval.share is None and config.env.external:
+        config.eval.share = _SHARE_OF_CLIENTS_STEPS
     if config.eval.share is None:
         config.eval.share = _SHARE_OF_SLOW_STEPS if source and source.step_time.is_slow else 1
     actors = 0 if colocated else config.actors.count or 0
@@ -231,6 +233,7 @@ def _experience(config: Config, task: Task, source: Source | None, colocated: bo
     wanted = config.algorithm.experience(config.model)
     if isinstance(wanted, Rollouts) and wanted.max_lag is None:
         at_own_pace = source is not None and source.processes is not None and not source.processes.in_step
+        at_own_pace &= not config.env.external  # clients wait for the learner, since lag would cost more of their steps
         wanted = dataclasses.replace(wanted, max_lag=int(at_own_pace))
     return kind_of(wanted)(wanted, sizes, options)
 

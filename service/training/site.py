@@ -17,11 +17,11 @@ class Site:
 
     def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
         self._stack, self._backend = stack, _backend(config, stack)
-        self.resources = self._backend.resources
+        self.resources, self.driver_address = self._backend.resources, self._backend.driver_address
         # The driver of a cluster may lack the simulator, and only the learner's process may make the learner's batch.
         elsewhere = self._backend.is_cluster or (config.env.vector_factory and config.run.backend == "ray")
         self.inspector = Inspector(config, self.resources)
-        if elsewhere and config.env.name:
+        if elsewhere and config.env.name and not config.env.external:
             placement.check_cpus(_fewest_actors(config), self.resources)
             self.inspector = RemoteInspector(config, self.resources, self.launcher)
         stack.callback(self.inspector.close)

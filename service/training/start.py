@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from stampede.actors.matches import is_zero_sum
 from stampede.envs.source import EnvSource
@@ -24,11 +24,12 @@ from stampede.service.files.lone_policy import files_to_carry
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.stored import stored_request
 from stampede.service.objective import Objective
+from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.training.checks import check_task
 from stampede.service.training.ending import Ending, end_again, write_run_files
-from stampede.service.training.plan import plan_run
+from stampede.service.training.plan import Plan, plan_run
 from stampede.service.training.rescue import Rescue
 from stampede.service.training.resume import already_finished, as_stored
 from stampede.service.training.site import Site
@@ -88,6 +89,7 @@ def run_training(
                 config.eval.objective = "rating"
                 objective = Objective(config.eval)
             plan = plan_run(config, task, site.resources)
+            schedule = _open_to_clients(plan, site, stack) if config.env.external else EvaluationSchedule
             folder = folder or RunFolder.new(config.name)
             earlier_config = folder.read(CONFIG) if identity else None
             if identity is None:
@@ -115,7 +117,8 @@ def run_training(
             hooks.on_start(monitor.progress, monitor.add_numbers)
             inspector = site.inspector.hand_over()
             group = WorkerGroup(plan, site.launcher, checkpoints, display, identity.starts, hooks.calls, inspector)
-            ending.status, ending.reason = Supervisor(plan.config, group, checkpoints, monitor, stop, hooks).run()
+            supervisor = Supervisor(plan.config, group, checkpoints, monitor, stop, hooks, schedule)
+            ending.status, ending.reason = supervisor.run()
         return ending.summary
 
 
@@ -140,6 +143,14 @@ def _open(config: Config, resume: bool, stack: contextlib.ExitStack) -> tuple[Ru
     if folder:
         folder.check_free()
     return folder, None
+
+
+def _open_to_clients(plan: Plan, site: Site, stack: contextlib.ExitStack) -> Callable[..., EvaluationSchedule]:
+    # Other runs need not spend the time to import the server.
+    from stampede.service.serving.external.evaluations import ClientEvaluations
+    from stampede.service.serving.external.gateway import Gateway
+
+    return functools.partial(ClientEvaluations, stack.enter_context(Gateway(plan).open(site.driver_address)))
 
 
 def _warm_start(config: Config, given: Collection[str], resumed: RunFolder | None) -> WarmStart | None:

@@ -26,6 +26,7 @@ from stampede.replay.chunks import layout_of, row_bytes
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import RunFolder
+from stampede.service.serving.external.settings import check_for_clients
 from stampede.service.training.changed_scales import play_episodes
 from stampede.service.training.inspector import Inspector
 from stampede.service.training.learnt import Learnt, Recorder, holdout_of, learnt_by, sample_of
@@ -56,7 +57,9 @@ def check_names(config: Config) -> None:
         _check_mode(config, has_env=config.env.name is not None)
     elif config.algorithm.needs_dataset:
         raise BadInput(f"{config.algorithm.name} learns from logged data. Set dataset.path.")
-    if config.env.name or config.dataset.path is None:
+    if config.env.name and config.env.external:
+        check_for_clients(config)
+    elif config.env.name or config.dataset.path is None:
         source_for(config.env)
     if config.model.encoder:
         import_callable(config.model.encoder, "model.encoder")
@@ -94,7 +97,7 @@ def inspect_task(
     if warm_start:
         progress = feed_watchdogs if inspector.is_remote else report  # which cannot be sent
         play = functools.partial(inspector.run, functools.partial(play_episodes, report=progress), source)
-        warm_start.load_into(policy, to_device(states.rows, "cpu") if states else play)
+        warm_start.load_into(policy, to_device(states.rows, "cpu") if states else None if config.env.external else play)
     eval_source = source and _eval_source(config, source, policy.spec, inspector)
     declared = replace(spec, sets=policy.spec.sets)
     return Task(source, make_policy, policy, dataset, declared, eval_source, warm_start, sample, learnt)

@@ -55,6 +55,10 @@ def _unused(plan: Plan) -> Unused:
         | unused_if(
             not control_suite.task_in(config.env.id or ""), "the task is not one of DeepMind Control", "env.pixels"
         )
+        | unused_if(not config.env.external, "env.external is not set", "env.host", "env.port")
+        | unused_if(
+            bool(config.env.external), "clients play the episodes", "eval.envs", "eval.device", "env.check_seeding"
+        )
         | unused_if(model.memory == "none", "model.memory is none", "model.memory_size")
         | unused_if(bool(config.actors.total_envs), "actors.total_envs is set", "actors.envs")
         | unused_if(bool(config.actors.total_chunk), "actors.total_chunk is set", "actors.chunk")

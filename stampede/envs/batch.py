@@ -33,6 +33,8 @@ class EnvBatch(ABC):
     """Whether the step that ends an episode already shows the first observation of the next. If not, it shows the
     final observation, and the step after it ignores its command and only resets.
     """
+    lost_go_on = False
+    """Whether an episode that is `lost` may go on in another lane, where its score is then counted."""
     on_host = True
     """Whether its arrays are numpy's."""
     env: Any

@@ -9,7 +9,7 @@ from stampede.envs.sets import MOST_ROWS
 from stampede.errors import BadInput
 from stampede.settings import setting
 
-EXACTLY_ONE = "Set exactly one of env.id, env.factory and env.vector_factory."
+EXACTLY_ONE = "Set exactly one of env.id, env.factory, env.vector_factory and env.external."
 
 
 @dataclass
@@ -21,6 +21,11 @@ class EnvConfig:
     vector_factory: str | None = setting(
         None, "Or `module:callable` that takes `num_envs` and `device`, and returns a whole batch of environments."
     )
+    external: str | None = setting(
+        None, "Or `module:Name` of anything with the two spaces, for simulators that call the run over HTTP."
+    )
+    host: str = setting("127.0.0.1", "Where such a run listens. Any but loopback needs the variable `STAMPEDE_TOKEN`.")
+    port: int = setting(8000, "Its port; 0 takes a free one.", low=0, high=65_535)
     kwargs: dict[str, Any] = setting({}, "Arguments for the environment or the factory.")
     wrappers: list[Any] = setting(
         [], "Applied in order. Each is `module:Wrapper`, or `{module:Wrapper: {argument: value}}`."
@@ -52,7 +57,7 @@ class EnvConfig:
     @property
     def name(self) -> str | None:
         """None if the run has no environment."""
-        given = [name for name in (self.id, self.factory, self.vector_factory) if name is not None]
+        given = [name for name in (self.id, self.factory, self.vector_factory, self.external) if name is not None]
         if len(given) > 1:
             raise BadInput(EXACTLY_ONE)
         return given[0] if given else None

@@ -86,7 +86,8 @@ class Envs:
         state = {key: self._array(np.zeros(self.lanes, kind)) for key, kind in _STATE.items()}
         if self.spec.costs:
             state[SUMS] = self._array(np.zeros((self.lanes, 1 + len(self.spec.costs))))
-        state["final"] = step.get("absent", state["final"])
+        if "absent" in step:
+            state["final"], state["over"] = step["absent"], self._for_all_agents(step["absent"])
         observed = self._checks.with_legal_action({key: step[key] for key in self._keys}, state["final"])
         self._check(observed)
         obs = stack_frames(self.spec, self._with_team(observed), state["length"], previous={})
@@ -265,6 +266,8 @@ class Envs:
     def _count(self, step: Batch, playing: Any) -> None:
         statistics, ended = self.statistics, self.ended
         statistics.add("steps", playing)
+        if self.batch.lost_go_on:
+            ended = ended & ~step["lost"]
         if not self.on_host or ended.any():
             statistics.add("train/return", self.state["return"], ended)
             statistics.add("train/length", self.state["length"], ended)

@@ -40,7 +40,7 @@ def stampede(capsys, monkeypatch, tmp_path):
         ("dqn-cartpole env.factory=maze.py:make", "no module maze.py"),
         ("dqn-cartpole env.factory=tests.envs:Eccho", "Did you mean Echo?"),
         ("dqn-cartpole env.factory=tests.tape:_Tape", "not a gymnasium.Env"),
-        ("dqn-cartpole env.id=CartPole-v1 env.factory=tests.envs:Echo", "exactly one of env.id, env.factory and"),
+        ("dqn-cartpole env.id=CartPole-v1 env.factory=tests.envs:Echo", "exactly one of env.id, env.factory,"),
         ("dqn-cartpole env.kwargs.gravity=3", "unexpected keyword argument 'gravity'"),
         ("dqn-cartpole env.wrappers=[3]", "neither module:Wrapper nor"),
         ("dqn-cartpole env.id=Pendulum-v1", "DQN needs discrete actions"),

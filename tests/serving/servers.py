@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import time
 import urllib.parse
 
 import torch
@@ -45,3 +46,10 @@ def call(url, path, body=None, method="POST", **headers):
         response = connection.getresponse()
         text = response.read().decode()
     return response.status, json.loads(text) if text.startswith("{") else text
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,8 +29,8 @@ from stampede.service.serving.messages import Act, End, Reader, Reward, Start
 from stampede.service.serving.metrics import Metrics
 from stampede.service.serving.served import Served, Version
 from tests import envs
-from tests.end_to_end.commands import ROOT, STAMPEDE, Commands
-from tests.serving.servers import call, policy_file, served
+from tests.end_to_end.commands import ROOT, STAMPEDE, Commands, marked_processes
+from tests.serving.servers import call, policy_file, served, wait_until
 
 FIXTURES = ROOT / "tests" / "fixtures"
 MEMORY = {"model__memory": "gru", "model__memory_size": 8, "algorithm__sequence": 4}
@@ -256,6 +257,44 @@ def test_the_version_changes_and_comes_back_under_load(tmp_path):
     assert all(np.allclose(answer["action"], expected[answer["version"]], atol=1e-4) for answer in answers)
     assert sum(map(float, re.findall(r"stampede_decisions_total\S+ (\S+)", metrics))) == len(answers) + 2
     assert f'stampede_policy_info{{version="{first}"}} 1' in metrics
+
+
+def test_a_server_follows_its_source_but_keeps_a_change_back(tmp_path, caplog):
+    file, newer = (policy_file(tmp_path, seed=seed) for seed in range(2))
+    with served(file, follow=0.01) as client:
+        first = client.policy()["version"]
+        file.write_bytes(b"half a copy")
+        wait_until(lambda: "stays at version" in caplog.text)
+        newer.replace(file)
+        wait_until(lambda: client.policy()["version"] != first)
+        client.change_policy(first)
+        time.sleep(0.1)
+        assert client.policy()["version"] == first
+
+
+@pytest.mark.thorough
+def test_replicas_on_ray_serve_decide_change_their_version_and_may_die(tmp_path):
+    files, commands = (
+        [policy_file(tmp_path, "ppo", "Masked", seed=seed, **MEMORY) for seed in range(2)],
+        Commands(tmp_path),
+    )
+    server = commands.start([*STAMPEDE, "serve", str(files[0]), "--port", "0", "--replicas", "2"])
+    try:
+        client = stampede.Client(
+            next(url[0] for line in server.stdout if (url := re.search(r"http://[\d.:]+\d", line)))
+        )
+        for file in files:
+            client.change_policy(file)
+            play_beside_a_player(client, envs.Masked(), stampede.load_policy(file), 0)
+        replicas = [each for each in marked_processes(commands.mark) if "ServeReplica" in each.cmdline()[0]]
+        assert len(replicas) == 2
+        replicas[0].kill()
+        for seed in range(4):
+            play_beside_a_player(client, envs.Masked(), stampede.load_policy(files[1]), seed)
+    finally:
+        server.send_signal(signal.SIGTERM)
+    commands.finish(server)
+    wait_until(lambda: not marked_processes(commands.mark))
 
 
 def test_an_episode_with_memory_ends_under_the_version_that_it_began_with(tmp_path):
