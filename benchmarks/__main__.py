@@ -22,6 +22,8 @@ BENCHMARKS = {
     "load": ("load", "time and memory of reading datasets"),
     "draw": ("draw", "the time of a prioritized draw, by the table's size"),
     "serve": ("serve", "the Atari batches that a replay actor serves each second"),
+    "serving": ("serving.load", "the latency, rate and memory of `stampede serve`, beside RLlib on Ray Serve"),
+    "clients": ("serving.clients", "the steps that a run needs if its environments are clients"),
     "metrics": ("metrics", "how long a resume reads its metrics, by the run's age"),
     "report": ("report", "rewrites the tables and pictures of the docs from benchmarks/results"),
 }
