@@ -62,6 +62,7 @@ def files_to_carry(config: Config, conversion: Conversion | None) -> dict[str, s
         return {}
     origin = {
         "env": {"id": env.name, "wrappers": env.wrappers, "legacy": env.legacy},
+        "constraints": config.constraints,
         "run": {"init_from": config.run.init_from and "an earlier run"},
     }
     wrappers = {WRAPPERS: json.dumps(dataclasses.asdict(conversion))} if conversion else {}

@@ -26,7 +26,7 @@ class Replica:
     async def __call__(self, stored: list[Any], obs: Arrays, with_value: bool) -> Arrays:
         """`stored` has a reference to the `Decider`. It is in a list, or Ray would fetch it for every call."""
         name = stored[0].hex()
-        decider = self._deciders[name] = self._deciders.pop(name, None) or await stored[0]
+        decider = self._deciders[name] = self._deciders.pop(name) if name in self._deciders else await stored[0]
         if len(self._deciders) > KEPT_VERSIONS:
             self._deciders.popitem(last=False)
         return decider.decide(obs, self._rng, with_value)

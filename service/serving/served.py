@@ -48,9 +48,15 @@ class Version:
     threads: int = 1  # of torch. More gain a small network little.
 
     @classmethod
-    def open(cls, source: str | Path, which: str, wrapped: bool, explore: float, sample: bool) -> "Version":
+    def open(
+        cls, source: str | Path, which: str, wrapped: bool, explore: float, sample: bool, agent: str | None = None
+    ) -> "Version":
         handover = Handover(source, which, wrapped)
         decider, weights = handover.decider(explore, sample, "--wrapped"), handover.file.weights
+        if agent is not None:
+            decider = decider.of_agent(agent)
+        elif (team := handover.policy.spec.team) and team.own:
+            raise BadInput(f"The agents' spaces are unequal, so a server is for one: --agent {'|'.join(team.agents)}")
         config, trained = handover.config, {"env_steps": weights.env_steps, "updates": weights.updates}
         origin = {"source": redacted(str(source)), "algorithm": config.algorithm.name} | trained
         threads = torch.get_num_threads() if is_large(handover.policy, config.model) else 1

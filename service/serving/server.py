@@ -36,6 +36,7 @@ def serving(
     log: str | Path | None = None,
     explore: float = 0.0,
     sample: bool = False,
+    agent: str | None = None,
     bounds: bool = True,
     episodes: int = MOST_EPISODES,
     follow: float | None = None,
@@ -47,7 +48,7 @@ def serving(
     """
 
     def open_version(other: str | None = None, other_which: str | None = None) -> Version:
-        return Version.open(other or source, other_which or which, wrapped, explore, sample)
+        return Version.open(other or source, other_which or which, wrapped, explore, sample, agent)
 
     if episodes < 1 or replicas < 0 or not (follow is None or follow > 0):
         raise BadInput("episodes and follow must be above 0, and replicas must be at least 0.")

@@ -147,6 +147,13 @@ def test_an_older_run_exports_a_file_that_opens_alone(tmp_path):
     assert np.array_equal(*(player.act(observation) for player in players))
 
 
+def test_a_file_remembers_that_its_limits_are_not_known_to_be_kept(tmp_path):
+    file = policy_file(tmp_path, env="Dial", constraints={"cost": 1})
+    with pytest.raises(BadInput, match="known to keep its limits"):
+        stampede.load_policy(file)
+    assert stampede.load_policy(file, "latest").act([1]) in (0, 1)
+
+
 def test_a_file_carries_no_secret_and_runs_no_untrusted_code(tmp_path, monkeypatch):
     config = load_config(
         "ppo", {"env.id": "CartPole-v1", "env.kwargs": {"password": "hunter22"}, "run.dir": "/home/me"}

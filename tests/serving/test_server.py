@@ -30,6 +30,7 @@ from stampede.service.serving.metrics import Metrics
 from stampede.service.serving.served import Served, Version
 from tests import envs
 from tests.end_to_end.commands import ROOT, STAMPEDE, Commands, marked_processes
+from tests.games import Unequal
 from tests.serving.servers import call, policy_file, served, wait_until
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -115,6 +116,18 @@ def test_a_team_has_an_episode_for_each_agent(tmp_path):
             client.get_action(episode, [1.0], agent="early")
         with pytest.raises(BadInput, match="Did you mean late"):
             client.get_action(episode, [1.0], agent="lat")
+
+
+def test_an_agent_of_an_unequal_team_is_served_in_its_own_spaces(tmp_path):
+    file, observations = policy_file(tmp_path, env=None, env__factory="tests.games:Unequal"), Unequal().reset(seed=0)
+    with pytest.raises(BadInput, match=r"--agent .*picker"), served(file):
+        pass
+    expected = stampede.load_policy(file).act(*observations)
+    for agent in expected:
+        with served(file, agent=agent) as client:
+            action = client.get_action(client.start_episode(), *(each[agent] for each in observations))
+        flat = [spaces.flatten(Unequal().action_space(agent), each) for each in (action, expected[agent])]
+        assert np.allclose(*flat, atol=1e-5)
 
 
 def test_a_policy_from_a_table_takes_rows_by_name():

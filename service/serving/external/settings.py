@@ -13,6 +13,7 @@ def check_for_clients(config: Config) -> None:
         "eval.env_kwargs": evaluation.env_kwargs,
         "eval.video_seconds": evaluation.video_seconds is not None,
         "eval.objective": evaluation.objective != "return",
+        "constraints": config.constraints,
         "run.lockstep": config.run.lockstep,
         "actors.count": (config.actors.count or 1) > 1,
         "actors.processes": config.actors.processes,
