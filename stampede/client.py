@@ -43,7 +43,7 @@ class Client:
         token = (os.environ.get("STAMPEDE_TOKEN", "") if token is None else token).strip()
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         self._patience, self._timeout, self._own = patience, timeout, threading.local()
-        self._action_schema: dict[str, Any] | None = None
+        self._schemas: dict[str, Any] | None = None
 
     def start_episode(self, episode_id: str | None = None) -> str:
         """The new episode's name, which the other methods take. It is `episode_id` if you give one."""
@@ -67,12 +67,11 @@ class Client:
         value: bool = False,
     ) -> dict[str, Any]:
         """Like `get_action`, but gives the whole answer: `action`, `probability`, `version`, `step` and any `value`."""
-        self._action_schema = self._action_schema or self.policy()["action"]
-        asked = {"observation": observation, "info": _mask_in(info), "agent": agent, "value": value or None}
+        asked = self._shown(observation, info) | {"agent": agent, "value": value or None}
         answer = self._in_episode(episode, "action", step=getattr(episode, "steps", None), **asked)
         if isinstance(episode, _Episode):
             episode.steps = answer["step"] + 1
-        return answer | {"action": _rebuilt(answer["action"], self._action_schema)}
+        return answer | {"action": _rebuilt(answer["action"], self._schema_of("action"))}
 
     def log_returns(self, episode: str, reward: float, step: int | None = None, id: str | None = None) -> None:
         """Adds a reward to the latest decision, or to the one at `step`. Rewards with the same `id` count once."""
@@ -85,7 +84,7 @@ class Client:
         self, episode: str, observation: Any = None, terminated: bool = False, info: Mapping[str, Any] | None = None
     ) -> None:
         """Say `terminated` if the task itself has ended. Otherwise a learner takes it that more would have followed."""
-        final = {"observation": observation, "info": _mask_in(info), "terminated": bool(terminated)}
+        final = self._shown(observation, info) | {"terminated": bool(terminated)}
         self._in_episode(episode, "end", step=getattr(episode, "steps", None), **final)
 
     def policy(self) -> dict[str, Any]:
@@ -103,6 +102,16 @@ class Client:
         """Closes this thread's connection. The next request opens a new one."""
         if getattr(self._own, "process", None) == os.getpid():
             self._own.connection.close()
+
+    def _schema_of(self, name: str) -> dict[str, Any]:
+        self._schemas = self._schemas or self.policy()
+        return self._schemas[name]
+
+    def _shown(self, observation: Any, info: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Leaves out what the policy does not read, which may be large or private."""
+        if isinstance(observation, Mapping) and (keys := self._schema_of("observation").get("x-keys")):
+            observation = {key: observation[key] for key in keys if key in observation}
+        return {"observation": observation, "info": {_MASK: info[_MASK]} if info and _MASK in info else None}
 
     def _in_episode(self, episode: str, verb: str, **body: Any) -> dict[str, Any]:
         return self._request("POST", f"/episodes/{urllib.parse.quote(episode, safe='')}/{verb}", **body)
@@ -144,10 +153,6 @@ class Client:
                 return response.status, answer
         error = f"{url.netloc} has answered {response.status} {response.reason}, and not as Stampede does."
         return max(response.status, 400), {"error": error}
-
-
-def _mask_in(info: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    return {_MASK: info[_MASK]} if info and _MASK in info else None
 
 
 def _plain(value: Any) -> Any:

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -36,12 +37,15 @@ MASKED = SimpleNamespace(
 
 
 @pytest.fixture(autouse=True)
-def short_silence(monkeypatch):
+def short_farewell(monkeypatch):
     """Also lets `env.external` import this module."""
     monkeypatch.setitem(sys.modules, HERE, sys.modules[__name__])
     monkeypatch.delenv("STAMPEDE_TOKEN", raising=False)
-    for name, seconds in {"_SHORTEST_SILENCE": 0.5, "_SECONDS_OF_FAREWELL": 0.2}.items():
-        monkeypatch.setattr(f"stampede.service.serving.external.gateway.{name}", seconds)
+    monkeypatch.setattr("stampede.service.serving.external.gateway._SECONDS_OF_FAREWELL", 0.2)
+
+
+def silent_after(seconds):
+    return mock.patch.object(Gateway, "_silence", seconds)
 
 
 class Run:
@@ -107,9 +111,10 @@ def test_each_row_has_the_rewards_that_followed_its_action_and_episodes_end_as_t
 def test_a_silent_client_gives_up_its_lane_only_if_that_is_needed_and_can_then_go_on(opened):
     run = opened("dqn", actors__envs=1, actors__chunk=4)
     stalled = run.play(1, 2)
-    time.sleep(0.8)
-    run.play(1, 1, stalled, first=2)
-    run.play(2, 1, terminated=True)
+    with silent_after(0):
+        time.sleep(0.3)
+        run.play(1, 1, stalled, first=2)
+        run.play(2, 1, terminated=True)
     run.play(1, 3, stalled, first=3, terminated=True)
     wait_until(lambda: run.collector.groups[0].state["over"].all())
     with run.lock:
@@ -180,7 +185,8 @@ def test_an_evaluation_takes_whole_new_episodes_and_replaces_those_that_are_aban
     slow = run.play(3, 1)
     run.play(4, 1, terminated=True)  # it begins too late to count, though it is the first to end
     run.play(3, 2, slow, first=1, terminated=True)
-    time.sleep(0.8)
+    with silent_after(0):
+        wait_until(lambda: not run.gateway._trial.playing)
     run.play(5, 8)
     score = result.result(5)
     assert (score.episodes, score.cut_episodes, score.length_mean) == (2, 1, 4.5)
@@ -190,7 +196,8 @@ def test_an_evaluation_takes_whole_new_episodes_and_replaces_those_that_are_aban
 
 def test_the_last_evaluation_is_given_up_if_no_client_comes(opened):
     run = opened("dqn")
-    assert run.gateway.evaluate(Weights.of(run.plan.policy, 1), is_last=True).result(5) is None
+    with silent_after(0.1):
+        assert run.gateway.evaluate(Weights.of(run.plan.policy, 1), is_last=True).result(5) is None
 
 
 def play_until_the_end(url, env, client=None):

@@ -105,6 +105,13 @@ def test_an_action_has_the_types_of_its_space(tmp_path):
     assert data_equivalence(action, expected | {"gear": int(expected["gear"])})
 
 
+def test_the_client_sends_only_what_the_policy_reads(tmp_path):
+    with served(policy_file(tmp_path, kwargs={"observations": "nested"}, env__observation_keys=["z"])) as client:
+        assert client.get_action(client.start_episode(), {"z": 1, "eye": np.zeros(10**6)}, {"log": object()}) in range(
+            -1, 2
+        )
+
+
 def test_a_team_has_an_episode_for_each_agent(tmp_path):
     file = policy_file(tmp_path, "mappo-spread", "Relay", {"continuous": True}, model__agents="separate")
     observations = {agent: [1.0] for agent in ("early", "steady", "late")}

@@ -5,7 +5,9 @@ import contextlib
 import copy
 import logging
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -41,7 +43,7 @@ class Gateway:
         self._plan, self._lanes, self._metrics = plan, Lanes(), Metrics()
         self._trial: Trial | None = None
         self._trains = self._is_open = True
-        self._heard_at, self._step_seconds, self._steps = -math.inf, 0.0, 0
+        self._heard_at, self._step_seconds = -math.inf, deque([0.0], maxlen=101)  # that clients have lately taken
         self._decider = Decider(copy.deepcopy(plan.policy), sample=plan.config.eval.sample)
 
     @contextlib.contextmanager
@@ -78,8 +80,7 @@ class Gateway:
         play = episode.state = episode.state or Play()
         self._heard_at = time.monotonic()
         if episode.asked is not None:
-            self._steps += 1
-            self._step_seconds += (self._heard_at - play.answered_at - self._step_seconds) / min(self._steps, 100)
+            self._step_seconds.append(self._heard_at - play.answered_at)
         while self._is_open:
             trial = self._trial
             # After training, the episodes that are under way are still played, or their clients could begin no others.
@@ -109,7 +110,7 @@ class Gateway:
 
     @property
     def _silence(self) -> float:
-        return max(_SHORTEST_SILENCE, _USUAL_STEPS * self._step_seconds)
+        return max(_SHORTEST_SILENCE, _USUAL_STEPS * statistics.median_high(self._step_seconds.copy()))
 
     def _begin(self, trial: Trial, is_last: bool) -> None:
         if self._trial:
