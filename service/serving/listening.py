@@ -8,11 +8,12 @@ import threading
 from collections.abc import Iterator
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stampede.errors import BadInput, RunFailure
 from stampede.service.serving.app import App, is_loopback
 
-_SHORTEST_TOKEN = 8
+_SHORTEST_TOKEN, _LARGEST_HEAD = 8, 1 << 16
 _SECONDS_OF_KEEP_ALIVE, _SECONDS_TO_FINISH = 75, 5
 
 
@@ -26,6 +27,27 @@ def token_for(host: str) -> str | None:
     if not (token.isascii() and token.isprintable()):
         raise BadInput("STAMPEDE_TOKEN travels in a header of HTTP, so it must be printable ASCII.")
     return token or None
+
+
+class _Http(HttpToolsProtocol):
+    """Uvicorn's quick parser has no limit for a request's headers, which it reads before any token is checked."""
+
+    _head_bytes: int | None = None  # while the headers are arriving
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _LARGEST_HEAD and not self.transport.is_closing():
+                self.send_400_response(f"A request's headers may have at most {_LARGEST_HEAD:,} bytes.")
 
 
 class Listener:
@@ -50,6 +72,7 @@ class Listener:
             log_level="error",
             access_log=False,
             lifespan="off",
+            http=_Http,
             ws="none",
             proxy_headers=False,
             server_header=False,

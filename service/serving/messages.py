@@ -117,6 +117,9 @@ def _from_json(space: Space, value: Any, key: str = OBSERVATION) -> Any:
         if not (isinstance(value, list) and len(value) == len(space)):
             raise BadInput(f"{key} must be a list of {len(space)} parts.")
         return tuple(_from_json(space[index], inner, f"{key}.{index}") for index, inner in enumerate(value))
+    if isinstance(space, spaces.Sequence) and isinstance(row := space.feature_space, spaces.Dict | spaces.Tuple):
+        by_field = not isinstance(value, list) or (space.stack and isinstance(row, spaces.Tuple))
+        return _from_json(row, value, key) if by_field else [_from_json(row, each, key) for each in value]
     if (array := np.asarray(value)).dtype.kind not in "biuf":
         raise BadInput(f"{key} must hold only numbers.")
     return array

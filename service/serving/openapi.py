@@ -1,6 +1,6 @@
 """The protocol as an OpenAPI description, with a policy's spaces as JSON schemas."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,7 +54,8 @@ def describe(operations: Sequence["Operation"], spec: Spec, has_token: bool) -> 
 
 def schemas_of(spec: Spec) -> dict[str, Schema]:
     """Of the `observation` and the `action`, and of the `info` and the `agent` if the policy needs those."""
-    schemas = {"observation": _schema(spec.observations), "action": _schema(spec.actions)}
+    limits = {id(each.part.space): each.limit for each in spec.sequences}
+    schemas = {"observation": _schema(spec.observations, limits), "action": _schema(spec.actions)}
     if columns := spec.columns:
         named = {name: {"enum": names} for name, names in columns.categories.items()}
         schemas["observation"] = _object({name: named.get(name, {"type": "number"}) for name in columns.observations})
@@ -66,12 +67,19 @@ def schemas_of(spec: Spec) -> dict[str, Schema]:
     return schemas | ({"agent": {"enum": list(spec.team.agents)}} if spec.team else {})
 
 
-def _schema(space: Space) -> Schema:
-    """`x-dtype` and `x-keys` let a client in Python rebuild an action with its own types."""
+def _schema(space: Space, limits: Mapping[int, int] = {}) -> Schema:
+    """`x-dtype` and `x-keys` let a client in Python rebuild an action with its own types.
+
+    `limits` has the most rows of each Sequence, by its `id`.
+    """
+    if isinstance(space, spaces.Sequence):
+        if space.stack and isinstance(space.feature_space, spaces.Dict | spaces.Tuple):
+            return {"description": f"Each part of {space.feature_space}, as a list with an entry for each row."}
+        return {"type": "array", "maxItems": limits[id(space)], "items": _schema(space.feature_space)}
     if isinstance(space, spaces.Dict):
-        return _object({str(name): _schema(inner) for name, inner in space.items()}) | {"x-keys": list(space)}
+        return _object({str(name): _schema(inner, limits) for name, inner in space.items()}) | {"x-keys": list(space)}
     if isinstance(space, spaces.Tuple):
-        return _array(len(space), prefixItems=list(map(_schema, space)))
+        return _array(len(space), prefixItems=[_schema(inner, limits) for inner in space])
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     else:

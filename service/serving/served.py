@@ -139,8 +139,8 @@ class Served:
             version = self._kept.get(message.source or "")
             version = version or await asyncio.to_thread(self._open, message.source, message.policy)
             own, other = (dataclasses.replace(spec.with_critic("own"), frames=1) for spec in (self.spec, version.spec))
-            if not (other.fits(own) and other.observations == own.observations):
-                shown = (own, other) if str(own) != str(other) else (own.observations, other.observations)
+            if not (other.fits(own) and other.observations == own.observations and other.padded == own.padded):
+                shown = (own, other) if str(own) != str(other) else (own.padded, other.padded)
                 raise Refusal(409, f"The spaces differ. The server has {shown[0]}, and that policy has {shown[1]}.")
             if version.name != self.current.name:
                 log.info(f"Serving version {version.name}, from {version.origin['source']}.")

@@ -77,8 +77,10 @@ def inspect_task(
     check_names(config)
     source, played = inspector.probe(config.env) if config.env.name else (None, None)
 
+    playable = None if config.env.external else source
+
     def look(number: int) -> Arrays:
-        return inspector.run(observe_random_play, source, played, number) if source else {}
+        return inspector.run(observe_random_play, playable, played, number) if playable else {}
 
     if config.dataset.path is None:
         assert played
@@ -97,7 +99,7 @@ def inspect_task(
     if warm_start:
         progress = feed_watchdogs if inspector.is_remote else report  # which cannot be sent
         play = functools.partial(inspector.run, functools.partial(play_episodes, report=progress), source)
-        warm_start.load_into(policy, to_device(states.rows, "cpu") if states else None if config.env.external else play)
+        warm_start.load_into(policy, to_device(states.rows, "cpu") if states else play if playable else None)
     eval_source = source and _eval_source(config, source, policy.spec, inspector)
     declared = replace(spec, sets=policy.spec.sets)
     return Task(source, make_policy, policy, dataset, declared, eval_source, warm_start, sample, learnt)

@@ -27,6 +27,7 @@ from stampede.tensors import to_device
 from tests import envs
 from tests.end_to_end.commands import Commands
 from tests.harness import collector_for, logged, mean_of, plan_for, train_briefly
+from tests.jobs import Jobs
 from tests.serving.servers import wait_until
 
 HERE = "tests.serving.test_external"
@@ -254,6 +255,13 @@ def test_masks_memory_frames_and_a_resume(tmp_path):
         stampede.evaluate(tmp_path)
     elsewhere = {"env.factory": "tests.envs:Masked", "env.kwargs": {"where": "info"}}
     assert stampede.evaluate(tmp_path, 2, overrides=elsewhere).return_mean == 6
+
+
+def test_sets_of_rows_and_an_action_with_several_parts(tmp_path):
+    settings = {"env__external": "tests.jobs:Jobs", "env__kwargs": {"form": "records", "mixed": True}, "env__port": 0}
+    settings |= {"model__sets": [{"rows": "observation.jobs", "action": "action.job"}], "run__steps": 100}
+    with clients(lambda: Jobs("records", mixed=True)):  # which refuses an absent row
+        assert train_briefly(tmp_path, "ppo", None, **settings).updates > 0
 
 
 @pytest.mark.parametrize(

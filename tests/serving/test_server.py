@@ -31,6 +31,7 @@ from stampede.service.serving.served import Served, Version
 from tests import envs
 from tests.end_to_end.commands import ROOT, STAMPEDE, Commands, marked_processes
 from tests.games import Unequal
+from tests.jobs import Jobs
 from tests.serving.servers import call, policy_file, served, wait_until
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -95,6 +96,24 @@ def test_episodes_side_by_side_get_what_a_player_gives_each_alone(tmp_path, kind
     jsonschema.validate({"observation": json.loads(observation)}, body["schema"])
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"observation": [1e9]}, body["schema"])
+
+
+@pytest.mark.parametrize("form", ["sequence", "stacked", "records"])
+def test_sets_of_rows_are_lists_and_only_rows_that_are_present_are_drawn(tmp_path, form):
+    settings = {"env": None, "env__factory": "tests.jobs:Jobs", "env__kwargs": {"form": form}}
+    file, env = policy_file(tmp_path, **settings), Jobs(form=form)
+    with served(file) as client:
+        play_beside_a_player(client, env, stampede.load_policy(file), 0)
+        observation = json.loads(json.dumps(env.reset()[0], default=lambda array: array.tolist()))
+        jsonschema.validate(observation, client.policy()["observation"])
+    rows = observation if form == "sequence" else observation["jobs"]
+    with served(file, explore=1) as client:
+        del rows[2:]
+        answers = [client.decide(client.start_episode(), observation) for _ in range(30)]
+        rows *= 50
+        with pytest.raises(BadInput, match="takes at most"):
+            client.get_action(client.start_episode(), observation)
+    assert {(answer["action"], round(answer["probability"], 4)) for answer in answers} == {(0, 0.5), (1, 0.5)}
 
 
 def test_an_action_has_the_types_of_its_space(tmp_path):
@@ -209,6 +228,12 @@ def test_wrong_paths_and_names(url):
     assert call(url, "/act")[0] == 404 and call(url, "/episodes", method="GET")[0] == 405
     assert call(url, "/episodes/=cmd/action", asking())[0] == 422
     assert call(url, "/episodes", b'\xef\xbb\xbf{"episode": "mine"}') == (200, {"episode": "mine"})
+
+
+def test_headers_without_an_end_are_cut_off(url):
+    with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 10) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nNote: ".ljust(2**16 + 1, b"a"))
+        assert connection.makefile("rb").read().endswith(b"at most 65,536 bytes.")
 
 
 def test_bounds_can_be_lifted(masked):
