@@ -99,7 +99,7 @@ def inspect_task(
     if warm_start:
         progress = feed_watchdogs if inspector.is_remote else report  # which cannot be sent
         play = functools.partial(inspector.run, functools.partial(play_episodes, report=progress), source)
-        warm_start.load_into(policy, to_device(states.rows, "cpu") if states else play if playable else None)
+        warm_start.load_into(policy, to_device(states.rows, "cpu") if states else play if playable else {})
     eval_source = source and _eval_source(config, source, policy.spec, inspector)
     declared = replace(spec, sets=policy.spec.sets)
     return Task(source, make_policy, policy, dataset, declared, eval_source, warm_start, sample, learnt)

@@ -122,6 +122,10 @@ class WarmStart:
             self._take_over(policy, seen)
 
     def _imitate(self, policy: ModelPolicy, seen: Seen) -> None:
+        if not seen:
+            raise self._misfit(
+                "its network is of another kind, and with env.external there is no play to imitate it on"
+            )
         self._keeps_critics, self.state = False, {}
         spec = (self.spec if self._conversion else policy.spec).with_critic("own")
         teacher = self._config.algorithm.policy(spec, policy.model)
