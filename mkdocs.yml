@@ -27,6 +27,6 @@ nav:
       [environments.md, running.md, dashboards.md, traces.md, troubleshooting.md, experiments.md, export.md, faults.md, clusters.md, scaling.md, replay.md]
   - Over HTTP: [serving.md, external.md]
   - Learning from logs: [tables.md, estimates.md, offline.md]
-  - Other tasks: [capture.md, gpu-environments.md, actions.md, sets.md, limits.md, teams.md, games.md, atari.md, migrating.md]
+  - Other tasks: [capture.md, gpu-environments.md, actions.md, sets.md, goals.md, limits.md, teams.md, games.md, atari.md, migrating.md]
   - Reference: [configuration.md, api.md, algorithms.md, benchmarks.md, compatibility.md, CHANGELOG.md]
   - Development: [architecture.md, new-algorithm.md]

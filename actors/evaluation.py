@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -132,7 +132,8 @@ class Evaluation:
             source = source.with_threads(0)
         self._config, self._source, self._capture = config, source, capture
         self.policy = policy.eval()
-        self._envs = Envs(source, policy.spec.with_critic("own"), min(config.envs, config.episodes), 0, "evaluation")
+        spec = replace(policy.spec.with_critic("own"), hindsight=0)
+        self._envs = Envs(source, spec, min(config.envs, config.episodes), 0, "evaluation")
         self._inference = self._inference_for(self._envs)
         self.trace: Trace | None = None
 

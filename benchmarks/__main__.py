@@ -9,6 +9,7 @@ BENCHMARKS = {
     "offline": ("offline", "what a preset learns from logged data"),
     "limits": ("limits", "how near runs with limits come to the known optimum"),
     "business": ("business.race", "what the general presets earn beside good rules, in raw business units"),
+    "goals": ("goals", "seconds to reach goals with hindsight, beside Stable-Baselines3"),
     "estimates": ("estimates", "how near estimates from logs come to the truth"),
     "robust": ("doubly_robust", "the same for doubly robust estimates from decision logs"),
     "sets": ("sets", "steps to match a greedy dispatcher, with a set encoder and with a flat network"),

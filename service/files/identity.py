@@ -21,7 +21,7 @@ from stampede.service.training.task import Task
 
 _FILE = "run.json"
 # The saved networks, steps and priorities mean something else under other values of these.
-_FIXED = ("seed", "env.", "model.", "algorithm.", "dataset.", "replay.alpha", "run.init_from")
+_FIXED = ("seed", "env.", "model.", "algorithm.", "dataset.", "replay.alpha", "replay.hindsight", "run.init_from")
 _FREE = ("dataset.path", "env.host", "env.port")  # the data may move; its checksum is compared instead
 
 

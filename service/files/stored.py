@@ -22,6 +22,7 @@ _BEFORE = {
     "dataset.input_version": 2,
     "dataset.endings": "truncated",
     "replay.shards": 1,
+    "replay.hindsight": 0,
 }
 _BEFORE_OF_ALGORITHM = {
     dqn.Config: {"algorithm.normalize_observations": False, "algorithm.normalize_rewards": False},

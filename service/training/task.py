@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from stampede.algorithms import dqn, sac
 from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.decisions.files import count_events
@@ -13,6 +14,7 @@ from stampede.datasets.episodes import EpisodeSample, SplitSample, rows_where
 from stampede.datasets.reader import DatasetReader
 from stampede.envs.batched.source import source_for, without_kept_batch
 from stampede.envs.finding_sets import Look
+from stampede.envs.goals import LONGEST, has_goals
 from stampede.envs.repeatable import observe_random_play
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec, with_keys
@@ -36,6 +38,7 @@ from stampede.service.training.watchdog import each_within, feed_watchdogs
 from stampede.tensors import to_device
 
 _SAMPLED_STEPS = 20_000
+_RELABELLING = dqn.Config, sac.Config
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,9 @@ def inspect_task(
         return inspector.run(observe_random_play, playable, played, number) if playable else {}
 
     if config.dataset.path is None:
-        assert played
-        make_policy, policy = _policy(config, spec := played, earlier, warm_start, look)
+        assert source and played
+        hindsight = earlier.hindsight if earlier else _hindsight(config, source, played)
+        make_policy, policy = _policy(config, spec := played, earlier, warm_start, look, hindsight)
         learnt = _learnt_before(config, spec, bool(earlier), warm_start, report)
     else:
         if not earlier:
@@ -197,6 +201,19 @@ def _read(
     return dataset, learnt, None
 
 
+def _hindsight(config: Config, source: Source, spec: Spec) -> int:
+    """`Spec.hindsight` for a new run. If there are goals, the source's notices say what becomes of them."""
+    if not (has_goals(spec.observations) and config.replay.hindsight and isinstance(config.algorithm, _RELABELLING)):
+        return 0
+    why_not = source.why_no_hindsight if config.model.memory == "none" else "stored memories are of the real goals"
+    source.notices.append(
+        f"Goals are not relabelled in hindsight, because {why_not}."
+        if why_not
+        else "Goals are relabelled in hindsight. To change that: replay.hindsight."
+    )
+    return 0 if why_not else LONGEST
+
+
 def _as_before(spec: Spec, earlier: Spec | None) -> Spec:
     """A resumed run keeps the spaces that it began with: its weights depend on their bounds and on agents' places."""
     if earlier and not spec.fits(earlier):
@@ -218,7 +235,7 @@ def _eval_source(config: Config, source: Source, trained: Spec, inspector: Inspe
 
 
 def _policy(
-    config: Config, spec: Spec, earlier: Spec | None, warm_start: WarmStart | None, look: Look
+    config: Config, spec: Spec, earlier: Spec | None, warm_start: WarmStart | None, look: Look, hindsight: int = 0
 ) -> tuple[Callable[[], Policy], Policy]:
     """A function that makes the policy, and its result. A new run's `config.model` is fitted to the task here."""
     spec = warm_start.spec_for(spec, config.env.max_rows) if warm_start else _as_before(spec, earlier)
@@ -227,10 +244,12 @@ def _policy(
             f"A run that resumes may change its limits, but not their keys: {', '.join(earlier.costs) or 'none'}. "
             "Start a new run from this one, with run.init_from."
         )
-    spec = replace(spec, costs=tuple(config.constraints))
+    spec = replace(spec, costs=tuple(config.constraints), hindsight=hindsight)
     if not (earlier or warm_start):
         spec = fitted_sets(config.model, spec, config.env.max_rows, look)
         config.model = fitted(config.model, spec)
+        if hindsight and config.model.relative_goals is None:  # a user's encoder gets the goals as they are
+            config.model.relative_goals = not config.model.encoder
     model = config.model
     make_policy = carrying(model.encoder, "model.encoder", functools.partial(config.algorithm.policy, spec, model))
     with torch.random.fork_rng(devices=[]):

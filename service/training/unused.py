@@ -33,6 +33,9 @@ def _unused(plan: Plan) -> Unused:
     return (
         plan.learner.experience.unused_settings
         | config.algorithm.unused_settings(plan.spec, model)
+        | unused_if(
+            bool(config.replay.hindsight) and not plan.spec.hindsight, "no goals are relabelled", "replay.hindsight"
+        )
         | unused_if(not plan.dataset, "there is no dataset.path", "dataset.")
         | unused_if(not plan.source, "there is no environment to evaluate in", *of_evaluation)
         | unused_if(

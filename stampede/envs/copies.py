@@ -11,6 +11,7 @@ from stampede.envs.batch import EnvBatch
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
 from stampede.envs.costs import COST, costs_in
+from stampede.envs.goals import Hindsight, blank_hindsight
 from stampede.envs.info import LIVES, SCORE, Measures, mean_measures, measures_of
 from stampede.envs.observed import Misfit, blank, scalar, write_observation
 from stampede.envs.seeding import Seeder
@@ -25,7 +26,8 @@ def blank_step(spec: Spec, lanes: int, config: EnvConfig) -> Arrays:
     elif config.terminal_on_life_loss:
         kinds[LIVES] = np.float32
     costs = {COST: np.zeros((lanes, len(spec.costs)))} if spec.costs else {}
-    return blank(spec, lanes) | costs | {key: np.zeros(lanes, kind) for key, kind in kinds.items()}
+    optional = costs | blank_hindsight(spec, lanes)
+    return blank(spec, lanes) | optional | {key: np.zeros(lanes, kind) for key, kind in kinds.items()}
 
 
 class Copy(ABC):
@@ -64,8 +66,14 @@ class Copy(ABC):
 
 
 class GymnasiumCopy(Copy):
+    def __init__(self, env: Any, spec: Spec, config: EnvConfig, rows: Arrays) -> None:
+        super().__init__(env, spec, config, rows)
+        self._hindsight = Hindsight(env, spec, rows) if spec.hindsight else None
+
     def _begin(self, first: Any) -> None:
         self._show(*first)
+        if self._hindsight:
+            self._hindsight.begin(first[0])
 
     def _play(self, commands: Array) -> bool:
         rows, result = self.rows, self.env.step(self.spec.action_tree.nest(commands[0]))
@@ -78,6 +86,8 @@ class GymnasiumCopy(Copy):
             rows[COST][0] = costs_in(info, self.spec.costs, 0)
         self.infos[0] = info
         self._show(observation, info)
+        if self._hindsight:
+            self._hindsight.add(observation, reward, rows["terminated"][0], info)
         return bool(rows["terminated"][0] or rows["truncated"][0])
 
     def _show(self, observation: Any, info: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from stampede.envs import atari, control_suite
-from stampede.envs.adjustments import Adjustments, adjustments_for, check_no_normalizer_is_left
+from stampede.envs.adjustments import Adjustments, adjustments_for, by_place, check_no_normalizer_is_left
 from stampede.envs.atari import Env, NativeEnvs
 from stampede.envs.batch import EnvBatch
 from stampede.envs.batched.flat import FlatBatch
@@ -22,6 +22,7 @@ from stampede.envs.conversion import Conversion, conversion_for
 from stampede.envs.copies import Copies
 from stampede.envs.copy_process import CopyProcess
 from stampede.envs.effects import effects_of
+from stampede.envs.goals import has_goals, why_no_hindsight
 from stampede.envs.hash_order import Recipe
 from stampede.envs.info import LIVES
 from stampede.envs.making import kind_of_copy, make_raw, make_wrapped
@@ -53,6 +54,7 @@ class Source(Protocol):
     conversion: Conversion
     shows_generators: bool  # whether its random generators are Python objects in this process
     step_time: StepTime
+    why_no_hindsight: str  # empty if its goals can be relabelled
 
     @property
     def batched(self) -> bool:
@@ -79,6 +81,7 @@ class EnvSource:
 
     processes: ProcessSettings | None = None
     step_time, modules = StepTime(), Modules([], [])
+    why_no_hindsight = "that needs single environments of Gymnasium"
 
     def __init__(self, config: EnvConfig) -> None:
         if config.name is None:
@@ -209,6 +212,10 @@ class EnvSource:
         )
         self.adjustments = dataclasses.replace(adjustments_for(env, effects), masks=masks)
         self.conversion = conversion_for(raw, env, effects, self.adjustments.removed, spec)
+        if has_goals(spec.observations) and not spec.team:
+            layers = zip(by_place(env).items(), effects, strict=True)
+            kept = [(layer, effect) for (place, layer), effect in layers if place not in self.adjustments.removed]
+            self.why_no_hindsight = why_no_hindsight(env, spec, kept)
         check_no_normalizer_is_left(env := self.adjustments.apply(env))
         spec = self._spec_of(env)[0] if self.adjustments.removed else spec
         config = dataclasses.replace(self.config, check_seeding=False)  # which would cost a second reset

@@ -54,6 +54,7 @@ class Spec:
     columns: Columns | None = None
     costs: tuple[str, ...] = ()  # the keys of a step's info that have limits
     sets: tuple[RowSet, ...] = ()
+    hindsight: int = 0  # if goals are relabelled, the most steps from a step to its new goal
 
     def __post_init__(self) -> None:
         observations, actions, team = self.observations, self.actions, self.team

@@ -27,6 +27,8 @@ def spec_to_json(spec: Spec) -> str:
         described["privileged"] = _describe(spec.privileged)
     if spec.columns:
         described["columns"] = dataclasses.asdict(spec.columns)
+    if spec.hindsight:
+        described["hindsight"] = spec.hindsight
     if spec.costs:
         described["costs"] = list(spec.costs)
     if spec.sets:
@@ -44,7 +46,8 @@ def spec_from_json(text: str) -> Spec:
     columns = Columns(**saved["columns"]) if "columns" in saved else None
     costs = tuple(saved.get("costs", ()))
     sets = tuple(RowSet(tuple(keys), flags, rows, tuple(picks)) for keys, flags, rows, picks in saved.get("sets", ()))
-    return Spec(observations, actions, saved["masked"], saved["frames"], team, privileged, columns, costs, sets)
+    optional = team, privileged, columns, costs, sets, saved.get("hindsight", 0)
+    return Spec(observations, actions, saved["masked"], saved["frames"], *optional)
 
 
 def _describe(space: Space) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from stampede.envs.batch import FINAL, Totals
 from stampede.envs.calls import EnvCall, NoSuchMethod
 from stampede.envs.checks import Checks, PrecisionCheck
 from stampede.envs.costs import COST
+from stampede.envs.goals import HINDSIGHT, REWARDS
 from stampede.envs.info import LIVES
 from stampede.envs.observed import Misfit, newest_frames, stack_frames
 from stampede.envs.source import EnvSource, Source
@@ -144,6 +145,9 @@ class Envs:
             self._check({COST: (cost := xp.where(playing[:, None], step[COST], 0))})
             after[SUMS] = xp.where(begins[:, None], 0, state[SUMS]) + xp.concatenate([reward[:, None], cost], 1)
             outcome |= {COST: xp.asarray(cost, dtype=reward.dtype), SUMS: after[SUMS], "over": after["over"]}
+        if self.spec.hindsight:
+            outcome |= {key: step[key].copy() for key in HINDSIGHT}
+            outcome[REWARDS] = outcome[REWARDS].clip(-1, 1) if self.source.config.clip_reward else outcome[REWARDS]
         if LIVES in step:
             terminated, after[LIVES] = terminated | (playing & (step[LIVES] < state[LIVES])), step[LIVES]
         self._move_to(stack_frames(self.spec, self._with_team(observed), steps, self.obs), after, step.get("ready"))

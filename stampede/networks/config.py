@@ -33,6 +33,9 @@ class ModelConfig:
     sets: list[Any] = setting(
         [], "Sets that the spaces leave in doubt. Each is `{rows: PART, action: PART or null, flags: PART}`."
     )
+    relative_goals: bool | None = setting(
+        None, "Show `desired_goal` as its difference from `achieved_goal`; `null` does if goals are relabelled."
+    )
     image_encoder: str = setting("nature", "For parts of 36 pixels a side or more.", choices=("nature", "impala"))
     impala_width: int = setting(2, "Multiplies the Impala ResNet's 16, 32 and 32 channels.", low=1, high=16)
     memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))

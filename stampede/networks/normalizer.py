@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from stampede.envs.goals import goal_parts
 from stampede.envs.spec import MASK, Spec
 from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import Input, input_for
@@ -38,11 +39,20 @@ class ObservationNormalizer(nn.Module):
             for part, how in self.parts
         )
         self.moments = nn.ModuleList(map(Moments, shapes))
+        goals = goal_parts(spec) if spec.hindsight or model.relative_goals else []
+        # A network compares the two goals, so the statistics of each are those of both.
+        alike = len({input_for(part, model) for part in goals}) == 1 and not goals[0].categorical
+        self._goals = [part.key for part in goals if alike]
+        self._subtracts = alike and bool(model.relative_goals)
         self.was_used = False  # tells the learner whether a user's update standardises its batches itself
 
     def forward(self, obs: Tensors) -> Tensors:
         self.was_used = True
-        return obs | {key: self.standardise(obs[key], moments) for key, moments in self.by_key.items() if key in obs}
+        obs = obs | {key: self.standardise(obs[key], moments) for key, moments in self.by_key.items() if key in obs}
+        if self._subtracts:
+            achieved, desired = self._goals
+            obs[desired] = obs[desired].float() - obs[achieved].float()
+        return obs
 
     @property
     def by_key(self) -> dict[str, Moments]:
@@ -52,6 +62,9 @@ class ObservationNormalizer(nn.Module):
         """Adds single frames, [..., *shape], where `counted` [...] is set."""
         for (part, how), moments in zip(self.parts, self.by_key.values(), strict=True):
             samples, weight = frames[part.key].flatten(0, counted.ndim - 1), counted.flatten()
+            if part.key in self._goals:
+                samples = torch.cat([frames[key].flatten(0, counted.ndim - 1) for key in self._goals])
+                weight = weight.repeat(2)
             if part.in_set:
                 present = self.spec.present(self._sets[part.key], frames)
                 samples, weight = samples.flatten(0, 1), (counted[..., None] & present).flatten()

@@ -10,6 +10,7 @@ A row is one call of one environment, for one agent:
     action, ...      what the policy stored
     reward, truncated
     cost, greedy     if there are limits: the step's costs, and whether its environment plays without exploring
+    hindsight/...    if goals are relabelled: see `stampede.envs.goals`
     terminated       nothing after this step counts toward its value; after a lost life the episode still goes on
     final            the action was ignored: the row only holds an episode's last observation, or its agent is away
 
@@ -31,6 +32,7 @@ import torch
 from stampede.arrays import Array, Arrays, Batch
 from stampede.envs.costs import COST
 from stampede.envs.dummy import random_observations
+from stampede.envs.goals import blank_hindsight
 from stampede.envs.observed import newest_frames
 from stampede.multipliers import GREEDY
 from stampede.networks.modes import evaluating
@@ -111,6 +113,7 @@ def dummy_rows(policy: Policy, length: int, envs: int, rng: np.random.Generator)
     rows["reward"] = rng.standard_normal(length * envs, np.float32)
     if costs := len(policy.spec.costs):
         rows |= {COST: rng.random((length * envs, costs), np.float32), GREEDY: env % 4 == 1}
+    rows |= blank_hindsight(policy.spec, length * envs)
     ends = obs["step"] == steps - 1
     rows |= {"terminated": ends & (env % 2 == 0), "truncated": ends & (env % 2 == 1), "final": obs["step"] == steps}
     return {key: array.reshape(length, envs, *array.shape[1:]) for key, array in rows.items()}

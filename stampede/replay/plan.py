@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from stampede.envs.goals import REWARDS
 from stampede.errors import BadInput
 from stampede.replay.chunks import Sizes, row_bytes
+from stampede.replay.hindsight import HindsightSampler
 from stampede.replay.limiter import RateLimiter
 from stampede.replay.sampler import Slices, SliceSampler
 from stampede.replay.snapshot import share_of_lanes
@@ -29,6 +31,9 @@ class ReplayConfig:
     alpha: float = setting(0.6, "Priority exponent; 0 draws uniformly.", low=0, high=1)
     beta: float = setting(0.4, "Exponent of the importance weights at the start.", low=0, high=1)
     beta_end: float = setting(1.0, "The same when the run's budget is spent.", low=0, high=1)
+    hindsight: float = setting(
+        0.8, "With goals: the share of drawn steps that get a goal which their episode achieved later.", low=0, high=1
+    )
     mirror: bool | None = setting(
         None,
         "Whether the learner draws from its own copy of the buffer. If not, the replay actor serves batches. "
@@ -141,4 +146,6 @@ class BufferPlan:
 
     def sampler(self, lanes: int, depth: int, device: torch.device) -> SliceSampler:
         table = Table(self.sizes.layout, lanes, depth, self.sizes.frames, device, self.config.directory)
+        if REWARDS in table.columns:
+            return HindsightSampler(table, self.slices, self.config.alpha, self.config.hindsight)
         return SliceSampler(table, self.slices, self.config.alpha)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from stampede.arrays import Array, Batch
 from stampede.capture.graph import Captured, Speedups
 from stampede.envs.costs import COST
+from stampede.envs.goals import HINDSIGHT
 from stampede.envs.spec import is_policy_input
 from stampede.replay.chunks import PADDING
 from stampede.replay.priorities import SumTree, last_equal
@@ -115,11 +116,15 @@ class SliceSampler(nn.Module):
         `later_reward`: [B, lookahead], NaN where the episode has ended or has not been played yet. So too `later_cost`.
         Padding repeats the nearest row, so the last observation is always the one to bootstrap from.
         """
-        table, slices = self.table, self.slices
         slots = self.tree.draw(count)
-        anchors = table.resident(slots)
-        step = table.read("step", anchors)
-        before, after = -step.clamp(max=slices.left)[:, None], self._steps_from(anchors, step)[:, None]
+        anchors = self.table.resident(slots)
+        step = self.table.read("step", anchors)
+        return self._gather(slots, anchors, step, self._steps_from(anchors, step))
+
+    def _gather(self, slots: Tensor, anchors: Tensor, step: Tensor, steps: Tensor) -> Tensors:
+        """The slices that have so many real `steps` from their anchors on."""
+        table, slices = self.table, self.slices
+        before, after = -step.clamp(max=slices.left)[:, None], steps[:, None]
         offsets = self._range(-slices.left, self.ahead + 1)
         ids = anchors[:, None] + table.lanes * offsets.clamp(before, after)
         observed, stepped = ids[:, :: slices.length] if slices.ends_only else ids, ids[:, :-1]
@@ -128,7 +133,7 @@ class SliceSampler(nn.Module):
         for key in table.columns:
             if key == "memory":
                 batch[key] = table.read(key, ids[:, 0])
-            elif key != "final":
+            elif key not in ("final", *HINDSIGHT):
                 batch[key] = table.gather(key, observed if is_policy_input(key) else stepped)
         offsets, batch["row"] = offsets[:-1], stepped
         batch["mask"] = (offsets >= before) & (offsets < after)

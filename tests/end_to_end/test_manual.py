@@ -136,3 +136,9 @@ def test_a_trace_and_a_callback_s_own_chart(follow, commands):
     assert logged("runs/shop", "shop/unserved")[-1] == 1 - logged("runs/shop", "eval/info/fill_rate")[-1]
     assert "info/fill_rate" in (commands.folder / "steps.csv").read_text().partition("\n")[0]
     assert (commands.folder / "unserved.png").exists()
+
+
+def test_goals_that_random_play_seldom_reaches(follow):
+    small = {"run.steps": 8000, "model.hidden": [64], "learner.batch_size": 64, "replay.samples_per_insert": 16}
+    _, names = follow("goals.md", small | {"optimizer.lr": 0.005, "optimizer.lr_end": 0.001, "run.lockstep": True})
+    assert names["summary"].best.objective > 0.6

@@ -39,6 +39,7 @@ class VectorSource:
     """
 
     batched, step_time = True, StepTime()
+    why_no_hindsight = "that needs env.id or env.factory, not a batch"
     processes: ProcessSettings | None = None
 
     def __init__(self, config: EnvConfig, count: int = _FEW, seed: int = 0) -> None:

@@ -1,0 +1,123 @@
+"""What each step would have paid, had the goal been one that the episode achieved later (Andrychowicz et al. 2017).
+
+That is worked out as the steps are played, since `compute_reward` is the user's numpy, which no captured draw can call.
+When a step has achieved a goal, its row looks back, and gets these entries:
+
+    hindsight/reward   [Spec.hindsight]: the rewards under that goal of this step, of the one before it, and so on
+    hindsight/end      the same for their ends: `ENDS`, `REACHES` or 0
+    hindsight/sign     1 if the step has reached the real goal and terminated, -1 if it has reached it and not, else 0
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+
+from stampede.arrays import Array, Arrays
+from stampede.envs.observed import Misfit
+from stampede.envs.spec import Part, Spec
+
+if TYPE_CHECKING:  # it imports torch, which a copy's own process does without
+    from stampede.envs.effects import Effect
+
+GOALS = ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+HINDSIGHT = REWARDS, END, SIGN = "hindsight/reward", "hindsight/end", "hindsight/sign"
+REACHES, ENDS = 1, 2  # a step that only reaches the goal ends the episode if reaching real goals has done so
+LONGEST = 64  # steps from a step to its new goal
+
+
+def blank_hindsight(spec: Spec, lanes: int) -> Arrays:
+    shape = lanes, spec.hindsight
+    columns = np.zeros(shape, np.float32), np.zeros(shape, np.int8), np.zeros(lanes, np.float32)
+    return dict(zip(HINDSIGHT, columns, strict=True)) if spec.hindsight else {}
+
+
+def has_goals(observations: Any) -> bool:
+    return isinstance(observations, spaces.Dict) and DESIRED in observations.spaces
+
+
+def goal_parts(spec: Spec) -> list[Part]:
+    """The achieved and the desired goal, if the policy sees both as arrays of one shape. Otherwise none."""
+    parts = [part for goal in GOALS for part in spec.parts if part.path == (goal,) and not part.in_set]
+    return parts if len(parts) == 2 and parts[0].shape == parts[1].shape else []
+
+
+def why_no_hindsight(env: Any, spec: Spec, wrappers: Sequence[tuple[Any, "Effect"]]) -> str:
+    """Empty if the goals of this single environment can be relabelled. `wrappers` begin with its innermost."""
+    if not goal_parts(spec):
+        return f"the policy does not see an {ACHIEVED} and a {DESIRED} that are arrays of one shape"
+    layers = [env.unwrapped, *(wrapper for wrapper, _ in wrappers)]
+    owners = [place for place, layer in enumerate(layers) if hasattr(layer, "compute_reward")]
+    if not owners:
+        return "the environment has no compute_reward(achieved_goal, desired_goal, info)"
+    for wrapper, effect in wrappers[owners[-1] :]:
+        changes_goals = effect.observations != "same" and not _same_goals(wrapper.env, wrapper)
+        if changes_goals or effect.rewards != "same":
+            name = type(wrapper).__name__
+            return f"{name} changes {'goals' if changes_goals else 'rewards'}, and has no compute_reward of its own"
+    return ""
+
+
+class Hindsight:
+    """Keeps the latest steps of one environment's episode, and writes the entries of its `rows`."""
+
+    def __init__(self, env: Any, spec: Spec, rows: Arrays) -> None:
+        self._rows, self._length = rows, spec.hindsight
+        space = next(part.space for part in spec.parts if part.path == (ACHIEVED,))
+        self._reward = _ForMany(env.get_wrapper_attr("compute_reward"))
+        has_ends = env.has_wrapper_attr("compute_terminated")
+        self._terminated = _ForMany(env.get_wrapper_attr("compute_terminated")) if has_ends else None
+        # Place 0 is the latest step under its real goal. The others are the steps, newest first, under the new goal.
+        self._achieved = np.zeros((1 + self._length, *(space.shape or ())), space.dtype)
+        self._infos = np.empty(1 + self._length, object)
+        self._reached = np.zeros(1 + self._length)  # what each step pays if the goal is the one that it has achieved
+        self._rest = np.zeros(self._length)  # of each step's reward, which compute_reward does not give
+
+    def begin(self, observation: Any) -> None:
+        self._goal, self._steps = np.array(observation[DESIRED]), 0
+        self._rows[SIGN][0] = 0
+
+    def add(self, observation: Any, reward: float, terminated: bool, info: Mapping[str, Any]) -> None:
+        achieved, infos, rest = self._achieved, self._infos, self._rest
+        achieved[2:], infos[2:], rest[1:] = achieved[1:-1], infos[1:-1], rest[:-1]
+        newest = slice(2 if self._steps else None)  # an episode's first step also stands in for those before it
+        achieved[newest], infos[newest] = observation[ACHIEVED], dict(info)
+        goals, count = achieved[:1].repeat(len(achieved), 0), min(self._steps + 2, len(achieved))
+        goals[0], self._goal, self._steps = self._goal, np.array(observation[DESIRED]), self._steps + 1
+
+        rewards = self._reward(achieved, goals, infos, count)
+        if not np.isfinite(rewards).all():
+            raise Misfit(0, "compute_reward gives NaN or infinity for a goal that was achieved")
+        rest[0] = reward - rewards[0]
+        if self._terminated:
+            ends = ENDS * self._terminated(achieved, goals, infos, count).astype(bool)
+        else:
+            self._reached[2:], self._reached[:2] = self._reached[1:-1], rewards[1]
+            ends = REACHES * (rewards == self._reached)
+            self._rows[SIGN][0] = ends[0] * (1 if terminated else -1)
+        if terminated and ends[0] != ENDS:  # for all that is known, it would have ended under any goal
+            ends[1] = ENDS
+        self._rows[REWARDS][0], self._rows[END][0] = rewards[1:] + rest, ends[1:]
+
+
+class _ForMany:
+    """Calls the user's function once with a batch or, if it turns out to take none, for each of the first `count`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._takes_batches = function, True
+
+    def __call__(self, achieved: Array, goals: Array, infos: Array, count: int) -> Array:
+        if self._takes_batches:
+            try:
+                return np.asarray(self._function(achieved.copy(), goals.copy(), infos), float).reshape(len(infos))
+            except Exception:  # any fault that is not about batches is raised again below
+                self._takes_batches = False
+        results, single = np.zeros((len(infos), 1)), zip(achieved[:count].copy(), goals.copy(), infos, strict=False)
+        results[:count] = np.reshape([self._function(*arguments) for arguments in single], (count, 1))
+        return results[:, 0]
+
+
+def _same_goals(inner: Any, outer: Any) -> bool:
+    before, after = (env.reset(seed=0)[0] for env in (inner, outer))
+    return isinstance(before, Mapping) and all(np.array_equal(before.get(goal, ()), after[goal]) for goal in GOALS)

@@ -1,0 +1,213 @@
+"""Relabelling goals in hindsight. Drawn slices are played again by hand, under the goal that they show."""
+
+import contextlib
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import stampede
+from stampede.capture.graph import Speedups
+from stampede.envs.goals import HINDSIGHT
+from stampede.errors import RunFailure
+from stampede.service.files.folder import RunFolder
+from tests.harness import LocalRun, assert_same_state, collector_for, plan_for, state_of, train_briefly
+
+HERE = "tests.learner.test_goals"
+SIZES = {"actors__total_envs": None, "actors__total_chunk": None, "model__widen": False}
+PATHS = []  # the places that each episode has been at
+CLIFF = -3
+
+
+class Walk(gym.Env):
+    """A step goes left or right. Its reward has a part for the goal, one that needs the info, and one of its own."""
+
+    place = gym.spaces.Box(-20, 20, (1,))
+    observation_space = gym.spaces.Dict(
+        observation=gym.spaces.Box(0, 1e6, (2,)), achieved_goal=place, desired_goal=place
+    )
+    action_space = gym.spaces.Discrete(2)
+    stops = False
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.path, self.goal = len(PATHS), [0], self.np_random.choice([2, 15])
+        PATHS.append(self.path)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.path.append(self.path[-1] + (1 if np.sum(action) > 0 else -1))
+        observation, info = self.observe(), {"time": len(self.path) - 1}
+        reward = (
+            self.compute_reward(observation["achieved_goal"], observation["desired_goal"], info) + self.path[-1] / 8
+        )
+        ends = self.path[-1] == CLIFF or (self.stops and self.path[-1] == self.goal)
+        return observation, float(reward), ends, info["time"] == 12, info
+
+    def observe(self):
+        parts = [self.episode, self.goal], self.path[-1:], [self.goal]
+        return dict(zip(("observation", "achieved_goal", "desired_goal"), map(np.float32, parts), strict=True))
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        """It takes no batch."""
+        return float(abs(achieved_goal[0] - desired_goal[0]).item() == 0) - info["time"] / 64
+
+
+class Stopping(Walk):
+    stops = True
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        times = info["time"] if isinstance(info, dict) else np.array([each["time"] for each in info])
+        return (achieved_goal == desired_goal).all(-1) - times / 64
+
+
+class SaysWhenItStops(Stopping):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return bool(np.linalg.norm(achieved_goal - desired_goal) == 0)  # one flag, even for a batch
+
+
+class Steered(Stopping):
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+
+class Faulty(Walk):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 0.0 if desired_goal.item() == self.goal else np.nan
+
+
+def scaled_rewards(env):
+    return gym.wrappers.TransformReward(env, lambda reward: 10 * reward)
+
+
+def scaled_goals(env):
+    return gym.wrappers.TransformObservation(env, lambda obs: {key: x / 2 for key, x in obs.items()}, None)
+
+
+def scaled_observation(env):
+    return gym.wrappers.TransformObservation(env, lambda obs: obs | {"observation": obs["observation"] / 2}, None)
+
+
+def plan_with(env="Walk", preset="dqn", **overrides):
+    settings = {"env__factory": f"{HERE}:{env}", "replay__capacity": 300, "algorithm__n_step": 3}
+    return plan_for(preset, **SIZES | settings | overrides)
+
+
+def newest(batch, key, frames):
+    values = batch[f"observation.{key}"].numpy()
+    return values[:, :, -1] if frames > 1 else values
+
+
+@pytest.mark.parametrize(
+    ("env", "changes"),
+    [
+        ("Walk", {}),
+        ("Stopping", {"env__frame_stack": 3, "algorithm__cut_traces": None}),
+        ("SaysWhenItStops", {"replay__mirror": False}),
+        ("SaysWhenItStops", {"replay__shards": 2}),
+        ("Steered", {"preset": "sac", "algorithm__atoms": 11}),
+    ],
+)
+def test_a_slice_is_what_its_steps_would_have_been_under_a_goal_of_their_future(env, changes):
+    run, relabelled, far = LocalRun(plan_with(env, optimizer__lr=1e-9, **changes)).run(4), [], 0
+    frames, stops = run.plan.spec.frames, env != "Walk"
+    for _ in range(12):
+        iterator = run.run(1).learner.iterator
+        getattr(iterator, "cursor", torch.zeros(1)).zero_()
+        batch = iterator.draw()
+        assert not set(HINDSIGHT) & set(batch)
+        seen, achieved = (newest(batch, key, frames).astype(int) for key in ("observation", "achieved_goal"))
+        for row, goals in enumerate(batch["observation.desired_goal"]):
+            (goal,), (episode, real), start = goals.unique().tolist(), seen[row, 0], int(batch["step"][row, 0])
+            path, steps = PATHS[episode], int(batch["mask"][row].sum())
+            assert goal == real or goal in path[start + 1 :]
+            assert steps == 3 or start + steps == len(path) - 1 or path[start + steps] == goal
+            assert achieved[row, -1] == path[start + steps]
+            for step, time in enumerate(range(start + 1, start + 1 + steps)):
+                reward = (path[time] == goal) - time / 64 + path[time] / 8
+                assert batch["reward"][row, step] == pytest.approx(reward)
+                assert "later_reward" not in batch or batch["later_reward"][row, step] == pytest.approx(reward)
+                ends = path[time] == CLIFF or (stops and path[time] == goal)
+                assert bool(batch["terminated"][row, step]) == ends
+                if ends:
+                    break
+            relabelled.append(goal != real)
+            far += goal != real and goal not in path[start + 1 : start + 4]
+    assert 0.55 < np.mean(relabelled) < 0.9 and far
+
+
+def test_copies_in_processes_look_back_alike():
+    chunks = []
+    for processes in (False, True):
+        with contextlib.closing(collector_for(plan_with(run__lockstep=True, actors__processes=processes))) as collector:
+            chunks.append(collector.collect().rows)
+    for key in HINDSIGHT:
+        np.testing.assert_array_equal(chunks[0][key], chunks[1][key])
+
+
+@pytest.mark.parametrize(("env", "preset"), [("Stopping", "dqn"), ("Steered", "sac")])
+def test_captured_updates_with_hindsight_equal_eager_ones(env, preset, device, capturing):
+    plan = plan_with(env, preset, device=device, replay__capacity=2000)
+    eager, captured = LocalRun(plan, Speedups("learner")), LocalRun(plan, capturing).learner
+    for _ in range(3):
+        eager.collect()
+        message = eager.store.take()
+        for learner in (eager.learner, captured):
+            torch.manual_seed(1)
+            learner.learn(message)
+    assert captured.algorithm.optimizer.steps > 10
+    assert_same_state(state_of(captured.algorithm), state_of(eager.learner.algorithm), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_compiled_update_with_hindsight_passes_its_audit():
+    assert LocalRun(plan_with("Steered", "sac", device="cuda")).run(3).learner.updates > 10
+
+
+@pytest.mark.parametrize("relative", [None, False])
+def test_equal_goals_look_equal_to_the_network(relative):
+    normalizer = LocalRun(plan_with(model__relative_goals=relative)).run(3).learner.policy.observations
+    seen = normalizer({f"observation.{goal}_goal": torch.tensor([[7.0]]) for goal in ("achieved", "desired")})
+    achieved, desired = map(float, seen.values())
+    assert achieved != 7 and desired == (achieved if relative is False else 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "notice"),
+    [
+        ({"env__wrappers": [f"{HERE}:scaled_rewards"]}, "TransformReward changes rewards"),
+        ({"env__wrappers": [f"{HERE}:scaled_goals"]}, "TransformObservation changes goals"),
+        ({"env__observation_keys": ["observation", "desired_goal"]}, "does not see an achieved_goal"),
+        ({"model__memory": "gru"}, "stored memories"),
+        ({"env__wrappers": ["gymnasium.wrappers:NormalizeReward", f"{HERE}:scaled_observation"]}, None),
+    ],
+)
+def test_goals_are_relabelled_only_where_that_is_right_and_the_run_says_which(changes, notice):
+    plan = plan_with(replay__capacity=2000, **changes)
+    assert (notice or "Goals are relabelled") in "".join(plan.source.notices)
+    assert bool(plan.spec.hindsight) == bool(plan.config.model.relative_goals) == (notice is None)
+
+
+def test_a_reward_that_is_no_number_stops_the_run():
+    with pytest.raises(RunFailure, match="compute_reward gives NaN"):
+        collector_for(plan_with("Faulty")).collect()
+
+
+@pytest.mark.parametrize("stored_before", [False, True])
+def test_a_run_resumes_as_it_was_and_plays_without_its_environment(tmp_path, stored_before):
+    changes = SIZES | {"env__factory": f"{HERE}:Steered", "replay__hindsight": 0 if stored_before else 0.8}
+    train_briefly(tmp_path, "sac", None, run__steps=200, **changes)
+    folder = RunFolder(tmp_path)
+    if stored_before:
+        newer = "hindsight:", "relative_goals:"
+        lines = folder.read("config.yaml").decode().splitlines(keepends=True)
+        folder.write("config.yaml", "".join(line for line in lines if not line.strip().startswith(newer)).encode())
+    assert stampede.resume(tmp_path, {"run.steps": 400}).env_steps >= 400
+    assert ("hindsight" in folder.read_json("run.json")["spec"]) != stored_before
+    assert ("relative_goals: true" in folder.read("config.yaml").decode()) != stored_before
+
+    stampede.export(tmp_path, tmp_path / "policy.pt2")
+    observation = Steered().reset(seed=0)[0]
+    inputs = {key: torch.from_numpy(values)[None] for key, values in observation.items()}
+    exported = torch.export.load(tmp_path / "policy.pt2").module()(**inputs)[0]
+    np.testing.assert_allclose(exported.detach().ravel(), stampede.load_policy(tmp_path).act(observation), atol=1e-5)
