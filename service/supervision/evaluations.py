@@ -11,6 +11,8 @@ from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker
 from stampede.service.supervision.group import WorkerGroup
 
+_LATE, _LATE_INTERVAL = 0.7, 0.05  # shares of the budget
+
 
 class EvaluationSchedule:
     """`on_result` gets each result with its checkpoint."""
@@ -26,6 +28,7 @@ class EvaluationSchedule:
         self._asked: int | None = None  # the learner's incarnation, while its checkpoint is on the way
         self._begun: int | None = None  # the evaluator's incarnation, once it has the pending weights
         self._due_at = self._due_steps = self._film_at = 0.0
+        self._hastened_at = _LATE
         self._steps_spent = self._steps_of_latest = 0.0  # by evaluations since this start of the run
         self._first_steps: int | None = None  # that training had taken at that start
 
@@ -51,6 +54,11 @@ class EvaluationSchedule:
         """The first evaluation is of `saved`, or else of the learner's weights before any update."""
         self._due_at = self._due_steps = 0
         self._begin(saved)
+
+    def hasten(self, progress: float) -> None:
+        """For a run with limits. Its policies hover near those, so even a short run needs several to choose from."""
+        if progress >= self._hastened_at:
+            self._due_at, self._hastened_at = 0, progress + _LATE_INTERVAL
 
     def begin_if_due(self, env_steps: int) -> None:
         learner = self._group.learner

@@ -122,6 +122,8 @@ class Supervisor:
         if learner.ready and self._is_due("checkpoint"):
             self._postpone("checkpoint", config.checkpoint.every_seconds)
             learner.expect(learner.process.call(LearnerWorker.save), self._on_checkpoint)
+        if config.constraints:
+            self._evaluations.hasten(monitor.progress)
         if self._has_learnt(monitor.counters):
             self._evaluations.begin_if_due(monitor.counters.env_steps)
         self._evaluations.go_on()

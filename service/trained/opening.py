@@ -12,6 +12,7 @@ from stampede.actors.evaluation import OF_MATCHES, Evaluation, Score, evaluates_
 from stampede.actors.matches import RANDOM, Matches
 from stampede.actors.trace import Trace
 from stampede.envs.batched.source import close_kept_batch, source_for
+from stampede.envs.costs import excess_over
 from stampede.envs.repeatable import check_hash_seed_of_older_run, is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
 from stampede.errors import BadInput
@@ -138,6 +139,8 @@ def evaluate(
         score = play.score(seed)
         if trace is not None and rows:
             write_output(trace, rows.as_csv())
+    for key in excess_over(config.constraints, score.costs):
+        log.warning(f"in these episodes, {key} is above its limit of {config.constraints[key]:g}.")
     steps, updates = file.weights.env_steps, file.weights.updates or None
     conditions = redacted(config.env.kwargs)
     score = dataclasses.replace(score, against=None if against is None else redacted(str(against)))

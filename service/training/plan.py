@@ -114,6 +114,8 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         )
     if config.eval.objective in OF_MATCHES and task.policy.spec.agents < 2:
         raise BadInput(f"eval.objective={config.eval.objective} needs a game with two agents or more.")
+    if config.constraints and config.eval.sample:
+        raise BadInput("constraints hold for the policy's best actions, so they are judged without eval.sample.")
     if config.run.lockstep:
         _make_repeatable(config)
     _check_ranks(config, resources)

@@ -130,6 +130,7 @@ def test_batches_from_replay_have_the_present_price_taken_off(changes):
     learner = LocalRun(plan_with("sac", replay__samples_per_insert=40, **changes)).run(4).learner
     fee, toll = learner.multipliers.values
     assert fee > 0 and toll > 0
+    getattr(learner.iterator, "cursor", torch.zeros(1)).zero_()
     batch = learner.iterator.draw()
     step = batch["step"][:, 0]
     torch.testing.assert_close(batch["reward"][:, 0], 1 - toll * (step + 1) - fee * (step == 4))
@@ -203,7 +204,13 @@ def test_an_evaluation_plays_on_only_while_it_is_unsure_of_a_limit(limit, noise,
     assert (score.episodes > 10) == more and score.episodes <= 100
 
 
-def test_nothing_is_handed_over_until_a_policy_keeps_its_limits(tmp_path):
+def test_a_short_run_has_several_late_policies_to_choose_from(tmp_path):
+    train(tmp_path, constraints__toll=20, eval__every_seconds=1000, run__steps=1000, algorithm__epochs=1)
+    steps = logged(tmp_path, "eval/policy_steps")
+    assert len(steps) >= 3 and min(steps) >= 700
+
+
+def test_nothing_is_handed_over_until_a_policy_keeps_its_limits(tmp_path, caplog):
     run, file = tmp_path / "run", tmp_path / "policy.safetensors"
     summary = train(run, constraints__toll=14, run__target_return=1, eval__every_steps=200, algorithm__epochs=1)
     assert summary.reason == "run.steps" and summary.best.costs == {"toll": 15}
@@ -213,6 +220,7 @@ def test_nothing_is_handed_over_until_a_policy_keeps_its_limits(tmp_path):
         with pytest.raises(BadInput, match="The nearest has toll 15, above 14"):
             hand_over(run)
     assert not file.exists() and stampede.evaluate(run, episodes=2).costs == {"toll": 15}
+    assert "toll is above its limit of 14" in caplog.text
     stampede.load_policy(run, "latest").act(np.zeros(1))
 
     with pytest.raises(BadInput, match="may change its limits, but not their keys"):
@@ -233,6 +241,7 @@ def test_nothing_is_handed_over_until_a_policy_keeps_its_limits(tmp_path):
         ({"constraints__fee__exit": 1}, BadInput, "joined by /"),
         ({"constraints__fee": 1}, RunFailure, "must be one number"),
         ({"constraints__toll": 1, "env__kwargs": {"toll": float("inf")}}, RunFailure, "cost is NaN or infinite"),
+        ({"constraints__toll": 1, "eval__sample": True}, BadInput, "without eval.sample"),
         ({"constraints__toll": 1, "actors__envs": 1}, BadInput, "two environments or more"),
     ],
 )
