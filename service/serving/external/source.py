@@ -38,6 +38,7 @@ class ExternalSource:
 
     link: Link
     batched = shows_generators = False
+    why_no_hindsight = "clients cannot be asked for compute_reward"
     processes: ProcessSettings | None = ProcessSettings(0)  # since each lane has its own pace, as such copies do
 
     def __init__(self, config: EnvConfig) -> None:
