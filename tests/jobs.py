@@ -2,7 +2,10 @@
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
+
+import stampede
 
 ROW = spaces.Box(100, 200, (2,))  # a job's pay, and a number that means nothing
 
@@ -72,3 +75,58 @@ class Listed(gym.Env):
     def step(self, action):
         observation = self.make(self.np_random)
         return observation, 0.0, False, True, {"action_mask": self.mask(observation)} if self.mask else {}
+
+
+class TensorJobs(stampede.TensorEnv):
+    """The padded form on a device. Choosing an absent job costs 100."""
+
+    def __init__(self, num_envs, device):
+        super().__init__(num_envs, device, Jobs("padded").observation_space, spaces.Discrete(6))
+
+    def initial(self):
+        present = torch.rand(self.num_envs, 6, device=self.device) < 0.5
+        present = present | ~present.any(1, keepdim=True)
+        return {
+            "jobs": 200 * torch.rand(self.num_envs, 6, 2, device=self.device) * present[..., None],
+            "present": present,
+        }
+
+    def transition(self, state, action):
+        pay, present = (each.gather(1, action[:, None])[:, 0] for each in (state["jobs"][..., 0], state["present"]))
+        reward = torch.where(present, pay / state["jobs"][..., 0].amax(1), -100)
+        return state, reward, torch.ones_like(present)
+
+    def observation(self, state):
+        return {"jobs": state["jobs"], "present": state["present"]}
+
+
+def batch_of_jobs(num_envs, device):
+    return gym.vector.SyncVectorEnv([lambda: Jobs("stacked")] * num_envs)
+
+
+class Couriers:
+    """A team of two, each with its own jobs."""
+
+    possible_agents, metadata = ("a", "b"), {}
+
+    def __init__(self):
+        self.own = {agent: Jobs() for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return self.own[agent].observation_space
+
+    def action_space(self, agent):
+        return self.own[agent].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        seeds = {agent: None if seed is None else seed + place for place, agent in enumerate(self.agents)}
+        return {agent: env.reset(seed=seeds[agent])[0] for agent, env in self.own.items()}, {}
+
+    def step(self, actions):
+        steps = {agent: env.step(actions[agent]) for agent, env in self.own.items()}
+        self.agents = [agent for agent, step in steps.items() if not step[2]]
+        return tuple({agent: step[place] for agent, step in steps.items()} for place in range(5))
+
+    def close(self):
+        pass

@@ -180,6 +180,17 @@ def test_it_learns_to_choose_a_row(preset, kwargs, settings, device, speedups):
     assert train_and_evaluate(plan, speedups, 14).return_mean > 2.6
 
 
+@pytest.mark.parametrize(("factory", "least"), [("TensorJobs", 0.97), ("batch_of_jobs", 2.6)])
+def test_a_batch_of_environments_has_sets_too(factory, least, device, tmp_path):
+    task = {"env__vector_factory": f"tests.jobs:{factory}", "learner__device": device.type, "run__steps": 1500}
+    assert train_briefly(tmp_path, "ppo", None, actors__envs=8, eval__episodes=20, **task, **PPO).eval_return > least
+
+
+def test_each_agent_of_a_team_may_score_rows_with_its_own_weights(device, speedups):
+    team = {"env__factory": "tests.jobs:Couriers", "model__agents": "separate", "algorithm__critic": "observations"}
+    assert train_and_evaluate(plan_for("ppo", device=device, **team, **PPO), speedups, 12).return_mean > 5.2
+
+
 def test_an_empty_set_leaves_one_value_that_the_environment_allows():
     spec = plan_for("ppo", **JOBS).spec
     present = {"observation.present": np.int8([[0] * 6, [0] * 6, [0, 1, 1, 0, 0, 0]])}
