@@ -151,13 +151,14 @@ def export(
     sample: Sample = False,
     value: Annotated[bool, typer.Option(help="Also give each observation's value.")] = False,
     agent: Annotated[str | None, typer.Option(help="In a team with unequal spaces, export only this agent.")] = None,
+    max_rows: Annotated[int | None, typer.Option(help="Give each set that is observed so many rows.")] = None,
 ) -> None:
     """Write a run's policy as a file that runs without Stampede, or as one that `serve` takes."""
     from stampede.service.files.lone_policy import run_or_file
     from stampede.service.files.stored import which_policy
 
     policy = which_policy(run_or_file(run), policy)
-    written = stampede.export(run, output, policy, wrapped, explore, sample, value, agent)
+    written = stampede.export(run, output, policy, wrapped, explore, sample, value, agent, max_rows)
     _say(f"Wrote {output}, with the {policy} policy: {written}")
 
 

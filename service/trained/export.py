@@ -165,6 +165,7 @@ def export(
     sample: bool = False,
     value: bool = False,
     agent: str | None = None,
+    max_rows: int | None = None,
 ) -> str:
     """Writes the `best` or `latest` policy of a run to a .onnx or .pt2 file. Returns its inputs and outputs.
 
@@ -172,11 +173,12 @@ def export(
     With `explore` or `sample`, as for `load_policy`, it draws actions and gives their log-probabilities. With `value`
     it also gives values. A .safetensors file is for `load_policy` and `stampede serve`, which take these options.
     In a team with unequal spaces, `agent` gives a file for that agent alone, in its own spaces.
+    With `max_rows`, each set that the policy observes has so many rows.
     """
     suffix = Path(output).suffix.lower()
     if suffix not in (".onnx", ".pt2", SUFFIX):
         raise BadInput(f"The output's name must end in .onnx or .pt2 or {SUFFIX}, unlike {output}.")
-    handover = Handover(run, which, wrapped)
+    handover = Handover(run, which, wrapped, max_rows)
     if suffix == SUFFIX:
         if wrapped or explore or sample or value or agent:
             raise BadInput(f"A {SUFFIX} file holds the policy as it is. Give the options when you serve or load it.")

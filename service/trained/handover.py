@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stampede.envs.conversion import Conversion
+from stampede.envs.resizing import with_max_rows
 from stampede.envs.source import Source
 from stampede.errors import BadInput
 from stampede.player import Answer, Player, TeamPlayer
@@ -29,10 +30,14 @@ class Handover:
     Nothing is converted for a caller who has the `wrapped` environment, which `env.legacy` takes for granted.
     """
 
-    def __init__(self, source: str | Path, which: str = "best", wrapped: bool = False) -> None:
+    def __init__(
+        self, source: str | Path, which: str = "best", wrapped: bool = False, max_rows: int | None = None
+    ) -> None:
         self.folder = folder = run_or_file(source)
         (self.which, self.file), self.config = stored_policy(folder, which), stored_request(folder).config()
         check_limits_kept(folder, which)
+        if max_rows is not None:
+            self.file = dataclasses.replace(self.file, spec=with_max_rows(self.file.spec, max_rows))
         self.policy, env = policy_of(folder, self.config, self.file), self.config.env
         converts = env.name and env.wrappers and not env.legacy
         conversion = Conversion(**folder.read_json(WRAPPERS)) if converts else Conversion()
@@ -64,14 +69,16 @@ def load_policy(
     explore: float = 0.0,
     sample: bool = False,
     seed: int | None = None,
+    max_rows: int | None = None,
 ) -> Player | TeamPlayer:
     """The `best` or `latest` policy in a run's folder, or the one in a .safetensors file, on the CPU.
 
     It plays the environment as it is before `env.wrappers`, unless you say that yours is `wrapped` with them. It needs
     neither Ray nor the environment. It takes the best action, but a uniform one in the share `explore` of its steps.
     With `sample` it draws from the policy's own distribution instead. `seed` is for those draws.
+    With `max_rows`, each set that it observes may have so many rows.
     """
-    handover = Handover(run, which, wrapped)
+    handover = Handover(run, which, wrapped, max_rows)
     conversion, team = handover.conversion, handover.policy.spec.team
     if conversion.outside and not (conversion.keeps_shapes or conversion.left_out or team):
         handover.conversion = Conversion()

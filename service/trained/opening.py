@@ -14,6 +14,7 @@ from stampede.actors.trace import Trace
 from stampede.envs.batched.source import close_kept_batch, source_for
 from stampede.envs.costs import excess_over
 from stampede.envs.repeatable import check_hash_seed_of_older_run, is_repeatable, why_not_repeatable
+from stampede.envs.resizing import with_rows_of
 from stampede.envs.source import Source
 from stampede.errors import BadInput
 from stampede.machine import usable_gpus
@@ -66,9 +67,15 @@ def environment_of(
     source = source_for(config.env, count, derive_seed(seed, "simulators"))
     source = source if device == "auto" else source.on(device if usable_gpus() else "cpu")
     spec = source.probe()
-    if (resized := policy.spec.with_rows_of(spec, config.env.max_rows)).sets != policy.spec.sets:
+    if (resized := with_rows_of(policy.spec, spec, config.env.max_rows)).sets != policy.spec.sets:
         weights, policy = policy.state_dict(), config.algorithm.policy(resized, config.model).eval()
-        policy.load_state_dict(weights)
+        try:
+            policy.load_state_dict(weights)
+        except RuntimeError:  # as with a user's encoder that flattens the rows
+            close_kept_batch(source)
+            raise BadInput(
+                f"The policy's weights depend on its number of rows, and {source.name} has another."
+            ) from None
     if not spec.fits(policy.spec.with_critic("own")):
         close_kept_batch(source)
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from stampede.arrays import Arrays
 from stampede.envs.conversion import Conversion
+from stampede.envs.resizing import with_rows_of
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import is_transient
@@ -98,7 +99,7 @@ class WarmStart:
         """
         if self._conversion:
             return spec
-        earlier, model = self.spec.with_rows_of(spec, max_rows), self._config.model
+        earlier, model = with_rows_of(self.spec, spec, max_rows), self._config.model
         spec = dataclasses.replace(spec, sets=earlier.sets)
         if self._other_algorithm and not (spec.privileged or spec.team):
             earlier = earlier.with_critic("own")

@@ -6,7 +6,7 @@ a Sequence gets. Where doubt is left, padded arrays stay plain arrays, and a Seq
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from stampede.envs.spec import MASK, Part, Spec
 from stampede.errors import BadInput, nearest
 
 _SURE_NAME, _LIKELY_NAME = r"(?!.*pad).*(mask|presen|(?<!in)valid|exist)", r".*((?<!in)active|alive|flag)"
+_FILLERS = {"id", "index", "idx", "choice", "chosen", "choose", "pick", "select", "next", "which"}  # in an action's key
 _FEWEST_ROWS = 32  # the least limit that is derived for a Sequence whose rows are not chosen
 _LONGEST_LOOK = 8  # rounds of play, before a doubt about a Sequence is final
 
@@ -41,8 +42,8 @@ def candidates(spec: Spec) -> list[RowSet]:
         ]
         arrays = [part for part in beside if part.shape[:1] == flags.shape]
         in_sequence = any(flags.key in each.keys for each in spec.sequences)
-        if is_sequence or (not in_sequence and any(len(part.shape) > 1 for part in arrays)):
-            choices = tuple(choice for choice, count in reach.items() if is_sequence or count >= flags.size)
+        choices = tuple(choice for choice, count in reach.items() if is_sequence or count >= flags.size)
+        if is_sequence or (not in_sequence and any(choices or len(part.shape) > 1 for part in arrays)):
             found.append(RowSet(tuple(part.key for part in arrays), flags.key, flags.size, choices))
     if spec.masked and spec.frames == 1 and not sequences:
         for choice, count in reach.items():
@@ -67,7 +68,8 @@ def with_sets(
     open_ = [
         dataclasses.replace(each, choices=tuple(choice for choice in each.choices if choice not in chosen))
         for each in candidates(spec)
-        if not taken & set(each.arrays) and (spec.is_sequence(each) or (finds_padded and not {*each.arrays} & {*plain}))
+        if not taken & set(each.arrays)
+        and (spec.is_sequence(each) or (finds_padded and not {*each.arrays, each.flags} & {*plain}))
     ]
     unlimited = max_rows is None and any(spec.is_sequence(each) and not each.choices for each in given)
     seen = look(0) if open_ or unlimited else {}
@@ -96,8 +98,8 @@ def _real(spec: Spec, open_: list[RowSet], taken: Collection[str | None], seen: 
     for each in open_:
         arrays = each.arrays if spec.is_sequence(each) else _padded_arrays(spec, each, seen)
         used = {key for other in sets for key in (*other.arrays, other.flags)}
-        if any(len(shapes[key]) > 1 for key in arrays) or spec.is_sequence(each):
-            sets += [] if used & set(arrays) else [dataclasses.replace(each, arrays=arrays)]
+        if arrays and not used & {*arrays, each.flags}:
+            sets.append(dataclasses.replace(each, arrays=arrays))
     held = {key for each in sets for key in (*each.arrays, each.flags)} | set(taken)
     others = {side for key, shape in shapes.items() if key not in held for side in shape}
     return [
@@ -109,26 +111,24 @@ def _real(spec: Spec, open_: list[RowSet], taken: Collection[str | None], seen: 
 
 def _padded_arrays(spec: Spec, each: RowSet, seen: Arrays) -> tuple[str, ...]:
     """Those of a candidate's arrays that its flags are for: by the flags' name, or since absent rows are all alike."""
-    name = str(each.flags).rpartition(".")[2].lower()
-    is_named = each.flags != MASK and re.match(_SURE_NAME, name)
+    is_named = each.flags != MASK and _is_like(_SURE_NAME, each.flags)
+    by_name = each.arrays if is_named and not any(_is_like(_SURE_NAME, key) for key in each.arrays) else ()
     if not seen:
-        return each.arrays if is_named else ()
+        return by_name
     present = spec.present(each, seen)
     if each.flags != MASK and not np.isin(seen[str(each.flags)], (0, 1)).all():
         return ()
     absent = ~present & present.any(1, keepdims=True)
     padded = tuple(key for key in each.arrays if absent.any() and not _varies(seen[key][absent]))
     at_end = (present[:, :-1] >= present[:, 1:]).all()
-    if any(seen[key].ndim > 2 and _varies(seen[key][present]) for key in padded):
-        return padded if at_end or is_named or each.flags == MASK or re.match(_LIKELY_NAME, name) else ()
-    alone = all(
-        other.flags in (each.flags, MASK) or not re.match(_SURE_NAME, str(other.flags)) for other in _rivals(spec, each)
-    )
-    return each.arrays if is_named and alone and _varies(seen[each.arrays[0]][present]) else ()
+    tables = [key for key in each.arrays if seen[key].ndim > 2] or each.arrays
+    if any(key in padded and _varies(seen[key][present]) for key in tables):
+        return padded if at_end or is_named or each.flags == MASK or _is_like(_LIKELY_NAME, each.flags) else ()
+    return by_name if any(_varies(seen[key][present]) for key in tables) else ()
 
 
-def _rivals(spec: Spec, each: RowSet) -> Iterator[RowSet]:
-    return (other for other in candidates(spec) if set(other.arrays) & set(each.arrays))
+def _is_like(pattern: str, key: str | None) -> bool:
+    return bool(re.match(pattern, str(key).rpartition(".")[2].lower()))
 
 
 def _varies(rows: Array) -> bool:
@@ -149,7 +149,9 @@ def _with_choices(spec: Spec, sets: list[RowSet], seen: Arrays) -> list[RowSet]:
         keys = [key for key, choice in spec.action_tree.choice_keys.items() if choice in doubts]
         # An action with an element for each row needs the rows' places too.
         by_row = [part.key for part in spec.action_tree.parts if longest in part.shape and longest > 4]
-        if not (keys or by_row):
+        # Flags beside plain vectors, of which no element is chosen, may say which features are missing.
+        is_table = any(len(part.shape) > 1 for part in spec.parts if part.key in each.arrays)
+        if not (keys or by_row) and (choices or is_table or spec.is_sequence(each)):
             rows = min((_reach(spec, each, choice, seen) for choice in choices), default=each.rows)
             kept.append(dataclasses.replace(each, choices=choices, rows=rows if spec.is_sequence(each) else each.rows))
         elif spec.is_sequence(each):
@@ -177,7 +179,8 @@ def _verdict(spec: Spec, each: RowSet, choice: int, seen: Arrays) -> str:
     if _is_masked(spec, choice, seen) and not spec.present(each, seen)[:, : len(values)].all():
         return "sure" if _reach(spec, each, choice, seen) >= longest > 0 else "doubt"
     key = next(key for key, own in spec.action_tree.choice_keys.items() if own == choice)
-    is_named = bool(_words(key) & _words(each.arrays[0]) - {"row"})
+    name = str(each.flags).rpartition(".")[0] if spec.is_sequence(each) else each.arrays[0]
+    is_named = set() < _words(key) - _FILLERS <= _words(name)
     if len(values) == longest:
         return "sure" if is_named else "fits"
     return "sure" if is_named and spec.is_sequence(each) and len(values) > longest + 1 else "doubt"

@@ -1,6 +1,7 @@
 """Whether the seed decides an environment's episodes: the same seed gives the same ones, and another gives others."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ Run = Callable[..., Any]
 
 _STEPS = 20  # in which two episodes are compared
 _STARTS, _TRIAL_STEPS, _LANES = 16, 128, 8  # of a trial that looks for sets
+_SLOW = 0.1  # seconds for a step, beyond which that trial is short
 
 
 def is_repeatable(source: Source, spec: Spec) -> bool:
@@ -41,16 +43,22 @@ def is_repeatable(source: Source, spec: Spec) -> bool:
 
 
 def observe_random_play(source: Source, spec: Spec, seed: int) -> Arrays:
-    """The observations of a few starts and some random steps, [step, ...]. They are the same in every run."""
+    """The observations of a few starts and some random steps, [step, ...]."""
+    is_slow = max(source.step_time.seconds, source.step_time.reset / 10) > _SLOW
+    starts, steps = (1, _TRIAL_STEPS // 8) if is_slow else (_STARTS, _TRIAL_STEPS)
     source, count = for_a_trial(source, 1)
-    seen: list[Arrays] = []
-    # The actors will meet any fault of the environment too, and report it properly.
-    with own_random_state(), contextlib.closing(source.make_batch(spec, count)) as batch, contextlib.suppress(Misfit):
+    unused = {key for each in spec.sequences for key in each.keys[:-1]}  # only their flags matter, and they are large
+    with own_random_state(), contextlib.closing(source.make_batch(spec, count)) as batch:
         seed_globals(seed)
-        for episode in range(_STARTS):
-            seen.append(seen_in(batch.reset(seed * _STARTS + episode)))
-        seen += random_steps(batch, spec, seen[-1], _TRIAL_STEPS)
-    return {key: np.concatenate([step[key][:_LANES] for step in seen]) for key in seen[0]} if seen else {}
+        try:
+            seen = [seen_in(batch.reset(seed * starts + start)) for start in range(starts)]
+            kept = [
+                {key: values[:_LANES].copy() for key, values in step.items() if key not in unused}
+                for step in itertools.chain(seen, random_steps(batch, spec, seen[-1], steps))
+            ]
+        except Misfit as misfit:
+            raise BadInput(f"In random play of {source.name}, {misfit.problem}.") from None
+    return {key: np.concatenate([step[key] for step in kept]) for key in kept[0] if key != "reward"}
 
 
 def why_not_repeatable(source: Source) -> str:

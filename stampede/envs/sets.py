@@ -41,17 +41,20 @@ class PaddedSequence:
     def pad(self, rows: Any) -> Arrays:
         """The parts of `space`, by their `keys`. Raises ValueError if the rows do not fit."""
         key, padded, count = self.part.key, [], None
-        by_field = isinstance(rows, Mapping | np.ndarray) or (self._stacked and isinstance(self._row, spaces.Tuple))
+        by_field = hasattr(rows, "keys") or (self._stacked and isinstance(self._row, spaces.Tuple))  # a DataFrame too
         for field, padding in zip(self._fields, self._padding, strict=True):
             name = ".".join(map(str, (key, *field.path)))
             try:
-                values = np.asarray(field.pick(rows) if by_field else [field.pick(row) for row in rows], float)
+                values = np.asarray(
+                    field.pick(rows) if by_field or not field.path else [field.pick(row) for row in rows], float
+                )
                 count = len(values) if count is None else count
             except (KeyError, IndexError, TypeError, ValueError):
                 raise ValueError(f"{name} is not a sequence of {field.space}") from None
             if count > self.limit:
                 raise ValueError(
-                    f"{key} has {count} rows, but the policy takes at most {self.limit}. That limit is env.max_rows"
+                    f"{key} has {count} rows, but the policy takes at most {self.limit}. For more, give a new run "
+                    "env.max_rows and an action that can choose them, or give load_policy or export max_rows"
                 )
             if len(values) != count or (count and values.shape[1:] != field.shape):
                 raise ValueError(f"{name} has shape {values.shape} instead of {(count, *field.shape)}")
@@ -90,17 +93,17 @@ def replaced(space: Space, by_path: Mapping[Path, Space], path: Path = ()) -> Sp
     return spaces.Tuple([replaced(inner, by_path, (*path, index)) for index, inner in enumerate(space.spaces)])
 
 
-def row_of(part: Part) -> Part:
-    """One row of a padded array, with a space that holds the values of every row."""
+def row_of(part: Part, count: int = 1) -> Part:
+    """A padded array with only one row, or with `count`. The space of each holds the values of every row."""
     space: Any = part.space
     if isinstance(space, spaces.MultiDiscrete):
-        start = space.start.min(0, keepdims=True)
-        space = spaces.MultiDiscrete((space.start + space.nvec).max(0, keepdims=True) - start, start=start)
+        start = space.start.min(0)
+        space = spaces.MultiDiscrete((space.start + space.nvec).max(0) - start, start=start)
     elif isinstance(space, spaces.Box):
-        space = spaces.Box(space.low.min(0, keepdims=True), space.high.max(0, keepdims=True), dtype=space.dtype)
+        space = spaces.Box(space.low.min(0), space.high.max(0), part.shape[1:], space.dtype)
     else:
-        space = spaces.MultiBinary((1, *part.shape[1:]))
-    return Part(part.path, space, part.root)
+        return Part(part.path, spaces.MultiBinary((count, *part.shape[1:])), part.root)
+    return Part(part.path, _repeated(space, count), part.root)
 
 
 def _repeated(space: Any, count: int) -> Space:

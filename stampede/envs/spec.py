@@ -15,7 +15,7 @@ from stampede.envs.parts import Part as Part
 from stampede.envs.parts import Path, nested_like, parts_of
 from stampede.envs.parts import Space as Space
 from stampede.envs.parts import categories as categories
-from stampede.envs.sets import MOST_ROWS, PRESENT, PaddedSequence, RowSet, replaced, row_of, sequences_in
+from stampede.envs.sets import MOST_ROWS, PRESENT, PaddedSequence, RowSet, replaced, sequences_in
 from stampede.errors import BadInput, nearest
 
 MASK = "action_mask"
@@ -146,28 +146,6 @@ class Spec:
             return False
         return dataclasses.replace(self.with_critic(critic), sets=trained.sets)._outline() == trained._outline()
 
-    def with_rows_of(self, other: "Spec", max_rows: int | None) -> "Spec":
-        """The same with as many rows in its sets as the spaces of `other` have room for, which changes no weight.
-
-        It is unchanged if those spaces differ in more than that.
-        """
-        if not self.sets or len(other.choices) != len(self.choices):
-            return self
-        theirs, sets, more = {part.key: part.shape[:1] for part in other.parts}, [], [0] * len(self.choices)
-        for each in self.sets:
-            if self.is_sequence(each):
-                rows = max_rows or each.rows + min(
-                    (other.choices[c] - self.choices[c] for c in each.choices), default=0
-                )
-            else:
-                (rows,) = theirs.get(each.arrays[0]) or (each.rows,)
-            sets.append(dataclasses.replace(each, rows=max(1, rows)))
-            for choice in each.choices:
-                more[choice] = sets[-1].rows - each.rows
-        resized = dataclasses.replace(self, observations=other.observations, actions=other.actions, sets=tuple(sets))
-        fits = [size + added for size, added in zip(self.choices, more, strict=True)] == list(other.choices)
-        return resized if fits and resized._without_rows() == self._without_rows() else self
-
     def __str__(self) -> str:
         obs = ", ".join(map(self._describe, self.parts))
         who = f"{self.team}, each " if self.team else ""
@@ -188,22 +166,6 @@ class Spec:
             (self.columns.categories, self.columns.choices, self.columns.part_choices) if self.columns else ({}, [], {})
         )
         return parts, self.actions, self.masked, self.team and (set(self.team.agents), self.turns), names
-
-    def _without_rows(self) -> tuple[Any, ...]:
-        """The spaces, but for the number of each set's rows and of the values that choose among them."""
-        rows = [(part.key, row_of(part).width, part.dtype) for part in self.parts if part.in_set]
-        others = [
-            (part.key, part.shape, part.dtype, part.categorical and part.space)
-            for part in self.parts
-            if not part.in_set
-        ]
-        tree = self.action_tree
-        return (
-            rows,
-            others,
-            [part.key for part in tree.parts],
-            [list(each) for each in (tree.starts, tree.low, tree.high)],
-        )
 
     def _state_parts(self) -> tuple[Part, ...]:
         if self.team is None:

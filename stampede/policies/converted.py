@@ -17,9 +17,9 @@ class Converted(Policy):
     def __init__(self, policy: Policy, conversion: Conversion) -> None:
         assert conversion.raw_spec
         raw, spec = spec_from_json(conversion.raw_spec), policy.spec
-        super().__init__(
-            Spec(raw.observations, raw.actions, spec.masked, spec.frames, columns=spec.columns, sets=spec.sets)
-        )
+        observations = raw.observations if conversion.observations else spec.observations
+        actions = raw.actions if conversion.actions else spec.actions
+        super().__init__(Spec(observations, actions, spec.masked, spec.frames, columns=spec.columns, sets=spec.sets))
         self.policy, self.clock, self.memory_size = policy, policy.clock, policy.memory_size
         self.draw_size, self.has_value = policy.draw_size, policy.has_value
         self.observations = _Rescale(conversion.observations) if conversion.observations else None

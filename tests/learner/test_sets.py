@@ -17,7 +17,7 @@ from stampede.errors import BadInput, RunFailure
 from stampede.service.config.load import load_config
 from stampede.service.training.task import inspect_task
 from stampede.tensors import to_device
-from tests.harness import LocalRun, plan_for, train_briefly
+from tests.harness import LocalRun, plan_for, saved_run, train_briefly
 from tests.jobs import ROW, Jobs, Listed
 from tests.learner.test_spaces import train_and_evaluate
 
@@ -90,6 +90,32 @@ def test_arrays_stay_plain_unless_they_are_surely_padded_and_their_order_is_free
     assert [each.choices for each in sets_of(space, actions, make)] == ([] if choices is None else [choices])
 
 
+def test_vectors_with_flags_are_a_set_only_if_an_element_is_chosen():
+    space = spaces.Dict(pay=spaces.Box(0, 1, (6,)), hours=spaces.Box(0, 9, (6,)), valid=spaces.MultiBinary(6))
+
+    def make(rng):
+        return {"valid": (valid := np.r_[1, rng.integers(2, size=5)]), "pay": rng.random(6) * valid, "hours": 2 * valid}
+
+    (found,) = sets_of(space, spaces.Discrete(6), make)
+    assert found.arrays == ("observation.hours", "observation.pay") and not sets_of(space, spaces.Discrete(2), make)
+
+
+def test_two_sets_of_one_length_each_get_their_own_flags_and_choice():
+    (jobs, draw), job = table("job_mask"), spaces.Discrete(6)
+    space = spaces.Dict(dict(jobs) | {"trucks": jobs["jobs"], "truck_mask": jobs["job_mask"]})
+    found = sets_of(
+        space,
+        spaces.Dict(truck=job, next_job=job),
+        lambda rng: dict(
+            zip(("jobs", "job_mask", "trucks", "truck_mask"), [*draw(rng).values(), *draw(rng).values()], strict=True)
+        ),
+    )
+    assert [(each.arrays, each.choices) for each in found] == [
+        (("observation.jobs",), (0,)),
+        (("observation.trucks",), (1,)),
+    ]
+
+
 def test_a_mask_that_allows_absent_rows_shows_that_the_flags_mean_something_else():
     space, make = table("present")
     assert not sets_of(space, spaces.Discrete(6), make, lambda seen: np.r_[1, 1 - seen["jobs"][1:, 0].astype(bool)])
@@ -126,6 +152,12 @@ def test_a_doubt_about_a_sequence_is_refused_with_the_settings_that_end_it():
     task = spaces.Sequence(ROW), spaces.Discrete(5), lambda rng: rows(rng, 4)
     with pytest.raises(BadInput, match=r"had up to 4 in a trial.*\{rows: observation, action: action\}"):
         sets_of(*task)
+    with pytest.raises(BadInput, match=r"action.job_speed may choose"):
+        sets_of(
+            spaces.Dict(jobs=task[0]), spaces.Dict(job_speed=spaces.Discrete(9)), lambda rng: {"jobs": rows(rng, 4)}
+        )
+    with pytest.raises(BadInput, match=r"In random play of .*, observation has shape \(1, 3\) instead of \(1, 2\)"):
+        sets_of(*task[:2], lambda rng: np.ones((1, 3)))
     (moves,) = sets_of(*task, model__sets=[{"rows": "observation", "action": None}])
     (waits,) = sets_of(*task, model__sets=[{"rows": "observation", "action": "action"}], env__max_rows=4)
     (many,) = sets_of(*task[:2], lambda rng: rows(rng, 40))
@@ -240,6 +272,22 @@ def test_a_policy_plays_and_goes_on_learning_with_more_rows(trained, tmp_path):
     assert train_briefly(tmp_path, "ppo", None, **JOBS, **more).eval_return > 2.5
     with pytest.raises(BadInput, match="has changed"):
         stampede.evaluate(trained, 1, overrides={"env.kwargs.form": "stacked"})
+
+
+@pytest.mark.parametrize("kwargs", [{"form": "records", "mixed": True}, {"form": "masked", "wait": "first"}])
+def test_a_policy_is_handed_over_with_room_for_more_rows(kwargs, tmp_path):
+    run = saved_run(tmp_path / "run", "ppo", env__kwargs=kwargs, **JOBS)[1].name
+    small, large = Jobs(**kwargs), Jobs(slots=9, most=6, **kwargs)
+    stampede.export(run, tmp_path / "p.safetensors", max_rows=9)
+    players = (
+        stampede.load_policy(run),
+        stampede.load_policy(run, max_rows=9),
+        stampede.load_policy(tmp_path / "p.safetensors"),
+    )
+    assert players[2].policy.spec.actions == large.action_space
+    for seed in range(10):
+        before, after = players[0].decide(*small.reset(seed=seed)), players[1].decide(*large.reset(seed=seed))
+        torch.testing.assert_close((after.action, after.value), (before.action, before.value))
 
 
 def test_iql_finds_the_best_row_in_a_recording_of_random_choices(trained, tmp_path):
