@@ -33,5 +33,5 @@ class AsReturn:
         value = self.scale * (losses.unsquash(value) if self.squashed else value)
         if not self.needs_step:
             return value + self.offset / (1 - self.gamma) if self.offset and self.gamma < 1 else value
-        left = (self.earliest_end - step).clamp(min=1)
+        left = (self.earliest_end - step.float()).clamp(min=1)
         return value + self.offset * (left if self.gamma == 1 else (1 - self.gamma**left) / (1 - self.gamma))

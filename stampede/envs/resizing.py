@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from stampede.envs.parts import Path
 from stampede.envs.sets import MOST_ROWS, replaced, row_of
 from stampede.envs.spec import MASK, Space, Spec
 from stampede.errors import BadInput
@@ -15,7 +16,7 @@ def with_max_rows(spec: Spec, rows: int) -> Spec:
     """Every set gets that many rows, and each choice among them as many values more or fewer."""
     if not (spec.sets and 1 <= rows <= MOST_ROWS):
         raise BadInput(f"max_rows is for a policy that observes a set, and from 1 to {MOST_ROWS:,}.")
-    sizes, actions, first = np.array(spec.choices), {}, 0
+    sizes, actions, first = np.array(spec.choices), dict[Path, Space](), 0
     for each in spec.sets:
         sizes[list(each.choices)] += rows - each.rows
     for part in spec.action_tree.parts:
