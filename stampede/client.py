@@ -68,7 +68,8 @@ class Client:
     ) -> dict[str, Any]:
         """Like `get_action`, but gives the whole answer: `action`, `probability`, `version`, `step` and any `value`."""
         asked = self._shown(observation, info) | {"agent": agent, "value": value or None}
-        answer = self._in_episode(episode, "action", step=getattr(episode, "steps", None), **asked)
+        once = {"step": episode.steps} if isinstance(episode, _Episode) else {"id": uuid.uuid4().hex}
+        answer = self._in_episode(episode, "action", **asked, **once)
         if isinstance(episode, _Episode):
             episode.steps = answer["step"] + 1
         return answer | {"action": _rebuilt(answer["action"], self._schema_of("action"))}

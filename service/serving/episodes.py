@@ -24,7 +24,7 @@ class Episode:
     steps: int = 0  # decisions so far
     agent: int = 0  # in a team
     state: Any = None  # the `Responder`'s own
-    asked: int | None = None  # a hash of the latest observation
+    asked: int | None = None  # a hash of the latest request for an action
     answer: dict[str, Any] = field(default_factory=dict)  # to that
     reward_ids: list[str] = field(default_factory=list)
     ended: bool = False
@@ -77,11 +77,11 @@ class Episodes:
 
     async def act(self, name: str, message: Act) -> dict[str, Any]:
         observed, agent = self.reader.observed(message), self._index_of(message.agent)
-        asked = hash(tuple(values.tobytes() for values in observed.values()))
+        asked = hash((message.step, message.id, *(values.tobytes() for values in observed.values())))
         episode = self._find(name, message.step, message.step == 0 or self.responder.joins_late)
         async with episode.lock:
             step = episode.steps
-            if message.step == step - 1 and asked == episode.asked:
+            if asked == episode.asked and (message.step is not None or message.id):
                 return episode.answer
             self._check_order(episode, message.step)
             if episode.asked is not None and agent != episode.agent:

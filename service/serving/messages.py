@@ -40,6 +40,7 @@ class Act(Message):
     observation: Any
     info: dict[str, Any] | None = Field(None, description="It holds the action_mask, if the observation does not.")
     step: Step | None = Field(None, description="The decisions before this one. With it, a request is safe to repeat.")
+    id: Name | None = Field(None, description="Makes a request safe to repeat for a client that counts no steps.")
     reward: Amount | None = Field(None, description="For the decision before this one, which saves a request.")
     agent: str | None = Field(None, description="In a team, whose episode this is.")
     value: bool = Field(False, description="Whether to give the observation's value too.")

@@ -69,6 +69,15 @@ def test_a_run_outlives_a_short_partition_a_long_one_and_the_loss_of_its_learner
     assert (nodes.run.summary["status"], nodes.run.column("restarts/learner")[-1]) == ("stopped", 1)
 
 
+def test_a_client_keeps_calling_the_driver_while_the_actor_moves_to_another_node(nodes):
+    first, words = nodes.add_worker(), PPO.replace("env.factory", "env.external").replace("count=2", "count=1")
+    nodes.drive(f"sh -c 'python -m caller & exec stampede train {words} run.dir=/srv/stampede/runs/run'")
+    nodes.wait_for_roles(3, on=[first])
+    second = nodes.add_worker()
+    first.terminate()
+    nodes.wait_for_roles(3, on=[second])
+
+
 def test_a_sweep_s_run_resumes_on_another_node_when_its_own_is_lost(nodes):
     first, settings = nodes.add_worker(), f"{PPO} actors.count=1 run.steps=2000 checkpoint.every_seconds=1"
     nodes.drive(f"stampede sweep {settings} --grid optimizer.lr=1e-3 --dir /srv/stampede/runs/sweep")

@@ -47,6 +47,7 @@ def seen():
         ("dqn", "Masked", {"where": "info"}, [1, 0, 1, 1], {"explore": 1}, 3),
         ("ppo", "Masked", {"where": "info", "multi": True}, [1, 0, 1, 1, 0, 1, 1], {"explore": 0.5}, 6),
         ("ppo", "Masked", {"where": "info", "multi": True}, [1, 0, 1, 1, 0, 1, 1], {"sample": True}, 6),
+        ("dqn", "Masked", {"where": "info", "multi": True}, [1, 0, 1, 1, 0, 1, 1], {"explore": 0.5}, 6),
         ("ppo", "Sampled", {"actions": "counts"}, None, {"explore": 0.5}, 16),
     ],
 )

@@ -30,7 +30,7 @@ from stampede.service.serving.metrics import Metrics
 from stampede.service.serving.served import Served, Version
 from tests import envs
 from tests.end_to_end.commands import ROOT, STAMPEDE, Commands, marked_processes
-from tests.games import Unequal
+from tests.games import Nim, Unequal
 from tests.jobs import Jobs
 from tests.serving.servers import call, policy_file, served, wait_until
 
@@ -154,6 +154,20 @@ def test_an_agent_of_an_unequal_team_is_served_in_its_own_spaces(tmp_path):
             action = client.get_action(client.start_episode(), *(each[agent] for each in observations))
         flat = [spaces.flatten(Unequal().action_space(agent), each) for each in (action, expected[agent])]
         assert np.allclose(*flat, atol=1e-5)
+
+
+def test_the_players_of_a_game_take_turns_in_episodes_of_their_own(tmp_path):
+    file, game = policy_file(tmp_path, "ppo-self-play", None, env__factory="tests.games:Nim"), Nim()
+    game.reset(seed=0)
+    with served(file) as client:
+        player, episodes = stampede.load_policy(file), {agent: client.start_episode() for agent in game.agents}
+        for agent in game.agent_iter():
+            observation, _, ended, _, info = game.last()
+            if ended:
+                break
+            game.step(action := client.get_action(episodes[agent], observation, info, agent))
+            assert action == player.act({agent: observation}, {agent: info})[agent]
+    assert all(episode.steps for episode in episodes.values())
 
 
 def test_a_policy_from_a_table_takes_rows_by_name():
@@ -363,6 +377,29 @@ def test_a_client_goes_on_through_a_restart_if_the_policy_remembers_nothing(mask
         other.policy()
     with stampede.serving(masked, port=port):
         assert other.decide(episode, SEEN, asking()["info"])["step"] == 1
+
+
+@pytest.mark.parametrize("as_name", [str, lambda episode: episode], ids=["by a plain name", "as it was started"])
+def test_a_request_whose_answer_is_lost_counts_once(url, monkeypatch, as_name):
+    client, tries = stampede.Client(url), itertools.count()
+    exchange = client._exchange
+
+    def lose_every_other(*request):
+        answer = exchange(*request)
+        if next(tries) % 2 == 0:
+            raise ConnectionResetError
+        return answer
+
+    def rewards():
+        return float(re.search(r"stampede_rewards_sum (\S+)", call(url, "/metrics", method="GET")[1])[1])
+
+    monkeypatch.setattr(client, "_exchange", lose_every_other)
+    episode, before = as_name(client.start_episode()), rewards()
+    for step in range(3):
+        assert client.decide(episode, SEEN, asking()["info"])["step"] == step
+        client.log_returns(episode, np.float32(2))
+    client.end_episode(episode, SEEN)
+    assert rewards() == before + 6
 
 
 class ListLog(list):
