@@ -46,7 +46,7 @@ def short_farewell(monkeypatch):
 
 
 def silent_after(seconds):
-    return mock.patch.object(Gateway, "_silence", seconds)
+    return mock.patch.object(Gateway, "_silent_since", lambda *_: time.monotonic() - seconds)
 
 
 class Run:
@@ -92,7 +92,7 @@ class Run:
 
 @pytest.fixture
 def opened():
-    with contextlib.ExitStack() as stack:
+    with silent_after(60), contextlib.ExitStack() as stack:
         yield lambda preset, **overrides: Run(stack, preset, **overrides)
 
 
@@ -134,6 +134,12 @@ def test_a_silent_client_gives_up_its_lane_only_if_that_is_needed_and_can_then_g
     assert mean_of("train/lost_share", totals) == pytest.approx(1 / 3)
     with pytest.raises(BadInput, match="not running"):
         run.client.log_returns(stalled, 1)
+
+
+def test_a_client_that_never_ends_its_episodes_still_gets_lanes():
+    with contextlib.ExitStack() as stack:
+        run = Run(stack, "dqn", actors__chunk=4)
+        assert len({run.play(name, 3) for name in range(6)}) == 6 > run.plan.config.actors.envs
 
 
 def test_an_episode_outlives_its_actor(opened):

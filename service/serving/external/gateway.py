@@ -30,7 +30,9 @@ from stampede.service.training.plan import Plan
 log = logging.getLogger(__name__)
 
 TRAINING, EVALUATION = "training", "evaluation"  # in place of a version
-_SHORTEST_SILENCE, _USUAL_STEPS = 10.0, 20  # a client is silent after so many seconds, and so many of a usual step's
+_USUAL_STEPS = 20  # a client is silent after as long as that many take, but only after these seconds:
+_SILENCE_FOR_LANE, _SILENCE_FOR_TRIAL = 1.0, 10.0  # losing a lane costs one step, and leaving a trial a whole episode
+_SECONDS_BEFORE_WARNING = 10
 _SECONDS_BETWEEN_LOOKS, _SECONDS_OF_FAREWELL = 0.1, 1.0
 
 
@@ -63,7 +65,7 @@ class Gateway:
                 yield self
             finally:
                 self._loop.call_soon_threadsafe(self._close)
-                if self._heard_at > time.monotonic() - self._silence or self._lanes.holders:
+                if self._heard_at > self._silent_since(_SILENCE_FOR_TRIAL) or self._lanes.holders:
                     time.sleep(_SECONDS_OF_FAREWELL)  # in which clients learn that the run has ended
 
     def evaluate(self, weights: Weights, is_last: bool) -> Future[Score | None]:
@@ -108,9 +110,8 @@ class Gateway:
             if self._trial:
                 self._trial.end(play, episode.steps)
 
-    @property
-    def _silence(self) -> float:
-        return max(_SHORTEST_SILENCE, _USUAL_STEPS * statistics.median_high(self._step_seconds.copy()))
+    def _silent_since(self, least: float) -> float:
+        return time.monotonic() - max(least, _USUAL_STEPS * statistics.median_high(self._step_seconds.copy()))
 
     def _begin(self, trial: Trial, is_last: bool) -> None:
         if self._trial:
@@ -122,14 +123,14 @@ class Gateway:
         self._lanes.send_away_waiting()
 
     def _look(self) -> None:
-        since, lanes = time.monotonic() - self._silence, self._lanes
-        lanes.make_room(since)
+        since, lanes = self._silent_since(_SILENCE_FOR_TRIAL), self._lanes
+        lanes.make_room(self._silent_since(_SILENCE_FOR_LANE))
         if self._trial:
             self._trial.drop(lambda play: play.answered_at < since)
             if not self._trains and self._heard_at < since:
                 self._trial.give_up()
-        count = self._plan.config.actors.envs
-        if lanes.waiting and len(lanes.holders) == count and lanes.waiting[0].answered_at < since - self._silence:
+        count, long_ago = self._plan.config.actors.envs, time.monotonic() - _SECONDS_BEFORE_WARNING
+        if lanes.waiting and len(lanes.holders) == count and lanes.waiting[0].answered_at < long_ago:
             log.warning(f"Clients wait, because only {count} episodes are played at once. Raise actors.envs.")
         self._loop.call_later(_SECONDS_BETWEEN_LOOKS, self._look)
 

@@ -22,7 +22,7 @@ class Play:
 
     reward: float = 0  # since the latest decision
     total: float = 0
-    answered_at: float = field(default_factory=time.monotonic)
+    answered_at: float = field(default_factory=time.monotonic)  # or, while it waits for a lane, when it asked
     lane: int | None = None
     scored: float = 0  # the part of the total that its lane has been told of
     observed: Arrays = field(default_factory=dict)  # while it waits for a lane
@@ -48,7 +48,7 @@ class Lanes:
         """None if the episode has been sent away meanwhile."""
         command = play.command = asyncio.get_running_loop().create_future()
         if play.lane is None:
-            play.observed = observed
+            play.observed, play.answered_at = observed, time.monotonic()
             self.waiting.append(play)
             self._seat()
         else:
