@@ -39,7 +39,7 @@ class Jobs(gym.Env):
         job, waiting = action["job"] if self.mixed else action, {"first": -1, "last": self.slots}.get(self.wait)
         assert 0 <= job < len(self.jobs) or job == waiting, (job, len(self.jobs))
         reward = float(job == (waiting if self.wait and self.jobs[:, 0].max() < 150 else self.jobs[:, 0].argmax()))
-        reward -= abs(action["speed"][0] - 7) / 10 if self.mixed else 0
+        reward -= abs(action["speed"][0] - (self.jobs[job, 1] - 100) / 4) / 10 if self.mixed else 0
         self.clock += 1
         observation, info = self.draw()
         return observation, reward, self.clock == 3, False, info

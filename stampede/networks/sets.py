@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from stampede.envs.sets import RowSet, row_of
 from stampede.envs.spec import AGENT, Spec
 from stampede.networks.config import ACTIVATIONS, ModelConfig
+from stampede.networks.distributions import IMPOSSIBLE
 from stampede.networks.encoders import Encoder, Flat, OneHot
 from stampede.networks.inputs import input_for
 from stampede.networks.per_agent import Head, own
 from stampede.tensors import Tensors
 
 _WIDTH = 64
+_SHARPNESS, _LEAST_GAP = 16, 0.01
 
 
 class Rows(nn.Module):
@@ -86,40 +88,57 @@ class RowScores(nn.Module):
         self.rows = Rows(spec, rows, model)
         self.hidden, self.last = RowLayers(self.rows.width, inputs, model), nn.Linear(_WIDTH, 1)
 
-    def forward(self, features: Tensor, obs: Tensors) -> Tensor:
-        rows = _with_axes(self.rows.newest(obs), features.ndim + 1, -3)
-        return self.last(self.hidden(rows, features[..., None, :]))[..., 0]
+    def forward(self, features: Tensor, obs: Tensors, allowed: Tensor | None, count: int) -> Tensor:
+        """The scores of the first `count` rows, followed by the hidden features of the best that is `allowed`."""
+        rows = _with_axes(self.rows.newest(obs)[..., :count, :], features.ndim + 1, -3)
+        hidden = self.hidden(rows, features[..., None, :])
+        scores = self.last(hidden)[..., 0]
+        allowed = torch.ones_like(scores, dtype=torch.bool) if allowed is None else _with_axes(allowed, scores.ndim, -2)
+        return torch.cat([scores, (_near_best(scores.detach(), allowed)[..., None] * hidden).sum(-2)], -1)
 
 
 class ActionHead(Head):
     """A last layer whose outputs from `first` on stand for the values of the action's choices.
 
-    A value that picks a row gets that row's score, and has no weights of its own.
+    A value that picks a row gets that row's score, and has no weights of its own. The later choices and all other
+    outputs see the best row, so that a speed can suit the job that it is for.
     """
 
     def __init__(self, spec: Spec, model: ModelConfig, inputs: int, outputs: int, first: int = 0) -> None:
-        picks = [(rows, choice) for rows in spec.sets for choice in rows.choices]
-        places = [first + np.array(spec.action_tree.row_values(choice)[: rows.rows]) for rows, choice in picks]
-        others = np.delete(np.arange(outputs), np.concatenate([np.zeros(0, int), *places]))
-        super().__init__(inputs, max(1, len(others)), copies := model.copies(spec))
-        self.scores = nn.ModuleList(RowScores(spec, rows, inputs, model) for rows, _ in picks for _ in range(copies))
-        # Where each output lies among this layer's own and the scores of all rows.
-        index, start = np.zeros(outputs, int), max(1, len(others))
-        index[others] = np.arange(len(others))
-        for (rows, _), place in zip(picks, places, strict=True):
-            index[place], start = start + np.arange(len(place)), start + rows.rows
-        self.index = nn.Buffer(torch.tensor(index), persistent=False)
+        picks = [
+            (rows, spec.action_tree.row_values(choice)[: rows.rows]) for rows in spec.sets for choice in rows.choices
+        ]
+        of_rows = [first + place for _, values in picks for place in values]
+        others = np.delete(np.arange(outputs), of_rows).tolist()
+        super().__init__(inputs + _WIDTH * len(picks), max(1, len(others)), copies := model.copies(spec))
+        self.spec, self._values = spec, [values for _, values in picks]
+        self.scores = nn.ModuleList(
+            RowScores(spec, rows, inputs + _WIDTH * turn, model)
+            for turn, (rows, _) in enumerate(picks)
+            for _ in range(copies)
+        )
+        self.order = nn.Buffer(torch.tensor(of_rows + others).argsort(), persistent=False)
 
     def outputs(self, features: Tensor, obs: Tensors) -> Tensor:
         """`obs` has been standardised. `features` may have more axes before their last, as for quantiles."""
-        outputs = self(features, obs.get(AGENT))
         if not self.scores:
-            return outputs
-        scores = [score(features, obs) for score in self.scores]
-        if self.copies > 1:
-            starts = range(0, len(scores), self.copies)
-            scores = [own(torch.stack(scores[start : start + self.copies], -2), obs[AGENT]) for start in starts]
-        return torch.cat([outputs, *scores], -1)[..., self.index]
+            return self(features, obs.get(AGENT))
+        scores, mask = [], self.spec.allowed(obs)
+        for turn, values in enumerate(self._values):
+            allowed = None if mask is None else mask[..., values.start : values.stop]
+            copies = range(turn * self.copies, (turn + 1) * self.copies)
+            found = [self.scores[copy](features, obs, allowed, len(values)) for copy in copies]
+            mine = own(torch.stack(found, -2), obs[AGENT]) if self.copies > 1 else found[0]
+            scores.append(mine[..., : len(values)])
+            features = torch.cat([features, mine[..., len(values) :]], -1)
+        return torch.cat([*scores, self(features, obs.get(AGENT))], -1)[..., self.order]
+
+
+def _near_best(scores: Tensor, allowed: Tensor) -> Tensor:
+    """Weights that are nearly one-hot whatever the scores' unit. An argmax would let rounding change a log-prob."""
+    gaps = torch.where(allowed, torch.where(allowed, scores, IMPOSSIBLE).amax(-1, keepdim=True) - scores, 0)
+    usual = gaps.sum(-1, keepdim=True) / allowed.sum(-1, keepdim=True).clamp(min=1) + _LEAST_GAP
+    return torch.where(allowed, -_SHARPNESS * gaps / usual, IMPOSSIBLE).softmax(-1) * allowed
 
 
 def _with_axes(tensor: Tensor, ndim: int, axis: int) -> Tensor:

@@ -54,6 +54,17 @@ def test_a_return_ends_before_an_action_that_is_clearly_not_the_best(tolerance, 
     assert errors.tolist() == pytest.approx((torch.tensor(targets) - torch.tensor([2, 1, 1])).abs().tolist())
 
 
+def test_several_choices_have_the_mean_of_their_heads_values():
+    plan = plan_for(env="Masked", kwargs={"where": "info", "multi": True}, algorithm__gamma=0.5, algorithm__n_step=2)
+    dqn, (first, second) = learner_for(plan).algorithm, plan.spec.choices
+    rising = [float(value) for value in range(first + second)]
+    dqn.policy.network, dqn.target.network = Lookup([rising, rising]), Lookup([rising, [-4 * each for each in rising]])
+    allowed = torch.arange(first + second) != first - 1  # all but the first choice's best value
+    batch = BATCH | {"action": torch.tensor([1, 0]).expand(3, 2, 2), "action_mask": allowed.expand(3, 2, -1)}
+    value, after = (1 + first) / 2, -4 * (first - 2 + first + second - 1) / 2
+    assert dqn.loss(batch)[1].tolist() == pytest.approx([abs(value - x) for x in (1.5 + after / 4, 1.5, 2 + after / 2)])
+
+
 def test_rescaled_targets_by_hand():
     target = losses.squash(1.5 + 0.25 * losses.unsquash(torch.tensor(4.0)))
     assert dqn_with_tables(rescale_values=True).loss(BATCH)[1][0] == pytest.approx(float(abs(2 - target)))

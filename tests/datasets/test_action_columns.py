@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from gymnasium import spaces
 
 import stampede
@@ -13,6 +14,7 @@ from stampede.datasets.config import ColumnsConfig, DatasetConfig
 from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
+from stampede.estimation.logs import Logs
 from tests.harness import train_briefly
 
 COLUMNS = {"episode": ["day"], "observations": ["load"], "reward": "profit"}
@@ -111,6 +113,14 @@ def trained_on_logs(folder, preset, updates):
     settings = {f"dataset__columns__{key}": value for key, value in columns.items()}
     settings |= {"dataset__path": folder / "logs.csv", "run__steps": ..., "run__updates": updates}
     return train_briefly(folder / "run", preset, None, optimizer__lr=0.01, learner__batch_size=64, **settings).run_dir
+
+
+def test_an_estimate_tells_every_part_of_an_action_apart(tmp_path):
+    spec, rows = read(tmp_path / "logs.csv", logs())
+    episodes = Logs({key: column[:-1] for key, column in rows.items()} | {"learnt": np.zeros(600, bool)}, spec, 0.9)
+    others = torch.tensor([[0, 1, 0.5], [0, 0, 0.5], [0, 1, -0.5]])
+    assert episodes.distance(others[:1], others).tolist() == pytest.approx([0, 1, 1], abs=0.1)
+    assert episodes.encoded(others)[1].tolist() == pytest.approx([1, 0, 1, 0, 0.5], abs=0.1)
 
 
 def test_a_copy_never_joins_the_parts_of_two_logged_actions(tmp_path):

@@ -1,6 +1,7 @@
 """Sets of rows go the whole way: they are found, learnt from, resumed, played and exported."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -9,6 +10,8 @@ import torch
 from gymnasium import spaces
 
 import stampede
+from stampede.datasets.dataset import Dataset
+from stampede.datasets.reader import Steps
 from stampede.envs.dummy import random_observations
 from stampede.envs.sets import RowSet
 from stampede.envs.spec import Spec
@@ -221,6 +224,28 @@ def test_a_batch_of_environments_has_sets_too(factory, least, device, tmp_path):
 def test_each_agent_of_a_team_may_score_rows_with_its_own_weights(device, speedups):
     team = {"env__factory": "tests.jobs:Couriers", "model__agents": "separate", "algorithm__critic": "observations"}
     assert train_and_evaluate(plan_for("ppo", device=device, **team, **PPO), speedups, 12).return_mean > 5.2
+
+
+def test_the_other_parts_of_an_action_see_the_best_row():
+    policy = plan_for("ppo", env__kwargs={"form": "padded", "mixed": True}, **JOBS).policy
+    policy.shake_weights()
+    obs = to_device(random_observations(policy.spec, 16), "cpu") | {"observation.present": torch.ones(16, 6)}
+    speeds = [policy.mode(obs | {"action_mask": only.expand(16, 6)}, None)[0][:, 1] for only in torch.eye(6)[:2] > 0]
+    assert not torch.isclose(*speeds).any()
+
+
+def test_logs_that_choose_an_absent_row_are_refused_unless_the_set_was_empty():
+    spec, nothing = plan_for("ppo", **JOBS).spec, np.zeros(2, bool)
+
+    def read(present):
+        observed = {"observation.present": np.int8([[1, 1, 0, 0, 0, 0], present])}
+        steps = Steps(observed, observed, np.array([1, 3]), np.ones(2), *[nothing] * 4, False)
+        reader = SimpleNamespace(steps=lambda _: [steps], total_steps=2, describe=list)
+        return next(Dataset(False).read(reader, spec))["action"][:2, 0].tolist()
+
+    assert read([0] * 6) == [1, 0]
+    with pytest.raises(BadInput, match="step 1 chooses an absent row"):
+        read([1, 1, 1, 0, 0, 0])
 
 
 def test_an_empty_set_leaves_one_value_that_the_environment_allows():
