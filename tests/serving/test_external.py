@@ -264,11 +264,11 @@ def test_masks_memory_frames_and_a_resume(tmp_path):
 
 
 def test_clients_meet_the_very_policy_that_a_run_starts_from(tmp_path):
-    train_briefly(tmp_path / "earlier", "ppo", "Sampled", run__steps=100)
+    train_briefly(tmp_path / "earlier", "ppo", "Sampled", run__steps=100, eval__episodes=0)
     settings = {"env__external": "tests.envs:Sampled", "env__port": 0, "run__init_from": str(tmp_path / "earlier")}
     with clients(envs.Sampled):
         train_briefly(tmp_path / "later", "ppo", None, run__steps=100, optimizer__lr=1e-12, **settings)
-    players = [stampede.load_policy(tmp_path / name, sample=True, seed=0) for name in ("earlier", "later")]
+    players = [stampede.load_policy(tmp_path / name, "latest") for name in ("earlier", "later")]
     moments = [player.policy.observations.moments[0] for player in players]
     assert moments[1].count > moments[0].count + 50 > 100
     assert torch.allclose(players[0].policy.actor.weight, players[1].policy.actor.weight)
