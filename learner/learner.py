@@ -119,9 +119,10 @@ class Learner:
         self._conclude = side_by_side(endings, device, speedups)
         normalizers = statistics.normalizers_of(self.policy) if plan.draws_statistics else []
         scalers = statistics.scalers_of(self.algorithm) if plan.experience.draws_statistics else []
+        # These run too seldom to repay compiling, and Triton 3.6 fails on the ranking of several hundred rewards.
         self._adders: dict[str, list[Callable[[Tensors], None]]] = {
             "observations": [normalizer.add_slices for normalizer in normalizers],
-            "rewards": [speedups.compile(scaler.add_slices) for scaler in scalers],
+            "rewards": [scaler.add_slices for scaler in scalers],
         }
         self._bypassed: list[ObservationNormalizer] = []
         self._warmup()
