@@ -61,6 +61,11 @@ class ActionTree:
         self._in_command = _slices({part.path: part.size for part in self.parts})
         self._in_mask = _mask_slices(discrete)
         self.spans = list(itertools.pairwise(itertools.accumulate(self.choices, initial=0)))  # of each choice in a mask
+        # Where a mask has those values of each choice that can stand for the rows of a set: all but negative ones.
+        starts = self.starts.tolist()
+        self.row_values = [
+            range(begin - min(0, start), end) for (begin, end), start in zip(self.spans, starts, strict=True)
+        ]
         self.choice_keys = {  # the Discrete parts and the elements of MultiDiscrete ones, with their places
             f"{part.key}.{index}" if part.shape else part.key: self._in_command[part.path].start + index
             for part in discrete
@@ -101,11 +106,6 @@ class ActionTree:
         """Whether each choice of a batch of encoded actions is allowed by its row of the mask, [B, choice]."""
         indices = encoded.reshape(len(encoded), -1)[:, : len(self.choices)].astype(np.int64)
         return np.take_along_axis(mask, indices + np.array(self.spans, np.int64)[:, 0], 1)
-
-    def row_values(self, choice: int) -> range:
-        """Where a mask has those values of a choice that can stand for the rows of a set: all but negative ones."""
-        begin, end = self.spans[choice]
-        return range(begin - min(0, int(self.starts[choice])), end)
 
     def nest(self, commands: Any, cast: Callable[[Any, Any], Any] = np.array) -> Any:
         """One command, or a batch of them, as the environment takes it. `cast` gives an array a numpy type."""

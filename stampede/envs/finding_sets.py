@@ -33,7 +33,7 @@ class _Doubt(Exception):
 def candidates(spec: Spec) -> list[RowSet]:
     """All that might be a set, each with all choices that might pick its rows."""
     tree, sequences = spec.action_tree, {each.keys[-1] for each in spec.sequences}
-    reach = {choice: len(tree.row_values(choice)) for choice in tree.choice_keys.values()}
+    reach = {choice: len(tree.row_values[choice]) for choice in tree.choice_keys.values()}
     found = []
     for flags in filter(_may_be_flags, spec.parts):
         is_sequence = flags.key in sequences
@@ -173,7 +173,7 @@ def _overlaps(pair: tuple[RowSet, int], others: list[tuple[RowSet, int]]) -> boo
 
 def _verdict(spec: Spec, each: RowSet, choice: int, seen: Arrays) -> str:
     """Whether the choice picks a row: `no`, `sure` by its mask or its name, `fits` by its size, or `doubt`."""
-    values, longest = spec.action_tree.row_values(choice), _longest(spec, each, seen)
+    values, longest = spec.action_tree.row_values[choice], _longest(spec, each, seen)
     if len(values) < longest:
         return "no"
     if _is_masked(spec, choice, seen) and not spec.present(each, seen)[:, : len(values)].all():
@@ -198,12 +198,12 @@ def _longest(spec: Spec, each: RowSet, seen: Arrays) -> int:
 
 
 def _is_masked(spec: Spec, choice: int, seen: Arrays) -> bool:
-    return MASK in seen and not seen[MASK][:, spec.action_tree.row_values(choice)].all()
+    return MASK in seen and not seen[MASK][:, spec.action_tree.row_values[choice]].all()
 
 
 def _reach(spec: Spec, each: RowSet, choice: int, seen: Arrays) -> int:
     """How many of a choice's values may stand for rows: those before the first that is allowed without its row."""
-    values = spec.action_tree.row_values(choice)
+    values = spec.action_tree.row_values[choice]
     if not _is_masked(spec, choice, seen):
         return len(values)
     present = np.pad(spec.present(each, seen), ((0, 0), (0, len(values))))[:, : len(values)]
@@ -214,7 +214,7 @@ def _reach(spec: Spec, each: RowSet, choice: int, seen: Arrays) -> int:
 def _limited(spec: Spec, each: RowSet, max_rows: int | None, seen: Arrays) -> RowSet:
     """A Sequence takes as many rows as can be chosen, or else a power of two that leaves room above those seen."""
     if each.choices:
-        derived = min(each.rows, *(len(spec.action_tree.row_values(choice)) for choice in each.choices))
+        derived = min(each.rows, *(len(spec.action_tree.row_values[choice]) for choice in each.choices))
     else:
         derived = max(_FEWEST_ROWS, 1 << (3 * _longest(spec, each, seen) // 2).bit_length())
     return dataclasses.replace(each, rows=max_rows or min(MOST_ROWS, derived))
@@ -243,7 +243,7 @@ def _given(spec: Spec, entry: Any) -> RowSet:
     if not arrays or len(sides) > 1 or () in sides:
         raise BadInput(f"model.sets: {', '.join(names)} and any flags must have the same number of rows: {spec}.")
     each = RowSet(tuple(part.key for part in arrays), flags, arrays[0].shape[0], choices)
-    if not spec.is_sequence(each) and any(len(tree.row_values(choice)) < each.rows for choice in choices):
+    if not spec.is_sequence(each) and any(len(tree.row_values[choice]) < each.rows for choice in choices):
         raise BadInput(f"model.sets: {', '.join(actions)} has fewer values than {names[0]} has rows, {each.rows}.")
     if flags == MASK and (not choices or spec.frames > 1):
         raise BadInput(f"model.sets: the {MASK} serves as flags only with an action, and without env.frame_stack.")

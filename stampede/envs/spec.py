@@ -100,7 +100,7 @@ class Spec:
     def present(self, rows: RowSet, obs: Batch) -> Any:
         """A set's flags in a batch of observations, [..., row]."""
         if rows.flags == MASK:
-            first = self.action_tree.row_values(rows.choices[0]).start
+            first = self.action_tree.row_values[rows.choices[0]].start
             return obs[MASK][..., first : first + rows.rows]
         if rows.flags:
             return obs[rows.flags] != 0
@@ -115,7 +115,7 @@ class Spec:
         """
         mask = obs.get(MASK)
         for rows, choice in [(each, choice) for each in self.sets if each.flags for choice in each.choices]:
-            present, values = self.present(rows, obs), self.action_tree.row_values(choice)[: rows.rows]
+            present, values = self.present(rows, obs), self.action_tree.row_values[choice][: rows.rows]
             if "step" in obs and present.ndim > obs["step"].ndim + 1:
                 present = present[..., -1, :]  # of the newest frame
             xp, (begin, end) = library_of(present), self.action_tree.spans[choice]

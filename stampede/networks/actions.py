@@ -53,7 +53,7 @@ class ActionFeatures(nn.Module):
         tree, self.count = spec.action_tree, len(spec.choices)
         self._is_discrete = isinstance(spec.actions, spaces.Discrete)
         self.rows = nn.ModuleList(rows := [Rows(spec, each, model) for each in spec.sets for _ in each.choices])
-        picks = [(choice, tree.row_values(choice)[: each.rows]) for each in spec.sets for choice in each.choices]
+        picks = [(choice, tree.row_values[choice][: each.rows]) for each in spec.sets for choice in each.choices]
         self._picks = [(choice, values.start - tree.spans[choice][0], len(values)) for choice, values in picks]
         # One-hot output j stands for flag `flags[j]` of a mask: it is 1 if choice `choice[j]` has the index `value[j]`.
         self.flags = np.delete(np.arange(sum(spec.choices)), [place for _, values in picks for place in values])

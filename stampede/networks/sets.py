@@ -23,17 +23,18 @@ class Rows(nn.Module):
     def __init__(self, spec: Spec, rows: RowSet, model: ModelConfig) -> None:
         super().__init__()
         self.spec, self.set = spec, rows
-        self.parts = [part for part in spec.parts if part.key in rows.arrays]
+        parts = [part for part in spec.parts if part.key in rows.arrays]
+        self.sizes = {part.key: part.size // rows.rows for part in parts}  # of a row
         self.inputs = nn.ModuleList(
-            OneHot(row_of(part)) if part.categorical else Flat(input_for(part, model)) for part in self.parts
+            OneHot(row_of(part)) if part.categorical else Flat(input_for(part, model)) for part in parts
         )
-        self.width = sum(row_of(part).width for part in self.parts)
+        self.width = sum(row_of(part).width for part in parts)
 
     def forward(self, obs: Tensors) -> tuple[Tensor, Tensor]:
         present = self.spec.present(self.set, obs)
         columns = [
-            encode(obs[part.key].reshape(-1, part.size // self.set.rows))
-            for part, encode in zip(self.parts, self.inputs, strict=True)
+            encode(obs[key].reshape(-1, size))
+            for (key, size), encode in zip(self.sizes.items(), self.inputs, strict=True)
         ]
         return torch.where(present[..., None], torch.cat(columns, -1).reshape(*present.shape, -1), 0), present
 
@@ -106,7 +107,7 @@ class ActionHead(Head):
 
     def __init__(self, spec: Spec, model: ModelConfig, inputs: int, outputs: int, first: int = 0) -> None:
         picks = [
-            (rows, spec.action_tree.row_values(choice)[: rows.rows]) for rows in spec.sets for choice in rows.choices
+            (rows, spec.action_tree.row_values[choice][: rows.rows]) for rows in spec.sets for choice in rows.choices
         ]
         of_rows = [first + place for _, values in picks for place in values]
         others = np.delete(np.arange(outputs), of_rows).tolist()

@@ -226,6 +226,15 @@ def test_each_agent_of_a_team_may_score_rows_with_its_own_weights(device, speedu
     assert train_and_evaluate(plan_for("ppo", device=device, **team, **PPO), speedups, 12).return_mean > 5.2
 
 
+@pytest.mark.parametrize(("preset", "kwargs"), [("ppo", {"form": "masked"}), ("dqn", {"wait": "first"})])
+def test_a_policy_with_sets_compiles_as_one_graph(preset, kwargs):
+    policy = plan_for(preset, env__kwargs=kwargs, **JOBS).policy
+    obs = to_device(random_observations(policy.spec, 4), "cpu")
+    torch.testing.assert_close(
+        torch.compile(policy.mode, fullgraph=True, backend="eager")(obs, None), policy.mode(obs, None)
+    )
+
+
 def test_the_other_parts_of_an_action_see_the_best_row():
     policy = plan_for("ppo", env__kwargs={"form": "padded", "mixed": True}, **JOBS).policy
     policy.shake_weights()
