@@ -32,7 +32,10 @@ def to_numpy(array: Any) -> Array:
 
 def select(rows: Any, chosen: Any, other: Any) -> Any:
     """`chosen` [B, ...] where `rows` [B] is set, and `other` elsewhere."""
-    if isinstance(other, np.ndarray) and other.ndim > 1:  # np.where takes many times as long for pictures
+    if isinstance(other, np.ndarray):
+        if other.ndim == 1:
+            return np.where(rows, chosen, other)
+        # np.where takes many times as long for pictures.
         selected = other.copy()
         selected[rows] = chosen[rows]
         return selected

@@ -17,7 +17,7 @@ from stampede.service.training.placement import Resources
 log = logging.getLogger(__name__)
 
 # What one actor takes on, if its copies have processes of their own:
-_MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 8000, 64, 7
+_MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 15_000, 64, 7
 _SHORTEST_CHUNK = 8  # steps of each environment
 
 

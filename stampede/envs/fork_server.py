@@ -29,7 +29,9 @@ class Channel:
     """One end of a socket pair that carries objects. Unlike multiprocessing's, it needs one system call for each."""
 
     def __init__(self, end: socket.socket) -> None:
-        self.socket, self._reader = end, end.makefile("rb")
+        end.setblocking(True)  # whatever default timeout a simulator has set
+        self.socket = end
+        self._reader = os.fdopen(end.fileno(), "rb", closefd=False)  # `makefile` would run Python for each read
 
     def send(self, message: Any) -> None:
         self.socket.sendall(pickle.dumps(message))

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_WAIT = 0.1  # seconds; a step then returns with no lane ready, so that its caller can attend to other things
 _LONGEST_LINGERING = 0.05  # of a step's time
+_SHORTEST_LINGERING = 2e-4  # seconds; falling asleep and waking take about as long
 _SECONDS_TO_CLOSE = 30
 
 
@@ -95,7 +96,7 @@ class CopyProcesses(EnvBatch):
             if not self._receive_until(deadline):
                 return self._fields() | {"ready": np.zeros(len(self._records), bool)}
         deadline = time.monotonic() + min(lingering, _LONGEST_WAIT)
-        while self._asked_at and self._receive_until(deadline):
+        while lingering > _SHORTEST_LINGERING and self._asked_at and self._receive_until(deadline):
             pass
         self._returned_at = time.monotonic()
         return self._take_step()
