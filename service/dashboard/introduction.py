@@ -76,7 +76,7 @@ def _inputs(plan: Plan) -> Iterator[str]:
         elif part.categorical:
             taken, change = "categories, one-hot", "model.encoder"
         else:
-            wording = _KINDS["image" if is_picture(how) else how.kind]
+            wording = (_KINDS | {"board": "a board of {}"})["image" if is_picture(how) else how.kind]
             taken = wording.format("x".join(map(str, how.sides)) or math.prod(part.shape)) + f", {scaling}"
             others = [kind for kind in _KINDS if kind != how.kind] if len(sides_of(part)) in (2, 3) else []
             changes = [f"model.{kind}s={part.key}" for kind in others] + ["model.sets"] * (part.key in possible)

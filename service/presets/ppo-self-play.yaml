@@ -2,7 +2,8 @@
 run:
   steps: 2_000_000
 model:
-  hidden: [256, 256]
+  board: [16, 16]
+  hidden: [128, 128]
   layer_norm: true
   agents: indexed
   distribution: tanh_normal # whose entropy is bounded, as that of a choice is
@@ -10,9 +11,9 @@ algorithm:
   name: self_play
   gamma: 0.95
   gae_lambda: 0.5
-  epochs: 4
+  epochs: 2
   entropy: 0.3
-  entropy_end: 0.1
+  entropy_end: 0.05
   value_weight: 0.25
   shared_torso: true
   max_lag: 1
@@ -28,5 +29,6 @@ learner:
   batch_size: 512
 eval:
   objective: rating
+  every_seconds: 20
   episodes: 200
   envs: 50

@@ -36,6 +36,9 @@ class ModelConfig:
     relative_goals: bool | None = setting(
         None, "Show `desired_goal` as its difference from `achieved_goal`; `null` does if goals are relabelled."
     )
+    board: list[int] = setting(
+        [], "Channels of convolutions that keep every cell, for each part with two sides of 3 to 25.", low=1, high=1024
+    )
     image_encoder: str = setting("nature", "For parts of 36 pixels a side or more.", choices=("nature", "impala"))
     impala_width: int = setting(2, "Multiplies the Impala ResNet's 16, 32 and 32 channels.", low=1, high=16)
     memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))

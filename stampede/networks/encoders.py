@@ -1,5 +1,6 @@
 """From the parts of an observation to one feature vector."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -61,7 +62,9 @@ class Convolutions(nn.Module):
         self.shape, self.how = (frames, *part.shape), how
         self.padding = (0, 0, 0, 0)
         channels = math.prod(self.shape) // math.prod(how.sides)
-        if not is_picture(how):
+        if how.kind == "board":
+            self.layers = _board_cnn([channels, *model.board])
+        elif not is_picture(how):
             self.layers = _small_cnn(channels, how.sides)
         elif model.image_encoder == "impala":
             self.layers = _impala_resnet(channels, how.sides, model.impala_width)
@@ -137,6 +140,12 @@ def _impala_resnet(channels: int, sides: tuple[int, ...], multiplier: int) -> nn
         channels = width
     height, width = (math.ceil(side / 8 / _POOLED_SIDE) for side in sides)
     return layers.extend([nn.ReLU(), nn.MaxPool2d((height, width), ceil_mode=True)])
+
+
+def _board_cnn(widths: list[int]) -> nn.Sequential:
+    """A stride would lose the exact cell, on which a move depends."""
+    convolutions = (nn.Conv2d(*pair, 3, padding=1) for pair in itertools.pairwise(widths))
+    return nn.Sequential(*(layer for convolution in convolutions for layer in (convolution, nn.ReLU())))
 
 
 def _small_cnn(channels: int, sides: tuple[int, ...]) -> nn.Sequential:

@@ -15,6 +15,7 @@ from stampede.envs.spec import Part
 from stampede.networks.config import ModelConfig
 
 SMALLEST_PICTURE = 36  # pixels a side, which the Nature CNN needs
+_BOARD_SIDES = range(3, 26)
 _MOST_CHANNELS = 16
 _COLOURS = (1, 3, 4)
 _FEWEST_CELLS = 64  # on fewer, dense layers learn as well as convolutions, and many times faster
@@ -23,7 +24,7 @@ _WIDEST_TABLE = 64  # an array with two axes, of which one is shorter than this,
 
 @dataclass(frozen=True)
 class Input:
-    """`categories` are one-hot, a `vector` is flattened, and an `image` or a `grid` goes through convolutions."""
+    """`categories` are one-hot, a `vector` is flattened, and an `image`, a `grid` or a `board` has convolutions."""
 
     kind: str
     standardised: bool = False  # provided that the algorithm keeps statistics
@@ -40,7 +41,9 @@ def input_for(part: Part, model: ModelConfig) -> Input:
         return Input("vector") if part.in_set == "flags" else input_of_kind(part, "vector")
     if chosen := chosen_kinds(model).get(part.key):
         return input_of_kind(part, chosen)
-    return plain_input(part) if model.encoder else model.part(guessed_input)(part)
+    if model.encoder:
+        return plain_input(part)
+    return (_board_input(part) if model.board else None) or model.part(guessed_input)(part)
 
 
 def chosen_kinds(model: ModelConfig) -> dict[str, str]:
@@ -96,6 +99,17 @@ def has_narrow_range(part: Part) -> bool:
     space, (low, high) = part.space, range_of(part)
     same = not isinstance(space, spaces.Box) or ((space.low == low).all() and (space.high == high).all())
     return bool(same) and high - low <= 255
+
+
+def _board_input(part: Part) -> Input | None:
+    """A board may have many planes, as chess has 111. Two equal axes are therefore its sides, whatever the third."""
+    axes: tuple[int, ...] = ()
+    if len(shape := part.shape) == 3:
+        axes = (2 if shape[0] == shape[1] or (shape[1] != shape[2] and shape[2] < shape[0]) else 0,)
+    sides = _without_axes(shape, axes)
+    if len(sides) != 2 or not all(side in _BOARD_SIDES for side in sides):
+        return None
+    return dataclasses.replace(input_of_kind(part, "grid"), kind="board", channel_axes=axes, sides=sides)
 
 
 def _is_grid(part: Part) -> bool:

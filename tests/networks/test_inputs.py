@@ -186,3 +186,21 @@ def test_the_introduction_names_no_setting_that_the_algorithm_lacks(monkeypatch)
     monkeypatch.syspath_prepend(ROOT / "examples" / "munchausen")
     said = "".join(introduction(plan_for(ROOT / "examples" / "munchausen" / "munchausen.yaml", "Constant"), 0, None))
     assert "To change that" in said and "normalize_observations" not in said
+
+
+@pytest.mark.parametrize(
+    ("shape", "sides"),
+    [
+        ((3, 3, 2), (3, 3)),
+        ((6, 7, 2), (6, 7)),
+        ((2, 6, 7), (6, 7)),
+        ((8, 8, 111), (8, 8)),
+        ((17, 9, 9), (9, 9)),
+        ((6, 7), (6, 7)),
+    ],
+)
+def test_a_board_s_convolutions_keep_every_cell(shape, sides):
+    spec, model = Spec(spaces.Box(-1, 1, shape, np.int8), spaces.Discrete(2), frames=2), ModelConfig(board=[4, 5])
+    features = Encoder(spec.parts, 2, model)({"observation": torch.zeros(3, 2, *shape)})
+    assert input_for(spec.parts[0], model).sides == sides and features.shape == (3, 5 * sides[0] * sides[1])
+    assert input_for(Spec(spaces.Box(0, 1, (2, 40)), spec.actions).parts[0], model).kind == "vector"
