@@ -59,9 +59,9 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "bits": Task("benchmarks.goals:BitFlip-v0", "dqn", "is_success", 5000),
-    "maze": Task("gymnasium_robotics:PointMaze_UMaze-v3", "sac", "success", 5000, {"continuing_task": False}),
-    "maze-stay": Task("gymnasium_robotics:PointMaze_UMaze-v3", "sac", "success", 5000),
+    "bits": Task("benchmarks.goals:BitFlip-v0", "dqn", "is_success", 2500),
+    "maze": Task("gymnasium_robotics:PointMaze_UMaze-v3", "sac", "success", 2500, {"continuing_task": False}),
+    "maze-stay": Task("gymnasium_robotics:PointMaze_UMaze-v3", "sac", "success", 2500),
 }
 SB3 = {
     "dqn": {"train_freq": 8, "target_update_interval": 400, "exploration_fraction": 0.15, "gamma": 0.98},
