@@ -139,3 +139,29 @@ def unequal_in_turns():
     env = Unequal()
     env.render_mode = None
     return parallel_to_aec(env)
+
+
+class Cards(Game):
+    """Each player lays one card of a hand of two to four, and the higher card wins."""
+
+    possible_agents: ClassVar = ["guest", "dealer"]
+
+    def observation_space(self, agent):
+        return spaces.Sequence(spaces.Box(0, 1, (1,)))
+
+    def action_space(self, agent):
+        return spaces.Discrete(4)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.hands = {agent: self.rng.random((self.rng.integers(2, 5), 1), np.float32) for agent in self.agents}
+
+    def observe(self, agent):
+        return tuple(self.hands[agent])
+
+    def move(self, agent, action):
+        card, self.agent_selection = self.hands[agent][action], "dealer"
+        if agent == "dealer":
+            self.rewards = {"dealer": (won := np.sign(card - self.laid)[0]), "guest": -won}
+            self.terminations = dict.fromkeys(self.agents, True)
+        self.laid = card

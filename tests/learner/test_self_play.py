@@ -1,10 +1,12 @@
 """Self-play on `Nim`, where whoever moves first can always win."""
 
+import numpy as np
 import pytest
 import torch
 
 from stampede.algorithms.self_play import Pool
 from stampede.errors import BadInput
+from stampede.player import TeamPlayer
 from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 from tests.learner.test_resume import through_files
 
@@ -67,6 +69,13 @@ def test_captured_self_play_moves_its_pool_and_opponent(device, speedups):
         opponents.add(int(run.run(1).collectors[0].inference.policy.opponent.clock.env_steps))
     assert len(opponents) > 2
     assert run.learner.algorithm.pool.offered == 10 and run.metrics["log_prob_mismatches"] == 0
+
+
+def test_a_hand_of_cards_is_a_set_from_which_self_play_learns_to_pick():
+    run = LocalRun(plan_for("ppo-self-play", **NIM | {"env__factory": "tests.games:Cards"})).run(10)
+    team = TeamPlayer(run.learner.policy, run.plan.spec.team.agents)
+    hands = {"guest": np.float32([[0.1], [0.9], [0.4]]), "dealer": np.float32([[0.8], [0.2]])}
+    assert team.act({agent: tuple(hand) for agent, hand in hands.items()}) == {"guest": 1, "dealer": 0}
 
 
 def test_one_agent_is_refused():
