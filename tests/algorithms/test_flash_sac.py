@@ -142,7 +142,12 @@ def test_the_policy_and_its_entropy_weight_move_once_in_so_many_updates(every, d
     sac, updates = run.learner.algorithm, run.learner.updates
     assert sac.optimizer.steps == updates > 20
     assert sac.policy_optimizer.steps == sac.alpha_optimizer.steps == math.ceil(updates / every)
-    assert run.metrics["q_policy"] == pytest.approx(run.metrics["q"], abs=0.1)
+
+
+def test_an_update_of_the_critics_alone_repeats_the_policy_s_latest_value():
+    sac = sac_for("flash-sac")
+    whole, partial = sac.update(batch_of()).metrics, sac.update_critics(batch_of()).metrics
+    assert list(whole) == list(partial) and whole["q_policy"] == partial["q_policy"] != 0
 
 
 def test_an_update_of_the_critics_alone_moves_them_as_a_whole_update_does():
