@@ -22,6 +22,7 @@ UPDATES_IN_PERIOD = 128  # of off-policy learning; an on-policy period is an ite
 # algorithm drifts slowly to its new best policy, and needs much damping. An off-policy one soon arrives there.
 _INTEGRAL, _ON_POLICY_PROPORTIONAL, _OFF_POLICY_PROPORTIONAL = 0.1, 1.5, 0.4
 _USUAL_PERIODS = 1.5  # between corrections; long episodes make that more, and the gains are then lowered
+_PERIODS_FOR_AVERAGE = 3  # at most so many count toward the integral while the error's average is renewed once
 _SWING = 0.1  # a change of the error's sign by more than this lowers the gains, which otherwise recover
 _LOWERED, _RAISED, _LOWEST = 0.7, 1.04, 0.05
 _LARGEST_ERROR, _LARGEST_INTEGRAL = 3.0, 9.0
@@ -108,7 +109,8 @@ class Multipliers(nn.Module):
         swings = (error * self.error < 0) & ((error - self.error).abs() > _SWING + 2 * noise)
         self.gain.mul_(torch.where(swings, _LOWERED, _RAISED)).clamp_(_LOWEST, 1)
         self.error.copy_(error)
-        self.integral.add_(self.gain * _INTEGRAL * (_USUAL_PERIODS * weight).clamp(max=self._periods) * error)
+        periods = (_PERIODS_FOR_AVERAGE * weight).clamp(max=min(self._periods, _USUAL_PERIODS))
+        self.integral.add_(self.gain * _INTEGRAL * periods * error)
         self.integral.clamp_(-_LARGEST_INTEGRAL, _LARGEST_INTEGRAL)
         return self.integral + self.gain * self._proportional * min(1, _USUAL_PERIODS / self._periods) * error
 
