@@ -11,7 +11,7 @@ COPY deploy/versions.txt /srv/deploy/
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir -c /srv/deploy/versions.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 
-ARG EXTRAS="atari,data,mujoco,onnx,teams,video"
+ARG EXTRAS="atari,data,mujoco,onnx,sweep,teams,tensorboard,video,workspace"
 ARG PACKAGES=""
 # hadolint ignore=DL3013,SC2086
 RUN --mount=target=/tmp/source,rw \
@@ -29,6 +29,8 @@ WORKDIR /srv/stampede
 ENV HOME=/srv/stampede
 ENV PYTHONUNBUFFERED=1
 ENV RAY_USAGE_STATS_ENABLED=0
+# GKE mounts the GPU's driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # Ray's 3 seconds between `ray job stop` and SIGKILL are too few to save a large replay buffer.
 ENV RAY_JOB_STOP_WAIT_TIME_S=120
 CMD ["stampede", "--help"]

@@ -1,8 +1,9 @@
-# A Ray cluster and one training run on it. docs/clusters.md lists the STAMPEDE_* variables.
+# A Ray cluster, one training run on it, and a server for that run's best policy.
+# docs/clusters.md lists the STAMPEDE_* variables.
 name: stampede
 
 x-node: &node
-  image: stampede
+  image: &image ${STAMPEDE_IMAGE:-stampede}
   pull_policy: never # the token service builds it
   init: true
   restart: unless-stopped
@@ -28,14 +29,14 @@ x-node: &node
 
 services:
   token:
-    image: stampede
+    image: *image
     pull_policy: build
     build:
       context: .
       args:
         TORCH_INDEX: ${STAMPEDE_TORCH_INDEX:-}
         PACKAGES: ${STAMPEDE_PACKAGES:-}
-    command: sh /srv/deploy/token.sh /srv/token/token
+    command: sh /srv/deploy/token.sh /srv/token/token /srv/token/serve
     volumes:
       - token:/srv/token
 
@@ -65,6 +66,22 @@ services:
     stop_grace_period: 2m
     depends_on: # also makes it stop first, while its learner is there to be saved
       worker: {condition: service_healthy}
+
+  server:
+    <<: *node
+    command: sh /srv/deploy/server.sh ${STAMPEDE_TRAIN:-dqn-cartpole}
+    environment:
+      STAMPEDE_RUN:
+      STAMPEDE_SERVE:
+      STAMPEDE_TOKEN:
+    ports:
+      - 127.0.0.1:${STAMPEDE_SERVE_PORT:-8000}:8000
+    healthcheck:
+      <<: *health
+      test: wget --no-proxy -q -O - http://127.0.0.1:8000/health
+      start_period: 24h # it waits for the run's first policy
+    depends_on:
+      token: {condition: service_completed_successfully}
 
 volumes:
   runs:

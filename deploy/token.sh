@@ -1,5 +1,7 @@
 #!/bin/sh
-# token.sh FILE: generates the cluster's token, unless there is one.
+# token.sh FILE ...: generates a token in each file that has none.
 set -eu
 umask 077
-[ -s "$1" ] || python -c 'import secrets; print(secrets.token_hex(32))' >"$1"
+for file; do
+    [ -s "$file" ] || python -c 'import secrets; print(secrets.token_hex(32))' >"$file"
+done
