@@ -25,7 +25,7 @@ nav:
   - tutorial.md
   - Training:
       [environments.md, running.md, dashboards.md, traces.md, troubleshooting.md, experiments.md, export.md, faults.md, clusters.md, scaling.md, replay.md]
-  - Over HTTP: [serving.md, external.md]
+  - Over HTTP: [serving.md, loop.md, external.md]
   - Learning from logs: [tables.md, estimates.md, offline.md]
   - Other tasks: [capture.md, gpu-environments.md, actions.md, sets.md, goals.md, limits.md, teams.md, games.md, atari.md, migrating.md]
   - Reference: [configuration.md, api.md, algorithms.md, benchmarks.md, compatibility.md, CHANGELOG.md]

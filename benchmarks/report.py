@@ -193,6 +193,16 @@ def verdicts() -> Rows:
         yield "with a real gain" if has_gain else "where no policy is better", *said, held
 
 
+def robust() -> Rows:
+    yield "task", "error of the fit alone", "error when doubly robust", "truth in interval", "wrong verdicts"
+    for (task,), runs in sorted(grouped(read("robust"), "task").items()):
+        gap = max(run["truth"] for run in runs) - min(run["truth"] for run in runs)
+        errors = (fmean(abs(run[key] - run["truth"]) for run in runs) / gap for key in ("fitted", "estimate"))
+        held = _count([run["interval"][0] - 1e-6 <= run["truth"] <= run["interval"][1] + 1e-6 for run in runs])
+        wrong = _count([run["verdict"] == ("worse" if run["truth"] > run["data_value"] else "better") for run in runs])
+        yield task, *(f"{error:.1%}" for error in errors), held, wrong
+
+
 def reading() -> Rows:
     yield "format", "steps", "seconds", "memory added, MB"
     for (kind, steps), runs in grouped([run for run in read("load") if "added_mb" in run], "format", "steps").items():
@@ -300,7 +310,7 @@ def age() -> Rows:
         yield run["weeks"], number(run["rows_read"]), number(run["seconds"])
 
 
-_OF_LEARNING = headlines, scores, general, actors, offline, estimates, verdicts
+_OF_LEARNING = headlines, scores, general, actors, offline, estimates, robust, verdicts
 _OF_RESOURCES = reading, on_disk, speed, scale, laptop, kills, soak, lost_nodes, delays, age
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 

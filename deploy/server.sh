@@ -9,6 +9,5 @@ export STAMPEDE_TOKEN
 
 echo "The server starts once $run has a best policy."
 until [ -e "$run/checkpoints/policy-best.safetensors" ] || [ -e "$run/summary.json" ]; do sleep 1; done
-python "$(dirname "$0")/follow_best.py" "$run" http://127.0.0.1:8000 &
 # shellcheck disable=SC2086
-exec stampede serve "$run" --host 0.0.0.0 --port 8000 ${STAMPEDE_SERVE:-}
+exec stampede serve "$run" --host 0.0.0.0 --port 8000 --follow 5 ${STAMPEDE_SERVE:-}

@@ -60,7 +60,8 @@ async def _load(contender: str, port: int, connections: int, count: int, length:
 def _server(contender: str, run: str) -> Iterator[tuple[int, psutil.Process]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    ours = ["stampede", "serve", run, *(["--replicas", "1"] * (contender == "replica")), "--port"]
+    options = {"replica": ["--replicas", "1"], "logged": ["--log", f"{run}/log"]}.get(contender, [])
+    ours = ["stampede", "serve", run, *options, "--port"]
     command = [sys.executable, "-m", *(["benchmarks.serving.rllib"] if contender == "rllib" else ours), str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -77,7 +78,7 @@ def _cpu_seconds(server: psutil.Process) -> float:
 
 def main() -> None:
     parser = parser_for("serving", __doc__)
-    parser.add_argument("--contenders", nargs="*", default=["stampede", "replica", "rllib"])
+    parser.add_argument("--contenders", nargs="*", default=["stampede", "logged", "replica", "rllib"])
     parser.add_argument("--requests", type=int, default=5000, help="for each number of connections")
     parser.add_argument("--soak", type=int, default=1_000_000, help="requests in the trial of memory")
     options = parser.parse_args()

@@ -41,7 +41,10 @@ _OF_CRITICS = ("critic_width", "layer_norm", "normalize_rewards", "rescale_value
 _MAY_DIFFER = ("model.widen", *(f"algorithm.{name}" for name in ("normalize_observations", *_OF_CRITICS)))
 
 Seen = Tensors | Callable[[Policy, int | None], Played]
-"""The rows of some of a dataset's episodes, or else a function that plays a few within a budget of steps."""
+"""The rows of some of a dataset's episodes, or else a function that plays a few within a budget of steps.
+
+A run whose environments are clients has neither.
+"""
 
 
 class WarmStart:
@@ -112,10 +115,10 @@ class WarmStart:
         columns = earlier.columns or spec.columns
         return dataclasses.replace(earlier, observations=observations, actions=actions, columns=columns)
 
-    def load_into(self, policy: Policy, seen: Seen) -> None:
+    def load_into(self, policy: Policy, seen: Seen | None) -> None:
         """Gives `policy` the earlier weights or, if they are those of another kind of network, the same decisions."""
         can_imitate = self._other_algorithm and not (policy.spec.team or policy.memory_size)
-        if isinstance(policy, ModelPolicy) and (self._conversion or (can_imitate and self._misfit_of(policy))):
+        if seen and isinstance(policy, ModelPolicy) and (self._conversion or (can_imitate and self._misfit_of(policy))):
             self._imitate(policy, seen)
         elif misfit := self._misfit_of(policy):
             raise misfit
@@ -144,7 +147,7 @@ class WarmStart:
         teacher = Converted(teacher, self._conversion) if self._conversion else teacher
         self._agreement = imitate(policy, teacher, seen, copied)
 
-    def _take_over(self, policy: Policy, seen: Seen) -> None:
+    def _take_over(self, policy: Policy, seen: Seen | None) -> None:
         """Loads the earlier weights, and measures anew the statistics of whatever has a new unit or level.
 
         They are measured on a few episodes. With a dataset, `policy` already has that one's statistics.

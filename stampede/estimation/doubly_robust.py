@@ -33,11 +33,8 @@ def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int
     """
     rows, horizon = logs.rows, int(logs.horizons.max())
     index = logs.acted[rows["step"][logs.acted] < horizon]
-    step, strays, surprise = (
-        rows["step"][index],
-        logs.distance(rows["action"][index], chosen[index]) > 0,
-        -rows["log_probability"][index],
-    )
+    step, surprise = rows["step"][index], -rows["log_probability"][index]
+    strays = logs.distance(rows["action"][index], chosen[index]) > 0
 
     def weights(span: int) -> Tensor:
         return _latest(surprise, step, span).exp().where(_latest(strays, step, span) == 0, 0)

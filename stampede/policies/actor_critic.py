@@ -112,7 +112,7 @@ class ActorCritic(ModelPolicy):
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         """Minus the log-probability of the choices, plus the squared error of the amounts, whose spread stays."""
-        outputs, mask, choices = self.actor_outputs(obs, None, bf16)[0], obs.get(MASK), self.spec.choices
+        outputs, mask, choices = self.actor_outputs(obs, None, bf16)[0], self.spec.allowed(obs), self.spec.choices
         action, count = action.reshape(len(action), -1), len(choices)
         loss = (self.distribution.encoded(self.distribution.best(outputs, mask)) - action)[:, count:].square().sum(-1)
         if choices:

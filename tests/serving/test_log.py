@@ -21,6 +21,7 @@ from tests.datasets.reading import read
 from tests.end_to_end.commands import ROOT, STAMPEDE, Commands
 from tests.envs import Masked, Sampled
 from tests.harness import train_briefly
+from tests.jobs import Jobs
 from tests.serving.servers import call, policy_file, served
 
 
@@ -54,12 +55,15 @@ def play(client, env, seed):
         ("dqn", Masked, {"where": "info"}, 1, "iql"),
         ("ppo", Masked, {}, 2, "cql-cartpole"),
         ("sac", Sampled, {"observations": "nested", "actions": "lopsided"}, 1, "bc"),
+        ("ppo", Masked, {"multi": True}, 1, "iql"),
+        ("dqn", Jobs, {}, 1, "iql"),
     ],
 )
 def test_what_was_served_is_logged_and_a_policy_learnt_from_it_can_take_over(
     tmp_path, preset, env, kwargs, frames, then
 ):
-    file, log = policy_file(tmp_path, preset, env.__name__, kwargs, env__frame_stack=frames), tmp_path / "log"
+    settings = {"env__factory": f"{env.__module__}:{env.__name__}", "env__kwargs": kwargs, "env__frame_stack": frames}
+    file, log = policy_file(tmp_path, preset, None, **settings), tmp_path / "log"
     world = gym.wrappers.TimeLimit(env(**kwargs), 6)
     with served(file, log=log, explore=0.5) as client:
         answers = [answer for seed in range(4) for answer in play(client, world, seed)]

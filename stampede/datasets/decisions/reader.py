@@ -71,8 +71,8 @@ class DecisionLogReader(DatasetReader):
         following = observed.copy()
         finals = self._events([episode.final or episode.decisions[0] for episode in episodes])[0]
         following[last] = np.frombuffer(b"".join(finals), observed.dtype)
-        if spec.masked:
-            following[MASK] |= ~following[MASK].any(1, keepdims=True)  # an ended episode need not offer a move
+        for flags in (following[MASK][:, begin:end] for begin, end in spec.action_tree.spans if spec.masked):
+            flags |= ~flags.any(1, keepdims=True)  # an ended episode need not offer a move
 
         ended, terminated, finished, blind = np.zeros((4, len(rows)), bool)
         ended[last] = True
