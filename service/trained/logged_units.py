@@ -4,9 +4,7 @@ from stampede.datasets.decisions.files import is_decision_log, logged_spec
 from stampede.datasets.decisions.reader import has_units_of
 from stampede.envs.conversion import Conversion
 from stampede.envs.spec_json import spec_from_json
-from stampede.service.files.folder import RunFolder
-
-WRAPPERS = "wrappers.json"
+from stampede.service.files.folder import WRAPPERS, RunFolder
 
 
 def conversion_for_log(run: RunFolder, path: str | None) -> Conversion | None:

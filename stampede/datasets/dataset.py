@@ -51,7 +51,8 @@ def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator
             yield D4RLReader(path, config, files, trained)
         else:
             raise BadInput(
-                f"dataset.path: {path} must be a .npz, .hdf5, .h5, .csv, .tsv or .parquet file, or a Minari dataset."
+                f"dataset.path: {path} must be a .npz, .hdf5, .h5, .csv, .tsv or .parquet file, or a Minari dataset. "
+                "For a decision log, name its folder."
             )
 
 

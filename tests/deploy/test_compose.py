@@ -77,7 +77,7 @@ def the_server_plays_the_best_policy(compose, run):
     address = compose.address_of("server", 8000)
     client, best = stampede.Client(address, compose.read("/srv/token/serve"), patience=120), run.summary["best"]
     compose.wait_until(lambda: client.policy()["env_steps"] == best["env_steps"])
-    with pytest.raises(BadInput, match="token"):
+    with pytest.raises(BadInput, match="STAMPEDE_TOKEN"):
         stampede.Client(address, compose.read("/srv/token/token")).policy()
     env, episode, steps, over = gym.make("CartPole-v1"), client.start_episode(), 0, False
     observation, _ = env.reset(seed=0)

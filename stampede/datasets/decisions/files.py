@@ -54,8 +54,9 @@ class LogFile:
                 new.executescript(f"PRAGMA user_version={_FORMAT}; CREATE TABLE spaces (json TEXT); {_EVENTS}")
                 new.execute("INSERT INTO spaces VALUES (?)", [spec_to_json(spec)])
             self._database = sqlite3.connect(partial.rename(path), check_same_thread=False)
-            # With a write-ahead log, a reader does not hold up the server.
-            self._database.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")
+            # With a write-ahead log, a reader does not hold up the server. The query creates that log, which a reader
+            # in a read-only folder could not.
+            self._database.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; SELECT * FROM events")
         except (OSError, sqlite3.Error) as error:
             raise BadInput(f"Cannot write a decision log to {folder}: {error}") from None
 
