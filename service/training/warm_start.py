@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 from stampede.arrays import Arrays
+from stampede.datasets.decisions.files import is_decision_log
 from stampede.envs.conversion import Conversion
 from stampede.envs.resizing import with_rows_of
 from stampede.envs.spec import Spec
@@ -61,7 +62,7 @@ class WarmStart:
         self._keeps_critics, self._has_own_critic = True, False
         self._budget: int | None = None
         self._changed: set[str] = set()  # the observation parts whose unit or level is new
-        self._other_algorithm = False
+        self._other_algorithm = self._has_log = False
         self._conversion: Conversion | None = None  # between the earlier policy and a decision log
         self._agreement: float | None = None  # with the earlier policy, if that had to be imitated
 
@@ -91,6 +92,7 @@ class WarmStart:
         """Notes how the new run differs. Values that were learnt under other settings would mean something else."""
         there, here = vars(self._config.algorithm), vars(config.algorithm)
         self._other_algorithm = there["name"] != here["name"]
+        self._has_log = is_decision_log(config.dataset.path)
         self._conversion = None if config.env.name else conversion_for_log(self._folder, config.dataset.path)
         if any(there[name] != here[name] for name in _OF_CRITICS if name in there and name in here):
             self._keeps_critics, self.state = False, {}
@@ -156,7 +158,7 @@ class WarmStart:
         self._load_weights(policy)
         if callable(seen) and (measured or "rewards.scale" in self.state):
             played = self._refit_by_playing(policy, measured, lambda each: seen(each, self._budget))
-        else:
+        elif not self._has_log:  # a served policy has got its observations in the units that it knows
             self._changed = refit(policy, measured, CERTAIN)
         if "rewards.scale" in self.state:
             self._check_rewards(played.rows if played else None)

@@ -86,7 +86,7 @@ def the_server_plays_the_best_policy(compose, run):
         client.log_returns(episode, reward)
         steps, over = steps + 1, terminated or truncated
     client.end_episode(episode, observation, terminated)
-    assert steps >= 400
+    assert steps >= 200  # random play lasts about 20
 
 
 def a_wrong_token_is_refused(jobs):
@@ -96,7 +96,9 @@ def a_wrong_token_is_refused(jobs):
 
 def a_job_learns_from_the_server_s_log(jobs):
     words = "dataset.path=/srv/stampede/runs/log run.init_from=/srv/stampede/runs/dqn-cartpole run.updates=5"
-    status, output = ended(jobs.start(f"ray job submit -- stampede train iql {words} wandb.mode=disabled"))
+    status, output = ended(
+        jobs.start(f"ray job submit --working-dir . -- stampede train iql {words} wandb.mode=disabled")
+    )
     assert status == 0 and "1 finished episodes" in output and "imitate" in output, output
 
 

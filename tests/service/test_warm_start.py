@@ -238,3 +238,10 @@ def test_another_algorithm_starts_with_the_earlier_amounts_in_the_units_of_the_l
     observations = read(log)[1]["observation"]
     wanted = stampede.load_policy(run).act(observations)
     assert np.abs(best_commands(policy, observations) - wanted).mean() < 0.15 * wanted.std()
+
+
+def test_a_decision_log_that_covers_few_states_is_not_taken_for_one_in_other_units(on_sensor, tmp_path):
+    log = log_of(on_sensor, Sensor(level=1, unit=0.001), tmp_path, 5)
+    policy, warm = first_policy("cql-cartpole", on_sensor, {"env.id": None, "dataset.path": log})
+    assert best_commands(policy, np.float32([[0.999, 3], [-1, 3]])).tolist() == [1, 0]
+    assert "has changed" not in warm.describe()
