@@ -6,7 +6,7 @@ from torch import Tensor
 from stampede.actors.evaluation import Stepwise
 from stampede.algorithms.base import AlgorithmConfig
 from stampede.arrays import Arrays
-from stampede.estimation.estimate import CrossFit, Estimate, estimate_value
+from stampede.estimation.estimate import CrossFit, Estimate, against_served, estimate_value
 from stampede.estimation.logs import Logs
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, seed_globals
@@ -30,7 +30,7 @@ class Estimation:
         fits = self._fits or [CrossFit(self._logs) for _ in range(self._count)]
         estimate = yield from estimate_value(self._logs, self._logs.of_each_row(self._choose), fits, updates)
         self._fits = fits
-        return estimate
+        return (yield from against_served(estimate, self._logs, fits, _UPDATES_TO_FOLLOW))
 
     def close(self) -> None:
         """It holds nothing but memory."""

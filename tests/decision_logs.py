@@ -53,9 +53,9 @@ def frame(spec, observation, info=None):
     return b"".join(observed[key].tobytes() for key in frame_type(spec).names)
 
 
-def decision(episode, step, observed, action=0, probability=1.0):
-    action = json.dumps(np.asarray(action).tolist())
-    return Row("decision", next(_CLOCK), episode, 0, step, observed, action, float(np.log(probability)), "v1")
+def decision(episode, step, observed, action=0, probability=1.0, best=None):
+    action, best = (json.dumps(np.asarray(each).tolist()) for each in (action, action if best is None else best))
+    return Row("decision", next(_CLOCK), episode, 0, step, observed, action, best, float(np.log(probability)), "v1")
 
 
 def reward(episode, step, amount, name=None):
@@ -78,12 +78,12 @@ def played(env, spec, act, episodes, explore=0.0, seed=0):
     for name in map(str, rng.integers(2**62, size=episodes)):
         observation, _ = env.reset(seed=int(name))
         for step in itertools.count():
-            action, probability = act(observation), 1
+            action, probability = (best := act(observation)), 1
             if explore:
                 allowed = np.flatnonzero(observation[MASK]) if spec.masked else range(spec.actions.n)
-                best, action = action, rng.choice(allowed) if rng.random() < explore else action
+                action = rng.choice(allowed) if rng.random() < explore else action
                 probability = explore / len(allowed) + (1 - explore) * (action == best)
-            yield decision(name, step, frame(spec, observation), action, probability)
+            yield decision(name, step, frame(spec, observation), action, probability, best)
             observation, earned, terminated, truncated, _ = env.step(action)
             yield reward(name, step, earned)
             if terminated or truncated:

@@ -41,7 +41,9 @@ with stampede.serving(weak, port=0, log=log, explore=0.2) as url:
     learning = {"dataset.path": log, "run.init_from": weak, "run.updates": 5000}
     stampede.train("iql", settings | learning | {"run.dir": better})
     found = stampede.estimate(better, gamma=1)
-    print(f"Estimate: {found.policy_value:.1f} bins a shift, against {found.data_value:.1f}. Verdict: {found.verdict}.")
+    print(
+        f"Estimate: {found.policy_value:.1f} bins a shift, against {found.served_value:.1f}. Verdict: {found.verdict}."
+    )
 
     if found.verdict == "better":
         client.change_policy(better)

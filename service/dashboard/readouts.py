@@ -105,6 +105,9 @@ def describe_estimate(estimate: "Estimate") -> Iterator[str]:
         fitted = figure(robust.fitted_value, max(values) - min(values))
         yield f"It is doubly robust, with weights that span {span}. The fit alone gives {fitted}."
     yield f"Value of the logged behaviour: {logged}."
+    if estimate.served_value is not None:
+        served = figure(estimate.served_value, max(values) - min(values))
+        yield f"Estimated value of the served policy without its exploration: {served}."
     yield f"Uncovered states, where the logs hardly have the policy's action: {estimate.uncovered:.1%}."
     yield f"Verdict: {estimate.verdict}. This assumes that {estimate.assumption}."
     yield from (f"Warning: {warning}" for warning in estimate.warnings)

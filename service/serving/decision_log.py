@@ -43,10 +43,9 @@ class DecisionLog:
         place = event.time, event.episode, event.agent, event.step
         match event:
             case Decided():
-                action = json.dumps(event.action.tolist())
-                return Row(
-                    "decision", *place, self._packed(event.observed), action, event.log_probability, event.version
-                )
+                action, seen = json.dumps(event.action.tolist()), self._packed(event.observed)
+                best = action if event.best is None else json.dumps(event.best.tolist())
+                return Row("decision", *place, seen, action, best, event.log_probability, event.version)
             case Rewarded():
                 return Row("reward", *place, reward=event.reward, reward_id=event.id)
             case Ended():

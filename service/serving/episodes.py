@@ -38,6 +38,7 @@ class Reply(NamedTuple):
     log_probability: float | None = None
     value: float | None = None
     state: Any = None  # the episode's from now on, if the decision counts
+    best: Array | None = None  # the command without exploration
 
 
 class Responder(Protocol):
@@ -92,7 +93,9 @@ class Episodes:
             log_probability, version = reply.log_probability, reply.version
             if log_probability is not None:
                 await self._write(
-                    Decided(name, step, observed, reply.command, log_probability, version, time.time(), agent)
+                    Decided(
+                        name, step, observed, reply.command, log_probability, version, time.time(), agent, reply.best
+                    )
                 )
             episode.steps, episode.asked, episode.state = step + 1, asked, reply.state
             episode.answer = {

@@ -16,6 +16,7 @@ class Decided:
     version: str
     time: float
     agent: int = 0
+    best: Array | None = None  # the command without exploration
 
 
 @dataclass(frozen=True)

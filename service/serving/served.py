@@ -174,7 +174,9 @@ class Served:
         memory = {key: decided[key].copy() for key in memory}  # a view would keep its whole batch alive
         value = float(decided["value"]) if "value" in decided else None
         carried = Carried(version, frames, memory) if frames or memory else None
-        return Reply(decided["command"], version.name, float(decided["log_probability"]), value, carried)
+        return Reply(
+            decided["command"], version.name, float(decided["log_probability"]), value, carried, decided["best"]
+        )
 
     def pay(self, episode: Episode | None, reward: float) -> None:
         self._metrics.rewards.observe(reward)

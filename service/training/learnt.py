@@ -116,7 +116,7 @@ def sample_of(logs: DatasetConfig, spec: Spec, learnt: Learnt, most_steps: int) 
     def pieces() -> Iterator[Arrays]:
         with open_dataset(logs, spec) as reader:
             named = spec if spec.columns else reader.named(spec)
-            yield from Dataset(clip_reward=False, probabilities=True).read(reader, named)
+            yield from Dataset(clip_reward=False, for_estimates=True).read(reader, named)
 
     prints = Fingerprints.joined(list(map(Fingerprints.of, pieces())))
     episodes = learnt.episodes_in(prints)

@@ -59,14 +59,14 @@ def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator
 class Dataset:
     """Lays a reader's steps out as rows, and keeps count of them."""
 
-    def __init__(self, clip_reward: bool, probabilities: bool = False) -> None:
-        """With `probabilities`, rows have the column `log_probability` if the data has it."""
+    def __init__(self, clip_reward: bool, for_estimates: bool = False) -> None:
+        """With `for_estimates`, rows also have the columns that only an estimate uses."""
         self.pieces: deque[Arrays] = deque()  # where the caller of `read` keeps those that it needs
         self.description: list[str] = []  # how the data was understood, for the user
         self.rows = self.steps = self.episodes = 0
         self._checksums: dict[str, int] = {}
         self.largest_reward = 0.0  # by its absolute value, after any clipping
-        self._clip_reward, self._probabilities = clip_reward, probabilities
+        self._clip_reward, self._for_estimates = clip_reward, for_estimates
         self._step, self._running_return, self._total_return = 0, 0.0, 0.0
         self._unfinished_returns: list[float] = []
 
@@ -121,8 +121,8 @@ class Dataset:
         rows = {key: values[source] for key, values in steps.observed.items()}
         for key, values in rows.items():
             values[added] = steps.following[key][source[added]]
-        if self._probabilities and steps.log_probability is not None:
-            rows["log_probability"] = steps.log_probability[source]
+        if self._for_estimates and steps.for_estimates:
+            rows |= {key: values[source] for key, values in steps.for_estimates.items()}
         reward = steps.reward.clip(-1, 1) if self._clip_reward else steps.reward
         self.largest_reward = max(self.largest_reward, float(np.abs(reward).max()))
         return rows | {

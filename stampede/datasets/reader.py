@@ -23,7 +23,7 @@ class Steps(NamedTuple):
     finished: Array  # the episode is complete here, so its return counts
     blind: Array  # the episode ended here, and the data does not say which observation followed
     abandoned: bool  # the data leaves the episode of the last step unfinished
-    log_probability: Array | None = None  # of each action under the policy that took it, if that was logged
+    for_estimates: Arrays | None = None  # a decision log's `log_probability`, and its policy's best `served_action`
 
 
 class DatasetReader(ABC):

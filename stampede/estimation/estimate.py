@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -46,6 +46,8 @@ class Estimate:
     """The logs have no episode that is known to be new to the policy, so the figures may flatter it."""
     doubly_robust: DoublyRobust | None = None
     """Is there if the logs have their actions' probabilities, and the value has been corrected by them."""
+    served_value: float | None = None
+    """For a decision log with exploration: the estimated value of the served policy's best actions."""
     # Which stored policy was judged, as in a `Score`.
     policy: str | None = field(default=None, compare=False)
     env_steps: int | None = field(default=None, compare=False)
@@ -159,6 +161,20 @@ def estimate_value(
     return Estimate(
         value, low, high, data_value, verdict, share, episodes, horizon, logs.gamma, warnings, doubly_robust=robust
     )
+
+
+def against_served(
+    found: Estimate, logs: Logs, fits: Sequence[CrossFit], updates: int
+) -> Generator[None, None, Estimate]:
+    """Exploration lowers what a log has earned, so even a policy that is worse than the served one may beat that."""
+    served = logs.rows.get("served_action", logs.rows["action"])
+    if torch.equal(served, logs.rows["action"]):
+        return found
+    value = (yield from estimate_value(logs, served, fits, updates)).policy_value
+    rounding = _ROUNDING * logs.reward_size * logs.discounted_steps
+    verdict = "better" if found.verdict == "better" and found.policy_value_low > value + rounding else "cannot tell"
+    verdict = "worse" if found.verdict != "cannot tell" and found.policy_value_high < value - rounding else verdict
+    return replace(found, served_value=value, verdict=verdict)
 
 
 def _at_stake(logs: Logs, judged: Logs, first: Tensor, episode: Tensor, uncovered: Tensor) -> tuple[float, float]:

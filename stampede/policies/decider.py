@@ -51,16 +51,19 @@ class Decider(nn.Module):
         )
 
     def forward(self, obs: Tensors, memory: Tensor | None, noise: Tensor, with_value: bool = False) -> Tensors:
-        """`noise` [B, noise_size] is standard normal. Gives `command`, `log_probability`, any `memory` and `value`."""
+        """`noise` [B, noise_size] is standard normal. Gives the `command` and its `log_probability`, the `best`
+        command, and any `memory` and `value`.
+        """
         policy = self.policy
         if self.sample:
             action, log_prob, next_memory = policy.draw(obs, memory, noise)
         else:
             (action, next_memory), log_prob = policy.mode(obs, memory), noise.new_zeros(noise.shape[0])
         command = policy.command(action)
+        best = policy.command(policy.mode(obs, memory)[0]) if self.sample else command
         if self.random:
             command, log_prob = self.random(command, policy.spec.allowed(obs), noise)
-        decided = {"command": command, "log_probability": log_prob}
+        decided = {"command": command, "best": best, "log_probability": log_prob}
         if with_value and self.as_return:
             decided["value"] = self.as_return(policy.state_value(obs, memory), obs["step"])
         return decided if next_memory is None else decided | {MEMORY: next_memory}

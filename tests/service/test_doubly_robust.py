@@ -9,7 +9,7 @@ import stampede
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
 from stampede.envs.spec import Spec
-from stampede.estimation.estimate import CrossFit, estimate_value
+from stampede.estimation.estimate import CrossFit, against_served, estimate_value
 from stampede.estimation.logs import Logs
 from stampede.service.dashboard.readouts import describe_estimate
 from stampede.service.training.learnt import Learnt, sample_of
@@ -61,3 +61,22 @@ def test_a_policy_that_learnt_through_a_wrapper_is_judged_on_its_clients_own_obs
     write_log(tmp_path / "log", spec := player.policy.spec, played(make(), spec, player.act, 100))
     found = stampede.estimate(run, overrides={"dataset.path": tmp_path / "log"})
     assert (found.doubly_robust.span, found.policy_value) == (1, pytest.approx(found.data_value))
+    write_log(tmp_path / "explored", spec, played(make(), spec, player.act, 100, explore=0.5))
+    found = stampede.estimate(run, overrides={"dataset.path": tmp_path / "explored"})
+    assert (found.served_value, found.verdict) == (pytest.approx(found.policy_value, abs=0.1), "cannot tell")
+
+
+@pytest.mark.parametrize(("mistakes", "verdict"), [(0, "cannot tell"), (0.25, "worse")])
+def test_beating_the_served_policy_s_exploration_is_not_better(tmp_path, mistakes, verdict):
+    """Action 1 pays 1, and is the served policy's. Its exploration earns less than a policy with some mistakes."""
+
+    class Lever(Offers):
+        def step(self, action):
+            return self.customer, action == 1, True, False, {}
+
+    write_log(tmp_path, SPEC, played(Lever(), SPEC, lambda _: 1, 2000, explore=0.7))
+    logs = Logs(sample_of(DatasetConfig(tmp_path), SPEC, Learnt(), 50_000), SPEC, 1)
+    chosen, fits = (logs.rows["observation"][:, 0] > (-0.675 if mistakes else -9)).long(), [CrossFit(logs)]
+    alone = to_the_end(estimate_value(logs, chosen, fits, updates=10))
+    found = to_the_end(against_served(alone, logs, fits, updates=10))
+    assert (alone.verdict, found.verdict, found.served_value) == ("better", verdict, pytest.approx(1, abs=0.01))

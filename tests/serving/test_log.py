@@ -74,6 +74,8 @@ def test_what_was_served_is_logged_and_a_policy_learnt_from_it_can_take_over(
             np.testing.assert_allclose(logged, [answer[key] for answer in answers], rtol=1e-5)
         actions = spec.action_tree.encode(np.array([answer["action"] for answer in answers]))
         np.testing.assert_allclose(rows["action"], actions, atol=1e-6)
+        is_best = (rows["action"] == rows["served_action"]).reshape(len(answers), -1).all(1)
+        assert is_best.tolist() == [answer["probability"] > 0.49 for answer in answers]
 
         offline = {"dataset__path": log, "env__id": None, "run__steps": None, "run__updates": 3}
         run = train_briefly(tmp_path / "run", then, None, **offline).run_dir

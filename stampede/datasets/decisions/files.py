@@ -20,7 +20,7 @@ _FILES = "decisions-*.sqlite"
 _EVENTS = """
 CREATE TABLE events (
     kind TEXT, time REAL, episode TEXT, agent INTEGER, step INTEGER, observation BLOB,
-    action TEXT, log_probability REAL, version TEXT, reward REAL, reward_id TEXT, terminated INTEGER
+    action TEXT, best_action TEXT, log_probability REAL, version TEXT, reward REAL, reward_id TEXT, terminated INTEGER
 )"""
 
 
@@ -34,6 +34,7 @@ class Row(NamedTuple):
     step: int
     observation: bytes | None = None  # one record of `frame_type`
     action: str | None = None  # the command, as JSON
+    best_action: str | None = None  # the one that it would have been without exploration
     log_probability: float | None = None
     version: str | None = None
     reward: float | None = None

@@ -66,7 +66,7 @@ class DecisionLogReader(DatasetReader):
         """Only the last of the `episodes` may be unfinished."""
         rows = [row for episode in episodes for row in episode.decisions.values()]
         last = np.cumsum([len(episode.decisions) for episode in episodes]) - 1
-        frames, actions, log_probabilities, names, steps = self._events(rows)
+        frames, actions, best_actions, log_probabilities, names, steps = self._events(rows)
         observed = np.frombuffer(b"".join(frames), frame_type(self._spec))
         following = observed.copy()
         finals = self._events([episode.final or episode.decisions[0] for episode in episodes])[0]
@@ -82,23 +82,26 @@ class DecisionLogReader(DatasetReader):
         rewards = [episode.rewards.get(step, 0.0) for episode in episodes for step in episode.decisions]
         paid = Column("", "reward", rewards, locate=lambda row: (f"{self._folder}, episode {names[row]}", steps[row]))
         keys = [part.key for part in spec.parts] + [MASK] * spec.masked
+        action, best = (
+            spec.action_tree.encode(np.array(json.loads(f"[{','.join(texts)}]"))) for texts in (actions, best_actions)
+        )
         return Steps(
             {key: observed[key] for key in keys},
             {key: following[key] for key in keys},
-            spec.action_tree.encode(np.array(json.loads(f"[{','.join(actions)}]"))),
+            action,
             paid.numbers(),
             terminated,
             ended,
             finished,
             blind,
             abandoned=not episodes[-1].ended,
-            log_probability=np.array(log_probabilities, np.float32),
+            for_estimates={"log_probability": np.array(log_probabilities, np.float32), "served_action": best},
         )
 
     def _events(self, rows: list[int]) -> list[tuple[Any, ...]]:
         """Some columns of the events in these rows."""
         found = self._log.execute(
-            "SELECT observation, action, log_probability, episode, step "
+            "SELECT observation, action, best_action, log_probability, episode, step "
             "FROM json_each(?) AS wanted JOIN events ON events.rowid = wanted.value ORDER BY wanted.key",
             [json.dumps(rows)],
         )
