@@ -310,8 +310,33 @@ def age() -> Rows:
         yield run["weeks"], number(run["rows_read"]), number(run["seconds"])
 
 
+def serving() -> Rows:
+    yield (
+        "server",
+        "connections",
+        "answers a second",
+        "median, ms",
+        "99% within, ms",
+        "CPU time for each, ms",
+        "host's load",
+    )
+    names = {"stampede": "`stampede serve`", "replica": "with `--replicas 1`", "rllib": "RLlib on Ray Serve"}
+    for name, title in names.items():
+        for run in (run for run in read("serving") if run.get("contender") == name):
+            keys = "connections", "per_second", "median_ms", "p99_ms", "cpu_ms", "load"
+            yield title, *(number(run[key]) for key in keys)
+
+
+def clients() -> Rows:
+    yield "preset", "machine", "seeds", "ordinary run", "with clients", "with their evaluations", "fresh return"
+    for (preset, _), runs in grouped(read("clients"), "preset", "machine").items():
+        ordinary, own = ([run for run in runs if bool(run["clients"]) == kind] for kind in (False, True))
+        figures = (listed(own, key) for key in ("steps", "clients_steps", "fresh"))
+        yield f"`{preset}`", machine_of(runs), listed(own, "seed"), listed(ordinary, "steps"), *figures
+
+
 _OF_LEARNING = headlines, scores, general, actors, offline, estimates, robust, verdicts
-_OF_RESOURCES = reading, on_disk, speed, scale, laptop, kills, soak, lost_nodes, delays, age
+_OF_RESOURCES = reading, on_disk, speed, scale, laptop, kills, soak, lost_nodes, delays, age, serving, clients
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
 
