@@ -73,9 +73,9 @@ def has_processes(config: Config, source: Source, on_ray: bool) -> bool:
     return True
 
 
-def in_processes(config: Config, source: Source, in_step: bool) -> Source:
+def in_processes(config: Config, source: Source, in_step: bool, on_ray: bool = False) -> Source:
     """`source` with a process for each copy, if the run has those."""
-    if not (isinstance(source, EnvSource) and has_processes(config, source, on_ray=False)):
+    if not (isinstance(source, EnvSource) and has_processes(config, source, on_ray)):
         return source
     faults = config.faults
     return source.in_processes(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))

@@ -100,7 +100,7 @@ class Plan:
             return functools.partial(_estimation, self.sample, discount_of(config.algorithm), self.learner.make_policy)
         assert self.source
         capture = config.actors.capture and config.actors.device == "cuda"
-        source = in_processes(config, self.eval_source or self.source, in_step=config.eval.sample)
+        source = self.eval_source or in_processes(config, self.source, in_step=config.eval.sample)
         return functools.partial(
             _evaluation, config.eval, source, self.learner.make_policy, capture, config.constraints
         )
@@ -119,7 +119,11 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     if config.run.lockstep:
         _make_repeatable(config)
     _check_ranks(config, resources)
-    learner, source, isolated = config.learner, task.source, isolated_copies(config, task.source)
+    on_ray = config.run.backend == "ray"
+    learner, source = config.learner, task.source
+    # These two follow what the user has said of actors.processes, before the plan fills that in.
+    isolated = isolated_copies(config, source)
+    eval_source = task.eval_source and in_processes(config, task.eval_source, config.eval.sample, on_ray)
     offline = task.dataset is not None and config.dataset.offline_updates is None
     colocated = isinstance(source, VectorSource) and not offline
     learner.device = placement.device(learner.device, "learner.device", resources)
@@ -134,7 +138,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     if config.eval.share is None:
         config.eval.share = _SHARE_OF_SLOW_STEPS if source and source.step_time.is_slow else 1
     actors = 0 if colocated else config.actors.count or 0
-    shares = _shares(config, source, actors, resources) if config.run.backend == "ray" else (Share(),) * 3
+    shares = _shares(config, source, actors, resources) if on_ray else (Share(),) * 3
     experience = _experience(config, task, source, colocated)
     fit_replay(experience, config, resources, colocated)
 
@@ -159,7 +163,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         task.declared,
         learning,
         *shares,
-        eval_source=task.eval_source,
+        eval_source=eval_source,
         warm_start=task.warm_start,
         sample=task.sample,
         isolated_source=None if config.actors.processes else isolated,

@@ -46,6 +46,13 @@ def test_processes_are_chosen_for_a_slow_simulator_only():
     assert not slow_plan(kwargs={"ms": [3]}, actors__processes=False).source.processes
 
 
+@pytest.mark.parametrize(("training", "evaluation"), [(3, 0), (0, 3)])
+def test_an_evaluation_under_other_conditions_gets_processes_by_its_own_speed(training, evaluation):
+    settings = {"env__factory": "tests.slow_envs:Stamped", "env__kwargs": {"ms": [training]}}
+    plan = plan_for("ppo", eval__env_kwargs={"ms": [evaluation]}, **settings)
+    assert (bool(plan.source.processes), bool(plan.eval_source.processes)) == (training > 0, evaluation > 0)
+
+
 def test_processes_are_refused_for_a_batch():
     with pytest.raises(BadInput, match=r"actors\.processes=true needs env\.id or env\.factory"):
         plan_for("ppo", env__vector_factory="tests.batches:Tensors", **IN_PROCESSES)
