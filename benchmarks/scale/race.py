@@ -11,6 +11,7 @@ three quarters of the time after the first update. A load with a target ends whe
 import itertools
 import json
 import logging
+import statistics
 import tempfile
 import threading
 import time
@@ -98,7 +99,11 @@ def main() -> None:
     result = {"load": options.load, "contender": options.contender, "copies": copies, "settings": settings}
     result["steps_per_second"] = round((last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"]))
     result |= {"ideal": round(1000 * copies / load.step_ms)} if load.step_ms else {}
+    for key in ("waiting/actors", "waiting/learner", "waiting/replay"):
+        if shares := [row[key] for row in moving[len(moving) // 4 :] if key in row]:
+            result[key] = round(statistics.fmean(shares), 2)
     if load.target is not None:
+        result["seconds_to_learn"] = round(rows[0]["seconds"], 1)
         scored = [row for row in rows if "eval/return" in row]
         reached = next((row for row in scored if row["eval/return"] >= load.target), None)
         result["best_return"] = round(max(row["eval/return"] for row in scored))
