@@ -1,8 +1,8 @@
 # PPO against itself and its earlier selves, for a PettingZoo game; give it env.factory
 run:
-  steps: 2_000_000
+  steps: 3_000_000
 model:
-  board: [16, 16]
+  board: [32, 16]
   hidden: [128, 128]
   layer_norm: true
   agents: indexed
@@ -13,7 +13,7 @@ algorithm:
   gae_lambda: 0.5
   epochs: 2
   entropy: 0.3
-  entropy_end: 0.05
+  entropy_end: 0.1
   value_weight: 0.25
   shared_torso: true
   max_lag: 1
@@ -26,7 +26,7 @@ actors:
   total_envs: 64
   total_chunk: 2048
 learner:
-  batch_size: 512
+  batch_size: 256
 eval:
   objective: rating
   every_seconds: 20
