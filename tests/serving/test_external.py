@@ -87,7 +87,8 @@ class Run:
         while len(self.chunks) < count + 2:
             self.play(0, 8, terminated=True)
         rows = {key: np.concatenate([chunk.rows[key] for chunk in self.chunks]) for key in self.chunks[0].rows}
-        return {key: values[rows["observation"][:, 0] == name] for key, values in rows.items()}
+        own = (rows["observation"][:, 0] == name) & ~(rows["final"] & (rows["step"] == 0))
+        return {key: values[own] for key, values in rows.items()}
 
 
 @pytest.fixture
@@ -107,6 +108,12 @@ def test_each_row_has_the_rewards_that_followed_its_action_and_episodes_end_as_t
         assert (rows["reward"][:-1] == 100 * (rows["action"][:-1] + 5) + steps).all()
         assert (rows["terminated"].sum(), rows["truncated"].sum()) == (name % 2, 1 - name % 2)
         assert rows["terminated" if name % 2 else "truncated"][-2]
+
+
+def test_an_episode_reaches_the_learner_whole_long_before_its_lane_is_used_again(opened):
+    run = opened("dqn", actors__envs=32, actors__chunk=4)
+    run.play(1, 3, terminated=False)
+    assert run.rows_of(1)["final"].tolist() == [False, False, False, True]
 
 
 def test_a_silent_client_gives_up_its_lane_only_if_that_is_needed_and_can_then_go_on(opened):

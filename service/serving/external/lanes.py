@@ -36,6 +36,7 @@ class Lanes:
         self.waiting: deque[Play] = deque()  # for a lane
         self.holders: dict[int, Play] = {}
         self._free: deque[int] = deque()  # each in turn, since each has its own part of the replay buffer
+        self._ended: set[int] = set()  # lanes that still show their episode's final observation
         self._records: dict[int, dict[str, Any]] = {}  # for the actor's next step, by lane
         self._has_records, self._secret = asyncio.Event(), secrets.token_bytes(32)
         self._actor: asyncio.StreamWriter | None = None
@@ -58,6 +59,7 @@ class Lanes:
     def end(self, play: Play, observed: Arrays, terminated: bool) -> None:
         if play.lane is not None:
             self._tell(play, observed | {"terminated": terminated, "truncated": not terminated})
+            self._ended.add(play.lane)
             self._unseat(play)
 
     def make_room(self, silent_since: float) -> None:
@@ -78,6 +80,7 @@ class Lanes:
         self.send_away_waiting()
         self._records = {}
         self._free.clear()
+        self._ended.clear()
         for play in list(self.holders.values()):
             self._unseat(play)
             _answer(play, None)
@@ -130,10 +133,17 @@ class Lanes:
                     self._records = {}
 
     def _take_commands(self, lanes: list[int], commands: Array) -> None:
-        """The command for a lane whose episode has ended only says that the lane is free."""
+        """The command for a lane without an episode only says that the lane is free.
+
+        A lane first takes one `idle` step after its episode. That ends the row of the final observation, without which
+        the episode's last steps could not be learnt from until the lane's next turn.
+        """
         for row, lane in enumerate(lanes):
             if play := self.holders.get(lane):
                 _answer(play, commands[row, ...])
+            elif lane in self._ended:
+                self._ended.remove(lane)
+                self._records[lane] = {"lost": True, "idle": True}
             else:
                 self._free.append(lane)
         self._seat()

@@ -97,12 +97,12 @@ class ClientBatch(EnvBatch):
         message = pickle.dumps(([], None) if commands is None else (lanes, commands[lanes]))
         self._channel.socket.sendall(len(message).to_bytes(4) + message)
         step = {key: values.copy() for key, values in self._observed.items()}
-        step |= {key: np.zeros(self._count, kind) for key, kind in (_OUTCOME | {"ready": bool}).items()}
+        step |= {key: np.zeros(self._count, kind) for key, kind in (_OUTCOME | {"ready": bool, "idle": bool}).items()}
         for lane, record in self._channel.receive().items():
             for key, value in (record | {"ready": True}).items():
                 step[key][lane] = value
         self._observed = {key: step[key] for key in self._observed}
-        self._lost += int(step["lost"].sum())
+        self._lost += int((step["lost"] & ~step["idle"]).sum())
         self._finished += int((step["terminated"] | step["truncated"]).sum())
         return step
 
