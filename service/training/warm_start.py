@@ -120,7 +120,8 @@ class WarmStart:
     def load_into(self, policy: Policy, seen: Seen | None) -> None:
         """Gives `policy` the earlier weights or, if they are those of another kind of network, the same decisions."""
         can_imitate = self._other_algorithm and not (policy.spec.team or policy.memory_size)
-        if seen and isinstance(policy, ModelPolicy) and (self._conversion or (can_imitate and self._misfit_of(policy))):
+        differs = self._conversion or (can_imitate and self._misfit_of(policy))
+        if seen is not None and isinstance(policy, ModelPolicy) and differs:
             self._imitate(policy, seen)
         elif misfit := self._misfit_of(policy):
             raise misfit
