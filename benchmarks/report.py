@@ -320,7 +320,12 @@ def serving() -> Rows:
         "CPU time for each, ms",
         "host's load",
     )
-    names = {"stampede": "`stampede serve`", "replica": "with `--replicas 1`", "rllib": "RLlib on Ray Serve"}
+    names = {
+        "stampede": "`stampede serve`",
+        "logged": "with `--log`",
+        "replica": "with `--replicas 1`",
+        "rllib": "RLlib on Ray Serve",
+    }
     for name, title in names.items():
         for run in (run for run in read("serving") if run.get("contender") == name):
             keys = "connections", "per_second", "median_ms", "p99_ms", "cpu_ms", "load"
