@@ -82,7 +82,7 @@ class ReplayActor(Server, BufferHolder):
         spent = budget.left(store.steps_received) <= 0
         if not request.credit:
             # What other actors may play ahead counts against the store's room as if it had been inserted.
-            crowded = budget.ahead > 0 and budget.ahead >= store.room
+            crowded = store.most_credit > 1 and budget.ahead > 0 and budget.ahead >= store.room
             if crowded or not store.admits(request.actor, published.version, spent):
                 return None
             budget.book(request.actor, 1)

@@ -24,7 +24,7 @@ class Store(ABC):
 
     buffer: ReplayBuffer | None = None  # the rows that a checkpoint keeps
     env_steps = 0  # that have reached the learner, or could
-    most_credit = 1  # the chunks that one actor may have under way
+    most_credit = 1  # the chunks that one actor may have under way on account of `room`
 
     @property
     def room(self) -> float:

@@ -15,9 +15,9 @@ from stampede.replay.store import LearnerStatus
 from tests.harness import LocalRun, plan_for
 
 
-def server_for(actors, step_budget=None, on_change=lambda: None):
+def server_for(actors, step_budget=None, on_change=lambda: None, max_lag=0):
     server = ReplayActor(on_change, busy_seconds=lambda: 0)
-    server.open(lambda: RolloutQueue(actors, max_lag=0), StepBudget(step_budget, chunk_rows=10))
+    server.open(lambda: RolloutQueue(actors, max_lag), StepBudget(step_budget, chunk_rows=10))
     return server
 
 
@@ -57,6 +57,14 @@ def test_it_ignores_a_dead_incarnation_and_never_repeats_a_version():
     server.next_permit(Request(0, 1, 8), Chunk(0, 8, 10, {}))
     assert left_by_the_dead.attempt() is None
     assert [chunk.version for chunk in server.next_message().attempt().chunks] == [8]
+
+
+def test_credit_for_one_actor_s_next_chunk_does_not_keep_another_from_its_first():
+    server = server_for(3, max_lag=1)
+    server.publish(Published(server.attach(LearnerStatus()), "weights"), {})
+    assert [server.next_permit(Request(0, 0, 0, held), None).attempt().credit for held in (0, 1)] == [1, 1]
+    assert server.next_permit(Request(1, 0, 0), None).attempt().credit == 1
+    assert server.next_permit(Request(2, 0, 0), None).attempt() is None  # the first iteration is full
 
 
 def test_whatever_can_end_a_wait_is_announced():
