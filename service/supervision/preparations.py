@@ -1,6 +1,5 @@
 """The calls that make a new process of each role ready for work, at a run's start and after a loss."""
 
-import dataclasses
 import functools
 import logging
 from collections import Counter
@@ -85,15 +84,17 @@ class Preparations:
         log.info(f"The learner ({self._config.learner.device}) samples from {source}.{origin}")
 
     def actor(self, index: int, role: WorkerHandle) -> Preparation:
-        plan = self._plan
-        if role.losses >= _LOSSES_BEFORE_ISOLATION and plan.isolated_source:
-            log.info(f"The {role.name} keeps failing, so each copy of {plan.isolated_source.name} now gets a process.")
-            plan = dataclasses.replace(plan, source=plan.isolated_source)
-        make_collector = plan.make_collector(index, self._start, role.incarnation)
+        make_collector = self._plan_for(role).make_collector(index, self._start, role.incarnation)
         run = self._config.run
         pace = Pace(self._config.actors.count or 1, run.lockstep, own_process=run.backend == "ray")
         yield role.process.call(Actor.start, make_collector, role.incarnation, pace)
         yield from self._catch_up(role)
+
+    def _plan_for(self, role: WorkerHandle) -> Plan:
+        plan = self._plan.isolated() if role.losses >= _LOSSES_BEFORE_ISOLATION else self._plan
+        if (plan.source, plan.eval_source) != (self._plan.source, self._plan.eval_source):
+            log.info(f"The {role.name} keeps failing, so each of its environments now gets a process.")
+        return plan
 
     def _catch_up(self, role: WorkerHandle) -> Preparation:
         """New environments get every call that was made of the ones before them."""
@@ -110,7 +111,7 @@ class Preparations:
 
     def evaluator(self, role: WorkerHandle) -> Preparation:
         seed = functools.partial(derive_seed, self._config.seed, "evaluator")
-        yield role.process.call(Evaluator.start, self._plan.make_evaluation(), seed)
+        yield role.process.call(Evaluator.start, self._plan_for(role).make_evaluation(), seed)
 
     def send_new_env_calls(self, role: WorkerHandle) -> None:
         """For a role that plays and is ready: the calls that callbacks have made since it was last sent any."""

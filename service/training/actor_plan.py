@@ -82,12 +82,9 @@ def in_processes(config: Config, source: Source, in_step: bool, on_ray: bool = F
 
 
 def isolated_copies(config: Config, source: Source | None) -> Source | None:
-    """`source` with a process for each copy, so that a copy which fails costs only its episode.
-
-    The copies keep in step, and so give the chunks that they would give in the actor's process.
-    """
-    if config.actors.processes is False or not isinstance(source, EnvSource) or source.batched:
-        return None
+    """`source` with a process for each copy. They keep in step, and so play what they would play in one process."""
+    if not isinstance(source, EnvSource) or source.batched or source.processes:
+        return source
     faults = config.faults
     return source.in_processes(ProcessSettings(source.step_time.seconds, True, faults.silence, faults.restarts))
 

@@ -60,7 +60,7 @@ class Plan:
     eval_source: Source | None = None  # if evaluation has other conditions
     warm_start: WarmStart | None = None
     sample: Arrays | None = None  # of the dataset's episodes, for estimates where there is no environment
-    isolated_source: Source | None = None  # for an actor whose copies keep failing in its own process
+    may_isolate: bool = False  # whether the user allows copies in processes
 
     @property
     def spec(self) -> Spec:
@@ -80,6 +80,13 @@ class Plan:
     def saves_buffer(self) -> bool:
         too_large = self.colocated and self.learner.experience.bytes > LARGEST_SAVED_BUFFER
         return self.config.checkpoint.replay and not too_large
+
+    def isolated(self) -> "Plan":
+        """The same for a role that keeps failing: its copies get processes, and then cost only their own episodes."""
+        if not (self.may_isolate and self.source):
+            return self
+        source, eval_source = (isolated_copies(self.config, each) for each in (self.source, self.eval_source))
+        return dataclasses.replace(self, source=source, eval_source=eval_source)
 
     def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[..., ChunkCollector]:
         """The result takes the policy to play with, or else makes one.
@@ -122,7 +129,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     on_ray = config.run.backend == "ray"
     learner, source = config.learner, task.source
     # These two follow what the user has said of actors.processes, before the plan fills that in.
-    isolated = isolated_copies(config, source)
+    may_isolate = config.actors.processes is not False
     eval_source = task.eval_source and in_processes(config, task.eval_source, config.eval.sample, on_ray)
     offline = task.dataset is not None and config.dataset.offline_updates is None
     colocated = isinstance(source, VectorSource) and not offline
@@ -166,7 +173,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         eval_source=eval_source,
         warm_start=task.warm_start,
         sample=task.sample,
-        isolated_source=None if config.actors.processes else isolated,
+        may_isolate=may_isolate,
     )
 
 

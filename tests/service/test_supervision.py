@@ -1,6 +1,7 @@
 """The supervisor's decisions, with real roles in this process and faults planted in them."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from types import SimpleNamespace
@@ -214,6 +215,20 @@ def test_an_actor_that_keeps_dying_gives_its_copies_processes_unless_that_is_for
     assert run.run("ppo-cartpole", actors__processes=processes, **settings) == ("finished", "run.steps")
     assert run.group.actors[0].process.role.collector.waits_for_lanes == isolated
     assert run.column("learner/log_prob_mismatches")[-1] == 0
+
+
+def test_an_evaluator_whose_episodes_keep_failing_gives_its_copies_processes(run, monkeypatch):
+    @functools.wraps(work := Evaluator.work)
+    def dies_of_exceptions(evaluator):
+        try:
+            return work(evaluator)
+        except ZeroDivisionError:
+            return Died("died")
+
+    monkeypatch.setattr(Evaluator, "work", dies_of_exceptions)
+    settings = {"env__factory": "tests.slow_envs:Stamped", "eval__env_kwargs": {"fault": "exception"}}
+    assert run.run(run__steps=200, eval__every_seconds=1e6, **settings) == ("finished", "run.steps")
+    assert (run.group.restarts, run.column("eval/return")) == ({"evaluator": 3}, [3])
 
 
 def test_deaths_after_a_minute_of_work_do_not_add_up(run):
