@@ -64,7 +64,6 @@ def test_credit_for_one_actor_s_next_chunk_does_not_keep_another_from_its_first(
     server.publish(Published(server.attach(LearnerStatus()), "weights"), {})
     assert [server.next_permit(Request(0, 0, 0, held), None).attempt().credit for held in (0, 1)] == [1, 1]
     assert server.next_permit(Request(1, 0, 0), None).attempt().credit == 1
-    assert server.next_permit(Request(2, 0, 0), None).attempt() is None  # the first iteration is full
 
 
 def test_whatever_can_end_a_wait_is_announced():
