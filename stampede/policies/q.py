@@ -115,12 +115,14 @@ class QPolicy(ModelPolicy):
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         q, memory = self.network(self.observations(obs), memory)
         best, greedy = self.by_choice(q, obs).max(-1)  # [B, choice]
-        chance = torch.rand(len(q), 1 + q.shape[-1], device=q.device)  # column 0: whether to explore
-        random = self.by_choice(chance[:, 1:], obs).argmax(-1)
+        # One draw, since a compiler may reorder two. Its first columns say whether to explore, and for how long.
+        first = 2 if self.exploration_size else 1
+        chance = torch.rand(len(q), first + q.shape[-1], device=q.device)
+        random = self.by_choice(chance[:, first:], obs).argmax(-1)
         epsilon, carried = self.epsilon(rank), None
         explores = chance[:, 0] < epsilon
         if self.exploration_size:
-            explores, random, carried = self._repeat(obs, chance[:, 0], epsilon, random)
+            explores, random, carried = self._repeat(obs, chance, epsilon, random)
         action = self._stored(torch.where(explores[:, None], random, greedy))
         return Decision({"action": action}, {"epsilon": epsilon, "q": best.mean(-1)}, memory, carried)
 
@@ -158,8 +160,8 @@ class QPolicy(ModelPolicy):
         held, left = carried[:, :-1], carried[:, -1]
         legal = self.by_choice(chance.new_zeros(len(chance), self._choices.width), obs) == 0
         goes_on = (left > 0) & legal.gather(-1, held[..., None]).flatten(1).all(1)
-        begins = chance < epsilon / (epsilon + self._mean_repeat * (1 - epsilon))
-        length = (1 / torch.rand_like(chance)).clamp(max=self.schedule.longest_repeat).long()
+        begins = chance[:, 0] < epsilon / (epsilon + self._mean_repeat * (1 - epsilon))
+        length = (1 / chance[:, 1]).clamp(max=self.schedule.longest_repeat).long()
         action, left = torch.where(goes_on[:, None], held, random), torch.where(goes_on, left, begins * length) - 1
         return goes_on | begins, action, torch.cat([action, left[:, None]], -1).float()
 
