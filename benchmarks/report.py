@@ -175,6 +175,18 @@ def offline() -> Rows:
         yield task, data_return, f"`{train}`", listed(runs, "score"), listed(runs, "seconds"), machine_of(runs)
 
 
+def sets() -> Rows:
+    def steps(run: dict) -> str:
+        return number(run["steps_to_rule"]) if run["steps_to_rule"] else f"over {number(run['curve'][-1][0])}"
+
+    yield "preset", "network", "steps to 99% of the rule", "share of the rule", "with 30 jobs", "machine"
+    for (preset, network), runs in grouped(read("sets"), "preset", "network").items():
+        shares = (
+            " / ".join(f"{run[key]:.1%}" for run in runs if key in run) for key in ("share_with_20", "share_with_30")
+        )
+        yield f"`{preset}`", network, " / ".join(map(steps, runs)), *shares, machine_of(runs)
+
+
 def estimates() -> Rows:
     yield "task", "method", "median error", "largest", "within 10%", "rank correlation", "truth in interval", "seconds"
     for (task, method), runs in grouped(read("estimates"), "task", "method").items():
@@ -340,7 +352,7 @@ def clients() -> Rows:
         yield f"`{preset}`", machine_of(runs), listed(own, "seed"), listed(ordinary, "steps"), *figures
 
 
-_OF_LEARNING = headlines, scores, general, actors, offline, estimates, robust, verdicts
+_OF_LEARNING = headlines, scores, general, actors, offline, sets, estimates, robust, verdicts
 _OF_RESOURCES = reading, on_disk, speed, scale, laptop, kills, soak, lost_nodes, delays, age, serving, clients
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
