@@ -1,15 +1,17 @@
-"""Seconds until 95 of 100 goals are reached: Stampede's general presets against Stable-Baselines3 with HER.
+"""CPU seconds until 95 of 100 goals are reached: Stampede's general presets against Stable-Baselines3 with HER.
 
-Each runs in this process on one core. Stampede's evaluations count toward its time, and Stable-Baselines3's do not.
+Each runs in this process on one thread. The time includes its start, but neither imports nor evaluations.
 The maze needs gymnasium-robotics.
 
     python -m benchmarks goals bits maze --library stampede sb3 --seeds 0 1 2
 """
 
+import functools
 import tempfile
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +19,7 @@ import torch
 
 import stampede
 from benchmarks.result_file import ResultFile, parser_for
+from stampede.actors.evaluator import Evaluator
 
 SHARE, EPISODES = 0.95, 100
 
@@ -71,21 +74,35 @@ SB3 = {
 
 
 def with_stampede(task, seed, seconds, settings):
-    with tempfile.TemporaryDirectory() as folder:
+    unpaid, work, train = [], Evaluator.work, stampede.train
+
+    @functools.wraps(work)
+    def off_the_clock(evaluator):
+        start, evaluated = time.process_time(), work(evaluator)
+        unpaid.append(time.process_time() - start)
+        return evaluated
+
+    class GiveUp(stampede.Callback):
+        def on_metrics(self, run, row):
+            if time.process_time() - began - sum(unpaid) > seconds:
+                run.stop("out of time")
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Evaluator, "work", off_the_clock):
         given = [f"env.kwargs.{key}={value}" for key, value in task.kwargs.items()]
         given += [f"env.id={task.id}", f"seed={seed}", f"run.dir={folder}", "run.backend=local", "wandb.mode=disabled"]
         given += [f"eval.objective=info/{task.success}", f"run.target_objective={SHARE}", f"eval.episodes={EPISODES}"]
-        given += [f"eval.every_steps={task.every}", f"eval.envs={EPISODES // 2}", f"run.seconds={seconds}"]
-        began, summary = time.monotonic(), stampede.train(task.algorithm, given + settings)
-        return time.monotonic() - began, summary.best.env_steps, summary.best.objective
+        given += [f"eval.every_steps={task.every}", f"eval.envs={EPISODES // 2}"]
+        began = time.process_time()
+        summary = train(task.algorithm, given + settings, [GiveUp()])
+        return time.process_time() - began - sum(unpaid), summary.best.env_steps, summary.best.objective
 
 
 def with_sb3(task, seed, seconds, _):
     from stable_baselines3 import DQN, SAC, HerReplayBuffer
 
-    began, unpaid, best = time.monotonic(), 0.0, 0.0
+    began, unpaid, best = time.process_time(), 0.0, 0.0
     judges = [gym.make(task.id, **task.kwargs) for _ in range(EPISODES)]
-    unpaid += time.monotonic() - began
+    unpaid += time.process_time() - began
     model = {"dqn": DQN, "sac": SAC}[task.algorithm](
         "MultiInputPolicy",
         gym.make(task.id, **task.kwargs),
@@ -113,12 +130,12 @@ def with_sb3(task, seed, seconds, _):
     def go_on(*_):
         nonlocal unpaid, best
         if model.num_timesteps % task.every == 0:
-            start, best = time.monotonic(), max(best, success())
-            unpaid += time.monotonic() - start
-        return best < SHARE and time.monotonic() - began - unpaid < seconds
+            start, best = time.process_time(), max(best, success())
+            unpaid += time.process_time() - start
+        return best < SHARE and time.process_time() - began - unpaid < seconds
 
     model.learn(200_000 if task.algorithm == "dqn" else 10**7, go_on)
-    return time.monotonic() - began - unpaid, model.num_timesteps, best
+    return time.process_time() - began - unpaid, model.num_timesteps, best
 
 
 def main():

@@ -101,6 +101,8 @@ def measure(preset, name, seed, settings):
         given = [f"constraints.{key}={limit}" for key, limit in task.limits.items()]
         given += [f"env.factory=benchmarks.limits:{name}", f"seed={seed}", f"run.dir={folder}", "wandb.mode=disabled"]
         began, summary = time.monotonic(), stampede.train(preset, [*given, "run.backend=local", *settings])
+        if summary.interrupted:
+            raise KeyboardInterrupt
         seconds, score = time.monotonic() - began, stampede.evaluate(folder, episodes=500)
     return {
         "preset": preset,

@@ -253,6 +253,20 @@ def laptop() -> Rows:
         yield algorithm.upper(), *(listed(runs, key) for key in ("local", "ray", "sb3", "local_first_update"))
 
 
+def limits() -> Rows:
+    yield "preset", "task", "steps", "return, % of the optimum", "cost, % of the limit"
+    for (preset, task), runs in grouped(read("limits"), "preset", "task").items():
+        returns = " / ".join(f"{100 * run['share_of_optimum']:.0f}" for run in runs)
+        costs = " / ".join(f"{100 * max(run['share_of_limit'].values()):.0f}" for run in runs)
+        yield f"`{preset}`", task, steps_of({"env_steps": runs[0]["steps"]}), returns, costs
+
+
+def goals() -> Rows:
+    yield "task", "library", "CPU seconds", "steps", "share of goals reached"
+    for (task, library), runs in grouped(read("goals"), "task", "library").items():
+        yield task, _CONTENDERS[library], *(listed(runs, key) for key in ("seconds", "steps", "success"))
+
+
 def scale() -> Rows:
     yield "load", "copies", "ideal", "Stampede", "RLlib", "Stampede's seconds to the first update", "machine"
     for (load, _, copies), runs in grouped(read("scale"), "load", "machine", "copies").items():
@@ -352,7 +366,7 @@ def clients() -> Rows:
         yield f"`{preset}`", machine_of(runs), listed(own, "seed"), listed(ordinary, "steps"), *figures
 
 
-_OF_LEARNING = headlines, scores, general, actors, offline, sets, estimates, robust, verdicts
+_OF_LEARNING = limits, goals, headlines, scores, general, actors, offline, sets, estimates, robust, verdicts
 _OF_RESOURCES = reading, on_disk, speed, scale, laptop, kills, soak, lost_nodes, delays, age, serving, clients
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
