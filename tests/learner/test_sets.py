@@ -206,7 +206,12 @@ def test_all_rows_share_statistics_that_padding_does_not_enter(preset, form):
     ("preset", "kwargs", "settings"),
     [
         ("ppo", {"form": "records", "mixed": True}, PPO),
-        ("ppo", {"form": "masked", "wait": "last"}, PPO | {"model__memory": "gru", "algorithm__sequence": 2}),
+        pytest.param(
+            "ppo",
+            {"form": "masked", "wait": "last"},
+            PPO | {"model__memory": "gru", "algorithm__sequence": 2},
+            marks=pytest.mark.thorough,
+        ),
         ("dqn", {"form": "stacked", "wait": "first"}, DQN | {"env__frame_stack": 2}),
     ],
 )
