@@ -170,11 +170,15 @@ def against_served(
     served = logs.rows.get("served_action", logs.rows["action"])
     if torch.equal(served, logs.rows["action"]):
         return found
-    value = (yield from estimate_value(logs, served, fits, updates)).policy_value
-    rounding = _ROUNDING * logs.reward_size * logs.discounted_steps
-    verdict = "better" if found.verdict == "better" and found.policy_value_low > value + rounding else "cannot tell"
-    verdict = "worse" if found.verdict != "cannot tell" and found.policy_value_high < value - rounding else verdict
-    return replace(found, served_value=value, verdict=verdict)
+    other = yield from estimate_value(logs, served, fits, updates)
+
+    def exceeds(one: Estimate, two: Estimate) -> bool:
+        doubt = math.hypot(one.policy_value - one.policy_value_low, two.policy_value_high - two.policy_value)
+        return one.policy_value - two.policy_value > doubt + _ROUNDING * logs.reward_size * logs.discounted_steps
+
+    verdict = "better" if found.verdict == "better" and exceeds(found, other) else "cannot tell"
+    verdict = "worse" if found.verdict != "cannot tell" and exceeds(other, found) else verdict
+    return replace(found, served_value=other.policy_value, verdict=verdict)
 
 
 def _at_stake(logs: Logs, judged: Logs, first: Tensor, episode: Tensor, uncovered: Tensor) -> tuple[float, float]:
