@@ -46,10 +46,7 @@ class Config(AlgorithmConfig):
     noise_steps: int = setting(
         1, "The longest correlation time of exploration noise, in steps; 1 is white noise.", low=1, high=10_000
     )
-    noise_share: float | None = setting(
-        None, "The share of the budget over which that correlation fades; `null` keeps it.", above=0, high=1
-    )
-    hold_noise: bool = setting(False, "Instead, repeat the noise for a random number of `noise_steps`.")
+    hold_noise: bool = setting(False, "Repeat the noise for a random number of those steps instead.")
     atoms: int | None = setting(
         None, "Learn the probabilities of this many returns; `null` learns their mean.", low=3, high=1024
     )
@@ -66,8 +63,7 @@ class Config(AlgorithmConfig):
             raise BadInput("algorithm.atoms cover a fixed range of returns, so they need algorithm.normalize_rewards.")
         if model.blocks and not model.hidden:
             raise BadInput("model.blocks needs a width in model.hidden.")
-        noise = self.noise_steps, self.hold_noise, self.noise_share
-        policy = SquashedPolicy(spec, model, self.normalize_observations, *noise)
+        policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps, self.hold_noise)
         with torch.no_grad():  # so that the policy explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)
             policy.head.bias.zero_()
@@ -83,10 +79,8 @@ class Config(AlgorithmConfig):
 
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         of_dense_layers = "algorithm.layer_norm", "model.layer_norm", "model.activation"
-        return (
-            {"model.distribution": "it is PPO's"}
-            | unused_if(model.blocks > 0, "model.blocks is set", *of_dense_layers)
-            | unused_if(self.hold_noise, "algorithm.hold_noise is set", "algorithm.noise_share")
+        return {"model.distribution": "it is PPO's"} | unused_if(
+            model.blocks > 0, "model.blocks is set", *of_dense_layers
         )
 
 

@@ -18,7 +18,8 @@ from stampede.policies.base import Decision, ModelPolicy
 from stampede.tensors import Tensors
 
 # Exploration noise becomes white after this share of the budget, or after this many steps if that is sooner.
-_CORRELATED_SHARE = 0.1  # of the budget. Correlated noise finds distant rewards, but biases the policy gradient.
+_CORRELATED_SHARE = 0.1
+_MOST_CORRELATED_STEPS = 1_000_000
 
 
 class ActorCritic(ModelPolicy):
@@ -88,7 +89,7 @@ class ActorCritic(ModelPolicy):
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         outputs, memory = self.actor_outputs(obs, memory)
-        noise = self.correlated_noise(obs, rank, self.noise_steps, _CORRELATED_SHARE) if self.exploration_size else None
+        noise = self._early_noise(obs, rank) if self.exploration_size else None
         action = self.distribution.sample(outputs, obs.get(MASK), noise)
         log_prob = self.distribution.log_prob(outputs, obs.get(MASK), action)
         spread = self.distribution.spread(action, self.distribution.best(outputs, obs.get(MASK)))
@@ -118,6 +119,11 @@ class ActorCritic(ModelPolicy):
         if choices:
             loss = loss - Categorical(choices).log_prob(outputs[:, : sum(choices)], mask, action[:, :count].long())
         return loss
+
+    def _early_noise(self, obs: Tensors, rank: Tensor) -> Tensor:
+        """Correlated noise finds distant rewards, but biases the policy gradient. So it soon becomes white."""
+        spent = torch.maximum(self.clock.progress / _CORRELATED_SHARE, self.clock.env_steps / _MOST_CORRELATED_STEPS)
+        return self.correlated_noise(obs, rank, self.noise_steps ** (1 - spent).clamp(min=0))
 
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:
         agent, outputs = obs.get(AGENT), self.actor.outputs(features, obs)

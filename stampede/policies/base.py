@@ -15,7 +15,6 @@ from stampede.networks.normalizer import ObservationNormalizer
 from stampede.tensors import Tensors
 
 EXPLORATION = "exploration"
-_MOST_CORRELATED_STEPS = 1_000_000
 
 
 class Clock(nn.Module):
@@ -92,15 +91,10 @@ class Policy(nn.Module, ABC):
         carried = obs.get(EXPLORATION, self.clock.progress.new_zeros(1, self.exploration_size))
         return torch.where(obs["step"][:, None] == 0, 0, carried)
 
-    def correlated_noise(self, obs: Tensors, rank: Tensor, steps: float | Tensor, share: float | None) -> Tensor:
+    def correlated_noise(self, obs: Tensors, rank: Tensor, steps: float | Tensor) -> Tensor:
         """Standard normal, [B, exploration_size], and autoregressive. Its correlation lasts from 1 step in the run's
         first environment to `steps` in its last, which together is close to pink noise (Eberhard et al. 2023).
-
-        It fades to white noise over that `share` of the run's budget, or over a million steps if that is sooner.
         """
-        if share:
-            spent = torch.maximum(self.clock.progress / share, self.clock.env_steps / _MOST_CORRELATED_STEPS)
-            steps = steps ** (1 - spent).clamp(min=0)
         kept = ((1 - steps**-rank) * (obs["step"] > 0))[:, None]
         fresh = torch.randn(len(kept), self.exploration_size, device=kept.device)
         return kept * self.exploration(obs) + (1 - kept.square()).sqrt() * fresh

@@ -20,13 +20,7 @@ class SquashedPolicy(ModelPolicy):
     """For Box actions. Exploration noise is correlated in time, or else `held`, for up to `noise_steps` steps."""
 
     def __init__(
-        self,
-        spec: Spec,
-        model: ModelConfig,
-        normalize: bool,
-        noise_steps: int = 1,
-        held: bool = False,
-        noise_share: float | None = None,
+        self, spec: Spec, model: ModelConfig, normalize: bool, noise_steps: int = 1, held: bool = False
     ) -> None:
         super().__init__(spec, model, normalize)
         if not isinstance(spec.actions, spaces.Box):
@@ -38,7 +32,7 @@ class SquashedPolicy(ModelPolicy):
             )
         self.size, self.torso = self.action_tree.amounts, Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.size)
-        self.noise_steps, self.held, self.noise_share, self.draw_size = noise_steps, held, noise_share, self.size
+        self.noise_steps, self.held, self.draw_size = noise_steps, held, self.size
         self.exploration_size = (self.size + held) * (noise_steps > 1)
 
     def forward(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor]:
@@ -53,7 +47,7 @@ class SquashedPolicy(ModelPolicy):
         elif self.held:
             noise = self.held_noise(obs, self.noise_steps)
         else:
-            noise = self.correlated_noise(obs, rank, self.noise_steps, self.noise_share)
+            noise = self.correlated_noise(obs, rank, self.noise_steps)
         action, _ = draw(mean, log_std, noise[:, : self.size])
         spread = {"action_spread": (action - mean.tanh()).abs().mean(-1)}
         return Decision({"action": action}, spread, None, noise if self.exploration_size else None)

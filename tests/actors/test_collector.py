@@ -214,14 +214,12 @@ def test_a_repeat_ends_with_its_episode():
     assert (first[1:] == first[:-1]).mean() < 0.05
 
 
-@pytest.mark.parametrize(("share", "correlation"), [(None, 0.9), (0.5, 0)])
-def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length(share, correlation, device, speedups):
-    actors, algorithm = {"envs": 2, "chunk": 3000}, {"noise_steps": 10, "noise_share": share}
-    plan = plan_for("sac", "Constant", {"length": 9999, "box": True}, device, actors=actors, algorithm=algorithm)
-    (collector := collector_for(plan, speedups)).inference.policy.clock.set(0, 0.5)
-    noise = np.arctanh(by_time(collector.collect())["action"][..., 0])
+def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length(device, speedups):
+    actors = {"envs": 2, "chunk": 3000}
+    plan = plan_for("sac", "Constant", {"length": 9999, "box": True}, device, actors=actors, algorithm__noise_steps=10)
+    noise = np.arctanh(by_time(collector_for(plan, speedups).collect())["action"][..., 0])
     assert noise.std(0).tolist() == pytest.approx([1, 1], abs=0.12)
-    assert (noise[1:] * noise[:-1]).mean(0) / noise.var(0) == pytest.approx([0, correlation], abs=0.05)
+    assert (noise[1:] * noise[:-1]).mean(0) / noise.var(0) == pytest.approx([0, 0.9], abs=0.05)
 
 
 @pytest.mark.parametrize("box", [False, True])
