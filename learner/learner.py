@@ -112,7 +112,7 @@ class Learner:
         )
         residual = (module for module in self.algorithm.modules() if isinstance(module, ResidualLayers))
         # A target network's layers are left out, since they only follow the trained ones.
-        settle = [speedups.compile(layers.settle) for layers in residual if layers.gain.requires_grad]
+        settle = [speedups.compile(layers.settle, combined=True) for layers in residual if layers.gain.requires_grad]
         self._draw = speedups.compile(self.iterator.draw)
         endings: list[Callable[[Tensors, Update], Tensors]] = [speedups.compile(self._record)]
         endings += [functools.partial(_settle, each) for each in settle]

@@ -73,12 +73,14 @@ class Speedups:
     def compiled_if(self, possible: bool) -> "Speedups":
         return dataclasses.replace(self, compiled=self.compiled and possible)
 
-    def compile(self, function: F) -> F:
+    def compile(self, function: F, combined: bool = False) -> F:
+        """With `combined`, small kernels that do not depend on each other are launched as one."""
         if not self.compiled:
             return function
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the setting `tf32` decides that
         options = _COMPILER_OPTIONS | ({"compile_threads": self.compile_threads} if self.compile_threads else {})
         options |= {"max_autotune_gemm": True} if self.autotune else {}
+        options |= {"combo_kernels": True} if combined else {}
         return cast(F, torch.compile(function, dynamic=False, options=options))
 
 
