@@ -1,10 +1,12 @@
 """The tasks of DeepMind Control, which shimmy makes Gymnasium environments of."""
 
+import contextlib
 import importlib.util
 import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -51,7 +53,8 @@ def make(task: str, pixels: bool, action_repeat: int | None = None, **kwargs: An
     env.metadata = dict(shared)  # shimmy writes one task's frame rate into its class
     shared.update(before)
     env = gym.wrappers.RepeatAction(env, repeat) if repeat > 1 else env
-    return gym.wrappers.AddRenderObservation(env) if pixels else env
+    with _needing_opengl(pixels):
+        return gym.wrappers.AddRenderObservation(env) if pixels else env
 
 
 def describe(pixels: bool, kwargs: dict[str, Any]) -> list[str]:
@@ -70,6 +73,19 @@ def _repeat(pixels: bool, given: Any) -> int:
 def _tasks(pixels: bool) -> dict[str, EnvSpec]:
     if pixels and sys.platform == "linux" and not {"DISPLAY", "MUJOCO_GL"} & set(os.environ):
         os.environ.update(MUJOCO_GL="egl", PYOPENGL_PLATFORM="egl")  # which are read at the first import
-    with warnings.catch_warnings(action="ignore"):  # GLFW warns of a missing display
+    with warnings.catch_warnings(action="ignore"), _needing_opengl(pixels):  # GLFW warns of a missing display
         importlib.import_module("shimmy")  # registers the tasks
     return {spec.name: spec for spec in gym.registry.values() if spec.namespace == "dm_control"}
+
+
+@contextlib.contextmanager
+def _needing_opengl(pixels: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each library between here and the driver raises its own kind
+        if not pixels:
+            raise
+        raise BadInput(
+            f"env.pixels needs OpenGL, but MuJoCo cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')}: "
+            f"{error}. Install EGL and set that variable to egl, or install OSMesa and set it to osmesa."
+        ) from error

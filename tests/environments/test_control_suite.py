@@ -1,5 +1,9 @@
 """DeepMind Control's tasks by their names."""
 
+import os
+import subprocess
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -77,3 +81,18 @@ def test_a_run_trains_and_scores_whole_episodes(suite, tmp_path):
     task = {"env": None, "env__id": "cartpole-balance", "env__kwargs": kwargs, "env__check_seeding": False}
     summary = train_briefly(tmp_path / "run", "sac", run__steps=100, eval__episodes=2, **task)
     assert summary.updates > 0 and 20 < summary.eval_return < 50
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("backend", "printed"), [("egl", "(84, 84, 3) 4 True"), ("disable", "needs OpenGL")])
+def test_pictures_move_and_take_two_steps_each_or_the_lack_of_opengl_is_named(suite, backend, printed):
+    """In a new process, since MuJoCo chooses how to render when it is imported."""
+    script = """
+from stampede.envs.source import EnvConfig, EnvSource
+env = EnvSource(EnvConfig("cartpole-swingup", pixels=True, kwargs={"task_kwargs": {"time_limit": 0.1}})).make()
+first, steps = env.reset()[0], [env.step([1.0]) for _ in range(5)]
+print(first.shape, [step[3] for step in steps].index(True), (first != steps[-1][0]).any())
+"""
+    variables = os.environ | {"MUJOCO_GL": backend}
+    done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+    assert printed in done.stdout + done.stderr
