@@ -92,7 +92,7 @@ WORKLOADS = {
     ),
     "playground-cheetah": Workload(
         "ppo-vector",
-        "benchmarks.speed.peers.envs:cheetah_run",
+        "benchmarks.speed.peers.envs:playground",
         [256, 256],
         12_288,
         5,

@@ -1,32 +1,40 @@
-# SAC on HalfCheetah-v5 and the other MuJoCo tasks; needs the mujoco extra and wants a GPU
+# FlashSAC on HalfCheetah-v5 and the other MuJoCo tasks, for twice the steps of flash-sac; needs the mujoco extra and a GPU
 env:
   id: HalfCheetah-v5
 run:
-  steps: 1_200_000
+  steps: 500_000
 model:
-  hidden: [256, 256]
+  hidden: [128]
+  blocks: 2
 algorithm:
   name: sac
   critic_width: 2
+  atoms: 101
   target_tau: 0.01
+  policy_every: 2
+  initial_alpha: 0.01
+  noise_steps: 16
+  hold_noise: true
 optimizer:
-  lr: 6e-4
-  lr_end: 1e-5 # so that the last policy has settled
+  lr: 3e-4
+  lr_end: 1.5e-4
+  max_grad_norm: null
 actors:
-  total_envs: 32
-  chunk: 32
-  count: 8
+  total_envs: 8
+  chunk: 16
+  count: 2
 replay:
   capacity: 1_000_000
-  warmup: 10_000
-  samples_per_insert: 192
-  slack: 2048
+  warmup: 5000
+  samples_per_insert: 512
+  slack: 512
   alpha: 0
 learner:
-  batch_size: 1024
+  batch_size: 512
+  bf16: true
   tf32: true
-  publish_every: 256
+  publish_every: 128
 eval:
-  every_steps: 200_000
+  every_steps: 100_000
   episodes: 20
   envs: 20

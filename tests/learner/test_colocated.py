@@ -177,7 +177,7 @@ def test_a_critic_with_memory_bootstraps_from_the_state_that_the_episode_reached
     torch.testing.assert_close(*targets)
 
 
-@pytest.mark.parametrize("preset", ["ppo", "sac", "flash-sac"])
+@pytest.mark.parametrize("preset", ["ppo", "sac", "sac-vector"])
 def test_a_group_for_the_critic_reaches_it_and_nothing_else(preset):
     worker = worker_for(plan_of(preset, "rsl_rl"), chunks=2)
     learner = worker.learner

@@ -66,11 +66,11 @@ def vmas_spread(num_envs: int, device: str) -> object:
     return vmas.make_env("simple_spread", num_envs, device, max_steps=25)
 
 
-def cheetah_run(num_envs: int, device: str) -> object:
+def playground(num_envs: int, device: str, task: str = "CheetahRun") -> object:
     """MuJoCo Playground's, behind its own wrapper for rsl_rl."""
     from mujoco_playground import registry, wrapper_torch
 
-    env = registry.load("CheetahRun", config_overrides={"impl": "jax"})
+    env = registry.load(task, config_overrides={"impl": "jax"})
     batch = wrapper_torch.RSLRLBraxWrapper(env, num_envs, seed=0, episode_length=1000, action_repeat=1)
     batch.device, batch.cfg = device, None
     return batch

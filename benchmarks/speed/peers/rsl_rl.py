@@ -10,7 +10,7 @@ from rsl_rl.runners import OnPolicyRunner
 from tensordict import TensorDict
 
 from benchmarks.speed.meter import assignment
-from benchmarks.speed.peers.envs import cheetah_run
+from benchmarks.speed.peers.envs import playground
 from benchmarks.speed.workloads import Workload
 from stampede.envs.batched.classic import CartPole
 
@@ -47,7 +47,7 @@ class Poles(VecEnv):
 
 class Cheetahs:
     def __init__(self, num_envs: int) -> None:
-        self.env = cheetah_run(num_envs, DEVICE)
+        self.env = playground(num_envs, DEVICE)
         self.returns, self.ended = torch.zeros(num_envs, device=DEVICE), torch.zeros(2, device=DEVICE)
 
     def __getattr__(self, name: str) -> object:
@@ -81,7 +81,7 @@ if __name__ == "__main__":
     workload, meter, options = assignment()
     torch.manual_seed(options.seed)
     torch.set_float32_matmul_precision("high")
-    (envs, steps), locomotion = workload.batch, workload.env.endswith("cheetah_run")
+    (envs, steps), locomotion = workload.batch, workload.env.endswith("playground")
     minibatches, env = envs * steps // workload.batch_size, (Cheetahs if locomotion else Poles)(envs)
     runner = OnPolicyRunner(env, config_for(workload, minibatches, locomotion), device=DEVICE)
 
