@@ -17,11 +17,13 @@ from stampede.algorithms.base import AlgorithmConfig, Tools, Update, check_singl
 from stampede.algorithms.target import Target
 from stampede.algorithms.values import CategoricalValues, ScalarValues
 from stampede.capture.streams import side_by_side
-from stampede.envs.spec import Spec, policy_inputs
+from stampede.envs.spec import Spec, is_observation, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.critics import ResidualCritics, TwinCritics
+from stampede.networks.prediction import SelfPrediction
 from stampede.networks.rewards import ReturnScaler, reward_scaler
+from stampede.networks.shifts import RandomShifts
 from stampede.optim import Adam, step_together
 from stampede.policies import squashed
 from stampede.policies.base import Policy
@@ -52,6 +54,9 @@ class Config(AlgorithmConfig):
     )
     critic_width: int = setting(1, "The critics' layers are this many times as wide as `model.hidden`.", low=1, high=16)
     layer_norm: bool = setting(True, "Normalise the critics' hidden layers, against diverging values.")
+    shift: int = setting(0, "In updates, pictures are moved at random by up to this many pixels.", low=0, high=32)
+    share_encoder: bool = setting(False, "The policy uses the critics' encoder, and does not train it.")
+    prediction: float = setting(0.0, "Weight of predicting the shared encoder's features at the next state.", low=0)
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
     normalize_rewards: bool = setting(True, "Centre and scale rewards by their running statistics.")
 
@@ -63,6 +68,10 @@ class Config(AlgorithmConfig):
             raise BadInput("algorithm.atoms cover a fixed range of returns, so they need algorithm.normalize_rewards.")
         if model.blocks and not model.hidden:
             raise BadInput("model.blocks needs a width in model.hidden.")
+        if self.prediction and not self.share_encoder:
+            raise BadInput("algorithm.prediction needs algorithm.share_encoder.")
+        if self.share_encoder and spec.state_parts:
+            raise BadInput("algorithm.share_encoder does not go with env.critic_keys, which the policy cannot see.")
         policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps, self.hold_noise)
         with torch.no_grad():  # so that the policy explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)
@@ -101,6 +110,10 @@ class SAC(nn.Module):
             if model.blocks
             else TwinCritics(spec, wider, self.size, config.layer_norm, self.values.size)
         )
+        if config.share_encoder:
+            self.critics.torso.encoder = policy.torso.encoder
+        width = self.critics.torso.width
+        self.prediction = SelfPrediction(width, config.n_step * self.size) if config.prediction else None
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha)))
         self.rewards = (
             ReturnScaler(config.gamma) if config.atoms else reward_scaler(config.normalize_rewards, spec, model)
@@ -110,21 +123,29 @@ class SAC(nn.Module):
         self.to(device)
 
         self.optimizer = Adam(self.critics.parameters(), tools.optimizer, policy.clock, tools.speedups)
-        self.policy_optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
+        of_critics = set(self.critics.parameters())
+        of_policy = [parameter for parameter in policy.parameters() if parameter not in of_critics]
+        self.policy_optimizer = Adam(of_policy, tools.optimizer, policy.clock, tools.speedups)
         self.alpha_optimizer = Adam([self.log_alpha], tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(self.critics, self.optimizer, 1, config.target_tau, tools.speedups)
-        optimizers = [self.optimizer, self.policy_optimizer, self.alpha_optimizer]
-        self._step = step_together(optimizers, tools.speedups, self.target.move)
-        self._step_critics = step_together(optimizers[:1], tools.speedups, self.target.move)
+        always, delayed = [self.optimizer], [self.policy_optimizer, self.alpha_optimizer]
+        if self.prediction:
+            self.prediction_optimizer = Adam(
+                self.prediction.parameters(), tools.optimizer, policy.clock, tools.speedups
+            )
+            always.append(self.prediction_optimizer)
+        self._step = step_together(always + delayed, tools.speedups, self.target.move)
+        self._step_critics = step_together(always, tools.speedups, self.target.move)
 
         compiled = tools.speedups.compile
-        self._act, self._total = compiled(self.act), compiled(self.total)
+        self._shift = RandomShifts(spec, model, config.shift, tools.speedups)
+        self._encode, self._act, self._total = compiled(self.encode), compiled(self.act), compiled(self.total)
         passes = [compiled(each) for each in (self.policy_values, self.critic_outputs, self.critic_target)]
         self._passes = side_by_side(passes, device, tools.speedups)
         self._critic_passes = side_by_side(passes[1:], device, tools.speedups)
 
     def update(self, batch: Tensors) -> Update:
-        acted, scale = self._act(batch, self._noise(batch))
+        acted, scale = self._acted(batch)
         loss, errors, metrics = self._total(acted, *self._passes(acted))
         finite, grad_norm, lr = self._step(loss)
         if self.policy_every > 1:
@@ -132,10 +153,18 @@ class SAC(nn.Module):
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
     def update_critics(self, batch: Tensors) -> Update:
-        acted, scale = self._act(batch, self._noise(batch))
+        acted, scale = self._acted(batch)
         loss, errors, metrics = self._total(acted, self.q_policy, *self._critic_passes(acted))
         finite, grad_norm, lr = self._step_critics(loss)
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+
+    def encode(self, batch: Tensors) -> Tensors:
+        """The batch with the shared encoder's `features` [B, 2, F] in place of observations.
+
+        Those at s' need a gradient too. Batch norm joins them with those at s, which would otherwise drift without end.
+        """
+        features = self.critics.features(self.policy.observations(batch), self.bf16)
+        return {key: value for key, value in batch.items() if not is_observation(key)} | {"features": features}
 
     def act(self, batch: Tensors, noise: Tensor) -> tuple[Tensors, Tensors]:
         """The scaled batch with what the critics need of the policy, and the rewards' scale as metrics.
@@ -143,12 +172,15 @@ class SAC(nn.Module):
         `noise` [B, 2, d] gives the actions at s and at s'. `pairs` holds the stored action at s and the new one at s'.
         """
         batch, scale = self.rewards.normalize(batch)
-        mean, log_std = self.policy(batch, self.bf16)
+        if self.config.share_encoder:
+            mean, log_std = self.policy.after_encoder(batch["features"].detach(), self.bf16)
+        else:
+            mean, log_std = self.policy(batch, self.bf16)
+            batch = self.policy.observations(batch)
+            batch["features"] = self.critics.features(policy_inputs(batch, self._with_other_pair(0)), self.bf16)
         action, log_prob = squashed.draw(mean, log_std, noise)
-        batch = self.policy.observations(batch)
-        features = self.critics.features(policy_inputs(batch, self._with_other_pair(0)), self.bf16)
         pairs = torch.cat([batch["action"][:, :1], action[:, 1:].detach()], 1)
-        return batch | {"features": features, "pairs": pairs, "own": action[:, 0], "log_prob": log_prob}, scale
+        return batch | {"pairs": pairs, "own": action[:, 0], "log_prob": log_prob}, scale
 
     def policy_values(self, acted: Tensors) -> Tensor:
         """The lesser critic's value of the policy's action at s, [B]."""
@@ -157,14 +189,17 @@ class SAC(nn.Module):
 
     def critic_outputs(self, acted: Tensors) -> Tensor:
         """Both critics' outputs for the stored action at s, [2, B, size]."""
-        actions = acted["pairs"][:, self._with_other_pair(0)]
-        return self.critics.outputs(acted["features"], actions, bf16=self.bf16)[:, :, 0]
+        time = self._with_other_pair(0)
+        return self.critics.outputs(acted["features"][:, time], acted["pairs"][:, time], bf16=self.bf16)[:, :, 0]
 
     @torch.no_grad()
     def critic_target(self, acted: Tensors) -> Tensor:
         """n rewards, and then the value at s' with its entropy bonus, [B, size]."""
         config, critics, time = self.config, cast(TwinCritics, self.target.network), self._with_other_pair(1)
-        features = critics.features(policy_inputs(acted, time), self.bf16)
+        if config.share_encoder:
+            features = acted["features"][:, time]
+        else:
+            features = critics.features(policy_inputs(acted, time), self.bf16)
         outputs = critics.outputs(features, acted["pairs"][:, time], bf16=self.bf16)[:, :, -1]
         reward, terminated, mask = (acted[key] for key in ("reward", "terminated", "mask"))
         returns, discount, _ = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
@@ -179,16 +214,22 @@ class SAC(nn.Module):
         config, alpha, entropy = self.config, self.log_alpha.detach().exp(), -acted["log_prob"][:, 0]
         critic_loss, error = self.values.loss(outputs, target)
         target_entropy = -self.size / 2 if config.target_entropy is None else config.target_entropy
+        # Until one reward differs from the others, the critics know nothing, and the policy stays as wide as it can.
+        informed = self.rewards.scale > 0 if isinstance(self.rewards, ReturnScaler) else True
         terms = {
             "critic": critic_loss.sum(0),
-            "policy": -alpha * entropy - q_policy,
-            "alpha": losses.alpha_loss(self.log_alpha, entropy, target_entropy),
+            "policy": -alpha * entropy - informed * q_policy,
+            "alpha": informed * losses.alpha_loss(self.log_alpha, entropy, target_entropy),
         }
+        if self.prediction:
+            terms["prediction"] = config.prediction * self.prediction(acted["features"], acted["action"], acted["mask"])
         diagnostics = {"q": self.values.mean(outputs), "q_policy": q_policy, "entropy": entropy, "alpha": alpha}
         return terms, diagnostics | {"td_error": error.abs().mean(0)}
 
-    def _noise(self, batch: Tensors) -> Tensor:
-        return torch.randn(len(batch["weight"]), 2, self.size, device=self.log_alpha.device)
+    def _acted(self, batch: Tensors) -> tuple[Tensors, Tensors]:
+        noise = torch.randn(len(batch["weight"]), 2, self.size, device=self.log_alpha.device)
+        batch = self._shift(batch)
+        return self._act(self._encode(batch) if self.config.share_encoder else batch, noise)
 
     def _with_other_pair(self, time: int) -> slice:
         """Critics with batch norm get s and s' in one batch, so that both are scaled alike (Bhatt et al. 2024)."""

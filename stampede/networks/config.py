@@ -41,6 +41,9 @@ class ModelConfig:
     )
     image_encoder: str = setting("nature", "For parts of 36 pixels a side or more.", choices=("nature", "impala"))
     impala_width: int = setting(2, "Multiplies the Impala ResNet's 16, 32 and 32 channels.", low=1, high=16)
+    bottleneck: int | None = setting(
+        None, "After convolutions, a linear layer this wide with layer norm and tanh.", low=3, high=4096
+    )
     memory: str = setting("none", "A recurrent core after the layers.", choices=("none", "lstm", "gru"))
     memory_size: int = setting(128, "Width of that core.", low=1, high=4096)
     distribution: str = setting("normal", "How PPO draws Box actions.", choices=("normal", "tanh_normal", "beta"))

@@ -70,6 +70,9 @@ class Convolutions(nn.Module):
             self.layers = _impala_resnet(channels, how.sides, model.impala_width)
         else:
             self.layers, self.padding = _nature_cnn(channels), model.part(nature_padding)(how.sides)
+        if width := model.bottleneck:
+            linear = nn.Linear(self(torch.zeros(self.shape)).shape[1], width)
+            self.layers.extend([nn.Flatten(), linear, nn.LayerNorm(width, elementwise_affine=False), nn.Tanh()])
 
     def forward(self, x: Tensor) -> Tensor:
         axes = tuple(2 + axis for axis in self.how.channel_axes)

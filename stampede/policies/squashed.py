@@ -8,6 +8,7 @@ from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.distributions import gaussian_log_prob, log_tanh_slope
+from stampede.networks.precision import in_bf16
 from stampede.networks.torso import Torso
 from stampede.policies.base import Decision, ModelPolicy
 from stampede.tensors import Tensors
@@ -37,8 +38,13 @@ class SquashedPolicy(ModelPolicy):
 
     def forward(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor]:
         """The Gaussian's mean and log standard deviation, [..., d] each."""
-        mean, log_std = self.head(self.torso(self.observations(obs), None, bf16)[0]).chunk(2, -1)
-        return mean, log_std.clamp(*_LOG_STD_RANGE)
+        return self._gaussian(self.torso(self.observations(obs), None, bf16)[0])
+
+    def after_encoder(self, encoded: Tensor, bf16: bool = False) -> tuple[Tensor, Tensor]:
+        """The same from the encoder's features, [..., F]."""
+        with in_bf16(encoded.device, bf16):
+            features = self.torso.layers(encoded.flatten(0, -2))
+        return self._gaussian(features.float().unflatten(0, encoded.shape[:-1]))
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         mean, log_std = self(obs)
@@ -54,6 +60,10 @@ class SquashedPolicy(ModelPolicy):
 
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self(obs)[0].tanh(), None
+
+    def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.head(features).chunk(2, -1)
+        return mean, log_std.clamp(*_LOG_STD_RANGE)
 
     def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         mean, log_std = self(obs)

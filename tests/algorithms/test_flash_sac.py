@@ -167,3 +167,20 @@ def test_weights_that_are_cast_together_give_what_autocast_gives(monkeypatch):
         results.append([outputs, *torch.autograd.grad(outputs.square().sum(), [*layers.parameters()])])
         monkeypatch.setattr("stampede.networks.residual.cast_together", list)
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("paid", "narrows"), [(0, False), (1, True)])
+def test_the_policy_narrows_only_once_a_reward_has_been_found(paid, narrows):
+    wrappers = [{"tests.algorithms.test_flash_sac:paying": {"amount": paid}}]
+    settings = {"optimizer__lr": 0.02, "algorithm__atoms": 11, "replay__samples_per_insert": 8}
+    run = LocalRun(plan_for("flash-sac", env__id="Pendulum-v1", env__wrappers=wrappers, **settings)).run(8)
+    assert (run.metrics["entropy"] < 0.5) == narrows and (run.metrics["alpha"] == pytest.approx(0.01)) != narrows
+
+
+def paying(env, amount):
+    class Paying(gym.Wrapper):
+        def step(self, action):
+            observation, _, *rest = self.env.step(action)
+            return observation, amount * float(action[0]), *rest
+
+    return Paying(env)
