@@ -107,7 +107,7 @@ class Audit:
     def _least_changes(self) -> dict[str, float]:
         """For each buffer, the least change that differences are measured against. A smaller one may be rounding."""
         floats = ((name, buffer) for name, buffer in self.captured.state.named_buffers() if buffer.is_floating_point())
-        return {_CHANGE + name: _LEAST_CHANGE * buffer.nan_to_num(0, 0, 0).norm().item() for name, buffer in floats}
+        return _read({_CHANGE + name: _LEAST_CHANGE * buffer.nan_to_num(0, 0, 0).norm() for name, buffer in floats})
 
     def _disagreement(self, reference: Call, candidate: Call, tolerance: float, least: dict[str, float]) -> str | None:
         for _ in range(_ATTEMPTS):
@@ -116,7 +116,7 @@ class Audit:
             if not (found := self.verdict(_difference(expected, actual, tolerance, least))):
                 return None
         expected, actual = (self._effects(call, inputs, seed, of_parameters=True) for call in (reference, candidate))
-        gaps = {name: _gap(expected[name], actual[name]) for name in expected if name.startswith(_STEP)}
+        gaps = _read({name: _gap(expected[name], actual[name]) for name in expected if name.startswith(_STEP)})
         worst = max(gaps, key=lambda name: gaps[name], default=None)
         return f"{found}, and most of all {worst}" if worst and gaps[worst] > tolerance else found
 
@@ -177,19 +177,26 @@ def _difference(
     expected: Tensors, actual: Tensors, tolerance: float, least: dict[str, float] | None = None
 ) -> str | None:
     """Names the entries that differ by more than `tolerance`."""
-    gaps = {key: _gap(value, actual[key], (least or {}).get(key, 0)) for key, value in expected.items()}
+    gaps = _read({key: _gap(value, actual[key], (least or {}).get(key, 0)) for key, value in expected.items()})
     found = [f"{key} by {gap:.1%}" for key, gap in gaps.items() if gap > tolerance]
     return ", ".join(found[:4]) or None
 
 
-def _gap(expected: Tensor, actual: Tensor, least: float = 0) -> float:
+def _read(scalars: Tensors) -> dict[str, float]:
+    """In one host read. On a GPU that another process uses, each read waits milliseconds for its turn."""
+    values = [scalar.double() for scalar in scalars.values()]
+    read = torch.stack([value.to(values[0].device) for value in values]).tolist() if values else []
+    return dict(zip(scalars, read, strict=True))
+
+
+def _gap(expected: Tensor, actual: Tensor, least: float = 0) -> Tensor:
     """The share of unequal elements for integers; otherwise the relative norm of the difference."""
     if not expected.is_floating_point():
-        return (expected != actual).float().mean().item()
+        return (expected != actual).float().mean()
     expected, actual = (
         expected.double().nan_to_num(1e30, 1e30, -1e30),
         actual.double().nan_to_num(1e30, 1e30, -1e30),
     )
     # A scalar such as a mean advantage may be zero but for rounding.
     floor = max(least, 1e-2 if expected.ndim == 0 else 1e-6)
-    return ((expected - actual).norm() / (expected.norm() + floor)).item()
+    return (expected - actual).norm() / (expected.norm() + floor)
