@@ -330,6 +330,15 @@ def delays() -> Rows:
         yield f"`{run['preset']}`", run["chunk"], machine, near, far, f"{far / near:.0%}"
 
 
+def games() -> Rows:
+    yield "game", "opponent", "steps", "seed", "won", "drawn", "lost", "seconds", "machine"
+    for run in sorted(read("games"), key=lambda run: run["game"]):
+        for opponent, rates in run["best"].items():
+            shares = (f"{rates[key]:.1%}" for key in ("win", "draw", "loss"))
+            trained = f"{run['env_steps']:,}", run["seed"]
+            yield f"`{run['game']}`", opponent, *trained, *shares, number(run["seconds"]), run["machine"]
+
+
 def age() -> Rows:
     yield "weeks of metrics", "rows read", "seconds"
     for run in (run for run in read("metrics") if run["weeks"] in (1, 5, 10)):
@@ -366,7 +375,7 @@ def clients() -> Rows:
         yield f"`{preset}`", machine_of(runs), listed(own, "seed"), listed(ordinary, "steps"), *figures
 
 
-_OF_LEARNING = limits, goals, headlines, scores, general, actors, offline, sets, estimates, robust, verdicts
+_OF_LEARNING = limits, goals, headlines, scores, general, actors, games, offline, sets, estimates, robust, verdicts
 _OF_RESOURCES = reading, on_disk, speed, scale, laptop, kills, soak, lost_nodes, delays, age, serving, clients
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
