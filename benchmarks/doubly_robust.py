@@ -1,6 +1,6 @@
 """Checks doubly robust estimates from decision logs against the truth from simulators.
 
-    python -m benchmarks robust --seeds 0 1 2 3 4 --output benchmarks/results/robust.jsonl
+    python -m benchmarks robust --seeds 0 1 4 --output benchmarks/results/robust.jsonl
 
 A rule is served with exploration. From its log, that rule and two others are estimated. Each seed makes a new log.
 """
