@@ -95,7 +95,7 @@ class Client:
     def change_policy(self, source: str | Path | None = None, which: str | None = None) -> str:
         """Has the server change to a run's policy, a policy's file or an earlier version. Returns the new version.
 
-        The path is on the server's machine. Without one, the server reads its first source again.
+        The path is the server's, in the folder that holds its first source. Without one, it reads that source again.
         """
         return self._request("PUT", "/policy", source=source and str(source), policy=which)["version"]
 

@@ -35,6 +35,12 @@ class LonePolicy(RunFolder):
                 f"From an older run, `stampede export RUN --output FILE{SUFFIX}` writes a file that opens alone."
             )
 
+    @property
+    def local(self) -> Path:
+        """The folder that holds the file, or its run's. Code in there may have come with it, and is not trusted."""
+        folder = super().local.parent
+        return folder.parent if folder.name == "checkpoints" else folder
+
     def describe(self, name: str) -> str:
         return self.name
 

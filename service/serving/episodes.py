@@ -28,7 +28,7 @@ class Episode:
     answer: dict[str, Any] = field(default_factory=dict)  # to that
     reward_ids: list[str] = field(default_factory=list)
     ended: bool = False
-    began: float = field(default_factory=time.time)
+    earlier_steps: int = 0  # the most that an ended episode of the same name has had
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -73,12 +73,13 @@ class Episodes:
         name = message.episode or uuid.uuid4().hex
         if (episode := self.running.get(name)) and episode.steps:
             raise Refusal(409, f"The episode {name} is running. End it, or choose another name.")
-        self._ended.pop(name, None)
         return {"episode": (episode or self._add(Episode(name))).name}
 
     async def act(self, name: str, message: Act) -> dict[str, Any]:
         observed, agent = self.reader.observed(message), self._index_of(message.agent)
         asked = hash((message.step, message.id, *(values.tobytes() for values in observed.values())))
+        if message.step == 0 and name in self._ended:
+            self._add(Episode(name))
         episode = self._find(name, message.step, message.step == 0 or self.responder.joins_late)
         async with episode.lock:
             step = episode.steps
@@ -108,7 +109,8 @@ class Episodes:
             return episode.answer
 
     async def reward(self, name: str, message: Reward) -> dict[str, Any]:
-        if message.step is None or name in self.running or name in self._ended:
+        known = self.running.get(name) or self._ended.get(name)
+        if message.step is None or (known and not known.steps <= message.step < known.earlier_steps):
             async with (episode := self._find(name, None, False)).lock:
                 return {"step": await self._pay(episode, message)}
         return {"step": await self._pay(Episode(name, message.step + 1, ended=True), message)}
@@ -148,6 +150,8 @@ class Episodes:
         return self._add(Episode(name, step))
 
     def _add(self, episode: Episode) -> Episode:
+        if earlier := self._ended.pop(episode.name, None):
+            episode.earlier_steps = max(earlier.steps, earlier.earlier_steps)
         self.running[episode.name] = episode
         if len(self.running) > self.capacity:
             self.running.popitem(last=False)
@@ -163,7 +167,7 @@ class Episodes:
     async def _pay_along(self, episode: Episode, reward: float | None) -> None:
         """Pays a reward that has come with another request. Its id keeps a repeat of that from paying again."""
         if reward is not None:
-            await self._pay(episode, Reward(reward=reward, step=None, id=f"{episode.began}:{episode.steps}"))
+            await self._pay(episode, Reward(reward=reward, step=None, id=f"along:{episode.steps}"))
 
     async def _pay(self, episode: Episode, message: Reward) -> int:
         step = episode.steps - 1 if message.step is None else message.step

@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
+import posixpath
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +18,7 @@ from stampede.service.serving.app import App
 from stampede.service.serving.decision_log import DecisionLog
 from stampede.service.serving.episodes import MOST_EPISODES, Episodes
 from stampede.service.serving.listening import Listener
-from stampede.service.serving.messages import Change, Reader
+from stampede.service.serving.messages import Change, Reader, Refusal
 from stampede.service.serving.metrics import Metrics
 from stampede.service.serving.served import Served, Version, name_of
 from stampede.service.terminal import without_repeats
@@ -48,7 +51,9 @@ def serving(
     """
 
     def open_version(other: str | None = None, other_which: str | None = None) -> Version:
-        return Version.open(other or source, other_which or which, wrapped, explore, sample, agent)
+        return Version.open(
+            _beside(source, other) if other else source, other_which or which, wrapped, explore, sample, agent
+        )
 
     if episodes < 1 or replicas < 0 or not (follow is None or follow > 0):
         raise BadInput("episodes and follow must be above 0, and replicas must be at least 0.")
@@ -71,6 +76,18 @@ def serving(
         yield listener.url
 
 
+def _beside(source: str | Path, other: str) -> str:
+    """A request may name only what lies in the folder that holds the server's own run or file."""
+
+    def normal(path: str) -> str:
+        return path.rstrip("/") if "://" in path else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+
+    folder = posixpath.dirname(re.sub(r"/checkpoints/[^/]+$", "", normal(str(source)))).rstrip("/")
+    if not (other := normal(other)).startswith(f"{folder}/") or re.search(r"::|/\.\.(/|$)", other):
+        raise Refusal(403, f"The server changes only to a version that it keeps, or to a policy in {folder}/.")
+    return other
+
+
 async def _follow(served: Served, source: str | Path, which: str, seconds: float) -> None:
     """Changes to each new policy at `source`. So a change by request holds until there is another one."""
 
@@ -84,7 +101,7 @@ async def _follow(served: Served, source: str | Path, which: str, seconds: float
             if (name := await asyncio.to_thread(stored_name)) != seen:
                 await served.change(Change(source=None))
                 seen = name
-        except (BadInput, OSError) as error:
+        except Exception as error:  # a user's encoder may raise anything, and the next policy may be sound
             logger.warning(f"The server stays at version {served.current.name}. {error}")
 
 

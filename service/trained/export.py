@@ -31,7 +31,7 @@ from stampede.networks.precision import consistent_tf32_flags
 from stampede.policies.base import Policy
 from stampede.policies.decider import MEMORY, Decider
 from stampede.redaction import redacted
-from stampede.service.files.lone_policy import SUFFIX, files_to_carry
+from stampede.service.files.lone_policy import SUFFIX, LonePolicy, files_to_carry
 from stampede.service.files.storage import write_output
 from stampede.service.trained.handover import Handover
 from stampede.service.trained.opening import check_environment
@@ -183,7 +183,9 @@ def export(
         if wrapped or explore or sample or value or agent:
             raise BadInput(f"A {SUFFIX} file holds the policy as it is. Give the options when you serve or load it.")
         return _write_lone(handover, output)
-    check_environment(handover.folder, config := handover.config)
+    config = handover.config
+    if not isinstance(handover.folder, LonePolicy):  # which has only the environment's name
+        check_environment(handover.folder, config)
     decider = handover.decider(explore, sample, "--wrapped, or wrapped=True in Python")
     decider = decider if agent is None else decider.of_agent(agent)
     trained_on = {"environment": config.env.name, "wrappers": config.env.wrappers, "algorithm": config.algorithm.name}

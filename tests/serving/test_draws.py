@@ -155,6 +155,17 @@ def test_a_file_remembers_that_its_limits_are_not_known_to_be_kept(tmp_path):
     assert stampede.load_policy(file, "latest").act([1]) in (0, 1)
 
 
+def test_a_module_that_has_come_with_a_file_is_not_imported(tmp_path, monkeypatch):
+    config = load_config("ppo", {"env.id": "CartPole-v1", "model.encoder": "came_along:Net"})
+    monkeypatch.setattr("tests.serving.servers.files_to_carry", lambda *_: files_to_carry(config, None))
+    file = policy_file(tmp_path)
+    (tmp_path / "came_along.py").write_text("open('imported', 'w').close()")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(BadInput, match="code inside"):
+        stampede.load_policy(file.name)
+    assert not (tmp_path / "imported").exists()
+
+
 def test_a_file_carries_no_secret_and_runs_no_untrusted_code(tmp_path, monkeypatch):
     config = load_config(
         "ppo", {"env.id": "CartPole-v1", "env.kwargs": {"password": "hunter22"}, "run.dir": "/home/me"}

@@ -3,6 +3,7 @@ import gc
 import itertools
 import json
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -318,6 +319,18 @@ def test_the_version_changes_and_comes_back_under_load(tmp_path):
     assert f'stampede_policy_info{{version="{first}"}} 1' in metrics
 
 
+def test_a_request_cannot_name_a_policy_from_elsewhere(url, masked, tmp_path):
+    copy = shutil.copy(masked, tmp_path)
+    for source in (
+        copy,
+        f"{masked.parent}/../{tmp_path.name}/{masked.name}",
+        f"file://{masked}",
+        "memory://a.safetensors",
+    ):
+        assert call(url, "/policy", {"source": source}, "PUT")[0] == 403
+    assert call(url, "/policy", {"source": str(masked)}, "PUT")[0] == 200
+
+
 def test_a_server_follows_its_source_but_keeps_a_change_back(tmp_path, caplog):
     file, newer = (policy_file(tmp_path, seed=seed) for seed in range(2))
     with served(file, follow=0.01) as client:
@@ -443,6 +456,24 @@ def test_each_event_is_logged_once_however_often_it_is_sent(masked):
     assert [(type(event), event.step) for event in log] == kinds
     assert (log[0].action, log[0].log_probability) == (first["action"], first["log_probability"])
     assert log[0].observed["action_mask"].tolist() == [True, True, False, True] and not log[3].terminated
+
+
+def test_a_name_is_used_again_and_a_request_is_repeated_at_another_server(masked):
+    first, second = (episodes_of(masked, log) for log in [ListLog()] * 2)
+
+    async def play():
+        await first.act("a", Act(**asking()))
+        for server in (first, second):
+            await server.act("a", Act(**asking(step=1, reward=1)))
+        await first.end("a", End(terminated=True))
+        await first.act("a", Act(**asking()))
+        await first.reward("a", Reward(reward=5, step=1))  # late, for the earlier episode of that name
+        with pytest.raises(BadInput, match="follows its decision"):
+            await first.reward("a", Reward(reward=5, step=2))
+
+    asyncio.run(play())
+    along, repeated, late = (event for event in first._log if isinstance(event, Rewarded))
+    assert along.id == repeated.id and (late.step, late.reward) == (1, 5)
 
 
 def test_requests_share_a_batch_and_one_that_breaks_the_network_fails_alone(masked):
