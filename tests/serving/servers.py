@@ -15,13 +15,13 @@ from stampede.service.files.policy_file import PolicyFile
 from tests.harness import plan_for
 
 
-def policy_file(folder, preset="ppo", env="Sampled", kwargs=None, seed=0, **overrides):
+def policy_file(folder, preset="ppo", env="Sampled", kwargs=None, seed=0, rewards=None, **overrides):
     plan = plan_for(preset, env, kwargs, **overrides)
     torch.manual_seed(seed)
     plan.policy.shake_weights()
     for moments in plan.policy.observations.moments:
         moments.variance.fill_(1)
-    carried, rewards = files_to_carry(plan.config, plan.source.conversion), {"scale": 2.0}
+    carried, rewards = files_to_carry(plan.config, plan.source.conversion), {"scale": 2.0} | (rewards or {})
     file = PolicyFile(Weights.of(plan.policy, 1, 1), plan.spec, run_files=carried, rewards=rewards)
     path = folder / f"policy-{len(list(folder.iterdir()))}.safetensors"
     path.write_bytes(file.to_bytes())

@@ -132,6 +132,15 @@ def test_a_runs_policy_file_is_enough_and_gives_values_in_the_units_of_the_rewar
     assert answer.action == 1 and answer.value == pytest.approx(1875, rel=0.2)
 
 
+def test_an_exported_value_counts_the_steps_that_are_left_of_an_episode_of_fixed_length(tmp_path):
+    unshifted = stampede.load_policy(policy_file(tmp_path, algorithm__gamma=0.5)).decide(seen()).value
+    file = policy_file(tmp_path, algorithm__gamma=0.5, rewards={"offset": 8.0, "earliest_end": 3.0})
+    stampede.export(file, tmp_path / "policy.onnx", value=True)
+    inputs = {"observation": np.tile(seen(), (4, 1)), "step": np.arange(4, dtype=np.int32)}
+    (value,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["value"], inputs)
+    assert value - unshifted == pytest.approx([14, 12, 8, 8], abs=1e-4)
+
+
 def test_a_level_of_the_rewards_counts_for_the_steps_that_are_left():
     value, step = torch.tensor([1.0, 1.0]), torch.tensor([0, 2])
     assert AsReturn(0.5, False, 2, 8, 3)(value, step).tolist() == [2 + 14, 2 + 8]
