@@ -62,6 +62,15 @@ class Jobs(gym.Env):
         return tuple(jobs) if self.form == "sequence" else {"jobs": jobs, "clock": np.float32([self.clock])}
 
 
+def jobs_task(**kwargs):
+    """The settings for `Jobs`. Its six values could be moves, so without a name or a mask `model.sets` must tell."""
+    form, settings = kwargs.get("form", "sequence"), {"env__factory": "tests.jobs:Jobs", "env__kwargs": kwargs}
+    if form == "masked" or kwargs.get("masks") or (kwargs.get("mixed") and form != "sequence"):
+        return settings
+    entry = {"rows": "observation" if form == "sequence" else "observation.jobs", "action": "action"}
+    return settings | {"model__sets": [entry | ({"flags": "observation.present"} if form == "padded" else {})]}
+
+
 class Listed(gym.Env):
     """Has the given spaces, and observes what `make` makes of a generator."""
 

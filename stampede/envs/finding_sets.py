@@ -1,7 +1,8 @@
 """Which parts of an observation are sets, and which choices of the action pick their rows.
 
 The spaces give the candidates. A few random steps then tell padding from flags with another meaning, and show how long
-a Sequence gets. Where doubt is left, padded arrays stay plain arrays, and a Sequence is refused.
+a Sequence gets. A set hides its rows' places and forbids the values of absent rows, so a wrong guess would take
+something away. Where doubt is left, padded arrays therefore stay plain arrays, and a Sequence is refused.
 """
 
 import dataclasses
@@ -18,8 +19,10 @@ from stampede.envs.spec import MASK, Part, Spec
 from stampede.errors import BadInput, nearest
 
 _SURE_NAME, _LIKELY_NAME = r"(?!.*pad).*(mask|presen|(?<!in)valid|exist)", r".*((?<!in)active|alive|flag)"
+_ABSENCE_NAME = r".*(presen|exist)"  # unlike a row that is masked or not valid, an absent one says nothing
 _FILLERS = {"id", "index", "idx", "choice", "chosen", "choose", "pick", "select", "next", "which"}  # in an action's key
 _FEWEST_ROWS = 32  # the least limit that is derived for a Sequence whose rows are not chosen
+_MOST_MOVES = 9  # eight directions and staying; so few values may equal a number of rows by chance
 _LONGEST_LOOK = 8  # rounds of play, before a doubt about a Sequence is final
 
 Look = Callable[[int], Arrays]
@@ -75,7 +78,7 @@ def with_sets(
     seen = look(0) if open_ or unlimited else {}
     for round_ in range(1, _LONGEST_LOOK + 1):
         try:
-            found = _with_choices(spec, _real(spec, open_, taken, seen), seen)
+            found = _with_choices(spec, _real(spec, open_, taken, seen), max_rows, seen)
             break
         except _Doubt as doubt:
             if round_ == _LONGEST_LOOK or not seen:
@@ -124,7 +127,8 @@ def _padded_arrays(spec: Spec, each: RowSet, seen: Arrays) -> tuple[str, ...]:
     tables = [key for key in each.arrays if seen[key].ndim > 2] or each.arrays
     if any(key in padded and _varies(seen[key][present]) for key in tables):
         return padded if at_end or is_named or each.flags == MASK or _is_like(_LIKELY_NAME, each.flags) else ()
-    return by_name if any(_varies(seen[key][present]) for key in tables) else ()
+    hides_nothing = not absent.any() or _is_like(_ABSENCE_NAME, each.flags)
+    return by_name if hides_nothing and any(_varies(seen[key][present]) for key in tables) else ()
 
 
 def _is_like(pattern: str, key: str | None) -> bool:
@@ -135,55 +139,70 @@ def _varies(rows: Array) -> bool:
     return bool((rows != rows[:1]).any())
 
 
-def _with_choices(spec: Spec, sets: list[RowSet], seen: Arrays) -> list[RowSet]:
-    """Keeps the choices that surely pick a row, and leaves out the padded sets about which there is doubt."""
-    verdicts = {(each, choice): _verdict(spec, each, choice, seen) for each in sets for choice in each.choices}
+def _with_choices(spec: Spec, sets: list[RowSet], max_rows: int | None, seen: Arrays) -> list[RowSet]:
+    """Keeps the choices that surely pick a row. Padded arrays need one, or they might be a history or fixed sensors."""
+    verdicts = {(each, c): _verdict(spec, each, c, max_rows, seen) for each in sets for c in each.choices}
     sure = [pair for pair, verdict in verdicts.items() if verdict == "sure"]
     fitting = [pair for pair, verdict in verdicts.items() if verdict == "fits" and not _overlaps(pair, sure)]
     sure += [pair for pair in fitting if not _overlaps(pair, [other for other in fitting if other != pair])]
     sure = [pair for pair in sure if sum(choice == pair[1] for _, choice in sure) == 1]
-    kept = []
+    kept, plain_lengths, tree = [], set(), spec.action_tree
     for each in sets:
         choices, longest = tuple(choice for own, choice in sure if own == each), _longest(spec, each, seen)
-        doubts = [c for c in each.choices if verdicts[each, c] != "no" and not _overlaps((each, c), sure)]
-        keys = [key for key, choice in spec.action_tree.choice_keys.items() if choice in doubts]
-        # An action with an element for each row needs the rows' places too.
-        by_row = [part.key for part in spec.action_tree.parts if longest in part.shape and longest > 4]
-        # Flags beside plain vectors, of which no element is chosen, may say which features are missing.
-        is_table = any(len(part.shape) > 1 for part in spec.parts if part.key in each.arrays)
-        if not (keys or by_row) and (choices or is_table or spec.is_sequence(each)):
-            rows = min((_reach(spec, each, choice, seen) for choice in choices), default=each.rows)
-            kept.append(dataclasses.replace(each, choices=choices, rows=rows if spec.is_sequence(each) else each.rows))
+        rows = min((_reach(spec, each, choice, seen) for choice in choices), default=each.rows)
+        rows = rows if spec.is_sequence(each) else each.rows
+        # Any other part of the action that may refer to a row needs the rows' places.
+        doubts = [
+            key
+            for key, choice in tree.choice_keys.items()
+            if verdicts.get((each, choice), "no") != "no"
+            and choice not in [taken for _, taken in sure]
+            and (not choices or len(tree.row_values[choice]) in (rows, rows + 1))
+        ]
+        doubts += [part.key for part in tree.parts if (rows in part.shape if choices else part.size >= max(2, longest))]
+        if not doubts and (choices or spec.is_sequence(each)):
+            kept.append(dataclasses.replace(each, choices=choices, rows=rows))
         elif spec.is_sequence(each):
-            name, action = str(each.flags).removesuffix(f".{PRESENT}"), (keys or by_row)[0]
-            unrelated = f"If it does not refer to them, set 'model.sets=[{{rows: {name}, action: null}}]'."
-            if not keys:
-                raise _Doubt(f"{action} may have an element for each row of {name}. If so, pad the rows. {unrelated}")
-            raise _Doubt(
-                f"{action} may choose one of the rows of {name}, which had up to {longest} in a trial. If value k "
-                f"chooses row k, set 'model.sets=[{{rows: {name}, action: {action}}}]', and env.max_rows if its last "
-                f"values mean something else, such as waiting. {unrelated}"
-            )
-    return kept
+            raise _Doubt(_question(spec, str(each.flags).removesuffix(f".{PRESENT}"), doubts[0], longest))
+        else:
+            plain_lengths.add(each.rows)
+    return [each for each in kept if spec.is_sequence(each) or each.rows not in plain_lengths]
+
+
+def _question(spec: Spec, name: str, action: str, longest: int) -> str:
+    """Says what is in doubt about a Sequence, with the settings for each answer."""
+    tree = spec.action_tree
+    unrelated = f"If it does not refer to the rows, set 'model.sets=[{{rows: {name}, action: null}}]'."
+    if action not in tree.choice_keys:
+        return f"{action} may have an element for each row of {name}. If so, pad the rows. {unrelated}"
+    last = len(tree.row_values[tree.choice_keys[action]]) - 1
+    return (
+        f"{action} may choose one of the rows of {name}, which had up to {longest} in a trial. If value k chooses row "
+        f"k, set 'model.sets=[{{rows: {name}, action: {action}}}]'. Add env.max_rows={last} if value {last} means "
+        f"something else, such as waiting. If the first value does, make it -1 with Discrete's start. {unrelated}"
+    )
 
 
 def _overlaps(pair: tuple[RowSet, int], others: list[tuple[RowSet, int]]) -> bool:
     return any(each == pair[0] or choice == pair[1] for each, choice in others)
 
 
-def _verdict(spec: Spec, each: RowSet, choice: int, seen: Arrays) -> str:
+def _verdict(spec: Spec, each: RowSet, choice: int, max_rows: int | None, seen: Arrays) -> str:
     """Whether the choice picks a row: `no`, `sure` by its mask or its name, `fits` by its size, or `doubt`."""
-    values, longest = spec.action_tree.row_values[choice], _longest(spec, each, seen)
-    if len(values) < longest:
-        return "no"
-    if _is_masked(spec, choice, seen) and not spec.present(each, seen)[:, : len(values)].all():
-        return "sure" if _reach(spec, each, choice, seen) >= longest > 0 else "doubt"
-    key = next(key for key, own in spec.action_tree.choice_keys.items() if own == choice)
+    tree = spec.action_tree
+    values, longest = tree.row_values[choice], _longest(spec, each, seen)
+    key = next(key for key, own in tree.choice_keys.items() if own == choice)
     name = str(each.flags).rpartition(".")[0] if spec.is_sequence(each) else each.arrays[0]
     is_named = set() < _words(key) - _FILLERS <= _words(name)
-    if len(values) == longest:
-        return "sure" if is_named else "fits"
-    return "sure" if is_named and spec.is_sequence(each) and len(values) > longest + 1 else "doubt"
+    if len(values) < longest:
+        return "doubt" if is_named else "no"
+    if _is_masked(spec, choice, seen) and not spec.present(each, seen)[:, : len(values)].all():
+        return "sure" if _reach(spec, each, choice, seen) >= longest > 0 else "doubt"
+    # A value for which no row is known may mean waiting, unless a negative value does.
+    has_negative = values.start > tree.spans[choice][0]
+    if len(values) == longest or (spec.is_sequence(each) and (len(values) == max_rows or (is_named and has_negative))):
+        return "sure" if is_named else "fits" if len(values) > _MOST_MOVES else "doubt"
+    return "doubt"
 
 
 def _words(key: str) -> set[str]:

@@ -21,12 +21,13 @@ from stampede.service.config.load import load_config
 from stampede.service.training.task import inspect_task
 from stampede.tensors import to_device
 from tests.harness import LocalRun, plan_for, saved_run, train_briefly
-from tests.jobs import ROW, Jobs, Listed
+from tests.jobs import ROW, Jobs, Listed, jobs_task
 from tests.learner.test_spaces import train_and_evaluate
 
-JOBS = {"env__factory": "tests.jobs:Jobs"}
+JOBS = jobs_task()
 PPO = {"optimizer__lr": 0.01, "algorithm__epochs": 2, "algorithm__gamma": 0, "learner__batch_size": 64}
 DQN = {"optimizer__lr": 0.003, "algorithm__gamma": 0, "algorithm__n_step": 1, "learner__batch_size": 64}
+JOB = spaces.Dict(job=spaces.Discrete(6))
 GIVEN = []
 
 
@@ -58,18 +59,20 @@ def table(flags, hole=False, blank=True, slots=6, **others):
 @pytest.mark.parametrize(
     ("kwargs", "limit"),
     [
-        ({}, 6),
-        ({"form": "padded", "flags": "there"}, 6),
+        ({"slots": 10}, 10),
+        ({"form": "records", "mixed": True}, 6),
+        ({"form": "padded", "flags": "there", "slots": 10}, 10),
         ({"form": "masked"}, 6),
-        ({"form": "padded", "wait": "first"}, 6),
+        ({"form": "padded", "wait": "first", "slots": 10}, 10),
+        ({"wait": "first", "slots": 20}, 20),
         ({"form": "masked", "wait": "last"}, 6),
         ({"wait": "last", "masks": True}, 6),
         ({"slots": 30, "most": 5, "masks": True}, 30),
-        ({"form": "records", "slots": 30, "most": 5, "mixed": True}, 30),
+        ({"form": "records", "slots": 30, "most": 5, "mixed": True, "wait": "first"}, 30),
     ],
 )
 def test_a_choice_among_rows_needs_no_setting(kwargs, limit):
-    (found,) = (spec := plan_for("ppo", env__kwargs=kwargs, **JOBS).spec).sets
+    (found,) = (spec := plan_for("ppo", env__factory="tests.jobs:Jobs", env__kwargs=kwargs).spec).sets
     assert (found.rows, found.choices) == (limit, (0,))
     assert spec_from_json(spec_to_json(spec)).sets == spec.sets
 
@@ -77,20 +80,59 @@ def test_a_choice_among_rows_needs_no_setting(kwargs, limit):
 @pytest.mark.parametrize(
     ("observations", "actions", "choices"),
     [
-        (table("job_mask", hole=True, blank=False), spaces.Discrete(6), (0,)),
-        (table("active", hole=True), spaces.Discrete(3), ()),
-        (table("present"), spaces.Dict(job=spaces.Discrete(6), truck=spaces.Discrete(6)), (0,)),
-        (table("busy", blank=False), spaces.Discrete(6), None),
-        (table("busy", hole=True), spaces.Discrete(6), None),
-        (table("present"), spaces.Discrete(7), None),
-        (table("present"), spaces.MultiDiscrete([6, 6]), None),
-        (table("present"), spaces.MultiBinary(6), None),
-        (table("present", distances=spaces.Box(0, 1, (6, 6))), spaces.Discrete(6), None),
+        (table("present", hole=True, blank=False), JOB, (0,)),
+        (table("active", hole=True), JOB, (0,)),
+        (table("job_mask"), spaces.Dict(job=spaces.Discrete(6), speed=spaces.Discrete(3)), (0,)),
+        (table("job_mask", hole=True, blank=False), JOB, None),
+        (table("busy", blank=False), JOB, None),
+        (table("busy", hole=True), JOB, None),
+        (table("present"), spaces.Dict(job=spaces.Discrete(6), swap_with=spaces.Discrete(6)), None),
+        (table("present", slots=10), spaces.Discrete(11), None),
+        (table("present", slots=10), spaces.MultiDiscrete([10, 10]), None),
+        (table("present", distances=spaces.Box(0, 1, (6, 6))), JOB, None),
     ],
 )
 def test_arrays_stay_plain_unless_they_are_surely_padded_and_their_order_is_free(observations, actions, choices):
     space, make = observations
     assert [each.choices for each in sets_of(space, actions, make)] == ([] if choices is None else [choices])
+
+
+def test_a_last_value_that_may_mean_waiting_is_never_forbidden_by_a_guess():
+    jobs, actions = spaces.Dict(jobs=spaces.Sequence(ROW)), spaces.Dict(job=spaces.Discrete(21))
+    task = jobs, actions, lambda rng: {"jobs": rows(rng, 12)}
+    with pytest.raises(BadInput, match=r"\{rows: observation.jobs, action: action.job\}.*env.max_rows=20 if value 20"):
+        sets_of(*task)
+    (waits,) = sets_of(*task, model__sets=[{"rows": "observation.jobs", "action": "action.job"}], env__max_rows=20)
+    (never_waits,) = sets_of(*task, env__max_rows=21)
+    assert [(each.rows, each.choices) for each in (waits, never_waits)] == [(20, (0,)), (21, (0,))]
+
+
+@pytest.mark.parametrize("moves", [4, 5, 9])
+def test_a_few_moves_do_not_choose_a_row_because_there_are_as_many_rows(moves):
+    space, make = table("present", slots=moves)
+    assert not sets_of(space, spaces.Discrete(moves), make)
+    with pytest.raises(BadInput, match=r"action may choose.*action: null"):
+        sets_of(spaces.Sequence(ROW), spaces.Discrete(moves), lambda rng: rows(rng, moves))
+
+
+@pytest.mark.parametrize("each_row", [spaces.MultiBinary(3), spaces.Box(0, 1, (3,)), spaces.Box(0, 1, (3, 2))])
+def test_an_action_with_an_element_for_each_row_keeps_the_rows_places(each_row):
+    space, make = table("present", slots=3)
+    for actions in (each_row, spaces.Dict(job=spaces.Discrete(3), power=each_row)):
+        assert not sets_of(space, actions, make)
+    for most in (2, 3):
+        with pytest.raises(BadInput, match="an element for each row"):
+            sets_of(spaces.Sequence(ROW), each_row, lambda rng, most=most: rows(rng, most))
+
+
+@pytest.mark.parametrize(("space", "make"), [table("valid", hole=True, blank=False), table("mask"), table("present")])
+def test_sensors_and_histories_keep_their_order(space, make):
+    assert not sets_of(space, spaces.Discrete(2), make) and not sets_of(space, spaces.Box(-1, 1, (2,)), make)
+
+
+def test_a_choice_among_the_first_rows_of_a_sequence_is_not_taken_for_another_action():
+    with pytest.raises(BadInput, match=r"action\.job may choose"):
+        sets_of(spaces.Dict(jobs=spaces.Sequence(ROW)), JOB, lambda rng: {"jobs": rows(rng, 12)})
 
 
 def test_vectors_with_flags_are_a_set_only_if_an_element_is_chosen():
@@ -99,20 +141,20 @@ def test_vectors_with_flags_are_a_set_only_if_an_element_is_chosen():
     def make(rng):
         return {"valid": (valid := np.r_[1, rng.integers(2, size=5)]), "pay": rng.random(6) * valid, "hours": 2 * valid}
 
-    (found,) = sets_of(space, spaces.Discrete(6), make)
+    (found,) = sets_of(space, spaces.Dict(hour=spaces.Discrete(6)), make)
     assert found.arrays == ("observation.hours", "observation.pay") and not sets_of(space, spaces.Discrete(2), make)
 
 
 def test_two_sets_of_one_length_each_get_their_own_flags_and_choice():
     (jobs, draw), job = table("job_mask"), spaces.Discrete(6)
     space = spaces.Dict(dict(jobs) | {"trucks": jobs["jobs"], "truck_mask": jobs["job_mask"]})
-    found = sets_of(
-        space,
-        spaces.Dict(truck=job, next_job=job),
-        lambda rng: dict(
-            zip(("jobs", "job_mask", "trucks", "truck_mask"), [*draw(rng).values(), *draw(rng).values()], strict=True)
-        ),
-    )
+
+    def make(rng):
+        keys = "jobs", "job_mask", "trucks", "truck_mask"
+        return dict(zip(keys, [*draw(rng).values(), *draw(rng).values()], strict=True))
+
+    assert not sets_of(space, JOB, make)  # truck k may belong to job k
+    found = sets_of(space, spaces.Dict(truck=job, next_job=job), make)
     assert [(each.arrays, each.choices) for each in found] == [
         (("observation.jobs",), (0,)),
         (("observation.trucks",), (1,)),
@@ -121,7 +163,7 @@ def test_two_sets_of_one_length_each_get_their_own_flags_and_choice():
 
 def test_a_mask_that_allows_absent_rows_shows_that_the_flags_mean_something_else():
     space, make = table("present")
-    assert not sets_of(space, spaces.Discrete(6), make, lambda seen: np.r_[1, 1 - seen["jobs"][1:, 0].astype(bool)])
+    assert not sets_of(space, JOB, make, lambda seen: np.r_[1, 1 - seen["jobs"][1:, 0].astype(bool)])
 
 
 def test_the_settings_overrule_what_is_found():
@@ -132,7 +174,7 @@ def test_the_settings_overrule_what_is_found():
     )
     space, make = table("present")
     for setting in ({"model__vectors": ["observation.jobs"]}, {"model__input_version": 2}):
-        assert not sets_of(space, spaces.Discrete(6), make, **setting)
+        assert not sets_of(space, JOB, make, **setting)
 
 
 @pytest.mark.parametrize(
@@ -168,10 +210,10 @@ def test_a_doubt_about_a_sequence_is_refused_with_the_settings_that_end_it():
 
 
 def test_a_stored_run_keeps_its_flat_network():
-    config = load_config("ppo", {"env.factory": "tests.jobs:Jobs", "env.kwargs": {"form": "padded"}})
-    earlier = Spec(Jobs("padded").observation_space, spaces.Discrete(6))
+    config = load_config("ppo", {"env.factory": "tests.jobs:Jobs", "env.kwargs": {"form": "padded", "slots": 10}})
+    earlier = Spec(Jobs("padded", 10).observation_space, spaces.Discrete(10))
     policy = inspect_task(config, earlier=spec_from_json(spec_to_json(earlier))).policy
-    assert policy.actor.weight.shape[0] == 6 and policy.observations.moments[0].mean.shape == (6, 2)
+    assert policy.actor.weight.shape[0] == 10 and policy.observations.moments[0].mean.shape == (10, 2)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +223,12 @@ def test_a_stored_run_keeps_its_flat_network():
 def test_order_and_padding_change_no_output(preset, settings):
     GIVEN[:] = (task := table("present", clock=spaces.Box(0, 1, (1,))))[0], spaces.Discrete(6), task[1]
     GIVEN[1] = spaces.Box(-1, 1, (1,)) if preset == "sac" else GIVEN[1]
-    policy = plan_for(preset, env__factory=f"{__name__}:given", **settings).policy
+    entry = {
+        "rows": "observation.jobs",
+        "flags": "observation.present",
+        "action": None if preset == "sac" else "action",
+    }
+    policy = plan_for(preset, env__factory=f"{__name__}:given", model__sets=[entry], **settings).policy
     policy.shake_weights()
     obs, order = to_device(random_observations(policy.spec, 32), "cpu"), torch.tensor([3, 0, 5, 1, 2, 4])
     obs["observation.present"][..., 0] = 1
@@ -197,7 +244,7 @@ def test_order_and_padding_change_no_output(preset, settings):
 
 @pytest.mark.parametrize(("preset", "form"), [("ppo", "padded"), ("ppo", "masked"), ("dqn", "masked")])
 def test_all_rows_share_statistics_that_padding_does_not_enter(preset, form):
-    run = LocalRun(plan_for(preset, env__kwargs={"form": form}, **JOBS)).run(2)
+    run = LocalRun(plan_for(preset, **jobs_task(form=form))).run(2)
     (moments,) = run.learner.policy.observations.moments
     assert moments.mean.shape == (2,) and 115 < moments.mean[1] < 125 and 9 < moments.std[1] < 14
 
@@ -216,24 +263,26 @@ def test_all_rows_share_statistics_that_padding_does_not_enter(preset, form):
     ],
 )
 def test_it_learns_to_choose_a_row(preset, kwargs, settings, device, speedups):
-    plan = plan_for(preset, device=device, env__kwargs=kwargs, actors__envs=8, **JOBS, **settings)
+    plan = plan_for(preset, device=device, actors__envs=8, **jobs_task(**kwargs), **settings)
     assert train_and_evaluate(plan, speedups, 14).return_mean > 2.6
 
 
 @pytest.mark.parametrize(("factory", "least"), [("TensorJobs", 0.97), ("batch_of_jobs", 2.6)])
 def test_a_batch_of_environments_has_sets_too(factory, least, device, tmp_path):
     task = {"env__vector_factory": f"tests.jobs:{factory}", "learner__device": device.type, "run__steps": 1500}
+    task["model__sets"] = jobs_task(form="padded" if factory == "TensorJobs" else "stacked")["model__sets"]
     assert train_briefly(tmp_path, "ppo", None, actors__envs=8, eval__episodes=20, **task, **PPO).eval_return > least
 
 
 def test_each_agent_of_a_team_may_score_rows_with_its_own_weights(device, speedups):
     team = {"env__factory": "tests.jobs:Couriers", "model__agents": "separate", "algorithm__critic": "observations"}
+    team["model__sets"] = JOBS["model__sets"]
     assert train_and_evaluate(plan_for("ppo", device=device, **team, **PPO), speedups, 12).return_mean > 5.2
 
 
 @pytest.mark.parametrize(("preset", "kwargs"), [("ppo", {"form": "masked"}), ("dqn", {"wait": "first"})])
 def test_a_policy_with_sets_compiles_as_one_graph(preset, kwargs):
-    policy = plan_for(preset, env__kwargs=kwargs, **JOBS).policy
+    policy = plan_for(preset, **jobs_task(**kwargs)).policy
     obs = to_device(random_observations(policy.spec, 4), "cpu")
     torch.testing.assert_close(
         torch.compile(policy.mode, fullgraph=True, backend="eager")(obs, None), policy.mode(obs, None)
@@ -241,7 +290,7 @@ def test_a_policy_with_sets_compiles_as_one_graph(preset, kwargs):
 
 
 def test_the_other_parts_of_an_action_see_the_best_row():
-    policy = plan_for("ppo", env__kwargs={"form": "padded", "mixed": True}, **JOBS).policy
+    policy = plan_for("ppo", **jobs_task(form="padded", mixed=True)).policy
     policy.shake_weights()
     obs = to_device(random_observations(policy.spec, 16), "cpu") | {"observation.present": torch.ones(16, 6)}
     speeds = [policy.mode(obs | {"action_mask": only.expand(16, 6)}, None)[0][:, 1] for only in torch.eye(6)[:2] > 0]
@@ -308,14 +357,14 @@ def test_an_exported_file_takes_padded_rows(trained, tmp_path):
 def test_a_policy_plays_and_goes_on_learning_with_more_rows(trained, tmp_path):
     assert stampede.evaluate(trained, 30, overrides={"env.kwargs.slots": 15}).return_mean > 2.8
     more = {"env__kwargs": {"slots": 15}, "run__init_from": trained, "run__steps": 64, "optimizer__lr": 1e-5}
-    assert train_briefly(tmp_path, "ppo", None, **JOBS, **more).eval_return > 2.5
+    assert train_briefly(tmp_path, "ppo", None, **JOBS | more).eval_return > 2.5
     with pytest.raises(BadInput, match="has changed"):
         stampede.evaluate(trained, 1, overrides={"env.kwargs.form": "stacked"})
 
 
 @pytest.mark.parametrize("kwargs", [{"form": "records", "mixed": True}, {"form": "masked", "wait": "first"}])
 def test_a_policy_is_handed_over_with_room_for_more_rows(kwargs, tmp_path):
-    run = saved_run(tmp_path / "run", "ppo", env__kwargs=kwargs, **JOBS)[1].name
+    run = saved_run(tmp_path / "run", "ppo", **jobs_task(**kwargs))[1].name
     small, large = Jobs(**kwargs), Jobs(slots=9, most=6, **kwargs)
     stampede.export(run, tmp_path / "p.safetensors", max_rows=9)
     players = (

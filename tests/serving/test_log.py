@@ -56,7 +56,7 @@ def play(client, env, seed):
         ("ppo", Masked, {}, 2, "cql-cartpole"),
         ("sac", Sampled, {"observations": "nested", "actions": "lopsided"}, 1, "bc"),
         ("ppo", Masked, {"multi": True}, 1, "iql"),
-        ("dqn", Jobs, {}, 1, "iql"),
+        ("dqn", Jobs, {"slots": 10}, 1, "iql"),
     ],
 )
 def test_what_was_served_is_logged_and_a_policy_learnt_from_it_can_take_over(

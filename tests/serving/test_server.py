@@ -32,7 +32,7 @@ from stampede.service.serving.served import Served, Version
 from tests import envs
 from tests.end_to_end.commands import ROOT, STAMPEDE, Commands, marked_processes
 from tests.games import Nim, Unequal
-from tests.jobs import Jobs
+from tests.jobs import Jobs, jobs_task
 from tests.serving.servers import call, policy_file, served, wait_until
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -101,8 +101,7 @@ def test_episodes_side_by_side_get_what_a_player_gives_each_alone(tmp_path, kind
 
 @pytest.mark.parametrize("form", ["sequence", "stacked", "records"])
 def test_sets_of_rows_are_lists_and_only_rows_that_are_present_are_drawn(tmp_path, form):
-    settings = {"env": None, "env__factory": "tests.jobs:Jobs", "env__kwargs": {"form": form}}
-    file, env = policy_file(tmp_path, **settings), Jobs(form=form)
+    file, env = policy_file(tmp_path, env=None, **jobs_task(form=form)), Jobs(form=form)
     with served(file) as client:
         play_beside_a_player(client, env, stampede.load_policy(file), 0)
         observation = json.loads(json.dumps(env.reset()[0], default=lambda array: array.tolist()))
