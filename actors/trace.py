@@ -24,8 +24,11 @@ log = logging.getLogger(__name__)
 
 MOST_NUMBERS = 1000  # of one array; a larger one, such as a picture, is left out
 MOST_ROWS, MOST_COLUMNS, MOST_CELLS = 2**20 - 1, 2**14, 10_000_000  # a spreadsheet opens no more rows or columns
-# What a spreadsheet would run as a formula, or turn into a number or a date:
-_NOT_TAKEN_AS_TEXT = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r']|\s*[\d.][\d\s.,:/%eE+-]*\Z")
+# What a spreadsheet may take for a formula, an error or a flag. Numbers, dates and sums of money are written in too
+# many ways to list, but each has a digit, and none has an underscore as `player_1` does.
+_NOT_TAKEN_AS_TEXT = re.compile(
+    r"\s*[=+\-@#\uff1d\uff0b\uff0d\uff20]|[\t\r']|\s*(true|false)\s*\Z|(?=\D*\d)[^_]*\Z", re.IGNORECASE
+)
 
 Row = dict[str, Any]
 

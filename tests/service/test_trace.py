@@ -24,7 +24,11 @@ TEXTS = {
     "007": "'007",
     "1/2": "'1/2",
     'Zürich, "old"\ntown': 'Zürich, "old"\ntown',
-    "3B": "3B",
+    "player_1": "player_1",
+    "true north": "true north",
+} | {
+    text: f"'{text}"
+    for text in ("TRUE", " false", "Jan 5", "MAR1", "5 PM", "$5", "5 €", "(5)", "#N/A", "'a_b", "=a_1", "1. März")
 }
 
 
@@ -107,6 +111,13 @@ def test_a_game_s_moves_are_in_the_order_of_play(tmp_path):
     for row, following in itertools.pairwise(rows):
         left = int(row["observation.observation"]) - int(row["action"])
         assert not left or (left == int(following["observation.observation"]) and row["agent"] != following["agent"])
+
+
+def test_what_is_paid_before_an_agent_s_first_move_is_in_no_row(tmp_path):
+    saved_run(tmp_path, "ppo-self-play", env__factory="tests.games:Script")
+    score, rows = traced(tmp_path, 1, against="random")
+    paid = {agent: sum(float(row["reward"]) for row in rows if row["agent"] == agent) for agent in "abc"}
+    assert paid == {"a": score.returns[0], "b": 2 + 4 + 8, "c": 0}  # b also gets 1 for a's first move
 
 
 def test_a_wrong_name_and_too_long_a_trace_are_refused(tmp_path, monkeypatch):
