@@ -142,7 +142,8 @@ class CheckpointManager:
             self._written_best = result
 
         if best := self.best:
-            if best.bar is not None and result.bar is not None:
+            ratings_decide = sum(best.excess.values()) == sum(result.excess.values())
+            if ratings_decide and best.bar is not None and result.bar is not None:
                 # The bar never falls, or a run could get worse by many steps that are each too small to be sure of.
                 result = dataclasses.replace(result, bar=max(result.bar, best.bar))
                 best = dataclasses.replace(best, objective=best.bar)
