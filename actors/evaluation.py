@@ -158,7 +158,7 @@ class Evaluation:
         with closing(camera.envs) as envs, camera.recording(videos.append) as shoot:
             envs.reset(derive_seed(seed, "evaluation"))
             shoot()
-            collector = Collector([envs], self._inference_for(envs).act)
+            collector = Collector([envs], self._filmed_act(envs, seed))
             for _ in range(min(MOST_FRAMES, self._config.max_steps)):
                 collector.step()
                 shoot()
@@ -169,6 +169,9 @@ class Evaluation:
 
     def close(self) -> None:
         self._envs.close()
+
+    def _filmed_act(self, envs: Envs, seed: int) -> Act:
+        return self._inference_for(envs).act
 
     def _play_episodes(
         self, seed: int, begin: Callable[[int], Act], limits: Mapping[str, float]

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -22,7 +24,7 @@ from stampede.policies.weights import Weights
 from stampede.seeds import derive_seed, own_random_state
 
 RANDOM = "random"
-_OPENING = 4  # moves of each agent
+_CHANCE_TRIALS, _CHANCE_STEPS = 16, 30
 _DECIDED_TRIALS, _MOST_TRIAL_STEPS, _TRIAL_SECONDS = 5, 3000, 1.0
 _ELO = 400 / math.log(10)  # points for a factor of e in the odds
 
@@ -40,8 +42,8 @@ class Rung(NamedTuple):
 class Matches(Evaluation):
     """The policy takes the seats in turn, one in each episode, and an opponent takes the others.
 
-    Two policies that always play their best would repeat one game. So against a policy, both sides draw their opening
-    moves as they do in training.
+    Both play as they would when shipped. In a game without chance, two policies would then repeat one game. So there
+    each agent's first move is random, and each such opening is played once with the policy in each seat.
     """
 
     def __init__(
@@ -59,6 +61,8 @@ class Matches(Evaluation):
         super().__init__(config, source, policy, limits=limits)
         self._opponent, self._rated = opponent, rated
         self.rungs: Sequence[Rung] = ()
+        with own_random_state():
+            self._opens_at_random = opponent is not None and not config.sample and self._needs_openings()
 
     def play(self, seed: int) -> Stepwise[Score]:
         score, points = yield from self._match(seed, None if self._rated else self._opponent)
@@ -76,18 +80,47 @@ class Matches(Evaluation):
         rating, error = rating_from(results)
         return dataclasses.replace(score, rating=rating, rating_error=error, earlier_win_rates=win_rates)
 
+    def _needs_openings(self) -> bool:
+        """Whether the same moves give the same game with any seed, and leave each agent a move after its first."""
+        first = self._trial(0)
+        if sum(step == 1 for step, _ in first) < self.policy.spec.agents:
+            return False
+        return all(self._trial(number) == first for number in range(1, _CHANCE_TRIALS))
+
+    def _trial(self, number: int) -> list[tuple[int, list[bytes]]]:
+        """Each mover's step and observation early in one game. All trials draw the same moves."""
+        spec, seen = self.policy.spec, list[tuple[int, list[bytes]]]()
+        moves = _random_side(spec, np.random.default_rng(0))
+
+        def watch(obs: Arrays, acting: Array) -> Array:
+            for lane in np.flatnonzero(acting[: spec.agents]):
+                seen.append((int(obs["step"][lane]), [values[lane].tobytes() for values in obs.values()]))
+            return moves(obs, acting)
+
+        self._envs.reset(derive_seed(number, "trial"))
+        act = _seated(watch, moves, np.ones(self._envs.lanes, bool))
+        list(itertools.islice(self._first_episodes(1, act, 0), _CHANCE_STEPS))
+        return seen
+
+    def _filmed_act(self, envs: Envs, seed: int) -> Act:
+        return self._act(envs.lanes, seed, None if self._rated else self._opponent, 0)
+
+    def _act(self, lanes: int, seed: int, opponent: Policy | None, first: int) -> Act:
+        """How to play a batch of games, from number `first` on."""
+        spec, samples, device = self.policy.spec, self._config.sample, self._inference.rank.device
+        env, agent = np.divmod(np.arange(lanes), spec.agents)
+        opening, seat = np.divmod(first + env, spec.agents)
+        sides = [_side(each, spec, lanes, samples, device) for each in (self.policy, opponent) if each]
+        if opponent is None:
+            sides.append(_random_side(spec, np.random.default_rng(derive_seed(seed, "random opponent", first))))
+        elif self._opens_at_random:
+            seeds = [derive_seed(seed, "opening", int(each)) for each in opening * spec.agents + agent]
+            sides = [_opened(side, spec, seeds) for side in sides]
+        return _seated(sides[0], sides[1], agent == seat)
+
     def _match(self, seed: int, opponent: Policy | None) -> Stepwise[tuple[Score, Array]]:
         """The score of the policy's own seat, and each episode's points: the share of the others that it has beaten."""
-        spec, lanes, device = self.policy.spec, self._envs.lanes, self._inference.rank.device
-        drawn = math.inf if self._config.sample else _OPENING if opponent else 0
-        rng = np.random.default_rng(derive_seed(seed, "random opponent"))
-
-        def begin(first: int) -> Act:
-            own = _side(self.policy, spec, lanes, drawn, device)
-            other = _side(opponent, spec, lanes, drawn, device) if opponent else _random_side(spec, rng)
-            env, agent = np.divmod(np.arange(lanes), spec.agents)
-            return _seated(own, other, agent == (first + env) % spec.agents)
-
+        spec, begin = self.policy.spec, functools.partial(self._act, self._envs.lanes, seed, opponent)
         played, cut = yield from self._play_episodes(seed, begin, {})
         scores, seats = np.array([episode.scores for episode in played]), np.arange(len(played)) % spec.agents
         own = scores[np.arange(len(played)), seats]
@@ -152,16 +185,27 @@ def _random_side(spec: Spec, rng: np.random.Generator) -> Side:
     return lambda obs, acting: spec.action_tree.sample(len(acting), rng, spec.allowed(obs))
 
 
-def _side(policy: Policy, spec: Spec, lanes: int, drawn: float, device: torch.device) -> Side:
-    """It draws each agent's first moves, as many as `drawn`. The policy may know the agents in another order."""
+def _side(policy: Policy, spec: Spec, lanes: int, samples: bool, device: torch.device) -> Side:
+    """The policy may know the agents in another order."""
     assert spec.team and policy.spec.team
     places = np.array([policy.spec.team.agents.index(name) for name in spec.team.agents])
     rank = torch.full((1, lanes), float(policy.evaluation_rank))
-    best, drawing = (InferencePolicy(policy, rank, device, Speedups("eval"), samples) for samples in (False, True))
+    inference = InferencePolicy(policy, rank, device, Speedups("eval"), samples)
 
     def decide(obs: Arrays, acting: Array) -> Array:
-        obs, draws = obs | {AGENT: places[obs[AGENT]]}, acting & (obs["step"] < drawn)
-        commands = best.act(obs, 0, acting)()["command"].astype(spec.action_tree.dtype)
-        return select(draws, drawing.act(obs, 0, draws)()["command"], commands) if draws.any() else commands
+        return inference.act(obs | {AGENT: places[obs[AGENT]]}, 0, acting)()["command"].astype(spec.action_tree.dtype)
+
+    return decide
+
+
+def _opened(side: Side, spec: Spec, seeds: Sequence[int]) -> Side:
+    """Each lane's first move is an allowed one that its seed picks. `side` still sees that turn, for its memory."""
+
+    def decide(obs: Arrays, acting: Array) -> Array:
+        commands = side(obs, acting)
+        for lane in np.flatnonzero(acting & (obs["step"] == 0)).tolist():
+            allowed = spec.allowed({key: values[[lane]] for key, values in obs.items()})
+            commands[lane] = spec.action_tree.sample(1, np.random.default_rng(seeds[lane]), allowed)[0]
+        return commands
 
     return decide

@@ -146,15 +146,19 @@ class Cards(Game):
 
     possible_agents: ClassVar = ["guest", "dealer"]
 
+    def __init__(self, most=4):
+        self.most = most
+
     def observation_space(self, agent):
         return spaces.Sequence(spaces.Box(0, 1, (1,)))
 
     def action_space(self, agent):
-        return spaces.Discrete(4)
+        return spaces.Discrete(self.most)
 
     def reset(self, seed=None, options=None):
         super().reset(seed)
-        self.hands = {agent: self.rng.random((self.rng.integers(2, 5), 1), np.float32) for agent in self.agents}
+        sizes = (self.rng.integers(2, self.most + 1) for _ in self.agents)
+        self.hands = {agent: self.rng.random((next(sizes), 1), np.float32) for agent in self.agents}
 
     def observe(self, agent):
         return tuple(self.hands[agent])
@@ -165,3 +169,47 @@ class Cards(Game):
             self.rewards = {"dealer": (won := np.sign(card - self.laid)[0]), "guest": -won}
             self.terminations = dict.fromkeys(self.agents, True)
         self.laid = card
+
+
+class BlindCards(Cards):
+    """The action is no choice among the rows, so only `env.max_rows` says how many there are."""
+
+    def action_space(self, agent):
+        return spaces.Box(0, 1, ())
+
+    def move(self, agent, action):
+        super().move(agent, int(action > 0.5))
+
+
+class Count(Game):
+    """There is no chance. Players name numbers in turn, and the higher last number wins. `games` has the moves."""
+
+    possible_agents: ClassVar = ["first", "second"]
+    games: ClassVar = []
+
+    def __init__(self, rounds=3, render_mode=None):
+        self.rounds, self.render_mode = rounds, render_mode
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(9)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.named = []
+
+    def observe(self, agent):
+        return np.float32([self.moves])
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+    def move(self, agent, action):
+        self.named.append(int(action))
+        self.agent_selection = self.possible_agents[self.moves % 2]
+        if self.moves == 2 * self.rounds:
+            self.rewards = {"first": (won := np.sign(self.named[-2] - self.named[-1])), "second": -won}
+            self.terminations = dict.fromkeys(self.agents, True)
+            self.games.append((self.render_mode, self.named))

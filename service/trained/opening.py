@@ -14,8 +14,9 @@ from stampede.actors.trace import Trace
 from stampede.envs.batched.source import close_kept_batch, source_for
 from stampede.envs.costs import excess_over
 from stampede.envs.repeatable import check_hash_seed_of_older_run, is_repeatable, why_not_repeatable
-from stampede.envs.resizing import with_rows_of
+from stampede.envs.resizing import with_rows_like, with_rows_of
 from stampede.envs.source import Source
+from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.machine import usable_gpus
 from stampede.networks.fitting import is_large
@@ -67,20 +68,28 @@ def environment_of(
     source = source_for(config.env, count, derive_seed(seed, "simulators"))
     source = source if device == "auto" else source.on(device if usable_gpus() else "cpu")
     spec = source.probe()
-    if (resized := with_rows_of(policy.spec, spec, config.env.max_rows)).sets != policy.spec.sets:
-        weights, policy = policy.state_dict(), config.algorithm.policy(resized, config.model).eval()
-        try:
-            policy.load_state_dict(weights)
-        except RuntimeError:  # as with a user's encoder that flattens the rows
-            close_kept_batch(source)
-            raise BadInput(
-                f"The policy's weights depend on its number of rows, and {source.name} has another."
-            ) from None
+    try:
+        policy = _resized(config, policy, with_rows_of(policy.spec, spec, config.env.max_rows), source)
+    except BadInput:
+        close_kept_batch(source)
+        raise
     if not spec.fits(policy.spec.with_critic("own")):
         close_kept_batch(source)
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
     check_hash_seed_of_older_run(source)
     return source, policy
+
+
+def _resized(config: Config, policy: Policy, spec: Spec, source: Source) -> Policy:
+    """The policy with as many rows in its sets as `spec` has."""
+    if spec.sets == policy.spec.sets:
+        return policy
+    resized = config.algorithm.policy(spec, config.model).eval()
+    try:
+        resized.load_state_dict(policy.state_dict())
+    except RuntimeError:  # as with a user's encoder that flattens the rows
+        raise BadInput(f"The policy's weights depend on its number of rows, and {source.name} has another.") from None
+    return resized
 
 
 def threads_for(config: Config, policy: Policy) -> contextlib.AbstractContextManager[None]:
@@ -114,7 +123,6 @@ def evaluate(
     config, given = _conditions(folder, episodes, overrides or {})
     policy = _policy(folder, config, file)
     against = RANDOM if against is None and config.eval.objective in OF_MATCHES else against
-    opponent = None if against is None else _opponent(against, config, policy)
     named = config.actors.device if config.eval.device == "auto" else config.eval.device
     batch = _BATCH if config.eval.same_episodes and "eval.envs" not in given else config.eval.envs
     try:
@@ -122,6 +130,11 @@ def evaluate(
     except BadInput as error:
         if config.env.kwargs and "env.kwargs" not in given and given & set(NAMING_ENVIRONMENT):
             raise BadInput(f"{error} It was given the run's arguments. To clear them, add 'env.kwargs={{}}'.") from None
+        raise
+    try:
+        opponent = None if against is None else _opponent(against, config, policy, source)
+    except BadInput:
+        close_kept_batch(source)
         raise
     wanted = evaluates_on_gpu(source, policy, config.model) if named == "auto" else named == "cuda"
     settings = dataclasses.replace(config.eval, device="cuda" if wanted and usable_gpus() else "cpu")
@@ -154,14 +167,15 @@ def evaluate(
     return dataclasses.replace(score, env_kwargs=conditions, policy=which, env_steps=steps, updates=updates)
 
 
-def _opponent(against: str | Path, config: Config, policy: Policy) -> Policy | None:
-    """None for random moves."""
+def _opponent(against: str | Path, config: Config, policy: Policy, source: Source) -> Policy | None:
+    """None for random moves. The opponent gets as many rows in its sets as the policy has."""
     if policy.spec.agents < 2:
         raise BadInput("Playing against an opponent needs a game with two agents or more.")
     if against == RANDOM:
         return None
     theirs = stored_request(folder := run_or_file(against)).config()
     opponent = policy_of(folder, theirs, stored_policy(folder, "best")[1])
+    opponent = _resized(theirs, opponent, with_rows_like(opponent.spec, policy.spec), source)
     if not policy.spec.with_critic("own").fits(opponent.spec.with_critic("own")):
         raise BadInput(f"{against} plays another game: it was trained on {opponent.spec}, not {policy.spec}.")
     if theirs.env.wrappers != config.env.wrappers:

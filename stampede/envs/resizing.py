@@ -52,6 +52,16 @@ def with_rows_of(spec: Spec, other: Spec, max_rows: int | None) -> Spec:
     return spec if more.any() or _without_rows(resized) != _without_rows(spec) else resized
 
 
+def with_rows_like(spec: Spec, other: Spec) -> Spec:
+    """As `with_rows_of`, where `other` is a policy's too. It also has rows for sequences that no action counts."""
+    spec, rows = (
+        with_rows_of(spec, other, None),
+        {each.arrays: each.rows for each in other.sets if other.is_sequence(each)},
+    )
+    counts = [each.rows if each.choices else rows.get(each.arrays, each.rows) for each in spec.sets]
+    return _resized(spec, spec.observations, spec.actions, counts)
+
+
 def _resized(spec: Spec, observations: Space, actions: Space, rows: list[int]) -> Spec:
     sets = tuple(dataclasses.replace(each, rows=count) for each, count in zip(spec.sets, rows, strict=True))
     return dataclasses.replace(spec, observations=observations, actions=actions, sets=sets)

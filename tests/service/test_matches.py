@@ -1,5 +1,6 @@
 """Games are judged against opponents. In `Nim`, right play wins from the first seat, whoever has the second."""
 
+import csv
 import json
 import shutil
 
@@ -16,7 +17,7 @@ from stampede.service.config.schema import CheckpointConfig
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.files.folder import RunFolder
 from stampede.service.objective import Objective, Result
-from tests.games import Nim
+from tests.games import Count, Nim
 from tests.harness import LocalRun, logged, plan_for, saved_run, train_briefly
 
 NIM = {"env__factory": "tests.games:Nim", "actors__envs": 16, "learner__batch_size": 128, "optimizer__lr": 0.01}
@@ -53,6 +54,67 @@ def test_against_another_run_the_stronger_wins_and_itself_draws_level(nim, tmp_p
     assert stampede.evaluate(nim, against=nim).win_rate == pytest.approx(0.5, abs=0.05)
     assert stampede.evaluate(nim, against=tmp_path).win_rate > 0.8
     assert stampede.evaluate(tmp_path, against=nim).win_rate < 0.2
+
+
+def moves_of(run, other, episodes, **options):
+    """The rows of each game of a match."""
+    stampede.evaluate(run, episodes, against=other, trace=run / "match.csv", **options)
+    rows = list(csv.DictReader((run / "match.csv").read_text().splitlines()))
+    return [[row for row in rows if row["episode"] == str(episode)] for episode in range(episodes)]
+
+
+def is_best_move(run, row, observation):
+    return stampede.load_policy(run).act({row["agent"]: observation})[row["agent"]] == int(row["action"])
+
+
+@pytest.mark.parametrize("preset", ["ppo-self-play", "dqn"])
+def test_without_chance_each_random_opening_is_played_from_both_seats_and_then_with_best_moves(tmp_path, preset):
+    runs = [tmp_path / "own", tmp_path / "other"]
+    for seed, run in enumerate(runs):
+        saved_run(run, preset, env__factory="tests.games:Count", seed=seed)
+    games = moves_of(*runs, 20, overrides={"eval.envs": 3})
+    openings = [(game[0]["action"], game[1]["action"]) for game in games]
+    assert openings[::2] == openings[1::2] and len(set(openings)) > 6
+    assert [game[0]["by_opponent"] for game in games] == ["0", "1"] * 10
+    assert openings == [(game[0]["action"], game[1]["action"]) for game in moves_of(*runs[::-1], 20)]
+    for move, row in (each for game in games[:4] for each in enumerate(game[2:], 2)):
+        assert is_best_move(runs[int(row["by_opponent"])], row, np.float32([move]))
+
+
+def test_a_game_with_chance_has_only_best_moves(tmp_path):
+    saved_run(tmp_path, "ppo-self-play", **NIM, env__kwargs={"stones": [7, 8]})
+    for row in (row for game in moves_of(tmp_path, tmp_path, 6) for row in game):
+        game = Nim()
+        game.stones = int(row["observation.observation"])
+        assert is_best_move(tmp_path, row, game.observe(row["agent"]))
+
+
+def test_an_agent_s_only_move_is_its_own(tmp_path):
+    saved_run(tmp_path, "ppo-self-play", env__factory="tests.games:Count", env__kwargs={"rounds": 1})
+    for game in moves_of(tmp_path, tmp_path, 4):
+        assert all(is_best_move(tmp_path, row, np.float32([move])) for move, row in enumerate(game))
+
+
+def test_the_video_is_of_the_match(tmp_path):
+    pytest.importorskip("imageio_ffmpeg")
+    runs = [tmp_path / "own", tmp_path / "other"]
+    for seed, run in enumerate(runs):
+        saved_run(run, "ppo-self-play", env__factory="tests.games:Count", seed=seed)
+    Count.games.clear()
+    (game,) = moves_of(*runs, 1, video=tmp_path / "match.mp4")
+    assert [moves for filmed, moves in Count.games if filmed] == [[int(row["action"]) for row in game]]
+
+
+@pytest.mark.parametrize(
+    ("game", "key", "action"), [("Cards", "env.kwargs.most", "action"), ("BlindCards", "env.max_rows", None)]
+)
+def test_an_opponent_gets_the_rows_of_the_game_that_is_played(tmp_path, game, key, action):
+    settings = {"env.factory": f"tests.games:{game}", "model.sets": [{"rows": "observation", "action": action}]}
+    for rows in (4, 6):
+        saved_run(tmp_path / str(rows), "ppo-self-play", **settings, **{key: rows})
+    for own, other, overrides in (("4", "4", {key: 8}), ("4", "6", {}), ("6", "4", {})):
+        score = stampede.evaluate(tmp_path / own, 20, against=tmp_path / other, overrides=overrides)
+        assert 0 < score.win_rate < 1
 
 
 def test_the_rating_picks_the_best_and_keeps_its_scale_on_a_resume(nim, tmp_path):
@@ -95,6 +157,17 @@ def test_of_two_near_ratings_the_later_is_best_but_a_slow_decline_is_not_followe
     taken = [manager.save_if_best(run.save(), Result(rating, 0, bar=rating - 30)) for rating in (500, 480, 460, 475)]
     manager.close(10)
     assert taken == [True, True, False, True]
+
+
+def test_the_rating_of_a_policy_that_breaks_a_limit_sets_no_bar_for_those_that_keep_it(tmp_path):
+    run = LocalRun(plan_for("ppo-self-play", **NIM))
+    manager = CheckpointManager(
+        RunFolder(tmp_path), CheckpointConfig(), run.plan.spec, Objective(EvalConfig(objective="rating"))
+    )
+    results = [(600, {"pairs": 1.0}), (100, {}), (500, {}), (900, {"pairs": 0.1}), (480, {}), (400, {})]
+    taken = [manager.save_if_best(run.save(), Result(r, 0, bar=r - 40, excess=excess)) for r, excess in results]
+    manager.close(10)
+    assert taken == [True, True, True, False, True, False]
 
 
 @pytest.mark.parametrize(
