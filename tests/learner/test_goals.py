@@ -1,6 +1,7 @@
 """Relabelling goals in hindsight. Drawn slices are played again by hand, under the goal that they show."""
 
 import contextlib
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 import stampede
 from stampede.capture.graph import Speedups
-from stampede.envs.goals import HINDSIGHT
+from stampede.envs.goals import END, HINDSIGHT, REWARDS, SIGN, Hindsight, blank_hindsight
 from stampede.errors import RunFailure
 from stampede.service.files.folder import RunFolder
 from tests.harness import LocalRun, assert_same_state, collector_for, plan_for, state_of, train_briefly
@@ -134,6 +135,63 @@ def test_a_slice_is_what_its_steps_would_have_been_under_a_goal_of_their_future(
             relabelled.append(goal != real)
             far += goal != real and goal not in path[start + 1 : start + 4]
     assert 0.55 < np.mean(relabelled) < 0.9 and far
+
+
+def sparse(achieved, desired, info=None):
+    return -1.0 * (abs(achieved - desired).sum(-1) > 0.5)
+
+
+def dense(achieved, desired, info=None):
+    return -abs(achieved - desired).sum(-1)
+
+
+def with_bonus(achieved, desired, info=None):
+    return dense(achieved, desired) + 10 * (1 + sparse(achieved, desired))
+
+
+def looking_back(compute_reward):
+    """A `Hindsight` of four steps on a line, and its rows."""
+    env = gym.Env()
+    env.compute_reward = compute_reward
+    spec = types.SimpleNamespace(hindsight=4, parts=[types.SimpleNamespace(path=("achieved_goal",), space=Walk.place)])
+    rows = blank_hindsight(spec, 1)
+    return Hindsight(env, spec, rows), rows
+
+
+def at(place, goal):
+    return {"achieved_goal": np.float32([place]), "desired_goal": np.float32([goal])}
+
+
+@pytest.mark.parametrize("compute_reward", [sparse, dense])
+@pytest.mark.parametrize("paid_before_it_moves", [False, True])
+@pytest.mark.parametrize(("fee", "effort"), [(0, 0), (1, 0), (0.7, 0.2)])
+def test_a_goal_that_moves_leaves_no_trace_in_relabelled_rewards(compute_reward, paid_before_it_moves, fee, effort):
+    (hindsight, rows), rng, goal = looking_back(compute_reward), np.random.default_rng(0), 0
+    hindsight.begin(at(0, goal))
+    for step in range(200):
+        before, (place, goal), rest = goal, rng.integers(3, size=2), -fee - effort * rng.random()
+        reward = compute_reward(*at(place, before if paid_before_it_moves else goal).values()) + rest
+        hindsight.add(at(place, goal), float(reward), False, {})
+        if step > 20 or not fee:  # a fee takes a few steps to tell from the goal's part
+            assert rows[REWARDS][0, 0] == pytest.approx(rest, abs=1e-5)
+
+
+@pytest.mark.parametrize("compute_reward", [with_bonus, dense])
+@pytest.mark.parametrize("stops", [True, False])
+def test_with_a_shaped_reward_new_goals_end_episodes_as_real_ones_do(compute_reward, stops):
+    (hindsight, rows), rng, signs, right = looking_back(compute_reward), np.random.default_rng(0), 0, []
+    for episode in range(150):
+        path, goal, ends = [0.0], rng.uniform(1, 3), False
+        hindsight.begin(at(0, goal))
+        while not ends:
+            path.append(path[-1] + rng.uniform(-0.3, 0.7))
+            ends = (stops and abs(path[-1] - goal) <= 0.5) or rng.random() < 0.1  # or it falls, anywhere
+            hindsight.add(at(path[-1], goal), float(compute_reward(*at(path[-1], goal).values())), ends, {})
+            signs += rows[SIGN][0]
+            if episode > 50 and len(path) > 4:
+                right += list((rows[END][0] > 0) == (abs(np.array(path[:-5:-1]) - path[-1]) <= 0.5))
+        assert stops or signs <= 0
+    assert not stops or (signs > 30 and np.mean(right) > 0.98)
 
 
 def test_copies_in_processes_look_back_alike():
