@@ -104,7 +104,7 @@ class Score:
     earlier_win_rates: dict[int, float] = field(default_factory=dict)
     """Against each of those policies, under the steps that it had trained for."""
     costs: dict[str, float] = field(default_factory=dict)
-    """For each key of `constraints`, the mean over the episodes of their sums."""
+    """For each key of `constraints`, the mean over the episodes of their sums. Empty if all episodes were cut."""
 
     def value_of(self, objective: str) -> float | None:
         """None unless every episode had it. A mean of the others could hide nearly all failures."""
@@ -187,7 +187,7 @@ class Evaluation:
             ended, unfinished = yield from self._first_episodes(wanted - len(played), begin(len(played)), len(played))
             played += sorted(ended + unfinished, key=lambda episode: episode.env)
             cut += unfinished
-            if len(played) == wanted < _MOST_ROUNDS * self._config.episodes and _is_unsure(played, limits):
+            if len(played) == wanted < _MOST_ROUNDS * self._config.episodes and _is_unsure(_costs(played, cut), limits):
                 wanted += self._config.episodes
         return played, cut
 
@@ -197,7 +197,7 @@ class Evaluation:
         by_agent = dict(zip(team.agents, scores.mean(0).tolist(), strict=True)) if team else {}
         values = dict(itertools.islice(values_by_key(episode.info for episode in played).items(), MOST_KEYS))
         info = {key: float(np.mean(own)) for key, own in values.items() if _has_mean(key, own, played, cut)}
-        costs = mean_measures(episode.costs for episode in played)
+        costs = mean_measures(_costs(played, cut))
         mean, spread = float(returns.mean()), float(returns.std())
         return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values, costs=costs)
 
@@ -248,9 +248,19 @@ def to_the_end(steps: Stepwise[T]) -> T:
         return stop.value
 
 
-def _is_unsure(played: list[Episode], limits: Mapping[str, float]) -> bool:
+def _costs(played: list[Episode], cut: list[Episode]) -> list[dict[str, float]]:
+    """Each episode's, or none if all were cut. A cut one would look cheap, so it costs at least the others' mean."""
+    unfinished = set(map(id, cut))
+    whole = [dict(episode.costs) for episode in played if id(episode) not in unfinished]
+    means = mean_measures(whole)
+    return whole + [{key: max(mean, episode.costs[key]) for key, mean in means.items()} for episode in cut if whole]
+
+
+def _is_unsure(played: list[dict[str, float]], limits: Mapping[str, float]) -> bool:
     """Whether no limit is clearly broken, and one may be. The best of many evaluations would be one that had luck."""
-    costs = np.array([[episode.costs[key] for key in limits] for episode in played])
+    if not played:
+        return False
+    costs = np.array([[episode[key] for key in limits] for episode in played])
     room, error = np.array([*limits.values()]) - costs.mean(0), 3 * costs.std(0) / np.sqrt(len(played))
     unseen = ~costs.any(0)  # a rare cost that has not occurred yet shows no spread
     return bool((room >= -error).all() and ((room < error) | unseen | (len(played) < 5)).any())

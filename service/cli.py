@@ -157,9 +157,8 @@ def export(
     from stampede.service.files.lone_policy import run_or_file
     from stampede.service.files.stored import which_policy
 
-    policy = which_policy(run_or_file(run), policy)
     written = stampede.export(run, output, policy, wrapped, explore, sample, value, agent, max_rows)
-    _say(f"Wrote {output}, with the {policy} policy: {written}")
+    _say(f"Wrote {output}, with the {which_policy(run_or_file(run), policy)} policy: {written}")
 
 
 @app.command()

@@ -12,7 +12,15 @@ import numpy as np
 from stampede.arrays import Array
 from stampede.errors import BadInput, nearest
 from stampede.redaction import printable
-from stampede.service.comparison.groups import MOST_RUNS, Group, curve_of, folders_of, grouped, mean_and_spread
+from stampede.service.comparison.groups import (
+    MOST_RUNS,
+    Group,
+    curve_of,
+    folders_of,
+    grouped,
+    kept_curve,
+    mean_and_spread,
+)
 from stampede.service.dashboard.axes import axis_of
 from stampede.service.dashboard.readouts import table
 from stampede.service.files.metrics_file import MetricsReader
@@ -53,7 +61,8 @@ def compare(
     if (axis := axis or axis_of(config)) not in _AXES:
         raise BadInput(f"The axis must be one of {', '.join(_AXES)}, not {axis}.")
 
-    ranked = [(group, {name: _curves(group, name, axis) for name in metrics}) for group in groups]
+    drawn = {id(group): {name: _curves(group, name, axis) for name in metrics} for group in groups}
+    ranked = [(group, _judged(group, drawn[id(group)], axis)) for group in groups]
     for name in metrics:
         if not any(curves[name] for _, curves in ranked):
             logged = {key for row in MetricsReader(folders[0]).tail() for key in row}
@@ -62,13 +71,25 @@ def compare(
     sign = 1 if any(each.minimize and metrics[0] == f"eval/{each.objective}" for each in evaluations) else -1
     # The groups are ranked by their seeds' last values of the first metric. A group without any comes last.
     ranked.sort(key=lambda pair: np.mean([sign * curve[-1, 1] for curve in pair[1][metrics[0]]] or np.inf))
+    ranked.sort(key=lambda pair: pair[0].above_limits > 0)
     if output:
-        write_output(output, _picture(ranked, metrics, axis, kind))
+        write_output(output, _picture([(group, drawn[id(group)]) for group, _ in ranked], metrics, axis, kind))
     return printable(_table(ranked, metrics, axis))
 
 
 def _curves(group: Group, metric: str, axis: str) -> list[Array]:
     return [curve for folder in group.folders if len(curve := curve_of(folder, metric, axis))]
+
+
+def _judged(group: Group, curves: dict[str, list[Array]], axis: str) -> dict[str, list[Array]]:
+    """Only the evaluations that kept the limits, if every run has some. Breaking a limit buys a higher score."""
+    if not (limits := group.configs[0].constraints) or group.above_limits:
+        return curves
+    return curves | {
+        name: [curve for folder in group.folders if len(curve := kept_curve(folder, name, axis, limits))]
+        for name in curves
+        if name.startswith("eval/")
+    }
 
 
 def _table(ranked: Ranked, metrics: list[str], axis: str) -> str:
@@ -79,6 +100,8 @@ def _table(ranked: Ranked, metrics: list[str], axis: str) -> str:
     for name in metrics:
         rows.append([f"last {name}", *(mean_and_spread([curve[-1, 1] for curve in own[name]]) for own in curves)])
         rows.append([f"at {axis}", *(_span([curve[-1, 0] for curve in own[name]]) for own in curves)])
+    if any(group.above_limits for group in groups):
+        rows.append(["above a limit", *(f"{group.above_limits} of {len(group.folders)}" for group in groups)])
     rows += [["unfinished", *unfinished]] if any(unfinished) else []
     rows += [[name, *(group.settings[name] for group in groups)] for name in groups[0].settings]
     return table(rows if len(rows) > len(groups) else zip(*rows, strict=True))
@@ -148,4 +171,6 @@ def _name(group: Group) -> str:
 def _label(group: Group, seeds: int) -> str:
     settings = " ".join(f"{name}={value}" for name, value in group.settings.items() if value)
     label = settings if 0 < len(settings) < 100 else _name(group)
-    return textwrap.shorten(f"{label} ({seeds} seed{'s' * (seeds > 1)})", 120)
+    return textwrap.shorten(
+        f"{label} ({seeds} seed{'s' * (seeds > 1)}{', above a limit' * (group.above_limits > 0)})", 120
+    )

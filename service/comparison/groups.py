@@ -1,7 +1,8 @@
 """Stored runs, grouped by their settings. The runs of a group differ only in their seeds."""
 
+import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stampede.arrays import Array
+from stampede.envs.costs import excess_over
 from stampede.redaction import redacted
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.axes import place_of
@@ -31,6 +33,12 @@ class Group:
     settings: dict[str, str]  # those in which the groups differ
     folders: list[RunFolder]
     configs: list[Config]
+
+    @functools.cached_property
+    def above_limits(self) -> int:
+        """How many of its runs have no evaluation that kept their limits."""
+        runs = zip(self.folders, (config.constraints for config in self.configs), strict=True)
+        return sum(not len(kept_curve(folder, "eval/return", "env_steps", limits)) for folder, limits in runs if limits)
 
 
 def folders_of(runs: Iterable[str | Path]) -> list[RunFolder]:
@@ -69,6 +77,14 @@ def curve_of(folder: RunFolder, metric: str, axis: str) -> Array:
             points.pop()
         points.append((place, row[metric]))
     return np.reshape(points, (-1, 2))
+
+
+def kept_curve(folder: RunFolder, metric: str, axis: str, limits: Mapping[str, float]) -> Array:
+    """The curve of an evaluation's metric, without the evaluations that broke a limit."""
+    curve = curve_of(folder, metric, axis)
+    costs = {key: dict(curve_of(folder, f"eval/cost/{key}", axis)) for key in limits}
+    at_points = ({key: own[place] for key, own in costs.items() if place in own} for place in curve[:, 0])
+    return curve[[not excess_over(limits, each) for each in at_points]]
 
 
 def mean_and_spread(values: Sequence[float]) -> str:

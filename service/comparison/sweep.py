@@ -14,7 +14,7 @@ from stampede.importing import import_extra
 from stampede.networks.fitting import is_large
 from stampede.redaction import redacted
 from stampede.service.callbacks import callbacks_of
-from stampede.service.comparison.groups import SWEEP, mean_and_spread
+from stampede.service.comparison.groups import SWEEP, kept_curve, mean_and_spread
 from stampede.service.comparison.search import Search
 from stampede.service.config.load import Request, read_overrides
 from stampede.service.config.named_code import named_code
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 BEST = "best.yaml"
 BY_SWEEP = "the sweep"  # the `reason` in the summary of a run that the sweep has stopped
+_ABOVE = "above a limit"
 _EVALUATIONS = 10  # in each run, unless the user sets their interval
 
 
@@ -130,6 +131,8 @@ class Sweep:
             yield f"Best: {self._words[best] or best}. The whole config is in {self.folder.describe(BEST)}."
             if len(ranked) > 1:
                 yield "Luck helps the top of a ranking, so train it again with other seeds before you trust its score."
+        elif any(status == _ABOVE for status, _ in results.values()):
+            yield f"No trial has kept its limits on every seed, so there is no {BEST}. Raise run.steps, or a limit."
         elif self._errors:
             raise RunFailure(f"No trial finished. The first failed with: {next(iter(self._errors.values()))}")
 
@@ -207,14 +210,24 @@ class Sweep:
 
     def _result(self, trial: str) -> tuple[str, list[float]]:
         runs = [run for run in self.runs if run.trial == trial]
-        summaries = list(filter(None, map(self._summary, runs)))
-        scores = [summary.latest.objective for summary in summaries if summary.latest and summary.status != "failed"]
+        ended = [(run, summary) for run in runs if (summary := self._summary(run))]
+        summaries = [summary for _, summary in ended]
+        scores = [self._score(run, summary) for run, summary in ended if summary.latest and summary.status != "failed"]
         if trial in self._errors or any(summary.status == "failed" for summary in summaries):
             return "failed", scores
         if all(map(self._is_finished, runs)):
-            kept = not any(summary.latest and summary.latest.excess for summary in summaries)
-            return "finished" if kept else "above a limit", scores
+            kept = not any(summary.best and summary.best.excess for summary in summaries)
+            return "finished" if kept else _ABOVE, scores
         return "stopped early" if self.is_given_up(runs[0]) else "unfinished", scores
+
+    def _score(self, run: SweptRun, summary: Summary) -> float:
+        """Of the last evaluation that kept the limits, if any did. A policy hovers at its limit, often just above."""
+        assert summary.latest
+        if not summary.latest.excess or not summary.best or summary.best.excess:
+            return summary.latest.objective
+        folder, limits = RunFolder(run.folder, self._outages), run.request.config().constraints
+        curve = kept_curve(folder, f"eval/{summary.objective}", "env_steps", limits)
+        return float(curve[-1, 1]) if len(curve) else summary.best.objective
 
     def _summary(self, run: SweptRun) -> Summary | None:
         return RunFolder(run.folder, self._outages).read_summary()

@@ -120,6 +120,8 @@ def _describe_result(result: "Result", objective: str) -> str:
         f", {key} {figure(cost)} ({'above' if key in result.excess else 'within'} its limit)"
         for key, cost in result.costs.items()
     )
+    if result.excess and not costs:
+        costs = ", all of them cut short, so its costs are unknown"
     return f"{_age(result.env_steps, result.updates)}: {own}return {figure(result.return_mean)}{over}{costs}."
 
 

@@ -8,6 +8,7 @@ from stampede.service.config.schema import defaults
 from stampede.service.config.text import read_mapping
 from stampede.service.files.config_file import read_config
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.lone_policy import LonePolicy
 from stampede.service.files.policy_file import PolicyFile
 
 # A run's config.yaml has every setting of its release. For those added since, this is how that release behaved.
@@ -61,8 +62,14 @@ def check_limits_kept(folder: RunFolder, which: str) -> None:
         return
     result = stored_policy(folder, which)[1].result
     if broken := excess_over(limits, result.costs if result else {}):
-        costs = (f"{key} {result.costs[key]:.4g}, above {limits[key]:g}" for key in broken if result)
-        why = f"The nearest has {' and '.join(costs)}" if result else "None has been evaluated"
+        known = result.costs if result else {}
+        costs = " and ".join(f"{key} {known[key]:.4g}, above {limits[key]:g}" for key in broken if key in known)
+        if isinstance(folder, LonePolicy):  # a copy from a run's checkpoints, since an export carries no limits
+            raise BadInput(
+                f"The policy in {folder.name} is not known to keep its limits. It has {costs or 'no measured costs'}. "
+                "To take it all the same, add --policy latest, or which='latest' in Python."
+            )
+        why = f"The nearest has {costs}" if costs else "None has been evaluated on an episode that came to its end"
         raise BadInput(
             f"No policy of {folder.name} is known to keep its limits. {why}. Resume the run for longer, or with a "
             "higher limit. To take its latest policy all the same, add --policy latest, or which='latest' in Python."

@@ -181,7 +181,7 @@ class _Reporter(Callback):
 
     def on_metrics(self, run: Run, row: Mapping[str, float]) -> None:
         objective = Objective(run.config.eval)
-        costs = {key: row.get(f"eval/cost/{key}", 0) for key in run.config.constraints}
+        costs = {key: row[name] for key in run.config.constraints if (name := f"eval/cost/{key}") in row}
         if (score := row.get(f"eval/{objective.name}")) is not None and not excess_over(run.config.constraints, costs):
             if objective.reaches(score, run.state.setdefault("best of the sweep", score)):
                 run.state["best of the sweep"] = score

@@ -15,7 +15,7 @@ from stampede.policies.converted import Converted
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
-from stampede.service.files.stored import stored_policy, stored_request
+from stampede.service.files.stored import check_limits_kept, stored_policy, stored_request
 from stampede.service.trained.logged_units import conversion_for_log
 from stampede.service.trained.opening import policy_of, threads_for
 from stampede.service.training.learnt import learnt_by, sample_of
@@ -40,6 +40,7 @@ def estimate(
     if gamma is not None and not 0 <= gamma <= 1:
         raise BadInput(f"gamma must lie between 0 and 1, unlike {gamma}.")
     folder = RunFolder.of_run(run)
+    check_limits_kept(folder, which)
     (which, file), stored = stored_policy(folder, which), stored_request(folder)
     config, logs = stored.config(), _logs(stored, overrides or {})
     with own_random_state():

@@ -197,7 +197,8 @@ def export(
 
 
 def _write_lone(handover: Handover, output: str | Path) -> str:
-    if not (run_files := files_to_carry(handover.config, handover.conversion)):
+    config = dataclasses.replace(handover.config, constraints={})  # it keeps them, or the user has asked for it anyway
+    if not (run_files := files_to_carry(config, handover.conversion)):
         raise BadInput("The settings under model or algorithm hold a secret, which a policy's file must not carry.")
     updates = handover.file.weights.updates if handover.file.counts_updates else 1  # it has learnt, if it has opened
     weights = dataclasses.replace(handover.file.weights, updates=updates)

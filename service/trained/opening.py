@@ -30,7 +30,7 @@ from stampede.service.files.folder import CONFIG, RunFolder
 from stampede.service.files.lone_policy import run_or_file
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import write_output
-from stampede.service.files.stored import stored_policy, stored_request
+from stampede.service.files.stored import check_limits_kept, stored_policy, stored_request
 from stampede.service.files.trust import check_code, still_named
 from stampede.service.training.actor_plan import in_processes
 from stampede.threads import torch_threads
@@ -46,6 +46,7 @@ def open_policy(run: str | Path, which: str) -> tuple[Config, Policy]:
     """A run's config, and its `best` or `latest` policy. The environment's code is checked too."""
     folder = RunFolder.of_run(run)
     file, config = stored_policy(folder, which)[1], stored_request(folder).config()
+    check_limits_kept(folder, which)
     check_environment(folder, config)
     return config, policy_of(folder, config, file)
 
@@ -160,7 +161,8 @@ def evaluate(
         if trace is not None and rows:
             write_output(trace, rows.as_csv())
     for key in excess_over(config.constraints, score.costs):
-        log.warning(f"in these episodes, {key} is above its limit of {config.constraints[key]:g}.")
+        verdict = "is above" if score.costs else "was never summed to the end, so it may be above"
+        log.warning(f"in these episodes, {key} {verdict} its limit of {config.constraints[key]:g}.")
     steps, updates = file.weights.env_steps, file.weights.updates or None
     conditions = redacted(config.env.kwargs)
     score = dataclasses.replace(score, against=None if against is None else redacted(str(against)))

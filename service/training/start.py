@@ -88,7 +88,7 @@ def run_training(
             task = _inspect(config, identity, warm_start, site, display)
             if not (identity or "eval.objective" in given) and _needs_opponents(config, task, site):
                 config.eval.objective = "rating"
-                objective = Objective(config.eval)
+                objective = Objective(config.eval, config.constraints)
             relabels = task.policy.spec.hindsight and not identity
             if relabels and isinstance(config.algorithm, dqn.Config) and "algorithm.n_step" not in given:
                 config.algorithm.n_step = 1  # a slice's later actions were not meant for its new goal

@@ -9,6 +9,7 @@ import numpy as np
 from stampede.envs.observed import Misfit
 
 COST = "cost"  # in a step and in a row: a number for each of `Spec.costs`
+_UNKNOWN = 1e30  # the excess of a cost that was not measured. It is finite, since JSON has no infinity
 
 
 def entry_of(info: Any, key: str) -> Any:
@@ -34,9 +35,8 @@ def costs_in(info: Any, keys: Sequence[str], lane: int) -> list[float]:
 
 def excess_over(limits: Mapping[str, float], costs: Mapping[str, float]) -> dict[str, float]:
     """For each limit that is not kept, by what share of the limit. For a limit of 0, that is the cost itself."""
-    given = {key: (costs.get(key, math.inf), limit) for key, limit in limits.items()}
     return {
-        key: (cost - limit) / (abs(limit) or 1)
-        for key, (cost, limit) in given.items()
-        if cost > limit and not math.isclose(cost, limit, rel_tol=1e-7)
+        key: (costs[key] - limit) / (abs(limit) or 1) if key in costs else _UNKNOWN
+        for key, limit in limits.items()
+        if key not in costs or (costs[key] > limit and not math.isclose(costs[key], limit, rel_tol=1e-7))
     }

@@ -1,11 +1,17 @@
 """Limits on costs: what is measured, what is learnt from, and which policy is handed over."""
 
+import dataclasses
 import functools
+import json
+import re
+import shutil
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import stampede
 from benchmarks.limits import Fuel
@@ -13,8 +19,15 @@ from stampede.actors.evaluation import EvalConfig, Evaluation
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.errors import BadInput, RunFailure
 from stampede.multipliers import Multipliers
+from stampede.service.cli import app
+from stampede.service.comparison.search import Search
+from stampede.service.comparison.sweep import Sweep
+from stampede.service.config.load import Request, to_yaml
 from stampede.service.dashboard.readouts import describe_summary
+from stampede.service.files.folder import RunFolder
+from stampede.service.launchers.on_tune import _Reporter
 from stampede.service.objective import Objective, Result
+from tests.games import Nim
 from tests.harness import LocalRun, collector_for, logged, plan_for, train_briefly
 
 HERE = "tests.learner.test_limits"
@@ -216,7 +229,8 @@ def test_nothing_is_handed_over_until_a_policy_keeps_its_limits(tmp_path, caplog
     assert summary.reason == "run.steps" and summary.best.costs == {"toll": 15}
     assert "No evaluated policy has kept its limits" in "".join(describe_summary(summary))
     assert set(logged(run, "eval/cost/toll")) == set(logged(run, "train/cost/toll")) == {15}
-    for hand_over in (stampede.load_policy, functools.partial(stampede.export, output=file)):
+    record = functools.partial(stampede.record, steps=5, output=tmp_path / "data")
+    for hand_over in (stampede.load_policy, functools.partial(stampede.export, output=file), record, stampede.estimate):
         with pytest.raises(BadInput, match="The nearest has toll 15, above 14"):
             hand_over(run)
     assert not file.exists() and stampede.evaluate(run, episodes=2).costs == {"toll": 15}
@@ -230,6 +244,106 @@ def test_nothing_is_handed_over_until_a_policy_keeps_its_limits(tmp_path, caplog
     assert logged(run, "learner/multiplier/toll")[len(earlier)] == earlier[-1] > 0
     stampede.export(run, file)
     stampede.load_policy(file).act(np.zeros(1))
+
+
+def test_a_policy_that_was_never_evaluated_is_exported_only_on_request_and_then_opens(tmp_path):
+    run, file = tmp_path / "run", tmp_path / "policy.safetensors"
+    train(run, constraints__toll=14, eval__episodes=0, algorithm__epochs=1)
+    command = ["export", str(run), "--output", str(file)]
+    assert CliRunner().invoke(app, command).exit_code and not file.exists()
+    assert "with the latest policy" in CliRunner().invoke(app, [*command, "--policy", "latest"]).stdout
+    stampede.load_policy(file).act(np.zeros(1))
+    shutil.copy(run / "checkpoints" / "policy-latest.safetensors", file)
+    with pytest.raises(BadInput, match="It has no measured costs"):
+        stampede.load_policy(file)
+
+
+class TollNim(Nim):
+    def last(self, observe=True):
+        return *super().last(observe)[:4], {"toll": 1}
+
+
+def test_a_game_that_is_judged_by_its_rating_still_has_its_limits(tmp_path):
+    summary = train(tmp_path, env__factory=f"{HERE}:TollNim", constraints__toll=0.1, algorithm__epochs=1)
+    assert summary.objective == "rating" and "toll" in summary.best.excess
+
+
+class Stalling(Toll):
+    """Half of its episodes never end, and those pay nothing and cost `idle` at each step."""
+
+    def __init__(self, idle=0):
+        super().__init__()
+        self.idle = idle
+
+    def reset(self, seed=None, options=None):
+        observation = super().reset(seed)
+        self.stalls = self.np_random.random() < 0.5
+        return observation
+
+    def step(self, action):
+        return (np.float32([0]), 0.0, False, False, {"toll": self.idle}) if self.stalls else super().step(action)
+
+
+@pytest.mark.parametrize(("idle", "cut_cost"), [(0, 15), (20, 40)])
+def test_an_episode_that_is_cut_costs_no_less_than_whole_ones(idle, cut_cost):
+    plan = plan_for("ppo", env__factory=f"{HERE}:Toll", constraints__toll=10, **SIZES)
+    source = plan_for("ppo", env__factory=f"{HERE}:Stalling", env__kwargs={"idle": idle}, **SIZES).source
+    score = Evaluation(EvalConfig(episodes=10, max_idle_steps=2), source, plan.policy, limits={"toll": 10}).score(0)
+    assert 0 < score.cut_episodes < score.episodes == 10
+    assert score.costs["toll"] == pytest.approx(15 + (cut_cost - 15) * score.cut_episodes / 10)
+
+
+def test_an_evaluation_without_a_whole_episode_keeps_no_limit(tmp_path):
+    summary = train(tmp_path, constraints__toll=14, eval__max_steps=2, run__target_return=1, algorithm__epochs=1)
+    assert summary.reason == "run.steps" and "costs are unknown" in "".join(describe_summary(summary))
+    assert "Infinity" not in (tmp_path / "summary.json").read_text()
+    with pytest.raises(BadInput, match="an episode that came to its end"):
+        stampede.load_policy(tmp_path)
+    reporter, config = _Reporter(judged=True), Request.read("ppo", {"constraints.toll": 14}).config()
+    reporter.on_start(run := mock.Mock(config=config, state={}, progress=0))
+    reporter.on_metrics(run, {"eval/return": 2})
+    assert not run.state
+
+
+def swept(folder, *trials):
+    """A finished sweep with a limit of 10. Each trial is a list of its evaluations' returns and tolls."""
+    request = Request.read("ppo", {"env.factory": f"{HERE}:Toll", "constraints.toll": 10})
+    search = Search([f"algorithm.epochs={','.join('123'[: len(trials)])}"], seeds=1)
+    (sweep := Sweep(request, search, str(folder), stops_early=False))._save()
+    for run, evaluations in zip(sweep.runs, trials, strict=True):
+        rows = (
+            {"env_steps": steps, "eval/policy_steps": steps, "eval/return": score, "eval/cost/toll": toll}
+            for steps, (score, toll) in enumerate(evaluations, 1)
+        )
+        results = [
+            Result(score, score, excess={"toll": toll / 10 - 1} if toll > 10 else {}) for score, toll in evaluations
+        ]
+        ends = {"latest": results[-1], "best": max(results, key=sweep.objective.rank)}
+        summary = dict.fromkeys(field.name for field in dataclasses.fields(stampede.Summary))
+        summary |= {"status": "finished", "reason": "run.steps", "objective": "return"}
+        (own := RunFolder(run.folder)).write("config.yaml", to_yaml(run.request.config()).encode())
+        own.write("metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+        own.write_json("summary.json", summary | {key: dataclasses.asdict(result) for key, result in ends.items()})
+    return sweep
+
+
+def test_sweeps_and_comparisons_rank_by_the_last_evaluation_that_kept_the_limits(tmp_path):
+    sweep = swept(tmp_path, [(9, 20)], [(4, 9)], [(6, 9), (5, 9.9), (7, 10.1)])
+    ranking = [re.split(r"\s\s+", line)[:4] for line in next(sweep.report()).splitlines()[1:]]
+    assert ranking == [
+        ["trial-002", "5.00", "1", "finished"],
+        ["trial-001", "4.00", "1", "finished"],
+        ["trial-000", "9.00", "1", "above a limit"],
+    ]
+    rows = [re.split(r"\s\s+", line) for line in stampede.compare(tmp_path, tmp_path / "curves.svg").splitlines()]
+    assert ["last eval/return", "5.00", "4.00", "9.00"] in rows
+    assert ["above a limit", "0 of 1", "0 of 1", "1 of 1"] in rows
+    assert (tmp_path / "curves.svg").read_text().count("above a limit") == 1
+
+
+def test_a_sweep_in_which_no_trial_keeps_its_limits_says_so(tmp_path):
+    assert "No trial has kept its limits" in "".join(swept(tmp_path, [(9, 20)], [(4, 11)]).report())
+    assert not (tmp_path / "best.yaml").exists()
 
 
 @pytest.mark.parametrize(
