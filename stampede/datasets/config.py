@@ -59,7 +59,7 @@ class DatasetConfig:
         "Whether episodes whose last step has no next observation are `terminated` or `truncated`; `null` derives it.",
         choices=("terminated", "truncated"),
     )
-    log_events: list[int] = setting(
+    log_events: list[str] = setting(
         [], "A new run notes here how long each file of a decision log is, so that it can resume while the log grows."
     )
     input_version: int = setting(3, "The rules for reading logs. A stored run keeps its own.", low=2, high=3)

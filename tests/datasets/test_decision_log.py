@@ -122,6 +122,56 @@ def test_single_decisions_that_are_never_ended_need_a_word_and_then_count_with_o
     assert columns(tmp_path, "reward", "terminated", endings="terminated") == ([1, 0] * 20, [True] * 40, [])
 
 
+@pytest.mark.parametrize("ended", [1, 30])
+@pytest.mark.parametrize("paid", [False, True])
+def test_single_decisions_are_not_lost_because_others_were_ended(tmp_path, ended, paid):
+    events = [decision(str(number), 0, at(number)) for number in range(40)]
+    events += [reward(str(number), 0, 1) for number in range(40 if paid else ended)]
+    write_log(tmp_path, SPEC, [*events, *(end(str(number), 1, terminated=True) for number in range(ended))])
+    with pytest.raises(BadInput, match=r"dataset\.endings=terminated"):
+        read(tmp_path)
+    assert columns(tmp_path, "observation", endings="terminated") == (list(range(40)), [])
+    said = f"Left out: {40 - ended} last decisions of unfinished episodes."
+    assert columns(tmp_path, "observation", endings="truncated") == (list(range(ended)), [said])
+
+
+def test_one_ended_episode_does_not_cost_the_others_their_outcomes(tmp_path):
+    events = [decision(str(number), step, at(step)) for number in range(20) for step in range(8)]
+    events += [reward(str(number), 7, 1) for number in range(20)]
+    write_log(tmp_path, SPEC, [*events, end("0", 8, terminated=True)])
+    assert read(tmp_path)[1]["reward"].sum() == 20
+
+
+@pytest.mark.parametrize(
+    ("first", "between", "actions"),
+    [
+        (7, lambda: [], [2]),
+        (7, lambda: [decision("a", 0, at(7), 0)], [2]),
+        (6, lambda: [], [0, 2]),
+        (7, lambda: [reward("a", 0, 0)], [0, 2]),
+        (7, lambda: [end("a", 1, terminated=True)], [0, 2]),
+        (7, lambda: [decision("a", 1, at(8), 0)], [0, 1, 2]),
+    ],
+)
+def test_a_first_decision_that_was_asked_for_again_is_no_episode(tmp_path, first, between, actions):
+    write_log(tmp_path, SPEC, [decision("a", 0, at(first), -1), *between()])
+    write_log(tmp_path, SPEC, [decision("a", 0, at(7), 1), reward("a", 0, 1)])
+    assert columns(tmp_path, "action", endings="terminated") == (actions, [])
+
+
+def test_a_run_resumes_after_other_files_were_copied_in_and_names_one_that_has_gone(tmp_path):
+    (own,) = (folder := write_log(tmp_path / "log", SPEC, episode("a", 10))).iterdir()
+    train_briefly(run := tmp_path / "run", "bc", None, dataset__path=folder, run__steps=None, run__updates=4)
+    for year, frames in ((2000, 1), (3000, 2)):
+        spec = Spec(SPEC.observations, SPEC.actions, frames=frames)
+        (other,) = write_log(tmp_path / "other", spec, episode(str(year), 20)).iterdir()
+        other.rename(folder / f"decisions-{year}.sqlite")
+    assert stampede.resume(run, {"run.updates": 8}).updates == 8
+    own.unlink()
+    with pytest.raises(BadInput, match=own.name):
+        stampede.resume(run, {"run.updates": 12})
+
+
 def test_a_run_resumes_on_the_same_steps_while_the_log_grows(tmp_path):
     folder, run = tmp_path / "log #1?", tmp_path / "run"
     with contextlib.closing(LogFile(folder, SPEC)) as server:
@@ -130,7 +180,7 @@ def test_a_run_resumes_on_the_same_steps_while_the_log_grows(tmp_path):
         server.append([reward("a", 0, 5), *episode("b", 20)])
         assert stampede.resume(run, {"run.updates": 8}).updates == 8
         stampede.train(run / "config.yaml", {"run.dir": tmp_path / "again"})
-    assert "log_events:\n  - 15\n" in (tmp_path / "again" / "config.yaml").read_text()
+    assert ".sqlite:15" in (tmp_path / "again" / "config.yaml").read_text()
 
 
 def test_other_spaces_are_refused_by_the_server_and_by_a_reader(tmp_path):

@@ -49,10 +49,18 @@ def episodes_of(log: sqlite3.Connection) -> tuple[list[Episode], Counter[str]]:
             else:
                 paid.add((episode.began, reward_id))
                 episode.rewards[step] = episode.rewards.get(step, 0) + reward
-        episodes += uses
+        episodes += [use for use, then in itertools.pairwise(uses) if not _was_asked_again(log, use, then)] + uses[-1:]
     for episode in episodes:
         left_out["decisions whose earlier steps are missing"] += _cut_at_a_gap(episode)
     return sorted(episodes, key=lambda episode: episode.began), +left_out
+
+
+def _was_asked_again(log: sqlite3.Connection, episode: Episode, following: Episode) -> bool:
+    """Whether the `episode` is only a first decision whose answer was lost, so that the client repeated its request."""
+    if len(episode.decisions) > 1 or episode.rewards or episode.ended:
+        return False
+    query = "SELECT count(DISTINCT observation) = 1 FROM events WHERE rowid IN (?, ?)"
+    return bool(log.execute(query, [episode.decisions[0], following.decisions[0]]).fetchone()[0])
 
 
 def _cut_at_a_gap(episode: Episode) -> int:

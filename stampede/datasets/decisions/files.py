@@ -84,10 +84,10 @@ def is_decision_log(path: str | Path | None) -> bool:
     return bool(path and _files(path))
 
 
-def logged_spec(folder: str | Path) -> Spec:
-    """The spaces of the policy that was served last. All files must agree with them."""
+def logged_spec(folder: str | Path, counts: Sequence[str] = ()) -> Spec:
+    """The spaces of the policy that was served last. All files, or all that have `counts`, must agree with them."""
     specs = {}
-    for path in _files(folder):
+    for path in _counted(folder, counts) or _files(folder):
         with _reading(path) as file:
             specs[path] = newest = spec_from_json(file.execute("SELECT json FROM spaces").fetchone()[0])
     for path, spec in specs.items():
@@ -96,28 +96,39 @@ def logged_spec(folder: str | Path) -> Spec:
     return newest
 
 
-def count_events(folder: str | Path | None) -> list[int]:
-    """How many events each file has by now, oldest file first. A log only grows, so these counts fix what it holds."""
+def count_events(folder: str | Path | None) -> list[str]:
+    """How many events each file has by now, as `NAME:COUNT`. A file only grows, so these fix what the log holds."""
     counts = []
     for path in _files(folder) if folder else ():
         with _reading(path) as file:
-            counts += file.execute("SELECT coalesce(max(rowid), 0) FROM events").fetchone()
+            (count,) = file.execute("SELECT coalesce(max(rowid), 0) FROM events").fetchone()
+        counts.append(f"{path.name}:{count}")
     return counts
 
 
 @contextlib.contextmanager
-def merged(folder: Path, counts: Sequence[int]) -> Iterator[sqlite3.Connection]:
+def merged(folder: Path, counts: Sequence[str]) -> Iterator[sqlite3.Connection]:
     """A temporary database with that many events of each file."""
     with contextlib.closing(sqlite3.connect("", uri=True, isolation_level=None, check_same_thread=False)) as database:
         database.execute(_EVENTS)
-        for path, count in zip(_files(folder), counts, strict=False):
+        for path, count in _counted(folder, counts).items():
             with _readable(path):
                 database.execute("ATTACH ? AS file", [_read_only(path)])
                 copy = database.execute("INSERT INTO main.events SELECT * FROM file.events WHERE rowid <= ?", [count])
                 database.execute("DETACH file")
             if copy.rowcount != count:
-                raise BadInput(f"{path} has {copy.rowcount:,} events, but the file in its place had {count:,}.")
+                raise BadInput(f"{path} has {copy.rowcount:,} events, but it had {count:,} when the run began.")
         yield database
+
+
+def _counted(folder: str | Path, counts: Sequence[str]) -> dict[Path, int]:
+    files, counted = {path.name: path for path in _files(folder)}, {}
+    for entry in counts:
+        name, _, count = entry.rpartition(":")
+        if name not in files or not count.isdecimal():
+            raise BadInput(f"dataset.log_events has {entry:.200}, but {folder} has no such file. Put it back.")
+        counted[files[name]] = int(count)
+    return counted
 
 
 def _files(folder: str | Path) -> list[Path]:

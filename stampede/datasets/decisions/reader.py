@@ -19,17 +19,21 @@ from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput
 
 _MOST_STEPS = 20_000  # in one `Steps`, unless a single episode has more
+_MOST_LOST, _FEWEST_LOST = 0.05, 10  # the share and the count of episodes beyond which none is dropped unasked
 
 
 class DecisionLogReader(DatasetReader):
     def __init__(self, folder: Path, config: DatasetConfig, files: contextlib.ExitStack) -> None:
-        self._folder, self._spec = folder, logged_spec(folder)
+        counts = config.log_events or count_events(folder)
+        self._folder, self._spec = folder, logged_spec(folder, counts)
         if self._spec.team:
             raise BadInput(f"A dataset holds one agent's steps, but {folder} is the log of a team.")
-        self._log = files.enter_context(merged(folder, config.log_events or count_events(folder)))
+        self._log = files.enter_context(merged(folder, counts))
         episodes, self._left_out = episodes_of(self._log)
         self._unfinished = sum(not episode.ended for episode in episodes)
         self._episodes = _closed(episodes, config)
+        if cut := sum(not episode.ended for episode in episodes):
+            self._left_out["last decisions of unfinished episodes"] = cut
         self.total_steps = sum(len(episode.decisions) for episode in self._episodes)
         if not self.total_steps:
             raise BadInput(
@@ -122,15 +126,22 @@ def _closed(episodes: list[Episode], config: DatasetConfig) -> list[Episode]:
     """
     rewards, blind = list[float](), list[bool]()
     ended = [episode for episode in episodes if episode.ended]
-    for episode in ended or episodes:  # clients that end no episode may mean that nothing follows a decision
+    seldom_ended = 2 * len(ended) < len(episodes)  # such clients may mean that nothing follows a decision
+    for episode in episodes if seldom_ended else ended:
         last = len(episode.decisions) - 1
         known = range(last + (episode.ended or last in episode.rewards))
         rewards += (episode.rewards.get(step, 0) for step in known)
         blind += (step == last and not (episode.final or episode.terminated) for step in known)
     terminal = count_as_terminated(config, np.array(rewards), np.array(blind, bool), declared=True)
     for episode in episodes:
-        if terminal and not episode.final and (episode.ended or not ended):
+        if terminal and not episode.final and (episode.ended or seldom_ended or config.endings):
             episode.ended = episode.terminated = True
         elif not episode.ended:
             episode.final = episode.decisions.popitem()[1]
+    lost = sum(not episode.decisions for episode in episodes)
+    if not config.endings and lost >= _FEWEST_LOST and lost > _MOST_LOST * len(episodes):
+        raise BadInput(
+            f"dataset.path: {lost:,} of {len(episodes):,} episodes have one decision and no end. If nothing follows "
+            "those decisions, set dataset.endings=terminated. To train without them, set dataset.endings=truncated."
+        )
     return [episode for episode in episodes if episode.decisions]
