@@ -23,11 +23,12 @@ class DoublyRobust:
     fitted_value: float
     """The value before the correction."""
     span: int
-    """How many decisions a step's weight spans. If that is the horizon, the value holds however wrong the fit is."""
+    """How many decisions a step's weight spans. If that is less than the horizon, the value also rests on the fit."""
 
 
-def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int, int]:
-    """A term for each episode, whose mean is what the fit misses, and the weights' span, which is 0 if none will do.
+def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int, int, bool]:
+    """A term for each episode, whose mean is what the fit misses, the weights' span, which is 0 if none will do, and
+    whether the corrected value holds however wrong the fit is.
 
     `chosen` is the policy's action in each row, and `errors` [row] are those of its fitted values.
     """
@@ -39,15 +40,19 @@ def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int
     def weights(span: int) -> Tensor:
         return _latest(surprise, step, span).exp().where(_latest(strays, step, span) == 0, 0)
 
-    if not _are_enough(weights(1)):
-        return 0, 0
+    impossible = (strays & (surprise == 0)).any()  # where the logged action was certain, no other could be taken
+    if (impossible and not surprise.any()) or not _are_enough(weights(1)):
+        return 0, 0, False
     span, last = 1, step.roll(-1) == 0
     if _are_enough(weights(horizon)[last]):
         span = horizon
     while 2 * span < horizon and _effective(weights(2 * span)) >= max(_FEWEST, _LEAST_SHARE * len(index)):
         span *= 2
     terms = logs.gamma ** step.double() * weights(span) * errors[index]
-    return torch.zeros_like(logs.returns).index_add(0, logs.episode[index], terms), span
+    # The steps in which both policies agree can make the weights look enough, but say nothing about the others.
+    differs = logs.distance(rows["served_action"][index], chosen[index]) > 0
+    explored = not impossible and (not differs.any() or _are_enough(weights(1)[differs]))
+    return torch.zeros_like(logs.returns).index_add(0, logs.episode[index], terms), span, explored and span == horizon
 
 
 def _latest(values: Tensor, step: Tensor, span: int) -> Tensor:

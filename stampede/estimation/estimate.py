@@ -127,8 +127,8 @@ def estimate_value(
     share, horizon, fitted_value = float(uncovered.double().mean()), int(judged.horizons.max()), value
 
     has_probabilities = "log_probability" in logs.rows and not logs.spec.action_tree.amounts and episodes > 1
-    terms, span = correction(judged, chosen, values[median].errors()) if has_probabilities else (0, 0)
-    if span == horizon:  # the figure then rests neither on the fit nor on similar states
+    terms, span, unbiased = correction(judged, chosen, values[median].errors()) if has_probabilities else (0, 0, False)
+    if unbiased:  # the figure then rests neither on the fit nor on similar states
         of_value = of_gain = loss = win = 0
     if span:
         value = float((first + terms).mean().clamp(least, most))
@@ -140,7 +140,7 @@ def estimate_value(
     margin = max(of_value, of_gain, _ROUNDING * logs.reward_size * judged.discounted_steps)
     verdict = "better" if value - loss - margin > data_value else "cannot tell"
     verdict = "worse" if value + win + margin < data_value else verdict
-    if warnings := _against_a_verdict(episodes, 0 if span == horizon else share):
+    if warnings := _against_a_verdict(episodes, 0 if unbiased else share):
         verdict = "cannot tell"
     low, high = max(least, value - loss - of_value), min(most, value + win + of_value)
     if has_probabilities and not span:
@@ -150,7 +150,7 @@ def estimate_value(
         )
     if 2 * of_value > 0.9 * (most - least) > 0:
         warnings.append("The logs are too few or too narrow for the fit to settle, so the value is only a guess.")
-    elif span < horizon and miss > _LARGE_MISS * float(judged.returns.abs().mean()) and miss > of_value / 2:
+    elif not unbiased and miss > _LARGE_MISS * float(judged.returns.abs().mean()) and miss > of_value / 2:
         warnings.append(
             f"The same method misses the logged behaviour's own value by {miss:,.3g}, so the interval is wide. "
             "The observations may lack something that matters."

@@ -9,6 +9,7 @@ import stampede
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
 from stampede.envs.spec import Spec
+from stampede.estimation.doubly_robust import correction
 from stampede.estimation.estimate import CrossFit, against_served, estimate_value
 from stampede.estimation.logs import Logs
 from stampede.service.dashboard.readouts import describe_estimate
@@ -46,6 +47,23 @@ def test_without_exploration_only_the_served_policy_gets_a_doubly_robust_value(t
     other, same = (estimate_of(tmp_path / rule, rule, 3, 200, explore=0) for rule in ("best", "habit"))
     assert other.doubly_robust is None and "--explore" in other.warnings[-1]
     assert (same.doubly_robust.span, same.policy_value) == (3, pytest.approx(same.data_value))
+
+
+@pytest.mark.parametrize("parts", [[(100, 0)], [(100, 1e-6)], [(100, 0.02)], [(2000, 0.9), (40, 0)]], ids=str)
+def test_the_fit_still_counts_where_the_log_has_not_tried_the_policy_s_actions(tmp_path, parts):
+    """The policy departs from the served one for only 7% of the customers."""
+    for seed, (episodes, explore) in enumerate(parts):
+        write_log(tmp_path, SPEC, played(Offers(), SPEC, lambda _: 0, episodes, explore, seed))
+    torch.manual_seed(0)
+    logs = Logs(sample_of(DatasetConfig(tmp_path), SPEC, Learnt(), 50_000), SPEC, 1)
+    seen = logs.rows["observation"][:, 3]
+    chosen = (seen > seen[logs.acted].quantile(0.93)).long()
+    _, span, unbiased = correction(logs, chosen, torch.zeros(len(chosen)))
+    assert (span, unbiased) == (parts != [(100, 0)], False)
+    if parts == [(100, 1e-6)]:
+        found = to_the_end(estimate_value(logs, chosen, [CrossFit(logs)], updates=10))
+        below, above = found.policy_value - found.policy_value_low, found.policy_value_high - found.policy_value
+        assert found.uncovered > 0 and below != pytest.approx(above)  # the sampling error alone is symmetric
 
 
 def test_a_policy_that_learnt_through_a_wrapper_is_judged_on_its_clients_own_observations(tmp_path):
