@@ -36,7 +36,7 @@ services:
       args:
         TORCH_INDEX: ${STAMPEDE_TORCH_INDEX:-}
         PACKAGES: ${STAMPEDE_PACKAGES:-}
-    command: sh /srv/deploy/token.sh /srv/token/token /srv/token/serve
+    command: sh /srv/deploy/token.sh /srv/token/token
     volumes:
       - token:/srv/token
 
@@ -70,6 +70,10 @@ services:
   server:
     <<: *node
     command: sh /srv/deploy/server.sh ${STAMPEDE_TRAIN:-dqn-cartpole}
+    volumes: # without the cluster's token, since clients reach this container
+      - server-token:/srv/token
+      - runs:/srv/stampede/runs
+      - ${STAMPEDE_CODE:-./examples/maze}:/srv/code:ro
     environment:
       STAMPEDE_RUN:
       STAMPEDE_SERVE:
@@ -85,4 +89,5 @@ services:
 
 volumes:
   runs:
+  server-token:
   token:

@@ -4,6 +4,7 @@ set -eu
 name=$(basename "$1")
 run="$HOME/runs/${STAMPEDE_RUN:-${name%.*}}"
 # Clients get a token of their own, since the cluster's lets its holder run any code.
+sh /srv/deploy/token.sh /srv/token/serve
 STAMPEDE_TOKEN=${STAMPEDE_TOKEN:-$(cat /srv/token/serve)}
 export STAMPEDE_TOKEN
 

@@ -56,8 +56,8 @@ class Compose:
             engine("inspect", "--format", template, each).strip(): each for each in self("ps", "-q", service).split()
         }
 
-    def read(self, path):
-        return self("exec", "-T", "head", "cat", path)
+    def read(self, path, service="head"):
+        return self("exec", "-T", service, "cat", path)
 
     def wait_until(self, condition, seconds=600):
         """Files that are not there yet count as not yet."""

@@ -39,6 +39,19 @@ def test_the_compose_cluster_trains_and_takes_a_job(project):
     assert status == 0 and "Finished (run.updates)" in output, output
 
 
+@pytest.mark.skipif(not can_contain(), reason="needs ip, wget and namespaces")
+def test_the_server_has_a_token_of_its_own_and_not_the_cluster_s(project):
+    project.up("server")
+    (server,) = project.of("server")
+    server.wait_until(lambda: "The server starts once" in server.output)
+    server.kill()
+    server.command = "sh -c 'cat /srv/token/*'"
+    server.start()
+    server.finish()
+    (own,) = server.output.split()
+    assert len(own) == 64 and own not in (project.volume("token") / "token").read_text()
+
+
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a checkout")
 def test_shell_scripts_keep_their_line_ends_in_a_windows_checkout(tmp_path):
     as_on_windows = ["git", "-c", "core.autocrlf=true", "-c", "core.symlinks=false"]

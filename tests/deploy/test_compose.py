@@ -75,7 +75,8 @@ def a_stopped_project_resumes_and_reaches_its_target(compose, run):
 
 def the_server_plays_the_best_policy(compose, run):
     address = compose.address_of("server", 8000)
-    client, best = stampede.Client(address, compose.read("/srv/token/serve"), patience=120), run.summary["best"]
+    token = compose.read("/srv/token/serve", "server")
+    client, best = stampede.Client(address, token, patience=120), run.summary["best"]
     compose.wait_until(lambda: client.policy()["env_steps"] == best["env_steps"])
     with pytest.raises(BadInput, match="STAMPEDE_TOKEN"):
         stampede.Client(address, compose.read("/srv/token/token")).policy()
