@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from stampede.arrays import Arrays
+from stampede.envs.conversion import Conversion
 from stampede.envs.dummy import random_observations
 from stampede.envs.observed import stack_frames
 from stampede.envs.spec import AGENT, Spec
@@ -32,9 +33,9 @@ log = logging.getLogger(__name__)
 _LARGEST_BATCH, KEPT_VERSIONS = 256, 8
 
 
-def name_of(weights: Weights) -> str:
+def name_of(weights: Weights, conversion: Conversion | None = None) -> str:
     """A hash, so that a version has the same name wherever it is served from."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(conversion).encode())
     for key in sorted(weights.arrays):
         digest.update(weights.arrays[key].tobytes())
     return digest.hexdigest()[:12]
@@ -46,6 +47,7 @@ class Version:
     decider: Decider
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     threads: int = 1  # of torch. More gain a small network little.
+    weights_name: str = ""  # of the weights alone, by which `--follow` sees that a source has changed
 
     @classmethod
     def open(
@@ -60,7 +62,7 @@ class Version:
         config, trained = handover.config, {"env_steps": weights.env_steps, "updates": weights.updates}
         origin = {"source": redacted(str(source)), "algorithm": config.algorithm.name} | trained
         threads = torch.get_num_threads() if is_large(handover.policy, config.model) else 1
-        version = cls(name_of(weights), decider, origin, threads)
+        version = cls(name_of(weights, handover.conversion), decider, origin, threads, name_of(weights))
         version._try_out()
         return version
 

@@ -94,7 +94,7 @@ async def _follow(served: Served, source: str | Path, which: str, seconds: float
     def stored_name() -> str:
         return name_of(stored_policy(run_or_file(source), which)[1].weights)
 
-    seen = served.current.name
+    seen = served.current.weights_name
     while True:
         await asyncio.sleep(seconds)
         try:

@@ -526,3 +526,12 @@ assert not {{"numpy", "torch", "ray", "gymnasium"}} & set(sys.modules)"""
     finally:
         server.send_signal(signal.SIGTERM)
     assert commands.finish(server) == ""
+
+
+def test_the_same_weights_behind_other_wrappers_are_another_version(tmp_path):
+    def file(high):
+        rescale = {"gymnasium.wrappers:RescaleObservation": {"min_obs": 0, "max_obs": high}}
+        return policy_file(tmp_path, "ppo", None, env__id="Pendulum-v1", env__wrappers=[rescale])
+
+    with served(file(1)) as client:
+        assert client.policy()["version"] == client.change_policy(file(1)) != client.change_policy(file(9))
