@@ -43,7 +43,8 @@ def test_dqn_with_two_actors_learns_and_leaves_a_whole_record(commands):
     assert {key for key in logged if f"`{key}`" not in documented} == set()
     charted = {key for charts in SECTIONS.values() for keys in charts.values() for key in keys}
     of_datasets = {"dataset/return", "estimate/policy_value", "estimate/data_value"}
-    assert charted - logged == of_datasets | {"actors/action_spread", "learner/policy_lag"}  # and PPO's
+    of_games = {f"eval/{name}" for name in ("win_rate", "draw_rate", "loss_rate", "rating")}
+    assert charted - logged == of_datasets | of_games | {"actors/action_spread", "learner/policy_lag"}  # and PPO's
     assert output.count("wandb is offline") == 1
 
     score = commands.evaluate("--episodes", "30")
