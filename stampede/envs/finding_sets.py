@@ -140,7 +140,7 @@ def _varies(rows: Array) -> bool:
 
 
 def _with_choices(spec: Spec, sets: list[RowSet], max_rows: int | None, seen: Arrays) -> list[RowSet]:
-    """Keeps the choices that surely pick a row. Padded arrays need one, or they might be a history or fixed sensors."""
+    """Keeps the choices that surely pick a row. Padded arrays need one, or else rows that come and go."""
     verdicts = {(each, c): _verdict(spec, each, c, max_rows, seen) for each in sets for c in each.choices}
     sure = [pair for pair, verdict in verdicts.items() if verdict == "sure"]
     fitting = [pair for pair, verdict in verdicts.items() if verdict == "fits" and not _overlaps(pair, sure)]
@@ -160,13 +160,23 @@ def _with_choices(spec: Spec, sets: list[RowSet], max_rows: int | None, seen: Ar
             and (not choices or len(tree.row_values[choice]) in (rows, rows + 1))
         ]
         doubts += [part.key for part in tree.parts if (rows in part.shape if choices else part.size >= max(2, longest))]
-        if not doubts and (choices or spec.is_sequence(each)):
+        is_alone = [other.rows for other in sets].count(each.rows) == 1  # or else row k may belong to another's row k
+        if not doubts and (choices or spec.is_sequence(each) or (is_alone and _come_and_go(spec, each, seen))):
             kept.append(dataclasses.replace(each, choices=choices, rows=rows))
         elif spec.is_sequence(each):
             raise _Doubt(_question(spec, str(each.flags).removesuffix(f".{PRESENT}"), doubts[0], longest))
         else:
             plain_lengths.add(each.rows)
     return [each for each in kept if spec.is_sequence(each) or each.rows not in plain_lengths]
+
+
+def _come_and_go(spec: Spec, each: RowSet, seen: Arrays) -> bool:
+    """Whether the present rows come first, unlike fixed sensors, and sometimes fall to several, unlike a history."""
+    if not seen:
+        return False
+    present = spec.present(each, seen)
+    before, after = present[:-1].sum(1), present[1:].sum(1)
+    return bool((present[:, :-1] >= present[:, 1:]).all() and ((after < before) & (after > 1)).any())
 
 
 def _question(spec: Spec, name: str, action: str, longest: int) -> str:

@@ -1,6 +1,7 @@
 """Sets of rows go the whole way: they are found, learnt from, resumed, played and exported."""
 
 import dataclasses
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -125,7 +126,26 @@ def test_an_action_with_an_element_for_each_row_keeps_the_rows_places(each_row):
             sets_of(spaces.Sequence(ROW), each_row, lambda rng, most=most: rows(rng, most))
 
 
-@pytest.mark.parametrize(("space", "make"), [table("valid", hole=True, blank=False), table("mask"), table("present")])
+def history(flags):
+    """A table that gains a row at every step, and begins anew when it is full."""
+    lengths = itertools.cycle(range(1, 7))
+
+    def make(rng):
+        present = np.int8(np.arange(6) < next(lengths))
+        return {"jobs": rng.uniform(1, 2, (6, 2)) * present[:, None], flags: present}
+
+    return table(flags)[0], make
+
+
+@pytest.mark.parametrize("flags", ["mask", "present"])
+def test_padded_rows_that_come_and_go_are_a_set_although_no_action_chooses_one(flags):
+    space, make = table(flags)
+    assert [each.choices for each in sets_of(space, spaces.Box(-1, 1, (2,)), make)] == [()]
+
+
+@pytest.mark.parametrize(
+    ("space", "make"), [table("valid", hole=True, blank=False), history("mask"), history("present")]
+)
 def test_sensors_and_histories_keep_their_order(space, make):
     assert not sets_of(space, spaces.Discrete(2), make) and not sets_of(space, spaces.Box(-1, 1, (2,)), make)
 
