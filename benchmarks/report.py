@@ -276,6 +276,15 @@ def scale() -> Rows:
         yield f"`{load}`", copies, ideal, *rates, listed(ours, "first_update"), machine_of(runs)
 
 
+def lander() -> Rows:
+    yield "contender", "copies", "seconds to 200", "steps to 200", "best return"
+    for (contender, copies), runs in grouped(grouped(read("scale"), "load")["lander",], "contender", "copies").items():
+        reached = ([run[key] for run in runs] for key in ("seconds_to_target", "steps_to_target"))
+        texts = (" / ".join(number(value) if value else "not reached" for value in values) for values in reached)
+        name = "Stampede" if contender == "stampede" else f"RLlib's {contender.upper()}"
+        yield name, copies, *texts, listed(runs, "best_return")
+
+
 def scaling_curve() -> Figure:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes, runs = figure.subplots(), [run for run in read("scale") if LOADS[run["load"]].step_ms == 20]
@@ -324,10 +333,10 @@ def lost_nodes() -> Rows:
 
 
 def delays() -> Rows:
-    yield "preset", "steps in a chunk", "machine", "steps a second", "with the delay", "share kept"
+    yield "preset", "steps in a chunk", "steps a second", "with the delay", "share kept"
     for run in grouped(read("nodes"), "trial")["delay",]:
-        (near, far), machine = run["steps_per_second"], "busy" if run.get("busy_machine") else "quiet"
-        yield f"`{run['preset']}`", run["chunk"], machine, near, far, f"{far / near:.0%}"
+        near, far = run["steps_per_second"]
+        yield f"`{run['preset']}`", run["chunk"], near, far, f"{far / near:.0%}"
 
 
 def games() -> Rows:
@@ -376,7 +385,7 @@ def clients() -> Rows:
 
 
 _OF_LEARNING = limits, goals, headlines, scores, general, actors, games, offline, sets, estimates, robust, verdicts
-_OF_RESOURCES = reading, on_disk, speed, scale, laptop, kills, soak, lost_nodes, delays, age, serving, clients
+_OF_RESOURCES = reading, on_disk, speed, scale, lander, laptop, kills, soak, lost_nodes, delays, age, serving, clients
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
 
