@@ -70,7 +70,7 @@ def test_dqn_outlives_every_role_reads_its_dataset_again_and_is_stopped_by_a_sch
 def test_ppo_outlives_a_crash_a_hang_and_a_frozen_learner_and_is_saved_when_it_fails(commands, tmp_path):
     (orders := tmp_path / "orders").mkdir()
     words = f"env.factory=tests.envs:Sabotaged env.kwargs.folder={orders}"
-    words += " actors.count=2 actors.envs=4 actors.chunk=32 learner.batch_size=128"
+    words += " actors.count=2 actors.envs=4 actors.chunk=32 actors.processes=false learner.batch_size=128"
     process = commands.start(
         commands.train_command(f"ppo-cartpole {words} {ENDLESS} faults.silence=6 eval.every_seconds=1e6")
     )
