@@ -276,6 +276,13 @@ def scale() -> Rows:
         yield f"`{load}`", copies, ideal, *rates, listed(ours, "first_update"), machine_of(runs)
 
 
+def interfaces() -> Rows:
+    yield "what", "input", "seconds", "without Stampede"
+    for run in read("interfaces"):
+        times = (" / ".join(f"{each:.2g}" for each in run.get(key, ())) for key in ("seconds", "bare_seconds"))
+        yield f"`{run['name']}`", run["unit"] and f"{' / '.join(map(number, run['sizes']))} {run['unit']}", *times
+
+
 def lander() -> Rows:
     yield "contender", "copies", "seconds to 200", "steps to 200", "best return"
     for (contender, copies), runs in grouped(grouped(read("scale"), "load")["lander",], "contender", "copies").items():
@@ -385,7 +392,22 @@ def clients() -> Rows:
 
 
 _OF_LEARNING = limits, goals, headlines, scores, general, actors, games, offline, sets, estimates, robust, verdicts
-_OF_RESOURCES = reading, on_disk, speed, scale, lander, laptop, kills, soak, lost_nodes, delays, age, serving, clients
+_OF_RESOURCES = (
+    reading,
+    on_disk,
+    speed,
+    scale,
+    lander,
+    interfaces,
+    laptop,
+    kills,
+    soak,
+    lost_nodes,
+    delays,
+    age,
+    serving,
+    clients,
+)
 TABLES: dict[str, Callable[[], Rows]] = {table.__name__: table for table in (*_OF_LEARNING, *_OF_RESOURCES)}
 
 
