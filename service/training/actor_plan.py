@@ -77,16 +77,19 @@ def in_processes(config: Config, source: Source, in_step: bool, on_ray: bool = F
     """`source` with a process for each copy, if the run has those."""
     if not (isinstance(source, EnvSource) and has_processes(config, source, on_ray)):
         return source
-    faults = config.faults
-    return source.in_processes(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))
+    return _with_processes(config, source, in_step)
 
 
 def isolated_copies(config: Config, source: Source | None) -> Source | None:
     """`source` with a process for each copy. They keep in step, and so play what they would play in one process."""
     if not isinstance(source, EnvSource) or source.batched or source.processes:
         return source
+    return _with_processes(config, source, in_step=True)
+
+
+def _with_processes(config: Config, source: EnvSource, in_step: bool) -> EnvSource:
     faults = config.faults
-    return source.in_processes(ProcessSettings(source.step_time.seconds, True, faults.silence, faults.restarts))
+    return source.in_processes(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))
 
 
 def cpus_wanted(config: Config, source: Source) -> float:
