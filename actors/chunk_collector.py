@@ -18,12 +18,12 @@ from stampede.actors.report import Total
 from stampede.actors.writers import RowList, RowSlots
 from stampede.arrays import Array, Batch, library_of, select, to_numpy
 from stampede.capture.graph import Speedups
-from stampede.envs.bounds import BoundsCheck
 from stampede.envs.calls import EnvCall, FailedCall, make_calls
-from stampede.envs.observed import newest_frames
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
-from stampede.envs.timing import StepTime
+from stampede.envs.steps.bounds import BoundsCheck
+from stampede.envs.steps.observed import newest_frames
+from stampede.envs.trials.timing import StepTime
 from stampede.envs.vector import Envs
 from stampede.multipliers import greedy_envs
 from stampede.policies.base import Policy

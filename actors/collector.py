@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from stampede.actors.inference import REPORTED
 from stampede.arrays import Array, Batch
-from stampede.envs.observed import newest_frames
+from stampede.envs.steps.observed import newest_frames
 from stampede.envs.vector import Envs
 
 Act = Callable[[Batch, int, Array | None], Callable[[], Batch]]

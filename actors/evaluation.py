@@ -16,8 +16,8 @@ from stampede.actors.video import MOST_FRAMES, Camera
 from stampede.arrays import Array
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import VectorSource
-from stampede.envs.info import MOST_KEYS, mean_measures, values_by_key
 from stampede.envs.source import EnvSource, Source
+from stampede.envs.steps.info import MOST_KEYS, mean_measures, values_by_key
 from stampede.envs.vector import Envs, Episode
 from stampede.networks.config import ModelConfig
 from stampede.networks.fitting import is_large

@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from stampede.envs.proxy import Proxy
-from stampede.envs.wrappers import layers_of
+from stampede.envs.wrapping.layers import layers_of
+from stampede.envs.wrapping.proxy import Proxy
 
 _UNDECLARED = 30
 _ATARI_FRAMES, _ATARI_FRAMESKIP = 60, 4  # ALE declares 30 frames a second, whatever it skips

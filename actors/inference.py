@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from stampede.arrays import Array, Batch, is_tensor, select
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups, preserved
-from stampede.envs.dummy import random_observations
+from stampede.envs.spaces.dummy import random_observations
 from stampede.multipliers import GREEDY
 from stampede.networks.user_encoder import can_be_compiled
 from stampede.policies.base import EXPLORATION, Decision, Policy

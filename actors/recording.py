@@ -11,7 +11,7 @@ from stampede.actors.collector import Collector
 from stampede.actors.inference import InferencePolicy
 from stampede.arrays import Array, Arrays, Batch, select, to_numpy
 from stampede.envs.batch import FINAL
-from stampede.envs.observed import newest_frames
+from stampede.envs.steps.observed import newest_frames
 from stampede.envs.vector import Envs
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, seed_globals

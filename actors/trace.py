@@ -13,10 +13,10 @@ import numpy as np
 
 from stampede.actors.collector import Act, Collector
 from stampede.arrays import Array, Batch, to_numpy
-from stampede.envs.info import is_numeric_array, named_entries
-from stampede.envs.parts import parts_of
+from stampede.envs.spaces.parts import parts_of
+from stampede.envs.spaces.unequal import members_of
 from stampede.envs.spec import MASK, OBSERVATION, Spec
-from stampede.envs.unequal import members_of
+from stampede.envs.steps.info import is_numeric_array, named_entries
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 

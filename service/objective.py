@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stampede.actors.evaluation import OF_MATCHES, EvalConfig, Score
-from stampede.envs.costs import excess_over
-from stampede.envs.info import MOST_KEYS
+from stampede.envs.steps.costs import excess_over
+from stampede.envs.steps.info import MOST_KEYS
 from stampede.errors import BadInput, nearest
 from stampede.policies.weights import Weights
 

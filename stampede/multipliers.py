@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stampede.arrays import Array
-from stampede.envs.costs import COST
+from stampede.envs.steps.costs import COST
 from stampede.networks.moments import Moments
 from stampede.tensors import Tensors
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stampede.arrays import Array, Arrays
-from stampede.envs.checks import Checks
-from stampede.envs.observed import Misfit, batch_size, blank, flatten_batch, stack_frames, write_observation
 from stampede.envs.spec import AGENT, MASK, Spec
+from stampede.envs.steps.checks import Checks
+from stampede.envs.steps.observed import Misfit, batch_size, blank, flatten_batch, stack_frames, write_observation
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
 from stampede.policies.decider import MEMORY, Decider

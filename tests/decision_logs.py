@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from stampede.datasets.decisions.files import LogFile, Row, frame_type
-from stampede.envs.observed import blank, write_observation
 from stampede.envs.spec import MASK
+from stampede.envs.steps.observed import blank, write_observation
 
 _CLOCK = itertools.count()
 

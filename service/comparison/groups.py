@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stampede.arrays import Array
-from stampede.envs.costs import excess_over
+from stampede.envs.steps.costs import excess_over
 from stampede.redaction import redacted
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.axes import place_of

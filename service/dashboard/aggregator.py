@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from stampede.actors.evaluation import Score
 from stampede.actors.report import Report, Total, own_memory
-from stampede.envs.info import MOST_KEYS
+from stampede.envs.steps.info import MOST_KEYS
 from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters
 from stampede.policies.weights import Weights

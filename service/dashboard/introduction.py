@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from gymnasium import spaces
 
-from stampede.envs.finding_sets import candidates
-from stampede.envs.sets import RowSet
+from stampede.envs.spaces.finding_sets import candidates
+from stampede.envs.spaces.sets import RowSet
 from stampede.envs.spec import Spec
 from stampede.importing import is_transient
 from stampede.learner.saved import Saved

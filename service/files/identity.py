@@ -7,8 +7,8 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import Spec
-from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.errors import BadInput
 from stampede.importing import is_transient
 from stampede.redaction import redacted

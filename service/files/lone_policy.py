@@ -5,7 +5,7 @@ import json
 import posixpath
 from pathlib import Path
 
-from stampede.envs.conversion import Conversion
+from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
 from stampede.redaction import redacted
 from stampede.service.config.schema import Config

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stampede.arrays import Arrays
+from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import Spec
-from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.policies.weights import Weights
 from stampede.redaction import redacted
 from stampede.service.files.storage import Storage

@@ -1,7 +1,7 @@
 """The settings and the policies that a stored run had."""
 
 from stampede.algorithms import cql, dqn
-from stampede.envs.costs import excess_over
+from stampede.envs.steps.costs import excess_over
 from stampede.errors import BadInput
 from stampede.service.config.load import Request, algorithm_of
 from stampede.service.config.schema import defaults

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import ray
 
-from stampede.envs.uses_sets import imports_in
+from stampede.envs.trials.set_order import imports_in
 from stampede.errors import BadInput
 from stampede.service.launchers import ray_internals
 from stampede.service.launchers.embedded import EmbeddedCluster, failure_to_start

@@ -22,7 +22,7 @@ from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import MedianStoppingRule
 
-from stampede.envs.costs import excess_over
+from stampede.envs.steps.costs import excess_over
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import printable
 from stampede.service.callbacks import Callback, Run

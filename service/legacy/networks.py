@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede.arrays import Array
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import Part
 from stampede.networks.inputs import SMALLEST_PICTURE, Input, has_narrow_range, input_of_kind, range_of, sides_of
 from stampede.networks.moments import Moments

@@ -9,7 +9,7 @@ from stampede.algorithms import dqn, sac
 from stampede.algorithms.iql import IQL
 from stampede.algorithms.ppo import PPO
 from stampede.datasets.config import DatasetConfig
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.encoders import nature_padding

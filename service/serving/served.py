@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from stampede.arrays import Arrays
-from stampede.envs.conversion import Conversion
-from stampede.envs.dummy import random_observations
-from stampede.envs.observed import stack_frames
+from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spec import AGENT, Spec
+from stampede.envs.steps.observed import stack_frames
+from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
 from stampede.networks.fitting import is_large
 from stampede.policies.decider import MEMORY, Decider

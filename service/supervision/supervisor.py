@@ -12,7 +12,7 @@ from stampede.actors.evaluator import Evaluated
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
 from stampede.actors.worker import Worker
-from stampede.envs.costs import excess_over
+from stampede.envs.steps.costs import excess_over
 from stampede.errors import RunFailure
 from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters, Saved

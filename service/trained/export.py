@@ -21,8 +21,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede.arrays import Array, Arrays
-from stampede.envs.dummy import random_observations
-from stampede.envs.parts import parts_of
+from stampede.envs.spaces.dummy import random_observations
+from stampede.envs.spaces.parts import parts_of
 from stampede.envs.spec import AGENT, MASK, OBSERVATION, Part, Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra

@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from stampede.envs.conversion import Conversion
-from stampede.envs.resizing import with_max_rows
 from stampede.envs.source import Source
+from stampede.envs.spaces.resizing import with_max_rows
+from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
 from stampede.player import Answer, Player, TeamPlayer
 from stampede.policies.converted import Converted

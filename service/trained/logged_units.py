@@ -2,8 +2,8 @@
 
 from stampede.datasets.decisions.files import is_decision_log, logged_spec
 from stampede.datasets.decisions.reader import has_units_of
-from stampede.envs.conversion import Conversion
-from stampede.envs.spec_json import spec_from_json
+from stampede.envs.spaces.spec_json import spec_from_json
+from stampede.envs.wrapping.conversion import Conversion
 from stampede.service.files.folder import WRAPPERS, RunFolder
 
 

@@ -12,11 +12,11 @@ from stampede.actors.evaluation import OF_MATCHES, Evaluation, Score, evaluates_
 from stampede.actors.matches import RANDOM, Matches
 from stampede.actors.trace import Trace
 from stampede.envs.batched.source import close_kept_batch, source_for
-from stampede.envs.costs import excess_over
-from stampede.envs.repeatable import check_hash_seed_of_older_run, is_repeatable, why_not_repeatable
-from stampede.envs.resizing import with_rows_like, with_rows_of
 from stampede.envs.source import Source
+from stampede.envs.spaces.resizing import with_rows_like, with_rows_of
 from stampede.envs.spec import Spec
+from stampede.envs.steps.costs import excess_over
+from stampede.envs.trials.repeatable import check_hash_seed_of_older_run, is_repeatable, why_not_repeatable
 from stampede.errors import BadInput
 from stampede.machine import usable_gpus
 from stampede.networks.fitting import is_large

@@ -5,9 +5,9 @@ import logging
 import math
 
 from stampede.actors.config import ActorsConfig
-from stampede.envs.modules import why_a_new_process_differs
-from stampede.envs.processes import ProcessSettings
+from stampede.envs.single.processes import ProcessSettings
 from stampede.envs.source import EnvSource, Source
+from stampede.envs.trials.modules import why_a_new_process_differs
 from stampede.errors import BadInput
 from stampede.replay.rollout import Rollouts
 from stampede.service.config.schema import Config

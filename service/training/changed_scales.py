@@ -13,8 +13,8 @@ from stampede.actors.inference import InferencePolicy
 from stampede.arrays import to_numpy
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import for_a_trial
-from stampede.envs.observed import newest_frames
 from stampede.envs.source import Source
+from stampede.envs.steps.observed import newest_frames
 from stampede.envs.vector import Envs
 from stampede.learner.statistics import normalizers_of
 from stampede.networks.normalizer import ObservationNormalizer

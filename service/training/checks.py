@@ -9,11 +9,16 @@ import numpy as np
 from stampede.actors.video import Camera
 from stampede.arrays import to_numpy
 from stampede.envs.batched.source import for_a_trial
-from stampede.envs.costs import COST
-from stampede.envs.random_play import seen_in
-from stampede.envs.repeatable import check_hash_seed_of_older_run, check_seeding, is_repeatable, why_not_repeatable
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
+from stampede.envs.steps.costs import COST
+from stampede.envs.trials.random_play import seen_in
+from stampede.envs.trials.repeatable import (
+    check_hash_seed_of_older_run,
+    check_seeding,
+    is_repeatable,
+    why_not_repeatable,
+)
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, nearest
 from stampede.learner.statistics import normalizers_of

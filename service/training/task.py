@@ -13,11 +13,11 @@ from stampede.datasets.decisions.files import count_events
 from stampede.datasets.episodes import EpisodeSample, SplitSample, rows_where
 from stampede.datasets.reader import DatasetReader
 from stampede.envs.batched.source import source_for, without_kept_batch
-from stampede.envs.finding_sets import Look
-from stampede.envs.goals import LONGEST, has_goals
-from stampede.envs.repeatable import observe_random_play
 from stampede.envs.source import EnvConfig, Source
+from stampede.envs.spaces.finding_sets import Look
 from stampede.envs.spec import Spec, with_keys
+from stampede.envs.steps.goals import LONGEST, has_goals
+from stampede.envs.trials.repeatable import observe_random_play
 from stampede.errors import BadInput, RunFailure
 from stampede.estimation.logs import why_none_is_judged, why_not_estimable
 from stampede.importing import carrying, import_callable

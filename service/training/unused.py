@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import fields
 
-from stampede.envs import control_suite
+from stampede.envs.suites import control_suite
 from stampede.service.training.plan import Plan
 from stampede.settings import Unused, unused_if
 

@@ -9,9 +9,9 @@ from gymnasium import spaces
 
 from stampede.arrays import Arrays
 from stampede.datasets.decisions.files import is_decision_log
-from stampede.envs.conversion import Conversion
-from stampede.envs.resizing import with_rows_of
+from stampede.envs.spaces.resizing import with_rows_of
 from stampede.envs.spec import Spec
+from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
 from stampede.importing import is_transient
 from stampede.learner.statistics import normalizers_of

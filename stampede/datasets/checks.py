@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from stampede.arrays import Array
 from stampede.datasets.action_space import float_type
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import Part, categories
 from stampede.errors import BadInput
 

@@ -26,7 +26,7 @@ from stampede.datasets.checks import Column
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.endings import count_as_terminated
 from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
-from stampede.envs.parts import listed_paths, parts_of
+from stampede.envs.spaces.parts import listed_paths, parts_of
 from stampede.envs.spec import OBSERVATION, Space, Spec
 from stampede.errors import BadInput, nearest
 

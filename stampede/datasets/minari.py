@@ -14,7 +14,7 @@ from stampede.arrays import Array, Arrays
 from stampede.datasets.checks import Column, joined_actions
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.reader import DatasetReader, Steps
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra

@@ -7,7 +7,7 @@ flat dictionary of arrays with a row for each lane. They are of numpy, or else o
     reward, score          what is learnt from, and what the task itself paid before a wrapper scaled or clipped that
     terminated, truncated
     cost                   if there are limits: [lane, limit], from the info
-    hindsight/...          if goals are relabelled: see `stampede.envs.goals`
+    hindsight/...          if goals are relabelled: see `stampede.envs.steps.goals`
     lives                  optional: as the info has them
     absent                 optional: the lane's agent has finished, or has not come yet
     ready                  optional: the lanes that this step is about. All other rows mean nothing. Those lanes are

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stampede.envs.sets import MOST_ROWS
+from stampede.envs.spaces.sets import MOST_ROWS
 from stampede.errors import BadInput
 from stampede.settings import setting
 

@@ -11,31 +11,31 @@ from typing import Any, Protocol
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from stampede.envs import atari, control_suite
-from stampede.envs.adjustments import Adjustments, adjustments_for, by_place, check_no_normalizer_is_left
-from stampede.envs.atari import Env, NativeEnvs
 from stampede.envs.batch import EnvBatch
 from stampede.envs.batched.flat import FlatBatch
 from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.config import EXACTLY_ONE, EnvConfig
-from stampede.envs.conversion import Conversion, conversion_for
-from stampede.envs.copies import Copies
-from stampede.envs.copy_process import CopyProcess
-from stampede.envs.effects import effects_of
-from stampede.envs.goals import has_goals, why_no_hindsight
-from stampede.envs.hash_order import Recipe
-from stampede.envs.info import LIVES
-from stampede.envs.making import kind_of_copy, make_raw, make_wrapped
-from stampede.envs.masks import has_masks_method, with_masks
-from stampede.envs.modules import Modules, modules_of
-from stampede.envs.processes import CopyProcesses, ProcessSettings
-from stampede.envs.random_play import take_one_step
-from stampede.envs.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
-from stampede.envs.seeding import first_reset
+from stampede.envs.single.copies import Copies
+from stampede.envs.single.copy_process import CopyProcess
+from stampede.envs.single.making import kind_of_copy, make_raw, make_wrapped
+from stampede.envs.single.processes import CopyProcesses, ProcessSettings
+from stampede.envs.single.seeding import first_reset
+from stampede.envs.single.team import is_team, probe_team
 from stampede.envs.spec import MASK, Spec, split_keys
-from stampede.envs.team import is_team, probe_team
-from stampede.envs.timing import StepTime, time_steps
-from stampede.envs.wrappers import names_of, wrapped, wrapper_for
+from stampede.envs.steps.goals import has_goals, why_no_hindsight
+from stampede.envs.steps.info import LIVES
+from stampede.envs.suites import atari, control_suite
+from stampede.envs.suites.atari import Env, NativeEnvs
+from stampede.envs.suites.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
+from stampede.envs.trials.hash_order import Recipe
+from stampede.envs.trials.modules import Modules, modules_of
+from stampede.envs.trials.random_play import take_one_step
+from stampede.envs.trials.timing import StepTime, time_steps
+from stampede.envs.wrapping.adjustments import Adjustments, adjustments_for, by_place, check_no_normalizer_is_left
+from stampede.envs.wrapping.conversion import Conversion, conversion_for
+from stampede.envs.wrapping.effects import effects_of
+from stampede.envs.wrapping.layers import names_of, wrapped, wrapper_for
+from stampede.envs.wrapping.masks import has_masks_method, with_masks
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
 

@@ -8,14 +8,14 @@ from typing import Any
 from gymnasium import spaces
 
 from stampede.arrays import Batch, library_of
-from stampede.envs.actions import ActionTree
-from stampede.envs.columns import Columns
-from stampede.envs.parts import OBSERVATION as OBSERVATION
-from stampede.envs.parts import Part as Part
-from stampede.envs.parts import Path, nested_like, parts_of
-from stampede.envs.parts import Space as Space
-from stampede.envs.parts import categories as categories
-from stampede.envs.sets import MOST_ROWS, PRESENT, PaddedSequence, RowSet, replaced, sequences_in
+from stampede.envs.spaces.actions import ActionTree
+from stampede.envs.spaces.columns import Columns
+from stampede.envs.spaces.parts import OBSERVATION as OBSERVATION
+from stampede.envs.spaces.parts import Part as Part
+from stampede.envs.spaces.parts import Path, nested_like, parts_of
+from stampede.envs.spaces.parts import Space as Space
+from stampede.envs.spaces.parts import categories as categories
+from stampede.envs.spaces.sets import MOST_ROWS, PRESENT, PaddedSequence, RowSet, replaced, sequences_in
 from stampede.errors import BadInput, nearest
 
 MASK = "action_mask"
@@ -30,7 +30,7 @@ class Team:
     critic: str = "own"  # `state` or `observations` if rows also hold that state, or all agents' observations
     why_no_state: str = field(default="", compare=False)  # the error, if there is a `state()` but it fails
     turns: bool = False  # whether the agents move one at a time
-    own: tuple["Spec", ...] = ()  # each agent's spaces, if they are unequal; see `stampede.envs.unequal`
+    own: tuple["Spec", ...] = ()  # each agent's spaces, if they are unequal; see `stampede.envs.spaces.unequal`
 
     def __str__(self) -> str:
         return ", ".join(self.agents) + (f" in a state{list(self.state.shape or ())}" if self.state else "")

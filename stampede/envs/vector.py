@@ -15,14 +15,14 @@ import numpy as np
 from stampede.arrays import Array, Batch, library_of, select, to_numpy
 from stampede.envs.batch import FINAL, Totals
 from stampede.envs.calls import EnvCall, NoSuchMethod
-from stampede.envs.checks import Checks, PrecisionCheck
-from stampede.envs.costs import COST
-from stampede.envs.goals import HINDSIGHT, REWARDS
-from stampede.envs.info import LIVES
-from stampede.envs.observed import Misfit, newest_frames, stack_frames
 from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import AGENT, STATE, Spec, is_policy_input
-from stampede.envs.statistics import Statistics
+from stampede.envs.steps.checks import Checks, PrecisionCheck
+from stampede.envs.steps.costs import COST
+from stampede.envs.steps.goals import HINDSIGHT, REWARDS
+from stampede.envs.steps.info import LIVES
+from stampede.envs.steps.observed import Misfit, newest_frames, stack_frames
+from stampede.envs.steps.statistics import Statistics
 from stampede.errors import RunFailure
 
 log = logging.getLogger(__name__)

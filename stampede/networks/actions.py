@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede.arrays import Array
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import Spec
 from stampede.networks.config import ModelConfig
 from stampede.networks.sets import Rows
@@ -16,7 +16,7 @@ from stampede.tensors import Tensors
 
 
 class ActionDecoder(nn.Module):
-    """Turns a batch of encoded actions into commands, as `stampede.envs.actions` describes them."""
+    """Turns a batch of encoded actions into commands, as `stampede.envs.spaces.actions` describes them."""
 
     def __init__(self, tree: ActionTree) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ import math
 
 from torch import nn
 
-from stampede.envs.finding_sets import Look, with_sets
+from stampede.envs.spaces.finding_sets import Look, with_sets
 from stampede.envs.spec import Spec, state_parts
 from stampede.errors import BadInput, nearest
 from stampede.networks.config import ModelConfig

@@ -5,8 +5,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from stampede.envs.goals import goal_parts
 from stampede.envs.spec import MASK, Spec
+from stampede.envs.steps.goals import goal_parts
 from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import Input, input_for
 from stampede.networks.moments import Moments

@@ -7,8 +7,8 @@ agent's result; gradients then reach that copy alone.
 import torch
 from torch import Tensor, nn
 
+from stampede.envs.spaces.unequal import members_of
 from stampede.envs.spec import Spec
-from stampede.envs.unequal import members_of
 
 
 class Head(nn.Linear):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stampede.envs.sets import RowSet, row_of
+from stampede.envs.spaces.sets import RowSet, row_of
 from stampede.envs.spec import AGENT, Spec
 from stampede.networks.config import ACTIVATIONS, ModelConfig
 from stampede.networks.distributions import IMPOSSIBLE

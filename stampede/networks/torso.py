@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from stampede.envs.dummy import random_observations
+from stampede.envs.spaces.dummy import random_observations
+from stampede.envs.spaces.unequal import seen_by
 from stampede.envs.spec import AGENT, MASK, Spec
-from stampede.envs.unequal import seen_by
 from stampede.errors import BadInput
 from stampede.networks.config import ACTIVATIONS, ModelConfig
 from stampede.networks.encoders import Encoder

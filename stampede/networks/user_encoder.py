@@ -10,8 +10,8 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
 from stampede.capture.graph import draws_random_numbers
-from stampede.envs.dummy import random_observations
-from stampede.envs.parts import nested_like
+from stampede.envs.spaces.dummy import random_observations
+from stampede.envs.spaces.parts import nested_like
 from stampede.envs.spec import Spec, without_mask
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable, with_tuples

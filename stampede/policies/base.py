@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import Spec
 from stampede.networks.actions import ActionDecoder
 from stampede.networks.config import ModelConfig
@@ -70,7 +70,7 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def command(self, action: Tensor) -> Tensor:
-        """A batch of stored actions as commands, in the environment's units. See `stampede.envs.actions`."""
+        """A batch of stored actions as commands, in the environment's units. See `stampede.envs.spaces.actions`."""
 
     def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The actions that standard normal `noise` [B, draw_size] gives, their log-probs, and the next recurrent state.

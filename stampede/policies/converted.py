@@ -4,9 +4,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from stampede.envs.conversion import Affine, Conversion
+from stampede.envs.spaces.spec_json import spec_from_json
 from stampede.envs.spec import OBSERVATION, Spec
-from stampede.envs.spec_json import spec_from_json
+from stampede.envs.wrapping.conversion import Affine, Conversion
 from stampede.policies.base import Decision, Policy
 from stampede.tensors import Tensors, torch_type
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stampede.arrays import Arrays
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.errors import BadInput
 from stampede.networks.actions import ActionDecoder
 from stampede.networks.distributions import Categorical

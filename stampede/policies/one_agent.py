@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from stampede.arrays import Array
-from stampede.envs.dummy import random_observations
+from stampede.envs.spaces.dummy import random_observations
+from stampede.envs.spaces.unequal import members_of
 from stampede.envs.spec import AGENT, MASK
-from stampede.envs.unequal import members_of
 from stampede.errors import BadInput, nearest
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import Decision, Policy

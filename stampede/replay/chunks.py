@@ -10,7 +10,7 @@ A row is one call of one environment, for one agent:
     action, ...      what the policy stored
     reward, truncated
     cost, greedy     if there are limits: the step's costs, and whether its environment plays without exploring
-    hindsight/...    if goals are relabelled: see `stampede.envs.goals`
+    hindsight/...    if goals are relabelled: see `stampede.envs.steps.goals`
     terminated       nothing after this step counts toward its value; after a lost life the episode still goes on
     final            the action was ignored: the row only holds an episode's last observation, or its agent is away
 
@@ -30,10 +30,10 @@ import numpy as np
 import torch
 
 from stampede.arrays import Array, Arrays, Batch
-from stampede.envs.costs import COST
-from stampede.envs.dummy import random_observations
-from stampede.envs.goals import blank_hindsight
-from stampede.envs.observed import newest_frames
+from stampede.envs.spaces.dummy import random_observations
+from stampede.envs.steps.costs import COST
+from stampede.envs.steps.goals import blank_hindsight
+from stampede.envs.steps.observed import newest_frames
 from stampede.multipliers import GREEDY
 from stampede.networks.modes import evaluating
 from stampede.policies.base import Policy

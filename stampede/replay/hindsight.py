@@ -1,11 +1,11 @@
-"""Drawing slices under goals that their episodes achieved later. `stampede.envs.goals` has worked out the rewards."""
+"""Drawing slices under goals that their episodes achieved later, with the rewards from `stampede.envs.steps.goals`."""
 
 import torch
 from torch import Tensor
 
 from stampede.arrays import select
-from stampede.envs.goals import ACHIEVED, DESIRED, END, ENDS, REACHES, REWARDS, SIGN
 from stampede.envs.spec import OBSERVATION
+from stampede.envs.steps.goals import ACHIEVED, DESIRED, END, ENDS, REACHES, REWARDS, SIGN
 from stampede.replay.sampler import Slices, SliceSampler
 from stampede.replay.table import Table
 from stampede.tensors import Tensors

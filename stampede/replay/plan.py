@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stampede.envs.goals import REWARDS
+from stampede.envs.steps.goals import REWARDS
 from stampede.errors import BadInput
 from stampede.replay.chunks import Sizes, row_bytes
 from stampede.replay.hindsight import HindsightSampler

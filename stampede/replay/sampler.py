@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from stampede.arrays import Array, Batch
 from stampede.capture.graph import Captured, Speedups
-from stampede.envs.costs import COST
-from stampede.envs.goals import HINDSIGHT
 from stampede.envs.spec import is_policy_input
+from stampede.envs.steps.costs import COST
+from stampede.envs.steps.goals import HINDSIGHT
 from stampede.replay.chunks import PADDING
 from stampede.replay.priorities import SumTree, last_equal
 from stampede.replay.table import Table

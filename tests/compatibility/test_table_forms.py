@@ -3,7 +3,7 @@
 import pytest
 from gymnasium import spaces
 
-from stampede.envs.columns import Columns
+from stampede.envs.spaces.columns import Columns
 from stampede.envs.spec import Spec
 from stampede.service.legacy.versions import DatasetV2
 from tests.datasets.reading import read

@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from stampede.envs import control_suite
 from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.suites import control_suite
 from stampede.errors import BadInput
 from tests.harness import train_briefly
 

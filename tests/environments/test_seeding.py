@@ -15,11 +15,11 @@ import torch
 from gymnasium import spaces
 from numpy.random import default_rng
 
-from stampede.envs import hash_order
 from stampede.envs.batched.classic import CartPole
-from stampede.envs.repeatable import check_hash_seed_of_older_run, check_seeding
 from stampede.envs.source import EnvConfig, EnvSource
-from stampede.envs.uses_sets import may_use_sets, ordered_by_set_in_script
+from stampede.envs.trials import hash_order
+from stampede.envs.trials.repeatable import check_hash_seed_of_older_run, check_seeding
+from stampede.envs.trials.set_order import may_use_sets, ordered_by_set_in_script
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from stampede.importing import name_of

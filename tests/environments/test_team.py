@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from stampede.envs.source import EnvConfig, EnvSource
-from stampede.envs.spec_json import spec_from_json, spec_to_json
+from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.service.dashboard.introduction import introduction

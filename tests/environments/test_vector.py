@@ -10,8 +10,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import Spec
-from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from tests.envs import SPACES, Echo, Masked, Sampled

@@ -14,9 +14,9 @@ from pettingzoo.utils import BaseParallelWrapper
 
 import stampede
 from stampede import load_policy
-from stampede.envs import effects
 from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.vector import Envs
+from stampede.envs.wrapping import effects
 from stampede.errors import BadInput
 from stampede.importing import name_of
 from tests.batches import torchrl

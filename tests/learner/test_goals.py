@@ -10,7 +10,7 @@ import torch
 
 import stampede
 from stampede.capture.graph import Speedups
-from stampede.envs.goals import END, HINDSIGHT, REWARDS, SIGN, Hindsight, blank_hindsight
+from stampede.envs.steps.goals import END, HINDSIGHT, REWARDS, SIGN, Hindsight, blank_hindsight
 from stampede.errors import RunFailure
 from stampede.service.files.folder import RunFolder
 from tests.harness import LocalRun, assert_same_state, collector_for, plan_for, state_of, train_briefly

@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 import stampede
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.errors import BadInput
 from tests.harness import assert_captured_offline_updates_equal_eager_ones, plan_for, train_briefly
 from tests.learner.test_spaces import train_and_evaluate

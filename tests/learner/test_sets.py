@@ -13,10 +13,10 @@ from gymnasium import spaces
 import stampede
 from stampede.datasets.dataset import Dataset
 from stampede.datasets.reader import Steps
-from stampede.envs.dummy import random_observations
-from stampede.envs.sets import RowSet
+from stampede.envs.spaces.dummy import random_observations
+from stampede.envs.spaces.sets import RowSet
+from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import Spec
-from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.errors import BadInput, RunFailure
 from stampede.service.config.load import load_config
 from stampede.service.training.task import inspect_task

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stampede.envs.dummy import random_observations
+from stampede.envs.spaces.dummy import random_observations
 from stampede.errors import BadInput
 from stampede.service.api import evaluate, load_policy, record
 from stampede.service.trained.export import export_policy

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import stampede
-from stampede.envs.dummy import random_observations
-from stampede.envs.spec_json import spec_from_json, spec_to_json
+from stampede.envs.spaces.dummy import random_observations
+from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.errors import BadInput
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.policy_file import PolicyFile

@@ -3,7 +3,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput
 from stampede.networks.actions import ActionDecoder

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from torch import distributions as reference
 from torch.nn.functional import softplus
 
-from stampede.envs.actions import ActionTree
+from stampede.envs.spaces.actions import ActionTree
 from stampede.errors import BadInput
 from stampede.networks.actions import ActionDecoder
 from stampede.networks.distributions import distribution_for

@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces, wrappers
 
-from stampede.envs.dummy import random_observations
+from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig

@@ -3,7 +3,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from stampede.envs.dummy import random_observations
+from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig

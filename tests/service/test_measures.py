@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stampede
-from stampede.envs.info import MOST_KEYS
+from stampede.envs.steps.info import MOST_KEYS
 from stampede.errors import BadInput
 from stampede.service.dashboard.readouts import describe_score, describe_summary, figure
 from tests.envs import Dial

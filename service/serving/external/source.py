@@ -8,16 +8,16 @@ import numpy as np
 from gymnasium import spaces
 
 from stampede.arrays import Array, Arrays
-from stampede.envs.adjustments import Adjustments
 from stampede.envs.batch import EnvBatch, Totals
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
-from stampede.envs.conversion import Conversion
-from stampede.envs.fork_server import Channel
-from stampede.envs.observed import blank
-from stampede.envs.processes import ProcessSettings
+from stampede.envs.single.fork_server import Channel
+from stampede.envs.single.processes import ProcessSettings
 from stampede.envs.spec import Spec, with_keys
-from stampede.envs.timing import StepTime
+from stampede.envs.steps.observed import blank
+from stampede.envs.trials.timing import StepTime
+from stampede.envs.wrapping.adjustments import Adjustments
+from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable, import_module, is_transient
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import MASK, Spec
-from stampede.envs.spec_json import spec_from_json, spec_to_json
 from stampede.errors import BadInput
 
 _FORMAT = 1

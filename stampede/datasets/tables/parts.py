@@ -9,8 +9,8 @@ from stampede.datasets.action_space import given_actions
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.tables.actions import Actions, mask_columns, words
 from stampede.datasets.tables.cells import Cells
-from stampede.envs.actions import ActionTree
-from stampede.envs.columns import Columns
+from stampede.envs.spaces.actions import ActionTree
+from stampede.envs.spaces.columns import Columns
 from stampede.envs.spec import Space
 from stampede.errors import BadInput
 

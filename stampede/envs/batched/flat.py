@@ -13,11 +13,11 @@ from stampede.envs.batched.base import BatchedEnv, BatchStep, Observed, as_tenso
 from stampede.envs.batched.log import BatchLog
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
-from stampede.envs.costs import COST, entry_of
-from stampede.envs.dummy import random_observations
-from stampede.envs.info import LIVES, columns_of, named_entries
-from stampede.envs.observed import Misfit, entries, newest_frames, store
+from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spec import MASK, Spec
+from stampede.envs.steps.costs import COST, entry_of
+from stampede.envs.steps.info import LIVES, columns_of, named_entries
+from stampede.envs.steps.observed import Misfit, entries, newest_frames, store
 from stampede.tensors import torch_type
 
 

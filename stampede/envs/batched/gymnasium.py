@@ -9,7 +9,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
 from stampede.envs.batched.base import NOTHING, BatchedEnv, BatchStep, Observed, as_tensor
-from stampede.envs.info import SCORE
+from stampede.envs.steps.info import SCORE
 from stampede.errors import BadInput
 
 _MODES = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP

@@ -10,7 +10,7 @@ from torch import Tensor
 from stampede.arrays import Batch
 from stampede.envs.batch import Totals
 from stampede.envs.batched.base import as_tensor
-from stampede.envs.info import MOST_KEYS, is_numeric_array, named_entries
+from stampede.envs.steps.info import MOST_KEYS, is_numeric_array, named_entries
 
 _MOST_LOGGED = 4 * MOST_KEYS
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from stampede.envs.adjustments import Adjustments, check_no_normalizer_is_left
 from stampede.envs.batched.base import BatchedEnv
 from stampede.envs.batched.flat import FlatBatch
 from stampede.envs.batched.kept import KeptBatch
@@ -16,13 +15,14 @@ from stampede.envs.batched.libraries import adapter_for, check_size, is_of, spec
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.batched.transforms import check_transforms, take_out_normalizers
 from stampede.envs.batched.vector_wrappers import VectorWrappers
-from stampede.envs.conversion import Conversion
-from stampede.envs.hash_order import Recipe
-from stampede.envs.processes import ProcessSettings
+from stampede.envs.single.processes import ProcessSettings
 from stampede.envs.source import EnvConfig, EnvSource, Source
 from stampede.envs.spec import Spec
-from stampede.envs.timing import StepTime
-from stampede.envs.wrappers import names_of, wrapped, wrapper_for
+from stampede.envs.trials.hash_order import Recipe
+from stampede.envs.trials.timing import StepTime
+from stampede.envs.wrapping.adjustments import Adjustments, check_no_normalizer_is_left
+from stampede.envs.wrapping.conversion import Conversion
+from stampede.envs.wrapping.layers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
 from stampede.machine import usable_gpus

@@ -1,4 +1,4 @@
-"""What `stampede.envs.adjustments` does for wrappers, for the transforms of a TorchRL environment."""
+"""What `stampede.envs.wrapping.adjustments` does for wrappers, for the transforms of a TorchRL environment."""
 
 import contextlib
 import importlib
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stampede.envs.adjustments import Adjustments, depends_on_normalizer, unsaved_statistics
+from stampede.envs.wrapping.adjustments import Adjustments, depends_on_normalizer, unsaved_statistics
 from stampede.errors import BadInput
 
 _CLIPS = ("ClipTransform", "RewardClipping")

@@ -8,19 +8,19 @@ from unittest import mock
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from stampede.envs.adjustments import Adjustments, adjustments_for
 from stampede.envs.batched.flat import FlatBatch
 from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.batched.libraries import spec_of
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.config import EnvConfig
-from stampede.envs.conversion import Conversion, conversion_for
-from stampede.envs.effects import Effect, effects_of
-from stampede.envs.masks import has_masks_method, with_masks
-from stampede.envs.random_play import take_one_step
-from stampede.envs.registry import loses_steps
-from stampede.envs.seeding import with_own_generators_seeded
-from stampede.envs.wrappers import layers_of
+from stampede.envs.single.seeding import with_own_generators_seeded
+from stampede.envs.suites.registry import loses_steps
+from stampede.envs.trials.random_play import take_one_step
+from stampede.envs.wrapping.adjustments import Adjustments, adjustments_for
+from stampede.envs.wrapping.conversion import Conversion, conversion_for
+from stampede.envs.wrapping.effects import Effect, effects_of
+from stampede.envs.wrapping.layers import layers_of
+from stampede.envs.wrapping.masks import has_masks_method, with_masks
 from stampede.errors import BadInput
 
 

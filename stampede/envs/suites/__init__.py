@@ -1,0 +1,1 @@
+"""Environments that are known by an id: those in the registry of Gymnasium, Atari games, and DeepMind Control."""

@@ -1,0 +1,71 @@
+"""The modules that an environment's code is in, and what a new process would make of them."""
+
+import functools
+import importlib
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from stampede.envs.trials.children import in_children
+
+INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+_FRAMEWORKS = ("gymnasium", "pettingzoo", "stampede")
+
+
+class Modules(NamedTuple):
+    """By name. Importing one of the simulator's `own` may start a process or open a connection, for one copy's use."""
+
+    own: list[str]
+    libraries: list[str]  # that those have imported
+
+
+def modules_of(named: Iterable[str]) -> Modules:
+    """The simulator's own are the packages of the `named` modules, and the user's files that they import."""
+    waiting = [name for name in named if name in sys.modules]
+    packages = {name.partition(".")[0] for name in waiting} - {*_FRAMEWORKS, *sys.stdlib_module_names}
+    found = Modules([], [])
+    while waiting:
+        if (name := waiting.pop()) in found.own or name in found.libraries:
+            continue
+        package, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
+        if package in packages or (package not in _FRAMEWORKS and file and not file.startswith(INSTALLED)):
+            found.own.append(name)
+            waiting += filter(sys.modules.__contains__, map(_module_of, vars(sys.modules[name]).values()))
+        else:
+            found.libraries.append(name)
+    return found
+
+
+def why_a_new_process_differs(make: Any, modules: Modules) -> str | None:
+    """A script may have changed its simulator's settings after importing it, which no other process would see."""
+    names = [name for name in modules.own if name != "__main__"]  # whose values are sent along with its code
+    (theirs,) = in_children([functools.partial(_settings_of, names, make)])
+    if theirs is None:
+        return "it cannot be loaded in another process"
+    changed = (key for key, value in _settings_of(names).items() if theirs.get(key) != value)
+    return next((f"{key} would have another value in another process" for key in changed), None)
+
+
+def _settings_of(modules: Sequence[str], make: Any = None) -> dict[str, str]:
+    """The plain values in the modules and their classes. `make` is only there to be loaded."""
+    settings: dict[str, str] = {}
+    for name in modules:
+        module = importlib.import_module(name)
+        classes = [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == name]
+        for owner_name, owner in [(name, module), *((each.__name__, each) for each in classes)]:
+            public = {key: value for key, value in vars(owner).items() if not key.startswith("__")}
+            settings |= {f"{owner_name}.{key}": repr(value) for key, value in public.items() if _is_plain(value)}
+    return settings
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, int | float | str)
+
+
+def _module_of(value: Any) -> str:
+    return value.__name__ if isinstance(value, ModuleType) else str(getattr(value, "__module__", ""))
