@@ -90,7 +90,7 @@ class ChunkCollector:
             self.inference = InferencePolicy(policy, rank, device, self._speedups, greedy=greedy)
             self.inference.audit()
         else:
-            self._speedups = Speedups.on(device, "actors", config.compile, config.capture)
+            self._speedups = Speedups.on(device, "actors", config.compile, config.capture).without_cpu_graph()
             self.inference = StatefulPolicy(policy, rank.to(device), greedy=greedy)
         self._prepare_to_play()
 

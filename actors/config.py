@@ -28,7 +28,7 @@ class ActorsConfig:
     )
     device: str = setting("auto", "Where the policy runs; `auto` takes a GPU for a large network.", choices=DEVICES)
     compile: bool = setting(True, "Compile the policy on a GPU.")
-    capture: bool = setting(True, "Replay the policy as a CUDA graph on a GPU.")
+    capture: bool = setting(True, "Replay the policy as a recorded graph.")
     overlap: bool | None = setting(
         None, "Step half of `envs` while the policy runs for the other half. `null` does on a GPU, if `envs` is even."
     )

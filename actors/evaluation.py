@@ -226,9 +226,9 @@ class Evaluation:
         return ended, cut
 
     def _inference_for(self, envs: Envs) -> InferencePolicy:
-        """Captured on a GPU, but not compiled: that would take longer than it saves."""
+        """Captured, but not compiled: that would take longer than it saves."""
         device = torch.device("cuda" if self._config.device == "cuda" else "cpu")
-        speedups = Speedups.on(device, "actors", compile=False, capture=self._capture)
+        speedups = Speedups.on(device, "actors", compile=False, capture=self._capture or device.type == "cpu")
         rank = torch.full((1, envs.lanes), float(self.policy.evaluation_rank))
         inference = InferencePolicy(self.policy, rank, device, speedups, self._config.sample)
         inference.audit()

@@ -11,7 +11,7 @@ from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Speedups, preserved
 from stampede.envs.spaces.dummy import random_observations
 from stampede.multipliers import GREEDY
-from stampede.networks.user_encoder import can_be_compiled
+from stampede.networks.user_encoder import can_be_compiled, speedups_for
 from stampede.policies.base import EXPLORATION, Decision, Policy
 from stampede.policies.weights import Weights
 from stampede.tensors import Tensors, start_to_host, to_device
@@ -70,33 +70,35 @@ class InferencePolicy(StatefulPolicy):
         greedy: Tensor | None = None,
     ) -> None:
         super().__init__(policy.eval().requires_grad_(False), rank, samples, greedy)
-        speedups = speedups.compiled_if(can_be_compiled(policy, training=False))
+        speedups = speedups_for(policy, speedups).compiled_if(can_be_compiled(policy, training=False))
         self.to(device)
         self._has_state = bool(policy.memory_size or policy.exploration_size)
         self._groups = list(self.groups)
-        self._everyone = torch.ones(rank.shape[1], dtype=torch.bool, device=device)
+        self._everyone = np.ones(rank.shape[1], bool)
         self._rng = np.random.default_rng(0)
         self._step = Captured("policy", speedups.compile(self.step), self._dummy_inputs(), self, speedups)
+        inputs = self._step.inputs
+        self._host_inputs = {key: values.numpy() for key, values in inputs.items()} if device.type == "cpu" else {}
 
     @classmethod
     def greedy(cls, policy: Policy, lanes: int) -> "InferencePolicy":
         """One that plays the best action, on the CPU."""
-        return cls(policy, torch.zeros(1, lanes), torch.device("cpu"), Speedups("eval"), samples=False)
+        cpu = torch.device("cpu")
+        return cls(policy, torch.zeros(1, lanes), cpu, Speedups.on(cpu, "actors", False, True), samples=False)
 
     def act(self, obs: Batch, group: int = 0, acting: Array | None = None) -> Callable[[], Batch]:
         """Sets a GPU to work; see `stampede.actors.collector.Act`. Tensors give tensors, and numpy gives numpy."""
-        inputs = {"group": self._groups[group]}
-        if self._has_state:
-            everyone = self._everyone
-            inputs["acting"] = everyone if acting is None else to_device({"": acting}, everyone.device)[""]
+        which = {"acting": self._everyone if acting is None else acting} if self._has_state else {}
         if is_tensor(obs["step"]):
-            decided = self._step(obs | inputs)
+            decided = self._step(obs | to_device(which, self.rank.device) | {"group": self._groups[group]})
             return lambda: decided
-        inputs |= to_device(obs, self.rank.device)
-        if self._step.speedups.recorder or self.rank.is_cuda:
-            return start_to_host(self._step(inputs))
-        with torch.inference_mode():  # on a CPU there is no graph whose inputs and outputs would have to be copied
-            arrays = {key: values.numpy() for key, values in self.step(inputs).items()}
+        if self.rank.is_cuda:
+            return start_to_host(self._step(to_device(obs | which, self.rank.device) | {"group": self._groups[group]}))
+        given = obs | which | {"group": group}
+        for key, buffer in self._host_inputs.items():
+            buffer[...] = given[key]
+        with torch.no_grad():
+            arrays = {key: values.numpy().copy() for key, values in self._step.replay().items()}
         return lambda: arrays
 
     def audit(self) -> None:

@@ -190,7 +190,9 @@ def _side(policy: Policy, spec: Spec, lanes: int, samples: bool, device: torch.d
     assert spec.team and policy.spec.team
     places = np.array([policy.spec.team.agents.index(name) for name in spec.team.agents])
     rank = torch.full((1, lanes), float(policy.evaluation_rank))
-    inference = InferencePolicy(policy, rank, device, Speedups("eval"), samples)
+    inference = InferencePolicy(
+        policy, rank, device, Speedups.on(device, "actors", False, device.type == "cpu"), samples
+    )
 
     def decide(obs: Arrays, acting: Array) -> Array:
         return inference.act(obs | {AGENT: places[obs[AGENT]]}, 0, acting)()["command"].astype(spec.action_tree.dtype)

@@ -26,7 +26,7 @@ from stampede.multipliers import UPDATES_IN_PERIOD, Multipliers
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.precision import has_bf16, in_tf32
 from stampede.networks.residual import ResidualLayers
-from stampede.networks.user_encoder import can_be_compiled
+from stampede.networks.user_encoder import can_be_compiled, speedups_for
 from stampede.optim import OptimizerConfig, check_still_trained
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
@@ -49,7 +49,7 @@ class LearnerConfig:
         1, "Processes (ranks) over which each batch is split. Each should have a GPU of its own.", low=1, high=64
     )
     compile: bool = setting(True, "Compile the update on a GPU.")
-    capture: bool = setting(True, "Replay the update as a CUDA graph on a GPU.")
+    capture: bool = setting(True, "Replay the update as a recorded graph.")
     autotune: bool = setting(False, "Compiling also times matrix kernels and takes the fastest, in about a minute.")
     bf16: bool = setting(False, "Run the encoder and the dense layers in bfloat16 on a GPU.")
     tf32: bool = setting(False, "Multiply an update's float32 matrices on a GPU's tensor cores, to three digits.")
@@ -88,7 +88,7 @@ class Learner:
         self._budget, self._seed = plan.budget, plan.seed
         device = torch.device(config.device)
         speedups = Speedups.on(device, "learner", config.compile, config.capture)
-        speedups = self._speedups = dataclasses.replace(speedups, autotune=config.autotune)
+        speedups = dataclasses.replace(speedups, autotune=config.autotune)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not plan.lockstep, plan.lockstep
         torch.manual_seed(derive_seed(plan.seed, "learner"))
 
@@ -101,6 +101,7 @@ class Learner:
         self.iterator = plan.experience.make_iterator(self.algorithm, self.policy.clock, device)
         self._accumulator = MetricAccumulator(device)
         assert isinstance(self.algorithm, nn.Module)
+        self._speedups = speedups_for(nn.ModuleList([self.algorithm, self.policy]), speedups)
         self.multipliers = (
             Multipliers(plan.limits, isinstance(plan.experience, OnPolicy)).to(device) if plan.limits else None
         )

@@ -34,8 +34,9 @@ class Rank(Learner):
 
     def __init__(self, plan: LearnerPlan) -> None:
         config, experience = plan.config, plan.experience
-        if config.device == "cuda" and not group.current.nccl:
-            log.warning("Some of the learner's ranks share a GPU, so their updates are not captured, and are slow.")
+        if not group.current.nccl:
+            if config.device == "cuda":
+                log.warning("Some of the learner's ranks share a GPU, so their updates are not captured, and are slow.")
             config = dataclasses.replace(config, capture=False)
         if isinstance(experience, OffPolicy):  # all ranks must draw in the same way, whatever memory each has
             buffer = experience.buffer

@@ -25,7 +25,7 @@ def warn_of_unused_settings(plan: Plan, given: Collection[str]) -> None:
 
 def _unused(plan: Plan) -> Unused:
     config, model = plan.config, plan.config.model
-    on_gpu = ("learner.compile", "learner.capture", "learner.autotune", "learner.bf16", "learner.tf32")
+    on_gpu = ("learner.compile", "learner.autotune", "learner.bf16", "learner.tf32")
     of_play = ("capacity", "warmup", "samples_per_insert", "slack", "alpha", "beta", "beta_end")
     of_evaluation = [
         f"eval.{key.name}" for key in fields(config.eval) if key.name != "every_seconds" or not plan.sample
@@ -72,7 +72,7 @@ def _unused(plan: Plan) -> Unused:
         | unused_if(not plan.spec.team, "the environment is not a team", "model.agents")
         | unused_if(bool(plan.spec.team and plan.spec.team.own), "the agents' spaces are unequal", "model.agents")
         | unused_if(config.learner.device == "cpu", "the learner runs on a CPU", *on_gpu)
-        | unused_if(config.actors.device == "cpu", "the actors run on a CPU", "actors.compile", "actors.capture")
+        | unused_if(config.actors.device == "cpu", "the actors run on a CPU", "actors.compile")
         | unused_if(
             config.run.backend == "local" and not config.actors.processes,
             "the local backend replaces no role",

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Backup, Captured, preserved
 from stampede.errors import RunFailure
 from stampede.tensors import Tensors
@@ -51,10 +52,11 @@ class Audit:
         if not (speedups.compiled or speedups.recorder):
             return
         with preserved(self.captured.state):
-            with preserved(self.captured.state):
-                self._check_buffers_stay()
-                self._check_draws_are_fresh()
-                self._check_outputs_are_kept()
+            if speedups.recorder is not record_cpu_graph:  # which holds no user's code, and should start at once
+                with preserved(self.captured.state):
+                    self._check_buffers_stay()
+                    self._check_draws_are_fresh()
+                    self._check_outputs_are_kept()
             self._check_agreement("on new inputs")
             for name, change in self.changes.items():
                 change()

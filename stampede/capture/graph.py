@@ -1,4 +1,4 @@
-"""Running a tensor function eagerly, compiled, or as a CUDA graph."""
+"""Running a tensor function eagerly, compiled, or as a recorded graph."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.errors import BadInput
 from stampede.machine import can_compile_for
 from stampede.networks.precision import consistent_tf32_flags
@@ -67,11 +68,14 @@ class Speedups:
     def on(
         cls, device: torch.device, section: str, compile: bool, capture: bool, compile_threads: int | None = None
     ) -> "Speedups":
-        recorder = record_cuda_graph if capture and device.type == "cuda" else None
-        return cls(section, compile and can_compile_for(device), recorder, compile_threads)
+        recorder = record_cuda_graph if device.type == "cuda" else record_cpu_graph
+        return cls(section, compile and can_compile_for(device), recorder if capture else None, compile_threads)
 
     def compiled_if(self, possible: bool) -> "Speedups":
         return dataclasses.replace(self, compiled=self.compiled and possible)
+
+    def without_cpu_graph(self) -> "Speedups":
+        return dataclasses.replace(self, recorder=None) if self.recorder is record_cpu_graph else self
 
     def compile(self, function: F, combined: bool = False) -> F:
         """With `combined`, small kernels that do not depend on each other are launched as one."""

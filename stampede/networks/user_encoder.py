@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
-from stampede.capture.graph import draws_random_numbers
+from stampede.capture.graph import Speedups, draws_random_numbers
 from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spaces.parts import nested_like
 from stampede.envs.spec import Spec, without_mask
@@ -50,6 +50,15 @@ def can_be_compiled(policy: nn.Module, training: bool) -> bool:
     ):
         draws = draws_random_numbers(lambda: trial(obs))
     return not (draws or any(isinstance(layer, nn.RNNBase) for layer in trial.modules()))
+
+
+def speedups_for(module: nn.Module, speedups: Speedups) -> Speedups:
+    """On a CPU, a user's code need not keep to the rules of a graph, so a module that has any runs eagerly."""
+    is_built_in = all(
+        type(part).__module__.startswith(("stampede.", "torch.nn.")) and not isinstance(part, UserEncoder)
+        for part in module.modules()
+    )
+    return speedups if is_built_in else speedups.without_cpu_graph()
 
 
 def check_user_encoder(spec: Spec, path: str, kwargs: Mapping[str, Any] | None = None) -> None:

@@ -200,7 +200,7 @@ def test_served_batches_each_get_an_update_and_return_their_own_errors(device, c
 
 
 def test_served_batches_move_on_for_an_algorithm_that_returns_no_errors(monkeypatch):
-    run, drawn = LocalRun(plan_for(replay__mirror=False)), []
+    run, drawn = LocalRun(plan_for(replay__mirror=False, learner__capture=False)), []
     run.collect()
     run.collect()
     message, update = run.store.take(), run.learner.algorithm.update

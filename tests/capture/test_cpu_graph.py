@@ -1,0 +1,94 @@
+"""A graph on the CPU gives the very bits of eager calls."""
+
+import itertools
+import operator
+
+import pytest
+import torch
+
+from stampede.capture.cpu_graph import record_cpu_graph
+from stampede.capture.graph import Speedups, preserved
+from tests.harness import LocalRun, assert_same_state, plan_for, state_of
+
+OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"]
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_numpy_computes_in_the_types_that_torch_would(name):
+    function, numbers = getattr(operator, name), torch.tensor([-7.3, -1.0, 0.1, 1.0, 3.0, 16_777_217.0]).double()
+    tensors = [numbers.to(kind) for kind in (torch.bool, torch.int32, torch.int64, torch.float32, torch.float64)]
+    tensors += [torch.tensor([1, 2, 3, 100, 200, 255], dtype=torch.uint8), numbers[2], torch.tensor(3)]
+    pairs = []
+    for one, other in itertools.product([*tensors, 0.1, 3, True], repeat=2):
+        try:
+            pairs += [(one, other)] * torch.is_tensor(function(one, other))
+        except (RuntimeError, TypeError):  # torch has no such operation, or an integer is divided by 0
+            continue
+
+    def results():
+        return {str(pair): function(*pair) for pair in pairs}
+
+    replay = record_cpu_graph(results)
+    for output in replay().values():
+        output.zero_()
+    assert len(pairs) > 20
+    assert_same_state(replay(), results())
+
+
+def test_a_tensor_that_begins_as_a_constant_begins_so_at_every_replay():
+    given = torch.ones(3)
+
+    def sums():
+        made = {"zeros": torch.zeros(3), "literal": torch.tensor([0.0, 0, 0]), "like": torch.zeros_like(given * 2)}
+        return {name: start.add_(given) * 1 for name, start in made.items()}
+
+    replay = record_cpu_graph(sums)
+    for value in (2, 3):
+        given.fill_(value)
+        assert all(output.tolist() == [value] * 3 for output in replay().values())
+
+
+def test_memory_is_not_reused_while_a_view_or_an_owner_needs_it():
+    given, kept = torch.ones(4), {}
+
+    def chain():
+        view = (given + 1)[:2]
+        kept["result"] = given * 5
+        others = (given * 3).square().neg().exp()
+        return {"sum": view + others[:2]}
+
+    replay = record_cpu_graph(chain)
+    given.fill_(0.5)
+    actual, owned = replay()["sum"].clone(), kept["result"]
+    assert owned.tolist() == [2.5] * 4 and torch.equal(actual, chain()["sum"])
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, bool, torch.nonzero, lambda x: x[x > 0]])
+def test_a_value_that_decides_what_runs_is_refused(read):
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        record_cpu_graph(lambda: read(torch.ones(1)))
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("dqn-cartpole", {"model__memory": "lstm"}),
+        ("ppo-cartpole", {}),
+        ("flash-sac", {"env__id": "Pendulum-v1", "learner__bf16": False}),
+    ],
+)
+def test_a_run_is_captured_by_default_and_learns_what_it_would_eagerly(preset, settings):
+    plan, states = plan_for(preset, **settings), []
+    for speedups in (Speedups("learner"), None):
+        run = LocalRun(plan, speedups)
+        states.append(state_of(run.run(3).learner.state))
+    assert run.learner.updates > 0
+    assert_same_state(*states)
+    run.learner.algorithm.update = None  # a replay calls no Python of the algorithm's
+    with preserved(run.learner.state):
+        run.learner.run_block(range(1))
+
+
+@pytest.mark.parametrize("encoder", ["BranchingEncoder", "RebindingEncoder", "RecurrentEncoder"])
+def test_a_user_s_code_need_not_keep_to_the_rules_of_a_graph(encoder):
+    assert LocalRun(plan_for(model__encoder=f"tests.envs:{encoder}")).run(2).learner.updates > 0
