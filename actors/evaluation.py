@@ -16,7 +16,7 @@ from stampede.actors.video import MOST_FRAMES, Camera
 from stampede.arrays import Array
 from stampede.capture.graph import Speedups
 from stampede.envs.batched.source import VectorSource
-from stampede.envs.source import EnvSource, Source
+from stampede.envs.source import Source
 from stampede.envs.steps.info import MOST_KEYS, mean_measures, values_by_key
 from stampede.envs.vector import Envs, Episode
 from stampede.networks.config import ModelConfig
@@ -127,9 +127,7 @@ class Evaluation:
     ) -> None:
         """While it is unsure whether the policy keeps the `limits`, it plays further episodes."""
         self._limits = limits or {}
-        source = source.on(config.device)
-        if isinstance(source, EnvSource) and source.takes_threads:  # the end of a run waits for the longest game
-            source = source.with_threads(0)
+        source = source.on(config.device).with_threads(0)  # the end of a run waits for the longest game
         self._config, self._source, self._capture = config, source, capture
         self.policy = policy.eval()
         spec = replace(policy.spec.with_critic("own"), hindsight=0)

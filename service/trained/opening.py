@@ -11,7 +11,7 @@ import torch
 from stampede.actors.evaluation import OF_MATCHES, Evaluation, Score, evaluates_on_gpu, to_the_end
 from stampede.actors.matches import RANDOM, Matches
 from stampede.actors.trace import Trace
-from stampede.envs.batched.source import close_kept_batch, source_for
+from stampede.envs.batched.source import source_for
 from stampede.envs.source import Source
 from stampede.envs.spaces.resizing import with_rows_like, with_rows_of
 from stampede.envs.spec import Spec
@@ -72,12 +72,12 @@ def environment_of(
     try:
         policy = _resized(config, policy, with_rows_of(policy.spec, spec, config.env.max_rows), source)
     except BadInput:
-        close_kept_batch(source)
+        source.close()
         raise
     if not spec.fits(policy.spec.with_critic("own")):
-        close_kept_batch(source)
+        source.close()
         raise BadInput(f"{source.name} has changed. The policy was trained on {policy.spec}, but it is now {spec}.")
-    check_hash_seed_of_older_run(source)
+    check_hash_seed_of_older_run(source, policy.spec.with_critic("own"))
     return source, policy
 
 
@@ -135,7 +135,7 @@ def evaluate(
     try:
         opponent = None if against is None else _opponent(against, config, policy, source)
     except BadInput:
-        close_kept_batch(source)
+        source.close()
         raise
     wanted = evaluates_on_gpu(source, policy, config.model) if named == "auto" else named == "cuda"
     settings = dataclasses.replace(config.eval, device="cuda" if wanted and usable_gpus() else "cpu")

@@ -21,22 +21,19 @@ _MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 15_000, 64, 7
 _SHORTEST_CHUNK = 8  # steps of each environment
 
 
-def plan_actors(config: Config, source: Source, resources: Resources, turns: bool = False) -> Source:
+def plan_actors(config: Config, source: Source, resources: Resources) -> Source:
     """Fills in what `config.actors` leaves open, but for the device. Returns the environment as the actors play it."""
     actors = config.actors
-    if config.env.external:  # one actor is quicker than the driver's server, through which all clients come
-        actors.count, actors.overlap = 1, False
     actors.processes = has_processes(config, source, on_ray=config.run.backend == "ray")
-    threaded = isinstance(source, EnvSource) and source.takes_threads and actors.device == "cuda"
+    threaded = source.takes_threads and actors.device == "cuda"
     actors.count = _count(config, source, resources, threaded)
     if actors.total_envs:
         actors.envs = placement.envs_each(actors.total_envs, actors.count)
-    actors.overlap = _overlaps(actors, turns)
+    actors.overlap = _overlaps(actors, source)
     fit_chunk(config)
-    if (turns or config.env.external) and actors.chunk < (least := _room_for_packing(config)):
-        who = "A turn-based game" if turns else "env.external"
-        raise BadInput(f"{who} needs an actors.chunk of at least {least}, not {actors.chunk}.")
-    if threaded and isinstance(source, EnvSource):
+    if source.why_lanes_wait and actors.chunk < (least := _room_for_packing(config)):
+        raise BadInput(f"With {source.why_lanes_wait}, actors.chunk must be at least {least}, not {actors.chunk}.")
+    if threaded:
         return source.with_threads(placement.threads_each(actors.count, resources))
     return in_processes(config, source, _keeps_in_step(config))
 
@@ -89,7 +86,7 @@ def isolated_copies(config: Config, source: Source | None) -> Source | None:
 
 def _with_processes(config: Config, source: EnvSource, in_step: bool) -> EnvSource:
     faults = config.faults
-    return source.in_processes(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))
+    return source.one_by_one(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))
 
 
 def cpus_wanted(config: Config, source: Source) -> float:
@@ -131,12 +128,12 @@ def _room_for_packing(config: Config) -> int:
     return 2 * (config.env.frame_stack + 1)
 
 
-def _overlaps(actors: ActorsConfig, turns: bool) -> bool:
-    if actors.overlap and turns:
-        raise BadInput("actors.overlap=true does not go with a turn-based game.")
+def _overlaps(actors: ActorsConfig, source: Source) -> bool:
+    if actors.overlap and source.why_lanes_wait:
+        raise BadInput(f"actors.overlap=true does not go with {source.why_lanes_wait}.")
     if actors.overlap and actors.processes:
         raise BadInput("actors.overlap=true is for copies in the actor's own process. Set actors.processes=false.")
     if actors.overlap and actors.envs % 2:
         raise BadInput(f"actors.overlap=true needs an even number of environments in each actor, not {actors.envs}.")
-    pays = actors.device == "cuda" and actors.envs % 2 == 0 and not (actors.processes or turns)
+    pays = actors.device == "cuda" and actors.envs % 2 == 0 and not (actors.processes or source.why_lanes_wait)
     return pays if actors.overlap is None else actors.overlap

@@ -12,7 +12,6 @@ from torch import Tensor
 from stampede.actors.inference import InferencePolicy
 from stampede.arrays import to_numpy
 from stampede.capture.graph import Speedups
-from stampede.envs.batched.source import for_a_trial
 from stampede.envs.source import Source
 from stampede.envs.steps.observed import newest_frames
 from stampede.envs.vector import Envs
@@ -50,7 +49,7 @@ def play_episodes(
     Long episodes are cut, so that they take about a tenth of the run's `budget` of steps at the most.
     """
     spec, rows = policy.spec, []
-    source, count = for_a_trial(source, _ENVS)
+    source, count = source.for_a_trial(_ENVS)
     watched = np.arange(count) < _ENVS  # of a larger batch
     most = int(np.clip((budget or np.inf) / 10 / _ENVS, _FEWEST_STEPS, _MOST_STEPS))
     with own_random_state():

@@ -8,7 +8,6 @@ import numpy as np
 
 from stampede.actors.video import Camera
 from stampede.arrays import to_numpy
-from stampede.envs.batched.source import for_a_trial
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.steps.costs import COST
@@ -38,7 +37,7 @@ def check_task(config: Config, task: Task, inspector: Inspector, resumed: bool) 
     if not task.source or config.env.external:
         return
     if resumed:
-        check_hash_seed_of_older_run(task.source, inspector.run)
+        check_hash_seed_of_older_run(task.source, task.policy.spec.with_critic("own"), inspector.run)
     else:
         _check_new_environment(config, task.source, task.policy, inspector)
     if config.eval.video_seconds is not None:
@@ -64,7 +63,7 @@ def _check_new_environment(config: Config, source: Source, policy: Policy, inspe
 
 def _check_costs(source: Source, spec: Spec) -> None:
     """A step that lacks a key costs nothing, so a misspelt key would seem to keep any limit."""
-    (source, count), seen, deadline = for_a_trial(source, 1), set[str](), time.monotonic() + _SECONDS_FOR_COSTS
+    (source, count), seen, deadline = source.for_a_trial(1), set[str](), time.monotonic() + _SECONDS_FOR_COSTS
     with own_random_state(), contextlib.closing(envs := Envs(source, spec, count, 0, "the check of constraints")):
         rng, everyone = np.random.Generator(np.random.PCG64(0)), envs.batch.array(np.ones(envs.lanes, bool))
         for _ in range(_STEPS_FOR_COSTS):
@@ -82,5 +81,5 @@ def _check_costs(source: Source, spec: Spec) -> None:
 
 
 def _check_camera(source: Source, spec: Spec) -> None:
-    source, count = for_a_trial(source, 1)
+    source, count = source.for_a_trial(1)
     Camera(source, spec, count).envs.close()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from stampede.actors.rpc import Lost
 from stampede.actors.worker import Worker
-from stampede.envs.batched.source import close_kept_batch, source_for
+from stampede.envs.batched.source import source_for
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spec import Spec
 from stampede.errors import RunFailure
@@ -62,7 +62,7 @@ class Inspector:
 
     def close(self) -> None:
         while self._probed:
-            close_kept_batch(self._probed.pop())
+            self._probed.pop().close()
 
     def _size_and_device(self, for_evaluation: bool) -> tuple[int, str]:
         config, resources = self._config, self._resources
@@ -112,7 +112,7 @@ class RemoteInspector(Inspector):
     def close(self) -> None:
         with contextlib.suppress(Exception):  # the process may hang or be gone, and is killed anyway
             while self._process and self._probed:
-                self._process.call(Worker.run, close_kept_batch, self._probed.pop()).result(_SECONDS_TO_CLOSE)
+                self._process.call(Worker.run, self._probed.pop().close).result(_SECONDS_TO_CLOSE)
         self._kill()
 
     def _launch(self) -> None:

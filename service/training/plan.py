@@ -28,6 +28,7 @@ from stampede.replay.plan import BLOCK, Logged
 from stampede.replay.rollout import Rollouts
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
+from stampede.service.serving.external.settings import fit_to_clients
 from stampede.service.training import placement
 from stampede.service.training.actor_plan import (
     cpus_wanted,
@@ -37,13 +38,14 @@ from stampede.service.training.actor_plan import (
     isolated_copies,
     plan_actors,
 )
+from stampede.service.training.inspector import is_offline
 from stampede.service.training.placement import Resources, Share
 from stampede.service.training.shards import fit_replay
 from stampede.service.training.task import Task
 from stampede.service.training.warm_start import WarmStart
 
 _LARGEST_BLOCK = 512  # updates
-_SHARE_OF_SLOW_STEPS, _SHARE_OF_CLIENTS_STEPS = 0.1, 0.3  # that evaluation takes
+_SHARE_OF_SLOW_STEPS = 0.1  # that evaluation takes
 
 
 @dataclass(frozen=True)
@@ -125,13 +127,15 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         raise BadInput("constraints hold for the policy's best actions, so they are judged without eval.sample.")
     if config.run.lockstep:
         _make_repeatable(config)
+    if config.env.external:
+        fit_to_clients(config)
     _check_ranks(config, resources)
     on_ray = config.run.backend == "ray"
     learner, source = config.learner, task.source
     # These two follow what the user has said of actors.processes, before the plan fills that in.
     may_isolate = config.actors.processes is not False
     eval_source = task.eval_source and in_processes(config, task.eval_source, config.eval.sample, on_ray)
-    offline = task.dataset is not None and config.dataset.offline_updates is None
+    offline = is_offline(config)
     colocated = isinstance(source, VectorSource) and not offline
     learner.device = placement.device(learner.device, "learner.device", resources)
     if colocated:
@@ -140,8 +144,6 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         source = _place_actors(config, task, resources, offline)
     if config.constraints and (config.actors.count or 0) * config.actors.envs < 2:
         raise BadInput("constraints need two environments or more: one plays without exploring. Raise actors.envs.")
-    if config.eval.share is None and config.env.external:
-        config.eval.share = _SHARE_OF_CLIENTS_STEPS
     if config.eval.share is None:
         config.eval.share = _SHARE_OF_SLOW_STEPS if source and source.step_time.is_slow else 1
     actors = 0 if colocated else config.actors.count or 0
@@ -185,7 +187,7 @@ def _place_actors(config: Config, task: Task, resources: Resources, offline: boo
     if offline or task.source is None:
         actors.count, actors.overlap = 0, False
         return task.source
-    return plan_actors(config, task.source, resources, task.policy.spec.turns)
+    return plan_actors(config, task.source, resources)
 
 
 def _colocate(config: Config, task: Task, resources: Resources) -> None:
@@ -246,7 +248,6 @@ def _experience(config: Config, task: Task, source: Source | None, colocated: bo
     wanted = config.algorithm.experience(config.model)
     if isinstance(wanted, Rollouts) and wanted.max_lag is None:
         at_own_pace = source is not None and source.processes is not None and not source.processes.in_step
-        at_own_pace &= not config.env.external  # clients wait for the learner, since lag would cost more of their steps
         wanted = dataclasses.replace(wanted, max_lag=int(at_own_pace))
     return kind_of(wanted)(wanted, sizes, options)
 

@@ -12,7 +12,7 @@ from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.decisions.files import count_events
 from stampede.datasets.episodes import EpisodeSample, SplitSample, rows_where
 from stampede.datasets.reader import DatasetReader
-from stampede.envs.batched.source import source_for, without_kept_batch
+from stampede.envs.batched.source import VectorSource, source_for
 from stampede.envs.source import EnvConfig, Source
 from stampede.envs.spaces.finding_sets import Look
 from stampede.envs.spec import Spec, with_keys
@@ -223,7 +223,7 @@ def _as_before(spec: Spec, earlier: Spec | None) -> Spec:
 
 def _eval_source(config: Config, source: Source, trained: Spec, inspector: Inspector) -> Source | None:
     if not (config.eval.env_kwargs and config.eval.episodes):
-        return without_kept_batch(source) if config.env.vector_factory else None
+        return source.without_kept_batch() if isinstance(source, VectorSource) else None
     try:
         with inspector.apart() as other:
             source, spec = other.probe(config.env.with_kwargs(config.eval.env_kwargs), for_evaluation=True)

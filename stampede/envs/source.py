@@ -5,8 +5,9 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -17,7 +18,7 @@ from stampede.envs.batched.gymnasium import GymnasiumBatch
 from stampede.envs.config import EXACTLY_ONE, EnvConfig
 from stampede.envs.single.copies import Copies
 from stampede.envs.single.copy_process import CopyProcess
-from stampede.envs.single.making import kind_of_copy, make_raw, make_wrapped
+from stampede.envs.single.making import batch_of_one, kind_of_copy, make_raw, make_wrapped
 from stampede.envs.single.processes import CopyProcesses, ProcessSettings
 from stampede.envs.single.seeding import first_reset
 from stampede.envs.single.team import is_team, probe_team
@@ -27,7 +28,6 @@ from stampede.envs.steps.info import LIVES
 from stampede.envs.suites import atari, control_suite
 from stampede.envs.suites.atari import Env, NativeEnvs
 from stampede.envs.suites.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
-from stampede.envs.trials.hash_order import Recipe
 from stampede.envs.trials.modules import Modules, modules_of
 from stampede.envs.trials.random_play import take_one_step
 from stampede.envs.trials.timing import StepTime, time_steps
@@ -42,57 +42,69 @@ from stampede.importing import check_arguments, import_callable
 __all__ = ["EnvConfig", "EnvSource", "Source"]
 
 
-class Source(Protocol):
+class Source(ABC):
     """Where a run's environments come from. It travels to every process that plays."""
 
-    config: EnvConfig
-    name: str
-    processes: ProcessSettings | None  # if each copy has a process of its own
-    notices: list[str]  # what the user should know of it; `probe` adds to them
+    batched = False  # whether one object plays many environments, whose episodes may then depend on how many
+    takes_threads = False  # whether `with_threads` can give its emulators more threads
+    processes: ProcessSettings | None = None  # if each copy has a process of its own
+
     # `probe` finds these:
-    adjustments: Adjustments
-    conversion: Conversion
-    shows_generators: bool  # whether its random generators are Python objects in this process
-    step_time: StepTime
-    why_no_hindsight: str  # empty if its goals can be relabelled
-
-    @property
-    def batched(self) -> bool:
-        """Whether one object plays many environments. Its episodes may then depend on how many."""
-
-    def probe(self) -> Spec: ...
-
-    def recipe(self) -> Recipe: ...
-
-    def make_batch(self, spec: Spec, count: int) -> EnvBatch: ...
-
-    def on(self, device: str) -> "Source":
-        """The same, for environments that live on `device` if they can."""
-
-    def rendering(self) -> "Source | None":
-        """The same with pictures from `render()`, if it can be asked for them."""
-
-
-class EnvSource:
-    """Makes the configured environment.
-
-    Gymnasium's registry is per process, so the id is looked up once, here, and workers get the result.
-    """
-
-    processes: ProcessSettings | None = None
-    step_time, modules = StepTime(), Modules([], [])
-    why_no_hindsight = "that needs single environments of Gymnasium"
+    code: Sequence[tuple[str, str]] = ()  # the module and the name of each class and function that it is made of
+    shows_generators = False  # whether its random generators are Python objects in this process
+    step_time = StepTime()
+    why_lanes_wait = ""  # if its lanes never all move at once, a name for the cause, such as "a turn-based game"
+    why_no_hindsight = "that needs single environments of Gymnasium"  # empty if its goals can be relabelled
 
     def __init__(self, config: EnvConfig) -> None:
         if config.name is None:
             raise BadInput(EXACTLY_ONE)
         self.config, self.name = config, config.name
+        self.notices: list[str] = []  # what the user should know of it
+        self.adjustments, self.conversion = Adjustments(), Conversion()
+
+    @abstractmethod
+    def probe(self) -> Spec: ...
+
+    @abstractmethod
+    def make_batch(self, spec: Spec, count: int) -> EnvBatch: ...
+
+    def small_batch_maker(self, spec: Spec) -> Callable[[], EnvBatch]:
+        """A function that makes as few environments as will do, and that a check can send to a new process."""
+        return functools.partial(self.make_batch, spec, 2)
+
+    def for_a_trial(self, count: int) -> tuple["Source", int]:
+        """A source and a number of environments with which a check can play, where it would like `count` of them."""
+        return self, count
+
+    def on(self, device: str) -> Self:
+        """The same, for environments that live on `device` if they can."""
+        return self
+
+    def with_threads(self, count: int) -> Self:
+        return self
+
+    def rendering(self) -> Self | None:
+        """The same with pictures from `render()`, if it can be asked for them."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Closes any environments that `probe` has kept, and that nobody has taken since."""
+
+
+class EnvSource(Source):
+    """Makes the environment of `env.id` or `env.factory`.
+
+    Gymnasium's registry is per process, so the id is looked up once, here, and workers get the result.
+    """
+
+    modules = Modules([], [])
+
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
         self._wrappers = [wrapper_for(entry) for entry in config.wrappers]
         self._native: functools.partial[NativeEnvs] | None = None
         self._single: Callable[..., Env]
-        self.notices: list[str] = []
-        self.adjustments, self.conversion, self.shows_generators = Adjustments(), Conversion(), False
-        self._names: list[tuple[str, str]] = []
         if config.id is None:
             self._single = import_callable(self.name, "env.factory")
             check_arguments(self._single, self.name, **config.kwargs)
@@ -118,53 +130,32 @@ class EnvSource:
                 check_arguments(creator_of(registered.entry_point), self.name, **registered.kwargs | own)
             entry_point = registered.vector_entry_point if self._native else registered.entry_point
             self._renders = takes_render_mode(creator_of(entry_point))
+        self.batched = self._native is not None
+        is_ale_s_vector_class = self._native is not None and self._native.func is atari.make_vector
+        self.takes_threads = is_ale_s_vector_class and "num_threads" not in self.config.kwargs
 
-    @property
-    def batched(self) -> bool:
-        return self._native is not None
-
-    def on(self, device: str) -> "EnvSource":
-        return self
-
-    def rendering(self) -> "EnvSource | None":
-        source = copy.copy(self)
-        source.config = dataclasses.replace(self.config, kwargs=self.config.kwargs | {"render_mode": "rgb_array"})
-        source.processes = None
-        source._native = self._native and functools.partial(self._native, render_mode="rgb_array")
+    def rendering(self) -> Self | None:
+        source = self._with_native(render_mode="rgb_array")
+        source.config, source.processes = self.config.with_kwargs({"render_mode": "rgb_array"}), None
         return source if self._renders else None
 
-    def one_by_one(self) -> "EnvSource":
-        """The same without the environment's own vector class."""
+    def with_threads(self, count: int) -> Self:
+        """With 0, ALE takes a thread for each game, up to the number of cores."""
+        return self._with_native(num_threads=count) if self.takes_threads else self
+
+    def one_by_one(self, processes: ProcessSettings | None = None) -> Self:
+        """The same without the environment's own vector class, and perhaps with a process for each copy."""
         source = copy.copy(self)
-        source._native = None
-        return source
-
-    def recipe(self) -> Recipe:
-        return Recipe(self._single, self.config.kwargs, self._wrappers, self._names)
-
-    @property
-    def takes_threads(self) -> bool:
-        """Whether it is ALE's vector class, and the user has left the number of its threads open."""
-        is_vector = self._native is not None and self._native.func is atari.make_vector
-        return is_vector and "num_threads" not in self.config.kwargs
-
-    def with_threads(self, count: int) -> "EnvSource":
-        """With 0, ALE takes one for each game, up to the number of cores."""
-        assert self._native and self.takes_threads
-        source = copy.copy(self)
-        source._native = functools.partial(self._native, num_threads=count)
-        return source
-
-    def in_processes(self, settings: ProcessSettings) -> "EnvSource":
-        """The same with a process for each copy, and so without the environment's own vector class."""
-        source = self.one_by_one()
-        source.processes = settings
+        source._native, source.batched, source.takes_threads, source.processes = None, False, False, processes
         return source
 
     @property
     def make(self) -> Callable[[], Env]:
         """Makes one copy. It can be sent to a process that has not imported torch."""
         return functools.partial(make_wrapped, self._make_raw, self._wrappers, self.adjustments)
+
+    def small_batch_maker(self, spec: Spec) -> Callable[[], EnvBatch]:
+        return functools.partial(batch_of_one, self.make, spec, self.config)
 
     def make_native(self, count: int) -> NativeEnvs | None:
         """The environment's own vector form, if it has one that hands over final observations as steps."""
@@ -195,9 +186,10 @@ class EnvSource:
             raise missing_dependency(self.name, error) from None
         with contextlib.closing(env := wrapped(raw, self._wrappers)):
             self.shows_generators = not isinstance(env, VectorEnv)
-            self._names = names_of(env, self._single, self._wrappers)
-            self.modules = modules_of(module for module, _ in self._names)
+            self.code = names_of(env, self._single, self._wrappers)
+            self.modules = modules_of(module for module, _ in self.code)
             spec, info = self._spec_of(env)
+            self.why_lanes_wait = "a turn-based game" if spec.turns else ""
             if self.shows_generators and not self.config.legacy:
                 spec = self._adjust(raw, env, spec)
             self.notices += [*self.adjustments.describe(), *(() if spec.team else self._notices(env, info))]
@@ -243,6 +235,11 @@ class EnvSource:
     @property
     def _make_raw(self) -> Callable[[], Env]:
         return functools.partial(make_raw, self.name, self._single, self.config.kwargs)
+
+    def _with_native(self, **kwargs: Any) -> Self:
+        source = copy.copy(self)
+        source._native = self._native and functools.partial(self._native, **kwargs)
+        return source
 
     def _copies(self, envs: list[Env], spec: Spec) -> Copies:
         return Copies(kind_of_copy(spec), envs, spec, self.config)

@@ -204,8 +204,11 @@ def test_an_environment_that_differs_by_chance_is_not_blamed_on_the_hash_seed(tm
 
 
 def test_play_under_another_hash_seed_keeps_to_the_mask_of_a_method():
+    source = EnvSource(EnvConfig(factory=name_of(ForMaskablePPO), kwargs={"multi": False}))
     with own_random_state():
-        assert len(list(hash_order._play(ForMaskablePPO, {"multi": False}, []))) > 6  # its step asserts that
+        assert (
+            len(hash_order._digests(source.small_batch_maker(spec := source.probe()), spec)) > 6
+        )  # its step asserts that
 
 
 def test_a_relative_import_that_fails_is_passed_over(tmp_path, monkeypatch):
@@ -218,14 +221,14 @@ def test_a_relative_import_that_fails_is_passed_over(tmp_path, monkeypatch):
 
 
 def test_an_older_run_that_depends_on_the_hash_seed_is_not_played_under_a_random_one(tmp_path, monkeypatch):
-    source, _ = shelf(tmp_path, monkeypatch, "older", "list(set")
+    source, spec = shelf(tmp_path, monkeypatch, "older", "list(set")
     source.config.legacy = True
     plays(monkeypatch, lambda hash_seed: [hash_seed])
     monkeypatch.setenv("PYTHONHASHSEED", "0")
-    check_hash_seed_of_older_run(source)
+    check_hash_seed_of_older_run(source, spec)
     monkeypatch.delenv("PYTHONHASHSEED")
     with pytest.raises(BadInput, match="start Python with PYTHONHASHSEED=0"):
-        check_hash_seed_of_older_run(source)
+        check_hash_seed_of_older_run(source, spec)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """What a run's settings must be if its environments are clients."""
 
+from stampede.algorithms import ppo
 from stampede.errors import BadInput
 from stampede.service.config.schema import Config
+
+_SHARE_FOR_EVALUATION = 0.3  # of the clients' steps
 
 
 def check_for_clients(config: Config) -> None:
@@ -21,3 +24,13 @@ def check_for_clients(config: Config) -> None:
     }
     if key := next((key for key, value in given.items() if value), None):
         raise BadInput(f"{key} does not go with env.external, whose simulators are the clients' own. Leave it out.")
+
+
+def fit_to_clients(config: Config) -> None:
+    """Fills in what the user has left open."""
+    config.actors.count = 1  # which is quicker than the driver's server, through which all clients come
+    config.eval.share = config.eval.share or _SHARE_FOR_EVALUATION
+    if isinstance(
+        config.algorithm, ppo.Config
+    ):  # clients wait for the learner, since lag would cost more of their steps
+        config.algorithm.max_lag = config.algorithm.max_lag or 0

@@ -2,7 +2,7 @@
 
 import pickle
 import socket
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -10,14 +10,11 @@ from gymnasium import spaces
 from stampede.arrays import Array, Arrays
 from stampede.envs.batch import EnvBatch, Totals
 from stampede.envs.calls import EnvCall
-from stampede.envs.config import EnvConfig
 from stampede.envs.single.fork_server import Channel
 from stampede.envs.single.processes import ProcessSettings
+from stampede.envs.source import Source
 from stampede.envs.spec import Spec, with_keys
 from stampede.envs.steps.observed import blank
-from stampede.envs.trials.timing import StepTime
-from stampede.envs.wrapping.adjustments import Adjustments
-from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable, import_module, is_transient
 
@@ -33,17 +30,13 @@ class Link(NamedTuple):
     secret: bytes
 
 
-class ExternalSource:
+class ExternalSource(Source):
     """It knows only the spaces. The driver gives it a `link` before it travels to the actor."""
 
     link: Link
-    batched = shows_generators = False
+    why_lanes_wait = "env.external"
     why_no_hindsight = "clients cannot be asked for compute_reward"
     processes: ProcessSettings | None = ProcessSettings(0)  # since each lane has its own pace, as such copies do
-
-    def __init__(self, config: EnvConfig) -> None:
-        self.config, self.name, self.notices = config, str(config.name), list[str]()
-        self.adjustments, self.conversion, self.step_time = Adjustments(), Conversion(), StepTime()
 
     def probe(self) -> Spec:
         """A class is made only if it does not have the spaces itself. It is never reset or stepped."""
@@ -61,15 +54,6 @@ class ExternalSource:
 
     def make_batch(self, spec: Spec, count: int) -> "ClientBatch":
         return ClientBatch(spec, count, self.link)
-
-    def recipe(self) -> NoReturn:
-        raise BadInput("The simulators of env.external are not Stampede's to make.")
-
-    def on(self, device: str) -> "ExternalSource":
-        return self
-
-    def rendering(self) -> None:
-        return None
 
 
 class ClientBatch(EnvBatch):

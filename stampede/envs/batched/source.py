@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import os
-from typing import Any
+from typing import Any, Self
 
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
@@ -15,12 +15,9 @@ from stampede.envs.batched.libraries import adapter_for, check_size, is_of, spec
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.batched.transforms import check_transforms, take_out_normalizers
 from stampede.envs.batched.vector_wrappers import VectorWrappers
-from stampede.envs.single.processes import ProcessSettings
 from stampede.envs.source import EnvConfig, EnvSource, Source
 from stampede.envs.spec import Spec
-from stampede.envs.trials.hash_order import Recipe
-from stampede.envs.trials.timing import StepTime
-from stampede.envs.wrapping.adjustments import Adjustments, check_no_normalizer_is_left
+from stampede.envs.wrapping.adjustments import check_no_normalizer_is_left
 from stampede.envs.wrapping.conversion import Conversion
 from stampede.envs.wrapping.layers import names_of, wrapped, wrapper_for
 from stampede.errors import BadInput
@@ -32,24 +29,20 @@ _FEW = 2  # environments
 _made_here: set[str] = set()  # the factories that have made a batch in this process
 
 
-class VectorSource:
+class VectorSource(Source):
     """`probe` makes a batch of `count` environments under `seed`, and keeps it for the next `make_batch`.
 
     After that the source knows whether its batches reset in the `same_step`, and whether they can be `captured`.
     """
 
-    batched, step_time = True, StepTime()
+    batched = True
     why_no_hindsight = "that needs env.id or env.factory, not a batch"
-    processes: ProcessSettings | None = None
 
     def __init__(self, config: EnvConfig, count: int = _FEW, seed: int = 0) -> None:
         _share_the_gpu()
-        self.config, self.name, self._seed = config, str(config.name), seed
-        self.notices: list[str] = []
-        self.adjustments, self.conversion = Adjustments(), Conversion()
-        self.same_step = self.captured = self.shows_generators = False
+        super().__init__(config)
+        self._seed, self.same_step, self.captured = seed, False, False
         self._vector_wrappers = VectorWrappers(config)
-        self._names: list[tuple[str, str]] = []
         self._factory = import_callable(self.name, "env.vector_factory")
         if taken := {"num_envs", "device"} & config.kwargs.keys():
             raise BadInput(
@@ -59,22 +52,32 @@ class VectorSource:
         self._wrappers = [wrapper_for(entry) for entry in config.wrappers]
         runs_anywhere = isinstance(self._factory, type) and issubclass(self._factory, TensorEnv)
         self.device = "cuda" if not runs_anywhere and usable_gpus() else "cpu"
-        self.kept, self.lends = KeptBatch(None, count, self.device), False
+        self.kept, self._lends = KeptBatch(None, count, self.device), False
 
-    def on(self, device: str) -> "VectorSource":
+    def on(self, device: str) -> Self:
         source = copy.copy(self)
         source.device = "cuda" if device == "cuda" else "cpu"
         return source
 
-    def rendering(self) -> None:
-        return None
+    def for_a_trial(self, count: int) -> tuple[Source, int]:
+        """It lends the batch that it keeps, at its full size."""
+        if not self.kept.batch:
+            return self, count
+        lending = self.on(self.kept.device)
+        lending._lends = True
+        return lending, self.kept.count
 
-    def recipe(self) -> Recipe:
-        kwargs = self.config.kwargs | {"num_envs": _FEW, "device": self.device}
-        return Recipe(self._factory, kwargs, self._wrappers, self._names)
+    def without_kept_batch(self) -> Self:
+        """The same for a role that must leave the kept batch to another, as the evaluator does to the learner."""
+        source = copy.copy(self)
+        source.kept = KeptBatch(None, self.kept.count, self.device)
+        return source
+
+    def close(self) -> None:
+        self.kept.close()
 
     def make_batch(self, spec: Spec, count: int) -> FlatBatch:
-        if self.lends and self.kept.batch:
+        if self._lends and self.kept.batch:
             return _LentBatch(self.kept.batch, spec, self.config, count, self.device)
         if not (batch := self.kept.take(count, self.device)):
             env = self._make(count)
@@ -89,7 +92,7 @@ class VectorSource:
             on_failure.callback((batch := self._adapter(env, count)).close)
             self.same_step, self.captured = batch.same_step, isinstance(env, TensorEnv)
             self.shows_generators = isinstance(env, VectorEnv) and isinstance(env.unwrapped, TensorEnv | SyncVectorEnv)
-            self._names = names_of(env, self._factory, self._wrappers)
+            self.code = names_of(env, self._factory, self._wrappers)
             if isinstance(env, VectorEnv):
                 batch = self._adapter(self._adjusted_vector_env(raw, env), count)
             elif not self.config.legacy:
@@ -148,31 +151,6 @@ class _LentBatch(FlatBatch):
 def source_for(config: EnvConfig, count: int = _FEW, seed: int = 0) -> Source:
     """`count` and `seed` are for the batch that a `VectorSource` inspects and keeps."""
     return EnvSource(config) if config.vector_factory is None else VectorSource(config, count, seed)
-
-
-def for_a_trial(source: Source, count: int) -> tuple[Source, int]:
-    """A source and a number of environments with which a check can play, where it would like `count` of them.
-
-    A `VectorSource` lends the batch that it keeps, at its full size.
-    """
-    if not (isinstance(source, VectorSource) and source.kept.batch):
-        return source, count
-    lending = source.on(source.kept.device)
-    lending.lends = True
-    return lending, source.kept.count
-
-
-def without_kept_batch(source: Source) -> Source:
-    """The same for a role that must leave the kept batch to another, as the evaluator does to the learner."""
-    if isinstance(source, VectorSource):
-        source = copy.copy(source)
-        source.kept = KeptBatch(None, source.kept.count, source.device)
-    return source
-
-
-def close_kept_batch(source: Source) -> None:
-    if isinstance(source, VectorSource):
-        source.kept.close()
 
 
 def _share_the_gpu() -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from stampede.envs.single.copies import Copy, GymnasiumCopy
+from stampede.envs.config import EnvConfig
+from stampede.envs.single.copies import Copies, Copy, GymnasiumCopy
 from stampede.envs.single.team import TeamCopy, is_team
 from stampede.envs.single.turns import TurnCopy
 from stampede.envs.spec import Spec
@@ -32,6 +33,10 @@ def make_raw(name: str, make: Callable[..., Any], kwargs: Mapping[str, Any]) -> 
 
 def make_wrapped(raw: Callable[[], Any], wrappers: Sequence[functools.partial[Any]], adjustments: Adjustments) -> Any:
     return adjustments.apply(wrapped(raw(), wrappers))
+
+
+def batch_of_one(make: Callable[[], Any], spec: Spec, config: EnvConfig) -> Copies:
+    return Copies(kind_of_copy(spec), [make()], spec, config)
 
 
 def kind_of_copy(spec: Spec) -> type[Copy]:

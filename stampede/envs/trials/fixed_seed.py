@@ -16,10 +16,8 @@ from unittest import mock
 import numpy as np
 
 from stampede.envs.batch import EnvBatch
-from stampede.envs.config import EnvConfig
 from stampede.envs.single.copies import Copies
 from stampede.envs.single.generators import global_generators, own_generators, seed_generators, state_of
-from stampede.envs.single.making import kind_of_copy
 from stampede.envs.spec import Spec
 from stampede.envs.trials.children import in_children
 from stampede.envs.trials.random_play import digest_of, random_steps, seen_in
@@ -57,7 +55,7 @@ def fixes_its_seed(source: "Source", spec: Spec, count: int) -> bool:
 
     Evaluation gives `reset` a seed, and training mostly does not, so both kinds of start are tried.
     """
-    starts, modules = (True,) if source.batched else (True, False), [module for module, _ in source.recipe().names]
+    starts, modules = (True,) if source.batched else (True, False), [module for module, _ in source.code]
     player = _Player(functools.partial(source.make_batch, spec, count), spec, modules)
     # The actors will meet any fault of the environment too, and report it properly.
     with own_random_state(), contextlib.suppress(Exception):
@@ -71,18 +69,14 @@ def fixes_its_seed(source: "Source", spec: Spec, count: int) -> bool:
     return False
 
 
-def _begin_in_children(source: Any, player: _Player, starts: Sequence[bool]) -> list[list[_Episode]] | None:
+def _begin_in_children(source: "Source", player: _Player, starts: Sequence[bool]) -> list[list[_Episode]] | None:
     """Makes slow resets side by side, for two seeds and each start. None if they are quick, or a child has failed."""
     if source.step_time.reset < _SLOW_RESET:
         return None
-    player = player._replace(make_batch=functools.partial(_one_copy, source.make, player.spec, source.config))
+    player = player._replace(make_batch=source.small_batch_maker(player.spec))
     jobs = [functools.partial(player.play, seed, [seeded]) for seed in (1, 2) for seeded in starts]
     begun = [episode for episodes in in_children(jobs) for episode in episodes or ()]
     return [begun[: len(starts)], begun[len(starts) :]] if len(begun) == len(jobs) else None
-
-
-def _one_copy(make: Callable[[], Any], spec: Spec, config: EnvConfig) -> Copies:
-    return Copies(kind_of_copy(spec), [make()], spec, config)
 
 
 def _episode(

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from stampede.arrays import Arrays
-from stampede.envs.batched.source import for_a_trial
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.steps.observed import Misfit
@@ -29,7 +28,7 @@ _SLOW = 0.1  # seconds for a step, beyond which that trial is short
 
 
 def is_repeatable(source: Source, spec: Spec) -> bool:
-    source, count = for_a_trial(source, 1)
+    source, count = source.for_a_trial(1)
 
     def play() -> list[bytes]:
         seed_globals(0)
@@ -46,7 +45,7 @@ def observe_random_play(source: Source, spec: Spec, seed: int) -> Arrays:
     """The observations of a few starts and some random steps, [step, ...]."""
     is_slow = max(source.step_time.seconds, source.step_time.reset / 10) > _SLOW
     starts, steps = (1, _TRIAL_STEPS // 8) if is_slow else (_STARTS, _TRIAL_STEPS)
-    source, count = for_a_trial(source, 1)
+    source, count = source.for_a_trial(1)
     unused = {key for each in spec.sequences for key in each.keys[:-1]}  # only their flags matter, and they are large
     with own_random_state(), contextlib.closing(source.make_batch(spec, count)) as batch:
         seed_globals(seed)
@@ -77,12 +76,12 @@ def check_seeding(source: Source, spec: Spec, run: Run = operator.call) -> None:
             "super().reset(seed=seed), and draw from self.np_random. Draw what should never change, such as one map, "
             f"in __init__. {remedy}"
         )
-    if name := ordered_by_set_in_script(source.recipe().names):
+    if name := ordered_by_set_in_script(source.code):
         raise BadInput(
             f"{source.name} uses {name}, whose order comes from a set of strings. That order changes with each start "
             f"of Python and its hash seed, so a policy could fail in any other process. Use sorted(...). {remedy}"
         )
-    if _follows_hash_seed(source, run):
+    if _follows_hash_seed(source, spec, run):
         raise BadInput(
             f"{source.name} plays differently under another PYTHONHASHSEED, so a policy could fail in any other "
             "process. It probably loops over a set of strings, whose order changes with each start of Python, or calls "
@@ -90,9 +89,9 @@ def check_seeding(source: Source, spec: Spec, run: Run = operator.call) -> None:
         )
 
 
-def check_hash_seed_of_older_run(source: Source, run: Run = operator.call) -> None:
+def check_hash_seed_of_older_run(source: Source, spec: Spec, run: Run = operator.call) -> None:
     """The environment of such a run was never checked, and the command has trained it under one hash seed."""
-    if source.config.legacy and not hash_seed() and _follows_hash_seed(source, run):
+    if source.config.legacy and not hash_seed() and _follows_hash_seed(source, spec, run):
         raise BadInput(
             f"{source.name} plays differently under each PYTHONHASHSEED, as the order of a set of strings does, and "
             "this process has a random one. Use the stampede command, or start Python with PYTHONHASHSEED=0."
@@ -100,11 +99,11 @@ def check_hash_seed_of_older_run(source: Source, run: Run = operator.call) -> No
 
 
 def _has_fixed_seed(source: Source, spec: Spec) -> bool:
-    source, count = for_a_trial(source, 1)
+    source, count = source.for_a_trial(1)
     return fixes_its_seed(source, spec, count)
 
 
-def _follows_hash_seed(source: Source, run: Run) -> bool:
+def _follows_hash_seed(source: Source, spec: Spec, run: Run) -> bool:
     """Only this process can read the user's script, and only the other has the modules that a factory imports."""
-    recipe = source.recipe()
-    return (may_use_sets(recipe.names) or run(may_use_sets, recipe.names)) and run(depends_on_hash_seed, recipe)
+    suspect = may_use_sets(source.code) or run(may_use_sets, source.code)
+    return suspect and run(depends_on_hash_seed, source.small_batch_maker(spec), spec)
