@@ -1,7 +1,9 @@
 """Layers a preset, a file and overrides, and has OmegaConf turn them into a checked `Config`."""
 
+import copy
 import dataclasses
 import decimal
+import functools
 import math
 import re
 import typing
@@ -14,6 +16,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from stampede.algorithms.base import AlgorithmConfig
 from stampede.errors import BadInput, nearest
 from stampede.importing import name_of
 from stampede.redaction import remember_secrets
@@ -71,10 +74,10 @@ class Request:
 
     def config(self) -> Config:
         entries = _merge([self.base, self.file, self.overrides])
-        config = dataclasses.replace(defaults(algorithm_of(entries)), name=_escaped(self.name))
-
-        known = {key.name: key for key in keys(config)}
-        typed = OmegaConf.structured(config)
+        blank = defaults(algorithm_of(entries))
+        known = {key.name: key for key in keys(blank)}
+        typed = copy.deepcopy(_typed_defaults(type(blank.algorithm), blank.algorithm.name))
+        typed.name = _escaped(self.name)
         for entry in entries:
             if entry.key != "algorithm.name":
                 _assign(typed, entry, known)
@@ -116,6 +119,12 @@ def algorithm_of(entries: list[Entry]) -> str:
 def to_yaml(config: Config) -> str:
     """Text that `load_config` reads back to an equal config."""
     return write(dataclasses.asdict(config))
+
+
+@functools.cache
+def _typed_defaults(algorithm: type[AlgorithmConfig], name: str) -> DictConfig:
+    """OmegaConf takes ten times as long to build this as to copy it."""
+    return OmegaConf.structured(Config(algorithm=algorithm(name=name)))
 
 
 def _limits(constraints: dict[Any, Any]) -> dict[str, float]:
