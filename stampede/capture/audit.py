@@ -19,8 +19,8 @@ from stampede.capture.graph import Backup, Captured, preserved
 from stampede.errors import RunFailure
 from stampede.tensors import Tensors
 
-# Allowed relative differences. A graph launches the very same kernels, and only the order of atomic sums
-# varies. The compiler fuses kernels and so rounds elsewhere, which shows most in bf16.
+# Allowed relative differences. A CUDA graph launches the very same kernels, and only the order of atomic sums
+# varies. The compiler and a graph on a CPU have other kernels and so round elsewhere, which shows most in bf16.
 _CAPTURE_TOLERANCE = 0.01
 _COMPILE_TOLERANCE = 0.05
 _COMPILE_TOLERANCE_BF16 = 0.3
@@ -103,7 +103,11 @@ class Audit:
         speedups, plain = self.captured.speedups, self.captured.function
         if speedups.compiled and (found := self.differences_beyond_rounding(self.eager, plain)):
             raise self._failure(f"{when}, compiled and eager calls differ: {found}", "compile")
-        if speedups.recorder and (found := self._disagreement(plain, self.captured, _CAPTURE_TOLERANCE, {})):
+        if speedups.recorder is record_cpu_graph:
+            found = self.differences_beyond_rounding(plain, self.captured)
+        else:
+            found = self._disagreement(plain, self.captured, _CAPTURE_TOLERANCE, {}) if speedups.recorder else None
+        if found:
             raise self._failure(f"{when}, captured and uncaptured calls differ: {found}", "capture")
 
     def _least_changes(self) -> dict[str, float]:

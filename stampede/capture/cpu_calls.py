@@ -11,6 +11,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from stampede.capture.cpu_kernels import quicker_call
+
 # Numpy starts these in a fifth of torch's time, and gives the same bits. On large arrays, torch is quicker.
 _ARITHMETIC = {
     "add": np.add,
@@ -48,6 +50,8 @@ def bind(
     if name in ("clone", "_to_copy"):
         name, args, kwargs, overload = "copy_", (results[0], args[0]), {}, torch.ops.aten.copy_.default
     if not kwargs and len(results) == 1 and (call := _in_numpy(name.removesuffix("_"), args, results[0])):
+        return call
+    if not kwargs and (call := quicker_call(name, args, results)):
         return call
     if overload._schema.is_mutable:
         return partial(overload._op, *args, **kwargs)

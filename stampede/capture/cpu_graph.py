@@ -31,7 +31,7 @@ def record_cpu_graph(function: Callable[[], Tensors]) -> Callable[[], Tensors]:
         outputs = function()
     recording.keep_what_is_still_used()
     with torch.inference_mode(), np.errstate(all="ignore"):
-        calls = list(_with_memory(_without_constants(recording.operations)))
+        calls = list(_with_memory(_without_constants(_without_unused(recording.operations))))
 
     def replay() -> Tensors:
         with torch.inference_mode(), np.errstate(all="ignore"):
@@ -73,6 +73,10 @@ class _Operation(NamedTuple):
     @property
     def made(self) -> list[_Memory]:
         return [] if self.written else [view.memory for view in self.results if view]
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.overload.tags
 
     def bound(self) -> Callable[[], object]:
         (args, kwargs), results = tree_map_only(_View, _View.tensor, (self.arguments, self.results))
@@ -127,14 +131,24 @@ def _memories(views: Any) -> list[_Memory]:
     return [view.memory for view in tree_leaves(views) if isinstance(view, _View)]
 
 
+def _without_unused(operations: list[_Operation]) -> list[_Operation]:
+    """Leaves out the operations whose results nothing reads. Draws stay, since they move the generator."""
+    needed, used = set[_Memory](), []
+    for operation in reversed(operations):
+        changed = (*operation.made, *operation.written)
+        if operation.is_random or not changed or any(each in needed or each.storage is not None for each in changed):
+            needed.update(operation.read)
+            used.append(operation)
+    return used[::-1]
+
+
 def _without_constants(operations: list[_Operation]) -> list[_Operation]:
     """Runs the operations whose results are the same at every replay, such as `arange`, and returns the others."""
     changing = {memory for operation in operations for memory in operation.written}
     constants, others = set[_Memory](), []
     for operation in operations:
         is_fixed = operation.overload.overloadpacket in _OF_SHAPE or constants.issuperset(operation.read)
-        is_random = torch.Tag.nondeterministic_seeded in operation.overload.tags
-        if not is_fixed or is_random or not operation.made or changing.intersection(operation.made):
+        if not is_fixed or operation.is_random or not operation.made or changing.intersection(operation.made):
             others.append(operation)
             continue
         borrowed = [memory for memory in operation.read if memory.storage is None]  # only their shapes are read

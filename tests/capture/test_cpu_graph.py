@@ -1,4 +1,4 @@
-"""A graph on the CPU gives the very bits of eager calls."""
+"""A graph on the CPU gives the very bits of eager calls, but for the rounding of some large operations."""
 
 import itertools
 import operator
@@ -46,6 +46,40 @@ def test_a_tensor_that_begins_as_a_constant_begins_so_at_every_replay():
     for value in (2, 3):
         given.fill_(value)
         assert all(output.tolist() == [value] * 3 for output in replay().values())
+
+
+@pytest.mark.parametrize(("shape", "offset"), [((256, 128), 0), ((128, 2, 128), 30)])
+def test_quicker_kernels_give_the_same_values_and_gradients(shape, offset):
+    torch.manual_seed(0)
+    first, second, x = torch.nn.Linear(128, 128), torch.nn.Linear(128, 128, bias=False), torch.randn(shape)
+
+    def passes():
+        y = second(torch.nn.functional.layer_norm(first(x) + offset, [128]).tanh())
+        gradients = torch.autograd.grad(y.square().mean(), [first.weight, first.bias, second.weight])
+        return {
+            "y": y.detach().relu(),
+            "strided": x.flatten(0, -2) @ second.weight.detach().flip(0)[:1].expand(128, -1),
+        } | {str(place): 100 * gradient for place, gradient in enumerate(gradients)}
+
+    replay = record_cpu_graph(passes)
+    x.normal_()
+    assert not torch.equal(replay()["y"], passes()["y"])
+    assert_same_state(replay(), passes(), rtol=1e-4, atol=1e-4)
+
+
+def test_what_nothing_reads_is_left_out_but_for_draws():
+    index, given = torch.zeros(1, dtype=torch.int64), torch.ones(2)
+
+    def function():
+        given.index_select(0, index).add_(torch.rand(1))
+        return {"drawn": torch.rand(1)}
+
+    replay = record_cpu_graph(function)
+    torch.manual_seed(0)
+    expected = function()
+    index.fill_(5)
+    torch.manual_seed(0)
+    assert_same_state(replay(), expected)
 
 
 def test_memory_is_not_reused_while_a_view_or_an_owner_needs_it():

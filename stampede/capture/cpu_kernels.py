@@ -1,0 +1,62 @@
+"""Quicker ways to do the operations that take most of an update's time on a CPU. They round otherwise than torch does.
+
+Each takes the operation's results and then its arguments, and returns a call, or None where torch is as quick.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+
+_LEAST_ELEMENTS = 4096
+_LEAST_PRODUCTS = 2**22  # oneDNN takes some ten microseconds to begin
+
+
+def quicker_call(name: str, args: Sequence[Any], results: Sequence[Any]) -> Call | None:
+    kernel, first = _KERNELS.get(name), results[0] if results else None
+    if not kernel or first is None or first.numel() < _LEAST_ELEMENTS:
+        return None
+    in_float32 = all(each.dtype == torch.float32 for each in (*args, *results) if isinstance(each, Tensor))
+    return kernel(*results, *args) if in_float32 else None
+
+
+def _product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Call | None:
+    """Torch multiplies with MKL, which leaves half of an AMD processor's speed unused."""
+    if not torch.backends.mkldnn.is_available() or result.numel() * len(right) < _LEAST_PRODUCTS:
+        return None
+    if not (right.is_contiguous() or right.T.is_contiguous()) or (bias is not None and bias.shape != right.shape[1:]):
+        return None
+    linear = partial(torch.ops.mkldnn._linear_pointwise.default._op, left, right.T, bias, "none", [], "")
+    return lambda: result.copy_(linear())
+
+
+def _layer_norm(
+    result: Tensor, mean: Tensor, factor: Tensor, x: Tensor, shape: list[int], gain: Any, shift: Any, epsilon: float
+) -> Call | None:
+    """Two passes over the rows take a third of the time of torch's running variance."""
+    if len(shape) > 1 or gain is not None or shift is not None or not x.is_contiguous():
+        return None
+    rows, share, means = x.view(-1, *shape), torch.full(shape, 1 / shape[0]), mean.view(-1)
+    centred, factors = result.view_as(rows).numpy(), factor.view(-1).numpy()
+
+    def normalize() -> None:
+        torch.mv(rows, share, out=means)
+        torch.sub(x, mean, out=result)
+        np.sqrt(shape[0] / (np.vecdot(centred, centred) + epsilon * shape[0]), out=factors)
+        result.mul_(factor)
+
+    return normalize
+
+
+_KERNELS: dict[str, Callable[..., Call | None]] = {
+    "mm": _product,
+    "addmm": lambda result, bias, left, right: _product(result, left, right, bias),
+    "native_layer_norm": _layer_norm,
+    "relu": lambda result, x: partial(torch.clamp_min, x, 0, out=result),  # torch's own `out` makes a copy
+    "tanh": lambda result, x: partial(np.tanh, x.numpy(), result.numpy()),
+}
