@@ -233,6 +233,8 @@ class Faulty(Echo):
                 raise ZeroDivisionError("the simulator broke")
             case "exit":
                 os._exit(1)
+            case "exit_on_ray" if "RAY_RAYLET_PID" in os.environ:
+                os._exit(1)
         return observation, reward, *rest
 
 

@@ -1,6 +1,7 @@
 """Where a run's environment is made in order to inspect it: in the driver's process, or in one of the launcher's."""
 
 import contextlib
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from stampede.envs.spec import Spec
 from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.machine import usable_gpus
+from stampede.redaction import printable
 from stampede.seeds import derive_seed
 from stampede.service.config.schema import Config
 from stampede.service.launchers.base import Launcher, Process
@@ -23,7 +25,11 @@ from stampede.service.training.watchdog import Watchdog, feed_watchdogs
 
 T = TypeVar("T")
 _SECONDS_TO_CLOSE = 5
-_HEAD_START = 10  # seconds
+_HEAD_START = 10  # seconds for which the driver's watchdog waits for that of the inspecting process
+_ENDED_THE_PROCESS = (
+    "was being tried before the run when the process ended. Unless you have killed it, the simulator has crashed, run "
+    "out of memory, or called exit."
+)
 
 
 class Inspector:
@@ -37,7 +43,8 @@ class Inspector:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Calls a function that may make the environment."""
-        return function(*args)
+        with _last_words(f"stampede: {self._config.env.name} {_ENDED_THE_PROCESS}"):
+            return function(*args)
 
     def probe(self, env: EnvConfig, for_evaluation: bool = False) -> tuple[Source, Spec]:
         """A batch from `env.vector_factory` is made as the learner or the evaluator will play it, and is kept."""
@@ -89,8 +96,7 @@ class RemoteInspector(Inspector):
             answer = self._process.call(Worker.run, _watched, self._config.run.patience, function, *args)
             began = time.monotonic()
             while not self._launcher.wait([answer]):
-                # The driver's watchdog comes second, since that of the other process can say where it hangs.
-                if time.monotonic() < began + _HEAD_START:
+                if time.monotonic() < began + _HEAD_START:  # only the other watchdog can say where it hangs
                     feed_watchdogs()
             return answer.result(self._config.run.patience)
         except Lost as loss:
@@ -152,6 +158,17 @@ def learner_plays(config: Config) -> bool:
 
 def is_offline(config: Config) -> bool:
     return config.dataset.path is not None and config.dataset.offline_updates is None
+
+
+@contextlib.contextmanager
+def _last_words(message: str) -> Iterator[None]:
+    """If this process dies inside the block, where Python can no longer report it, a shell prints the `message`."""
+    shell = ["/bin/sh", "-c", 'read -r _; printf "%s\\n" "$0" >&2', printable(message)]
+    with subprocess.Popen(shell, stdin=subprocess.PIPE) as witness:
+        try:
+            yield
+        finally:
+            witness.kill()
 
 
 def _watched(patience: float, function: Callable[..., T], *args: Any) -> T:

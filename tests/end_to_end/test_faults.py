@@ -98,7 +98,7 @@ def test_ppo_outlives_a_crash_a_hang_and_a_frozen_learner_and_is_saved_when_it_f
     [
         ("raise", 1, ['envs.py", line', 'raise ZeroDivisionError("the simulator broke")', "faults.restarts=1"]),
         ("nan", 0, ["Environment 0 of tests.envs:Faulty in actor 0, at step 3 of an episode: observation is NaN"]),
-        ("exit", 1, ["The actor 0 died"]),
+        ("exit_on_ray", 1, ["The actor 0 died"]),
     ],
 )
 def test_an_environment_that_always_fails_ends_the_run_with_the_cause(commands, fault, restarts, shown):

@@ -114,6 +114,11 @@ def test_an_exception_arrives_with_its_own_traceback_and_the_run_is_marked_faile
     assert (commands.summary["status"], commands.summary["restarts"]) == ("failed", 0)
 
 
+def test_a_simulator_that_ends_the_process_in_its_first_steps_is_named(commands):
+    output = commands.train(f"dqn-cartpole env.factory=tests.envs:Faulty env.kwargs.fault=exit {LOCAL}", status=1)
+    assert "stampede: tests.envs:Faulty was being tried before the run when the process ended" in output
+
+
 def test_a_script_that_calls_the_command_s_main_is_not_started_over(commands):
     commands.environment.pop("PYTHONHASHSEED", None)
     script = "from stampede.service.cli import main; print('began', flush=True); main()"
