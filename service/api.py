@@ -16,9 +16,9 @@ from stampede.service.config.load import Overrides, Request
 from stampede.service.files.config_file import trust
 from stampede.service.files.folder import Summary
 from stampede.service.trained.estimate import estimate
+from stampede.service.trained.evaluate import evaluate
 from stampede.service.trained.export import export
 from stampede.service.trained.handover import load_policy
-from stampede.service.trained.opening import evaluate
 from stampede.service.trained.record import record
 from stampede.service.training.resume import resumed_request
 from stampede.service.training.start import run_request

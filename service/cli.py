@@ -155,10 +155,10 @@ def export(
 ) -> None:
     """Write a run's policy as a file that runs without Stampede, or as one that `serve` takes."""
     from stampede.service.files.lone_policy import run_or_file
-    from stampede.service.files.stored import which_policy
+    from stampede.service.trained.opening import StoredPolicy
 
     written = stampede.export(run, output, policy, wrapped, explore, sample, value, agent, max_rows)
-    _say(f"Wrote {output}, with the {which_policy(run_or_file(run), policy)} policy: {written}")
+    _say(f"Wrote {output}, with the {StoredPolicy(run_or_file(run), policy).which} policy: {written}")
 
 
 @app.command()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import posixpath
 from pathlib import Path
 
 from stampede.envs.wrapping.conversion import Conversion
@@ -12,7 +11,7 @@ from stampede.service.config.schema import Config
 from stampede.service.config.text import write
 from stampede.service.files.folder import CONFIG, WRAPPERS, RunFolder
 from stampede.service.files.policy_file import PolicyFile
-from stampede.service.files.storage import Storage
+from stampede.service.files.storage import folder_and_name
 
 SUFFIX = ".safetensors"
 
@@ -22,9 +21,9 @@ class LonePolicy(RunFolder):
 
     def __init__(self, where: str | Path) -> None:
         super().__init__(where)
-        folder, name = posixpath.split(self.name)
+        folder, name = folder_and_name(self.name)
         try:
-            data = Storage(folder or ".").read(name)
+            data = folder.read(name)
         except OSError as error:
             raise BadInput(f"Cannot read {self.name}: {error.strerror or error}.") from None
         self._carried = {PolicyFile.name(which): data for which in ("best", "latest")}
@@ -58,6 +57,15 @@ def run_or_file(where: str | Path) -> RunFolder:
     if suffix in (".onnx", ".pt2") and not RunFolder(where).exists(CONFIG):
         raise BadInput(f"{where} is for programs without Stampede. Give the run's folder, or a {SUFFIX} file of it.")
     return LonePolicy(where) if suffix == SUFFIX else RunFolder.of_run(where)
+
+
+def policy_stamp(where: str | Path, which: str) -> str:
+    """The `Storage.stamp` of a policy's file, or of the file that holds a run's `best` or `latest` policy."""
+    if Path(where).suffix.lower() == SUFFIX:
+        folder, name = folder_and_name(where)
+        return folder.stamp(name)
+    folder = RunFolder(where)
+    return folder.stamp(PolicyFile.name(which if folder.exists(PolicyFile.name(which)) else "latest"))
 
 
 def files_to_carry(config: Config, conversion: Conversion | None) -> dict[str, str]:

@@ -142,6 +142,11 @@ class Storage:
         return self._files.size(self._path(name))
 
     @_operation
+    def stamp(self, name: str) -> str:
+        """Text that changes whenever the file does, found without reading the file."""
+        return self._files.ukey(self._path(name))
+
+    @_operation
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of each file in `folder`, in the order of their names."""
         files = self._files.ls(self._path(folder), detail=True) if self._exists(self._path(folder)) else []
@@ -200,11 +205,16 @@ class Storage:
             self._files.pipe_file(path, data)
 
 
+def folder_and_name(file: str | Path) -> tuple[Storage, str]:
+    folder, name = posixpath.split(str(file))
+    return Storage(folder or "."), name
+
+
 def write_output(file: str | Path, data: bytes) -> None:
     """Writes a file that the user named."""
-    folder, name = posixpath.split(str(file))
+    folder, name = folder_and_name(file)
     try:
-        Storage(folder or ".").write(name, data)
+        folder.write(name, data)
     except OSError as error:
         raise BadInput(f"Cannot write {file}: {error.strerror or error}.") from None
 

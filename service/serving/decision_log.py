@@ -1,7 +1,6 @@
 """The server's side of `--log`: a request is answered once its event is on the disk."""
 
 import asyncio
-import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from stampede.arrays import Arrays
 from stampede.datasets.decisions.files import LogFile, Row, frame_type
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
-from stampede.service.serving.events import Decided, Ended, Event, Rewarded
 
 
 class DecisionLog:
@@ -25,8 +23,12 @@ class DecisionLog:
         self._waiting: list[Row] = []
         self._next: asyncio.Task[None] | None = None
 
-    async def write(self, event: Event) -> None:
-        self._waiting.append(self._row_of(event))
+    async def write(self, row: Row, observed: Arrays | None = None) -> None:
+        """Returns once the event is durable. After an `OSError` the request fails, and its client may repeat it."""
+        if observed is not None:
+            frame = np.array(tuple(observed[key] for key in self._frame.names or ()), self._frame)
+            row = row._replace(observation=frame.tobytes())
+        self._waiting.append(row)
         self._next = self._next or asyncio.create_task(self._commit())
         await asyncio.shield(self._next)
 
@@ -38,20 +40,3 @@ class DecisionLog:
         async with self._turn:
             rows, self._waiting, self._next = self._waiting, [], None
             await asyncio.get_running_loop().run_in_executor(self._thread, self._file.append, rows)
-
-    def _row_of(self, event: Event) -> Row:
-        place = event.time, event.episode, event.agent, event.step
-        match event:
-            case Decided():
-                action, seen = json.dumps(event.action.tolist()), self._packed(event.observed)
-                best = action if event.best is None else json.dumps(event.best.tolist())
-                return Row("decision", *place, seen, action, best, event.log_probability, event.version)
-            case Rewarded():
-                return Row("reward", *place, reward=event.reward, reward_id=event.id)
-            case Ended():
-                return Row("end", *place, self._packed(event.observed), terminated=event.terminated)
-
-    def _packed(self, observed: Arrays | None) -> bytes | None:
-        if observed is None:
-            return None
-        return np.array(tuple(observed[key] for key in self._frame.names or ()), self._frame).tobytes()

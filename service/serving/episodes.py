@@ -1,6 +1,7 @@
 """The protocol's rules: the order of an episode's requests, repeated requests, and how many episodes are remembered."""
 
 import asyncio
+import json
 import time
 import uuid
 from collections import OrderedDict
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from stampede.arrays import Array, Arrays
+from stampede.datasets.decisions.files import Row
 from stampede.errors import BadInput, nearest
-from stampede.service.serving.events import Decided, Ended, Event, Log, Rewarded
-from stampede.service.serving.messages import Act, End, Reader, Refusal, Reward, Start
+from stampede.service.serving.decision_log import DecisionLog
+from stampede.service.serving.messages import Act, End, ObservationReader, Refusal, Reward, Start
 
 MOST_EPISODES = 10_000
 _KEPT_REWARD_IDS = 32  # of each episode
@@ -40,6 +42,12 @@ class Reply(NamedTuple):
     state: Any = None  # the episode's from now on, if the decision counts
     best: Array | None = None  # the command without exploration
 
+    def as_logged(self) -> dict[str, Any]:
+        """Its columns in a decision log."""
+        actions = {"action": self.command, "best_action": self.command if self.best is None else self.best}
+        texts = {name: json.dumps(command.tolist()) for name, command in actions.items()}
+        return texts | {"log_probability": self.log_probability, "version": self.version}
+
 
 class Responder(Protocol):
     """What decides: a trained policy, or a run that is training."""
@@ -62,7 +70,11 @@ class Episodes:
     """Beyond `capacity` running episodes, the one that has been silent for longest is forgotten."""
 
     def __init__(
-        self, reader: Reader, responder: Responder, log: Log | None = None, capacity: int = MOST_EPISODES
+        self,
+        reader: ObservationReader,
+        responder: Responder,
+        log: DecisionLog | None = None,
+        capacity: int = MOST_EPISODES,
     ) -> None:
         self.reader, self.responder, self._log, self.capacity = reader, responder, log, capacity
         self.running: OrderedDict[str, Episode] = OrderedDict()
@@ -91,19 +103,14 @@ class Episodes:
             episode.agent = agent
             await self._pay_along(episode, message.reward)
             reply = await self.responder.decide(episode, observed, message.value)
-            log_probability, version = reply.log_probability, reply.version
-            if log_probability is not None:
-                await self._write(
-                    Decided(
-                        name, step, observed, reply.command, log_probability, version, time.time(), agent, reply.best
-                    )
-                )
+            if self._log is not None:
+                await self._write("decision", episode, step, observed, **reply.as_logged())
             episode.steps, episode.asked, episode.state = step + 1, asked, reply.state
             episode.answer = {
                 "action": _to_json(self.reader.action(reply.command)),
-                "probability": None if log_probability is None else float(np.exp(log_probability)),
-                "log_probability": log_probability,
-                "version": version,
+                "probability": None if reply.log_probability is None else float(np.exp(reply.log_probability)),
+                "log_probability": reply.log_probability,
+                "version": reply.version,
                 "step": step,
             } | ({"value": reply.value} if message.value else {})
             return episode.answer
@@ -124,9 +131,7 @@ class Episodes:
                 self._check_order(episode, message.step)
                 await self._pay_along(episode, message.reward)
                 if episode.steps:
-                    await self._write(
-                        Ended(name, episode.steps, observed, message.terminated, time.time(), episode.agent)
-                    )
+                    await self._write("end", episode, episode.steps, observed, terminated=message.terminated)
                 self.responder.end(episode, observed, message.terminated)
                 episode.ended, episode.state, episode.asked, episode.answer = True, None, None, {}
                 self.running.pop(name, None)
@@ -174,16 +179,16 @@ class Episodes:
         if not 0 <= step < episode.steps:
             raise Refusal(409, f"A reward follows its decision, and {episode.name} has had {episode.steps} of them.")
         if message.id not in episode.reward_ids:
-            await self._write(Rewarded(episode.name, step, message.reward, message.id, time.time(), episode.agent))
+            await self._write("reward", episode, step, reward=message.reward, reward_id=message.id)
             self.responder.pay(None if episode.ended else episode, message.reward)
             if message.id:
                 episode.reward_ids = [*episode.reward_ids[1 - _KEPT_REWARD_IDS :], message.id]
         return step
 
-    async def _write(self, event: Event) -> None:
+    async def _write(self, kind: str, episode: Episode, step: int, seen: Arrays | None = None, **columns: Any) -> None:
         try:
             if self._log is not None:
-                await self._log.write(event)
+                await self._log.write(Row(kind, time.time(), episode.name, episode.agent, step, **columns), seen)
         except OSError as error:
             raise Refusal(503, f"The log cannot be written, so this request has not counted: {error}") from None
 

@@ -65,7 +65,7 @@ class Change(Message):
     policy: Literal["best", "latest"] | None = None
 
 
-class Reader(Translator):
+class ObservationReader(Translator):
     """With `bounds` it also refuses numbers outside their Box, but in a final observation."""
 
     def __init__(self, spec: Spec, bounds: bool = True) -> None:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from stampede.arrays import Arrays
 from stampede.envs.spaces.dummy import random_observations
@@ -19,7 +18,6 @@ from stampede.envs.spec import AGENT, Spec
 from stampede.envs.steps.observed import stack_frames
 from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
-from stampede.networks.fitting import is_large
 from stampede.policies.decider import MEMORY, Decider
 from stampede.policies.weights import Weights
 from stampede.redaction import redacted
@@ -33,7 +31,7 @@ log = logging.getLogger(__name__)
 _LARGEST_BATCH, KEPT_VERSIONS = 256, 8
 
 
-def name_of(weights: Weights, conversion: Conversion | None = None) -> str:
+def _name_of(weights: Weights, conversion: Conversion) -> str:
     """A hash, so that a version has the same name wherever it is served from."""
     digest = hashlib.sha256(repr(conversion).encode())
     for key in sorted(weights.arrays):
@@ -47,7 +45,6 @@ class Version:
     decider: Decider
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     threads: int = 1  # of torch. More gain a small network little.
-    weights_name: str = ""  # of the weights alone, by which `--follow` sees that a source has changed
 
     @classmethod
     def open(
@@ -61,8 +58,7 @@ class Version:
             raise BadInput(f"The agents' spaces are unequal, so a server is for one: --agent {'|'.join(team.agents)}")
         config, trained = handover.config, {"env_steps": weights.env_steps, "updates": weights.updates}
         origin = {"source": redacted(str(source)), "algorithm": config.algorithm.name} | trained
-        threads = torch.get_num_threads() if is_large(handover.policy, config.model) else 1
-        version = cls(name_of(weights, handover.conversion), decider, origin, threads, name_of(weights))
+        version = cls(_name_of(weights, handover.conversion), decider, origin, handover.threads_for(handover.policy))
         version._try_out()
         return version
 
@@ -121,13 +117,13 @@ class Served:
         self._working: set[asyncio.Task[None]] = set()
         self._kept: OrderedDict[str, Version] = OrderedDict()
         self._changing = asyncio.Lock()
-        self.use(first)
+        self._use(first)
 
     @property
     def joins_late(self) -> bool:
         return not self.current.blank_memory and self.current.spec.frames == 1
 
-    def use(self, version: Version) -> None:
+    def _use(self, version: Version) -> None:
         self.current = self._kept[version.name] = version
         self._kept.move_to_end(version.name)
         if len(self._kept) > KEPT_VERSIONS:
@@ -139,15 +135,17 @@ class Served:
         assert self._open
         async with self._changing:
             version = self._kept.get(message.source or "")
-            version = version or await asyncio.to_thread(self._open, message.source, message.policy)
-            own, other = (dataclasses.replace(spec.with_critic("own"), frames=1) for spec in (self.spec, version.spec))
-            if not (other.fits(own) and other.observations == own.observations and other.padded == own.padded):
-                shown = (own, other) if str(own) != str(other) else (own.padded, other.padded)
-                raise Refusal(409, f"The spaces differ. The server has {shown[0]}, and that policy has {shown[1]}.")
-            if version.name != self.current.name:
-                log.info(f"Serving version {version.name}, from {version.origin['source']}.")
-                self.use(version)
+            self.change_to(version or await asyncio.to_thread(self._open, message.source, message.policy))
             return self.describe()
+
+    def change_to(self, version: Version) -> None:
+        own, other = (dataclasses.replace(spec.with_critic("own"), frames=1) for spec in (self.spec, version.spec))
+        if not (other.fits(own) and other.observations == own.observations and other.padded == own.padded):
+            shown = (own, other) if str(own) != str(other) else (own.padded, other.padded)
+            raise Refusal(409, f"The spaces differ. The server has {shown[0]}, and that policy has {shown[1]}.")
+        if version.name != self.current.name:
+            log.info(f"Serving version {version.name}, from {version.origin['source']}.")
+            self._use(version)
 
     def describe(self) -> dict[str, Any]:
         kept = [{"version": name} | version.origin for name, version in reversed(self._kept.items())]

@@ -8,19 +8,18 @@ import os
 import posixpath
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from stampede.errors import BadInput
-from stampede.service.files.lone_policy import run_or_file
-from stampede.service.files.stored import stored_policy
+from stampede.service.files.lone_policy import policy_stamp
 from stampede.service.serving.app import App
 from stampede.service.serving.decision_log import DecisionLog
 from stampede.service.serving.episodes import MOST_EPISODES, Episodes
 from stampede.service.serving.listening import Listener
-from stampede.service.serving.messages import Change, Reader, Refusal
+from stampede.service.serving.messages import ObservationReader, Refusal
 from stampede.service.serving.metrics import Metrics
-from stampede.service.serving.served import Served, Version, name_of
+from stampede.service.serving.served import Served, Version
 from stampede.service.terminal import without_repeats
 from stampede.signals import stop_requests
 from stampede.threads import torch_threads
@@ -68,10 +67,11 @@ def serving(
             compute = stack.enter_context(replicas_on_ray(replicas))
         served = Served(first, metrics, open_version, compute, max(1, replicas))
         decisions = stack.enter_context(contextlib.closing(DecisionLog(log, served.spec))) if log else None
-        table = Episodes(Reader(served.spec, bounds), served, decisions, episodes)
+        table = Episodes(ObservationReader(served.spec, bounds), served, decisions, episodes)
         loop = stack.enter_context(listener.running(App(table, metrics, listener.token, served.change)))
         if follow:
-            stack.callback(asyncio.run_coroutine_threadsafe(_follow(served, source, which, follow), loop).cancel)
+            following = _follow(served, lambda: policy_stamp(source, which), open_version, follow)
+            stack.callback(asyncio.run_coroutine_threadsafe(following, loop).cancel)
         logger.info(f"Serving version {first.name} at {listener.url}: {served.spec}")
         yield listener.url
 
@@ -88,19 +88,17 @@ def _beside(source: str | Path, other: str) -> str:
     return other
 
 
-async def _follow(served: Served, source: str | Path, which: str, seconds: float) -> None:
-    """Changes to each new policy at `source`. So a change by request holds until there is another one."""
-
-    def stored_name() -> str:
-        return name_of(stored_policy(run_or_file(source), which)[1].weights)
-
-    seen = served.current.weights_name
+async def _follow(served: Served, stamp: Callable[[], str], read: Callable[[], Version], seconds: float) -> None:
+    """Changes to each new policy at the server's source. So a change by request holds until there is another one."""
+    seen_stamp, seen_name = "", served.current.name
     while True:
         await asyncio.sleep(seconds)
         try:
-            if (name := await asyncio.to_thread(stored_name)) != seen:
-                await served.change(Change(source=None))
-                seen = name
+            if (newest := await asyncio.to_thread(stamp)) != seen_stamp:
+                version, seen_stamp = await asyncio.to_thread(read), newest
+                if version.name != seen_name:
+                    seen_name = version.name
+                    served.change_to(version)
         except Exception as error:  # a user's encoder may raise anything, and the next policy may be sound
             logger.warning(f"The server stays at version {served.current.name}. {error}")
 

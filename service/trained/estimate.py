@@ -15,10 +15,10 @@ from stampede.policies.converted import Converted
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
-from stampede.service.files.stored import check_limits_kept, stored_policy, stored_request
-from stampede.service.trained.logged_units import conversion_for_log
-from stampede.service.trained.opening import policy_of, threads_for
+from stampede.service.trained.handover import conversion_for_log
+from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.learnt import learnt_by, sample_of
+from stampede.threads import torch_threads
 
 _REMEDY = (
     "Name logs with new episodes in dataset.path=FILE, or train with dataset.holdout=0.25 on ten or more episodes."
@@ -39,12 +39,11 @@ def estimate(
     """
     if gamma is not None and not 0 <= gamma <= 1:
         raise BadInput(f"gamma must lie between 0 and 1, unlike {gamma}.")
-    folder = RunFolder.of_run(run)
-    check_limits_kept(folder, which)
-    (which, file), stored = stored_policy(folder, which), stored_request(folder)
-    config, logs = stored.config(), _logs(stored, overrides or {})
+    stored = StoredPolicy(folder := RunFolder.of_run(run), which)
+    stored.check_limits_kept()
+    logs = _logs(stored.request, overrides or {})
     with own_random_state():
-        policy = policy_of(folder, config, file)
+        policy = stored.build()
         if policy.memory_size or policy.spec.team:
             raise BadInput("An estimate takes the policy of one agent, without model.memory.")
         if conversion := conversion_for_log(folder, logs.path):
@@ -58,17 +57,17 @@ def estimate(
             rows["learnt"][:] = False
         if why := why_none_is_judged(rows):
             raise BadInput(f"{why} {_REMEDY}")
-        estimation = Estimation(rows, discount_of(config.algorithm) if gamma is None else gamma, policy, FITS, UPDATES)
-        with threads_for(config, policy):
-            found = to_the_end(estimation.play(seed))
+        gamma = discount_of(stored.config.algorithm) if gamma is None else gamma
+        with torch_threads(stored.threads_for(policy)):
+            found = to_the_end(Estimation(rows, gamma, policy, FITS, UPDATES).play(seed))
     if in_sample:
         why = f"A verdict needs episodes that the policy has not learnt from, since the others flatter it. {_REMEDY}"
         found = dataclasses.replace(found, verdict="cannot tell", in_sample=True, warnings=[*found.warnings, why])
     if learnt.lost and found.verdict == "better":
         why = f"{learnt.lost} has gone or changed, so these logs may hold rows that the policy learnt from there."
         found = dataclasses.replace(found, verdict="cannot tell", warnings=[*found.warnings, why])
-    weights = file.weights
-    return dataclasses.replace(found, policy=which, env_steps=weights.env_steps, updates=weights.updates or None)
+    weights = stored.file.weights
+    return dataclasses.replace(found, policy=stored.which, env_steps=weights.env_steps, updates=weights.updates or None)
 
 
 def _logs(stored: Request, overrides: Overrides) -> DatasetConfig:

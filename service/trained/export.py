@@ -34,7 +34,6 @@ from stampede.redaction import redacted
 from stampede.service.files.lone_policy import SUFFIX, LonePolicy, files_to_carry
 from stampede.service.files.storage import write_output
 from stampede.service.trained.handover import Handover
-from stampede.service.trained.opening import check_environment
 from stampede.service.trained.signature import (
     NOISE,
     STEP,
@@ -185,7 +184,7 @@ def export(
         return _write_lone(handover, output)
     config = handover.config
     if not isinstance(handover.folder, LonePolicy):  # which has only the environment's name
-        check_environment(handover.folder, config)
+        handover.check_code("env.")
     decider = handover.decider(explore, sample, "--wrapped, or wrapped=True in Python")
     decider = decider if agent is None else decider.of_agent(agent)
     trained_on = {"environment": config.env.name, "wrappers": config.env.wrappers, "algorithm": config.algorithm.name}

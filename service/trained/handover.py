@@ -4,8 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from stampede.datasets.decisions.files import is_decision_log, logged_spec
+from stampede.datasets.decisions.reader import has_units_of
 from stampede.envs.source import Source
 from stampede.envs.spaces.resizing import with_max_rows
+from stampede.envs.spaces.spec_json import spec_from_json
 from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
 from stampede.player import Answer, Player, TeamPlayer
@@ -13,8 +16,7 @@ from stampede.policies.converted import Converted
 from stampede.policies.decider import Decider
 from stampede.service.files.folder import WRAPPERS, RunFolder
 from stampede.service.files.lone_policy import run_or_file
-from stampede.service.files.stored import check_limits_kept, stored_policy, stored_request
-from stampede.service.trained.opening import policy_of
+from stampede.service.trained.opening import StoredPolicy
 from stampede.service.trained.values import AsReturn
 
 
@@ -24,23 +26,32 @@ def write_conversion(folder: RunFolder, source: Source | None) -> None:
         folder.write_json(WRAPPERS, dataclasses.asdict(source.conversion))
 
 
-class Handover:
-    """The `best` or `latest` policy of a run's folder, or the one in a policy's file. It never makes the environment.
+def conversion_for_log(run: RunFolder, path: str | None) -> Conversion | None:
+    """What stands between the run's policy and the dataset at `path`, if anything does.
+
+    A decision log holds what clients sent and got, which is from before the served run's `env.wrappers`.
+    """
+    if not (path and is_decision_log(path) and run.exists(WRAPPERS)):
+        return None
+    conversion = Conversion(**run.read_json(WRAPPERS))
+    is_raw = conversion.raw_spec and has_units_of(spec_from_json(conversion.raw_spec), logged_spec(path))
+    return conversion if is_raw else None
+
+
+class Handover(StoredPolicy):
+    """The policy of a run's folder, or the one in a policy's file. It never makes the environment.
 
     Nothing is converted for a caller who has the `wrapped` environment, which `env.legacy` takes for granted.
     """
 
-    def __init__(
-        self, source: str | Path, which: str = "best", wrapped: bool = False, max_rows: int | None = None
-    ) -> None:
-        self.folder = folder = run_or_file(source)
-        (self.which, self.file), self.config = stored_policy(folder, which), stored_request(folder).config()
-        check_limits_kept(folder, which)
+    def __init__(self, source: str | Path, which: str, wrapped: bool, max_rows: int | None = None) -> None:
+        super().__init__(run_or_file(source), which)
+        self.check_limits_kept()
         if max_rows is not None:
             self.file = dataclasses.replace(self.file, spec=with_max_rows(self.file.spec, max_rows))
-        self.policy, env = policy_of(folder, self.config, self.file), self.config.env
+        self.policy, env = self.build(), self.config.env
         converts = env.name and env.wrappers and not env.legacy
-        conversion = Conversion(**folder.read_json(WRAPPERS)) if converts else Conversion()
+        conversion = Conversion(**self.folder.read_json(WRAPPERS)) if converts else Conversion()
         if wrapped and conversion.left_out and not conversion.outside:
             raise BadInput(
                 f"The policy learnt without {', '.join(conversion.left_out)}, so it would be wrong on the wrapped "

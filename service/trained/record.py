@@ -22,7 +22,9 @@ from stampede.importing import import_extra
 from stampede.redaction import redacted
 from stampede.seeds import own_random_state
 from stampede.service.dashboard.display import Display
-from stampede.service.trained.opening import environment_of, open_policy, threads_for
+from stampede.service.files.folder import RunFolder
+from stampede.service.trained.opening import StoredPolicy
+from stampede.threads import torch_threads
 
 _EPISODES_A_WRITE = 16
 
@@ -43,9 +45,11 @@ def record(
     """
     minari, path = import_extra("minari", "data"), Path(output).expanduser()
     folder = path if len(path.parts) > 1 and path.parent.is_dir() else minari_folder(str(output))
-    config, policy = open_policy(run, which)
-    _check(folder, policy.spec, steps, epsilon, noise)
-    source, policy = environment_of(config, policy, config.eval.envs, seed=seed)
+    stored = StoredPolicy(RunFolder.of_run(run), which)
+    stored.check_limits_kept()
+    _check(folder, stored.file.spec, steps, epsilon, noise)
+    config = stored.config
+    source, policy = stored.with_environment(config.eval.envs, seed=seed)
     spec, observations = policy.spec, _without_empty_parts(policy.spec.padded)
     source.config = dataclasses.replace(source.config, terminal_on_life_loss=False)
     description = f"{source.name}, recorded by Stampede with epsilon {list(epsilon)} and noise {noise}."
@@ -53,7 +57,7 @@ def record(
 
     with (
         own_random_state(),
-        threads_for(config, policy),
+        torch_threads(stored.threads_for(policy)),
         contextlib.closing(envs),
         _staged(folder) as data,
         Display() as display,

@@ -24,14 +24,12 @@ from stampede.policies.base import ModelPolicy, Policy
 from stampede.policies.converted import Converted
 from stampede.policies.mixture import fitted_weights
 from stampede.policies.weights import Weights
-from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
-from stampede.service.files.stored import stored_policy, stored_request
-from stampede.service.files.trust import check_code
 from stampede.service.legacy.versions import apply_versions
-from stampede.service.trained.logged_units import conversion_for_log
+from stampede.service.trained.handover import conversion_for_log
+from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, refit
 from stampede.service.training.imitation import copy_parts, imitate
 from stampede.tensors import Tensors, to_host
@@ -51,13 +49,14 @@ A run whose environments are clients has neither.
 class WarmStart:
     def __init__(self, run: str) -> None:
         try:
-            folder = RunFolder.of_run(run)
-            self._config, (which, self._file) = stored_request(folder).config(), stored_policy(folder, "best")
+            self._stored = stored = StoredPolicy(folder := RunFolder.of_run(run), "best")
             checkpoints = Checkpoints(folder, 1)
-            saved = checkpoints.read_best() if which == "best" and checkpoints.has_best else checkpoints.read_learner()
+            has_best = stored.which == "best" and checkpoints.has_best
+            saved = checkpoints.read_best() if has_best else checkpoints.read_learner()
         except BadInput as error:
             raise BadInput(f"run.init_from: {error}") from None
-        self._folder, self._name, self.spec = folder, folder.name, self._file.spec
+        self._config, self._weights = stored.config, stored.file.weights.arrays
+        self._name, self.spec = folder.name, stored.file.spec
         self.state: Arrays = saved.state if saved else {}
         self._keeps_critics, self._has_own_critic = True, False
         self._budget: int | None = None
@@ -72,7 +71,7 @@ class WarmStart:
         Exploration starts where its schedule would end, or the first steps would be random ones.
         """
         earlier = {key.name: key.value for key in keys(self._config)}
-        standardises = any(name.startswith("observations.") for name in self._file.weights.arrays)
+        standardises = any(name.startswith("observations.") for name in self._weights)
         for key in keys(config):
             section, _, name = key.name.partition(".")
             if key.name not in earlier or not (section == "model" or name in _OF_POLICY + _OF_CRITICS):
@@ -83,7 +82,7 @@ class WarmStart:
             elif key.value != value and not (is_transient(value) or key.name in _MAY_DIFFER):
                 raise self._misfit(f"{key.name} was {value} there, and is {key.value} here. Leave it out")
         if "model.encoder" not in given:
-            check_code(self._folder, (code for code in named_code(self._config) if code.key == "model.encoder"))
+            self._stored.check_code("model.")
         config.model.widen, self._budget = False, config.run.steps
         apply_versions(config)
         config.algorithm.skip_early_exploration(given)
@@ -93,7 +92,7 @@ class WarmStart:
         there, here = vars(self._config.algorithm), vars(config.algorithm)
         self._other_algorithm = there["name"] != here["name"]
         self._has_log = is_decision_log(config.dataset.path)
-        self._conversion = None if config.env.name else conversion_for_log(self._folder, config.dataset.path)
+        self._conversion = None if config.env.name else conversion_for_log(self._stored.folder, config.dataset.path)
         if any(there[name] != here[name] for name in _OF_CRITICS if name in there and name in here):
             self._keeps_critics, self.state = False, {}
 
@@ -194,7 +193,7 @@ class WarmStart:
     def _misfit_of(self, policy: Policy, may_lack: str = "clock.") -> BadInput | None:
         """The error, if the earlier weights do not give `policy` the same decisions. PPO's critic may be left over."""
         own = Weights.of(policy, 0).arrays
-        earlier = fitted_weights(self._file.weights.arrays, own)
+        earlier = fitted_weights(self._weights, own)
         names = {*own, *(name for name in earlier if not name.startswith((may_lack, *ActorCritic.critic_prefixes)))}
         acting = [name for name in names if not name.startswith(("clock.", *policy.critic_prefixes))]
         if not (misfits := _misfits(acting, own, earlier)):
@@ -207,7 +206,7 @@ class WarmStart:
 
     def _load_weights(self, policy: Policy) -> None:
         own = Weights.of(policy, 0)
-        earlier = fitted_weights(self._file.weights.arrays, own.arrays)
+        earlier = fitted_weights(self._weights, own.arrays)
         of_critic = {name for name in own.arrays | earlier if name.startswith(policy.critic_prefixes)}
         acting = {name for name in own.arrays if not name.startswith("clock.")} - of_critic
         self._has_own_critic = bool(of_critic) and self._keeps_critics and not _misfits(of_critic, own.arrays, earlier)

@@ -11,6 +11,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jsonschema
 import numpy as np
@@ -24,9 +25,9 @@ from hypothesis import strategies as st
 import stampede
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput, RunFailure
+from stampede.service.files.storage import Storage
 from stampede.service.serving.episodes import Episodes
-from stampede.service.serving.events import Decided, Ended, Rewarded
-from stampede.service.serving.messages import Act, End, Reader, Reward, Start
+from stampede.service.serving.messages import Act, End, ObservationReader, Reward, Start
 from stampede.service.serving.metrics import Metrics
 from stampede.service.serving.served import Served, Version
 from tests import envs
@@ -226,7 +227,7 @@ JSON = st.recursive(
 @given(JSON, JSON, st.booleans())
 def test_any_json_is_read_or_refused(observation, mask, in_observation):
     box, actions = spaces.Box(0, 1, (2,)), spaces.Tuple([spaces.Discrete(2), spaces.Discrete(2)])
-    reader = Reader(
+    reader = ObservationReader(
         Spec(spaces.Dict(x=box, action_mask=spaces.MultiBinary(4)) if in_observation else box, actions, True)
     )
     for seen in (observation, SEEN):
@@ -330,7 +331,7 @@ def test_a_request_cannot_name_a_policy_from_elsewhere(url, masked, tmp_path):
     assert call(url, "/policy", {"source": str(masked)}, "PUT")[0] == 200
 
 
-def test_a_server_follows_its_source_but_keeps_a_change_back(tmp_path, caplog):
+def test_a_server_follows_its_source_but_keeps_a_change_back_and_reads_only_what_is_new(tmp_path, caplog):
     file, newer = (policy_file(tmp_path, seed=seed) for seed in range(2))
     with served(file, follow=0.01) as client:
         first = client.policy()["version"]
@@ -339,8 +340,11 @@ def test_a_server_follows_its_source_but_keeps_a_change_back(tmp_path, caplog):
         newer.replace(file)
         wait_until(lambda: client.policy()["version"] != first)
         client.change_policy(first)
-        time.sleep(0.1)
-        assert client.policy()["version"] == first
+        with mock.patch.object(Storage, "read", autospec=True, side_effect=Storage.read) as read:
+            file.touch()
+            wait_until(lambda: read.called)
+            time.sleep(0.3)
+        assert (client.policy()["version"], read.call_count) == (first, 1)
 
 
 @pytest.mark.thorough
@@ -417,15 +421,15 @@ def test_a_request_whose_answer_is_lost_counts_once(url, monkeypatch, as_name):
 class ListLog(list):
     full = False
 
-    async def write(self, event):
-        if self.full and isinstance(event, Decided):
+    async def write(self, event, observed):
+        if self.full and event.kind == "decision":
             raise OSError("No space left on device")
-        self.append(event)
+        self.append(event._replace(observation=observed))
 
 
 def episodes_of(file, log=None, capacity=100, explore=0.0):
     served = Served(Version.open(file, "best", False, explore, False), Metrics())
-    return Episodes(Reader(served.spec), served, log, capacity)
+    return Episodes(ObservationReader(served.spec), served, log, capacity)
 
 
 def test_each_event_is_logged_once_however_often_it_is_sent(masked):
@@ -451,10 +455,10 @@ def test_each_event_is_logged_once_however_often_it_is_sent(masked):
         return first
 
     first = asyncio.run(play())
-    kinds = [(Decided, 0), (Rewarded, 0), (Decided, 1), (Ended, 2), (Rewarded, 1), (Rewarded, 7)]
-    assert [(type(event), event.step) for event in log] == kinds
-    assert (log[0].action, log[0].log_probability) == (first["action"], first["log_probability"])
-    assert log[0].observed["action_mask"].tolist() == [True, True, False, True] and not log[3].terminated
+    kinds = [("decision", 0), ("reward", 0), ("decision", 1), ("end", 2), ("reward", 1), ("reward", 7)]
+    assert [(event.kind, event.step) for event in log] == kinds
+    assert (log[0].action, log[0].log_probability) == (str(first["action"]), first["log_probability"])
+    assert log[0].observation["action_mask"].tolist() == [True, True, False, True] and not log[3].terminated
 
 
 def test_a_name_is_used_again_and_a_request_is_repeated_at_another_server(masked):
@@ -471,8 +475,8 @@ def test_a_name_is_used_again_and_a_request_is_repeated_at_another_server(masked
             await first.reward("a", Reward(reward=5, step=2))
 
     asyncio.run(play())
-    along, repeated, late = (event for event in first._log if isinstance(event, Rewarded))
-    assert along.id == repeated.id and (late.step, late.reward) == (1, 5)
+    along, repeated, late = (event for event in first._log if event.kind == "reward")
+    assert along.reward_id == repeated.reward_id and (late.step, late.reward) == (1, 5)
 
 
 def test_requests_share_a_batch_and_one_that_breaks_the_network_fails_alone(masked):

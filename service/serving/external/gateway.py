@@ -22,7 +22,7 @@ from stampede.service.serving.external.lanes import Lanes, Play
 from stampede.service.serving.external.source import ExternalSource
 from stampede.service.serving.external.trial import Trial
 from stampede.service.serving.listening import Listener
-from stampede.service.serving.messages import Reader, Refusal
+from stampede.service.serving.messages import ObservationReader, Refusal
 from stampede.service.serving.metrics import Metrics
 from stampede.service.serving.served import Served, Version
 from stampede.service.training.plan import Plan
@@ -53,7 +53,7 @@ class Gateway:
         """Listens for clients, and for the actor at the address under which that knows this machine."""
         source, env = self._plan.source, self._plan.config.env
         assert isinstance(source, ExternalSource)
-        episodes = Episodes(Reader(self._plan.declared), self)
+        episodes = Episodes(ObservationReader(self._plan.declared), self)
         with (
             contextlib.closing(Listener(env.host, env.port)) as listener,
             listener.running(App(episodes, self._metrics, listener.token)) as self._loop,

@@ -25,13 +25,16 @@ CREATE TABLE events (
 
 
 class Row(NamedTuple):
-    """A row of the table `events`."""
+    """A row of the table `events`. A client may use an episode's name again, and an abandoned episode has no `end`.
+
+    The rewards of one step add up, but those with the same `episode` and `reward_id` count once.
+    """
 
     kind: str  # `decision`, `reward` or `end`
     time: float
     episode: str
     agent: int
-    step: int
+    step: int  # a reward has that of its decision, and an end has the number of the episode's decisions
     observation: bytes | None = None  # one record of `frame_type`
     action: str | None = None  # the command, as JSON
     best_action: str | None = None  # the one that it would have been without exploration
