@@ -1,6 +1,7 @@
-"""The actors' settings."""
+"""The settings of the actors and of evaluation."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from stampede.settings import DEVICES, setting
 
@@ -32,3 +33,36 @@ class ActorsConfig:
     overlap: bool | None = setting(
         None, "Step half of `envs` while the policy runs for the other half. `null` does on a GPU, if `envs` is even."
     )
+
+
+@dataclass
+class EvalConfig:
+    """Evaluation, which runs beside training."""
+
+    every_seconds: float = setting(10.0, "Time from the end of one evaluation to the next.", low=0)
+    every_steps: int | None = setting(
+        None, "Instead: evaluate at each multiple of so many steps, unless one is under way.", low=1
+    )
+    share: float | None = setting(
+        None,
+        "With `every_seconds`: evaluation's largest share of all steps. `null` is 0.1 for a slow simulator, "
+        "and 0.3 with `env.external`.",
+        above=0,
+        high=1,
+    )
+    sample: bool = setting(False, "Draw actions as training does just then, instead of playing the best.")
+    objective: str = setting(
+        "return",
+        "What picks the best policy: `return`, your `info/KEY`, or a game's `rating` or `win_rate`.",
+    )
+    minimize: bool = setting(False, "A lower objective is better, as for a cost.")
+    env_kwargs: dict[str, Any] = setting({}, "Changes to `env.kwargs` for evaluation.")
+    device: str = setting("auto", "Where the policy runs; `auto` follows the actors.", choices=DEVICES)
+    episodes: int = setting(10, "Episodes in each evaluation; 0 turns evaluation off.", low=0, high=1_000_000)
+    envs: int = setting(10, "Episodes played side by side.", low=1, high=4096)
+    same_episodes: bool = setting(
+        True, "A seed gives the same episodes whatever `envs` is. Runs of the first release keep false."
+    )
+    max_steps: int = setting(27_000, "An episode that has not ended by then is truncated, and scored as it is.", low=1)
+    max_idle_steps: int | None = setting(None, "So is one that has had no reward for this long; `null` never.", low=1)
+    video_seconds: float | None = setting(None, "Least time between videos; `null` makes none.", low=0)

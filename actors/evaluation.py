@@ -3,14 +3,16 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from stampede.actors.collector import Act, Collector
+from stampede.actors.config import EvalConfig
 from stampede.actors.inference import InferencePolicy
+from stampede.actors.score import Score
 from stampede.actors.trace import Trace
 from stampede.actors.video import MOST_FRAMES, Camera
 from stampede.arrays import Array
@@ -23,97 +25,12 @@ from stampede.networks.config import ModelConfig
 from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, own_random_state, seed_globals
-from stampede.settings import DEVICES, setting
 
 T = TypeVar("T")
 Stepwise = Generator[None, None, T]
 """Yields after each step, so that a caller can keep time."""
 
-OF_MATCHES = ("rating", "win_rate")
-"""The objectives that are measured against opponents."""
 _MOST_ROUNDS = 10  # of `eval.episodes` each, while a limit is too close to call
-
-
-@dataclass
-class EvalConfig:
-    """Evaluation, which runs beside training."""
-
-    every_seconds: float = setting(10.0, "Time from the end of one evaluation to the next.", low=0)
-    every_steps: int | None = setting(
-        None, "Instead: evaluate at each multiple of so many steps, unless one is under way.", low=1
-    )
-    share: float | None = setting(
-        None,
-        "With `every_seconds`: evaluation's largest share of all steps. `null` is 0.1 for a slow simulator, "
-        "and 0.3 with `env.external`.",
-        above=0,
-        high=1,
-    )
-    sample: bool = setting(False, "Draw actions as training does just then, instead of playing the best.")
-    objective: str = setting(
-        "return",
-        "What picks the best policy: `return`, your `info/KEY`, or a game's `rating` or `win_rate`.",
-    )
-    minimize: bool = setting(False, "A lower objective is better, as for a cost.")
-    env_kwargs: dict[str, Any] = setting({}, "Changes to `env.kwargs` for evaluation.")
-    device: str = setting("auto", "Where the policy runs; `auto` follows the actors.", choices=DEVICES)
-    episodes: int = setting(10, "Episodes in each evaluation; 0 turns evaluation off.", low=0, high=1_000_000)
-    envs: int = setting(10, "Episodes played side by side.", low=1, high=4096)
-    same_episodes: bool = setting(
-        True, "A seed gives the same episodes whatever `envs` is. Runs of the first release keep false."
-    )
-    max_steps: int = setting(27_000, "An episode that has not ended by then is truncated, and scored as it is.", low=1)
-    max_idle_steps: int | None = setting(None, "So is one that has had no reward for this long; `null` never.", low=1)
-    video_seconds: float | None = setting(None, "Least time between videos; `null` makes none.", low=0)
-
-
-@dataclass(frozen=True)
-class Score:
-    """The result of an evaluation."""
-
-    return_mean: float
-    return_std: float
-    length_mean: float
-    episodes: int
-    cut_episodes: int
-    """How many did not end by `eval.max_steps` or `eval.max_idle_steps`, or ended because their environment failed."""
-    agent_returns: dict[str, float]
-    """Each agent's part of a team's return."""
-    info: dict[str, float] = field(default_factory=dict)
-    """Means of the numbers and flags in the episodes' last infos. It lacks a key that a cut episode lacks, and a flag
-    that any episode lacks.
-    """
-    returns: list[float] = field(default_factory=list)
-    """Each episode's return, in an order that only the seed decides."""
-    info_values: dict[str, list[float]] = field(default_factory=dict)
-    """What each mean in `info` is of. An episode is left out if it lacks the key, or its value is not finite."""
-    env_kwargs: dict[str, Any] = field(default_factory=dict, compare=False)
-    """The conditions under which it was played."""
-    policy: str | None = field(default=None, compare=False)
-    """Whether it is the run's `best` or `latest` policy. `env_steps` and `updates` say how long that had trained."""
-    env_steps: int | None = field(default=None, compare=False)
-    updates: int | None = field(default=None, compare=False)
-    against: str | None = field(default=None, compare=False)
-    """In a match, `random` or the opponent's run. The returns are then those of the policy's own seat."""
-    win_rate: float | None = None
-    draw_rate: float | None = None
-    loss_rate: float | None = None
-    rating: float | None = None
-    """During training, in Elo points above random play. It is measured against that and against earlier policies."""
-    rating_error: float | None = None
-    earlier_win_rates: dict[int, float] = field(default_factory=dict)
-    """Against each of those policies, under the steps that it had trained for."""
-    costs: dict[str, float] = field(default_factory=dict)
-    """For each key of `constraints`, the mean over the episodes of their sums. Empty if all episodes were cut."""
-
-    def value_of(self, objective: str) -> float | None:
-        """None unless every episode had it. A mean of the others could hide nearly all failures."""
-        if objective == "return":
-            return self.return_mean
-        if objective in OF_MATCHES:
-            return getattr(self, objective)
-        key = objective.removeprefix("info/")
-        return self.info.get(key) if len(self.info_values.get(key, ())) == self.episodes else None
 
 
 class Evaluation:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stampede.actors.estimation import Estimation
-from stampede.actors.evaluation import Evaluation, Score
+from stampede.actors.evaluation import Evaluation
 from stampede.actors.matches import Matches, Rung
+from stampede.actors.score import Score
 from stampede.actors.worker import Worker
 from stampede.estimation.estimate import Estimate
 from stampede.policies.weights import Weights

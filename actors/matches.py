@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from stampede.actors.collector import Act
-from stampede.actors.evaluation import EvalConfig, Evaluation, Score, Stepwise
+from stampede.actors.config import EvalConfig
+from stampede.actors.evaluation import Evaluation, Stepwise
 from stampede.actors.inference import InferencePolicy
+from stampede.actors.score import Score
 from stampede.arrays import Array, Arrays, Batch, select, to_numpy
 from stampede.capture.graph import Speedups
 from stampede.envs.source import Source

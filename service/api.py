@@ -5,7 +5,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from stampede.actors.evaluation import Score
+from stampede.actors.score import Score
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.errors import BadInput, RunFailure
 from stampede.estimation.estimate import Estimate
@@ -13,8 +13,8 @@ from stampede.player import Answer, Player, TeamPlayer
 from stampede.service.callbacks import Callback
 from stampede.service.comparison.compare import compare
 from stampede.service.config.load import Overrides, Request
-from stampede.service.files.config_file import trust
 from stampede.service.files.folder import Summary
+from stampede.service.files.stored import trust
 from stampede.service.trained.estimate import estimate
 from stampede.service.trained.evaluate import evaluate
 from stampede.service.trained.export import export

@@ -10,17 +10,17 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stampede.envs.calls import EnvCall, FailedCall
-from stampede.errors import BadInput, RunFailure
+from stampede.envs.calls import EnvCall
+from stampede.errors import BadInput
 from stampede.importing import named_with_arguments
 from stampede.service.config.schema import Config
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.files.metrics_file import MetricsFile
+from stampede.service.supervision.env_calls import EnvCalls
 
 log = logging.getLogger(__name__)
 
-MOST_CALLS = 1_000_000
 MOST_NAMES, LONGEST_NAME = 256, 200  # of `Run.log`
 _RUN_S_OWN_NAMES = re.compile(
     r"(_|(env_steps|updates|seconds|steps_per_second|updates_per_second)$"
@@ -100,41 +100,6 @@ class Run:
         file = MetricsFile(self._folder)
         file.append(place | {name: value for name, value in row.items() if math.isfinite(value)})
         file.upload()
-
-
-class EnvCalls:
-    """Every call that callbacks have made to the training environments since the run began."""
-
-    def __init__(self, made: Sequence[EnvCall] = (), possible: bool = True, answered: int = 0) -> None:
-        """The first `answered` calls are known to have worked."""
-        self.made, self.answered, self._possible = list(made), answered, possible
-        self._proven = self.made[:answered]
-        self.failure: FailedCall | None = None
-
-    def add(self, call: EnvCall) -> None:
-        if not self._possible:
-            raise BadInput(f"call_envs({call.method!r}) has no training environments: the run learns from data alone.")
-        if len(self.made) >= MOST_CALLS:
-            raise BadInput(f"A run keeps at most {MOST_CALLS:,} calls of call_envs. Call it only when a value changes.")
-        self.made.append(call)
-
-    def hear(self, count: int, failure: FailedCall | None) -> None:
-        """Takes the answer of a role that was sent the first `count` calls."""
-        self.failure = self.failure or failure
-        if not self.failure:
-            self.answered = max(self.answered, count)
-
-    def check(self) -> None:
-        """Raises if a call has failed."""
-        if failure := self.failure:
-            remedy = f"\nIt worked before this resume. Mend the environment, or take it out of {_FILES['latest']}."
-            cause = failure.cause.rstrip() + remedy * (failure.call in self._proven)
-            raise RunFailure(f"call_envs({failure.call.method!r}) failed: {cause}")
-
-    def to_save(self, count: int) -> list[EnvCall]:
-        """The first `count` calls, without a failed call that has never worked, since it would fail every resume."""
-        failed = self.failure.call if self.failure and self.failure.call not in self._proven else None
-        return [call for call in self.made[:count] if call != failed]
 
 
 class _Unanswered(NamedTuple):

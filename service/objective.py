@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stampede.actors.evaluation import OF_MATCHES, EvalConfig, Score
+from stampede.actors.config import EvalConfig
+from stampede.actors.score import OF_MATCHES, Score
 from stampede.envs.steps.costs import excess_over
 from stampede.envs.steps.info import MOST_KEYS
 from stampede.errors import BadInput, nearest
 from stampede.policies.weights import Weights
+from stampede.redaction import redacted
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Result:
 
 
 class Objective:
-    """Results can be compared only if their `criteria` are equal."""
+    """What picks the best policy. Results can be compared only if their `criteria` are equal."""
 
     def __init__(self, config: EvalConfig, limits: Mapping[str, float] | None = None) -> None:
         self.limits = dict(limits or {})
@@ -63,6 +65,10 @@ class Objective:
             f"{limit or nearest(self.name, known)} It must be there whenever an episode ends. Resume with another "
             "objective."
         )
+
+    def is_judged_alike(self, criteria: Mapping[str, Any] | None) -> bool:
+        """Whether a stored policy with these `criteria` was judged as policies are now. The first files have none."""
+        return redacted(criteria or Objective(EvalConfig()).criteria, ()) == redacted(self.criteria, ())
 
     def rank(self, result: Result) -> tuple[float, float]:
         """Higher is better. Keeping the limits comes first, or else coming nearest to that."""

@@ -71,6 +71,10 @@ def redacted(value: T, known: Collection[str] = _known) -> T:
     return hide(value, "")
 
 
+def holds_secrets(value: Any) -> bool:
+    return repr(redacted(value, ())) != repr(value)
+
+
 def printable(text: str) -> str:
     """`text` for a terminal: without secrets, and with control characters but newline and tab spelt out."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redacted(text))

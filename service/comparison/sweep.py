@@ -20,10 +20,9 @@ from stampede.service.config.load import Request, read_overrides
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config, keys
 from stampede.service.dashboard.readouts import figure, table
-from stampede.service.files.config_file import write_config
 from stampede.service.files.folder import RunFolder, Summary
 from stampede.service.files.storage import Outages
-from stampede.service.files.stored import stored_request
+from stampede.service.files.stored import stored_request, write_config
 from stampede.service.files.trust import vouch_for
 from stampede.service.launchers.embedded import address_to_join
 from stampede.service.objective import Objective

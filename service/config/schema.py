@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stampede.actors.config import ActorsConfig
-from stampede.actors.evaluation import EvalConfig
+from stampede.actors.config import ActorsConfig, EvalConfig
 from stampede.algorithms.base import AlgorithmConfig
 from stampede.datasets.config import DatasetConfig
 from stampede.envs.source import EnvConfig
@@ -97,6 +96,16 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     faults: FaultsConfig = field(default_factory=FaultsConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether the run learns from its dataset alone."""
+        return self.dataset.path is not None and self.dataset.offline_updates is None
+
+    @property
+    def learner_plays(self) -> bool:
+        """Whether the learner is also the one actor."""
+        return bool(self.env.vector_factory) and not self.is_offline
 
 
 class Key(NamedTuple):

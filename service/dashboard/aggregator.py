@@ -5,8 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from stampede.actors.evaluation import Score
 from stampede.actors.report import Report, Total, own_memory
+from stampede.actors.score import Score
 from stampede.envs.steps.info import MOST_KEYS
 from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from stampede.actors.evaluation import OF_MATCHES
+from stampede.actors.score import OF_MATCHES
 from stampede.arrays import Array
 from stampede.service.dashboard.axes import EVALUATION_SECTIONS, place_of
 

@@ -4,8 +4,8 @@ import logging
 import math
 import shlex
 
-from stampede.actors.evaluation import Score
 from stampede.actors.report import Effort
+from stampede.actors.score import Score
 from stampede.learner.worker import Progress
 from stampede.service.dashboard.bottleneck import Waits, name_bottleneck
 from stampede.service.objective import Result

@@ -13,7 +13,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from stampede.actors.evaluation import OF_MATCHES
+from stampede.actors.score import OF_MATCHES
 from stampede.redaction import printable
 from stampede.service.dashboard.readouts import figure
 from stampede.service.terminal import without_repeats

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from stampede.actors.evaluation import Score
 from stampede.actors.report import Report
+from stampede.actors.score import Score
 from stampede.estimation.estimate import Estimate
 from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stampede.actors.evaluation import Score
+    from stampede.actors.score import Score
     from stampede.estimation.estimate import Estimate
     from stampede.service.files.folder import Summary
     from stampede.service.objective import Result

@@ -8,12 +8,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from stampede.actors.evaluation import EvalConfig
+from stampede.actors.config import EvalConfig
 from stampede.arrays import Arrays
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.saved import Saved
-from stampede.redaction import redacted
 from stampede.service.config.schema import CheckpointConfig
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.checkpoints import Checkpoints
@@ -189,7 +188,7 @@ class CheckpointManager:
         if not self._folder.exists(PolicyFile.name("best")):
             return
         file = PolicyFile.read(self._folder, "best")
-        if redacted(file.criteria or Objective(EvalConfig()).criteria, ()) == redacted(self.objective.criteria, ()):
+        if self.objective.is_judged_alike(file.criteria):
             self.best = file.result
         elif near := self._checkpoints.read_best() if self._checkpoints.has_best else self.saved:
             updates = file.weights.updates if file.counts_updates else near.counters.updates

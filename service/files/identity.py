@@ -15,7 +15,7 @@ from stampede.redaction import redacted
 from stampede.service.config.load import NAMING_CODE
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.folder import RunFolder
-from stampede.service.files.moved_code import present_value
+from stampede.service.files.stored import present_value
 from stampede.service.files.tensor_file import FORMAT, check_format
 from stampede.service.training.task import Task
 

@@ -6,7 +6,6 @@ from collections import deque
 from stampede.actors.matches import Rung
 from stampede.envs.spec import Spec
 from stampede.policies.weights import Weights
-from stampede.redaction import redacted
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
@@ -21,7 +20,7 @@ class Ladder:
     """A policy that is well ahead of the highest rung becomes the next. Saved rungs keep the scale on a resume."""
 
     def __init__(self, folder: Storage, writer: AsyncWriter, spec: Spec, objective: Objective) -> None:
-        self._folder, self._writer, self._spec, self._criteria = folder, writer, spec, objective.criteria
+        self._folder, self._writer, self._spec, self._objective = folder, writer, spec, objective
         self.highest, self._count = deque[Rung](maxlen=_PLAYED), 0
         if objective.name != "rating":
             return
@@ -36,7 +35,7 @@ class Ladder:
         if self._is_ahead(result.objective):
             self._count += 1
             self.highest.append(Rung(weights, result.objective))
-            name, file = f"rung-{self._count}", PolicyFile(weights, self._spec, None, result, self._criteria)
+            name, file = f"rung-{self._count}", PolicyFile(weights, self._spec, None, result, self._objective.criteria)
             self._writer.write(f"the ladder's {name}", lambda: file.write(self._folder, name))
 
     def _is_ahead(self, rating: float) -> bool:
@@ -46,6 +45,6 @@ class Ladder:
         """None if the file is missing or damaged, or if its policy was rated under other conditions."""
         with contextlib.suppress(Damaged):
             file = PolicyFile.read(self._folder, name) if self._folder.exists(PolicyFile.name(name)) else None
-            if file and file.result and redacted(file.criteria, ()) == redacted(self._criteria, ()):
+            if file and file.result and self._objective.is_judged_alike(file.criteria):
                 return Rung(file.weights, file.result.objective)
         return None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
-from stampede.redaction import redacted
+from stampede.redaction import holds_secrets, redacted
 from stampede.service.config.schema import Config
 from stampede.service.config.text import write
 from stampede.service.files.folder import CONFIG, WRAPPERS, RunFolder
@@ -69,10 +69,10 @@ def policy_stamp(where: str | Path, which: str) -> str:
 
 
 def files_to_carry(config: Config, conversion: Conversion | None) -> dict[str, str]:
-    """None if the network's settings hold a secret, since a policy's file is handed on."""
+    """There are none if the network's settings hold a secret, since a policy's file is handed on."""
     settings, env = dataclasses.asdict(config), config.env
     of_network = {section: settings[section] for section in ("algorithm", "model")}
-    if repr(redacted(of_network, ())) != repr(of_network):
+    if holds_secrets(of_network):
         return {}
     origin = {
         "env": {"id": env.name, "wrappers": env.wrappers, "legacy": env.legacy},

@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from stampede.arrays import Array
-from stampede.envs.spec import MASK, Space, Spec, categories
+from stampede.envs.spaces.parts import bounds_of
+from stampede.envs.spec import MASK, Space, Spec
 from stampede.service.serving.messages import NAME, Act, End, Message, Reward, Start
 
 if TYPE_CHECKING:
@@ -80,12 +81,7 @@ def _schema(space: Space, limits: Mapping[int, int] = {}) -> Schema:
         return _object({str(name): _schema(inner, limits) for name, inner in space.items()}) | {"x-keys": list(space)}
     if isinstance(space, spaces.Tuple):
         return _array(len(space), prefixItems=[_schema(inner, limits) for inner in space])
-    if isinstance(space, spaces.Box):
-        low, high = space.low, space.high
-    else:
-        first, sizes = (values.reshape(space.shape or ()) for values in categories(space))
-        low, high = first, first + sizes - 1
-    return _bounded(np.asarray(low), np.asarray(high)) | {"x-dtype": str(space.dtype)}
+    return _bounded(*bounds_of(space)) | {"x-dtype": str(space.dtype)}
 
 
 def _bounded(low: Array, high: Array) -> Schema:

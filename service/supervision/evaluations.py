@@ -4,9 +4,10 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
-from stampede.actors.evaluation import EvalConfig, Score
+from stampede.actors.config import EvalConfig
 from stampede.actors.evaluator import Evaluated, Evaluator
 from stampede.actors.matches import Rung
+from stampede.actors.score import Score
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker
 from stampede.service.supervision.group import WorkerGroup

@@ -21,10 +21,10 @@ from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.learner.worker import LearnerWorker
 from stampede.replay.sharded import joint_metrics
-from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
 from stampede.service.files.checkpoint_manager import CheckpointManager
 from stampede.service.launchers.base import Launcher, Process
+from stampede.service.supervision.env_calls import EnvCalls
 from stampede.service.supervision.handle import Preparation, WorkerHandle
 from stampede.service.supervision.preparations import Preparations
 from stampede.service.training.placement import Share

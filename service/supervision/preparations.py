@@ -15,12 +15,12 @@ from stampede.learner.experience import OffPolicy
 from stampede.learner.worker import LearnerWorker
 from stampede.replay.step_budget import StepBudget
 from stampede.seeds import derive_seed
-from stampede.service.callbacks import EnvCalls
 from stampede.service.dashboard.display import Display
 from stampede.service.files.checkpoint_manager import CheckpointManager
+from stampede.service.supervision.env_calls import EnvCalls
 from stampede.service.supervision.handle import Preparation, WorkerHandle
+from stampede.service.training.logged_data import pieces_of_dataset
 from stampede.service.training.plan import Plan
-from stampede.service.training.task import pieces_of_dataset
 from stampede.service.training.watchdog import each_within
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,9 @@ import functools
 import logging
 from pathlib import Path
 
-from stampede.actors.evaluation import OF_MATCHES, Evaluation, Score, evaluates_on_gpu, to_the_end
+from stampede.actors.evaluation import Evaluation, evaluates_on_gpu, to_the_end
 from stampede.actors.matches import RANDOM, Matches
+from stampede.actors.score import OF_MATCHES, Score
 from stampede.actors.trace import Trace
 from stampede.envs.spaces.resizing import with_rows_like
 from stampede.envs.steps.costs import excess_over

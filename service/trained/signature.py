@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from stampede.arrays import Array
+from stampede.envs.spaces.parts import bounds_of
 from stampede.envs.spec import AGENT, MASK, Part, Space, Spec, categories
 from stampede.policies.decider import MEMORY
 
@@ -77,11 +78,7 @@ def logged_choices(part: Part, spec: Spec) -> list[Any]:
 
 def _range(space: Space) -> dict[str, Any]:
     """The least and the greatest value. Each is one number if all elements share it, and null if it is infinite."""
-    if isinstance(space, spaces.Box):
-        low, high = space.low, space.high
-    else:
-        first, sizes = categories(space)
-        low, high = first.reshape(space.shape or ()), (first + sizes - 1).reshape(space.shape or ())
+    low, high = bounds_of(space)
 
     def short(ends: Array) -> Any:
         values = np.where(np.isfinite(ends), ends.astype(object), np.array(None))

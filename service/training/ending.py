@@ -8,15 +8,15 @@ from types import TracebackType
 
 from stampede.envs.source import Source
 from stampede.errors import BadInput, RunFailure
-from stampede.redaction import redacted
+from stampede.redaction import holds_secrets, redacted
 from stampede.service.callbacks import Callbacks
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
-from stampede.service.files.config_file import has_secrets, write_config
 from stampede.service.files.folder import CONFIG, ON_END_OWED, SUMMARY, RunFolder, Summary
 from stampede.service.files.identity import Identity
+from stampede.service.files.stored import write_config
 from stampede.service.files.trust import vouch_for
 from stampede.service.trained.handover import write_conversion
 from stampede.service.training.rescue import Rescue
@@ -81,7 +81,7 @@ class Ending(contextlib.AbstractContextManager["Ending"]):
     def _restore_config(self) -> None:
         """If a resume fails or is stopped before its first checkpoint, its new settings may be the cause."""
         if (earlier := self.earlier_config) and self.checkpoints.saved is self._first_checkpoint:
-            private = has_secrets(self.config)
+            private = holds_secrets(dataclasses.asdict(self.config))
             self.checkpoints.writer.write(CONFIG, lambda: self.folder.write(CONFIG, earlier, private=private))
             log.info(f"No checkpoint was made, so {CONFIG} keeps the settings from before this resume.")
 

@@ -63,7 +63,7 @@ class Inspector:
 
     def hand_over(self) -> Process | None:
         """Ends the inspection. Returns the process that is to be the learner's, if it has made the learner's batch."""
-        if not learner_plays(self._config):
+        if not self._config.learner_plays:
             self.close()
         return None
 
@@ -73,7 +73,7 @@ class Inspector:
 
     def _size_and_device(self, for_evaluation: bool) -> tuple[int, str]:
         config, resources = self._config, self._resources
-        if for_evaluation or not learner_plays(config):
+        if for_evaluation or not config.learner_plays:
             return config.eval.envs, placement.device(config.eval.device, "eval.device", resources)
         count = config.actors.total_envs or config.actors.envs
         return count, placement.device(config.learner.device, "learner.device", resources)
@@ -123,7 +123,7 @@ class RemoteInspector(Inspector):
 
     def _launch(self) -> None:
         """Waits for a new process. If that has to be placed again, it is killed, and the caller tries once more."""
-        role = ColocatedWorker if learner_plays(self._config) else Worker
+        role = ColocatedWorker if self._config.learner_plays else Worker
         process = self._process = self._launcher.launch_worker(role, self._share())
         located = process.locate()
         while not self._launcher.wait([located]):
@@ -144,20 +144,12 @@ class RemoteInspector(Inspector):
         if device == "cuda" and self._resources.gpus:
             evaluators = int(config.eval.episodes > 0 and config.eval.device != "cpu")
             gpus = placement.gpu_shares(evaluators, True, self._resources)[1]
-        return Share(int(learner_plays(config)), gpus)
+        return Share(int(config.learner_plays), gpus)
 
     def _kill(self) -> None:
         if self._process:
             self._process.kill()
         self._process, self._probed = None, []
-
-
-def learner_plays(config: Config) -> bool:
-    return bool(config.env.vector_factory) and not is_offline(config)
-
-
-def is_offline(config: Config) -> bool:
-    return config.dataset.path is not None and config.dataset.offline_updates is None
 
 
 @contextlib.contextmanager

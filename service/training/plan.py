@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stampede.actors.chunk_collector import ChunkCollector, CollectorPlan
+from stampede.actors.config import EvalConfig
 from stampede.actors.estimation import Estimation, discount_of
-from stampede.actors.evaluation import OF_MATCHES, EvalConfig, Evaluation, evaluates_on_gpu
+from stampede.actors.evaluation import Evaluation, evaluates_on_gpu
 from stampede.actors.matches import Matches
+from stampede.actors.score import OF_MATCHES
 from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset
 from stampede.envs.batched.source import VectorSource
@@ -38,7 +40,6 @@ from stampede.service.training.actor_plan import (
     isolated_copies,
     plan_actors,
 )
-from stampede.service.training.inspector import is_offline
 from stampede.service.training.placement import Resources, Share
 from stampede.service.training.shards import fit_replay
 from stampede.service.training.task import Task
@@ -70,8 +71,7 @@ class Plan:
 
     @property
     def colocated(self) -> bool:
-        """Whether the learner is also the one actor."""
-        return isinstance(self.source, VectorSource) and bool(self.config.actors.count)
+        return self.config.learner_plays
 
     @property
     def rank_share(self) -> Share:
@@ -135,21 +135,20 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     # These two follow what the user has said of actors.processes, before the plan fills that in.
     may_isolate = config.actors.processes is not False
     eval_source = task.eval_source and in_processes(config, task.eval_source, config.eval.sample, on_ray)
-    offline = is_offline(config)
-    colocated = isinstance(source, VectorSource) and not offline
+    offline = config.is_offline
     learner.device = placement.device(learner.device, "learner.device", resources)
-    if colocated:
+    if config.learner_plays:
         _colocate(config, task, resources)
     else:
-        source = _place_actors(config, task, resources, offline)
+        source = _place_actors(config, task, resources)
     if config.constraints and (config.actors.count or 0) * config.actors.envs < 2:
         raise BadInput("constraints need two environments or more: one plays without exploring. Raise actors.envs.")
     if config.eval.share is None:
         config.eval.share = _SHARE_OF_SLOW_STEPS if source and source.step_time.is_slow else 1
-    actors = 0 if colocated else config.actors.count or 0
+    actors = 0 if config.learner_plays else config.actors.count or 0
     shares = _shares(config, source, actors, resources) if on_ray else (Share(),) * 3
-    experience = _experience(config, task, source, colocated)
-    fit_replay(experience, config, resources, colocated)
+    experience = _experience(config, task, source)
+    fit_replay(experience, config, resources)
 
     learning = LearnerPlan(
         learner,
@@ -179,12 +178,12 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     )
 
 
-def _place_actors(config: Config, task: Task, resources: Resources, offline: bool) -> Source | None:
+def _place_actors(config: Config, task: Task, resources: Resources) -> Source | None:
     """Returns the environment as they play it."""
     actors, evaluation, large = config.actors, config.eval, is_large(task.policy, config.model)
-    actors.device = "cpu" if offline else placement.device(actors.device, "actors.device", resources, large)
+    actors.device = "cpu" if config.is_offline else placement.device(actors.device, "actors.device", resources, large)
     evaluation.device = placement.device(evaluation.device, "eval.device", resources, actors.device == "cuda")
-    if offline or task.source is None:
+    if config.is_offline or task.source is None:
         actors.count, actors.overlap = 0, False
         return task.source
     return plan_actors(config, task.source, resources)
@@ -231,7 +230,8 @@ def _make_repeatable(config: Config) -> None:
     config.actors.compile = config.learner.compile = False  # the compiler picks kernels by timing them
 
 
-def _experience(config: Config, task: Task, source: Source | None, colocated: bool) -> Experience:
+def _experience(config: Config, task: Task, source: Source | None) -> Experience:
+    colocated = config.learner_plays
     spec, batch_size = task.policy.spec, config.learner.batch_size
     actors, width = config.actors.count or 0, config.actors.envs * spec.agents
     same_step = colocated and isinstance(task.source, VectorSource) and task.source.same_step

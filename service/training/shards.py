@@ -12,10 +12,10 @@ _BATCH_BYTES_PER_SHARD = 8 << 20  # one process draws and sends larger batches m
 _MOST_SHARDS_FOR_RATE = 4  # the learner cannot take batches faster than this many serve them
 
 
-def fit_replay(experience: Experience, config: Config, resources: Resources, learner_plays: bool) -> None:
+def fit_replay(experience: Experience, config: Config, resources: Resources) -> None:
     """Shards the replay buffer as far as is wanted or needed, and refuses steps that the nodes have no room for."""
     if isinstance(experience, OffPolicy):
-        wanted, obstacle = config.replay.shards, _obstacle(config, learner_plays)
+        wanted, obstacle = config.replay.shards, _obstacle(config)
         if obstacle and wanted not in (None, 1):
             raise BadInput(f"replay.shards={wanted} does not go with {obstacle}. Set replay.shards=null.")
         if not obstacle:
@@ -26,11 +26,11 @@ def fit_replay(experience: Experience, config: Config, resources: Resources, lea
         raise BadInput(f"The replay buffer does not fit the nodes in fewer than {needed} shards. Raise replay.shards.")
 
 
-def _obstacle(config: Config, learner_plays: bool) -> str | None:
+def _obstacle(config: Config) -> str | None:
     """The setting for which one process must hold the whole buffer."""
     if config.dataset.path is not None:
         return "dataset.path"
-    return "env.vector_factory" if learner_plays else "replay.mirror=true" if config.replay.mirror else None
+    return "env.vector_factory" if config.learner_plays else "replay.mirror=true" if config.replay.mirror else None
 
 
 def _needed(experience: OffPolicy, config: Config, resources: Resources) -> int:

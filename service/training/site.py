@@ -9,7 +9,7 @@ from stampede.service.launchers import embedded
 from stampede.service.launchers.base import Backend, Launcher
 from stampede.service.launchers.local import LocalBackend
 from stampede.service.training import placement
-from stampede.service.training.inspector import Inspector, RemoteInspector, is_offline
+from stampede.service.training.inspector import Inspector, RemoteInspector
 
 
 class Site:
@@ -46,4 +46,4 @@ def _backend(config: Config, stack: contextlib.ExitStack) -> Backend:
 
 
 def _fewest_actors(config: Config) -> int:
-    return 0 if is_offline(config) or config.env.vector_factory else config.actors.count or 1
+    return 0 if config.is_offline or config.env.vector_factory else config.actors.count or 1

@@ -6,7 +6,8 @@ import numpy as np
 import psutil
 import pytest
 
-from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.actors.config import EvalConfig
+from stampede.actors.evaluation import Evaluation
 from stampede.service.dashboard.readouts import describe_score
 from tests.envs import Echo
 from tests.harness import assert_same_state, plan_for, state_of

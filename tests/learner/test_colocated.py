@@ -15,7 +15,7 @@ from stampede.envs.batched.torchrl import TorchRLBatch
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.colocated import ColocatedWorker
-from stampede.service.trained.export import Standalone
+from stampede.service.trained.standalone import Standalone
 from tests.batches import Tensors, torchrl_in_place
 from tests.harness import assert_same_state, learner_for, plan_for, state_of, with_speedups
 

@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 
 import stampede
 from benchmarks.limits import Fuel
-from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.actors.config import EvalConfig
+from stampede.actors.evaluation import Evaluation
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.errors import BadInput, RunFailure
 from stampede.multipliers import Multipliers

@@ -6,7 +6,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.actors.config import EvalConfig
+from stampede.actors.evaluation import Evaluation
 from stampede.envs.spec import Spec, categories
 from stampede.errors import BadInput
 from tests.envs import SPACES

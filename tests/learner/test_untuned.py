@@ -8,7 +8,8 @@ import pytest
 
 import stampede
 from stampede.actors import worker
-from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.actors.config import EvalConfig
+from stampede.actors.evaluation import Evaluation
 from stampede.actors.report import Total
 from stampede.errors import RunFailure
 from stampede.service.config.load import load_config, presets

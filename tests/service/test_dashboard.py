@@ -4,8 +4,8 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
-from stampede.actors.evaluation import Score
 from stampede.actors.report import Effort, Report
+from stampede.actors.score import Score
 from stampede.errors import BadInput
 from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress

@@ -12,7 +12,8 @@ from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.service.api import export
 from stampede.service.config.load import load_config
-from stampede.service.trained.export import Standalone, export_policy
+from stampede.service.trained.export import export_policy
+from stampede.service.trained.standalone import Standalone
 from stampede.tensors import to_device
 from tests.harness import LocalRun, assert_same_state, plan_for, saved_run, state_of
 

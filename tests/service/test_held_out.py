@@ -10,7 +10,7 @@ import stampede
 from stampede.datasets.episodes import Holdout
 from stampede.estimation.fingerprints import Fingerprints, TrainingRows
 from stampede.service.dashboard.readouts import describe_estimate
-from stampede.service.training.task import pieces_of_dataset
+from stampede.service.training.logged_data import pieces_of_dataset
 from tests.harness import logged, plan_for, train_briefly
 from tests.logs import clean_log, saved
 

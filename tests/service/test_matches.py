@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import stampede
-from stampede.actors.evaluation import EvalConfig
+from stampede.actors.config import EvalConfig
 from stampede.actors.matches import rating_from
 from stampede.errors import BadInput
 from stampede.service.cli import app

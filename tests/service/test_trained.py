@@ -10,7 +10,8 @@ import pytest
 import safetensors.numpy
 
 from stampede import importing
-from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.actors.config import EvalConfig
+from stampede.actors.evaluation import Evaluation
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
 from stampede.service.api import evaluate, load_policy, resume

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import stampede
-from stampede.actors.evaluation import EvalConfig, Evaluation
+from stampede.actors.config import EvalConfig
+from stampede.actors.evaluation import Evaluation
 from stampede.errors import BadInput
 from stampede.service.config.load import load_config
 from stampede.service.files.checkpoints import Checkpoints

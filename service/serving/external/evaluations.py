@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from stampede.actors.evaluation import EvalConfig, Score
+from stampede.actors.config import EvalConfig
 from stampede.actors.evaluator import Evaluated
+from stampede.actors.score import Score
 from stampede.learner.saved import Saved
 from stampede.service.serving.external.gateway import Gateway
 from stampede.service.supervision.evaluations import EvaluationSchedule

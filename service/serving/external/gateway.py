@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from stampede.actors.evaluation import Score
+from stampede.actors.score import Score
 from stampede.arrays import Arrays
 from stampede.policies.decider import Decider
 from stampede.policies.weights import Weights

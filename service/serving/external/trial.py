@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stampede.actors.evaluation import EvalConfig, Score
+from stampede.actors.config import EvalConfig
+from stampede.actors.score import Score
 from stampede.arrays import Arrays
 from stampede.service.serving.episodes import Episode, Reply
 from stampede.service.serving.external.lanes import Play

@@ -12,7 +12,7 @@ from stampede.arrays import Array
 from stampede.datasets.action_space import SAMPLED_NUMBERS, count_outside, float_type, logged_box
 from stampede.datasets.config import ColumnsConfig
 from stampede.datasets.tables.cells import MOST_CATEGORIES, Cells
-from stampede.envs.spaces.columns import name_key
+from stampede.envs.spaces.names import name_key
 from stampede.envs.spec import Space
 from stampede.errors import BadInput
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from stampede.datasets.tables import number_forms
 from stampede.datasets.tables.table import Table
-from stampede.envs.spaces.columns import index_of, name_key
+from stampede.envs.spaces.names import index_of, name_key
 from stampede.errors import BadInput
 
 MOST_CATEGORIES = 1000

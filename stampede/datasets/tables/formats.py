@@ -10,7 +10,7 @@ import duckdb
 import fsspec
 
 from stampede.datasets.tables.files import File
-from stampede.envs.spaces.columns import find_column, plain
+from stampede.envs.spaces.names import find_column, plain
 from stampede.errors import BadInput
 
 _HEADER_LINES = 50  # the header is looked for among so many first lines

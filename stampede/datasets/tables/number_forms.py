@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from stampede.envs.spaces.columns import FLAGS
+from stampede.envs.spaces.names import FLAGS
 
 _CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|kr|zł|Kč)"
 _REWRITES = (

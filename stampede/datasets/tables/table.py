@@ -18,7 +18,7 @@ from stampede.arrays import Array
 from stampede.datasets.tables import number_forms
 from stampede.datasets.tables.files import File, fetch_files
 from stampede.datasets.tables.formats import Csv, Parquet, places_of
-from stampede.envs.spaces.columns import name_key
+from stampede.envs.spaces.names import name_key
 from stampede.errors import BadInput
 from stampede.machine import usable_cpus, usable_memory
 

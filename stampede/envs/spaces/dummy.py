@@ -1,10 +1,10 @@
 """Observations that fit a `Spec` but come from no environment, to size networks and to audit them."""
 
 import numpy as np
-from gymnasium import spaces
 
 from stampede.arrays import Array, Arrays
-from stampede.envs.spec import AGENT, MASK, Part, Spec, categories
+from stampede.envs.spaces.parts import bounds_of
+from stampede.envs.spec import AGENT, MASK, Part, Spec
 
 
 def random_observations(spec: Spec, count: int, rng: np.random.Generator | None = None) -> Arrays:
@@ -20,13 +20,10 @@ def random_observations(spec: Spec, count: int, rng: np.random.Generator | None 
 
 
 def _random(part: Part, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
-    space = part.space
-    if not isinstance(space, spaces.Box):
-        start, size = (array.reshape(part.shape) for array in categories(space))
-        return rng.integers(start, start + size, shape).astype(part.dtype)
-    if part.dtype.kind == "f":
-        # Up to 2 either way from the allowed value nearest to 0, so that wide bounds give no huge numbers.
-        low, high = space.low.astype(float), space.high.astype(float)
-        middle = np.clip(0, low, high)
-        return rng.uniform(np.maximum(low, middle - 2), np.minimum(high, middle + 2), shape).astype(part.dtype)
-    return rng.integers(space.low, space.high, shape, part.dtype, endpoint=True)
+    low, high = bounds_of(part.space)
+    if part.dtype.kind != "f":
+        return rng.integers(low, high, shape, part.dtype, endpoint=True)
+    # Up to 2 either way from the allowed value nearest to 0, so that wide bounds give no huge numbers.
+    low, high = low.astype(float), high.astype(float)
+    middle = np.clip(0, low, high)
+    return rng.uniform(np.maximum(low, middle - 2), np.minimum(high, middle + 2), shape).astype(part.dtype)

@@ -119,3 +119,11 @@ def categories(space: Space) -> tuple[Array, Array]:
         return space.start.ravel().astype(np.int64), space.nvec.ravel().astype(np.int64)
     count = math.prod(space.shape or ())
     return np.zeros(count, np.int64), np.full(count, 2, np.int64)
+
+
+def bounds_of(space: Space) -> tuple[Array, Array]:
+    """The least and the greatest value of each element of a part, in its shape."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    first, sizes = categories(space)
+    return first.reshape(space.shape or ()), (first + sizes - 1).reshape(space.shape or ())

@@ -1,0 +1,70 @@
+"""Matching the names of a table's columns, categories and actions, however people spell them."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stampede.arrays import Array
+from stampede.errors import BadInput, nearest
+
+FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
+_TYPED = str.maketrans("\u2010\u2013\u2212\u2019", "---'")  # dashes and the apostrophe, as a keyboard has them
+
+
+def name_key(name: str) -> str:
+    """A key that is the same for names that differ only in letter case, Unicode form or spacing, or as 7.0 and 7 do."""
+    text = unicodedata.normalize("NFKC", name).casefold().translate(_TYPED)
+    text = " ".join(re.sub("[\0\u200b\u200e\u200f\u2060\ufeff\xad]", "", text).split())  # these have no width
+    return re.sub(r"^(-?\d+|\d\d:\d\d:\d\d)(\.0+|,00?)$", r"\1", text)
+
+
+@functools.lru_cache(1024)
+def index_of(names: tuple[Any, ...]) -> Callable[[Any], int | None]:
+    """A function that finds a value's index among `names`.
+
+    The exact spelling is tried first, since a stored policy may know several of one name, or have kept its quotes.
+    """
+    exact = {str(name): place for place, name in enumerate(names)}
+    by_key = {name_key(form): place for name, place in exact.items() for form in (name.strip('"'), name)}
+    return lambda value: exact.get(text := str(value).strip(), by_key.get(name_key(text)))
+
+
+def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
+    """The mask for a list of actions, or for a flag for each. As text, `buy|sell`, `[0, 50]` and `1 0 1` will do."""
+    find = index_of(tuple(names))
+    if isinstance(cell, str) or not np.iterable(cell):
+        text = str(cell).strip("[](){} ")
+        items = [text] if find(text) is not None else re.split(r"[|;,]" if re.search("[|;,]", text) else r"\s+", text)
+        if find(text) is None and len(text) == len(names) > 2 and set(text) <= set("01"):
+            items = list(text)
+    else:
+        items = list(map(str, cell))
+    items = [name_key(item.strip(" '\"")) for item in items]
+    flags = [(FLAGS | {"0": 0, "1": 1}).get(item) for item in items]
+    listed = [index for item in items if (index := find(item)) is not None]
+    if len(items) == len(names) and None not in flags and sorted(listed) != list(range(len(names))):
+        if len(names) == 2 and len(listed) == 2:
+            raise BadInput(f"{cell!r} may be two flags or a list of actions. Give each action a column of flags.")
+        return np.array(flags, bool)
+    return np.isin(np.arange(len(names)), listed)
+
+
+def plain(name: Any) -> str:
+    """A column's name in lower case, without spaces and underscores."""
+    return re.sub(r"[\s_]+", "", str(name).casefold())
+
+
+def find_column(name: str, header: list[Any], where: str) -> Any:
+    """The entry of `header` that is `name`, or else that differs from it only in letter case and spaces."""
+    found = [key for key in header if key == name] or [key for key in header if plain(key) == plain(name)]
+    if len(found) > 1:
+        raise BadInput(f"{where} has {len(found)} columns that could be {name}: {', '.join(map(repr, found))}.")
+    if not found:
+        known = [str(key).strip() for key in header]
+        hint = " A list is written as [a, b]." if "," in name else nearest(name, known)
+        raise BadInput(f"{where} has no column {name}.{hint} Its columns are {', '.join(known):.500}.")
+    return found[0]
