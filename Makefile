@@ -26,6 +26,7 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m stampede.service.config.reference > docs/configuration.md
+	$(BIN)/python -m docs.api_reference > docs/api.md
 	$(BIN)/python -m benchmarks report
 
 site: $(VENV)/.installed-dev

@@ -52,15 +52,18 @@ class Run:
     """A running run, as its callbacks see it."""
 
     def __init__(self, config: Config, folder: RunFolder, resumed: bool, calls: "EnvCalls", state: Any) -> None:
-        self.config, self._folder, self._calls = copy.deepcopy(config), folder, calls
+        self._folder, self._calls = folder, calls
+        self.config: Config = copy.deepcopy(config)
+        """A copy of its settings."""
         self.resumed: bool = resumed
         """Whether the run has been started before."""
         self.state: dict[str, Any] = state
         """Yours to keep numbers, text, lists and dictionaries in. It is saved with each checkpoint."""
-        self.progress = 0.0
+        self.progress: float = 0.0
         """The share of the budget that is spent."""
         self.stop_reason: str | None = None
         self.summary: Summary | None = None
+        """In `on_end`, how the run has ended."""
         self._names: set[str] = set()
         self._write_row: Callable[[dict[str, float]], None] = self._append_to_file
 

@@ -7,6 +7,7 @@ import pytest
 
 import stampede
 from benchmarks import report
+from docs import api_reference
 from stampede.service.config.reference import reference
 
 DOCS = report.ROOT / "docs"
@@ -26,7 +27,8 @@ def test_every_setting_that_a_page_names_exists():
 
 
 def test_the_reference_has_the_whole_api():
-    assert set(re.findall(r"^::: stampede\.(\w+)$", (DOCS / "api.md").read_text(), re.M)) == set(stampede.__all__)
+    assert (page := (DOCS / "api.md").read_text()) == api_reference.reference(), "run `make docs`"
+    assert set(re.findall(r"^### (\w+)$", page, re.M)) >= set(stampede.__all__)
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
