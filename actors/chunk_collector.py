@@ -84,6 +84,8 @@ class ChunkCollector:
         greedy = measuring.repeat_interleave(spec.agents).view(len(names), -1) if spec.costs else None
         rank, device = rank.repeat_interleave(spec.agents).view(len(names), -1), torch.device(config.device)
         self.inference: StatefulPolicy
+        self._writer: RowList | RowSlots
+        self._step: Callable[[bool], None]
         if self.groups[0].on_host:
             # A policy has few kernels, and a pool of compilers for every actor would cost more than it saves.
             self._speedups = Speedups.on(device, "actors", config.compile, config.capture, compile_threads=1)
@@ -140,6 +142,16 @@ class ChunkCollector:
         elif isinstance(self._step, CapturedStep) and self._step.holds_environment:
             self._prepare_to_play()  # its graph has frozen the environment's Python values
 
+    def compile(self) -> None:
+        """Between two chunks, for a batch on a device. If that fails, it plays on as before."""
+        if self._speedups.deferred:
+            before, self._speedups = (self._speedups, self._writer, self._step), self._speedups.undeferred()
+            try:
+                self._prepare_to_play()
+            except Exception:
+                self._speedups, self._writer, self._step = before
+                raise
+
     def take_totals(self) -> dict[str, Total]:
         totals: dict[str, Total] = {}
         for envs in self.groups:
@@ -156,8 +168,6 @@ class ChunkCollector:
 
     def _prepare_to_play(self) -> None:
         self.mid_chunk, (groups, width) = False, self.inference.rank.shape
-        self._writer: RowList | RowSlots
-        self._step: Callable[[bool], None]
         if isinstance(self.inference, InferencePolicy):
             self._writer = RowList(groups, width)
             self._step = Collector(self.groups, self._act, self._writer).step

@@ -28,7 +28,10 @@ class ActorsConfig:
         None, "Give each environment a light process, so that they step side by side. `null` does if steps are slow."
     )
     device: str = setting("auto", "Where the policy runs; `auto` takes a GPU for a large network.", choices=DEVICES)
-    compile: bool = setting(True, "Compile the policy on a GPU.")
+    compile: bool | None = setting(
+        None,
+        "Compile the policy on a GPU at the start; `null` does only with `env.vector_factory`, as the learner does.",
+    )
     capture: bool = setting(True, "Replay the policy as a recorded graph.")
     overlap: bool | None = setting(
         None, "Step half of `envs` while the policy runs for the other half. `null` does on a GPU, if `envs` is even."

@@ -1,6 +1,9 @@
 """When a run has done enough."""
 
+import math
 from dataclasses import dataclass
+
+from stampede.learner.saved import Counters
 
 
 @dataclass(frozen=True)
@@ -18,3 +21,10 @@ class Budget:
         if not shares and self.seconds:
             shares = [seconds / self.seconds]
         return min(1.0, max(shares, default=0.0))
+
+    def seconds_left(self, earlier: Counters, now: Counters) -> float:
+        """Until a limit is reached, at the pace since `earlier`."""
+        limits = ("env_steps", self.steps), ("updates", self.updates), ("seconds", self.seconds)
+        counts = [(getattr(earlier, name), getattr(now, name), limit) for name, limit in limits if limit]
+        stretches = [(limit - count) / (count - before) for before, count, limit in counts if count > before]
+        return (now.seconds - earlier.seconds) * min(stretches, default=math.inf)

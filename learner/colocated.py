@@ -47,9 +47,11 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         acting = 0.0
         self.learner.learn(Idle(self.learner.env_steps))  # a run that resumes may have nothing left to do
         with self._interval(None) as interval:
+            self._compile(interval)
             while interval and not self.learner.finished:
                 acting += self.play_and_learn()
         effort, collector = interval.effort(), self.collector
+        self._schedule_compiling(effort)
         acting = min(acting, effort.seconds)
         report = Report(effort._replace(waited=effort.seconds - acting), {}, totals=collector.take_totals())
         progress = self._progress(effort._replace(waited=acting))
@@ -80,6 +82,13 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
 
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
         return self.collector.make_calls(calls, start_over)
+
+    def _compile_more(self) -> bool:
+        if self.learner.can_compile:
+            self.learner.compile_more()
+            return True
+        self.collector.compile()
+        return False
 
 
 class _DeviceClock:

@@ -48,7 +48,9 @@ class LearnerConfig:
     count: int = setting(
         1, "Processes (ranks) over which each batch is split. Each should have a GPU of its own.", low=1, high=64
     )
-    compile: bool = setting(True, "Compile the update on a GPU.")
+    compile: bool | None = setting(
+        None, "Compile the update on a GPU at the start; `null` does later, if the run is long enough to gain."
+    )
     capture: bool = setting(True, "Replay the update as a recorded graph.")
     autotune: bool = setting(False, "Compiling also times matrix kernels and takes the fastest, in about a minute.")
     bf16: bool = setting(False, "Run the encoder and the dense layers in bfloat16 on a GPU.")
@@ -87,7 +89,9 @@ class Learner:
         config = self._config = plan.config
         self._budget, self._seed = plan.budget, plan.seed
         device = torch.device(config.device)
-        speedups = Speedups.on(device, "learner", config.compile, config.capture)
+        # Ranks must all record their graphs at the same moment, and only a long run asks for autotuning.
+        at_start = config.compile is None and (config.count > 1 or config.autotune)
+        speedups = Speedups.on(device, "learner", at_start or config.compile, config.capture)
         speedups = dataclasses.replace(speedups, autotune=config.autotune)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not plan.lockstep, plan.lockstep
         torch.manual_seed(derive_seed(plan.seed, "learner"))
@@ -126,6 +130,7 @@ class Learner:
             "rewards": [scaler.add_slices for scaler in scalers],
         }
         self._bypassed: list[ObservationNormalizer] = []
+        self._uncompiled: list[Captured] = []
         self._warmup()
 
         self.env_steps = self.updates = self.skipped = 0
@@ -180,6 +185,22 @@ class Learner:
             if critics_only:
                 return cast(DelayedPolicyAlgorithm, self.algorithm).update_critics(batch)
             return self.algorithm.update(batch)
+
+    @property
+    def can_compile(self) -> bool:
+        return bool(self._uncompiled)
+
+    def compile_more(self) -> None:
+        """Compiles one more function, or replaces a graph whose functions are all compiled. Nothing is learnt."""
+        captured, compiler = self._uncompiled[-1], self._speedups.deferred
+        assert compiler
+        if not compiler.compile_one(captured.rehearse):
+            captured.replay = self._capture(captured.name, captured.function, self._speedups.undeferred()).replay
+            self._uncompiled.pop()
+
+    def leave_out(self, seconds: float) -> None:
+        """These seconds do not count toward the budget."""
+        self._started = self._started and self._started + seconds
 
     @property
     def counters(self) -> Counters:
@@ -268,8 +289,8 @@ class Learner:
             of_critics = self._capture("update of the critics", functools.partial(self._step, critics_only=True))
             self._updates += [of_critics] * (self.algorithm.policy_every - 1)
 
-    def _capture(self, name: str, function: Callable[[Tensors], Tensors]) -> Captured:
-        captured = Captured(name, function, {}, self.state, self._speedups)
+    def _capture(self, name: str, function: Callable[[Tensors], Tensors], speedups: Speedups | None = None) -> Captured:
+        captured = Captured(name, function, {}, self.state, speedups or self._speedups)
         with preserved(self.state):
             # Adam's first steps are all sign and no size, which would magnify rounding in the audit.
             for _ in range(5):
@@ -277,6 +298,8 @@ class Learner:
             self._shake_weights()  # or a function that takes no step would change nothing when it is audited
             changes = {"new weights": self._shake_weights, "new schedule values": self._move_clock}
             self._audit(Audit(captured, changes=changes, bf16=self._tools.bf16))
+        if captured.speedups.deferred:
+            self._uncompiled.append(captured)
         return captured
 
     def _audit(self, audit: Audit) -> None:

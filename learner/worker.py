@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -15,11 +16,15 @@ from stampede.actors.report import Effort, Report
 from stampede.actors.rpc import Died, Future, Handle, NotReady, is_settled
 from stampede.actors.worker import Worker, WorkInterval
 from stampede.arrays import Arrays
+from stampede.errors import BadInput, RunFailure
+from stampede.learner.compile_schedule import CompileSchedule
 from stampede.learner.learner import Learner, LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_what_fits
 from stampede.learner.shards import ShardClient
 from stampede.policies.weights import Weights
 from stampede.replay.messages import Message
+
+log = logging.getLogger(__name__)
 
 # Weights are shared by reference, and so travel once to each node, unless they are small enough to go with a permit
 # and the copies for all actors are small too. For each reference, Ray keeps some 400 bytes for good.
@@ -34,6 +39,7 @@ class Progress:
     rates: tuple[float, float] = (0, 0)  # steps and updates a second since this process's first update
     acting: Report | None = None  # of a learner that plays for itself
     replay: dict[str, float] = field(default_factory=dict)  # the metrics of that learner's store
+    compile_seconds: float = 0  # of this interval, which do not count as training
 
 
 class LearnerWorker(Worker):
@@ -52,6 +58,8 @@ class LearnerWorker(Worker):
         self._attached, self._sent = False, deque[Future]()  # the calls of `publish` that have not been fetched
         self._at_first_update: tuple[float, int, int] | None = None  # the time, the steps and the updates
         self._rates = (0.0, 0.0)
+        self._compile_schedule = CompileSchedule(plan.budget) if self.learner.can_compile else None
+        self._compiling, self._compile_seconds = False, 0.0
         return self.learner.iterator.description
 
     def warm_start(self, state: Arrays) -> bool:
@@ -67,9 +75,11 @@ class LearnerWorker(Worker):
                 self._attaching = self._attaching or self._attach(server, interval)
                 self._send(server, learner.publish(interval.wait(self._attaching)))
                 self._attached = True
+            self._compile(interval)
             while interval and not learner.finished:
                 self._learn_a_block(server, interval)
-        return self._progress(interval.effort())
+        self._schedule_compiling(effort := interval.effort())
+        return self._progress(effort)
 
     def save(self) -> Saved:
         """Also brings the replay actor's priorities up to date, for its part of the checkpoint."""
@@ -84,7 +94,31 @@ class LearnerWorker(Worker):
         learner = self.learner
         memory = {"gpu_memory_mb": torch.cuda.memory_reserved() / 1e6} if torch.cuda.is_initialized() else {}
         report = Report(effort, learner.take_metrics() | memory)
-        return Progress(report, learner.counters, learner.finished, self._rates)
+        compile_seconds, self._compile_seconds = self._compile_seconds, 0.0
+        return Progress(report, learner.counters, learner.finished, self._rates, compile_seconds=compile_seconds)
+
+    def _schedule_compiling(self, effort: Effort) -> None:
+        schedule = self._compile_schedule
+        if schedule and self._at_first_update and schedule.is_due(effort, self.learner.counters):
+            log.info("The run is long enough to gain from compiling. That takes up to two minutes, the first time.")
+            self._compile_schedule, self._compiling = None, True
+
+    def _compile(self, interval: WorkInterval) -> None:
+        """It goes in small steps, so that a request for a checkpoint or for the run's end need not wait for all."""
+        began = time.monotonic()
+        try:
+            while interval and self._compiling:
+                self._compiling = self._compile_more()
+                self._compile_seconds = time.monotonic() - began
+        except (BadInput, RunFailure, torch.OutOfMemoryError) as error:
+            log.warning(f"The learner goes on with its uncompiled graphs, which are slower. {error}")
+            self._compiling = False
+        self.learner.leave_out(self._compile_seconds)
+
+    def _compile_more(self) -> bool:
+        """Returns whether anything is left."""
+        self.learner.compile_more()
+        return self.learner.can_compile
 
     def _attach(self, server: Handle, interval: WorkInterval) -> Future:
         rows = self._shards.count_rows(interval) if self._shards else 0

@@ -45,6 +45,8 @@ SMALL = {
 def plan_for(preset="dqn-cartpole", env=None, kwargs=None, device="cpu", **overrides):
     """`env` names a class in tests.envs; overrides have `__` for each dot."""
     settings = SMALL | {f"{role}.device": str(device) for role in ("actors", "learner", "eval")}
+    if str(device) == "cuda":  # a test is too short to compile later
+        settings |= {"learner.compile": True, "actors.compile": True}
     if preset == "dqn-cartpole":
         settings |= {"algorithm.gamma": 0.99, "algorithm.n_step": 5, "algorithm.huber": 1}
     if env:

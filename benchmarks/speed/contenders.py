@@ -10,6 +10,7 @@ from benchmarks.speed.workloads import WORKLOADS, Workload
 _ENDLESS = "run.updates=null run.target_return=null run.log_seconds=0.5"
 VARIANTS = {
     "stampede": "",
+    "compiled": "actors.compile=true learner.compile=true",
     "cold": "",  # with an empty compile cache
     "no-compile": "actors.compile=false learner.compile=false",
     "no-capture": "actors.capture=false learner.capture=false",

@@ -103,6 +103,7 @@ class Monitor:
 
     def add_learner(self, progress: Progress) -> None:
         self.counters, self._rates = progress.counters, progress.rates
+        self._training_began = self._training_began and self._training_began + progress.compile_seconds
         self._add("learner", progress.report)
         self._diagnostics.check_learner(progress)
         from_scratch = not (self._first.updates or self._plan.config.run.init_from)

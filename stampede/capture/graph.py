@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from stampede.capture.compiler import DeferredCompiler, compiled
 from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.errors import BadInput
 from stampede.machine import can_compile_for
@@ -24,14 +25,6 @@ from stampede.tensors import Tensors
 F = TypeVar("F", bound=Callable[..., Any])
 Replay = Callable[[], Tensors]
 Recorder = Callable[[Replay], Replay]
-
-_COMPILER_OPTIONS: dict[str, Any] = {
-    # Eager's random numbers in eager's order, so that the audit can compare the two draw for draw.
-    "fallback_random": True,
-    "reorder_for_locality": False,
-    "reorder_for_peak_memory": False,
-    "online_softmax": False,  # it helps only with thousands of classes, and prints a warning otherwise
-}
 
 
 def record_cuda_graph(function: Replay) -> Replay:
@@ -63,29 +56,35 @@ class Speedups:
     recorder: Recorder | None = None
     compile_threads: int | None = None  # None leaves it to torch, which starts a pool of processes
     autotune: bool = False
+    deferred: DeferredCompiler | None = None  # if the role may compile later
 
     @classmethod
     def on(
-        cls, device: torch.device, section: str, compile: bool, capture: bool, compile_threads: int | None = None
+        cls, device: torch.device, section: str, compile: bool | None, capture: bool, compile_threads: int | None = None
     ) -> "Speedups":
-        recorder = record_cuda_graph if device.type == "cuda" else record_cpu_graph
-        return cls(section, compile and can_compile_for(device), recorder if capture else None, compile_threads)
+        """If `compile` is None, a role that captures begins uncompiled."""
+        recorder = (record_cuda_graph if device.type == "cuda" else record_cpu_graph) if capture else None
+        defers = compile is None and capture
+        speedups = cls(section, not defers, recorder, compile_threads, deferred=DeferredCompiler() if defers else None)
+        return speedups.compiled_if(compile is not False and can_compile_for(device))
 
     def compiled_if(self, possible: bool) -> "Speedups":
-        return dataclasses.replace(self, compiled=self.compiled and possible)
+        return self if possible else dataclasses.replace(self, compiled=False, deferred=None)
+
+    def undeferred(self) -> "Speedups":
+        return dataclasses.replace(self, compiled=True, deferred=None) if self.deferred else self
 
     def without_cpu_graph(self) -> "Speedups":
         return dataclasses.replace(self, recorder=None) if self.recorder is record_cpu_graph else self
 
     def compile(self, function: F, combined: bool = False) -> F:
         """With `combined`, small kernels that do not depend on each other are launched as one."""
-        if not self.compiled:
-            return function
-        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the setting `tf32` decides that
-        options = _COMPILER_OPTIONS | ({"compile_threads": self.compile_threads} if self.compile_threads else {})
+        options: dict[str, Any] = {"compile_threads": self.compile_threads} if self.compile_threads else {}
         options |= {"max_autotune_gemm": True} if self.autotune else {}
         options |= {"combo_kernels": True} if combined else {}
-        return cast(F, torch.compile(function, dynamic=False, options=options))
+        if self.deferred:
+            return cast(F, self.deferred.defer(function, options))
+        return cast(F, compiled(function, options)) if self.compiled else function
 
 
 class Captured:
@@ -107,10 +106,7 @@ class Captured:
         self.inputs = {key: value.clone() for key, value in example.items()}
         self.replay: Replay = lambda: function(self.inputs)
         if speedups.compiled:
-            stream = _in_capture_stream() if speedups.recorder is record_cuda_graph else contextlib.nullcontext()
-            with preserved(state), stream, consistent_tf32_flags(), self._explained("compile"):
-                self.replay()
-            gc.collect()  # the compiler's garbage holds on to the autograd graph of that call
+            self.rehearse()
         if speedups.recorder:
             with preserved(state), consistent_tf32_flags(), self._explained("capture"):
                 self.replay = speedups.recorder(self.replay)
@@ -120,6 +116,13 @@ class Captured:
         for key, buffer in self.inputs.items():
             buffer.copy_(inputs[key])
         return {key: value.clone() for key, value in self.replay().items()}
+
+    def rehearse(self) -> None:
+        """A call that leaves no trace, in which the compiler can do its work."""
+        stream = _in_capture_stream() if self.speedups.recorder is record_cuda_graph else contextlib.nullcontext()
+        with preserved(self.state), stream, consistent_tf32_flags(), self._explained("compile"):
+            self.function(self.inputs)
+        gc.collect()  # the compiler's garbage holds on to the autograd graph of that call
 
     @contextlib.contextmanager
     def _explained(self, speedup: str) -> Iterator[None]:

@@ -1,0 +1,29 @@
+"""When compiling the update pays.
+
+Compiling takes about ten seconds if torch has the kernels in its cache, and otherwise a minute or two. An uncompiled
+graph is only two or three times slower, so a short run is over sooner without, and so is one that waits for its actors.
+"""
+
+from stampede.actors.report import Effort
+from stampede.learner.budget import Budget
+from stampede.learner.saved import Counters
+
+_TRIAL = 4.0  # seconds of the learner's work, in which an easy task reaches its target
+_LEAST_SHARE = 0.25  # of the time, for which the learner must be busy
+_LEAST_LEFT = 30.0  # seconds of its work
+
+
+class CompileSchedule:
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._seconds, self._busy = budget, 0.0, 0.0
+        self._first: Counters | None = None
+
+    def is_due(self, effort: Effort, counters: Counters) -> bool:
+        """Takes each interval of work after the first update, and the counters at its end."""
+        if self._first is None:  # most of that interval may have passed before the first update
+            self._first = counters
+            return False
+        self._seconds, self._busy = self._seconds + effort.seconds, self._busy + effort.seconds - effort.waited
+        if self._busy < max(_TRIAL, _LEAST_SHARE * self._seconds):
+            return False
+        return self._budget.seconds_left(self._first, counters) * self._busy / self._seconds > _LEAST_LEFT

@@ -1,0 +1,49 @@
+"""Compiling functions, either at their first call or one by one in the course of a run."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+
+_OPTIONS: dict[str, Any] = {
+    # Eager's random numbers in eager's order, so that the audit can compare the two draw for draw.
+    "fallback_random": True,
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    "online_softmax": False,  # it helps only with thousands of classes, and prints a warning otherwise
+}
+
+
+def compiled(function: Function, options: dict[str, Any]) -> Function:
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the setting `tf32` decides that
+    return torch.compile(function, dynamic=False, options=_OPTIONS | options)
+
+
+class DeferredCompiler:
+    """Functions run as they are until `compile_one` reaches them. Until then, torch's compiler is not even imported."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[Function, Function] = {}
+        self._may_compile = False
+
+    def defer(self, function: Function, options: dict[str, Any]) -> Function:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():  # it is a part of another compiled function
+                return function(*args, **kwargs)
+            if self._may_compile and function not in self._compiled:
+                self._may_compile, self._compiled[function] = False, compiled(function, options)
+            return self._compiled.get(function, function)(*args, **kwargs)
+
+        return function if isinstance(function, torch.nn.Module) else call  # a module's owner needs its parameters
+
+    def compile_one(self, caller: Callable[[], object]) -> bool:
+        """Compiles the first function that `caller` calls and that is not compiled yet. False if there is none."""
+        self._may_compile = True
+        caller()
+        found, self._may_compile = not self._may_compile, False
+        return found

@@ -1,0 +1,121 @@
+"""Compiling in the course of a run: on a GPU for real, and on a CPU with the tape and a stand-in for the compiler."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from stampede.actors.report import Effort
+from stampede.capture import compiler
+from stampede.capture.compiler import DeferredCompiler
+from stampede.capture.graph import Speedups
+from stampede.learner.budget import Budget
+from stampede.learner.compile_schedule import CompileSchedule
+from stampede.learner.saved import Counters
+from tests.harness import LocalRun, assert_same_state, state_of
+from tests.learner import test_colocated
+from tests.learner.test_learner import plan_of
+from tests.tape import record_tape
+
+
+def deferring(monkeypatch, compiled=lambda function, options: function):
+    monkeypatch.setattr(compiler, "compiled", compiled)
+    monkeypatch.setattr("stampede.capture.graph.compiled", compiled)
+    monkeypatch.setattr(torch.compiler, "set_stance", mock.MagicMock())  # which would import the compiler
+    return Speedups("learner", recorder=record_tape, deferred=DeferredCompiler())
+
+
+def compile_now(run):
+    """Returns the seconds that the learner has reported for it."""
+    worker, seconds = run.group.learner.process.role, 0
+    worker._compiling = True
+    while worker._compiling:
+        with mock.patch.object(run.learner, "learn"):
+            seconds += run.take_turns([run.group.learner])[0].compile_seconds
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("budget", "waited", "due_after"),
+    [
+        (Budget(updates=100_000), 0, 4),
+        (Budget(), 0, 4),
+        (Budget(steps=10**6), 0.5, 8),
+        (Budget(steps=10**6), 0.8, None),  # it waits for the actors
+        (Budget(updates=3000), 0, None),
+        (Budget(steps=30_000, updates=100_000), 0, None),
+        (Budget(steps=10**6, seconds=30), 0, None),
+    ],
+)
+def test_only_a_busy_learner_with_much_left_to_do_compiles(budget, waited, due_after):
+    schedule, effort = CompileSchedule(budget), Effort(1, waited, 0)
+    due = (second for second in range(30) if schedule.is_due(effort, Counters(1000 * second, 100 * second, 0, second)))
+    assert next(due, None) == due_after
+
+
+def test_functions_are_compiled_one_at_a_time_in_the_order_of_their_calls(monkeypatch):
+    names = []
+    speedups = deferring(monkeypatch, lambda function, options: names.append(function.__name__) or function)
+
+    def caller():  # it wraps the functions anew in each call, as PPO does
+        return speedups.compile(abs)(speedups.compile(min)(-2, 1))
+
+    assert caller() == 2 and not names
+    assert speedups.deferred.compile_one(caller) and names == ["min"]
+    assert speedups.deferred.compile_one(caller) and not speedups.deferred.compile_one(caller)
+    assert names == ["min", "abs"]
+
+
+@pytest.mark.parametrize("kind", [pytest.param("dqn-served", marks=pytest.mark.thorough), "ppo-categorical"])
+def test_compiling_leaves_no_trace_and_the_new_graphs_run(kind, monkeypatch):
+    speedups = deferring(monkeypatch)
+    run = LocalRun(plan_of(kind, "cpu"), speedups).run(2)
+    learner, old = run.learner, run.learner._updates[0].replay
+    before, generator = state_of(learner.state), torch.get_rng_state()
+    while learner.can_compile:
+        learner.compile_more()
+    assert_same_state(state_of(learner.state), before)
+    assert torch.equal(torch.get_rng_state(), generator) and learner._updates[0].replay is not old
+    steps, updates = int(learner.algorithm.optimizer.steps), learner.updates
+    assert run.run(1).learner.algorithm.optimizer.steps - steps == learner.updates - updates > 0
+
+
+def test_a_run_goes_on_uncompiled_if_the_compiler_fails(monkeypatch, caplog):
+    def failing(*_):
+        raise RuntimeError("no C compiler")
+
+    run = LocalRun(plan_of("dqn", "cpu"), deferring(monkeypatch, lambda *_: failing)).run(2)
+    compile_now(run)
+    updates = run.learner.updates
+    assert "uncompiled graphs" in caplog.text and "no C compiler" in caplog.text
+    assert run.run(2).learner.updates > updates
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["dqn-general", "iqn", "sac", "ppo-general", "ppo-normal", "r2d2-lstm"])
+def test_an_update_that_is_compiled_later_passes_its_audit_on_real_steps(kind, caplog):
+    torch.compiler.reset()
+    run = LocalRun(plan_of(kind, "cuda", run__steps=5000, learner__compile=None, actors__compile=None)).run(4)
+    learner, before = run.learner, state_of(run.learner.state)
+    assert learner.can_compile and compile_now(run) > 0
+    assert not learner.can_compile and "uncompiled graphs" not in caplog.text
+    assert_same_state(state_of(learner.state), before)
+    updates = learner.updates
+    assert run.run(4).learner.updates > updates and not learner.skipped
+
+
+@pytest.mark.parametrize("preset", ["ppo-cartpole", pytest.param("dqn-cartpole", marks=pytest.mark.thorough)])
+def test_a_learner_that_plays_also_compiles_its_step_and_plays_on(preset, device, monkeypatch):
+    speedups = None if device.type == "cuda" else deferring(monkeypatch)
+    plan = test_colocated.plan_of(preset, "Tensors", device=device, learner__compile=None, actors__compile=None)
+    worker = test_colocated.worker_for(plan, speedups, chunks=2)
+    seen, updates = (
+        {key: value.clone() for key, value in worker.collector.groups[0].obs.items()},
+        worker.learner.updates,
+    )
+    while worker._compile_more():
+        pass
+    assert worker.collector._speedups.compiled
+    assert_same_state(worker.collector.groups[0].obs, seen)
+    worker.play_and_learn()
+    assert worker.learner.updates > updates and not worker.learner.skipped
