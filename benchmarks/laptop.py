@@ -1,57 +1,76 @@
-"""CartPole to 475 on a CPU: Stampede's whole command, on both backends, against Stable-Baselines3's.
+"""Seconds from the command to a score on a CPU: the general presets against Stable-Baselines3 and SBX.
 
-Stable-Baselines3 has the tuned settings of RL Baselines3 Zoo. Its evaluations are like Stampede's, but off the clock.
+    pip install stable-baselines3 sbx-rl rl_zoo3 'gymnasium[box2d,mujoco]'
+    taskset -c 0,1 python -m benchmarks laptop ppo sac --tasks LunarLander-v3 Pendulum-v1
+
+The peers have the tuned settings of RL Baselines3 Zoo. All are evaluated at the same steps, but the peers off the clock.
 """
 
-import json
-import math
-import re
+import importlib
+import importlib.util
+import itertools
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from benchmarks.result_file import ResultFile, parser_for
 
-SCORE, EPISODES, SEEDS = 475, 50, range(3)
+EPISODES = 20
+_DISCRETE = {"CartPole-v1": (475, 5000), "Acrobot-v1": (-100, 10_000)}
+RACES = {  # each task's score, and the steps between evaluations
+    "ppo": _DISCRETE | {"LunarLander-v3": (200, 50_000)},
+    "dqn": _DISCRETE | {"LunarLander-v3": (200, 10_000)},
+    "sac": {
+        "Pendulum-v1": (-200, 1000),
+        "InvertedDoublePendulum-v5": (9100, 2500),
+        "LunarLanderContinuous-v3": (200, 5000),
+    },
+}
+PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
+_IN_THE_ZOO = {"InvertedDoublePendulum-v5": "HalfCheetah-v4"}  # it has one setting for all of MuJoCo
 
 
-def sb3(algorithm: str, seed: int) -> None:
-    """Prints the seconds that its evaluations took, and whether one reached the score."""
-    import torch
-    from stable_baselines3 import DQN, PPO
+def tuned(algorithm: str, task: str) -> dict[str, Any]:
+    zoo = Path(importlib.util.find_spec("rl_zoo3").origin).parent
+    settings = yaml.safe_load((zoo / "hyperparams" / f"{algorithm}.yml").read_text())[_IN_THE_ZOO.get(task, task)]
+    for name, value in settings.items():
+        if name == "policy_kwargs":
+            settings[name] = eval(value)  # as the Zoo does
+        elif str(value).startswith("lin_"):
+            settings[name] = float(value.removeprefix("lin_")).__mul__  # of the share of the budget that is left
+    return settings
+
+
+def peer(name: str, algorithm: str, task: str, seed: int, limit: float) -> None:
+    """Prints the seconds that its evaluations took, and then `reached` if one had the score."""
+    began, (score, every), settings = time.monotonic(), RACES[algorithm][task], tuned(algorithm, task)
+    kind = getattr(importlib.import_module(PEERS[name]), algorithm.upper())
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import VecNormalize
 
-    def falling(start: float) -> Callable[[float], float]:
-        return lambda left: start * left
-
-    torch.set_num_threads(1)
-    if algorithm == "ppo":
-        steps, envs, kind = 100_000, 8, PPO
-        tuned = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
-        tuned |= {"learning_rate": falling(1e-3), "clip_range": falling(0.2)}
-    else:
-        steps, envs, kind = 50_000, 1, DQN
-        tuned = {"learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000}
-        tuned |= {"target_update_interval": 10, "train_freq": 256, "gradient_steps": 128}
-        tuned |= {"exploration_fraction": 0.16, "exploration_final_eps": 0.04}
-        tuned |= {"policy_kwargs": {"net_arch": [256, 256]}}
-    model = kind("MlpPolicy", make_vec_env("CartPole-v1", envs), seed=seed, device="cpu", **tuned)
-    judge, unpaid, best = make_vec_env("CartPole-v1", EPISODES), 0.0, 0.0
+    envs, judge = make_vec_env(task, settings.pop("n_envs", 1)), make_vec_env(task, EPISODES, seed=1000 + seed)
+    if settings.pop("normalize", False):
+        envs, judge = VecNormalize(envs, gamma=settings["gamma"]), VecNormalize(judge, False, norm_reward=False)
+        judge.obs_rms = envs.obs_rms
+    steps, unpaid, reached = int(settings.pop("n_timesteps")), 0.0, False
+    model = kind(env=envs, seed=seed, device="cpu", **settings)
 
     def go_on(*_: object) -> bool:
-        nonlocal unpaid, best
-        if model.num_timesteps % 2048 == 0:
-            began = time.monotonic()
-            best = max(best, evaluate_policy(model, judge, EPISODES)[0])
-            unpaid += time.monotonic() - began
-        return best < SCORE
+        nonlocal unpaid, reached
+        if model.num_timesteps % every < envs.num_envs:
+            paused = time.monotonic()
+            reached = evaluate_policy(model, judge, EPISODES)[0] >= score
+            unpaid += time.monotonic() - paused
+        return not reached and time.monotonic() - began - unpaid < limit
 
     model.learn(steps, go_on)
-    print(json.dumps([unpaid, bool(best >= SCORE)]))
+    print(unpaid, "reached" * int(reached))
 
 
 def timed(*words: object) -> tuple[float, str]:
@@ -60,38 +79,31 @@ def timed(*words: object) -> tuple[float, str]:
     return time.monotonic() - began, done.stdout
 
 
-def stampede(algorithm: str, seed: int, backend: str) -> float:
+def race(contender: str, algorithm: str, task: str, seed: int, limit: float) -> tuple[float, bool]:
+    """The seconds, and whether they were enough for the score."""
+    if contender in PEERS:
+        seconds, printed = timed(
+            "-c", f"from benchmarks.laptop import peer; peer{contender, algorithm, task, seed, limit}"
+        )
+        return seconds - float(printed.split()[0]), "reached" in printed
+    score, every = RACES[algorithm][task]
     with tempfile.TemporaryDirectory() as folder:
-        settings = f"seed={seed}", f"run.target_return={SCORE}", f"run.dir={folder}", f"run.backend={backend}"
-        seconds, printed = timed("-m", "stampede", "train", f"{algorithm}-cartpole", *settings)
-    return seconds if "(run.target_return)" in printed else math.inf
-
-
-def first_update(algorithm: str) -> float:
-    """From the command until metrics.jsonl shows an update, on the local backend."""
-    with tempfile.TemporaryDirectory() as folder:
-        words = f"-m stampede train {algorithm}-cartpole run.backend=local run.log_seconds=0.05 run.dir={folder}"
-        began, metrics = time.monotonic(), Path(folder, "metrics.jsonl")
-        with subprocess.Popen([sys.executable, *words.split()], stdout=subprocess.DEVNULL) as process:
-            while not (metrics.exists() and re.search(r'"updates": [1-9]', metrics.read_text())):
-                time.sleep(0.02)
-            seconds = time.monotonic() - began
-            process.terminate()
-    return seconds
-
-
-def compare(algorithm: str, seed: int) -> dict[str, float]:
-    """Whoever spends its budget without the score takes for ever."""
-    theirs, printed = timed("-c", f"from benchmarks.laptop import sb3; sb3({algorithm!r}, {seed})")
-    unpaid, reached = json.loads(printed)
-    ours = {backend: stampede(algorithm, seed, backend) for backend in ("local", "ray")}
-    return ours | {"sb3": theirs - unpaid if reached else math.inf, "local_first_update": first_update(algorithm)}
+        words = f"env.id={task} seed={seed} run.backend={contender} run.target_return={score} run.seconds={limit}"
+        words += f" eval.every_steps={every} eval.episodes={EPISODES} run.dir={folder} wandb.mode=disabled"
+        seconds, printed = timed("-m", "stampede", "train", algorithm, *words.split())
+    return seconds, "(run.target_return)" in printed
 
 
 def main() -> None:
     parser = parser_for("laptop", __doc__)
-    parser.add_argument("algorithm", choices=("dqn", "ppo"))
+    parser.add_argument("algorithms", nargs="+", choices=RACES)
+    parser.add_argument("--tasks", nargs="+", help="all of each algorithm's by default")
+    parser.add_argument("--only", nargs="+", default=["local", "ray", *PEERS], help="backends and peers")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--limit", type=float, default=600, help="seconds, after which a contender is stopped")
     results = ResultFile(options := parser.parse_args())
-    for seed in SEEDS:
-        seconds = {name: round(value, 1) for name, value in compare(options.algorithm, seed).items()}
-        results.add({"algorithm": options.algorithm, "seed": seed} | seconds)
+    entries = [(name, task) for name in options.algorithms for task in RACES[name] if task in (options.tasks or [task])]
+    for seed, (algorithm, task), contender in itertools.product(options.seeds, entries, options.only):
+        seconds, reached = race(contender, algorithm, task, seed, options.limit)
+        entry = {"algorithm": algorithm, "task": task, "contender": contender, "seed": seed}
+        results.add(entry | {"seconds": round(seconds, 1), "reached": reached})
