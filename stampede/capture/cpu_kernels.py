@@ -59,4 +59,5 @@ _KERNELS: dict[str, Callable[..., Call | None]] = {
     "native_layer_norm": _layer_norm,
     "relu": lambda result, x: partial(torch.clamp_min, x, 0, out=result),  # torch's own `out` makes a copy
     "tanh": lambda result, x: partial(np.tanh, x.numpy(), result.numpy()),
+    "sqrt": lambda result, x: partial(np.sqrt, x.numpy(), result.numpy()),  # MKL is slow at zeros
 }

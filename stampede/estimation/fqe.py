@@ -14,10 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stampede.capture.graph import Speedups
+from stampede.capture.cpu_graph import record_cpu_graph
+from stampede.capture.graph import Captured, Speedups
 from stampede.estimation.logs import Logs, blocks, ordinary_range
 from stampede.optim import Adam, OptimizerConfig
 from stampede.policies.base import Clock
+from stampede.tensors import Tensors
 
 _WIDTH, _BATCH = 128, 256
 _FOURIER_FEATURES = 384  # they add detail that the network's features miss (Rahimi and Recht 2007)
@@ -66,9 +68,8 @@ class FittedQ(nn.Module):
         # Values are learnt as their distance from what the mean reward would give for ever.
         reward, at_end = ((reward - mean) / scale).float(), -float(mean) / scale / (1 - discount)
         size = (1 - discount.square()).rsqrt()  # [discount], the spread of a discounted sum of independent rewards
-        updates = min(most_updates, max(_FEWEST_UPDATES, len(logs.steps) // _STEPS_FOR_AN_UPDATE))
-        for update in range(updates):
-            self._clock.set(0, update / updates)
+
+        def update(_: Tensors) -> Tensors:
             index = logs.steps[torch.randint(len(logs.steps), (_BATCH,))]
             terminated = rows["terminated"][index, None]
             with torch.no_grad():
@@ -77,6 +78,13 @@ class FittedQ(nn.Module):
             outputs = self.head(self.layers(self._inputs(index, rows["action"])))
             state_error = (outputs[:, count:] - logs.inputs[index + 1]) * ~terminated
             self._optimizer.step((outputs[:, :count] - target).square().mean() + state_error.square().mean())
+            return {}
+
+        captured = Captured("fit of values", update, {}, self, Speedups("eval", recorder=record_cpu_graph))
+        updates = min(most_updates, max(_FEWEST_UPDATES, len(logs.steps) // _STEPS_FOR_AN_UPDATE))
+        for done in range(updates):
+            self._clock.set(0, done / updates)
+            captured.replay()
             yield
         with torch.no_grad():
             some = logs.steps[torch.randint(len(logs.steps), (8 * _BATCH,))]
