@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--kernels", type=int, default=0, help="how many of the slowest to print")
     results = ResultFile(options := parser.parse_args())
-    config, began = load_config(options.preset, options.settings), time.monotonic()
+    config, began = load_config(options.preset, ["learner.compile=true", *options.settings]), time.monotonic()
     learner = Learner(plan_run(config, inspect_task(config), Resources(16, torch.cuda.device_count(), 1e12)).learner)
     result = {"preset": options.preset, "settings": options.settings, "start_seconds": round(time.monotonic() - began)}
     learner.iterator.warmup(learner.policy, np.random.default_rng(0), None)

@@ -39,7 +39,6 @@ class Progress:
     rates: tuple[float, float] = (0, 0)  # steps and updates a second since this process's first update
     acting: Report | None = None  # of a learner that plays for itself
     replay: dict[str, float] = field(default_factory=dict)  # the metrics of that learner's store
-    compile_seconds: float = 0  # of this interval, which do not count as training
 
 
 class LearnerWorker(Worker):
@@ -71,11 +70,11 @@ class LearnerWorker(Worker):
         if self._shards:
             self._shards.shards = shards
         with self._interval(server) as interval:
+            self._compile(interval)
             if not self._attached:
                 self._attaching = self._attaching or self._attach(server, interval)
                 self._send(server, learner.publish(interval.wait(self._attaching)))
                 self._attached = True
-            self._compile(interval)
             while interval and not learner.finished:
                 self._learn_a_block(server, interval)
         self._schedule_compiling(effort := interval.effort())
@@ -93,9 +92,9 @@ class LearnerWorker(Worker):
     def _progress(self, effort: Effort) -> Progress:
         learner = self.learner
         memory = {"gpu_memory_mb": torch.cuda.memory_reserved() / 1e6} if torch.cuda.is_initialized() else {}
-        report = Report(effort, learner.take_metrics() | memory)
-        compile_seconds, self._compile_seconds = self._compile_seconds, 0.0
-        return Progress(report, learner.counters, learner.finished, self._rates, compile_seconds=compile_seconds)
+        paused = {"compile_seconds": self._compile_seconds} if self._compile_seconds else {}
+        report = Report(effort, learner.take_metrics() | memory | paused)
+        return Progress(report, learner.counters, learner.finished, self._rates)
 
     def _schedule_compiling(self, effort: Effort) -> None:
         schedule = self._compile_schedule
@@ -105,7 +104,7 @@ class LearnerWorker(Worker):
 
     def _compile(self, interval: WorkInterval) -> None:
         """It goes in small steps, so that a request for a checkpoint or for the run's end need not wait for all."""
-        began = time.monotonic()
+        began, self._compile_seconds = time.monotonic(), 0
         try:
             while interval and self._compiling:
                 self._compiling = self._compile_more()

@@ -65,5 +65,5 @@ if __name__ == "__main__":
     ceiling = {"environments": environments, "update": update}[sys.argv.pop(1)]
     workload, meter, options = assignment()
     preset, *settings = workload.words()
-    config = load_config(preset, settings + options.settings)
+    config = load_config(preset, [*settings, "learner.compile=true", *options.settings])
     ceiling(plan_run(config, inspect_task(config), machine()), workload, meter)

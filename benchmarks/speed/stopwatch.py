@@ -59,7 +59,9 @@ class Contender:
             time.sleep(0.05)
         first_update = time.monotonic()
         while self._running and (rows := self._rows()):
-            due = 6 * seconds if len(_moves(rows[unmeasured:])) < _FEWEST_ROWS else seconds
+            moves = _moves(rows[unmeasured:])
+            short = len(moves) < _FEWEST_ROWS or rows[-1]["seconds"] - moves[0]["seconds"] < 0.75 * seconds
+            due = 6 * seconds if short else seconds
             if time.monotonic() > first_update + max(due, 0 if _reached(rows, "train/return", score) else patience):
                 break
             time.sleep(0.5)
@@ -100,7 +102,11 @@ def hold_when_ready(contenders: Collection[Contender]) -> None:
 
 
 def _moves(rows: list[Row]) -> list[Row]:
-    """The first row of each count. A slow learner's block of updates can outlast many."""
+    """The first row of each count. A slow learner's block of updates can outlast many.
+
+    Rates are those after Stampede's pause for compiling, if it makes one.
+    """
+    rows = rows[max((place + 1 for place, row in enumerate(rows) if "learner/compile_seconds" in row), default=0) :]
     return [next(same) for _, same in itertools.groupby(rows, lambda row: (row["env_steps"], row["updates"]))]
 
 

@@ -103,7 +103,8 @@ class Monitor:
 
     def add_learner(self, progress: Progress) -> None:
         self.counters, self._rates = progress.counters, progress.rates
-        self._training_began = self._training_began and self._training_began + progress.compile_seconds
+        if self._training_began:  # a pause for compiling does not count toward run.seconds
+            self._training_began += progress.report.metrics.get("compile_seconds", 0)
         self._add("learner", progress.report)
         self._diagnostics.check_learner(progress)
         from_scratch = not (self._first.updates or self._plan.config.run.init_from)

@@ -31,7 +31,7 @@ def compile_now(run):
     worker._compiling = True
     while worker._compiling:
         with mock.patch.object(run.learner, "learn"):
-            seconds += run.take_turns([run.group.learner])[0].compile_seconds
+            seconds += run.take_turns([run.group.learner])[0].report.metrics.get("compile_seconds", 0)
     return seconds
 
 
