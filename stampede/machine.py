@@ -4,6 +4,7 @@ Only the functions about GPUs import torch.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_PROCESSORS = Path("/proc/cpuinfo")
 _OLDEST_FOR_TRITON = (7, 0)
 
 
@@ -32,6 +34,11 @@ def usable_memory() -> int:
     """In bytes, within the limit of a container, a Slurm job or a systemd unit."""
     limits = _limits("memory", ["memory.max"], ["memory.limit_in_bytes"])
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
+
+
+@functools.cache
+def has_amd_cpu() -> bool:
+    return _PROCESSORS.exists() and "AuthenticAMD" in _PROCESSORS.read_text()
 
 
 def usable_gpus() -> int:

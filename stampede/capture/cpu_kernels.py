@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stampede.machine import has_amd_cpu
+
 Call = Callable[[], object]
 
 _LEAST_ELEMENTS = 4096
@@ -26,8 +28,8 @@ def quicker_call(name: str, args: Sequence[Any], results: Sequence[Any]) -> Call
 
 
 def _product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Call | None:
-    """Torch multiplies with MKL, which leaves half of an AMD processor's speed unused."""
-    if not torch.backends.mkldnn.is_available() or result.numel() * len(right) < _LEAST_PRODUCTS:
+    """Torch multiplies with MKL, which is the quickest on Intel's processors, but half as fast as oneDNN on AMD's."""
+    if not (has_amd_cpu() and torch.backends.mkldnn.is_available()) or result.numel() * len(right) < _LEAST_PRODUCTS:
         return None
     if not (right.is_contiguous() or right.T.is_contiguous()) or (bias is not None and bias.shape != right.shape[1:]):
         return None
