@@ -24,7 +24,11 @@ _VARIABLES = {
     # The raylet is often up before its object store, and would then sleep for a whole second.
     "RAY_raylet_client_connect_timeout_milliseconds": "20",
     "RAY_raylet_client_num_connect_attempts": "500",
+    "RAY_enable_gpu_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "1",  # as soon as the raylet is up, and not only once a driver has found it
 }
+_FEWEST_ROLES = 4  # Ray starts no more processes in advance than it has CPUs, though it lets roles share those
+_FEWEST_AT_ONCE = 6  # processes that Ray may start at a time; so many are started before any role is asked for
 
 
 class EmbeddedCluster:
@@ -35,11 +39,15 @@ class EmbeddedCluster:
 
     def __init__(self, resources: Resources | None = None) -> None:
         """By default it has this machine's CPUs and no GPUs, which the launcher hands to the roles without Ray."""
-        cpus, gpus = (int(resources.cpus), resources.gpus) if resources else (usable_cpus(), 0)
+        cpus, gpus = (int(resources.cpus), resources.gpus) if resources else (max(_FEWEST_ROLES, usable_cpus()), 0)
         token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
         self.authentication = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         self._inherited = dict(os.environ)
         environment = os.environ | _VARIABLES | self.authentication
+        if not resources:  # the first roles' processes then import torch while the driver inspects the environment
+            environment.setdefault("OMP_NUM_THREADS", "1")  # as Ray would set it for a role, but too late
+            environment["RAY_preload_python_modules"] = "torch,gymnasium"
+            environment["RAY_worker_maximum_startup_concurrency"] = str(max(_FEWEST_AT_ONCE, cpus // 4))
         if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
             environment["RAY_TMPDIR"] = "/tmp"
         command = [sys.executable, "-P", head.__file__, str(cpus), str(gpus)]

@@ -46,6 +46,13 @@ def test_a_variable_that_is_set_while_an_embedded_cluster_starts_reaches_the_rol
     assert role.call(Worker.run, os.getenv, "SIMULATOR_HOME").result(60) == "/opt/simulator"
 
 
+def test_the_first_roles_of_an_embedded_run_find_torch_imported_with_one_thread(stack, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    launcher = stack.enter_context(RayBackend(stack).start())
+    assert ray.get(ray.remote(lambda: "torch" in __import__("sys").modules).remote(), timeout=120)
+    assert launcher.launch_worker(Worker, Share(2)).call(Worker.run, lambda: torch.get_num_threads()).result(60) == 1
+
+
 def test_torch_has_one_thread_in_a_role_with_several_cpus(stack, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     connect(stack, 2, 0)
