@@ -11,6 +11,7 @@ from stampede.actors.report import Report
 from stampede.actors.rpc import Future, Handle, is_settled
 from stampede.actors.shard import Shard
 from stampede.actors.worker import Worker, WorkInterval
+from stampede.capture.compiler import surviving_failure
 from stampede.envs.calls import EnvCall, FailedCall
 from stampede.replay.chunks import Chunk, merged
 from stampede.replay.sharded import rows_in
@@ -69,6 +70,10 @@ class Actor(Worker):
 
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
         return self.collector.make_calls(calls, start_over)
+
+    def compile(self) -> None:
+        with surviving_failure():
+            self.collector.compile()
 
     @property
     def _may_play(self) -> bool:

@@ -143,14 +143,17 @@ class ChunkCollector:
             self._prepare_to_play()  # its graph has frozen the environment's Python values
 
     def compile(self) -> None:
-        """Between two chunks, for a batch on a device. If that fails, it plays on as before."""
-        if self._speedups.deferred:
-            before, self._speedups = (self._speedups, self._writer, self._step), self._speedups.undeferred()
-            try:
-                self._prepare_to_play()
-            except Exception:
-                self._speedups, self._writer, self._step = before
-                raise
+        """Does the compiling that was put off at the start. For a batch on a device, it comes between two chunks."""
+        if not self._speedups.deferred:
+            return
+        if isinstance(self.inference, InferencePolicy):
+            self._speedups = self._speedups.undeferred()  # it is tried only once
+            self.inference.compile()
+        else:
+            compiled = self._speedups.undeferred()
+            assert isinstance(self._writer, RowSlots)
+            self._step = CapturedStep(self.groups[0], self.inference, self._writer, compiled, self.plan.tf32)
+            self._speedups = compiled
 
     def take_totals(self) -> dict[str, Total]:
         totals: dict[str, Total] = {}

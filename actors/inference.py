@@ -101,9 +101,16 @@ class InferencePolicy(StatefulPolicy):
             arrays = {key: values.numpy().copy() for key, values in self._step.replay().items()}
         return lambda: arrays
 
-    def audit(self) -> None:
+    def audit(self, step: Captured | None = None) -> None:
         changes = {"new weights": self._load_other_weights, "new schedule values": self._load_later_clock}
-        Audit(self._step, self._dummy_inputs, changes).run()
+        Audit(step or self._step, self._dummy_inputs, changes).run()
+
+    def compile(self) -> None:
+        """Does the compiling that was put off at the start."""
+        speedups = self._step.speedups.undeferred()
+        step = Captured("policy", speedups.compile(self.step), self._step.inputs, self, speedups)
+        self.audit(step)
+        self._step = step
 
     def _dummy_inputs(self) -> Tensors:
         groups, lanes = self.rank.shape

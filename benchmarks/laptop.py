@@ -3,7 +3,7 @@
     pip install stable-baselines3 sbx-rl rl_zoo3 'gymnasium[box2d,mujoco]'
     taskset -c 0,1 python -m benchmarks laptop ppo sac --tasks LunarLander-v3 Pendulum-v1
 
-The peers have the tuned settings of RL Baselines3 Zoo. All are evaluated at the same steps, but the peers off the clock.
+The peers have the tuned settings of RL Baselines3 Zoo. All are evaluated at the same steps, the peers off the clock.
 """
 
 import importlib

@@ -16,7 +16,7 @@ from stampede.actors.report import Effort, Report
 from stampede.actors.rpc import Died, Future, Handle, NotReady, is_settled
 from stampede.actors.worker import Worker, WorkInterval
 from stampede.arrays import Arrays
-from stampede.errors import BadInput, RunFailure
+from stampede.capture.compiler import surviving_failure
 from stampede.learner.compile_schedule import CompileSchedule
 from stampede.learner.learner import Learner, LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_what_fits
@@ -105,13 +105,11 @@ class LearnerWorker(Worker):
     def _compile(self, interval: WorkInterval) -> None:
         """It goes in small steps, so that a request for a checkpoint or for the run's end need not wait for all."""
         began, self._compile_seconds = time.monotonic(), 0
-        try:
-            while interval and self._compiling:
-                self._compiling = self._compile_more()
-                self._compile_seconds = time.monotonic() - began
-        except (BadInput, RunFailure, torch.OutOfMemoryError) as error:
-            log.warning(f"The learner goes on with its uncompiled graphs, which are slower. {error}")
+        while interval and self._compiling:
             self._compiling = False
+            with surviving_failure():
+                self._compiling = self._compile_more()
+            self._compile_seconds = time.monotonic() - began
         self.learner.leave_out(self._compile_seconds)
 
     def _compile_more(self) -> bool:

@@ -88,7 +88,7 @@ class Audit:
             first = self._effects(call, inputs)
             return any(self.verdict(_difference(first, self._effects(call, inputs), 0.001)) for _ in range(_DRAWS))
 
-        if not varies(self.captured) and varies(self.eager):
+        if varies(self.eager) and not varies(self.captured):
             raise self._failure("its random draws repeat from call to call", self._last_speedup)
 
     def _check_outputs_are_kept(self) -> None:

@@ -1,11 +1,17 @@
 """Compiling functions, either at their first call or one by one in the course of a run."""
 
+import contextlib
 import functools
+import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from stampede.errors import BadInput, RunFailure
+
+log = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
 
@@ -21,6 +27,15 @@ _OPTIONS: dict[str, Any] = {
 def compiled(function: Function, options: dict[str, Any]) -> Function:
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the setting `tf32` decides that
     return torch.compile(function, dynamic=False, options=_OPTIONS | options)
+
+
+@contextlib.contextmanager
+def surviving_failure() -> Iterator[None]:
+    """For compiling in the course of a run, which has sound graphs already."""
+    try:
+        yield
+    except (BadInput, RunFailure, torch.OutOfMemoryError) as error:
+        log.warning(f"The run goes on with its uncompiled graphs, which are slower. {error}")
 
 
 class DeferredCompiler:

@@ -12,7 +12,7 @@ from stampede.capture.graph import Speedups
 from stampede.learner.budget import Budget
 from stampede.learner.compile_schedule import CompileSchedule
 from stampede.learner.saved import Counters
-from tests.harness import LocalRun, assert_same_state, state_of
+from tests.harness import LocalRun, assert_same_state, collector_for, state_of
 from tests.learner import test_colocated
 from tests.learner.test_learner import plan_of
 from tests.tape import record_tape
@@ -95,13 +95,13 @@ def test_a_run_goes_on_uncompiled_if_the_compiler_fails(monkeypatch, caplog):
 @pytest.mark.parametrize("kind", ["dqn-general", "iqn", "sac", "ppo-general", "ppo-normal", "r2d2-lstm"])
 def test_an_update_that_is_compiled_later_passes_its_audit_on_real_steps(kind, caplog):
     torch.compiler.reset()
-    run = LocalRun(plan_of(kind, "cuda", run__steps=5000, learner__compile=None, actors__compile=None)).run(4)
+    run = LocalRun(plan_of(kind, "cuda", learner__compile=None, actors__compile=None)).run(3)
     learner, before = run.learner, state_of(run.learner.state)
     assert learner.can_compile and compile_now(run) > 0
     assert not learner.can_compile and "uncompiled graphs" not in caplog.text
     assert_same_state(state_of(learner.state), before)
     updates = learner.updates
-    assert run.run(4).learner.updates > updates and not learner.skipped
+    assert run.run(2).learner.updates > updates and not learner.skipped
 
 
 @pytest.mark.parametrize("preset", ["ppo-cartpole", pytest.param("dqn-cartpole", marks=pytest.mark.thorough)])
@@ -119,3 +119,14 @@ def test_a_learner_that_plays_also_compiles_its_step_and_plays_on(preset, device
     assert_same_state(worker.collector.groups[0].obs, seen)
     worker.play_and_learn()
     assert worker.learner.updates > updates and not worker.learner.skipped
+
+
+def test_an_actor_compiles_its_policy_and_keeps_its_weights_and_memory(device, monkeypatch):
+    plan = plan_of("r2d2-gru", device, actors__compile=None)
+    collector = collector_for(plan, None if device.type == "cuda" else deferring(monkeypatch))
+    collector.collect()
+    before = state_of(collector.inference)
+    collector.compile()
+    assert collector.inference._step.speedups.compiled
+    assert_same_state(state_of(collector.inference), before)
+    assert collector.collect().steps

@@ -22,6 +22,8 @@ def random_observations(spec: Spec, count: int, rng: np.random.Generator | None 
 def _random(part: Part, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     low, high = bounds_of(part.space)
     if part.dtype.kind != "f":
+        if low.size and (low == low.flat[0]).all() and (high == high.flat[0]).all():  # far quicker, for pictures
+            low, high = low.flat[0], high.flat[0]
         return rng.integers(low, high, shape, part.dtype, endpoint=True)
     # Up to 2 either way from the allowed value nearest to 0, so that wide bounds give no huge numbers.
     low, high = low.astype(float), high.astype(float)
