@@ -8,11 +8,11 @@ from gymnasium import spaces
 
 from stampede.envs.spaces.finding_sets import candidates
 from stampede.envs.spaces.sets import RowSet
-from stampede.envs.spec import Spec
+from stampede.envs.spec import MASK, Spec
 from stampede.importing import is_transient
 from stampede.learner.saved import Saved
 from stampede.learner.statistics import normalizers_of
-from stampede.networks.inputs import input_for, is_picture, sides_of
+from stampede.networks.inputs import chosen_kinds, input_for, is_picture, sides_of
 from stampede.service.config.schema import keys
 from stampede.service.training.plan import Plan
 
@@ -82,6 +82,10 @@ def _inputs(plan: Plan) -> Iterator[str]:
             changes = [f"model.{kind}s={part.key}" for kind in others] + ["model.sets"] * (part.key in possible)
             change = " or ".join(changes + switch * how.standardised) or "model.encoder"
         yield f"  {part.key}: {taken}. To change that: {change}."
+    tables = {part.key for part in plan.spec.parts if len(part.shape) == 2 and not (part.in_set or model.encoder)}
+    for each in (each for each in candidates(plan.spec) if each.choices and each.flags != MASK):
+        for key in sorted(tables.intersection(each.arrays).difference(chosen_kinds(model))):
+            yield f"  {key} may be padded. {_not_a_set(plan.spec, f'rows: {key}, flags: {each.flags}')}"
     for part in () if plan.spec.team else plan.spec.state_parts:
         name = ".".join(map(str, part.path))
         yield f"  {name}: for the critic alone. To change that: env.critic_keys, env.observation_keys."
@@ -92,11 +96,21 @@ def _set(spec: Spec, rows: RowSet) -> str:
     chosen = f"{' and '.join(actions)} chooses a row" if actions else "no action chooses a row"
     if spec.is_sequence(rows):
         name, flags, change = str(rows.flags).rpartition(".")[0], "", "env.max_rows"
+        if rows.ordered:
+            return f"  {name}: up to {rows.rows} rows. {_not_a_set(spec, f'rows: {name}')}"
     else:
         name, change = ", ".join(rows.arrays), f"model.vectors={rows.arrays[0]}"
         flags = f" with the flags {rows.flags}" if rows.flags else ""
     taken = f"a set of up to {rows.rows} rows{flags}, in any order; {chosen}"
     return f"  {name}: {taken}. To change that: model.sets or {change}."
+
+
+def _not_a_set(spec: Spec, entry: str) -> str:
+    choices = " or ".join([*spec.action_tree.choice_keys, "null"])
+    return (
+        "Each row keeps its place, and absent rows are not masked. If the order means nothing, a set learns faster: "
+        f"'model.sets=[{{{entry}, action: ACTION}}]', where ACTION chooses row k with value k, and is {choices}."
+    )
 
 
 def _open_actions(plan: Plan) -> Iterator[str]:

@@ -6,6 +6,7 @@ import math
 from torch import nn
 
 from stampede.envs.spaces.finding_sets import Look, with_sets
+from stampede.envs.spaces.listed_sets import listed_sets
 from stampede.envs.spec import Spec, state_parts
 from stampede.errors import BadInput, nearest
 from stampede.networks.config import ModelConfig
@@ -33,9 +34,10 @@ def fitted_sets(model: ModelConfig, spec: Spec, max_rows: int | None, look: Look
     if spec.sets and not (model.sets or model.vectors):  # as the policy that wrote a decision log had them
         return spec
     plain = model.vectors + model.images + model.grids
-    if both := [key for each in spec.sequences for key in each.keys if key in plain]:
-        raise BadInput(f"{both[0]} belongs to a Sequence, so it cannot be in model.vectors, images or grids.")
-    spec = with_sets(spec, model.sets, max_rows, plain, look, model.finds_padded_sets and not model.encoder)
+    if both := [key for each in spec.sequences for key in each.keys if key in model.images + model.grids]:
+        raise BadInput(f"{both[0]} belongs to a Sequence, so it cannot be in model.images or model.grids.")
+    listed = listed_sets(spec, model.sets, plain)
+    spec = with_sets(spec, listed, max_rows, plain, look, model.finds_padded_sets and not model.encoder)
     if max_rows and not spec.sequences:
         raise BadInput(
             "env.max_rows is for a Sequence, and the observation has none. Padded arrays have their own size."

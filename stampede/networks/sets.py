@@ -60,19 +60,27 @@ class RowLayers(nn.Module):
 
 
 class SetEncoder(nn.Module):
-    """An `Encoder` of the other parts, joined with each set's mean row, its largest features, and its size."""
+    """An `Encoder` of the other parts, joined with each set's mean row, its largest features, and its size.
+
+    Rows that are `ordered` are not pooled, but joined as they are, with their flags.
+    """
 
     def __init__(self, spec: Spec, model: ModelConfig, others: Encoder | None, width: int) -> None:
         """`width` is that of the output of `others`."""
         super().__init__()
         self.others = others
         self.rows = nn.ModuleList(rows := [Rows(spec, each, model) for each in spec.sets])
-        self.layers = nn.ModuleList(RowLayers(each.width, width, model) for each in rows)
+        self.layers = nn.ModuleList(
+            nn.Identity() if each.set.ordered else RowLayers(each.width, width, model) for each in rows
+        )
 
     def forward(self, obs: Tensors) -> Tensor:
         features = [self.others(obs)] if self.others else []
         for read, layers in zip(self.rows, self.layers, strict=True):
             rows, present = read(obs)  # [B, row, ...], or [B, frame, row, ...]
+            if read.set.ordered:
+                features.append(torch.cat([rows, present[..., None]], -1).flatten(1))
+                continue
             hidden = layers(rows, _with_axes(features[0], rows.ndim, 1) if self.others else rows)
             flags, count = present[..., None], present.sum(-1, keepdim=True).float()
             mean = (hidden * flags).sum(-2) / count.clamp(min=1)

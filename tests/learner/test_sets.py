@@ -14,11 +14,13 @@ import stampede
 from stampede.datasets.dataset import Dataset
 from stampede.datasets.reader import Steps
 from stampede.envs.spaces.dummy import random_observations
+from stampede.envs.spaces.resizing import with_max_rows
 from stampede.envs.spaces.sets import RowSet
 from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.service.config.load import load_config
+from stampede.service.dashboard.introduction import _inputs
 from stampede.service.training.task import inspect_task
 from stampede.tensors import to_device
 from tests.harness import LocalRun, plan_for, saved_run, train_briefly
@@ -39,6 +41,11 @@ def given():
 def sets_of(*task, **settings):
     GIVEN[:] = task
     return plan_for("ppo", env__factory=f"{__name__}:given", **settings).spec.sets
+
+
+def keeps_order(*task, **settings):
+    (found,) = sets_of(*task, **settings)
+    return found.ordered and not found.choices
 
 
 def rows(rng, most):
@@ -101,8 +108,7 @@ def test_arrays_stay_plain_unless_they_are_surely_padded_and_their_order_is_free
 def test_a_last_value_that_may_mean_waiting_is_never_forbidden_by_a_guess():
     jobs, actions = spaces.Dict(jobs=spaces.Sequence(ROW)), spaces.Dict(job=spaces.Discrete(21))
     task = jobs, actions, lambda rng: {"jobs": rows(rng, 12)}
-    with pytest.raises(BadInput, match=r"\{rows: observation.jobs, action: action.job\}.*env.max_rows=20 if value 20"):
-        sets_of(*task)
+    assert keeps_order(*task)
     (waits,) = sets_of(*task, model__sets=[{"rows": "observation.jobs", "action": "action.job"}], env__max_rows=20)
     (never_waits,) = sets_of(*task, env__max_rows=21)
     assert [(each.rows, each.choices) for each in (waits, never_waits)] == [(20, (0,)), (21, (0,))]
@@ -112,8 +118,7 @@ def test_a_last_value_that_may_mean_waiting_is_never_forbidden_by_a_guess():
 def test_a_few_moves_do_not_choose_a_row_because_there_are_as_many_rows(moves):
     space, make = table("present", slots=moves)
     assert not sets_of(space, spaces.Discrete(moves), make)
-    with pytest.raises(BadInput, match=r"action may choose.*action: null"):
-        sets_of(spaces.Sequence(ROW), spaces.Discrete(moves), lambda rng: rows(rng, moves))
+    assert keeps_order(spaces.Sequence(ROW), spaces.Discrete(moves), lambda rng: rows(rng, moves))
 
 
 @pytest.mark.parametrize("each_row", [spaces.MultiBinary(3), spaces.Box(0, 1, (3,)), spaces.Box(0, 1, (3, 2))])
@@ -122,8 +127,7 @@ def test_an_action_with_an_element_for_each_row_keeps_the_rows_places(each_row):
     for actions in (each_row, spaces.Dict(job=spaces.Discrete(3), power=each_row)):
         assert not sets_of(space, actions, make)
     for most in (2, 3):
-        with pytest.raises(BadInput, match="an element for each row"):
-            sets_of(spaces.Sequence(ROW), each_row, lambda rng, most=most: rows(rng, most))
+        assert keeps_order(spaces.Sequence(ROW), each_row, lambda rng, most=most: rows(rng, most))
 
 
 def history(flags):
@@ -151,8 +155,7 @@ def test_sensors_and_histories_keep_their_order(space, make):
 
 
 def test_a_choice_among_the_first_rows_of_a_sequence_is_not_taken_for_another_action():
-    with pytest.raises(BadInput, match=r"action\.job may choose"):
-        sets_of(spaces.Dict(jobs=spaces.Sequence(ROW)), JOB, lambda rng: {"jobs": rows(rng, 12)})
+    assert keeps_order(spaces.Dict(jobs=spaces.Sequence(ROW)), JOB, lambda rng: {"jobs": rows(rng, 12)})
 
 
 def test_vectors_with_flags_are_a_set_only_if_an_element_is_chosen():
@@ -213,20 +216,59 @@ def test_a_wrong_setting_is_refused(entry, message):
         sets_of(space, spaces.Discrete(3), make, model__sets=[entry])
 
 
-def test_a_doubt_about_a_sequence_is_refused_with_the_settings_that_end_it():
+def test_a_sequence_in_doubt_keeps_its_order_until_a_setting_ends_the_doubt():
     task = spaces.Sequence(ROW), spaces.Discrete(5), lambda rng: rows(rng, 4)
-    with pytest.raises(BadInput, match=r"had up to 4 in a trial.*\{rows: observation, action: action\}"):
-        sets_of(*task)
-    with pytest.raises(BadInput, match=r"action.job_speed may choose"):
-        sets_of(
-            spaces.Dict(jobs=task[0]), spaces.Dict(job_speed=spaces.Discrete(9)), lambda rng: {"jobs": rows(rng, 4)}
-        )
+    assert keeps_order(*task)
+    assert keeps_order(
+        spaces.Dict(jobs=task[0]), spaces.Dict(job_speed=spaces.Discrete(9)), lambda rng: {"jobs": rows(rng, 4)}
+    )
+    assert keeps_order(*task[:2], lambda rng: rows(rng, 40), model__vectors=["observation.rows"])
     with pytest.raises(BadInput, match=r"In random play of .*, observation has shape \(1, 3\) instead of \(1, 2\)"):
         sets_of(*task[:2], lambda rng: np.ones((1, 3)))
     (moves,) = sets_of(*task, model__sets=[{"rows": "observation", "action": None}])
     (waits,) = sets_of(*task, model__sets=[{"rows": "observation", "action": "action"}], env__max_rows=4)
     (many,) = sets_of(*task[:2], lambda rng: rows(rng, 40))
     assert [(each.rows, each.choices) for each in (moves, waits, many)] == [(32, ()), (4, (0,)), (64, ())]
+
+
+@pytest.mark.parametrize(
+    ("form", "entry"), [("sequence", "observation"), ("padded", "observation.jobs, flags: observation.present")]
+)
+def test_a_run_says_which_setting_makes_a_set_of_rows_in_doubt(form, entry):
+    plan = plan_for("ppo", env__factory="tests.jobs:Jobs", env__kwargs={"form": form})
+    assert f"model.sets=[{{rows: {entry}, action: ACTION}}]" in "".join(_inputs(plan))
+    plan.policy.shake_weights()
+    obs = to_device(random_observations(plan.policy.spec, 8), "cpu")
+    turned = {key: value.flip(1) if value.ndim > 1 else value for key, value in obs.items()}
+    assert not torch.allclose(plan.policy.state_value(obs, None), plan.policy.state_value(turned, None))
+
+
+def test_flags_may_be_a_box_of_booleans():
+    space = spaces.Dict(jobs=spaces.Box(0, 2, (6, 2)), mask=spaces.Box(0, 1, (6,), bool))
+    spec = Spec(space, JOB, sets=sets_of(space, JOB, table("mask")[1]))
+    assert with_max_rows(spec, 9).observations["mask"] == spaces.Box(0, 1, (9,), bool)
+
+
+class Queue(Jobs):
+    """Value 0 waits, and value k takes job k - 1. No set could learn that, since it would score row k for it."""
+
+    def __init__(self):
+        super().__init__(slots=2, wait="first")
+        self.action_space = spaces.Discrete(3)
+
+    def step(self, action):
+        return super().step(action - 1 if action <= len(self.jobs) else -1)
+
+
+@pytest.mark.thorough
+def test_a_sequence_in_doubt_is_learnt_in_its_order(tmp_path):
+    task = {"env__factory": f"{__name__}:Queue", "run__steps": 1500}
+    train_briefly(tmp_path / "run", "ppo", None, **PPO | task)
+    stampede.export(tmp_path / "run", file := tmp_path / "policy.safetensors")
+    act, poor, good = stampede.load_policy(file).act, [110, 120], [190, 120]
+    assert [act([good, poor]), act([poor, good]), act([poor, poor])] == [1, 2, 0]
+    with pytest.raises(BadInput, match="sets in any order"):
+        stampede.load_policy(file, max_rows=40)
 
 
 def test_a_stored_run_keeps_its_flat_network():

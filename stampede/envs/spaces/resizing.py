@@ -14,8 +14,8 @@ from stampede.errors import BadInput
 
 def with_max_rows(spec: Spec, rows: int) -> Spec:
     """Every set gets that many rows, and each choice among them as many values more or fewer."""
-    if not (spec.sets and 1 <= rows <= MOST_ROWS):
-        raise BadInput(f"max_rows is for a policy that observes a set, and from 1 to {MOST_ROWS:,}.")
+    if not (spec.sets and 1 <= rows <= MOST_ROWS) or any(each.ordered for each in spec.sets):
+        raise BadInput(f"max_rows is for a policy that observes sets in any order, and from 1 to {MOST_ROWS:,}.")
     sizes, actions, first = np.array(spec.choices), dict[Path, Space](), 0
     for each in spec.sets:
         sizes[list(each.choices)] += rows - each.rows

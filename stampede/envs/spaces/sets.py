@@ -24,6 +24,11 @@ class RowSet:
     flags: str | None  # the key of a part, or of the action mask; None if all rows are always present
     rows: int
     choices: tuple[int, ...] = ()  # the action's choices that pick a row
+    ordered: bool = False  # for a Sequence whose rows' places may matter: the network sees each row in its place
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (*self.arrays, self.flags) if self.flags else self.arrays
 
 
 class PaddedSequence:
@@ -100,7 +105,7 @@ def row_of(part: Part, count: int = 1) -> Part:
         start = space.start.min(0)
         space = spaces.MultiDiscrete((space.start + space.nvec).max(0) - start, start=start)
     elif isinstance(space, spaces.Box):
-        space = spaces.Box(space.low.min(0), space.high.max(0), part.shape[1:], space.dtype)
+        space = spaces.Box(np.array(space.low.min(0)), np.array(space.high.max(0)), part.shape[1:], space.dtype)
     else:
         return Part(part.path, spaces.MultiBinary((count, *part.shape[1:])), part.root)
     return Part(part.path, _repeated(space, count), part.root)
