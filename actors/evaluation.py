@@ -176,7 +176,8 @@ def _is_unsure(played: list[dict[str, float]], limits: Mapping[str, float]) -> b
     if not played:
         return False
     costs = np.array([[episode[key] for key in limits] for episode in played])
-    room, error = np.array([*limits.values()]) - costs.mean(0), 3 * costs.std(0) / np.sqrt(len(played))
+    spread = np.vstack([costs, costs.max(0)]).std(0)  # which is higher, if a rare cost has occurred only once or twice
+    room, error = np.array([*limits.values()]) - costs.mean(0), 3 * spread / np.sqrt(len(played))
     unseen = ~costs.any(0)  # a rare cost that has not occurred yet shows no spread
     return bool((room >= -error).all() and ((room < error) | unseen | (len(played) < 5)).any())
 

@@ -20,17 +20,18 @@ UPDATES_IN_PERIOD = 128  # of off-policy learning; an on-policy period is an ite
 
 # The gains of a PI controller (Stooke et al. 2020), which here moves the logarithm of each multiplier. An on-policy
 # algorithm drifts slowly to its new best policy, and needs much damping. An off-policy one soon arrives there.
-_INTEGRAL, _ON_POLICY_PROPORTIONAL, _OFF_POLICY_PROPORTIONAL = 0.1, 1.5, 0.4
-_USUAL_PERIODS = 1.5  # between corrections; long episodes make that more, and the gains are then lowered
+_ON_POLICY_GAINS, _OFF_POLICY_GAINS = (1.5, 0.1), (0.45, 0.2)  # proportional, and integral for each period
+_MOST_PERIODS = 1.5  # that count toward the integral at one correction, however long episodes are
+_CURVATURE = 0.07  # a step's cost is this much dearer far above the usual cost, and this much cheaper far below
 _PERIODS_FOR_AVERAGE = 3  # at most so many count toward the integral while the error's average is renewed once
 _SWING = 0.1  # a change of the error's sign by more than this lowers the gains, which otherwise recover
 _LOWERED, _RAISED, _LOWEST = 0.7, 1.04, 0.05
-_LARGEST_ERROR, _LARGEST_INTEGRAL = 3.0, 9.0
+_LARGEST_INTEGRAL = 9.0
 _CORRECTIONS_FOR_UNIT = 12  # after these, a multiplier's unit stays, since its drift would disturb the controller
 _KEPT = 0.95  # of the weight of earlier episodes in the costs' variance, at each correction
-_NOISE = 0.2  # that may be left in an error
+_NOISE = 0.4  # that may be left in an error
 _SMALLEST_SCALE = 0.02  # of errors, as a share of the costs' spread; it matters for a limit near 0
-_MARGIN, _LARGEST_MARGIN = 0.02, 0.1  # by which the aim lies below the limit, as a share of the limit
+_MARGIN, _LARGEST_MARGIN = 0.015, 0.15  # by which the aim lies below the limit, as a share of the limit
 
 
 def greedy_envs(count: int) -> Tensor:
@@ -55,14 +56,23 @@ class Multipliers(nn.Module):
         self.excess = self._zeros()  # of the greedy costs over the aim, smoothed
         self.error, self.integral = self._zeros(), self._zeros()
         self.gain = nn.Buffer(torch.ones_like(self.limits))
-        self._proportional = _ON_POLICY_PROPORTIONAL if on_policy else _OFF_POLICY_PROPORTIONAL
+        self._proportional, self._integral = _ON_POLICY_GAINS if on_policy else _OFF_POLICY_GAINS
         self._waiting: list[Array] = []
         self._periods = 0.0  # since the last correction
 
     def priced(self, rows: Tensors) -> Tensors:
-        """`rows` with the price of their costs taken off their rewards."""
+        """`rows` with the price of their costs taken off their rewards.
+
+        The price is slightly convex. Where pay and cost are proportional, a flat price would make the best policy jump
+        from doing nothing to doing everything, and no multiplier would hold it at the limit.
+        """
+        spread, usual = torch.std_mean(rows[COST].flatten(0, -2), 0, correction=0)
+
+        def price(costs: Tensor) -> Tensor:
+            return ((costs + _CURVATURE * ((costs - usual).hypot(spread) - usual.hypot(spread))) * self.values).sum(-1)
+
         ages = [age for age in ("", "later_") if age + COST in rows]
-        return rows | {f"{age}reward": rows[f"{age}reward"] - (rows[age + COST] * self.values).sum(-1) for age in ages}
+        return rows | {f"{age}reward": rows[f"{age}reward"] - price(rows[age + COST]) for age in ages}
 
     def add(self, *episodes: Array) -> None:
         """Takes ended episodes, [n, 2 + limits]: whether each was greedy, its return, and its costs."""
@@ -101,7 +111,8 @@ class Multipliers(nn.Module):
         # Noisy costs, such as rare ones, are averaged over more episodes.
         weight = count / (count + (deviation / (_NOISE * (scale + self.excess.abs()))).square())
         self.excess.lerp_(torch.where(mean.isclose(limits, atol=0), 0, mean - aim), weight)
-        error = (self.excess / scale).asinh().clamp(-_LARGEST_ERROR, _LARGEST_ERROR)
+        # Half the limit is as far off as twice the limit. A costly start would otherwise leave the price high for long.
+        error = (self.excess / (scale + self.excess / 2).maximum(scale / 2)).clamp(min=-2)
         return error, weight * deviation / scale / count**0.5, weight
 
     def _control(self, error: Tensor, noise: Tensor, weight: Tensor) -> Tensor:
@@ -109,10 +120,10 @@ class Multipliers(nn.Module):
         swings = (error * self.error < 0) & ((error - self.error).abs() > _SWING + 2 * noise)
         self.gain.mul_(torch.where(swings, _LOWERED, _RAISED)).clamp_(_LOWEST, 1)
         self.error.copy_(error)
-        periods = (_PERIODS_FOR_AVERAGE * weight).clamp(max=min(self._periods, _USUAL_PERIODS))
-        self.integral.add_(self.gain * _INTEGRAL * periods * error)
+        periods = (_PERIODS_FOR_AVERAGE * weight).clamp(max=min(self._periods, _MOST_PERIODS))
+        self.integral.add_(self.gain * self._integral * periods * error)
         self.integral.clamp_(-_LARGEST_INTEGRAL, _LARGEST_INTEGRAL)
-        return self.integral + self.gain * self._proportional * min(1, _USUAL_PERIODS / self._periods) * error
+        return self.integral + self.gain * self._proportional * error
 
     def _unit(self, spread: Tensor) -> Tensor:
         rewarded = self.spreads.varied[0]

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import stampede
 from benchmarks.limits import Fuel
 from stampede.actors.config import EvalConfig
-from stampede.actors.evaluation import Evaluation
+from stampede.actors.evaluation import Evaluation, _is_unsure
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.errors import BadInput, RunFailure
 from stampede.multipliers import Multipliers
@@ -104,6 +104,11 @@ def plan_with(preset, env="Toll", **overrides):
     return plan_for(preset, constraints={"toll": 10, "fee/exit": 0}, **SIZES | named | overrides)
 
 
+def assert_priced(rewards, step, fee, toll):
+    """The price is a little convex, so it is only near the multipliers' own."""
+    torch.testing.assert_close(1 - rewards, toll * (step + 1) + fee * (step == 4), rtol=0.07, atol=0)
+
+
 def train(folder, preset="ppo", **overrides):
     return train_briefly(folder, preset, None, **SIZES | {"env__factory": f"{HERE}:Toll"} | overrides)
 
@@ -147,7 +152,7 @@ def test_batches_from_replay_have_the_present_price_taken_off(changes):
     getattr(learner.iterator, "cursor", torch.zeros(1)).zero_()
     batch = learner.iterator.draw()
     step = batch["step"][:, 0]
-    torch.testing.assert_close(batch["reward"][:, 0], 1 - toll * (step + 1) - fee * (step == 4))
+    assert_priced(batch["reward"][:, 0], step, fee, toll)
     if "later_reward" in batch:
         torch.testing.assert_close(batch["later_reward"][:, 0], batch["reward"][:, 0])
 
@@ -161,7 +166,7 @@ def test_a_rollout_is_priced_and_its_greedy_steps_are_not_learnt_from(env, devic
     real = ~rows["final"]
     assert toll > 0 and rows["final"][:, ::2].all() and real.sum() > 20
     step = rows["step"][:-1][real]
-    torch.testing.assert_close(rows["reward"][real], 1 - toll * (step + 1) - fee * (step == 4))
+    assert_priced(rows["reward"][real], step, fee, toll)
 
 
 def test_a_captured_update_sees_the_multipliers_move(device, speedups):
@@ -193,6 +198,32 @@ def test_the_greedy_cost_settles_just_below_the_limit_in_any_unit(on_policy, pow
     means = follow()
     assert 9.5 < means[-30:].mean() < 10 and means[-30:].std() < 1.5
     np.testing.assert_allclose(follow(1e-6, corrections=20), means[:20], rtol=1e-3)
+
+
+def test_where_pay_and_cost_are_proportional_the_best_effort_does_not_jump_with_the_multiplier():
+    multipliers, effort, best = Multipliers({"cost": 1}, False), torch.linspace(0, 1000, 101), []
+    for value in (0.98, 1, 1.02):
+        multipliers.values.fill_(value)
+        rewards = multipliers.priced({"reward": effort, "cost": effort[:, None]})["reward"]
+        best.append(effort[rewards.argmax()])
+        assert rewards[0] == pytest.approx(0, abs=1e-4)  # a step without a cost pays nothing for staying alive
+    assert 700 > best[0] > best[1] > best[2] > 300
+
+
+def test_the_price_falls_as_fast_at_half_the_aim_as_it_rises_at_twice_the_aim():
+    def rate(cost):
+        multipliers, values = Multipliers({"cost": 100}, True), []
+        for _ in range(20):
+            multipliers.add(np.array([[1, 0, cost], [1, 1, cost], [0, 0, 0], [0, 1, 200]], float))
+            multipliers.correct(1)
+            values.append(multipliers.values.log().item())
+        return values[-1] - values[-2]
+
+    assert rate(98.5 * 2) == pytest.approx(-rate(98.5 / 2), rel=0.03) and rate(200) > 0.05
+
+
+def test_one_rare_cost_in_a_few_episodes_does_not_show_that_a_limit_is_kept():
+    assert _is_unsure([{"crash": float(episode == 0)} for episode in range(20)], {"crash": 0.2})
 
 
 def test_a_rare_cost_keeps_its_limit():
