@@ -101,6 +101,11 @@ class Trace:
         action, row = spec.action_tree.nest(command), Row()
         for key in [part.key for part in spec.parts] + [MASK] * spec.masked:
             row |= self._cells_of(key, seen[key][lane])
+        for *keys, flags in (each.keys for each in spec.sequences):
+            for key in keys:  # the environment never gave the padding
+                names = _names(key, seen[key].shape[1:])
+                padding = names[round(len(names) * float(seen[flags][lane].mean())) :]
+                row |= {name: "" for name in padding if name in row}
         for part in parts_of(spec.actions, "action"):
             row |= self._cells_of(part.key, part.pick(action))
         return row

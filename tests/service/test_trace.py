@@ -15,6 +15,7 @@ from stampede.service.config.load import to_yaml
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.policy_file import PolicyFile
 from tests.harness import plan_for, saved_run
+from tests.jobs import jobs_task
 
 TEXTS = {
     "=HYPERLINK(1)": "'=HYPERLINK(1)",
@@ -102,6 +103,16 @@ def test_a_trace_changes_no_score_and_adds_up_to_it(tmp_path, preset, settings):
     PolicyFile(Weights.of(plan.policy, 0, updates=1), plan.spec).write(folder, "latest")
     score, rows = traced(tmp_path, 3)
     assert score == stampede.evaluate(tmp_path, 3) and returns_in(rows) == pytest.approx(score.returns)
+
+
+def test_the_padding_of_a_sequence_is_left_empty(tmp_path):
+    saved_run(tmp_path, "ppo", **jobs_task())
+    cells = [
+        (row[f"observation.present.{place}"], bool(row[f"observation.rows.{place}.1"]))
+        for row in traced(tmp_path, 2)[1]
+        for place in range(6)
+    ]
+    assert set(cells) == {("1", True), ("0", False)}
 
 
 def test_a_game_s_moves_are_in_the_order_of_play(tmp_path):
