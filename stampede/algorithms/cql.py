@@ -143,7 +143,7 @@ class CQL(nn.Module):
         optimizers = [Adam(parameters, settings, policy.clock, tools.speedups) for parameters, settings in groups]
         self.optimizer, self.other_optimizers = optimizers[0], nn.ModuleList(optimizers[1:])
         self.target = Target(self.critics, self.optimizer, config.target_every, config.target_tau, tools.speedups)
-        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model).to(device)
+        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model, config.gamma).to(device)
         self._step = step_together(optimizers, tools.speedups, self.target.move)
 
         compiled = tools.speedups.compile

@@ -107,7 +107,7 @@ class DQN(nn.Module):
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(policy.network, self.optimizer, config.target_every, config.target_tau, tools.speedups)
         device = policy.clock.progress.device
-        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model).to(device)
+        self.rewards = reward_scaler(config.normalize_rewards, policy.spec, policy.model, config.gamma).to(device)
         self._normalize, self._loss = tools.speedups.compile(self.normalize), tools.speedups.compile(self.loss)
 
     def update(self, batch: Tensors) -> Update:

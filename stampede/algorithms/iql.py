@@ -76,7 +76,7 @@ class IQL(nn.Module):
         self.critics = TwinCritics(spec, policy.model, self.of_action.width, config.layer_norm).to(device)
         torso = Torso(spec, policy.model)
         self.value = nn.ModuleDict({"torso": torso, "head": nn.Linear(torso.width, 1)}).to(device)
-        self.rewards = reward_scaler(config.normalize_rewards, spec, policy.model).to(device)
+        self.rewards = reward_scaler(config.normalize_rewards, spec, policy.model, config.gamma).to(device)
 
         groups = self.critics.parameters(), self.value.parameters(), policy.parameters()
         optimizers = [Adam(parameters, tools.optimizer, policy.clock, tools.speedups) for parameters in groups]

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede import losses
@@ -61,7 +60,7 @@ class Config(AlgorithmConfig):
     normalize_rewards: bool = setting(True, "Centre and scale rewards by their running statistics.")
 
     def policy(self, spec: Spec, model: ModelConfig) -> SquashedPolicy:
-        if not isinstance(spec.actions, spaces.Box):
+        if spec.choices:
             raise BadInput(f"SAC needs Box actions, but the action space is {spec.actions}. Use DQN or PPO.")
         check_single_agent_without_memory("SAC", spec, model)
         if self.atoms and not self.normalize_rewards:
@@ -116,7 +115,9 @@ class SAC(nn.Module):
         self.prediction = SelfPrediction(width, config.n_step * self.size) if config.prediction else None
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha)))
         self.rewards = (
-            ReturnScaler(config.gamma) if config.atoms else reward_scaler(config.normalize_rewards, spec, model)
+            ReturnScaler(config.gamma)
+            if config.atoms
+            else reward_scaler(config.normalize_rewards, spec, model, config.gamma)
         )
         self.policy_every = config.policy_every
         self.q_policy = nn.Buffer(torch.zeros(()), persistent=False)  # the latest mean, for the metrics of all updates

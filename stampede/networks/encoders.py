@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stampede.envs.spec import Part, categories
+from stampede.envs.steps.goals import DESIRED
 from stampede.networks.config import ModelConfig
 from stampede.networks.inputs import Input, input_for, is_picture
 from stampede.tensors import Tensors
@@ -52,6 +53,14 @@ class Flat(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return _scaled(x.reshape(x.shape[0], -1), self.how)
+
+
+class GoalDifference(Flat):
+    """Adds each element's size. A goal's worth follows the distance to it, which a network is slow to work out."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        difference = super().forward(x)
+        return torch.cat([difference, difference.abs()], -1)
 
 
 class Convolutions(nn.Module):
@@ -118,7 +127,9 @@ def _encoder_for(part: Part, frames: int, model: ModelConfig) -> nn.Module:
     how = input_for(part, model)
     if how.kind == "categories":
         return OneHot(part)
-    return Flat(how) if how.kind == "vector" else Convolutions(part, how, frames, model)
+    if how.kind != "vector":
+        return Convolutions(part, how, frames, model)
+    return GoalDifference(how) if model.relative_goals and part.path == (DESIRED,) else Flat(how)
 
 
 def _scaled(x: Tensor, how: Input) -> Tensor:

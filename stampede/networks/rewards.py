@@ -80,8 +80,7 @@ class RewardScaler(nn.Module):
         self.moments.add(ordinary, counted)
 
         mean, variance = self.moments.mean, self.moments.variance
-        share = (1 + (_LARGE_MEAN * variance.sqrt() / mean) ** 4).reciprocal().nan_to_num(0)
-        self.offset.copy_(torch.where(self.ends_early, 0, share * mean))
+        self.offset.copy_(torch.where(self.ends_early, 0, self._origin(high)))
         largest = torch.maximum((low - self.offset).abs(), (high - self.offset).abs())
         self.largest.copy_(torch.where(largest > 0, largest, nearest))
         root_mean_square = (variance + (mean.float() - self.offset).double().square()).sqrt()
@@ -91,6 +90,11 @@ class RewardScaler(nn.Module):
     @property
     def ends_early(self) -> Tensor:
         return self.earliest_end < self.longest
+
+    def _origin(self, highest: Tensor) -> Tensor:
+        """The offset for episodes that do not end early. `highest` is the end of the ordinary range."""
+        mean, spread = self.moments.mean, self.moments.std
+        return mean * (1 + (_LARGE_MEAN * spread / mean) ** 4).reciprocal().nan_to_num(0)
 
     def _rank(self, reward: Tensor, kinds: Tensor, ids: Tensor) -> None:
         """Updates `extremes`, in which each step counts once. `kinds` [2, N] says which kind each step is of."""
@@ -135,11 +139,45 @@ class ReturnScaler(RewardScaler):
         self.scale.copy_(self.largest_return.maximum(self.largest) / LARGEST_RETURN)
 
 
+class GoalScaler(RewardScaler):
+    """For relabelled goals. It takes a goal's worth off all values, which changes no policy (Ng et al. 1999).
+
+    That worth is the `prize` where a goal ends the episode, and the highest reward for ever where it does not. Each
+    step then costs something, and the goal nothing. Otherwise a step toward the goal would change a value by only
+    1 - gamma of its size. That is less than a critic's errors, and all values would drift to the top.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma, self.prize = gamma, nn.Buffer(torch.zeros(1))
+
+    def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
+        return super().normalize(self._shaped(batch))
+
+    def add_slices(self, batch: Tensors) -> None:
+        """The prize is a reward that terminating steps have often paid. Statistics begin anew if it grows much."""
+        paid = torch.where(batch["terminated"] & batch["mask"], batch["reward"], 0).flatten()
+        prize = paid.topk(min(_RECURRING, len(paid))).values[-1:]
+        grown = prize > 2 * self.prize
+        self.prize.copy_(torch.where(grown, prize, self.prize))
+        self.extremes.masked_fill_(grown, -torch.inf)
+        self.moments.restart_if(grown[0])
+        super().add_slices(self._shaped(batch))
+
+    def _origin(self, highest: Tensor) -> Tensor:
+        return highest
+
+    def _shaped(self, batch: Tensors) -> Tensors:
+        return batch | {"reward": batch["reward"] - self.prize * torch.where(batch["terminated"], 1, 1 - self.gamma)}
+
+
 class Unscaled(nn.Module):
     def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         return batch, {}
 
 
-def reward_scaler(enabled: bool, spec: Spec, model: ModelConfig) -> RewardScaler | Unscaled:
+def reward_scaler(enabled: bool, spec: Spec, model: ModelConfig, gamma: float) -> RewardScaler | Unscaled:
     """For an algorithm that learns from replay. The learner keeps a `RewardScaler`'s statistics up to date."""
-    return model.part(RewardScaler)(spec.agents) if enabled else Unscaled()
+    if not enabled:
+        return Unscaled()
+    return GoalScaler(gamma) if spec.hindsight else model.part(RewardScaler)(spec.agents)

@@ -1,7 +1,6 @@
 """The continuous policy of soft actor-critic methods: tanh of a Gaussian whose spread depends on the observation."""
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from stampede.envs.spec import Spec
@@ -24,7 +23,7 @@ class SquashedPolicy(ModelPolicy):
         self, spec: Spec, model: ModelConfig, normalize: bool, noise_steps: int = 1, held: bool = False
     ) -> None:
         super().__init__(spec, model, normalize)
-        if not isinstance(spec.actions, spaces.Box):
+        if spec.choices:
             raise BadInput(f"A SquashedPolicy needs Box actions, but the action space is {spec.actions}.")
         if not self.action_tree.bounded.all():
             raise BadInput(

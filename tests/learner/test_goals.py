@@ -12,6 +12,8 @@ import stampede
 from stampede.capture.graph import Speedups
 from stampede.envs.steps.goals import END, HINDSIGHT, REWARDS, SIGN, Hindsight, blank_hindsight
 from stampede.errors import RunFailure
+from stampede.networks.config import ModelConfig
+from stampede.networks.rewards import reward_scaler
 from stampede.service.files.folder import RunFolder
 from tests.harness import LocalRun, assert_same_state, collector_for, plan_for, state_of, train_briefly
 
@@ -250,6 +252,51 @@ def test_goals_are_relabelled_only_where_that_is_right_and_the_run_says_which(ch
 def test_dqn_learns_from_single_steps_in_hindsight_unless_it_is_told_otherwise(tmp_path, given, used):
     train_briefly(tmp_path, "dqn", None, env__factory=f"{HERE}:Walk", run__steps=100, **SIZES | given)
     assert f"n_step: {used}\n" in (tmp_path / "config.yaml").read_text()
+
+
+def test_the_network_also_sees_how_far_the_goal_is():
+    encoder = plan_with().policy.network.torso.encoder
+    seen = {key: torch.full((1, 1), -3.0 * key.endswith("desired_goal")) for key in encoder.keys}
+    assert encoder(seen).tolist() == [[0, -3, 3, 0]]
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_goal_that_pays_is_learnt_like_one_that_stops_a_cost(ends):
+    reached = (torch.arange(40) % 4 == 0)[:, None]
+    steps = {"mask": reached | True, "step": torch.arange(40)[:, None], "row": torch.arange(40)[:, None]}
+    scaled = []
+    for reward in (reached.float() - 1, 100.0 * reached):
+        scaler = reward_scaler(True, plan_with().spec, ModelConfig(), 0.99)
+        for terminated in (reached & False, reached & ends):  # nothing ends until a real goal has been reached
+            scaler.add_slices(batch := steps | {"reward": reward, "terminated": terminated})
+        scaled.append(scaler.normalize(batch)[0]["reward"])
+    torch.testing.assert_close(*scaled, atol=1e-4, rtol=0)
+
+
+class Board(gym.Env):
+    """A walk on 9 by 9 cells that pays 100 at the goal, and nothing else."""
+
+    cell = gym.spaces.MultiDiscrete([9, 9])
+    observation_space, action_space = gym.spaces.Dict(achieved_goal=cell, desired_goal=cell), gym.spaces.Discrete(4)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, (self.place, self.goal) = 0, self.np_random.integers(9, size=(2, 2))
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.steps, self.place = self.steps + 1, (self.place + [(0, 1), (1, 0), (0, -1), (-1, 0)][action]).clip(0, 8)
+        reward = float(self.compute_reward(self.place, self.goal, {}))
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, reward, reward > 0, self.steps == 20, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 100.0 * (achieved_goal == desired_goal).all(-1)
+
+
+@pytest.mark.thorough
+def test_goals_that_pay_are_reached_with_the_preset_as_it_is(tmp_path):
+    settings = {"env.factory": f"{HERE}:Board", "run.steps": 16_000, "run.dir": tmp_path, "run.backend": "local"}
+    assert stampede.train("dqn", settings | {"wandb.mode": "disabled"}).latest.return_mean >= 90
 
 
 def test_a_reward_that_is_no_number_stops_the_run():

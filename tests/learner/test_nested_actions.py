@@ -13,7 +13,7 @@ from gymnasium import spaces
 import stampede
 from stampede.envs.spaces.actions import ActionTree
 from stampede.errors import BadInput
-from tests.harness import assert_captured_offline_updates_equal_eager_ones, plan_for, train_briefly
+from tests.harness import LocalRun, assert_captured_offline_updates_equal_eager_ones, plan_for, train_briefly
 from tests.learner.test_spaces import train_and_evaluate
 
 ACTIONS = spaces.Dict(
@@ -144,6 +144,25 @@ def test_it_resumes_evaluates_plays_exports_and_records(tmp_path):
     recorded = minari.MinariDataset(stampede.record(run, 40, tmp_path / "data-v0", [0.5], 0.1) / "data")
     assert recorded.action_space == ACTIONS
     assert {episode.actions["gear"][0] for episode in recorded} == {-1, 0, 1}
+
+
+class Arm(gym.Env):
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.Dict(turn=spaces.Box(0, 360, ()), reach=spaces.Tuple([spaces.Box(-2, -1, (2,))]))
+
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        assert action["reach"][0] in self.action_space["reach"][0]
+        return 0, float(action["turn"] / 360 - action["reach"][0][1]), True, False, {}
+
+
+def test_sac_learns_parts_that_are_all_boxes():
+    plan = plan_for("sac", env__factory=f"{__name__}:Arm", optimizer__lr=0.01, replay__warmup=100)
+    policy = LocalRun(plan).run(8).learner.policy
+    action = policy.mode({"observation": torch.zeros(1, dtype=torch.int64), "step": torch.zeros(1)}, None)[0][0]
+    assert action[1] < -0.3 and action[2] > 0.3
 
 
 def named(task):
