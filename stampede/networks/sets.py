@@ -78,7 +78,7 @@ class SetEncoder(nn.Module):
         features = [self.others(obs)] if self.others else []
         for read, layers in zip(self.rows, self.layers, strict=True):
             rows, present = read(obs)  # [B, row, ...], or [B, frame, row, ...]
-            if read.set.ordered:
+            if isinstance(layers, nn.Identity):
                 features.append(torch.cat([rows, present[..., None]], -1).flatten(1))
                 continue
             hidden = layers(rows, _with_axes(features[0], rows.ndim, 1) if self.others else rows)

@@ -45,7 +45,8 @@ def spec_from_json(text: str) -> Spec:
     privileged = _build(saved["privileged"]) if "privileged" in saved else None
     columns = Columns(**saved["columns"]) if "columns" in saved else None
     costs = tuple(saved.get("costs", ()))
-    sets = tuple(RowSet(*(tuple(v) if isinstance(v, list) else v for v in each)) for each in saved.get("sets", ()))
+    stored = saved.get("sets", ())
+    sets = tuple(RowSet(tuple(keys), flags, rows, tuple(picks), *more) for keys, flags, rows, picks, *more in stored)
     optional = team, privileged, columns, costs, sets, saved.get("hindsight", 0)
     return Spec(observations, actions, saved["masked"], saved["frames"], *optional)
 
