@@ -4,11 +4,13 @@
     taskset -c 0,1 python -m benchmarks laptop ppo sac --tasks LunarLander-v3 Pendulum-v1
 
 The peers have the tuned settings of RL Baselines3 Zoo. All are evaluated at the same steps, the peers off the clock.
+On a busy machine, give each one core and count `--cpu-time`, which leaves out Ray's processes.
 """
 
 import importlib
 import importlib.util
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
@@ -46,9 +48,10 @@ def tuned(algorithm: str, task: str) -> dict[str, Any]:
     return settings
 
 
-def peer(name: str, algorithm: str, task: str, seed: int, limit: float) -> None:
+def peer(name: str, algorithm: str, task: str, seed: int, limit: float, cpu_time: bool) -> None:
     """Prints the seconds that its evaluations took, and then `reached` if one had the score."""
-    began, (score, every), settings = time.monotonic(), RACES[algorithm][task], tuned(algorithm, task)
+    clock = time.process_time if cpu_time else time.monotonic
+    began, (score, every), settings = clock(), RACES[algorithm][task], tuned(algorithm, task)
     kind = getattr(importlib.import_module(PEERS[name]), algorithm.upper())
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.evaluation import evaluate_policy
@@ -64,33 +67,34 @@ def peer(name: str, algorithm: str, task: str, seed: int, limit: float) -> None:
     def go_on(*_: object) -> bool:
         nonlocal unpaid, reached
         if model.num_timesteps % every < envs.num_envs:
-            paused = time.monotonic()
+            paused = clock()
             reached = evaluate_policy(model, judge, EPISODES)[0] >= score
-            unpaid += time.monotonic() - paused
-        return not reached and time.monotonic() - began - unpaid < limit
+            unpaid += clock() - paused
+        return not reached and clock() - began - unpaid < limit
 
     model.learn(steps, go_on)
     print(unpaid, "reached" * int(reached))
 
 
-def timed(*words: object) -> tuple[float, str]:
-    began = time.monotonic()
-    done = subprocess.run([sys.executable, *map(str, words)], check=True, stdout=subprocess.PIPE, text=True)
-    return time.monotonic() - began, done.stdout
+def timed(cpu_time: bool, *words: object) -> tuple[float, str]:
+    clock = (lambda: os.times().children_user + os.times().children_system) if cpu_time else time.monotonic
+    began, command, on_cpu = clock(), [sys.executable, *map(str, words)], os.environ | {"JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=on_cpu)
+    return clock() - began, done.stdout
 
 
-def race(contender: str, algorithm: str, task: str, seed: int, limit: float) -> tuple[float, bool]:
+def race(contender: str, algorithm: str, task: str, seed: int, limit: float, cpu_time: bool) -> tuple[float, bool]:
     """The seconds, and whether they were enough for the score."""
     if contender in PEERS:
-        seconds, printed = timed(
-            "-c", f"from benchmarks.laptop import peer; peer{contender, algorithm, task, seed, limit}"
-        )
+        call = f"from benchmarks.laptop import peer; peer{contender, algorithm, task, seed, limit, cpu_time}"
+        seconds, printed = timed(cpu_time, "-c", call)
         return seconds - float(printed.split()[0]), "reached" in printed
     score, every = RACES[algorithm][task]
     with tempfile.TemporaryDirectory() as folder:
         words = f"env.id={task} seed={seed} run.backend={contender} run.target_return={score} run.seconds={limit}"
         words += f" eval.every_steps={every} eval.episodes={EPISODES} run.dir={folder} wandb.mode=disabled"
-        seconds, printed = timed("-m", "stampede", "train", algorithm, *words.split())
+        words += " learner.device=cpu"
+        seconds, printed = timed(cpu_time, "-m", "stampede", "train", algorithm, *words.split())
     return seconds, "(run.target_return)" in printed
 
 
@@ -101,9 +105,16 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["local", "ray", *PEERS], help="backends and peers")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--limit", type=float, default=600, help="seconds, after which a contender is stopped")
+    parser.add_argument("--cpu-time", action="store_true")
     results = ResultFile(options := parser.parse_args())
     entries = [(name, task) for name in options.algorithms for task in RACES[name] if task in (options.tasks or [task])]
     for seed, (algorithm, task), contender in itertools.product(options.seeds, entries, options.only):
-        seconds, reached = race(contender, algorithm, task, seed, options.limit)
-        entry = {"algorithm": algorithm, "task": task, "contender": contender, "seed": seed}
+        seconds, reached = race(contender, algorithm, task, seed, options.limit, options.cpu_time)
+        entry = {
+            "algorithm": algorithm,
+            "task": task,
+            "contender": contender,
+            "seed": seed,
+            "cpu_time": options.cpu_time,
+        }
         results.add(entry | {"seconds": round(seconds, 1), "reached": reached})
