@@ -40,6 +40,11 @@ class Progress:
     acting: Report | None = None  # of a learner that plays for itself
     replay: dict[str, float] = field(default_factory=dict)  # the metrics of that learner's store
 
+    @property
+    def is_compiling(self) -> bool:
+        """Whether the learner has paused for that in this interval, or will in the next."""
+        return "compile_seconds" in self.report.metrics
+
 
 class LearnerWorker(Worker):
     _attaching: Future | None = None
@@ -92,7 +97,7 @@ class LearnerWorker(Worker):
     def _progress(self, effort: Effort) -> Progress:
         learner = self.learner
         memory = {"gpu_memory_mb": torch.cuda.memory_reserved() / 1e6} if torch.cuda.is_initialized() else {}
-        paused = {"compile_seconds": self._compile_seconds} if self._compile_seconds else {}
+        paused = {"compile_seconds": self._compile_seconds} if self._compiling or self._compile_seconds else {}
         report = Report(effort, learner.take_metrics() | memory | paused)
         return Progress(report, learner.counters, learner.finished, self._rates)
 

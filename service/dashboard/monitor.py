@@ -74,13 +74,15 @@ class Monitor:
         self.counters = self._first = counters
         self._began, self._earlier = began, dict(self._latest)
         self._training_began: float | None = None
+        self._compiling, self._compile_seconds = False, 0.0
         self._rates = (0.0, 0.0)
         self._places: Mapping[str, Any] = {}
         self.add_roles({}, {})
 
     @property
     def seconds_trained(self) -> float:
-        return self._first.seconds + (time.monotonic() - self._training_began if self._training_began else 0)
+        since_start = time.monotonic() - self._training_began if self._training_began else 0
+        return self._first.seconds + since_start - self._compile_seconds
 
     def training_began(self) -> None:
         self._training_began = time.monotonic()
@@ -103,8 +105,8 @@ class Monitor:
 
     def add_learner(self, progress: Progress) -> None:
         self.counters, self._rates = progress.counters, progress.rates
-        if self._training_began:  # a pause for compiling does not count toward run.seconds
-            self._training_began += progress.report.metrics.get("compile_seconds", 0)
+        self._compiling = progress.is_compiling
+        self._compile_seconds += progress.report.metrics.get("compile_seconds", 0)
         self._add("learner", progress.report)
         self._diagnostics.check_learner(progress)
         from_scratch = not (self._first.updates or self._plan.config.run.init_from)
@@ -188,7 +190,7 @@ class Monitor:
 
     def _add(self, role: str, report: Report) -> None:
         self._aggregator.add(role, report)
-        if self.counters.updates > self._first.updates:  # until then the learner waits by design
+        if self.counters.updates > self._first.updates and not self._compiling:  # or else roles wait by design
             self._diagnostics.add_effort(role, report.effort)
 
     def _log(self, values: Row) -> Row:

@@ -119,6 +119,12 @@ class WorkerGroup:
             if role.ready:
                 self._prepare.send_new_env_calls(role)
 
+    def compile_actors(self) -> None:
+        """For the time in which the learner compiles, and they would only wait. Each does it at most once."""
+        for actor in (actor for actor in self.actors if actor.ready):
+            actor.compiling = True
+            actor.expect(actor.process.call(Actor.compile), functools.partial(_has_compiled, actor))
+
     def save_buffer(self) -> None:
         """Has the replay buffer written to a checkpoint, from whichever role holds it."""
         save, learner, holders = self._checkpoints.save_replay, self.learner, self._buffer_holders
@@ -190,8 +196,8 @@ class WorkerGroup:
                 self.must_move.append(role)
 
     def _check_silence(self, role: WorkerHandle) -> None:
-        config = self._config
-        key, limit = ("faults.silence", config.faults.silence) if role.ready else ("run.patience", config.run.patience)
+        config, works = self._config, role.ready and not role.compiling
+        key, limit = ("faults.silence", config.faults.silence) if works else ("run.patience", config.run.patience)
         if role.placed and role.seconds_silent > limit:
             raise Lost(f"has not answered for {key}={limit:g} seconds")
 
@@ -217,6 +223,10 @@ class WorkerGroup:
             index = self.actors.index(role)
             self.replay.expect(self.replay.process.call(ReplayActor.mark_dead, index, role.incarnation))
         role.begin()
+
+
+def _has_compiled(role: WorkerHandle, _: None) -> None:
+    role.compiling = False
 
 
 def _snapshot(server: Handle, timeout: float) -> Iterator[Arrays]:

@@ -33,7 +33,7 @@ class WorkerHandle:
         self.incarnation += 1
         self.process = process or self._launch()
         self.placed: dict[str, Any] | None = None  # its node and pid
-        self.ready = False
+        self.ready = self.compiling = False
         self.calls: dict[Future, Callable[[Any], None] | None] = {}
         self.heard_at = self._ready_at = self._now()
         self.expect(self.process.locate(), self._place)

@@ -217,9 +217,9 @@ class Supervisor:
         if progress.counters.steps_and_updates != self._monitor.counters.steps_and_updates:
             self._progress_at = self._group.now
         self._monitor.add_learner(progress)
-        if "compile_seconds" in progress.report.metrics:  # the actors would only wait for the learner meanwhile
-            for actor in (actor for actor in self._group.actors if actor.ready):
-                actor.expect(actor.process.call(Actor.compile))
+        self._group.learner.compiling = progress.is_compiling
+        if progress.is_compiling:
+            self._group.compile_actors()
         if progress.finished:
             self._finished = self._group.learner.incarnation
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from stampede.actors import actor
+from stampede.actors.chunk_collector import ChunkCollector
 from stampede.actors.evaluation import Evaluation
 from stampede.actors.evaluator import Evaluator
 from stampede.actors.rpc import Died
@@ -252,6 +253,30 @@ def test_a_silent_role_is_replaced(run, capsys):
     run.once(lambda: run.monitor.counters.updates, freeze)
     assert run.run(run__steps=500, faults__silence=9)[0] == "finished"
     assert "The actor 0 has not answered for faults.silence=9 seconds" in capsys.readouterr().out
+
+
+def test_a_pause_for_compiling_is_neither_a_hang_nor_training_time(run, monkeypatch):
+    """The learner reports a pause of 1,000 seconds. Then it and the actor, which compiles too, are silent for long."""
+    compiled, compile_ = [], LearnerWorker._compile
+
+    def pause(worker, interval):
+        compile_(worker, interval)
+        if worker.learner.updates and not hasattr(run, "paused_at"):
+            run.paused_at, worker._compile_seconds = run.polls, 1000
+
+    def silence():
+        is_paused = hasattr(run, "paused_at") and run.polls < run.paused_at + 20
+        for process in (run.group.learner.process, run.group.actors[0].process):
+            process.run_next_call = (
+                (lambda: None) if is_paused else functools.partial(LocalWorker.run_next_call, process)
+            )
+
+    monkeypatch.setattr(LearnerWorker, "_compile", pause)
+    monkeypatch.setattr(ChunkCollector, "compile", lambda collector: compiled.append(collector.index))
+    run.meddle = silence
+    assert run.run(run__steps=500, faults__silence=9, faults__restarts=0)[0] == "finished"
+    assert compiled == [0] and run.monitor.seconds_trained < -900
+    assert not any(role.compiling for role in run.group.roles)
 
 
 def test_an_evaluator_that_dies_in_the_last_evaluation_starts_it_over(run, monkeypatch):
