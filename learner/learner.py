@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from stampede.algorithms.base import AlgorithmConfig, DelayedPolicyAlgorithm, Tools, Update
 from stampede.capture.audit import Audit
-from stampede.capture.graph import Captured, Speedups, preserved
+from stampede.capture.graph import Captured, Replay, Speedups, preserved
 from stampede.capture.streams import side_by_side
 from stampede.errors import BadInput, RunFailure
 from stampede.learner import statistics
@@ -22,6 +23,7 @@ from stampede.learner.accumulator import MetricAccumulator
 from stampede.learner.budget import Budget
 from stampede.learner.experience import Experience, OnPolicy
 from stampede.learner.saved import Counters, Saved, load_state, state_of
+from stampede.learner.threads import ThreadTuner
 from stampede.multipliers import UPDATES_IN_PERIOD, Multipliers
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.precision import has_bf16, in_tf32
@@ -82,6 +84,7 @@ class LearnerPlan:
     lockstep: bool
     draws_statistics: bool  # whether the policy's normalisers learn from drawn batches
     limits: dict[str, float] = dataclasses.field(default_factory=dict)
+    threads: int = 1  # the most that an update may use
 
 
 class Learner:
@@ -132,6 +135,7 @@ class Learner:
         self._bypassed: list[ObservationNormalizer] = []
         self._uncompiled: list[Captured] = []
         self._warmup()
+        self._run: Callable[[Replay], object] = ThreadTuner(plan.threads).run if plan.threads > 1 else operator.call
 
         self.env_steps = self.updates = self.skipped = 0
         self.version = self._published_updates = self._published_steps = -1
@@ -175,7 +179,7 @@ class Learner:
             for kind, add_batch in self._statistics.items():
                 if statistics.is_due(kind, update):
                     add_batch.replay()
-            self._updates[update % len(self._updates)].replay()
+            self._run(self._updates[update % len(self._updates)].replay)
 
     def update(self, batch: Tensors, critics_only: bool = False) -> Update:
         """Calls the algorithm's update. Only that runs in TF32, since PPO checks the actors' log-probs in float32."""

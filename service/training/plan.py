@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from stampede.actors.chunk_collector import ChunkCollector, CollectorPlan
 from stampede.actors.config import EvalConfig
 from stampede.actors.estimation import Estimation, discount_of
@@ -46,6 +48,7 @@ from stampede.service.training.task import Task
 from stampede.service.training.warm_start import WarmStart
 
 _LARGEST_BLOCK = 512  # updates
+_MOST_THREADS, _PRODUCTS_FOR_THREADS = 8, 2**24  # the latter in the policy's pass over a batch
 _SHARE_OF_SLOW_STEPS = 0.1  # that evaluation takes
 
 
@@ -162,6 +165,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         config.run.lockstep,
         experience.draws_statistics and not offline and config.model.tracks_statistics(task.dataset is not None),
         config.constraints,
+        _learner_threads(config, task.policy, resources),
     )
     return Plan(
         config,
@@ -210,6 +214,14 @@ def _shares(config: Config, source: Source | None, count: int, resources: Resour
         resources = dataclasses.replace(resources, gpus=max(1, resources.gpus - config.learner.count + 1))
     gpus, learner_gpus = placement.gpu_shares(count * actors + evaluator, on_gpu, resources)
     return Share(cpus, gpus * actors), Share(1, learner_gpus), Share(0, gpus * evaluator)
+
+
+def _learner_threads(config: Config, policy: Policy, resources: Resources) -> int:
+    """Threads change the rounding, and on a cluster that other jobs use, the learner has only one CPU."""
+    learner, products = config.learner, config.learner.batch_size * sum(each.numel() for each in policy.parameters())
+    may = learner.device == "cpu" and learner.count == 1 and not (config.run.lockstep or resources.nodes)
+    gains = is_large(policy, config.model) or products > _PRODUCTS_FOR_THREADS
+    return min(_MOST_THREADS, int(resources.cpus), torch.get_num_threads()) if may and gains else 1
 
 
 def _check_ranks(config: Config, resources: Resources) -> None:

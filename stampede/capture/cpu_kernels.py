@@ -37,6 +37,11 @@ def _product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = 
     return lambda: result.copy_(linear())
 
 
+def _products(results: Tensor, lefts: Tensor, rights: Tensor) -> Call | None:
+    calls = [call for each in zip(results, lefts, rights, strict=True) if (call := _product(*each))]
+    return (lambda: [call() for call in calls]) if calls else None
+
+
 def _layer_norm(
     result: Tensor, mean: Tensor, factor: Tensor, x: Tensor, shape: list[int], gain: Any, shift: Any, epsilon: float
 ) -> Call | None:
@@ -57,6 +62,7 @@ def _layer_norm(
 
 _KERNELS: dict[str, Callable[..., Call | None]] = {
     "mm": _product,
+    "bmm": _products,
     "addmm": lambda result, bias, left, right: _product(result, left, right, bias),
     "native_layer_norm": _layer_norm,
     "relu": lambda result, x: partial(torch.clamp_min, x, 0, out=result),  # torch's own `out` makes a copy

@@ -58,6 +58,7 @@ def test_quicker_kernels_give_the_same_values_and_gradients(shape, offset):
         gradients = torch.autograd.grad(y.square().mean(), [first.weight, first.bias, second.weight])
         return {
             "y": y.detach().relu(),
+            "batched": torch.stack([first.weight, second.weight]).detach() @ x.flatten(0, -2).T.expand(2, -1, -1),
             "strided": x.flatten(0, -2) @ second.weight.detach().flip(0)[:1].expand(128, -1),
         } | {str(place): 100 * gradient for place, gradient in enumerate(gradients)}
 
