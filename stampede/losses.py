@@ -158,7 +158,7 @@ def soft_target(
     return returns[:, 0] + discount[:, 0] * (next_q.amin(0) + entropy_bonus)
 
 
-def alpha_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+def alpha_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float | Tensor) -> Tensor:
     """Lowers the entropy's weight while the entropy is above its target, and raises it otherwise. [1], [B] -> [B]."""
     return log_alpha * (entropy.detach() - target_entropy)
 

@@ -6,9 +6,14 @@ model:
   widen: true
 algorithm:
   name: sac
-  n_step: 3
-  noise_steps: 32
+  atoms: 51
   target_tau: 0.01
+  policy_every: 2
+  initial_alpha: 0.01
+  entropy_fall: 1.5
+  noise_steps: 32
+  noise_share: 0.25
+  random_steps: 10_000
 optimizer:
   lr: 1e-3
   lr_end: 1e-4

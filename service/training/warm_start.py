@@ -36,7 +36,7 @@ from stampede.tensors import Tensors, to_host
 
 # Besides all settings under `model`, these settings of an algorithm decide what its stored weights mean.
 _OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")
-_OF_CRITICS = ("critic_width", "layer_norm", "normalize_rewards", "rescale_values")
+_OF_CRITICS = ("atoms", "critic_width", "layer_norm", "normalize_rewards", "rescale_values")
 _MAY_DIFFER = ("model.widen", *(f"algorithm.{name}" for name in ("normalize_observations", *_OF_CRITICS)))
 
 Seen = Tensors | Callable[[Policy, int | None], Played]
@@ -71,6 +71,8 @@ class WarmStart:
         Exploration starts where its schedule would end, or the first steps would be random ones.
         """
         earlier = {key.name: key.value for key in keys(self._config)}
+        if "algorithm.layer_norm" in earlier:  # IQL's and CQL's twin critics fit a SAC without atoms
+            earlier.setdefault("algorithm.atoms", None)
         standardises = any(name.startswith("observations.") for name in self._weights)
         for key in keys(config):
             section, _, name = key.name.partition(".")

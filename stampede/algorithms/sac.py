@@ -5,6 +5,7 @@ With `model.blocks`, `atoms` and held noise, it is FlashSAC (2026).
 
 import dataclasses
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import cast
 
@@ -26,7 +27,7 @@ from stampede.networks.shifts import RandomShifts
 from stampede.optim import Adam, step_together
 from stampede.policies import squashed
 from stampede.policies.base import Policy
-from stampede.policies.squashed import SquashedPolicy
+from stampede.policies.squashed import Noise, SquashedPolicy
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors
@@ -44,10 +45,13 @@ class Config(AlgorithmConfig):
     policy_every: int = setting(1, "Updates of the critics for each update of the policy.", low=1, high=100)
     initial_alpha: float = setting(0.1, "The entropy's weight at the start.", above=0)
     target_entropy: float | None = setting(None, "`null` is minus half the number of action dimensions.")
+    entropy_fall: float = setting(0.0, "That target falls by this for each dimension as the budget is spent.", low=0)
     noise_steps: int = setting(
         1, "The longest correlation time of exploration noise, in steps; 1 is white noise.", low=1, high=10_000
     )
     hold_noise: bool = setting(False, "Repeat the noise for a random number of those steps instead.")
+    noise_share: float = setting(1.0, "The share of the environments whose noise is correlated.", above=0, high=1)
+    random_steps: int = setting(0, "Until the run has taken so many steps, those play their noise alone.", low=0)
     atoms: int | None = setting(
         None, "Learn the probabilities of this many returns; `null` learns their mean.", low=3, high=1024
     )
@@ -59,19 +63,23 @@ class Config(AlgorithmConfig):
     normalize_observations: bool = setting(True, "Standardise vectors and grids by running statistics.")
     normalize_rewards: bool = setting(True, "Centre and scale rewards by their running statistics.")
 
+    @property
+    def used_atoms(self) -> int | None:
+        """Atoms cover a fixed range of returns, which only scaled rewards keep to."""
+        return self.atoms if self.normalize_rewards else None
+
     def policy(self, spec: Spec, model: ModelConfig) -> SquashedPolicy:
         if spec.choices:
             raise BadInput(f"SAC needs Box actions, but the action space is {spec.actions}. Use DQN or PPO.")
         check_single_agent_without_memory("SAC", spec, model)
-        if self.atoms and not self.normalize_rewards:
-            raise BadInput("algorithm.atoms cover a fixed range of returns, so they need algorithm.normalize_rewards.")
         if model.blocks and not model.hidden:
             raise BadInput("model.blocks needs a width in model.hidden.")
         if self.prediction and not self.share_encoder:
             raise BadInput("algorithm.prediction needs algorithm.share_encoder.")
         if self.share_encoder and spec.state_parts:
             raise BadInput("algorithm.share_encoder does not go with env.critic_keys, which the policy cannot see.")
-        policy = SquashedPolicy(spec, model, self.normalize_observations, self.noise_steps, self.hold_noise)
+        noise = Noise(self.noise_steps, self.hold_noise, self.noise_share, self.random_steps)
+        policy = SquashedPolicy(spec, model, self.normalize_observations, noise)
         with torch.no_grad():  # so that the policy explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)
             policy.head.bias.zero_()
@@ -79,16 +87,22 @@ class Config(AlgorithmConfig):
 
     def experience(self, model: ModelConfig) -> Slices:
         horizon = min(_LONGEST_HORIZON, round(3 / max(1 - self.gamma, 1e-9)))  # these steps hold 95% of a return
-        return Slices.n_step(self.n_step, lookahead=horizon if self.atoms else 0)
+        return Slices.n_step(self.n_step, lookahead=horizon if self.used_atoms else 0)
 
     def build(self, policy: Policy, tools: Tools) -> "SAC":
         assert isinstance(policy, SquashedPolicy)
         return SAC(self, policy, tools)
 
+    def skip_early_exploration(self, given: Collection[str]) -> None:
+        if "algorithm.random_steps" not in given:
+            self.random_steps = 0
+
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         of_dense_layers = "algorithm.layer_norm", "model.layer_norm", "model.activation"
-        return {"model.distribution": "it is PPO's"} | unused_if(
-            model.blocks > 0, "model.blocks is set", *of_dense_layers
+        return (
+            {"model.distribution": "it is PPO's"}
+            | unused_if(model.blocks > 0, "model.blocks is set", *of_dense_layers)
+            | unused_if(not self.normalize_rewards, "algorithm.normalize_rewards is false", "algorithm.atoms")
         )
 
 
@@ -102,7 +116,7 @@ class SAC(nn.Module):
         super().__init__()
         self.config, self.policy, self.bf16 = config, policy, tools.bf16
         spec, model, device, self.size = policy.spec, policy.model, policy.clock.progress.device, policy.size
-        self.values = CategoricalValues(config.atoms) if config.atoms else ScalarValues()
+        self.values = CategoricalValues(config.used_atoms) if config.used_atoms else ScalarValues()
         wider = dataclasses.replace(model, hidden=[config.critic_width * each for each in model.hidden])
         self.critics = (
             ResidualCritics(spec, wider, self.size, self.values.size)
@@ -116,7 +130,7 @@ class SAC(nn.Module):
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha)))
         self.rewards = (
             ReturnScaler(config.gamma)
-            if config.atoms
+            if config.used_atoms
             else reward_scaler(config.normalize_rewards, spec, model, config.gamma)
         )
         self.policy_every = config.policy_every
@@ -214,7 +228,8 @@ class SAC(nn.Module):
         """Each loss for each sample, [B], by what it trains; and diagnostics."""
         config, alpha, entropy = self.config, self.log_alpha.detach().exp(), -acted["log_prob"][:, 0]
         critic_loss, error = self.values.loss(outputs, target)
-        target_entropy = -self.size / 2 if config.target_entropy is None else config.target_entropy
+        first = -self.size / 2 if config.target_entropy is None else config.target_entropy
+        target_entropy = self.policy.clock.anneal(first, first - config.entropy_fall * self.size)
         # Until one reward differs from the others, the critics know nothing, and the policy stays as wide as it can.
         informed = self.rewards.scale > 0 if isinstance(self.rewards, ReturnScaler) else True
         terms = {

@@ -1,5 +1,7 @@
 """The continuous policy of soft actor-critic methods: tanh of a Gaussian whose spread depends on the observation."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
@@ -16,12 +18,24 @@ _LOG_STD_RANGE = (-5.0, 2.0)
 _EDGE = 1e-6  # a logged action on its bound is scored this far inside it
 
 
-class SquashedPolicy(ModelPolicy):
-    """For Box actions. Exploration noise is correlated in time, or else `held`, for up to `noise_steps` steps."""
+@dataclass(frozen=True)
+class Noise:
+    """Exploration noise, which is correlated in time, or else `held`, for up to `steps` steps.
 
-    def __init__(
-        self, spec: Spec, model: ModelConfig, normalize: bool, noise_steps: int = 1, held: bool = False
-    ) -> None:
+    Only the last `share` of the environments have correlated noise. Until the run has taken `random_steps`, that noise
+    alone decides their actions, so they still explore widely when the policy has narrowed.
+    """
+
+    steps: int = 1
+    held: bool = False
+    share: float = 1.0
+    random_steps: int = 0
+
+
+class SquashedPolicy(ModelPolicy):
+    """For Box actions."""
+
+    def __init__(self, spec: Spec, model: ModelConfig, normalize: bool, noise: Noise | None = None) -> None:
         super().__init__(spec, model, normalize)
         if spec.choices:
             raise BadInput(f"A SquashedPolicy needs Box actions, but the action space is {spec.actions}.")
@@ -32,8 +46,8 @@ class SquashedPolicy(ModelPolicy):
             )
         self.size, self.torso = self.action_tree.amounts, Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.size)
-        self.noise_steps, self.held, self.draw_size = noise_steps, held, self.size
-        self.exploration_size = (self.size + held) * (noise_steps > 1)
+        self.noise, self.draw_size = noise or Noise(), self.size
+        self.exploration_size = (self.size + self.noise.held) * (self.noise.steps > 1)
 
     def forward(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor]:
         """The Gaussian's mean and log standard deviation, [..., d] each."""
@@ -47,13 +61,17 @@ class SquashedPolicy(ModelPolicy):
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         mean, log_std = self(obs)
+        rank = (1 - (1 - rank) / self.noise.share).clamp(min=0)  # among the last share
         if not self.exploration_size:
             noise = torch.randn_like(mean)
-        elif self.held:
-            noise = self.held_noise(obs, self.noise_steps)
+        elif self.noise.held:
+            noise = self.held_noise(obs, self.noise.steps)
         else:
-            noise = self.correlated_noise(obs, rank, self.noise_steps)
+            noise = self.correlated_noise(obs, rank, self.noise.steps)
         action, _ = draw(mean, log_std, noise[:, : self.size])
+        if self.noise.random_steps:
+            is_random = (rank > 0) & (self.clock.env_steps < self.noise.random_steps)
+            action = torch.where(is_random[:, None], noise[:, : self.size].tanh(), action)
         spread = {"action_spread": (action - mean.tanh()).abs().mean(-1)}
         return Decision({"action": action}, spread, None, noise if self.exploration_size else None)
 

@@ -222,6 +222,17 @@ def test_lasting_noise_has_the_policy_s_spread_and_each_environment_s_own_length
     assert (noise[1:] * noise[:-1]).mean(0) / noise.var(0) == pytest.approx([0, 0.9], abs=0.05)
 
 
+@pytest.mark.parametrize(("env_steps", "last_spread"), [(0, 1), (10_000, 0.05)])
+def test_sac_s_last_quarter_has_lasting_noise_and_at_first_ignores_the_policy(env_steps, last_spread, device, speedups):
+    plan = plan_for("sac", "Constant", {"length": 9999, "box": True}, device, actors={"envs": 4, "chunk": 1500})
+    collector = collector_for(plan, speedups)
+    collector.inference.policy.head.bias[1] = np.log(0.05)
+    collector.inference.policy.clock.set(env_steps, 0)
+    noise = np.arctanh(by_time(collector.collect())["action"][..., 0])
+    assert noise.std(0).tolist() == pytest.approx([0.05, 0.05, 0.05, last_spread], rel=0.35)
+    assert (noise[1:] * noise[:-1]).mean(0) / (noise**2).mean(0) == pytest.approx([0, 0, 0, 0.97], abs=0.1)
+
+
 @pytest.mark.parametrize("box", [False, True])
 @pytest.mark.parametrize(("clock", "lasts"), [((0, 0), True), ((0, 0.1), False), ((10**6, 0), False)])
 def test_ppo_s_noise_lasts_only_early_in_a_run_and_leaves_each_step_s_distribution(box, clock, lasts, device, speedups):

@@ -39,7 +39,7 @@ def test_losses_and_gradients_match_torchrl(layer_norm, monkeypatch):
     from torchrl.modules import ProbabilisticActor, TanhNormal, ValueOperator
     from torchrl.objectives import SoftUpdate
 
-    sac, batch, noise = sac_for(layer_norm=layer_norm), batch_of(), torch.randn(B, 2, D)
+    sac, batch, noise = sac_for(layer_norm=layer_norm, atoms=None, initial_alpha=0.1), batch_of(), torch.randn(B, 2, D)
 
     gaussian = TensorDictModule(Gaussian(sac.policy), ["observation"], ["loc", "scale"])
     loss = theirs.SACLoss(
@@ -98,7 +98,21 @@ def test_the_entropy_s_weight_moves_toward_its_target(wanted, direction):
     sac, batch = sac_for(target_entropy=wanted), batch_of()
     for _ in range(3):
         sac.update(batch)
-    assert (sac.log_alpha - math.log(0.1)).sign() == direction
+    assert (sac.log_alpha - math.log(sac.config.initial_alpha)).sign() == direction
+
+
+def test_the_entropy_s_target_falls_for_each_dimension_as_the_budget_is_spent():
+    falling, fixed = sac_for(target_entropy=1, entropy_fall=2), sac_for(target_entropy=1 - D / 2, entropy_fall=0)
+    fixed.load_state_dict(falling.state_dict())
+    falling.policy.clock.set(0, 0.25)
+    batch, noise = batch_of(), torch.randn(B, 2, D)
+    torch.testing.assert_close(losses_of(falling, batch, noise)["alpha"], losses_of(fixed, batch, noise)["alpha"])
+
+
+def test_rewards_that_are_left_as_they_are_may_exceed_the_atoms():
+    sac, batch = sac_for(normalize_rewards=False), batch_of()
+    acted = sac.act(batch | {"reward": torch.full_like(batch["reward"], 1000)}, torch.randn(B, 2, D))[0]
+    assert sac.values.mean(sac.critic_target(acted)).min() > 900
 
 
 @pytest.mark.parametrize("preset", ["sac", "flash-sac"])
@@ -126,12 +140,6 @@ def test_it_explores_the_whole_range_at_first_however_large_the_observations():
         ("Sampled", {}, {}, "SAC needs Box actions"),
         ("Sampled", {"actions": "unbounded"}, {}, "Only PPO takes infinite action bounds"),
         ("Sampled", {"actions": "vector"}, {"model__memory": "gru"}, r"does not take model\.memory"),
-        (
-            "Sampled",
-            {"actions": "vector"},
-            {"algorithm__atoms": 9, "algorithm__normalize_rewards": False},
-            "fixed range",
-        ),
         ("Relay", {"continuous": True}, {}, "does not take a team"),
     ],
 )

@@ -74,6 +74,19 @@ def test_ppo_starts_without_correlated_noise_unless_that_is_asked_for(earlier, g
     assert config.algorithm.noise_steps == noise_steps
 
 
+@pytest.mark.parametrize(("given", "steps"), [([], 0), (["algorithm.random_steps"], 77)])
+def test_sac_starts_without_random_steps_unless_they_are_asked_for(earlier, given, steps):
+    config = load_config("sac", ["env.id=Pendulum-v1", "algorithm.random_steps=77"])
+    WarmStart(earlier).inherit(config, given)
+    assert config.algorithm.random_steps == steps
+
+
+def test_a_run_takes_over_the_earlier_critics_kind_of_value(tmp_path):
+    train_briefly(tmp_path / "first", "sac", algorithm__atoms=None, **BOX)
+    run = train_briefly(tmp_path / "run", "sac", run__init_from=tmp_path / "first", **BOX | FROZEN).run_dir
+    assert learner_of(run, "read_learner")["critics.twins.0.1.bias"].shape == (1,)
+
+
 @pytest.mark.parametrize("preset", ["dqn", "cql-cartpole"])
 @pytest.mark.parametrize(("given", "steps"), [([], 0), (["algorithm.epsilon.start"], 77)])
 def test_epsilon_starts_at_its_end_unless_its_schedule_is_given(earlier, preset, given, steps):
