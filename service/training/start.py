@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from stampede.actors.matches import is_zero_sum
-from stampede.algorithms import dqn
 from stampede.envs.source import EnvSource
 from stampede.errors import BadInput
 from stampede.importing import import_extra
@@ -89,9 +88,8 @@ def run_training(
             if not (identity or "eval.objective" in given) and _needs_opponents(config, task, site):
                 config.eval.objective = "rating"
                 objective = Objective(config.eval, config.constraints)
-            relabels = task.policy.spec.hindsight and not identity
-            if relabels and isinstance(config.algorithm, dqn.Config) and "algorithm.n_step" not in given:
-                config.algorithm.n_step = 1  # a slice's later actions were not meant for its new goal
+            if task.policy.spec.hindsight and not identity:
+                config.algorithm.suit_hindsight(config.model, given)
             plan = plan_run(config, task, site.resources)
             schedule = _open_to_clients(plan, site, stack) if config.env.external else EvaluationSchedule
             folder = folder or RunFolder.new(config.name)

@@ -98,6 +98,9 @@ class AlgorithmConfig(ABC):
     def skip_early_exploration(self, given: Collection[str]) -> None:  # noqa: B027
         """Turns early exploration off, for a run that starts from a trained policy. The keys in `given` stay."""
 
+    def suit_hindsight(self, model: ModelConfig, given: Collection[str]) -> None:  # noqa: B027
+        """Changes the settings of a new run that relabels goals. The keys in `given` stay."""
+
 
 def check_single_agent_without_memory(name: str, spec: Spec, model: ModelConfig) -> None:
     """Refuses teams and recurrent models on behalf of the algorithm `name`."""

@@ -80,6 +80,10 @@ class Config(AlgorithmConfig):
     def skip_early_exploration(self, given: Collection[str]) -> None:
         self.epsilon.skip_annealing(given)
 
+    def suit_hindsight(self, model: ModelConfig, given: Collection[str]) -> None:
+        if "algorithm.n_step" not in given:
+            self.n_step = 1  # a slice's later actions were not meant for its new goal
+
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         of_memory = ("algorithm.sequence", "algorithm.burn_in", "algorithm.priority_eta")
         return (

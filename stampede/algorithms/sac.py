@@ -97,6 +97,10 @@ class Config(AlgorithmConfig):
         if "algorithm.random_steps" not in given:
             self.random_steps = 0
 
+    def suit_hindsight(self, model: ModelConfig, given: Collection[str]) -> None:
+        if "algorithm.atoms" not in given and not model.blocks:
+            self.atoms = None  # a step toward a goal changes a value by far less than the gap between two atoms
+
     def unused_settings(self, spec: Spec, model: ModelConfig) -> Unused:
         of_dense_layers = "algorithm.layer_norm", "model.layer_norm", "model.activation"
         return (

@@ -254,6 +254,12 @@ def test_dqn_learns_from_single_steps_in_hindsight_unless_it_is_told_otherwise(t
     assert f"n_step: {used}\n" in (tmp_path / "config.yaml").read_text()
 
 
+@pytest.mark.parametrize(("given", "used"), [({}, "null"), ({"algorithm__atoms": 11}, 11)])
+def test_sac_learns_mean_values_in_hindsight_unless_it_is_told_otherwise(tmp_path, given, used):
+    train_briefly(tmp_path, "sac", None, env__factory=f"{HERE}:Steered", run__steps=100, **SIZES | given)
+    assert f"atoms: {used}\n" in (tmp_path / "config.yaml").read_text()
+
+
 def test_the_network_also_sees_how_far_the_goal_is():
     encoder = plan_with().policy.network.torso.encoder
     seen = {key: torch.full((1, 1), -3.0 * key.endswith("desired_goal")) for key in encoder.keys}
