@@ -13,6 +13,7 @@ from stampede.actors.shard import Shard
 from stampede.actors.worker import Worker, WorkInterval
 from stampede.capture.compiler import surviving_failure
 from stampede.envs.calls import EnvCall, FailedCall
+from stampede.importing import collecting_rarely
 from stampede.replay.chunks import Chunk, merged
 from stampede.replay.sharded import rows_in
 
@@ -72,7 +73,7 @@ class Actor(Worker):
         return self.collector.make_calls(calls, start_over)
 
     def compile(self) -> None:
-        with surviving_failure():
+        with surviving_failure(), collecting_rarely():
             self.collector.compile()
 
     @property

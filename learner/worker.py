@@ -17,6 +17,7 @@ from stampede.actors.rpc import Died, Future, Handle, NotReady, is_settled
 from stampede.actors.worker import Worker, WorkInterval
 from stampede.arrays import Arrays
 from stampede.capture.compiler import surviving_failure
+from stampede.importing import collecting_rarely
 from stampede.learner.compile_schedule import CompileSchedule
 from stampede.learner.learner import Learner, LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_what_fits
@@ -112,7 +113,7 @@ class LearnerWorker(Worker):
         began, self._compile_seconds = time.monotonic(), 0
         while interval and self._compiling:
             self._compiling = False
-            with surviving_failure():
+            with surviving_failure(), collecting_rarely():
                 self._compiling = self._compile_more()
             self._compile_seconds = time.monotonic() - began
         self.learner.leave_out(self._compile_seconds)

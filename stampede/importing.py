@@ -1,12 +1,14 @@
 """Importing what a setting names, and optional packages."""
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import inspect
 import re
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -125,3 +127,14 @@ def with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[st
     declared = {name: str(taken.annotation).lower() for name, taken in inspect.signature(function).parameters.items()}
     tuples = {name for name, kind in declared.items() if "tuple" in kind and "list" not in kind}
     return kwargs | {name: tuple(kwargs[name]) for name in tuples if isinstance(kwargs.get(name), list)}
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Imports and the compiler's traces make so many objects that looking for garbage would slow them."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -10,12 +10,12 @@ import os
 import pickle
 import signal
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import ray
 
 from stampede.actors.rpc import Deferred
+from stampede.importing import collecting_rarely
 from stampede.log_relay import attach_logs, hold_logs
 from stampede.signals import STOP_SIGNALS
 
@@ -43,7 +43,7 @@ class WorkerHost(_Host):
         return os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        with _collecting_rarely() if method.startswith("start") else contextlib.nullcontext():
+        with collecting_rarely() if method.startswith("start") else contextlib.nullcontext():
             return attach_logs(getattr(self._role, method)(*args, **kwargs))
 
 
@@ -87,18 +87,7 @@ class ServerHost(_Host):
 
 def _imported(role: bytes) -> Any:
     """The objects that imports make live for good, so the garbage collector never needs to look at them."""
-    with _collecting_rarely():
+    with collecting_rarely():
         kind = pickle.loads(role)
         gc.freeze()
     return kind
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Imports and the compiler's traces make so many objects that looking for garbage would slow a start."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)

@@ -107,6 +107,7 @@ class Captured:
         self.replay: Replay = lambda: function(self.inputs)
         if speedups.compiled:
             self.rehearse()
+            gc.collect()  # the compiler's garbage holds on to the autograd graph of that call
         if speedups.recorder:
             with preserved(state), consistent_tf32_flags(), self._explained("capture"):
                 self.replay = speedups.recorder(self.replay)
@@ -122,7 +123,6 @@ class Captured:
         stream = _in_capture_stream() if self.speedups.recorder is record_cuda_graph else contextlib.nullcontext()
         with preserved(self.state), stream, consistent_tf32_flags(), self._explained("compile"):
             self.function(self.inputs)
-        gc.collect()  # the compiler's garbage holds on to the autograd graph of that call
 
     @contextlib.contextmanager
     def _explained(self, speedup: str) -> Iterator[None]:
