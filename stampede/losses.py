@@ -63,8 +63,14 @@ def project_onto_atoms(values: Tensor, probabilities: Tensor, atoms: Tensor) -> 
 
     [B, N], [B, N], [A] -> [B, A].
     """
-    distance = (values.clamp(atoms[0], atoms[-1])[:, None] - atoms[:, None]).abs() / (atoms[1] - atoms[0])
-    return ((1 - distance).relu() * probabilities[:, None]).sum(-1)
+    place, count = (values.clamp(atoms[0], atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0]), len(atoms)
+    if values.is_cuda:  # which would scatter in no fixed order, and is quick to compare all pairs
+        distance = (place[:, None] - torch.arange(count, device=place.device)[:, None]).abs()
+        return ((1 - distance).relu() * probabilities[:, None]).sum(-1)
+    below = place.nan_to_num().long().clamp(max=count - 2)
+    to_above = (place - below).clamp(max=1) * probabilities
+    shared = probabilities.new_zeros(len(values), count)
+    return shared.scatter_add_(1, below, probabilities - to_above).scatter_add_(1, below + 1, to_above)
 
 
 def soft_value(quantiles: Tensor, mask: Tensor | None, temperature: float) -> Tensor:

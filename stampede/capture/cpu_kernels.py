@@ -16,22 +16,29 @@ from stampede.machine import has_amd_cpu
 Call = Callable[[], object]
 
 _LEAST_ELEMENTS = 4096
-_LEAST_PRODUCTS = 2**22  # oneDNN takes some ten microseconds to begin
+_NARROW = 16
+_LEAST_PRODUCTS = 1_500_000  # oneDNN takes some ten microseconds to begin
 
 
 def quicker_call(name: str, args: Sequence[Any], results: Sequence[Any]) -> Call | None:
-    kernel, first = _KERNELS.get(name), results[0] if results else None
-    if not kernel or first is None or first.numel() < _LEAST_ELEMENTS:
+    kernel, tensors = _KERNELS.get(name), [each for each in (*args, *results) if isinstance(each, Tensor)]
+    if not kernel or all(each.numel() < _LEAST_ELEMENTS for each in tensors):
         return None
-    in_float32 = all(each.dtype == torch.float32 for each in (*args, *results) if isinstance(each, Tensor))
-    return kernel(*results, *args) if in_float32 else None
+    return kernel(*results, *args) if all(each.dtype == torch.float32 for each in tensors) else None
 
 
 def _product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Call | None:
-    """Torch multiplies with MKL, which is the quickest on Intel's processors, but half as fast as oneDNN on AMD's."""
-    if not (has_amd_cpu() and torch.backends.mkldnn.is_available()) or result.numel() * len(right) < _LEAST_PRODUCTS:
+    """Torch multiplies with MKL, which is the quickest on Intel's processors.
+
+    On AMD's, it is half as fast as oneDNN, and four times as fast on a flat result as on a narrow one.
+    """
+    if not has_amd_cpu():
         return None
-    if not (right.is_contiguous() or right.T.is_contiguous()) or (bias is not None and bias.shape != right.shape[1:]):
+    if bias is None and result.shape[1] <= _NARROW < len(result):
+        flat = partial(torch.mm, right.T, left.T, out=result.new_empty(result.shape[::-1]))
+        return lambda: result.T.copy_(flat())
+    is_dense = (right.is_contiguous() or right.T.is_contiguous()) and (bias is None or bias.shape == right.shape[1:])
+    if not (is_dense and torch.backends.mkldnn.is_available()) or result.numel() * len(right) < _LEAST_PRODUCTS:
         return None
     linear = partial(torch.ops.mkldnn._linear_pointwise.default._op, left, right.T, bias, "none", [], "")
     return lambda: result.copy_(linear())

@@ -6,6 +6,7 @@ import operator
 import pytest
 import torch
 
+from stampede.capture import cpu_kernels
 from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Speedups, preserved
 from tests.harness import LocalRun, assert_same_state, plan_for, state_of
@@ -49,7 +50,8 @@ def test_a_tensor_that_begins_as_a_constant_begins_so_at_every_replay():
 
 
 @pytest.mark.parametrize(("shape", "offset"), [((256, 128), 0), ((128, 2, 128), 30)])
-def test_quicker_kernels_give_the_same_values_and_gradients(shape, offset):
+def test_quicker_kernels_give_the_same_values_and_gradients(shape, offset, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "has_amd_cpu", lambda: True)
     torch.manual_seed(0)
     first, second, x = torch.nn.Linear(128, 128), torch.nn.Linear(128, 128, bias=False), torch.randn(shape)
 
@@ -58,6 +60,7 @@ def test_quicker_kernels_give_the_same_values_and_gradients(shape, offset):
         gradients = torch.autograd.grad(y.square().mean(), [first.weight, first.bias, second.weight])
         return {
             "y": y.detach().relu(),
+            "narrow": x.flatten(0, -2) @ first.weight.detach()[:, :3],
             "batched": torch.stack([first.weight, second.weight]).detach() @ x.flatten(0, -2).T.expand(2, -1, -1),
             "strided": x.flatten(0, -2) @ second.weight.detach().flip(0)[:1].expand(128, -1),
         } | {str(place): 100 * gradient for place, gradient in enumerate(gradients)}
