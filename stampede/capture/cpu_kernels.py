@@ -17,7 +17,8 @@ Call = Callable[[], object]
 
 _LEAST_ELEMENTS = 4096
 _NARROW = 16
-_LEAST_PRODUCTS = 1_500_000  # oneDNN takes some ten microseconds to begin
+_LEAST_PRODUCTS = 2**16
+_LEAST_FOR_ONEDNN = 1_500_000  # it takes some ten microseconds to begin
 
 
 def quicker_call(name: str, args: Sequence[Any], results: Sequence[Any]) -> Call | None:
@@ -32,13 +33,14 @@ def _product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = 
 
     On AMD's, it is half as fast as oneDNN, and four times as fast on a flat result as on a narrow one.
     """
-    if not has_amd_cpu():
+    products = result.numel() * len(right)
+    if not has_amd_cpu() or products < _LEAST_PRODUCTS:
         return None
     if bias is None and result.shape[1] <= _NARROW < len(result):
         flat = partial(torch.mm, right.T, left.T, out=result.new_empty(result.shape[::-1]))
         return lambda: result.T.copy_(flat())
     is_dense = (right.is_contiguous() or right.T.is_contiguous()) and (bias is None or bias.shape == right.shape[1:])
-    if not (is_dense and torch.backends.mkldnn.is_available()) or result.numel() * len(right) < _LEAST_PRODUCTS:
+    if not (is_dense and torch.backends.mkldnn.is_available()) or products < _LEAST_FOR_ONEDNN:
         return None
     linear = partial(torch.ops.mkldnn._linear_pointwise.default._op, left, right.T, bias, "none", [], "")
     return lambda: result.copy_(linear())

@@ -115,7 +115,8 @@ def test_a_value_that_decides_what_runs_is_refused(read):
         ("flash-sac", {"env__id": "Pendulum-v1", "learner__bf16": False}),
     ],
 )
-def test_a_run_is_captured_by_default_and_learns_what_it_would_eagerly(preset, settings):
+def test_a_run_is_captured_by_default_and_learns_what_it_would_eagerly(preset, settings, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_KERNELS", {})  # which round otherwise
     plan, states = plan_for(preset, **settings), []
     for speedups in (Speedups("learner"), None):
         run = LocalRun(plan, speedups)
