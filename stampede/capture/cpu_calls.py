@@ -98,11 +98,11 @@ def _out_variant(overload: OpOverload) -> OpOverload | None:
     if any(not isinstance(each.type, torch.TensorType) for each in overload._schema.returns):
         return None
     packet = overload.overloadpacket
-    options = {each.name for each in overload._schema.arguments if each.kwarg_only} - _OF_THE_RESULT
+    taken = {each.name for each in overload._schema.arguments}
     for variant in (getattr(packet, name) for name in packet.overloads()):
         schema = variant._schema
         outs = sum(each.is_out for each in schema.arguments)
-        has_options = options <= {each.name for each in schema.arguments}
+        has_options = taken - _OF_THE_RESULT <= {each.name for each in schema.arguments if not each.is_out} <= taken
         if outs == len(overload._schema.returns) and inputs(schema) == inputs(overload._schema) and has_options:
             return variant
     return None
