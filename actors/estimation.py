@@ -12,9 +12,9 @@ from stampede.policies.base import Policy
 from stampede.seeds import derive_seed, seed_globals
 from stampede.tensors import Tensors
 
-# For the curve of a run, whose learner may need the same core:
+# The estimates during a run make few updates, since its learner may need the same core.
 _FIRST_UPDATES = 1500
-_UPDATES_TO_FOLLOW = 300  # a policy that has changed a little
+_UPDATES_TO_FOLLOW = 300  # enough to follow a policy that has changed a little
 
 
 class Estimation:
@@ -33,7 +33,7 @@ class Estimation:
         return (yield from against_served(estimate, self._logs, fits, _UPDATES_TO_FOLLOW))
 
     def close(self) -> None:
-        """It holds nothing but memory."""
+        """An estimation has nothing to close."""
 
     def _choose(self, obs: Tensors) -> Tensor:
         """By way of the environment's units, since each kind of policy stores its actions in its own."""
@@ -43,5 +43,5 @@ class Estimation:
 
 
 def discount_of(algorithm: AlgorithmConfig) -> float:
-    """Behaviour cloning has none of its own."""
+    """The algorithm's discount. Behaviour cloning has none, and gets the usual one."""
     return getattr(algorithm, "gamma", 0.99)

@@ -117,7 +117,7 @@ class Evaluation:
         return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values, costs=costs)
 
     def _first_episodes(self, count: int, act: Act, first: int) -> Stepwise[tuple[list[Episode], list[Episode]]]:
-        """One from each of up to `count` environments, ended or cut. The first to end would be the short ones."""
+        """Plays one episode in each of up to `count` environments. Taking the first to end would favour short ones."""
         envs, config = self._envs, self._config
         playing, idle = np.arange(envs.count) < count, np.zeros(envs.count, int)
         ended: list[Episode] = []
@@ -141,7 +141,7 @@ class Evaluation:
         return ended, cut
 
     def _inference_for(self, envs: Envs) -> InferencePolicy:
-        """Captured, but not compiled: that would take longer than it saves."""
+        """The policy is captured but not compiled, since compiling would take longer than it saves."""
         device = torch.device("cuda" if self._config.device == "cuda" else "cpu")
         speedups = Speedups.on(device, "actors", compile=False, capture=self._capture or device.type == "cpu")
         rank = torch.full((1, envs.lanes), float(self.policy.evaluation_rank))
@@ -151,7 +151,7 @@ class Evaluation:
 
 
 def evaluates_on_gpu(source: Source, policy: Policy, model: ModelConfig) -> bool:
-    """Where there is one. A `TensorEnv` runs anywhere, but another library's batch may need it."""
+    """Whether evaluation should take a GPU. A `TensorEnv` runs anywhere, but another library's batch may need one."""
     return is_large(policy, model) or (isinstance(source, VectorSource) and not source.captured)
 
 

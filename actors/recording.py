@@ -35,7 +35,7 @@ class Recorded(NamedTuple):
 def record_episodes(
     envs: Envs, policy: Policy, epsilons: Sequence[float], noise: float, max_steps: int, seed: int
 ) -> Iterator[Recorded]:
-    """Endless. Episodes take turns through `epsilons`, their share of uniformly random actions.
+    """Yields episodes without end. They take turns through `epsilons`, their share of uniformly random actions.
 
     They come in rounds of one from each environment, so that stopping early favours no length.
     """

@@ -47,7 +47,7 @@ class Score:
     """For each key of `constraints`, the mean over the episodes of their sums. Empty if all episodes were cut."""
 
     def value_of(self, objective: str) -> float | None:
-        """None unless every episode had it. A mean of the others could hide nearly all failures."""
+        """The objective's mean, or None if an episode lacked it. A mean of the others could hide most failures."""
         if objective == "return":
             return self.return_mean
         if objective in OF_MATCHES:

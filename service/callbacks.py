@@ -225,7 +225,7 @@ def _checked_name(name: Any) -> str:
 
 
 def _as_number(name: str, value: Any) -> float:
-    """Also takes a flag, and an array or a tensor with one element."""
+    """A flag counts as a number, and so does an array or a tensor with one element."""
     with contextlib.suppress(ValueError, RuntimeError, OverflowError):
         if isinstance(number := value.item() if hasattr(value, "item") else value, numbers.Real):
             return float(number)

@@ -31,7 +31,7 @@ def usable_cpus() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes, within the limit of a container, a Slurm job or a systemd unit."""
+    """The bytes of memory, within the limit of a container, a Slurm job or a systemd unit."""
     limits = _limits("memory", ["memory.max"], ["memory.limit_in_bytes"])
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
 

@@ -57,7 +57,7 @@ class Translator:
         return observed, count is not None
 
     def action(self, commands: Array) -> Any:
-        """Of one command, or of a batch."""
+        """The user's form of one command, or of a batch of them."""
         action, columns = self.spec.action_tree.nest(commands), self.spec.columns
         return columns.as_logged(action) if columns else action
 

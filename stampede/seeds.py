@@ -23,7 +23,7 @@ def derive_seed(seed: int, purpose: str, index: int = 0) -> int:
 
 
 def hash_seed() -> str | None:
-    """Without one, each process orders a set of strings differently. Python takes it only when it starts."""
+    """The PYTHONHASHSEED that this process has. Without one, each process orders a set of strings differently."""
     seed = os.environ.get("PYTHONHASHSEED", "")
     return seed if seed.isdigit() else None
 

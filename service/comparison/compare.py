@@ -82,7 +82,7 @@ def _curves(group: Group, metric: str, axis: str) -> list[Array]:
 
 
 def _judged(group: Group, curves: dict[str, list[Array]], axis: str) -> dict[str, list[Array]]:
-    """Only the evaluations that kept the limits, if every run has some. Breaking a limit buys a higher score."""
+    """Drops the evaluations that broke a limit, if every run has others. Breaking a limit buys a higher score."""
     if not (limits := group.configs[0].constraints) or group.above_limits:
         return curves
     return curves | {

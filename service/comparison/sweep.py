@@ -220,7 +220,7 @@ class Sweep:
         return "stopped early" if self.is_given_up(runs[0]) else "unfinished", scores
 
     def _score(self, run: SweptRun, summary: Summary) -> float:
-        """Of the last evaluation that kept the limits, if any did. A policy hovers at its limit, often just above."""
+        """The objective in the last evaluation that kept the limits, if any did. Late policies are often just above."""
         assert summary.latest
         if not summary.latest.excess or not summary.best or summary.best.excess:
             return summary.latest.objective

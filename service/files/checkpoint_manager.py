@@ -28,7 +28,7 @@ _LEARNER, _BEST, _BEST_CHECKPOINT = "the learner's checkpoint", "the best policy
 _LATEST = "the latest policy"
 _SECONDS_OF_OUTAGE = 60  # for which the end of a run waits if the storage does not answer
 SECONDS_IN_A_HURRY = 5  # a scheduler's SIGKILL follows its SIGTERM soon, and the weights must be rescued before it
-_SHARE_FOR_REPLAY = 0.1  # of the run's time may go into saving the replay buffer
+_SHARE_FOR_REPLAY = 0.1  # this share of the run's time may go into saving the replay buffer
 
 
 class CheckpointManager:

@@ -13,7 +13,7 @@ from stampede.service.files.tensor_file import Damaged
 from stampede.service.objective import Objective, Result
 
 _GAP = 100  # rating points; a policy that is so far ahead takes 64% of the points
-_PLAYED = 2  # rungs; those below them would lose nearly every game
+_PLAYED = 2  # only the highest rungs are played, since lower ones would lose nearly every game
 
 
 class Ladder:

@@ -14,7 +14,7 @@ class Process(Handle, Protocol):
     """A role, as the driver sees it."""
 
     def locate(self) -> Future:
-        """Its `node` and `pid`, once there is room for it."""
+        """The process's `node` and `pid`, once there is room for it."""
 
     def kill(self) -> None: ...
 

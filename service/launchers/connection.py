@@ -44,7 +44,7 @@ def to_embedded(cluster: EmbeddedCluster) -> Iterator[None]:
 
 @contextlib.contextmanager
 def to_address(where: str) -> Iterator[None]:
-    """Also sends the cluster the user's modules from the current folder."""
+    """Joins the cluster at `where`, and sends it the user's modules from the current folder."""
     modules = _local_modules()
     try:
         if gcs := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", where):  # if nobody is there, Ray tries for many minutes

@@ -34,7 +34,7 @@ class Replica:
 
 @contextlib.contextmanager
 def replicas_on_ray(count: int) -> Iterator[Compute]:
-    """On the cluster in RAY_ADDRESS, or else on an embedded one. Each takes a CPU. Ray Serve replaces one that dies."""
+    """Starts replicas with a CPU each, on the cluster in RAY_ADDRESS or an embedded one. Ray Serve keeps them alive."""
     import_extra("fastapi", "replicas")
     from ray import serve
 

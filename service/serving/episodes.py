@@ -43,7 +43,7 @@ class Reply(NamedTuple):
     best: Array | None = None  # the command without exploration
 
     def as_logged(self) -> dict[str, Any]:
-        """Its columns in a decision log."""
+        """The reply's columns in a decision log."""
         actions = {"action": self.command, "best_action": self.command if self.best is None else self.best}
         texts = {name: json.dumps(command.tolist()) for name, command in actions.items()}
         return texts | {"log_probability": self.log_probability, "version": self.version}

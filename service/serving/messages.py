@@ -78,7 +78,7 @@ class ObservationReader(Translator):
         self.largest_body = _BYTES_TO_SPARE + _BYTES_PER_NUMBER * numbers
 
     def observed(self, message: Act | End) -> Arrays:
-        """One frame, without an axis for the batch."""
+        """The message's checked observation, as one frame without an axis for the batch."""
         final, columns = isinstance(message, End), self.spec.columns
         try:
             with np.errstate(over="ignore"):  # what overflows is refused as infinite
@@ -127,7 +127,7 @@ def _from_json(space: Space, value: Any, key: str = OBSERVATION) -> Any:
 
 
 def _flags(mask: Any) -> Any:
-    """Any text would count as an allowed action."""
+    """Refuses a mask with anything but flags, since numpy would take any text for an allowed action."""
     if isinstance(mask, dict):
         return {name: inner if inner is None else _flags(inner) for name, inner in mask.items()}
     if isinstance(mask, list):

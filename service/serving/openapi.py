@@ -54,7 +54,7 @@ def describe(operations: Sequence["Operation"], spec: Spec, has_token: bool) -> 
 
 
 def schemas_of(spec: Spec) -> dict[str, Schema]:
-    """Of the `observation` and the `action`, and of the `info` and the `agent` if the policy needs those."""
+    """The schemas of the `observation` and the `action`, and of any `info` and `agent` that the policy needs."""
     limits = {id(each.part.space): each.limit for each in spec.sequences}
     schemas = {"observation": _schema(spec.observations, limits), "action": _schema(spec.actions)}
     if columns := spec.columns:

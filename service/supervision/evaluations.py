@@ -57,7 +57,7 @@ class EvaluationSchedule:
         self._begin(saved)
 
     def hasten(self, progress: float) -> None:
-        """For a run with limits. Its policies hover near those, so even a short run needs several to choose from."""
+        """Evaluates often late in a run with limits. Its policies hover near them, so it needs a choice."""
         if progress >= self._hastened_at:
             self._due_at, self._hastened_at = 0, progress + _LATE_INTERVAL
 

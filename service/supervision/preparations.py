@@ -114,7 +114,7 @@ class Preparations:
         yield role.process.call(Evaluator.start, self._plan_for(role).make_evaluation(), seed)
 
     def send_new_env_calls(self, role: WorkerHandle) -> None:
-        """For a role that plays and is ready: the calls that callbacks have made since it was last sent any."""
+        """Sends a role that plays and is ready the calls that callbacks have made since it was last sent any."""
         if calls := self._take_unsent_calls(role):
             hear = functools.partial(self._env_calls.hear, self._calls_sent[role.name])
             role.expect(role.process.call(Actor.call_envs, calls), hear)

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BEFORE_NOTICE = 20  # for which a role may wait for its process in silence
 _SECONDS_TO_CLOSE = 5
-_FEW_CPUS = 4  # that may stay idle without a notice
+_FEW_CPUS = 4  # so many CPUs may stay idle without a notice
 _TARGETS = ("run.target_return", "run.target_objective")
 
 

@@ -104,7 +104,7 @@ def evaluate(
 
 
 def _opponent(against: str | Path, config: Config, policy: Policy) -> Policy | None:
-    """None for random moves. The opponent gets as many rows in its sets as the policy has."""
+    """The opponent's policy, or None for random moves. It gets as many rows in its sets as the policy has."""
     if policy.spec.agents < 2:
         raise BadInput("Playing against an opponent needs a game with two agents or more.")
     if against == RANDOM:

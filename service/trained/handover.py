@@ -60,7 +60,7 @@ class Handover(StoredPolicy):
         self.conversion = Conversion() if wrapped else conversion
 
     def decider(self, explore: float, sample: bool, option: str) -> Decider:
-        """It has the wrappers inside. `option` names, for a message, the way to say that they are not wanted."""
+        """The decider has the wrappers inside it. A message names `option` as the way to do without them."""
         conversion = self.conversion
         if conversion.outside:
             but = f" but {', '.join(conversion.left_out)}" if conversion.left_out else ""

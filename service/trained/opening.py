@@ -106,7 +106,7 @@ class StoredPolicy:
         return source, policy
 
     def threads_for(self, policy: Policy) -> int:
-        """One for a small network. More would gain little, and wait for each other while a run uses the cores."""
+        """A small network gets one thread. More would gain little, and wait for each other on busy cores."""
         return torch.get_num_threads() if is_large(policy, self.config.model) else 1
 
     def _has_learnt(self) -> bool:

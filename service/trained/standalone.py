@@ -165,7 +165,7 @@ def _input_name(part: Part) -> str:
 
 
 def identifier(name: str) -> str:
-    """As a Python argument: `joint_angles` for `joint angles`, `_in` for `in`."""
+    """An input's name as a Python argument: `joint_angles` for `joint angles`, `_in` for `in`."""
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
     return name if name.isidentifier() and not keyword.iskeyword(name) and name != "self" else f"_{name}"
 

@@ -14,12 +14,12 @@ from stampede.tensors import Tensors
 
 _UPDATES, _BATCH = 1000, 128
 _FOR_NEW, _FOR_COPIED = 1e-2, 1e-3  # the first learning rates
-_CHECKED = 1000  # states
-_NEAR = 0.1  # between encoded amounts, which is a twentieth of their range
+_CHECKED = 1000  # the two policies' agreement is measured on so many states
+_NEAR = 0.1  # encoded amounts agree within this distance, a twentieth of their range
 
 
 def copy_parts(policy: Policy, teacher: Policy, prefixes: tuple[str, ...]) -> Collection[str]:
-    """Copies the weights under these `prefixes` that fit, and returns their names. DQN has its own in `network`."""
+    """Copies the weights under these `prefixes` that fit, and returns their names. DQN's begin with `network.`."""
     own, theirs = policy.state_dict(), {k.removeprefix("network."): v for k, v in teacher.state_dict().items()}
     wanted = {name: plain for name in own if (plain := name.removeprefix("network.")).startswith(prefixes)}
     found = {name: theirs[plain] for name, plain in wanted.items() if plain in theirs}

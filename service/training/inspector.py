@@ -138,7 +138,7 @@ class RemoteInspector(Inspector):
             self._kill()
 
     def _share(self) -> Share:
-        """It has a GPU if the role that plays will have one, and a CPU if it is to be the learner's."""
+        """The process gets a GPU if the role that plays will have one, and a CPU if it is to become the learner."""
         config, gpus = self._config, 0.0
         device = self._size_and_device(False)[1] if config.env.vector_factory else config.actors.device
         if device == "cuda" and self._resources.gpus:
@@ -169,5 +169,5 @@ def _watched(patience: float, function: Callable[..., T], *args: Any) -> T:
 
 
 def _probe(source: Source) -> tuple[Source, Spec]:
-    """Returns the source too, since `probe` has changed it, and the caller may be in another process."""
+    """Returns the source with its spec, since `probe` has changed it, and the caller may be in another process."""
     return source, source.probe()

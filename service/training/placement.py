@@ -9,7 +9,7 @@ from pathlib import Path
 from stampede.errors import BadInput
 from stampede.machine import usable_memory
 
-_PROCESSES_PER_CPU = 4  # at most, when a run starts
+_PROCESSES_PER_CPU = 4  # a run does not start with more
 _MEMORY_OF_PROCESSES = 2e9
 _MOST_THREADS = 4
 _UNEVEN = 0.05  # the share by which the environments may miss their number

@@ -78,7 +78,7 @@ class Plan:
 
     @property
     def rank_share(self) -> Share:
-        """Of each of the learner's ranks but the first."""
+        """The share of each of the learner's ranks but the first."""
         return Share(1, float(self.config.learner.device == "cuda"))
 
     @property
@@ -87,7 +87,7 @@ class Plan:
         return self.config.checkpoint.replay and not too_large
 
     def isolated(self) -> "Plan":
-        """The same for a role that keeps failing: its copies get processes, and then cost only their own episodes."""
+        """The plan for a role that keeps failing. Its copies get processes, so a failure costs only one episode."""
         if not (self.may_isolate and self.source):
             return self
         source, eval_source = (isolated_copies(self.config, each) for each in (self.source, self.eval_source))

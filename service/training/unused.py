@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_unused_settings(plan: Plan, given: Collection[str]) -> None:
-    """One warning for each reason."""
+    """Warns of the `given` keys that have no effect, once for each reason."""
     unused, by_reason = _unused(plan), defaultdict(list)
     for key in given:
         reasons = (why for name, why in unused.items() if key == name or (name.endswith(".") and key.startswith(name)))

@@ -85,7 +85,7 @@ class Watchdog:
 
 
 def feed_watchdogs(*_: object) -> None:
-    """Feeds those of the calling thread. It ignores its arguments, so that it can serve as a callback for progress."""
+    """Feeds the calling thread's watchdogs. It ignores its arguments, so that it can be a callback for progress."""
     for watchdog in list(_active):
         if watchdog._thread is threading.current_thread():
             watchdog.feed()

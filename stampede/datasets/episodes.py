@@ -7,7 +7,7 @@ from stampede.arrays import Array, Arrays
 _GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples spread evenly, and repeat no period in the data
 _MOST_BYTES = 200_000_000
 _FIRST_EPISODES = 10
-_WANTED_EPISODES = 6  # are held out at least, from logs of ten or more
+_WANTED_EPISODES = 6  # at least so many are held out from logs with ten episodes or more
 SAMPLED_STEPS = 50_000  # the most that an estimate judges
 
 

@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from stampede.errors import BadInput, nearest
 
-_DEEPEST = 100  # wrappers
+_DEEPEST = 100  # the most wrappers that are searched for a method
 
 
 class NoSuchMethod(BadInput):
@@ -46,7 +46,7 @@ class FailedCall(NamedTuple):
 
 
 def make_calls(calls: Sequence[EnvCall], apply: Callable[[EnvCall], None]) -> FailedCall | None:
-    """Stops at the first that fails. That is an answer and no exception, since a new process would fail as well."""
+    """Makes the calls until one fails. That is returned and not raised, since a new process would fail as well."""
     for call in calls:
         try:
             apply(call)

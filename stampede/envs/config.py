@@ -56,7 +56,7 @@ class EnvConfig:
 
     @property
     def name(self) -> str | None:
-        """None if the run has no environment."""
+        """The id or the factory that is set, or None if the run has no environment."""
         given = [name for name in (self.id, self.factory, self.vector_factory, self.external) if name is not None]
         if len(given) > 1:
             raise BadInput(EXACTLY_ONE)

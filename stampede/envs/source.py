@@ -78,14 +78,14 @@ class Source(ABC):
         return self, count
 
     def on(self, device: str) -> Self:
-        """The same, for environments that live on `device` if they can."""
+        """This source with its environments on `device`, if they can live there."""
         return self
 
     def with_threads(self, count: int) -> Self:
         return self
 
     def rendering(self) -> Self | None:
-        """The same with pictures from `render()`, if it can be asked for them."""
+        """This source with pictures from `render()`, if it can be asked for them."""
         return None
 
     def close(self) -> None:  # noqa: B027
@@ -144,7 +144,7 @@ class EnvSource(Source):
         return self._with_native(num_threads=count) if self.takes_threads else self
 
     def one_by_one(self, processes: ProcessSettings | None = None) -> Self:
-        """The same without the environment's own vector class, and perhaps with a process for each copy."""
+        """This source without the environment's own vector class, and perhaps with a process for each copy."""
         source = copy.copy(self)
         source._native, source.batched, source.takes_threads, source.processes = None, False, False, processes
         return source
@@ -215,7 +215,7 @@ class EnvSource(Source):
         return spec
 
     def _spec_of(self, env: Any) -> tuple[Spec, Mapping[str, Any]]:
-        """With the first info of a single agent."""
+        """The environment's spec, and the info of its first reset, which is empty for a team."""
         config = self.config
         if is_team(env):
             if config.critic_keys:

@@ -15,7 +15,7 @@ from stampede.estimation.logs import Logs
 
 _FEWEST = 20  # effective samples; with fewer, their spread says little about their error
 _LEAST_SHARE = 0.1  # of the steps that must stay effective, for weights to span more decisions
-_DEVIATIONS = 3  # by which the mean weight may fall short of 1 by chance
+_DEVIATIONS = 3  # the mean weight may fall short of 1 by so many standard errors
 
 
 @dataclass(frozen=True)

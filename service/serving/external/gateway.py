@@ -30,7 +30,8 @@ from stampede.service.training.plan import Plan
 log = logging.getLogger(__name__)
 
 TRAINING, EVALUATION = "training", "evaluation"  # in place of a version
-_USUAL_STEPS = 20  # a client is silent after as long as that many take, but only after these seconds:
+# A client counts as silent after the time that so many steps usually take, but only after these seconds.
+_USUAL_STEPS = 20
 _SILENCE_FOR_LANE, _SILENCE_FOR_TRIAL = 1.0, 10.0  # losing a lane costs one step, and leaving a trial a whole episode
 _SECONDS_BEFORE_WARNING = 10
 _SECONDS_BETWEEN_LOOKS, _SECONDS_OF_FAREWELL = 0.1, 1.0

@@ -64,7 +64,7 @@ def _was_asked_again(log: sqlite3.Connection, episode: Episode, following: Episo
 
 
 def _cut_at_a_gap(episode: Episode) -> int:
-    """Also puts the decisions in their order. Returns how many it has dropped."""
+    """Puts the decisions in their order, and drops those after a missing step. Returns how many it has dropped."""
     steps = itertools.takewhile(episode.decisions.__contains__, itertools.count())
     kept = {step: episode.decisions[step] for step in steps}
     dropped, episode.decisions = len(episode.decisions) - len(kept), kept

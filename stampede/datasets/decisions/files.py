@@ -78,7 +78,7 @@ class LogFile:
 
 
 def frame_type(spec: Spec) -> np.dtype[np.void]:
-    """One unstacked observation with its mask."""
+    """The record type of one unstacked observation with its mask."""
     fields = [(part.key, part.dtype, part.shape) for part in spec.parts]
     return np.dtype([*fields, (MASK, np.dtype(bool), (sum(spec.choices),))] if spec.masked else fields)
 

@@ -159,7 +159,7 @@ class TableReader(DatasetReader):
         return parts
 
     def _read(self, part: _ActionPart, values: Array, mask: Array | None, rows: Arrays) -> tuple[Array, Array]:
-        """That part of the encoded actions, and its flags of their masks."""
+        """The `part`'s columns of the encoded actions, and its flags in their masks."""
         logged = self._column(part.columns.actions, values, rows)
         action = _encoded(logged, part.columns, ActionTree(part.space), part.clip)
         if part.names:

@@ -34,7 +34,7 @@ class BatchStep(NamedTuple):
 
     @property
     def last_info(self) -> Mapping[str, Any]:
-        """That of the episodes which this step ends."""
+        """The info of the episodes that this step ends."""
         return (self.final or self.observed).info
 
 
@@ -68,7 +68,7 @@ class BatchedEnv(ABC):
 
 
 def as_tensor(array: Any) -> Tensor:
-    """On the array's own device."""
+    """An array of numpy, torch or JAX as a tensor on the array's own device."""
     if isinstance(array, Tensor):
         return array.detach()
     on_host = isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__")
@@ -76,7 +76,7 @@ def as_tensor(array: Any) -> Tensor:
 
 
 def space_of(observation: Any) -> Space:
-    """For a batch of tensors that come without a space. Bytes are taken for pixels."""
+    """The space of one row in a batch of tensors that come without a space. Bytes are taken for pixels."""
     if isinstance(observation, Mapping):
         return spaces.Dict({key: space_of(value) for key, value in observation.items()})
     shape = tuple(observation.shape[1:])

@@ -85,7 +85,7 @@ class FlatBatch(EnvBatch):
         return self._converted(values, values.dtype)
 
     def random_step(self, rng: np.random.Generator) -> Batch:
-        """One that no environment has taken, for an audit."""
+        """A made-up step with the keys and types of a real one, for an audit."""
         spec, lanes = self._spec, self._lanes
         seen, final = (newest_frames(spec, random_observations(spec, lanes, rng)) for _ in range(2))
         step = {key: seen[key] for key in self._layout}

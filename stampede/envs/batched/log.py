@@ -25,7 +25,7 @@ class BatchLog:
         self._replaces_log = False
 
     def add(self, log: Mapping[str, Any], step: Batch) -> None:
-        """Of an array, the mean of the lanes that have it counts."""
+        """Adds one step's log. An array in it counts as its mean over the lanes that have it."""
         standing, self._log = log is self._log, log
         self._replaces_log |= bool(log and self._entries) and not standing
         for key, value, given in named_entries(log):

@@ -14,7 +14,7 @@ from stampede.seeds import seed_globals
 
 
 class RslRlBatch(BatchedEnv):
-    """That interface has no spaces, seed or reset. Those of the usual wrappers are used where they exist."""
+    """A `VecEnv` has no spaces, seed or reset. The usual wrappers add them, and they are used where they exist."""
 
     def __init__(self, env: Any, make: Callable[[], Any]) -> None:
         super().__init__(env)

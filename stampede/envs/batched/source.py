@@ -60,7 +60,7 @@ class VectorSource(Source):
         return source
 
     def for_a_trial(self, count: int) -> tuple[Source, int]:
-        """It lends the batch that it keeps, at its full size."""
+        """This source lends the batch that it keeps, at its full size."""
         if not self.kept.batch:
             return self, count
         lending = self.on(self.kept.device)
@@ -68,7 +68,7 @@ class VectorSource(Source):
         return lending, self.kept.count
 
     def without_kept_batch(self) -> Self:
-        """The same for a role that must leave the kept batch to another, as the evaluator does to the learner."""
+        """This source for a role that must leave the kept batch to another, as the evaluator does to the learner."""
         source = copy.copy(self)
         source.kept = KeptBatch(None, self.kept.count, self.device)
         return source
@@ -154,5 +154,5 @@ def source_for(config: EnvConfig, count: int = _FEW, seed: int = 0) -> Source:
 
 
 def _share_the_gpu() -> None:
-    """JAX would otherwise take most of the GPU's memory."""
+    """Keeps JAX from taking most of the GPU's memory."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

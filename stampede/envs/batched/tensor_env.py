@@ -87,7 +87,7 @@ class TensorEnv(nn.Module, VectorEnv[Any, Tensor, Tensor], ABC):
         return self.observation(state), reward, terminated, truncated, self.info(state)
 
     def _checked(self, result: Any) -> tuple[Tensors, Tensor, Tensor]:
-        """Copying would otherwise broadcast or round without a word."""
+        """Refuses a result of `transition` with other shapes or types, which copying would broadcast or round."""
         name, before = f"{type(self).__name__}.transition()", self.state.read()
         if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[0], Mapping)):
             raise BadInput(f"{name} must give the next state as a dictionary, the reward, and whether it terminated.")

@@ -83,7 +83,7 @@ def _with_copied_outputs(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _last_channel(part: Tensor) -> Tensor:
-    """Of a picture, whose other channels a transform may have filled with earlier frames."""
+    """A picture's last channel. A transform may have filled the other channels with earlier frames."""
     return part if part.ndim < 4 else part[..., -1] if part.shape[-1] < part.shape[-3] else part[..., -1, :, :]
 
 
@@ -92,7 +92,7 @@ def _kinds(spec: Any) -> set[str]:
 
 
 def _space(spec: Any) -> Space:
-    """Of one environment."""
+    """The Gymnasium space of one environment, from the TorchRL spec of the batch."""
     kinds, shape = _kinds(spec), tuple(spec.shape[1:])
     if "Composite" in kinds:
         return spaces.Dict({key: _space(inner) for key, inner in spec.items()})

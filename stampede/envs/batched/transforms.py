@@ -15,7 +15,7 @@ _IN_ANY_UNITS = ("CatFrames", "CatTensors", "DoubleToFloat", "FlattenObservation
 
 
 def take_out_normalizers(env: Any) -> Adjustments:
-    """`VecNorm` and the clipping after it. The result only describes what was done, and where the score is."""
+    """Removes `VecNorm` and the clipping after it. The result only describes what was done, and where the score is."""
     done, keys, removed = Adjustments(), set[Any](), []
     for index, transform in enumerate(transforms := _transforms(env)):
         name, read = type(transform).__name__, set(transform.in_keys or ())
@@ -81,7 +81,7 @@ def _scales_rewards(transform: Any) -> bool:
 
 
 def _measured(env: Any) -> Iterator[torch.Tensor]:
-    """`init_stats` gives each copy statistics of its own."""
+    """The statistics of each `ObservationNorm`. After `init_stats`, they differ from copy to copy."""
     for transform in _transforms(env):
         if type(transform).__name__ == "ObservationNorm":
             yield from (transform.loc, transform.scale)

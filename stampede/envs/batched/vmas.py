@@ -66,7 +66,7 @@ def _by_lane(by_agent: list[Any]) -> Any:
 
 
 def _space(old: Any) -> Space:
-    """VMAS has the spaces of Gym, not Gymnasium."""
+    """Converts a space of Gym, which VMAS uses, to Gymnasium's."""
     if hasattr(old, "nvec"):
         return spaces.MultiDiscrete(old.nvec)
     return spaces.Discrete(old.n) if hasattr(old, "n") else spaces.Box(old.low, old.high)

@@ -12,10 +12,10 @@ import numpy as np
 from gymnasium import Space
 from numpy.random import RandomState
 
-_MOST_OBJECTS = 2000  # that are looked at
-_LONGEST = 100  # list or dictionary that is looked into
+_MOST_OBJECTS = 2000  # the search for generators looks at no more objects than this
+_LONGEST = 100  # it does not look into a longer list or dictionary
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, Space)  # spaces are seeded by their own method
-_WORDS = 624  # of a Mersenne Twister, which begins at their end
+_WORDS = 624  # a Mersenne Twister's state has so many words, and its position is at their end after seeding
 
 
 def global_generators() -> list[Any]:
@@ -24,7 +24,7 @@ def global_generators() -> list[Any]:
 
 
 def own_generators(env: Any) -> list[Any]:
-    """In an order that is the same in each copy of the environment."""
+    """The generators that the environment holds, in an order that is the same in each copy of it."""
     shared = global_generators()
     found = held_by(env, (np.random.Generator, *map(type, shared)))
     return [each for each in found if each not in shared and not isinstance(each, random.SystemRandom)]
@@ -48,7 +48,7 @@ def held_by(env: Any, kinds: tuple[type, ...]) -> list[Any]:
 
 
 def seed_generators(generators: list[Any], seed: int) -> None:
-    """In place, since other objects may hold them too."""
+    """Seeds the generators in place, since other objects may hold them too."""
     for generator, own in zip(generators, np.random.SeedSequence(seed).generate_state(len(generators)), strict=True):
         if isinstance(generator, np.random.Generator):
             type(generator.bit_generator).__init__(generator.bit_generator, int(own))
@@ -59,7 +59,7 @@ def seed_generators(generators: list[Any], seed: int) -> None:
 
 
 def state_of(generator: Any) -> tuple[bytes, bool]:
-    """Its state, and whether it has been drawn from since it was seeded."""
+    """The generator's state, and whether it has been drawn from since it was seeded."""
     state: Any
     if isinstance(generator, np.random.Generator):
         bits: Any = generator.bit_generator

@@ -40,7 +40,7 @@ class Seeder:
 
 
 def with_own_generators_seeded(env: Any) -> Any:
-    """For a single environment that a vector environment resets."""
+    """Wraps one environment of a vector environment, so that a reset with a seed also seeds its own generators."""
     seeder = Seeder(env, seeds_all=True)
 
     def reset(*, seed: int | None = None, options: Any = None) -> Any:

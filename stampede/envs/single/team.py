@@ -149,7 +149,7 @@ class TeamCopy(Copy):
 
 
 def _in_order(agents: list[Any], spec: Spec) -> list[Any]:
-    """As the policy knows them. Another copy of the environment may list them differently."""
+    """The agents in the order in which the policy knows them. Another copy may list them differently."""
     assert spec.team
     names = list(spec.team.agents)
     if sorted(map(str, agents)) != sorted(names):

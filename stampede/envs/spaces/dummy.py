@@ -8,7 +8,7 @@ from stampede.envs.spec import AGENT, MASK, Part, Spec
 
 
 def random_observations(spec: Spec, count: int, rng: np.random.Generator | None = None) -> Arrays:
-    """Laid out like `Envs.obs` for `count` lanes."""
+    """Observations for `count` lanes, laid out like `Envs.obs`."""
     rng = rng or np.random.default_rng(0)
     obs = {part.key: _random(part, (count, *spec.stacked_shape(part)), rng) for part in spec.all_parts}
     if spec.masked:

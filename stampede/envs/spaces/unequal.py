@@ -68,5 +68,5 @@ class Member:
 
 
 def members_of(spec: Spec) -> list[Member]:
-    """Empty unless `spec` is of a team with unequal spaces."""
+    """The agents of a team with unequal spaces. Any other spec has no members."""
     return [Member(spec, index) for index in range(len(spec.team.own))] if spec.team else []

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class BoundsCheck:
-    """Warns once for each part."""
+    """Warns once for each part of the observation that has a value far outside its Box."""
 
     def __init__(self, spec: Spec) -> None:
         self._limits: dict[str, tuple[Array, Array]] = {}
@@ -27,11 +27,11 @@ class BoundsCheck:
 
     @property
     def keys(self) -> list[str]:
-        """Of the parts that are checked."""
+        """The keys of the parts that are checked."""
         return list(self._limits)
 
     def check(self, rows: Arrays) -> None:
-        """Far outside a Box is by more than its width. Rows that are `final` do not count."""
+        """A value is far outside if it misses the Box by more than its width. Rows that are `final` do not count."""
         for key in self.keys:
             values, (low, high) = rows[key][~rows["final"]], self._limits[key]
             if (outside := values[(values < low) | (values > high)]).size:

@@ -22,14 +22,14 @@ Measures = dict[str, float]
 
 
 def measures_of(info: Any) -> Measures:
-    """Of one environment. There is one more than `MOST_KEYS` if it has too many."""
+    """The finite numbers in one environment's info. If there are too many, it gives one more than `MOST_KEYS`."""
     single = ((name, value) for name, value, _ in named_entries(info) if _is_number(value, ()))
     finite = ((name, number) for name, value in single if math.isfinite(number := _as_float(value)))
     return dict(itertools.islice(finite, MOST_KEYS + 1))
 
 
 def columns_of(info: Any, lanes: int) -> Iterator[tuple[str, Any, Any]]:
-    """Of a vector environment: each name, its array of any library, and the lanes that have it, or None for all."""
+    """The numbers in a vector environment's info: each name, its array, and the lanes that have it or None for all."""
     columns = (entry for entry in named_entries(info) if _is_number(entry[1], (lanes,)))
     return itertools.islice(columns, MOST_KEYS + 1)
 
@@ -48,7 +48,7 @@ def mean_measures(each: Iterable[Mapping[str, float]]) -> Measures:
 
 
 def is_numeric_array(value: Any) -> bool:
-    """Of numpy, torch or JAX."""
+    """Whether it is an array of real numbers or flags, of numpy, torch or JAX."""
     if is_tensor(value):
         return not value.is_complex()
     return getattr(getattr(value, "dtype", None), "kind", "O") in "biuf"

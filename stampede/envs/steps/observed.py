@@ -18,7 +18,7 @@ class Misfit(Exception):
         self.lane, self.problem = lane, problem
 
     def moved(self, lanes: int) -> "Misfit":
-        """The same in a batch that has so many `lanes` before those that it was found in."""
+        """This misfit with `lanes` added to its lane, for a copy that is not the first in its batch."""
         return Misfit(self.lane + lanes, self.problem)
 
 
@@ -38,7 +38,7 @@ def write_observation(spec: Spec, observed: Arrays, lane: int, observation: Any,
 
 
 def flatten_batch(spec: Spec, count: int, observations: Any, info: Mapping[str, Any]) -> Arrays:
-    """From a batch as a Gymnasium vector environment gives it."""
+    """The flat arrays of a batch of observations that is nested as a Gymnasium vector environment gives it."""
     observed = blank(spec, count)
     for key, value in entries(spec, observations, info, 0, batched=True):
         store(observed[key], value, key, 0)
@@ -101,7 +101,7 @@ def store(room: Array, value: Any, key: str, lane: int) -> None:
 
 
 def shaped(value: Any, shape: tuple[int, ...], name: str, lane: int) -> Any:
-    """Assignment alone would broadcast a wrong shape silently."""
+    """Refuses a value of another shape, which an assignment would silently broadcast."""
     if np.shape(value) != shape:
         stacked = name == MASK and np.ndim(value) > len(shape)
         advice = ". If a wrapper stacks frames, use env.frame_stack in its place" if stacked else ""

@@ -60,7 +60,7 @@ class Statistics:
         return wait
 
     def take_totals(self) -> Totals:
-        """Of all that has been read since the last call."""
+        """The totals of all sums that have been read since the last call."""
         totals, self._totals = self._totals, {}
         return totals
 

@@ -73,7 +73,7 @@ def make_single(
 
 
 def game_keywords(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that `make_single` passes on."""
+    """The keywords that `make_single` passes on to the game."""
     return {name: value for name, value in kwargs.items() if name not in inspect.signature(make_single).parameters}
 
 

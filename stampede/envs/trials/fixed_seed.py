@@ -26,7 +26,7 @@ from stampede.seeds import own_random_state
 if TYPE_CHECKING:
     from stampede.envs.source import Source
 
-_MOST_STEPS, _MOST_SECONDS = 200, 0.5  # for which a suspect is watched for a draw
+_MOST_STEPS, _MOST_SECONDS = 200, 0.5  # how long a suspect environment is watched for a random draw
 _SLOW_RESET = 1.0  # seconds
 
 

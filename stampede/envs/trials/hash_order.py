@@ -48,7 +48,7 @@ def _play_under(play: Callable[[], list[bytes]], hash_seeds: Sequence[int]) -> D
 
 
 def _digests(make_batch: Callable[[], EnvBatch], spec: Spec) -> list[bytes]:
-    """One for each step of random play, as far as the environment gets without an error."""
+    """A digest of each step of random play, as far as the environment gets without an error."""
     digests = []
     seed_globals(0)
     with contextlib.suppress(Exception), contextlib.closing(make_batch()) as batch:

@@ -16,7 +16,7 @@ _FRAMEWORKS = ("gymnasium", "pettingzoo", "stampede")
 
 
 class Modules(NamedTuple):
-    """By name. Importing one of the simulator's `own` may start a process or open a connection, for one copy's use."""
+    """Names of modules. Importing one of the simulator's `own` may open a connection that only one copy can use."""
 
     own: list[str]
     libraries: list[str]  # that those have imported

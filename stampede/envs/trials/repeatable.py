@@ -22,7 +22,7 @@ from stampede.seeds import hash_seed, own_random_state, seed_globals
 Run = Callable[..., Any]
 """Calls a function with arguments, in the process that may make the environment."""
 
-_STEPS = 20  # in which two episodes are compared
+_STEPS = 20  # two episodes are compared over so many steps
 _STARTS, _TRIAL_STEPS, _LANES = 16, 128, 8  # of a trial that looks for sets
 _SLOW = 0.1  # seconds for a step, beyond which that trial is short
 
@@ -104,6 +104,6 @@ def _has_fixed_seed(source: Source, spec: Spec) -> bool:
 
 
 def _follows_hash_seed(source: Source, spec: Spec, run: Run) -> bool:
-    """Only this process can read the user's script, and only the other has the modules that a factory imports."""
+    """Both processes look for sets: only the driver has the user's script, and only `run` has a factory's imports."""
     suspect = may_use_sets(source.code) or run(may_use_sets, source.code)
     return suspect and run(depends_on_hash_seed, source.small_batch_maker(spec), spec)

@@ -98,7 +98,7 @@ def adjustments_for(env: Any, effects: Sequence["Effect"]) -> Adjustments:
 
 
 def check_no_normalizer_is_left(env: Any) -> None:
-    """One may be inside an environment that holds another without being a wrapper."""
+    """A normaliser may be out of reach, inside an environment that holds another without being a wrapper."""
     for layer in held_by(env, tuple(_NORMALIZERS)):
         if layer.update_running_mean:
             raise unsaved_statistics(type(layer).__name__)
@@ -120,7 +120,7 @@ def depends_on_normalizer(name: str, normalizer: str) -> BadInput:
 
 
 def by_place(env: Any) -> dict[Place, Any]:
-    """Copies may differ in some wrappers, as when only one records videos, so a plain index would not do."""
+    """The wrappers by their `Place`. An index would not do: copies may differ, as when only one records videos."""
     counts: Counter[str] = Counter()
     layers = {}
     for layer in layers_of(env):

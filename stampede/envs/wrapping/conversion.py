@@ -57,7 +57,7 @@ def conversion_for(
 
 
 def _picks_keys(layer: Any) -> bool:
-    """The policy picks its keys from the whole dictionary anyway."""
+    """Whether the wrapper only drops keys of a Dict. The policy picks its keys from the whole dictionary anyway."""
     return type(layer) is wrappers.FilterObservation and isinstance(layer.observation_space, spaces.Dict)
 
 

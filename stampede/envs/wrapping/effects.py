@@ -27,10 +27,10 @@ from stampede.seeds import own_random_state, seed_globals
 _OF_ACTIONS = gym.ActionWrapper | VectorActionWrapper
 
 _REWARDS = (0, -0.5, 0.5, -3, 3, -1000, 2000, 0)  # of a made-up episode's steps; a bonus for its end shows in the last
-_WILD_PAY = 1e4  # times those
-_COMPARED = 2  # last steps of two ordinary episodes, by which a memory of 16 steps has passed
-_MOST_EPISODES, _SECONDS = 128, 0.2  # before those two
-_MOST_INNER_STEPS = 100  # that a wrapper may take for one of its own
+_WILD_PAY = 1e4  # a wild episode pays so many times those rewards
+_COMPARED = 2  # so many last steps of two ordinary episodes are compared, by when a memory of 16 steps has passed
+_MOST_EPISODES, _SECONDS = 128, 0.2  # limits on the episodes that are played before those two
+_MOST_INNER_STEPS = 100  # a wrapper may step its environment so often in one of its own steps
 
 Change = Callable[[Any, int], Any]  # of a real observation, at a step
 
@@ -56,7 +56,7 @@ _KNOWN: dict[type, Effect] = dict.fromkeys(_HARMLESS, Effect()) | dict.fromkeys(
 
 
 def effects_of(env: Any, take_one_step: Callable[[Any], None]) -> list[Effect]:
-    """For each of `layers_of(env)`. `take_one_step` is given a proxy of `env`, which is not fit for training after."""
+    """The effect of each of `layers_of(env)`. `take_one_step` gets a proxy of `env`, which is then unfit to train."""
     layers = layers_of(env)
     if all(type(layer) in _KNOWN for layer in layers):
         return [_KNOWN[type(layer)] for layer in layers]
@@ -90,7 +90,7 @@ def _keeping_first_calls(env: Any, calls: dict[str, Any]) -> Proxy:
 
 
 class _Step(NamedTuple):
-    """Each is what a wrapper got and what it made of that, as flat numbers."""
+    """Each field is a pair: what a wrapper got and what it made of that, as flat numbers."""
 
     observation: tuple[Array, Array]
     reward: tuple[Array, Array]
@@ -173,7 +173,7 @@ class _Trial:
 
 
 def _effect(layer: Any, inner: dict[str, Any], outer: dict[str, Any], on_scaled_rewards: bool) -> Effect:
-    """Where a trial fails, the real step and the wrapper's base class have to tell."""
+    """Finds one wrapper's effect by trials. If a trial fails, the real step and the wrapper's base class decide."""
     of_rewards, of_actions = isinstance(layer, OF_REWARDS), isinstance(layer, _OF_ACTIONS)
     given, made = inner.get("original step"), outer.get("original step")
     passes_observation = given and made and given[0] is made[0] and not isinstance(layer, OF_OBSERVATIONS)
@@ -211,7 +211,7 @@ def _plain_effect(layer: Any, steps: list[_Step]) -> Effect:
 
 
 def _declares_same(layer: Any, name: str) -> bool:
-    """Bounds may differ, since they change no value."""
+    """Whether a wrapper declares the same space as what it wraps. Bounds may differ, since they change no value."""
     own, inner = getattr(layer, name), getattr(layer.env, name)
     boxes = isinstance(own, gym.spaces.Box) and isinstance(inner, gym.spaces.Box)
     return bool(own.shape == inner.shape if boxes else callable(own) or own == inner)

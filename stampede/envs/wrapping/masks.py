@@ -48,7 +48,7 @@ def with_masks(env: Any) -> Any:
 
 
 def _method_of(env: Any) -> Callable[[], Any] | None:
-    """The outermost. One beneath a wrapper that has changed the action space is for other actions."""
+    """The outermost `action_masks`, unless a wrapper above it has changed the action space."""
     layers = layers_of(env)
     for each in (*layers[::-1], layers[0].env if layers else env):
         if callable(method := getattr(each, "action_masks", None)):

@@ -22,7 +22,7 @@ class Proxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """For `isinstance`."""
+        """Makes `isinstance` see the environment's class."""
         return self._env.__class__
 
     def __reduce_ex__(self, _: Any) -> Any:
