@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -47,3 +48,9 @@ def speedups(device, capturing):
 def pytest_collection_modifyitems(items):
     """The longest test first, so that no core is left alone with it at the end."""
     items.sort(key=lambda item: "deploy" not in item.path.parts)
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects would otherwise be searched for garbage again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)

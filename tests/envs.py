@@ -1,6 +1,7 @@
 """Small environments and encoders whose right answers are known."""
 
 import contextlib
+import logging
 import os
 import random
 import time
@@ -236,6 +237,13 @@ class Faulty(Echo):
             case "exit_on_ray" if "RAY_RAYLET_PID" in os.environ:
                 os._exit(1)
         return observation, reward, *rest
+
+
+class WarnsOnRay(gym.Wrapper):
+    def step(self, action):
+        if "RAY_RAYLET_PID" in os.environ:
+            logging.getLogger("stampede.mine").warning("process %d steps", os.getpid(), extra={"topic": "steps"})
+        return super().step(action)
 
 
 class Sabotaged(Echo):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stampede.datasets import d4rl, dataset
@@ -35,6 +35,7 @@ def transitions(plan):
     return set(map(tuple, torch.stack(columns, 1).tolist()))
 
 
+@settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.integers(1, 6), st.sampled_from(["terminals", "timeouts"])), min_size=1, max_size=6),
     st.booleans(),

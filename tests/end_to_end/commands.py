@@ -1,16 +1,21 @@
 """Running Stampede as a user does: in another process, with real Ray and real offline wandb."""
 
 import contextlib
+import io
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+
+from stampede.service import cli
 
 ROOT = Path(__file__).parents[2]
 STAMPEDE = [sys.executable, "-m", "stampede"]
@@ -63,6 +68,22 @@ class Commands:
         assert process.returncode == status, output + error
         return output + error if status else output
 
+    def here(self, words, status=0):
+        """Runs `stampede WORDS` in this process, which saves the seconds that a new one takes to import torch."""
+        with (
+            contextlib.chdir(self.folder),
+            mock.patch.multiple(sys, argv=["stampede", *shlex.split(words)], path=sys.path.copy()),
+            contextlib.redirect_stdout(io.StringIO()) as output,
+            contextlib.redirect_stderr(io.StringIO()) as error,
+            pytest.raises(SystemExit) as stop,
+        ):
+            cli.main()
+        assert stop.value.code == status, output.getvalue() + error.getvalue()
+        return output.getvalue() + error.getvalue() * bool(status)
+
+    def train_here(self, words, status=0):
+        return self.here(f"train {words} {LOCAL} {QUIET} 'run.dir={self.run_dir}'", status)
+
     def train_command(self, words):
         return [*STAMPEDE, "train", *words.split(), f"run.dir={self.run_dir}"]
 
@@ -71,6 +92,9 @@ class Commands:
 
     def resume(self, words="", status=0, **variables):
         return self.run([*STAMPEDE, "resume", self.run_dir, *words.split()], status, **variables)
+
+    def resume_here(self, words="", status=0):
+        return self.here(f"resume '{self.run_dir}' {words} {LOCAL}", status)
 
     def wait_until(self, process, condition, seconds=120):
         """While `process` lives. Files that are not there yet count as not yet."""

@@ -18,7 +18,7 @@ from stampede.service.config import load
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.storage import Storage
 from stampede.threads import torch_threads
-from tests.end_to_end.commands import LOCAL, QUIET
+from tests.end_to_end.commands import LOCAL
 from tests.harness import train_briefly
 
 BRIEF = {"run.backend": "local", "run.updates": 5, "eval.episodes": 1, "wandb.mode": "disabled"}
@@ -125,22 +125,18 @@ def test_a_script_that_calls_the_command_s_main_is_not_started_over(commands):
     assert commands.run([sys.executable, "-c", script, "--help"]).count("began") == 1
 
 
-def test_a_file_that_the_environment_leaves_open_is_written_at_the_exit(commands):
+def test_ray_is_never_imported_and_a_file_that_the_environment_leaves_open_is_written_at_the_exit(commands):
     (commands.folder / "logged.py").write_text(
-        "import gymnasium\n"
+        "import atexit, gymnasium, sys\n"
         "LOG = open('log.txt', 'w')\n"
+        "atexit.register(lambda: print('ray' in sys.modules))\n"
         "def make():\n"
         "    LOG.write('made ')\n"
         "    return gymnasium.make('CartPole-v1')\n"
     )
-    commands.train(f"ppo env.factory=logged:make run.updates=5 eval.episodes=1 {LOCAL} {QUIET}")
+    words = f"ppo env.factory=logged:make run.updates=5 eval.episodes=1 {LOCAL}"
+    assert commands.train(words, RAY_ADDRESS="127.0.0.1:1").endswith("\nFalse\n")
     assert (commands.folder / "log.txt").read_text().startswith("made made")
-
-
-def test_ray_is_never_imported(commands):
-    train = f"stampede.train('ppo-cartpole', {BRIEF | {'wandb.mode': 'offline'}})"
-    script = f"import sys, stampede; {train}; print('ray' in sys.modules)"
-    assert commands.run([sys.executable, "-c", script], RAY_ADDRESS="127.0.0.1:1").endswith("\nFalse\n")
 
 
 def test_trying_a_vmas_task_does_not_import_the_compiler_for_which_every_worker_would_wait(commands):

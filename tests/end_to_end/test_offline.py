@@ -1,18 +1,15 @@
 import shutil
 
 from stampede.service.api import load_policy
-from tests.end_to_end.commands import LOCAL, QUIET, STAMPEDE
 from tests.harness import saved_run
 from tests.logs import clean_log, saved
 
 
 def test_record_then_offline_then_online(commands, tmp_path):
     saved_run(tmp_path / "teacher", "ppo-pendulum")
-    commands.run([*STAMPEDE, "record", "teacher", "--steps", "1e3", "--output", "logged", "--noise", "0.3"])
+    commands.here("record teacher --steps 1e3 --output logged --noise 0.3")
     words = "dataset.path=logged dataset.offline_updates=150 run.updates=400 algorithm.gap_threshold=5"
-    output = commands.train(
-        f"cql-pendulum {LOCAL} {QUIET} {words} run.log_seconds=0.1 eval.episodes=2 model.hidden=[16]"
-    )
+    output = commands.train_here(f"cql-pendulum {words} run.log_seconds=0.02 eval.episodes=2 model.hidden=[16]")
 
     assert "Dataset: 1,000 steps, 5 finished episodes" in output
     assert (commands.summary["updates"], commands.summary["env_steps"] >= 2000) == (400, True)
@@ -26,11 +23,9 @@ def test_record_then_offline_then_online(commands, tmp_path):
 
 def test_training_and_saving_need_no_simulator(commands, tmp_path):
     shutil.move(saved(tmp_path, clean_log(discrete=True)), tmp_path / "log")
-    assert "must be a .npz" in commands.train("cql-cartpole dataset.path=log", status=2)
+    assert "must be a .npz" in commands.train_here("cql-cartpole dataset.path=log", status=2)
     saved(tmp_path, clean_log(discrete=True))
-    commands.train(
-        f"cql-cartpole {LOCAL} {QUIET} env.id=null dataset.path=log.npz dataset.action_count=3 run.updates=100"
-    )
+    commands.train_here("cql-cartpole env.id=null dataset.path=log.npz dataset.action_count=3 run.updates=100")
     assert (commands.summary["updates"], commands.summary["eval_return"]) == (100, None)
     assert load_policy(commands.run_dir).act([0, 7, 0, 0]) in (0, 1)  # action 2 exists, but was never logged
-    assert "from data alone" in commands.run([*STAMPEDE, "eval", commands.run_dir], status=2)
+    assert "from data alone" in commands.here(f"eval '{commands.run_dir}'", status=2)

@@ -49,7 +49,7 @@ def test_a_lost_rank_restarts_all_ranks_and_the_run_resumes_with_one(commands):
     assert addresses == {"127.0.0.1"} and commands.column("restarts/learner")[-1] == 1
 
     updates = saved(commands).counters.updates
-    commands.resume(f"learner.count=1 {LOCAL} run.updates={updates + 10}")
+    commands.resume_here(f"learner.count=1 run.updates={updates + 10}")
     assert saved(commands).state["optimizer.steps"] == updates + 10
 
 

@@ -22,7 +22,7 @@ def newest(run):
 def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_with_a_damaged_checkpoint(commands):
     process = commands.start(commands.train_command(f"dqn-cartpole {ENDLESS} {LOCAL} actors.count=2"))
     commands.wait_for_more(process)
-    assert "still running" in commands.resume(status=2)
+    assert "still running" in commands.resume_here(status=2)
     process.send_signal(signal.SIGINT)
     commands.finish(process)
     stopped, first_rows = commands.summary, commands.rows
@@ -49,7 +49,7 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
 
     os.truncate(max(commands.run_dir.glob("checkpoints/learner-0*.safetensors")), 1000)
     goal = rows[-1]["updates"] + 50
-    output = commands.resume(f"run.updates={goal} {LOCAL}")
+    output = commands.resume_here(f"run.updates={goal}")
     assert "is damaged" in output and "Falling back" in output
     assert (commands.summary["status"], commands.summary["updates"]) == ("finished", goal)
     assert len({record.run.run_id for record in wandb_records(commands.run_dir) if record.HasField("run")}) == 1
@@ -59,7 +59,7 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
 @pytest.mark.parametrize(
     "words",
     [
-        "dqn-cartpole env.wrappers=[tests.envs:ShiftedByHash] env.check_seeding=false",
+        "dqn-cartpole env.wrappers=[tests.envs:ShiftedByHash,tests.envs:WarnsOnRay] env.check_seeding=false",
         *(
             pytest.param(words, marks=pytest.mark.thorough)
             for words in (
@@ -70,15 +70,16 @@ def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_wit
         ),
     ],
 )
-def test_in_lockstep_both_backends_end_with_identical_weights(commands, words):
+def test_in_lockstep_both_backends_end_with_identical_weights_and_the_actors_warning_is_printed_once(commands, words):
     ends = []
     commands.environment.pop("PYTHONHASHSEED", None)
     for backend in ("ray", "local"):
         commands.run_dir = commands.folder / backend
-        commands.train(
+        output = commands.train(
             f"{words} {ENDLESS} {QUIET} run.backend={backend} run.lockstep=true actors.count=2 run.steps=3000"
         )
         ends.append(newest(commands.run_dir))
+        assert output.count("Warning: process") == (backend == "ray" and "WarnsOnRay" in words)
     assert ends[0][0][:2] == ends[1][0][:2] > (3000, 50)
     np.testing.assert_equal(ends[0][1], ends[1][1])
 

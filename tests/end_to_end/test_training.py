@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -47,14 +48,14 @@ def test_dqn_with_two_actors_learns_and_leaves_a_whole_record(commands):
     assert charted - logged == of_datasets | of_games | {"actors/action_spread", "learner/policy_lag"}  # and PPO's
     assert output.count("wandb is offline") == 1
 
-    score = commands.evaluate("--episodes", "30")
+    score = json.loads(commands.here(f"eval '{commands.run_dir}' --json --episodes 30"))
     assert score["episodes"] == 30
     assert score["return_mean"] > 60  # random play gets 22
 
 
 def test_ppo_with_lag_reaches_its_target(commands):
     words = "actors.count=2 actors.envs=16 algorithm.max_lag=1 run.target_return=200 run.log_seconds=0.5"
-    commands.train(f"ppo-cartpole {LOCAL} {QUIET} {words}")
+    commands.train_here(f"ppo-cartpole {words} eval.every_seconds=1")
     assert commands.summary["reason"] == "run.target_return"
     assert commands.summary["best_eval_return"] >= 200
     assert 0 < max(commands.column("learner/policy_lag")) <= 1
