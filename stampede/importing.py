@@ -100,8 +100,16 @@ def import_extra(module: str, extra: str) -> Any:
         raise BadInput(f"This needs {module}, from the {extra} extra: pip install 'stampede-rl[{extra}]'") from None
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """A compiled class or function may have no signature. It is then taken to accept any arguments."""
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
 def check_arguments(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> None:
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -124,7 +132,7 @@ def named_with_arguments(entry: Any, key: str, kind: str, *args: Any) -> functoo
 
 def with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """YAML has no tuples, so a list becomes one wherever `function` declares a tuple."""
-    declared = {name: str(taken.annotation).lower() for name, taken in inspect.signature(function).parameters.items()}
+    declared = {name: str(taken.annotation).lower() for name, taken in signature_of(function).parameters.items()}
     tuples = {name for name, kind in declared.items() if "tuple" in kind and "list" not in kind}
     return kwargs | {name: tuple(kwargs[name]) for name in tuples if isinstance(kwargs.get(name), list)}
 

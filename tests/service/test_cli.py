@@ -39,7 +39,7 @@ def stampede(capsys, monkeypatch, tmp_path):
         ("dqn-cartpole env.id=nowhere:Maze-v0", "no module nowhere"),
         ("dqn-cartpole env.factory=maze.py:make", "no module maze.py"),
         ("dqn-cartpole env.factory=tests.envs:Eccho", "Did you mean Echo?"),
-        ("dqn-cartpole env.factory=collections:OrderedDict", "not a gymnasium.Env"),
+        ("dqn-cartpole env.factory=builtins:dict", "not a gymnasium.Env"),
         ("dqn-cartpole env.id=CartPole-v1 env.factory=tests.envs:Echo", "exactly one of env.id, env.factory,"),
         ("dqn-cartpole env.kwargs.gravity=3", "unexpected keyword argument 'gravity'"),
         ("dqn-cartpole env.wrappers=[3]", "neither module:Wrapper nor"),

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from stampede.envs.suites import atari
 from stampede.envs.suites.atari import NativeEnvs
 from stampede.errors import BadInput, nearest
-from stampede.importing import import_module
+from stampede.importing import import_module, signature_of
 
 
 def look_up(env_id: str) -> EnvSpec:
@@ -58,7 +57,7 @@ def native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> functools.parti
     if registered.vector_entry_point is None or registered.additional_wrappers:
         return None
     creator = creator_of(registered.vector_entry_point)
-    if loses_steps(creator) or not set(kwargs) <= set(inspect.signature(creator).parameters):
+    if loses_steps(creator) or not set(kwargs) <= set(signature_of(creator).parameters):
         return None
     if atari.is_atari(registered):
         return functools.partial(atari.make_vector, registered, **kwargs)
@@ -66,5 +65,5 @@ def native_maker(registered: EnvSpec, kwargs: dict[str, Any]) -> functools.parti
 
 
 def takes_render_mode(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     return any(parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

@@ -1,7 +1,6 @@
 """Putting the mask from a method `action_masks()`, as sb3-contrib's MaskablePPO calls it, into the info."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from stampede.envs.spec import MASK, Spec
 from stampede.envs.wrapping.layers import layers_of
 from stampede.envs.wrapping.proxy import Proxy
+from stampede.importing import signature_of
 
 
 def has_masks_method(env: Any, spec: Spec) -> bool:
@@ -18,8 +18,7 @@ def has_masks_method(env: Any, spec: Spec) -> bool:
     if method is None or spec.masked or spec.team or not spec.choices:
         return False
     try:
-        with contextlib.suppress(ValueError):  # a compiled method has no signature
-            inspect.signature(method).bind()
+        signature_of(method).bind()
     except TypeError:
         return False
     return True
