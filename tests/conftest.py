@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from stampede.capture.audit import Audit
+from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Speedups, record_cuda_graph
 from tests.tape import record_tape
 
@@ -26,6 +28,14 @@ def pytest_runtest_setup(item):
 def seeded():
     torch.manual_seed(0)
     random.seed(1)
+
+
+@pytest.fixture(autouse=True)
+def audits_only_where_learning_is_tested(request, monkeypatch):
+    """The other tests start the same few algorithms hundreds of times, and the audit of their CPU graphs is slow."""
+    if request.path.parent.name not in ("actors", "algorithms", "capture", "learner", "networks", "replay"):
+        run = Audit.run
+        monkeypatch.setattr(Audit, "run", lambda it: it.captured.speedups.recorder is record_cpu_graph or run(it))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.end_to_end.commands import ROOT, add_namesakes
+from tests.end_to_end.commands import LOCAL, QUIET, ROOT, add_namesakes
 
 ROLES = ("actors", "learner", "service")
 
@@ -36,7 +36,8 @@ def test_an_installed_copy_trains_the_maze_example_beside_packages_with_the_role
     stampede = site / "bin" / "stampede"
 
     shutil.copytree(ROOT / "examples" / "maze", commands.folder, dirs_exist_ok=True)
-    commands.run([stampede, "train", "maze.yaml", "run.seconds=2", "eval.episodes=10", add_namesakes(commands.folder)])
+    words = f"maze.yaml run.seconds=2 eval.episodes=10 {add_namesakes(commands.folder)} {QUIET}"
+    commands.run([stampede, "train", *words.split(), *[LOCAL] * (form == "wheel")])  # the other forms start Ray
     (commands.run_dir,) = tmp_path.glob("runs/maze-*")
     assert commands.summary["reason"] == "run.seconds"
     assert commands.summary["updates"] > 0
