@@ -305,7 +305,7 @@ def test_a_call_does_not_wait_for_a_copy_that_hangs(collect, tmp_path):
     assert collector.collect().rows["reward"][-8:].max() == 2 and "train/lost_share" not in collector.take_totals()
 
 
-@pytest.mark.parametrize("chunk", [8, 32])
+@pytest.mark.parametrize("chunk", [8, pytest.param(32, marks=pytest.mark.thorough)])
 def test_ppo_scales_rewards_alike_whether_or_not_copies_keep_in_step(chunk):
     spreads = []
     for max_lag in (0, 1):

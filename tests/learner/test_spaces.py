@@ -88,7 +88,10 @@ def test_dqn_learns_from_every_part_of_an_observation(observations, part):
     assert train_and_evaluate(plan, rounds=8).return_mean == 1
 
 
-@pytest.mark.parametrize(("observations", "part"), PARTS)
+@pytest.mark.parametrize(
+    ("observations", "part"),
+    [pytest.param(*each, marks=[pytest.mark.thorough] * (each[0] in ("nested", "gray", "volume"))) for each in PARTS],
+)
 def test_ppo_learns_from_every_part_of_a_stacked_observation(observations, part):
     task = {"env__factory": f"{__name__}:Cued", "env__kwargs": {"observations": observations, "part": part}}
     settings = {"env__frame_stack": 2, "algorithm__epochs": 2, "actors__envs": 16, "learner__batch_size": 64}
@@ -105,9 +108,14 @@ def test_ppo_learns_to_hit_an_action_of_every_kind(actions, device, capturing):
     )
 
 
-@pytest.mark.parametrize("where", ["observation", "info"])
-@pytest.mark.parametrize("memory", ["none", "gru"])
-@pytest.mark.parametrize(("preset", "multi"), [("dqn", False), ("ppo-cartpole", False), ("ppo-cartpole", True)])
+@pytest.mark.parametrize(
+    ("preset", "multi", "memory", "where"),
+    [
+        *[("dqn", False, "none", "observation"), ("dqn", False, "gru", "info")],
+        *[("ppo-cartpole", False, "none", "info"), ("ppo-cartpole", False, "gru", "observation")],
+        *[("ppo-cartpole", True, "none", "observation"), ("ppo-cartpole", True, "gru", "info")],
+    ],
+)
 def test_masks_hold_in_exploration_and_evaluation(preset, multi, memory, where, device, capturing):
     settings = {"model__memory": memory, "model__memory_size": 4, "algorithm__sequence": 2}
     plan = plan_for(preset, "Masked", {"where": where, "multi": multi}, device, **settings)

@@ -11,6 +11,7 @@ import ray
 
 from stampede.service import cli
 from stampede.service.launchers import cluster
+from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.training.placement import Resources
 
 
@@ -142,5 +143,6 @@ def test_resume_refuses_by_name_and_changes_nothing(stampede, tmp_path, words, m
 def test_a_setting_without_effect_is_accepted_with_a_warning_that_names_it(stampede, tmp_path, words, unused):
     (tmp_path / "mine.yaml").write_text("base: ppo-cartpole\nreplay: {capacity: 5, alpha: 0.6}\n")
     brief = "run.backend=local run.updates=1 eval.episodes=1 eval.max_steps=1 wandb.mode=disabled"
-    code, output, _ = stampede("train", *words.split(), *brief.split())
+    with mock.patch.object(Supervisor, "run", return_value=("stopped", "SIGINT")):  # the warnings come before training
+        code, output, _ = stampede("train", *words.split(), *brief.split())
     assert (code, re.findall(r"Warning: (.*) ha(?:s|ve) no effect", output)) == (0, unused)

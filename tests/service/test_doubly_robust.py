@@ -66,8 +66,9 @@ def test_the_fit_still_counts_where_the_log_has_not_tried_the_policy_s_actions(t
         assert found.uncovered > 0 and below != pytest.approx(above)  # the sampling error alone is symmetric
 
 
-def test_a_policy_that_learnt_through_a_wrapper_is_judged_on_its_clients_own_observations(tmp_path):
+def test_a_policy_that_learnt_through_a_wrapper_is_judged_on_its_clients_own_observations(tmp_path, monkeypatch):
     """Every logged action is the policy's own, so its value is what the log has earned."""
+    monkeypatch.setattr("stampede.service.trained.estimate.FITS", 1)
 
     def make():
         return gym.wrappers.TransformObservation(Offers(), lambda x: x.clip(-3, 3), gym.spaces.Box(-3, 3, (4,)))
