@@ -89,7 +89,7 @@ ON_RAY = """
 import json, ray
 ray.init()
 free, reasons = ray.available_resources()["CPU"], []
-for _ in range({runs}):
+for _ in range(2):
     reasons.append(stampede.train("ppo", settings, [Raise()]).reason)
 print(json.dumps([reasons, ray.available_resources()["CPU"] == free, ray.get(ray.put("still connected"))]))
 """
@@ -106,10 +106,10 @@ print(json.dumps([each.metrics["reason"] for each in tune.Tuner(trial, param_spa
 
 
 @needs_ray_start
-@pytest.mark.parametrize("runs", [1, pytest.param(2, marks=pytest.mark.thorough)])
-def test_a_process_on_ray_trains_there_and_keeps_its_connection_and_its_cpus(commands, ray_head, runs):
-    output = commands.run([sys.executable, "-c", OWN_CODE + ON_RAY.format(runs=runs)], **ray_head)
-    assert json.loads(output.splitlines()[-1]) == [["raised"] * runs, True, "still connected"]
+@pytest.mark.thorough
+def test_a_process_on_ray_trains_there_twice_and_keeps_its_connection_and_its_cpus(commands, ray_head):
+    output = commands.run([sys.executable, "-c", OWN_CODE + ON_RAY], **ray_head)
+    assert json.loads(output.splitlines()[-1]) == [["raised"] * 2, True, "still connected"]
 
 
 @needs_ray_start
