@@ -31,6 +31,7 @@ Stepwise = Generator[None, None, T]
 """Yields after each step, so that a caller can keep time."""
 
 _MOST_ROUNDS = 10  # of `eval.episodes` each, while a limit is too close to call
+_NEAR, _ROUGH = 0.15, 0.03  # shares of a limit: the room that is left, and three standard errors of the cost
 
 
 class Evaluation:
@@ -179,7 +180,10 @@ def _is_unsure(played: list[dict[str, float]], limits: Mapping[str, float]) -> b
     spread = np.vstack([costs, costs.max(0)]).std(0)  # which is higher, if a rare cost has occurred only once or twice
     room, error = np.array([*limits.values()]) - costs.mean(0), 3 * spread / np.sqrt(len(played))
     unseen = ~costs.any(0)  # a rare cost that has not occurred yet shows no spread
-    return bool((room >= -error).all() and ((room < error) | unseen | (len(played) < 5)).any())
+    # Policies that are near a limit differ little in their returns, and a rough score would pick one by luck.
+    size = np.abs([*limits.values()])
+    rough = (room < _NEAR * size) & (error > _ROUGH * size)
+    return bool((room >= -error).all() and ((room < error) | rough | unseen | (len(played) < 5)).any())
 
 
 def _has_mean(key: str, values: list[float], played: list[Episode], cut: list[Episode]) -> bool:

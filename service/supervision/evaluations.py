@@ -12,7 +12,7 @@ from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker
 from stampede.service.supervision.group import WorkerGroup
 
-_LATE, _LATE_INTERVAL = 0.7, 0.05  # shares of the budget
+_LATE, _LATE_INTERVAL = 0.75, 0.025  # shares of the budget
 
 
 class EvaluationSchedule:

@@ -226,6 +226,11 @@ def test_one_rare_cost_in_a_few_episodes_does_not_show_that_a_limit_is_kept():
     assert _is_unsure([{"crash": float(episode == 0)} for episode in range(20)], {"crash": 0.2})
 
 
+@pytest.mark.parametrize(("limit", "episodes", "unsure"), [(110, 20, True), (110, 100, False), (130, 20, False)])
+def test_a_policy_near_its_limit_is_measured_closely(limit, episodes, unsure):
+    assert _is_unsure([{"fuel": 91.0}, {"fuel": 109.0}] * (episodes // 2), {"fuel": limit}) == unsure
+
+
 def test_a_rare_cost_keeps_its_limit():
     means = settled(0.05, lambda price, rng: rng.random() < 1 / (1 + price), False, episodes=10, corrections=1000)
     assert 0.035 < means[300:].mean() < 0.0525
