@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from stampede.arrays import Array, Batch, is_tensor, select
 from stampede.capture.audit import Audit
+from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Captured, Speedups, preserved
 from stampede.envs.spaces.dummy import random_observations
 from stampede.multipliers import GREEDY
-from stampede.networks.user_encoder import can_be_compiled, speedups_for
+from stampede.networks.user_encoder import can_be_compiled, speedups_for, user_encoders
 from stampede.policies.base import EXPLORATION, Decision, Policy
 from stampede.policies.weights import Weights
 from stampede.tensors import Tensors, start_to_host, to_device
@@ -102,6 +103,8 @@ class InferencePolicy(StatefulPolicy):
         return lambda: arrays
 
     def audit(self, step: Captured | None = None) -> None:
+        if self._step.speedups.recorder is record_cpu_graph and user_encoders(self.policy):
+            return  # such an encoder may count or draw in Python, so two calls need not agree
         changes = {"new weights": self._load_other_weights, "new schedule values": self._load_later_clock}
         Audit(step or self._step, self._dummy_inputs, changes).run()
 

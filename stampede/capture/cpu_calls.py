@@ -68,6 +68,21 @@ def bind(
     return call_and_copy
 
 
+def bind_python(
+    function: Callable[[dict[str, Tensor]], Tensor], inputs: dict[str, Tensor], result: Tensor
+) -> Callable[[], object]:
+    """A call of any code, which runs as it would outside a graph."""
+    with torch.inference_mode(False):
+        ordinary = {key: torch.from_numpy(tensor.numpy()) for key, tensor in inputs.items()}
+
+    def call() -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            new = function(ordinary)
+        result.copy_(new)
+
+    return call
+
+
 def _in_numpy(name: str, args: Sequence[Any], result: Tensor) -> Callable[[], object] | None:
     tensors = [each for each in (*args, result) if isinstance(each, Tensor)]
     if not all(each.dtype in _TYPES and each.numel() <= _MOST_FOR_NUMPY for each in tensors):

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stampede.capture.cpu_calls import bind
+from stampede.capture.cpu_calls import bind, bind_python
 from stampede.tensors import Tensors
 
 aten = torch.ops.aten
@@ -42,6 +42,12 @@ def record_cpu_graph(function: Callable[[], Tensors]) -> Callable[[], Tensors]:
     return replay
 
 
+def left_out_of_graph(function: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
+    """Calls `function`. A graph that is being recorded will call it again at each replay, without gradients."""
+    recording = None if torch.compiler.is_compiling() else _get_current_dispatch_mode()
+    return recording.add_call(function, inputs) if isinstance(recording, _Recording) else function(inputs)
+
+
 @dataclass(eq=False)
 class _Memory:
     """The bytes under some tensors. An intermediate result has no `storage` until the recording is over."""
@@ -64,7 +70,7 @@ class _View:
 
 
 class _Operation(NamedTuple):
-    overload: OpOverload
+    overload: OpOverload | Callable[[Tensors], Tensor]  # the latter is left out of the graph
     arguments: Any  # positional and by name, with a `_View` for each tensor
     results: list[_View | None]
     read: list[_Memory]
@@ -76,11 +82,13 @@ class _Operation(NamedTuple):
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.overload.tags
+        return not isinstance(self.overload, OpOverload) or torch.Tag.nondeterministic_seeded in self.overload.tags
 
     def bound(self) -> Callable[[], object]:
         (args, kwargs), results = tree_map_only(_View, _View.tensor, (self.arguments, self.results))
-        return bind(self.overload, args, kwargs, results)
+        if isinstance(self.overload, OpOverload):
+            return bind(self.overload, args, kwargs, results)
+        return bind_python(self.overload, kwargs, results[0])
 
 
 class _Recording(TorchDispatchMode):
@@ -107,6 +115,13 @@ class _Recording(TorchDispatchMode):
         named = dict(zip((each.name for each in overload._schema.arguments), arguments[0], strict=False)) | arguments[1]
         written = [named[each.name] for each in overload._schema.arguments if each.is_write]
         self.operations.append(_Operation(overload, arguments, results, _memories(arguments), _memories(written)))
+        return result
+
+    def add_call(self, function: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
+        with _disable_current_modes():
+            result = function(inputs).clone()
+        views = {key: self._view(tensor) for key, tensor in inputs.items()}
+        self.operations.append(_Operation(function, ((), views), [self._view(result, True)], _memories(views), []))
         return result
 
     def keep_what_is_still_used(self) -> None:
@@ -147,7 +162,9 @@ def _without_constants(operations: list[_Operation]) -> list[_Operation]:
     changing = {memory for operation in operations for memory in operation.written}
     constants, others = set[_Memory](), []
     for operation in operations:
-        is_fixed = operation.overload.overloadpacket in _OF_SHAPE or constants.issuperset(operation.read)
+        is_fixed = getattr(operation.overload, "overloadpacket", None) in _OF_SHAPE or constants.issuperset(
+            operation.read
+        )
         if not is_fixed or operation.is_random or not operation.made or changing.intersection(operation.made):
             others.append(operation)
             continue

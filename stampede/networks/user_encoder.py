@@ -9,6 +9,7 @@ import torch
 from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
+from stampede.capture.cpu_graph import left_out_of_graph
 from stampede.capture.graph import Speedups, draws_random_numbers
 from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spaces.parts import nested_like
@@ -34,12 +35,19 @@ class UserEncoder(nn.Module):
                 _keep_from_cudnn(layer)
 
     def forward(self, obs: Tensors) -> Tensor:
+        return left_out_of_graph(self._encode, obs)
+
+    def _encode(self, obs: Tensors) -> Tensor:
         return self.module(_fill(self.layout, obs))
+
+
+def user_encoders(module: nn.Module) -> list[UserEncoder]:
+    return [part for part in module.modules() if isinstance(part, UserEncoder)]
 
 
 def can_be_compiled(policy: nn.Module, training: bool) -> bool:
     """False if the user's encoder has a recurrent layer, or draws random numbers in that mode."""
-    encoder = next((module for module in policy.modules() if isinstance(module, UserEncoder)), None)
+    encoder = next(iter(user_encoders(policy)), None)
     if encoder is None:
         return True
     trial, obs = copy.deepcopy(encoder).cpu(), to_device(random_observations(encoder.spec, 2), "cpu")
@@ -53,12 +61,15 @@ def can_be_compiled(policy: nn.Module, training: bool) -> bool:
 
 
 def speedups_for(module: nn.Module, speedups: Speedups) -> Speedups:
-    """On a CPU, a user's code need not keep to the rules of a graph, so a module that has any runs eagerly."""
-    is_built_in = all(
-        type(part).__module__.startswith(("stampede.", "torch.nn.")) and not isinstance(part, UserEncoder)
-        for part in module.modules()
-    )
-    return speedups if is_built_in else speedups.without_cpu_graph()
+    """On a CPU, a user's code need not keep to the rules of a graph, so a module that has any runs eagerly.
+
+    Where nothing is trained, a user's encoder is only left out of the graph.
+    """
+    encoded = {part for encoder in user_encoders(module) for part in encoder.modules()}
+    is_trained = any(parameter.requires_grad for parameter in module.parameters())
+    others = (type(part).__module__ for part in module.modules() if part not in encoded)
+    is_built_in = all(name.startswith(("stampede.", "torch.nn.")) for name in others)
+    return speedups if is_built_in and not (encoded and is_trained) else speedups.without_cpu_graph()
 
 
 def check_user_encoder(spec: Spec, path: str, kwargs: Mapping[str, Any] | None = None) -> None:

@@ -2,14 +2,16 @@
 
 import itertools
 import operator
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from stampede.capture import cpu_kernels
 from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Speedups, preserved
-from tests.harness import LocalRun, assert_same_state, plan_for, state_of
+from tests.harness import LocalRun, assert_same_state, collector_for, plan_for, state_of
 
 OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"]
 
@@ -128,6 +130,32 @@ def test_a_run_is_captured_by_default_and_learns_what_it_would_eagerly(preset, s
         run.learner.run_block(range(1))
 
 
-@pytest.mark.parametrize("encoder", ["BranchingEncoder", "RebindingEncoder", "RecurrentEncoder"])
+@pytest.mark.parametrize("encoder", ["BranchingEncoder", "CountingEncoder", "RebindingEncoder", "RecurrentEncoder"])
 def test_a_user_s_code_need_not_keep_to_the_rules_of_a_graph(encoder):
     assert LocalRun(plan_for(model__encoder=f"tests.envs:{encoder}")).run(2).learner.updates > 0
+
+
+class Doubling(torch.nn.Module):
+    """It changes its input in place, and what it returns depends on a Python value."""
+
+    factor = 2.0
+
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, observation):
+        return observation.mul_(self.factor)
+
+
+def test_a_policy_s_graph_calls_the_user_s_encoder_at_every_step(monkeypatch):
+    plan = plan_for("ppo-cartpole", model__encoder=f"{__name__}:Doubling")
+    eager, captured = (collector_for(plan, speedups) for speedups in (Speedups("actors"), None))
+    monkeypatch.setattr(captured.inference.policy, "sample", None)  # which a replay does not call
+    chunks = []
+    for collector in (eager, captured):
+        torch.manual_seed(0)
+        collector.load(plan.learner.initial)
+        chunks.append([collector.collect().rows["log_prob"]])
+        with mock.patch.object(Doubling, "factor", 1000.0):
+            chunks[-1].append(collector.collect().rows["log_prob"])
+    np.testing.assert_allclose(*chunks, atol=1e-4)
