@@ -13,8 +13,9 @@ algorithm:
   target_tau: 0.01
   policy_every: 2
   initial_alpha: 0.01
-  noise_steps: 16
-  hold_noise: true
+  noise_steps: 64
+  noise_share: 0.25
+  random_steps: 10_000
 optimizer:
   lr: 3e-4
   lr_end: 1.5e-4
@@ -22,7 +23,6 @@ optimizer:
 actors:
   total_envs: 8
   chunk: 16
-  count: 2
 replay:
   capacity: 1_000_000
   warmup: 5000
