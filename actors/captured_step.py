@@ -77,7 +77,7 @@ class CapturedStep:
             keep(*env.step(nest(command)))
             draws = draws_random_numbers(lambda: env.transition(env.state.read(), nest(command)))
         self._envs.statistics.clear()
-        decide, compiled_keep = self._deciding(), self._speedups.compile(keep)
+        decide, compiled_keep = self._deciding(), self._speedups.compile(keep, combined=True)
         advance = env.advance if draws else self._speedups.compile(env.advance)
 
         def step(_: Tensors) -> Tensors:
@@ -111,7 +111,7 @@ class CapturedStep:
 
     def _deciding(self) -> Callable[[Tensors], Tensors]:
         speedups = self._speedups.compiled_if(can_be_compiled(self._policy.policy, training=False))
-        compiled = speedups.compile(self._decide)
+        compiled = speedups.compile(self._decide, combined=True)
 
         def decide(_: Tensors) -> Tensors:
             with evaluating(self._policy), in_tf32(self._tf32):

@@ -122,7 +122,7 @@ class Learner:
         # A target network's layers are left out, since they only follow the trained ones.
         settle = [speedups.compile(layers.settle, combined=True) for layers in residual if layers.gain.requires_grad]
         self._draw = speedups.compile(self.iterator.draw)
-        endings: list[Callable[[Tensors, Update], Tensors]] = [speedups.compile(self._record)]
+        endings: list[Callable[[Tensors, Update], Tensors]] = [speedups.compile(self._record, combined=True)]
         endings += [functools.partial(_settle, each) for each in settle]
         self._conclude = side_by_side(endings, device, speedups)
         normalizers = statistics.normalizers_of(self.policy) if plan.draws_statistics else []

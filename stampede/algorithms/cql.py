@@ -4,8 +4,9 @@ For Box actions it is soft actor-critic with a penalty on values outside the dat
 DQN with that penalty.
 """
 
+import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -28,7 +29,7 @@ from stampede.capture.streams import side_by_side
 from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
-from stampede.networks.critics import TwinCritics
+from stampede.networks.critics import BOTH, TwinCritics
 from stampede.networks.rewards import reward_scaler
 from stampede.optim import Adam, OptimizerConfig, step_together
 from stampede.policies import squashed
@@ -120,7 +121,7 @@ class Config(AlgorithmConfig):
 class CQL(nn.Module):
     """All four losses are computed from the same weights, and each reaches only its own parameters.
 
-    Once the policy has acted, the three passes through critics are independent. In a CUDA graph they run at once.
+    Once the policy has acted, the passes through critics are independent. In a CUDA graph they run at once.
     """
 
     def __init__(self, config: Config, policy: SquashedPolicy, tools: Tools) -> None:
@@ -148,7 +149,8 @@ class CQL(nn.Module):
 
         compiled = tools.speedups.compile
         self._act, self._total = compiled(self.act), compiled(self.total)
-        passes = [compiled(each) for each in (self.policy_values, self.critic_values, self.critic_target)]
+        passes: list[Callable[[Tensors], Tensor]] = [compiled(self.policy_values), compiled(self.critic_target)]
+        passes += [functools.partial(compiled(self.critic_values), twins=(twin,)) for twin in BOTH]
         self._passes = side_by_side(passes, device, tools.speedups)
 
     def update(self, batch: Tensors) -> Update:
@@ -190,9 +192,9 @@ class CQL(nn.Module):
         """The lesser critic's value of the policy's action at s, [B]."""
         return self.critics(acted["features"], acted["own"], frozen=True, bf16=self.bf16).amin(0)[:, 0]
 
-    def critic_values(self, acted: Tensors) -> Tensor:
-        """Both critics' values at s of the data's action and of all three sources of draws, [2, B, 1 + 3N]."""
-        return self.critics(acted["features"], acted["scored"], bf16=self.bf16)
+    def critic_values(self, acted: Tensors, twins: Sequence[int] = BOTH) -> Tensor:
+        """The critics' values at s of the data's action and of all three sources of draws, [twin, B, 1 + 3N]."""
+        return self.critics(acted["features"], acted["scored"], bf16=self.bf16, twins=twins)
 
     @torch.no_grad()
     def critic_target(self, acted: Tensors) -> Tensor:
@@ -202,8 +204,8 @@ class CQL(nn.Module):
         bonus = self.log_alpha.exp() * acted["next_entropy"] if config.backup_entropy else 0.0
         return losses.soft_target(acted, next_q, bonus, config.gamma, config.n_step)
 
-    def total(self, acted: Tensors, *passes: Tensor) -> tuple[Tensor, Tensor, Tensors]:
-        return losses.weighted_total(*self.losses(acted, *passes), acted["weight"])
+    def total(self, acted: Tensors, q_own: Tensor, target: Tensor, *q: Tensor) -> tuple[Tensor, Tensor, Tensors]:
+        return losses.weighted_total(*self.losses(acted, q_own, torch.cat(q), target), acted["weight"])
 
     def losses(self, acted: Tensors, q_own: Tensor, q: Tensor, target: Tensor) -> tuple[Tensors, Tensors]:
         """Each loss for each sample, [B], by what it trains; and detached diagnostics."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from stampede.networks.precision import in_bf16
 from stampede.networks.residual import ResidualLayers
 from stampede.networks.torso import Torso
 from stampede.tensors import Tensors
+
+BOTH = (0, 1)
 
 
 class TwinCritics(nn.Module):
@@ -35,12 +38,16 @@ class TwinCritics(nn.Module):
     def features(self, obs: Tensors, bf16: bool = False) -> Tensor:
         return self.torso(obs, None, bf16)[0]
 
-    def forward(self, features: Tensor, actions: Tensor, frozen: bool = False, bf16: bool = False) -> Tensor:
-        """features [B, F], actions [B, K, d] -> values [2, B, K]. If `frozen`, gradients reach only the actions."""
-        return self.outputs(features[:, None].expand(-1, actions.shape[1], -1), actions, frozen, bf16)[..., 0]
+    def forward(
+        self, features: Tensor, actions: Tensor, frozen: bool = False, bf16: bool = False, twins: Sequence[int] = BOTH
+    ) -> Tensor:
+        """features [B, F], actions [B, K, d] -> values [twin, B, K]. If `frozen`, gradients reach only the actions."""
+        return self.outputs(features[:, None].expand(-1, actions.shape[1], -1), actions, frozen, bf16, twins)[..., 0]
 
-    def outputs(self, features: Tensor, actions: Tensor, frozen: bool = False, bf16: bool = False) -> Tensor:
-        """features [..., F], actions [..., d] -> [2, ..., outputs]."""
+    def outputs(
+        self, features: Tensor, actions: Tensor, frozen: bool = False, bf16: bool = False, twins: Sequence[int] = BOTH
+    ) -> Tensor:
+        """features [..., F], actions [..., d] -> [twin, ..., outputs]."""
 
         def held(tensor: Tensor) -> Tensor:
             return tensor.detach() if frozen else tensor
@@ -54,7 +61,7 @@ class TwinCritics(nn.Module):
             return functional.linear(x.float(), held(last.weight), held(last.bias))
 
         inputs = torch.cat([held(features), actions], -1)
-        return torch.stack([value(layers, inputs) for layers in self.twins])
+        return torch.stack([value(self.twins[twin], inputs) for twin in twins])
 
 
 class ResidualCritics(nn.Module):

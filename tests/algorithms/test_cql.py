@@ -245,7 +245,8 @@ def test_importance_weights_apply_to_each_sample():
     cql, batch = cql_for(), batch_of()
     noise, weight = cql.draw_noise(B), torch.tensor([0.0, 0, 1, 0, 0])
     expected = sum(term[2] for term in cql.losses(*passes_of(cql, batch, noise))[0].values()) / B
-    torch.testing.assert_close(cql.total(*passes_of(cql, batch | {"weight": weight}, noise))[0], expected)
+    acted = cql.act(batch | {"weight": weight}, noise)[0]
+    torch.testing.assert_close(cql.total(acted, *cql._passes(acted))[0], expected)
 
 
 def test_a_nan_in_one_loss_moves_none_of_the_optimizers():
