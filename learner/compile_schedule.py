@@ -1,7 +1,7 @@
 """When compiling the update pays.
 
 Compiling takes about ten seconds if torch has the kernels in its cache, and otherwise a minute or two. An uncompiled
-graph is only two or three times slower, so a short run is over sooner without, and so is one that waits for its actors.
+graph is two to five times slower. A short run is still over sooner without, and so is one that waits for its actors.
 """
 
 from stampede.actors.report import Effort

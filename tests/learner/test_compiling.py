@@ -121,6 +121,22 @@ def test_a_learner_that_plays_also_compiles_its_step_and_plays_on(preset, device
     assert worker.learner.updates > updates and not worker.learner.skipped
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("preset", "name"), [("ppo-cartpole", "Tensors"), ("ppo-cartpole", "rsl_rl"), ("dqn-cartpole", "ArrayVector")]
+)
+def test_a_learner_that_plays_learns_the_same_with_and_without_the_pause(preset, name, monkeypatch):
+    states = []
+    for pauses in (False, True):
+        worker = test_colocated.worker_for(test_colocated.plan_of(preset, name), deferring(monkeypatch), chunks=2)
+        while pauses and worker._compile_more():
+            pass
+        torch.manual_seed(0)
+        worker.play_and_learn()
+        states.append(state_of(worker.learner.state))
+    assert_same_state(*states)
+
+
 def test_an_actor_compiles_its_policy_and_keeps_its_weights_and_memory(device, monkeypatch):
     plan = plan_of("r2d2-gru", device, actors__compile=None)
     collector = collector_for(plan, None if device.type == "cuda" else deferring(monkeypatch))
