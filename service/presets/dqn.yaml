@@ -7,8 +7,8 @@ model:
   layer_norm: true
 algorithm:
   name: dqn
-  n_step: 6
-  cut_traces: 1
+  n_step: 4
+  cut_traces: 0.3
   huber: null
   target_every: 50
   epsilon: {end: 0.05, steps: 30_000, longest_repeat: 100}
