@@ -14,6 +14,7 @@ algorithm:
   noise_steps: 32
   noise_share: 0.25
   random_steps: 10_000
+  zero_margin: 0.05
 optimizer:
   lr: 1e-3
   lr_end: 1e-4
@@ -27,7 +28,7 @@ replay:
   slack: 128
   alpha: 0
 learner:
-  batch_size: 256
+  batch_size: 128
   tf32: true
 eval:
   episodes: 20

@@ -35,7 +35,7 @@ from stampede.service.training.imitation import copy_parts, imitate
 from stampede.tensors import Tensors, to_host
 
 # Besides all settings under `model`, these settings of an algorithm decide what its stored weights mean.
-_OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations")
+_OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations", "zero_margin")
 _OF_CRITICS = ("atoms", "critic_width", "layer_norm", "normalize_rewards", "rescale_values")
 _MAY_DIFFER = ("model.widen", *(f"algorithm.{name}" for name in ("normalize_observations", *_OF_CRITICS)))
 
@@ -73,6 +73,8 @@ class WarmStart:
         earlier = {key.name: key.value for key in keys(self._config)}
         if "algorithm.layer_norm" in earlier:  # IQL's and CQL's twin critics fit a SAC without atoms
             earlier.setdefault("algorithm.atoms", None)
+        if "head.weight" in self._weights:  # and their policies one without a margin
+            earlier.setdefault("algorithm.zero_margin", 0.0)
         standardises = any(name.startswith("observations.") for name in self._weights)
         for key in keys(config):
             section, _, name = key.name.partition(".")
@@ -121,7 +123,8 @@ class WarmStart:
     def load_into(self, policy: Policy, seen: Seen | None) -> None:
         """Gives `policy` the earlier weights or, if they are those of another kind of network, the same decisions."""
         can_imitate = self._other_algorithm and not (policy.spec.team or policy.memory_size)
-        differs = self._conversion or (can_imitate and self._misfit_of(policy))
+        had_margin = getattr(self._config.algorithm, "zero_margin", 0) and 0 in self.spec.action_tree.low
+        differs = self._conversion or (can_imitate and (had_margin or self._misfit_of(policy)))
         if seen is not None and isinstance(policy, ModelPolicy) and differs:
             self._imitate(policy, seen)
         elif misfit := self._misfit_of(policy):

@@ -52,6 +52,9 @@ class Config(AlgorithmConfig):
     hold_noise: bool = setting(False, "Repeat the noise for a random number of those steps instead.")
     noise_share: float = setting(1.0, "The share of the environments whose noise is correlated.", above=0, high=1)
     random_steps: int = setting(0, "Until the run has taken so many steps, those play their noise alone.", low=0)
+    zero_margin: float = setting(
+        0.0, "The share of the policy's range that gives exactly 0, where that is the lower bound.", low=0, high=0.5
+    )
     atoms: int | None = setting(
         None, "Learn the probabilities of this many returns; `null` learns their mean.", low=3, high=1024
     )
@@ -79,7 +82,7 @@ class Config(AlgorithmConfig):
         if self.share_encoder and spec.state_parts:
             raise BadInput("algorithm.share_encoder does not go with env.critic_keys, which the policy cannot see.")
         noise = Noise(self.noise_steps, self.hold_noise, self.noise_share, self.random_steps)
-        policy = SquashedPolicy(spec, model, self.normalize_observations, noise)
+        policy = SquashedPolicy(spec, model, self.normalize_observations, noise, self.zero_margin)
         with torch.no_grad():  # so that the policy explores evenly at first, however large the observations are
             policy.head.weight.mul_(0.01)
             policy.head.bias.zero_()
@@ -198,6 +201,7 @@ class SAC(nn.Module):
             batch = self.policy.observations(batch)
             batch["features"] = self.critics.features(policy_inputs(batch, self._with_other_pair(0)), self.bf16)
         action, log_prob = squashed.draw(mean, log_std, noise)
+        action = self.policy.stretched(action)
         pairs = torch.cat([batch["action"][:, :1], action[:, 1:].detach()], 1)
         return batch | {"pairs": pairs, "own": action[:, 0], "log_prob": log_prob}, scale
 

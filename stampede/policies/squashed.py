@@ -33,9 +33,14 @@ class Noise:
 
 
 class SquashedPolicy(ModelPolicy):
-    """For Box actions."""
+    """For Box actions. Where an amount's lower bound is 0, the lowest `zero_margin` of tanh's range gives that bound.
 
-    def __init__(self, spec: Spec, model: ModelConfig, normalize: bool, noise: Noise | None = None) -> None:
+    Tanh alone never reaches it, so the policy would pay an order's fixed cost at every step.
+    """
+
+    def __init__(
+        self, spec: Spec, model: ModelConfig, normalize: bool, noise: Noise | None = None, zero_margin: float = 0
+    ) -> None:
         super().__init__(spec, model, normalize)
         if spec.choices:
             raise BadInput(f"A SquashedPolicy needs Box actions, but the action space is {spec.actions}.")
@@ -48,6 +53,9 @@ class SquashedPolicy(ModelPolicy):
         self.head = nn.Linear(self.torso.width, 2 * self.size)
         self.noise, self.draw_size = noise or Noise(), self.size
         self.exploration_size = (self.size + self.noise.held) * (self.noise.steps > 1)
+        margin = zero_margin * (torch.tensor(self.action_tree.low) == 0).float()
+        self.margin = nn.Buffer(margin, persistent=False) if margin.any() else None
+        self.log_radius -= float((1 - margin).log().sum())
 
     def forward(self, obs: Tensors, bf16: bool = False) -> tuple[Tensor, Tensor]:
         """The Gaussian's mean and log standard deviation, [..., d] each."""
@@ -73,10 +81,14 @@ class SquashedPolicy(ModelPolicy):
             is_random = (rank > 0) & (self.clock.env_steps < self.noise.random_steps)
             action = torch.where(is_random[:, None], noise[:, : self.size].tanh(), action)
         spread = {"action_spread": (action - mean.tanh()).abs().mean(-1)}
-        return Decision({"action": action}, spread, None, noise if self.exploration_size else None)
+        return Decision({"action": self.stretched(action)}, spread, None, noise if self.exploration_size else None)
 
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return self(obs)[0].tanh(), None
+        return self.stretched(self(obs)[0].tanh()), None
+
+    def stretched(self, squashed: Tensor) -> Tensor:
+        """The encoded action for tanh's result."""
+        return squashed if self.margin is None else ((squashed - self.margin) / (1 - self.margin)).clamp(min=-1)
 
     def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.head(features).chunk(2, -1)
@@ -85,10 +97,10 @@ class SquashedPolicy(ModelPolicy):
     def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         mean, log_std = self(obs)
         action, log_prob = draw(mean, log_std, noise)
-        return action, log_prob - self.log_radius, None
+        return self.stretched(action), log_prob - self.log_radius, None
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
-        return (self(obs, bf16)[0].tanh() - action).square().sum(-1)
+        return (self.stretched(self(obs, bf16)[0].tanh()) - action).square().sum(-1)
 
 
 def draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

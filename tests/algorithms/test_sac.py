@@ -1,20 +1,21 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-from stampede.envs.spec import Spec
+from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from tests.algorithms.oracle_networks import Critic, Gaussian, copy_critics
 from tests.algorithms.test_cql import B, D, batch_of
 from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 
 
-def sac_for(preset="sac", **config):
+def sac_for(preset="sac", actions="vector", **config):
     """With a target that differs from the critics, and a policy that differs from its first one."""
     overrides = {f"algorithm__{key}": value for key, value in ({"n_step": 1} | config).items()}
-    sac = learner_for(plan_for(preset, "Sampled", {"actions": "vector"}, **overrides)).algorithm
+    sac = learner_for(plan_for(preset, "Sampled", {"actions": actions}, **overrides)).algorithm
     with torch.no_grad():
         sac.target.weights.mul_(0.7)
         sac.policy.head.weight.mul_(50)
@@ -121,6 +122,27 @@ def test_a_nan_moves_nothing(preset):
     before = state_of(sac)
     assert not sac.update(batch | {"reward": batch["reward"] * torch.nan}).finite
     assert_same_state(state_of(sac), before)
+
+
+def test_an_amount_whose_lower_bound_is_zero_can_be_exactly_zero():
+    space = spaces.Box(np.float32([0, 0, -400]), np.float32([400, 400, 400]))
+    config = plan_for("sac", "Sampled", {"actions": "vector"}).config
+    policy = config.algorithm.policy(Spec(spaces.Box(-1, 1, (3,)), space), config.model)
+    with torch.no_grad():
+        policy.head.weight.zero_()
+        policy.head.bias.copy_(torch.tensor([-0.95, 0.05, -0.95, 0, 0, 0]).atanh() - 20 * (torch.arange(6) > 2))
+    obs = {"observation": torch.zeros(1, 3), "step": torch.zeros(1)}
+    best, drawn = policy.mode(obs, None)[0], policy.draw(obs, None, torch.zeros(1, 3))[0]
+    assert policy.command(best)[0].tolist() == pytest.approx([0, 200, -380])
+    torch.testing.assert_close(drawn, best)
+    sampled = policy.sample(obs, None, torch.zeros(1)).stored["action"]
+    torch.testing.assert_close(sampled, best, atol=0.03, rtol=0)
+
+
+def test_the_critics_judge_the_amounts_that_the_policy_plays():
+    sac, batch = sac_for(actions="sensors", zero_margin=0.3), batch_of()
+    acted = sac.act(batch, torch.zeros(B, 2, D))[0]
+    torch.testing.assert_close(acted["own"], sac.policy.mode(policy_inputs(batch, 0), None)[0])
 
 
 def test_an_action_without_elements_is_refused():

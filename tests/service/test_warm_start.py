@@ -254,6 +254,18 @@ def test_another_algorithm_starts_with_the_earlier_amounts_in_the_units_of_the_l
     assert np.abs(best_commands(policy, observations) - wanted).mean() < 0.15 * wanted.std()
 
 
+@pytest.mark.parametrize(("first", "then"), [("sac", "cql-pendulum"), ("cql-pendulum", "sac")])
+def test_amounts_from_zero_stay_the_same_though_only_sac_has_a_margin(tmp_path, first, then):
+    env = {"env__factory": "examples.warehouse.inventory:Inventory", "env__kwargs": {"continuous": True, "days": 9}}
+    train = {"env": None, "env__id": None} | env
+    stampede.record(train_briefly(tmp_path / "ppo", "ppo", **train).run_dir, 90, str(tmp_path / "data"))
+    data = {"dataset__path": tmp_path / "data", "run__updates": 2, "run__target_return": None}
+    runs = [train_briefly(tmp_path / "first", first, **train | data).run_dir]
+    runs.append(train_briefly(tmp_path / "run", then, run__init_from=runs[0], **train | data | FROZEN).run_dir)
+    before, after = (stampede.load_policy(run).act([200, 0, 0, 0]) for run in runs)
+    assert after == pytest.approx(before, abs=3)  # the margin would move it by 10
+
+
 def test_a_decision_log_that_covers_few_states_is_not_taken_for_one_in_other_units(on_sensor, tmp_path):
     log = log_of(on_sensor, Sensor(level=1, unit=0.001), tmp_path, 5)
     policy, warm = first_policy("cql-cartpole", on_sensor, {"env.id": None, "dataset.path": log})
