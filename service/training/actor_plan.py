@@ -86,7 +86,7 @@ def isolated_copies(config: Config, source: Source | None) -> Source | None:
 
 def _with_processes(config: Config, source: EnvSource, in_step: bool) -> EnvSource:
     faults = config.faults
-    return source.one_by_one(ProcessSettings(source.step_time.seconds, in_step, faults.silence, faults.restarts))
+    return source.one_by_one(ProcessSettings(in_step, faults.silence, faults.restarts))
 
 
 def cpus_wanted(config: Config, source: Source) -> float:

@@ -138,7 +138,7 @@ def test_ppo_agrees_with_uneven_copies_on_frames_memory_and_log_probs():
 def test_a_copy_that_fails_costs_only_its_episode(fault, collect, tmp_path, caplog):
     kwargs = {"fault": fault, "once": str(tmp_path / "armed"), "length": 6}
     plan = slow_plan(kwargs=kwargs, **IN_PROCESSES)
-    plan.source.processes = plan.source.processes.__class__(0, in_step=True, patience=2 if fault == "hang" else 60)
+    plan.source.processes = plan.source.processes.__class__(in_step=True, patience=2 if fault == "hang" else 60)
     collector = collect(plan)
     collector.call(EnvCall("set_pay", [2], {}))
     (tmp_path / "armed").touch()

@@ -36,7 +36,7 @@ class ExternalSource(Source):
     link: Link
     why_lanes_wait = "env.external"
     why_no_hindsight = "clients cannot be asked for compute_reward"
-    processes: ProcessSettings | None = ProcessSettings(0)  # since each lane has its own pace, as such copies do
+    processes: ProcessSettings | None = ProcessSettings()  # since each lane has its own pace, as such copies do
 
     def probe(self) -> Spec:
         """A class is made only if it does not have the spaces itself. It is never reset or stepped."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import select
 import selectors
 import time
 from dataclasses import dataclass, field
@@ -25,14 +24,11 @@ from stampede.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _LONGEST_WAIT = 0.1  # seconds; a step then returns with no lane ready, so that its caller can attend to other things
-_LONGEST_LINGERING = 0.05  # of a step's time
-_SHORTEST_LINGERING = 2e-4  # seconds; falling asleep and waking take about as long
 _SECONDS_TO_CLOSE = 30
 
 
 @dataclass(frozen=True)
 class ProcessSettings:
-    step_seconds: float  # as measured
     in_step: bool = False  # whether a step waits for all copies, which makes what is played independent of timing
     patience: float = 300  # seconds after which a copy hangs
     restarts: int = 5  # failures beyond one for each copy that are borne, even if no episode ends well
@@ -60,7 +56,6 @@ class CopyProcesses(EnvBatch):
         self._slots, self._calls = [_Slot() for _ in range(count)], list[EnvCall]()
         self._asked_at: dict[int, float] = {}  # for each copy that owes an answer, oldest first
         self._arrived, self._lost = np.zeros(count, bool), np.zeros(count, bool)  # since the last step was returned
-        self._returned_at = time.monotonic()
         self._finished = self._failures = 0
         self._reported, self._shown = (0, 0), set[str]()
         self._selector = selectors.DefaultSelector()
@@ -79,11 +74,7 @@ class CopyProcesses(EnvBatch):
         return {key: array.copy() for key, array in self._take_step().items()}
 
     def step(self, commands: Array | None, acting: Array | None = None) -> Arrays:
-        """Its arrays are overwritten by the next step.
-
-        Once a copy is ready, the others get as long as the caller took to decide, so that they share its next call.
-        """
-        lingering = min(time.monotonic() - self._returned_at, _LONGEST_LINGERING * self._settings.step_seconds)
+        """Returns once any copy is ready, unless they keep in step. Its arrays are overwritten by the next step."""
         if commands is not None:
             by_copy = commands.astype(self._spec.action_tree.dtype).reshape(len(self._slots), -1)
             for index in range(len(by_copy)) if acting is None else self._copies_in(acting):
@@ -95,10 +86,6 @@ class CopyProcesses(EnvBatch):
         while self._asked_at and (self._settings.in_step or not self._arrived.any()):
             if not self._receive_until(deadline):
                 return self._fields() | {"ready": np.zeros(len(self._records), bool)}
-        deadline = time.monotonic() + min(lingering, _LONGEST_WAIT)
-        while lingering > _SHORTEST_LINGERING and self._asked_at and self._receive_until(deadline):
-            pass
-        self._returned_at = time.monotonic()
         return self._take_step()
 
     def measures(self, lanes: Array) -> Arrays:
@@ -179,11 +166,7 @@ class CopyProcesses(EnvBatch):
 
     def _receive_until(self, deadline: float) -> bool:
         """Waits for an answer, and takes all that have come. Returns whether there is time left."""
-        if not (events := self._selector.select(0)):
-            # The selector's own timeout would be rounded up to a whole millisecond.
-            select.select([self._selector], [], [], max(0, deadline - time.monotonic()))
-            events = self._selector.select(0)
-        for key, _ in events:
+        for key, _ in self._selector.select(max(0, deadline - time.monotonic())):
             if key.data in self._asked_at:  # a copy that has died between two steps is replaced when it is asked
                 self._take_answer(key.data)
         oldest, asked_at = next(iter(self._asked_at.items()), (0, np.inf))
