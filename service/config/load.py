@@ -73,20 +73,7 @@ class Request:
         return cls(*_layers(str(source)), read_overrides(overrides))
 
     def config(self) -> Config:
-        entries = _merge([self.base, self.file, self.overrides])
-        blank = defaults(algorithm_of(entries))
-        known = {key.name: key for key in keys(blank)}
-        typed = copy.deepcopy(_typed_defaults(type(blank.algorithm), blank.algorithm.name))
-        typed.name = _escaped(self.name)
-        for entry in entries:
-            if entry.key != "algorithm.name":
-                _assign(typed, entry, known)
-        config = cast(Config, OmegaConf.to_object(typed))
-        config.constraints = _limits(config.constraints)
-        remember_secrets(dataclasses.asdict(config))
-        parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # checks the limits
-        apply_versions(config)
-        return config
+        return copy.deepcopy(_config_of(self.name, tuple(_merge([self.base, self.file, self.overrides]))))
 
     def given(self, config: Config) -> list[str]:
         """The settings that the user set, wholly or in part. A default that a file repeats does not count."""
@@ -112,13 +99,30 @@ def read_overrides(overrides: Overrides) -> list[Entry]:
     return read_mapping(_with_names(overrides)) if isinstance(overrides, Mapping) else list(map(read_word, overrides))
 
 
-def algorithm_of(entries: list[Entry]) -> str:
+def algorithm_of(entries: Sequence[Entry]) -> str:
     return next((str(entry.value()) for entry in reversed(entries) if entry.key == "algorithm.name"), "dqn")
 
 
 def to_yaml(config: Config) -> str:
     """Text that `load_config` reads back to an equal config."""
     return write(dataclasses.asdict(config))
+
+
+@functools.lru_cache(8)  # a command asks for the config of one request several times
+def _config_of(name: str, entries: tuple[Entry, ...]) -> Config:
+    blank = defaults(algorithm_of(entries))
+    known = {key.name: key for key in keys(blank)}
+    typed = copy.deepcopy(_typed_defaults(type(blank.algorithm), blank.algorithm.name))
+    typed.name = _escaped(name)
+    for entry in entries:
+        if entry.key != "algorithm.name":
+            _assign(typed, entry, known)
+    config = cast(Config, OmegaConf.to_object(typed))
+    config.constraints = _limits(config.constraints)
+    remember_secrets(dataclasses.asdict(config))
+    parse(to_yaml(config).encode(), "The whole config, as its run would save it,")  # checks the limits
+    apply_versions(config)
+    return config
 
 
 @functools.cache
