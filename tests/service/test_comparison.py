@@ -136,7 +136,7 @@ def test_the_best_config_is_the_one_that_was_trained_though_the_preset_has_chang
     run_request((first := sweep()).runs[0].request)
     first._save()
     trained = first._with(["optimizer.lr=1e-4", "model.widen=false"]).config()  # a run stores its widths
-    (tmp_path / "dqn.yaml").write_text(load.presets()["dqn"].read_text().replace("n_step: 6", "n_step: 2"))
+    (tmp_path / "dqn.yaml").write_text(re.sub(r"n_step: \d+", "n_step: 2", load.presets()["dqn"].read_text()))
     monkeypatch.setattr(load, "presets", lambda: {"dqn": tmp_path / "dqn.yaml"})
     assert load_config("dqn").algorithm.n_step == 2
     list(sweep().report())
