@@ -27,7 +27,7 @@ _OF_SHAPE = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, at
 def record_cpu_graph(function: Callable[[], Tensors]) -> Callable[[], Tensors]:
     """Records the operations of `function`. The result runs them again, into the same output tensors."""
     function()  # creates the state that is made at first use
-    with _Recording() as recording:
+    with torch.autograd.set_detect_anomaly(False), _Recording() as recording:  # that check reads every gradient
         outputs = function()
     recording.keep_what_is_still_used()
     with torch.inference_mode(), np.errstate(all="ignore"):
@@ -103,6 +103,10 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, overload: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # torch has not split `to` or `reshape` then, which may or may not copy
+            with self:
+                if (result := overload.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         if _needs_values_on_host(overload, args):
             raise RuntimeError("called a synchronizing operation")
         if overload is aten.lift_fresh.default:  # a tensor from Python values, which the function may go on to change

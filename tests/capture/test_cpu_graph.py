@@ -103,6 +103,27 @@ def test_memory_is_not_reused_while_a_view_or_an_owner_needs_it():
     assert owned.tolist() == [2.5] * 4 and torch.equal(actual, chain()["sum"])
 
 
+def test_copies_are_recorded_in_a_caller_s_inference_mode():
+    def copies():
+        return {"cast": given.double() + 1, "reshaped": given.T.reshape(-1) + 1, "dense": given.T.contiguous() + 1}
+
+    with torch.inference_mode():
+        given = torch.zeros(2, 3)
+        replay = record_cpu_graph(copies)
+        given.copy_(torch.arange(6).view(2, 3))
+        assert_same_state(replay(), copies())
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_gradients_are_recorded_while_a_caller_detects_anomalies():
+    weight = torch.ones(2, requires_grad=True)
+    with torch.autograd.detect_anomaly():
+        replay = record_cpu_graph(lambda: {"slope": torch.autograd.grad(weight.square().sum(), weight)[0]})
+        assert torch.is_anomaly_enabled()
+    weight.detach().fill_(3)
+    assert replay()["slope"].tolist() == [6, 6]
+
+
 @pytest.mark.parametrize("read", [torch.Tensor.item, bool, torch.nonzero, lambda x: x[x > 0]])
 def test_a_value_that_decides_what_runs_is_refused(read):
     with pytest.raises(RuntimeError, match="synchronizing"):
