@@ -248,7 +248,7 @@ def test_goals_are_relabelled_only_where_that_is_right_and_the_run_says_which(ch
     assert bool(plan.spec.hindsight) == bool(plan.config.model.relative_goals) == (notice is None)
 
 
-@pytest.mark.parametrize(("given", "used"), [({}, 1), ({"algorithm__n_step": 6}, 6), ({"replay__hindsight": 0}, 6)])
+@pytest.mark.parametrize(("given", "used"), [({}, 1), ({"algorithm__n_step": 6}, 6), ({"replay__hindsight": 0}, 4)])
 def test_dqn_learns_from_single_steps_in_hindsight_unless_it_is_told_otherwise(tmp_path, given, used):
     train_briefly(tmp_path, "dqn", None, env__factory=f"{HERE}:Walk", run__steps=100, **SIZES | given)
     assert f"n_step: {used}\n" in (tmp_path / "config.yaml").read_text()
