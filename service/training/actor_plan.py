@@ -47,7 +47,8 @@ def fit_chunk(config: Config) -> None:
     if not actors.total_chunk:
         return
     sequence, envs = wanted.sequence if isinstance(wanted, Rollouts) else 1, actors.envs * (actors.count or 1)
-    actors.chunk = sequence * max(1, round(max(_SHORTEST_CHUNK, actors.total_chunk / envs) / sequence))
+    shortest = max(_SHORTEST_CHUNK, _room_for_packing(config) if isinstance(wanted, Rollouts) else 0)
+    actors.chunk = sequence * max(math.ceil(shortest / sequence), round(actors.total_chunk / envs / sequence))
     if (growth := _SHORTEST_CHUNK * envs / actors.total_chunk) > 1:
         replay.slack, replay.warmup = round(replay.slack * growth), max(replay.warmup, _SHORTEST_CHUNK * envs)
 

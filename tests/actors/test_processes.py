@@ -21,6 +21,10 @@ from stampede.envs.spec import Spec, Team
 from stampede.errors import BadInput, RunFailure
 from stampede.replay.chunks import Sizes
 from stampede.replay.rollout import RolloutBuffer
+from stampede.service.config.load import load_config
+from stampede.service.training.placement import Resources
+from stampede.service.training.plan import plan_run
+from stampede.service.training.task import inspect_task
 from tests.harness import LocalRun, collector_for, logged, mean_of, plan_for, train_briefly
 from tests.slow_envs import Patience, Stamped
 
@@ -35,6 +39,14 @@ def slow_plan(preset="dqn-cartpole", env="Stamped", kwargs=None, **settings):
 def collect():
     with contextlib.ExitStack() as stack:
         yield lambda plan: stack.enter_context(contextlib.closing(collector_for(plan)))
+
+
+def test_many_copies_that_stack_frames_still_step_at_their_own_pace():
+    config = load_config(
+        "ppo", ["env.id=CartPole-v1", "env.frame_stack=4", "actors.total_envs=224", "actors.processes=true"]
+    )
+    plan = plan_run(config, inspect_task(config), Resources(16, 0, 1e11))
+    assert plan.config.actors.chunk == 10 and not plan.source.processes.in_step
 
 
 def test_processes_are_chosen_for_a_slow_simulator_only():
