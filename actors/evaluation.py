@@ -144,7 +144,7 @@ class Evaluation:
     def _inference_for(self, envs: Envs) -> InferencePolicy:
         """The policy is captured but not compiled, since compiling would take longer than it saves."""
         device = torch.device("cuda" if self._config.device == "cuda" else "cpu")
-        speedups = Speedups.on(device, "actors", compile=False, capture=self._capture or device.type == "cpu")
+        speedups = Speedups.on(device, "actors", compile=False, capture=self._capture)
         rank = torch.full((1, envs.lanes), float(self.policy.evaluation_rank))
         inference = InferencePolicy(self.policy, rank, device, speedups, self._config.sample)
         inference.audit()

@@ -85,7 +85,9 @@ class InferencePolicy(StatefulPolicy):
     def greedy(cls, policy: Policy, lanes: int) -> "InferencePolicy":
         """One that plays the best action, on the CPU."""
         cpu = torch.device("cpu")
-        return cls(policy, torch.zeros(1, lanes), cpu, Speedups.on(cpu, "actors", False, True), samples=False)
+        inference = cls(policy, torch.zeros(1, lanes), cpu, Speedups.on(cpu, "actors", False, True), samples=False)
+        inference.audit()
+        return inference
 
     def act(self, obs: Batch, group: int = 0, acting: Array | None = None) -> Callable[[], Batch]:
         """Sets a GPU to work; see `stampede.actors.collector.Act`. Tensors give tensors, and numpy gives numpy."""

@@ -56,11 +56,12 @@ class Matches(Evaluation):
         opponent: Policy | None,
         rated: bool = False,
         limits: Mapping[str, float] | None = None,
+        capture: bool = False,
     ) -> None:
         """Without an `opponent`, it plays against random moves. If it is `rated`, it plays against those and against
         each of its `rungs`, whose weights it loads into `opponent`.
         """
-        super().__init__(config, source, policy, limits=limits)
+        super().__init__(config, source, policy, capture, limits)
         self._opponent, self._rated = opponent, rated
         self.rungs: Sequence[Rung] = ()
         with own_random_state():
@@ -112,7 +113,9 @@ class Matches(Evaluation):
         spec, samples, device = self.policy.spec, self._config.sample, self._inference.rank.device
         env, agent = np.divmod(np.arange(lanes), spec.agents)
         opening, seat = np.divmod(first + env, spec.agents)
-        sides = [_side(each, spec, lanes, samples, device) for each in (self.policy, opponent) if each]
+        # The policy's own graph has been audited, and a side's has the same operations.
+        speedups = Speedups.on(device, "actors", compile=False, capture=self._capture and device.type == "cpu")
+        sides = [_side(each, spec, lanes, samples, device, speedups) for each in (self.policy, opponent) if each]
         if opponent is None:
             sides.append(_random_side(spec, np.random.default_rng(derive_seed(seed, "random opponent", first))))
         elif self._opens_at_random:
@@ -187,14 +190,12 @@ def _random_side(spec: Spec, rng: np.random.Generator) -> Side:
     return lambda obs, acting: spec.action_tree.sample(len(acting), rng, spec.allowed(obs))
 
 
-def _side(policy: Policy, spec: Spec, lanes: int, samples: bool, device: torch.device) -> Side:
+def _side(policy: Policy, spec: Spec, lanes: int, samples: bool, device: torch.device, speedups: Speedups) -> Side:
     """The policy may know the agents in another order."""
     assert spec.team and policy.spec.team
     places = np.array([policy.spec.team.agents.index(name) for name in spec.team.agents])
     rank = torch.full((1, lanes), float(policy.evaluation_rank))
-    inference = InferencePolicy(
-        policy, rank, device, Speedups.on(device, "actors", False, device.type == "cpu"), samples
-    )
+    inference = InferencePolicy(policy, rank, device, speedups, samples)
 
     def decide(obs: Arrays, acting: Array) -> Array:
         return inference.act(obs | {AGENT: places[obs[AGENT]]}, 0, acting)()["command"].astype(spec.action_tree.dtype)

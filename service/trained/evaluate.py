@@ -82,11 +82,12 @@ def evaluate(
         source = apart
     elif apart.processes:  # a copy's process hands over only the numbers in its info
         settings.envs = 1
+    capture = config.actors.capture and settings.device == "cpu"
     make = Evaluation if against is None else functools.partial(Matches, opponent=opponent)
     with (
         own_random_state(),
         torch_threads(stored.threads_for(policy)),
-        contextlib.closing(make(settings, source, policy)) as play,
+        contextlib.closing(make(settings, source, policy, capture=capture)) as play,
     ):
         if video is not None:
             write_output(video, to_the_end(play.film(seed)))

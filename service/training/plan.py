@@ -111,7 +111,8 @@ class Plan:
         if self.sample:
             return functools.partial(_estimation, self.sample, discount_of(config.algorithm), self.learner.make_policy)
         assert self.source
-        capture = config.actors.capture and config.actors.device == "cuda"
+        # On a GPU, the policy need only keep to the rules of a graph if the actors play it there too.
+        capture = config.actors.capture and (config.actors.device == "cuda" or config.eval.device == "cpu")
         source = self.eval_source or in_processes(config, self.source, in_step=config.eval.sample)
         return functools.partial(
             _evaluation, config.eval, source, self.learner.make_policy, capture, config.constraints
@@ -275,7 +276,7 @@ def _evaluation(
 ) -> Evaluation:
     if config.objective in OF_MATCHES:
         rated = config.objective == "rating"
-        return Matches(config, source, make_policy(), make_policy() if rated else None, rated, limits)
+        return Matches(config, source, make_policy(), make_policy() if rated else None, rated, limits, capture)
     return Evaluation(config, source, make_policy(), capture, limits)
 
 

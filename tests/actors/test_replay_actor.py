@@ -7,6 +7,7 @@ import pytest
 from stampede.actors.parameter_server import Published
 from stampede.actors.replay_actor import ReplayActor, Request
 from stampede.actors.worker import WorkInterval
+from stampede.policies.weights import Weights
 from stampede.replay.chunks import Chunk
 from stampede.replay.messages import Idle
 from stampede.replay.queue import RolloutQueue
@@ -144,3 +145,11 @@ def test_a_ppo_actor_gets_credit_for_its_next_chunk_while_it_plays_and_hands_in_
     handed_in = [(request, chunk) for request, chunk in (call.args[1:] for call in asked.call_args_list) if chunk]
     assert any(request.credit == 1 for request, _ in handed_in)
     assert {len(chunk.rows["reward"]) for _, chunk in handed_in} == {16}
+
+
+@pytest.mark.parametrize(("width", "shared"), [(8, False), (512, True)])
+def test_large_weights_travel_as_one_reference_for_all_actors(width, shared):
+    run = LocalRun(plan_for(model__hidden=[width, width]))
+    assert isinstance(run.server.parameters.published.weights, Weights) != shared
+    run.collect()
+    assert {collector.version for collector in run.collectors} == {run.weights.version}
