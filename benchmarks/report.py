@@ -248,9 +248,19 @@ def speed() -> Rows:
 
 
 def laptop() -> Rows:
-    yield "algorithm", "local backend", "Ray", "Stable-Baselines3", "the local backend's first update"
-    for (algorithm,), runs in grouped(read("laptop"), "algorithm").items():
-        yield algorithm.upper(), *(listed(runs, key) for key in ("local", "ray", "sb3", "local_first_update"))
+    def seconds(runs: Results, contender: str) -> str:
+        own = (run for run in runs if run["contender"] == contender)
+        return " / ".join("over " * (not run["reached"]) + number(run["seconds"]) for run in own)
+
+    yield "preset", "task", "seconds", "**Stampede**", "Stable-Baselines3", "SBX"
+    for (cpu_time, algorithm, task), runs in grouped(read("laptop"), "cpu_time", "algorithm", "task").items():
+        clock = "of one core" if cpu_time else "on 3 cores"
+        yield (
+            f"`{algorithm}`",
+            task.partition("-")[0],
+            clock,
+            *(seconds(runs, each) for each in ("local", "sb3", "sbx")),
+        )
 
 
 def limits() -> Rows:
