@@ -263,6 +263,14 @@ def laptop() -> Rows:
         )
 
 
+def start() -> Rows:
+    yield "preset", "backend", "compiled at the start", "first update", "end at the target", "machine"
+    for (_, command), runs in grouped(read("start"), "machine", "command").items():
+        backend, compiled = "local" if "=local" in command else "Ray", "yes" if "compile=true" in command else ""
+        times = (listed(runs, key) if key in runs[0] else "" for key in ("first_update", "seconds"))
+        yield f"`{command.split()[0]}`", backend, compiled, *times, machine_of(runs)
+
+
 def limits() -> Rows:
     yield "preset", "task", "steps", "return, % of the optimum", "cost, % of the limit"
     for (preset, task), runs in grouped(read("limits"), "preset", "task").items():
@@ -410,6 +418,7 @@ _OF_RESOURCES = (
     lander,
     interfaces,
     laptop,
+    start,
     kills,
     soak,
     lost_nodes,

@@ -29,12 +29,18 @@ def compiled(function: Function, options: dict[str, Any]) -> Function:
     return torch.compile(function, dynamic=False, options=_OPTIONS | options)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return "out of memory" in str(error)  # CUDA and its driver do not raise torch's own class for that
+
+
 @contextlib.contextmanager
 def surviving_failure() -> Iterator[None]:
     """For compiling in the course of a run, which has sound graphs already."""
     try:
         yield
-    except (BadInput, RunFailure, torch.OutOfMemoryError) as error:
+    except (BadInput, RunFailure, RuntimeError) as error:
+        if not (isinstance(error, BadInput | RunFailure) or is_out_of_memory(error)):
+            raise
         log.warning(f"The run goes on with its uncompiled graphs, which are slower. {error}")
 
 

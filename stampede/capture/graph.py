@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from stampede.capture.compiler import DeferredCompiler, compiled
+from stampede.capture.compiler import DeferredCompiler, compiled, is_out_of_memory
 from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.errors import BadInput
 from stampede.machine import can_compile_for
@@ -129,13 +129,13 @@ class Captured:
         try:
             yield
         except RuntimeError as error:
-            if "out of memory" in str(error):  # CUDA and its driver do not raise torch's own class for that
+            if is_out_of_memory(error):
                 raise
             frames = traceback.extract_tb(error.__traceback__)
             place = [f for f in frames if not Path(f.filename).is_relative_to(Path(torch.__file__).parent)][-1]
             reason = str(error).strip().partition("\n")[0]
             if "synchronizing" in reason:
-                reason = "it makes the host wait for the GPU, as .item(), .cpu() or `if tensor:` do"
+                reason = "it reads a tensor's values in Python, as .item(), .cpu() or `if tensor:` do"
             raise BadInput(
                 f"Cannot {speedup} the {self.name}: {reason} ({place.filename}:{place.lineno}: {place.line}). "
                 f"Change that, or set {self.speedups.section}.{speedup}=false."

@@ -46,7 +46,7 @@ class TestRefusals:
     @pytest.mark.parametrize("encoder", ["HostReadingEncoder", "BranchingEncoder"])
     def test_a_host_read(self, encoder, preset, build, device, capturing):
         section = "actors" if build is collector_for else "learner"
-        with pytest.raises(BadInput, match=rf"wait for the GPU.*\.py:\d+.*set {section}\.capture=false"):
+        with pytest.raises(BadInput, match=rf"values in Python.*\.py:\d+.*set {section}\.capture=false"):
             build(plan_with(encoder, preset, device), capturing)
 
 

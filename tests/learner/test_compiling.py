@@ -80,14 +80,15 @@ def test_compiling_leaves_no_trace_and_the_new_graphs_run(kind, monkeypatch):
     assert run.run(1).learner.algorithm.optimizer.steps - steps == learner.updates - updates > 0
 
 
-def test_a_run_goes_on_uncompiled_if_the_compiler_fails(monkeypatch, caplog):
+@pytest.mark.parametrize("cause", ["no C compiler", "CUDA error: out of memory"])
+def test_a_run_goes_on_uncompiled_if_the_compiler_fails(cause, monkeypatch, caplog):
     def failing(*_):
-        raise RuntimeError("no C compiler")
+        raise RuntimeError(cause)
 
     run = LocalRun(plan_of("dqn", "cpu"), deferring(monkeypatch, lambda *_: failing)).run(2)
     compile_now(run)
     updates = run.learner.updates
-    assert "uncompiled graphs" in caplog.text and "no C compiler" in caplog.text
+    assert "uncompiled graphs" in caplog.text and cause in caplog.text
     assert run.run(2).learner.updates > updates
 
 
