@@ -31,10 +31,12 @@ RACES = {  # each task's score, and the steps between evaluations
         "Pendulum-v1": (-200, 1000),
         "InvertedDoublePendulum-v5": (9100, 2500),
         "LunarLanderContinuous-v3": (200, 5000),
+        "HalfCheetah-v5": (6000, 10_000),
     },
 }
 PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
-_IN_THE_ZOO = {"InvertedDoublePendulum-v5": "HalfCheetah-v4"}  # it has one setting for all of MuJoCo
+# The Zoo has one setting for all of MuJoCo.
+_IN_THE_ZOO = dict.fromkeys(["InvertedDoublePendulum-v5", "HalfCheetah-v5"], "HalfCheetah-v4")
 
 
 def tuned(algorithm: str, task: str) -> dict[str, Any]:

@@ -153,6 +153,15 @@ def general() -> Rows:
         yield task, solved, *(listed(own.get(preset, []), "score") for preset in presets)
 
 
+def business() -> Rows:
+    results = read("business")
+    presets = grouped(results, "preset")
+    yield "simulator", *(f"`{preset}`" for (preset,) in presets)
+    for (task,), runs in grouped(results, "task").items():
+        own = grouped(runs, "preset")
+        yield task, *(" / ".join(f"{run['share']:.3f}" for run in own.get(preset, [])) for preset in presets)
+
+
 def actors() -> Rows:
     yield "preset", "task", "steps", "seeds", "actors", "mean evaluation after each quarter"
     for (preset, *_), runs in grouped(read("actors"), "preset", "task", "variant").items():
