@@ -136,7 +136,7 @@ def headlines() -> Rows:
 def scores() -> Rows:
     yield "preset", "task", "steps", "episodes", "score", "seconds", "machine"
     named = [run | {"name": name_of(run)} for run in read("scores/*")]
-    for (name, _), runs in grouped(named, "name", "task").items():
+    for (name, *_), runs in grouped(named, "name", "task", "machine").items():
         longest = max(runs, key=lambda run: run["env_steps"])
         budget = task_of(longest), steps_of(longest), longest["episodes"]
         yield f"`{name}`", *budget, listed(runs, "score"), listed(runs, "seconds"), machine_of(runs)
@@ -418,7 +418,21 @@ def clients() -> Rows:
         yield f"`{preset}`", machine_of(runs), listed(own, "seed"), listed(ordinary, "steps"), *figures
 
 
-_OF_LEARNING = limits, goals, headlines, scores, general, actors, games, offline, sets, estimates, robust, verdicts
+_OF_LEARNING = (
+    business,
+    limits,
+    goals,
+    headlines,
+    scores,
+    general,
+    actors,
+    games,
+    offline,
+    sets,
+    estimates,
+    robust,
+    verdicts,
+)
 _OF_RESOURCES = (
     reading,
     on_disk,
