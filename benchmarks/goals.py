@@ -70,7 +70,7 @@ SB3 = {
     "dqn": {"train_freq": 8, "target_update_interval": 400, "exploration_fraction": 0.15, "gamma": 0.98},
     "sac": {"train_freq": 2, "gamma": 0.99, "tau": 0.01, "ent_coef": "auto_0.1"},
 }
-"""The presets' rate, batch and updates for each step. Its own defaults are not meant for these tasks."""
+"""The presets' rate, and their sampled steps for each step played. Its own defaults are not meant for these tasks."""
 
 
 def with_stampede(task, seed, seconds, settings):
