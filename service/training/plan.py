@@ -152,7 +152,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     actors = 0 if config.learner_plays else config.actors.count or 0
     shares = _shares(config, source, actors, resources) if on_ray else (Share(),) * 3
     experience = _experience(config, task, source)
-    fit_replay(experience, config, resources, source.step_time.seconds if source else 0)
+    fit_replay(experience, config, resources)
 
     learning = LearnerPlan(
         learner,

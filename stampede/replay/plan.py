@@ -42,7 +42,7 @@ class ReplayConfig:
     shards: int | None = setting(
         None,
         "Processes over which the buffer is split, which then serve the batches. `null` takes as many as the nodes' "
-        "memory needs, and up to 4 for large batches or very many frames.",
+        "memory needs, and up to 4 to serve large batches to a GPU.",
         low=1,
         high=256,
     )

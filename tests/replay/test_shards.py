@@ -155,12 +155,6 @@ def test_a_buffer_is_sharded_when_one_node_or_one_process_is_too_small(monkeypat
     assert [shards_on([1e12], "cuda", replay__mirror=mirror) for mirror in (None, False)] == [0, 4]
 
 
-def test_a_buffer_is_sharded_if_the_actors_insert_more_than_one_process_can_and_the_learner_draws_little(monkeypatch):
-    monkeypatch.setattr("stampede.service.training.shards._INSERTED_BYTES_PER_SHARD", 1)
-    rates = [{"replay__samples_per_insert": ratio, "replay__slack": 10_000} for ratio in (8, 0.05)]
-    assert [shards_on([1e12], **rate) for rate in rates] == [0, 4]
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
