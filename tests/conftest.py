@@ -33,7 +33,9 @@ def seeded():
 @pytest.fixture(autouse=True)
 def audits_only_where_learning_is_tested(request, monkeypatch):
     """The other tests start the same few algorithms hundreds of times, and the audit of their CPU graphs is slow."""
-    if request.path.parent.name not in ("actors", "algorithms", "capture", "learner", "networks", "replay"):
+    if not {"algorithms", "capture", "test_learner.py", "test_spaces.py", "test_sets.py"} & set(
+        request.path.parts[-2:]
+    ):
         run = Audit.run
         monkeypatch.setattr(Audit, "run", lambda it: it.captured.speedups.recorder is record_cpu_graph or run(it))
 

@@ -20,7 +20,8 @@ def project(tmp_path):
 @needs_ray_start
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not can_contain(), reason="needs ip, wget and namespaces")
-def test_the_compose_cluster_trains_and_takes_a_job(project):
+@pytest.mark.parametrize("takes_job", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_compose_cluster_trains_and_takes_a_job(project, takes_job):
     project.up("trainer")
     (head,), (trainer,), run = project.of("head"), project.of("trainer"), Commands(project.folder)
     run.run_dir = project.volume("runs") / "maze"
@@ -32,6 +33,8 @@ def test_the_compose_cluster_trains_and_takes_a_job(project):
     assert run.roles["evaluator"]["node"] in workers
     trainer.stop()
     assert (run.summary["status"], run.summary["reason"]) == ("stopped", "SIGTERM")
+    if not takes_job:
+        return
 
     token = (project.volume("token") / "token").read_text()
     jobs = Jobs(project.folder / "mine", f"{head.address}:8265", token, project.on_host)

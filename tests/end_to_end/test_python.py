@@ -70,7 +70,8 @@ def notebook(commands):
     notebook.kernel.shutdown_kernel()
 
 
-@pytest.mark.parametrize("again", ["local", pytest.param("ray", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("again", ["local", "ray"])
 def test_a_notebook_trains_its_own_class_with_a_bar_is_interrupted_and_trains_again(notebook, again):
     notebook.run(OWN_CODE)
     text, bars = notebook.run(

@@ -41,6 +41,7 @@ def stop(commands, process):
     return commands.finish(process)
 
 
+@pytest.mark.thorough
 def test_a_lost_rank_restarts_all_ranks_and_the_run_resumes_with_one(commands):
     process = commands.start(commands.train_command(f"dqn-cartpole learner.count=2 run.updates=1e9 {ENDLESS}"))
     outlives(commands, process, 1, signal.SIGKILL)

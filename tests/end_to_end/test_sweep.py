@@ -45,6 +45,7 @@ class Kill(stampede.Callback):
 """
 
 
+@pytest.mark.thorough
 @needs_ray_start
 def test_a_sweep_s_killed_run_resumes_from_its_checkpoint(commands, ray_head):
     (commands.folder / "killing.py").write_text(KILLED_ONCE)

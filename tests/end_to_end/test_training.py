@@ -15,7 +15,7 @@ from tests.wandb_files import wandb_history, wandb_summary
 
 def test_dqn_with_two_actors_learns_and_leaves_a_whole_record(commands):
     words = "actors.count=2 run.steps=4e4 run.target_return=null run.log_seconds=0.5 eval.video_seconds=1000"
-    output = commands.train(f"dqn-cartpole {LOCAL} {words} actors.envs=16 eval.episodes=5 eval.every_seconds=3")
+    output = commands.train(f"dqn-cartpole {LOCAL} {words} actors.envs=16 eval.episodes=5 eval.every_steps=1e4")
 
     summary, rows = commands.summary, commands.rows
     assert (summary["status"], summary["reason"]) == ("finished", "run.steps")
