@@ -19,6 +19,7 @@ def newest(run):
     return saved.counters, saved.weights.arrays | saved.state
 
 
+@pytest.mark.thorough
 def test_a_run_goes_on_with_the_other_backend_after_ctrl_c_and_after_sigkill_with_a_damaged_checkpoint(commands):
     process = commands.start(commands.train_command(f"dqn-cartpole {ENDLESS} {LOCAL} actors.count=2"))
     commands.wait_for_more(process)

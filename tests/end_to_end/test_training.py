@@ -115,6 +115,7 @@ def test_a_warm_start_with_a_curriculum_an_objective_and_other_conditions_outliv
 
 
 @needs_ray_start
+@pytest.mark.thorough
 def test_more_than_the_cluster_has_is_refused(commands, ray_head):
     assert "enough for" in commands.train("dqn-cartpole actors.count=30", status=2, **ray_head)
     assert not commands.run_dir.exists()
