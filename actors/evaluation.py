@@ -92,17 +92,26 @@ class Evaluation:
     def _play_episodes(
         self, seed: int, begin: Callable[[int], Act], limits: Mapping[str, float]
     ) -> Stepwise[tuple[list[Episode], list[Episode]]]:
-        """All episodes, and those that were cut. `begin` says how to act in a batch of them, from that number on."""
+        """All episodes, and those that were cut. `begin` says how to act in a batch of them, from that number on.
+
+        An episode whose environment fails is played once more, since its return so far may be far too good or bad.
+        """
         wanted = self._config.episodes
         played: list[Episode] = []
         cut: list[Episode] = []
         seed_globals(derive_seed(seed, "evaluation draws"))
         while len(played) < wanted:
             first, batch = (len(played), 0) if self._config.same_episodes else (0, len(played))
-            self._envs.reset(derive_seed(seed, "evaluation", batch), first)
-            ended, unfinished = yield from self._first_episodes(wanted - len(played), begin(len(played)), len(played))
-            played += sorted(ended + unfinished, key=lambda episode: episode.env)
-            cut += unfinished
+            left, done = np.arange(self._envs.count) < wanted - len(played), list[Episode]()
+            for is_last_try in (False, True):
+                self._envs.reset(derive_seed(seed, "evaluation", batch), first)
+                ended, stuck, failed = yield from self._first_episodes(left.copy(), begin(len(played)), len(played))
+                cut += stuck + failed * is_last_try
+                done += ended + stuck + failed * is_last_try
+                left[[episode.env for episode in done]] = False
+                if not failed:
+                    break
+            played += sorted(done, key=lambda episode: episode.env)
             if len(played) == wanted < _MOST_ROUNDS * self._config.episodes and _is_unsure(_costs(played, cut), limits):
                 wanted += self._config.episodes
         return played, cut
@@ -117,12 +126,13 @@ class Evaluation:
         mean, spread = float(returns.mean()), float(returns.std())
         return Score(mean, spread, length, len(played), len(cut), by_agent, info, returns.tolist(), values, costs=costs)
 
-    def _first_episodes(self, count: int, act: Act, first: int) -> Stepwise[tuple[list[Episode], list[Episode]]]:
-        """Plays one episode in each of up to `count` environments. Taking the first to end would favour short ones."""
-        envs, config = self._envs, self._config
-        playing, idle = np.arange(envs.count) < count, np.zeros(envs.count, int)
-        ended: list[Episode] = []
-        cut: list[Episode] = []
+    def _first_episodes(self, playing: Array, act: Act, first: int) -> Stepwise[tuple[list[Episode], ...]]:
+        """Plays one episode in each environment of the mask `playing`. Taking the first to end would favour short ones.
+
+        Returns those that have ended, those that were cut, and those whose environment has failed.
+        """
+        envs, config, idle = self._envs, self._config, np.zeros(self._envs.count, int)
+        ended, cut, lost = list[Episode](), list[Episode](), list[Episode]()
         collector = self.trace.collector(envs, act, first, playing) if self.trace else Collector([envs], act)
         while playing.any():
             yield None
@@ -137,9 +147,10 @@ class Evaluation:
             stuck = ~over & ((idle == config.max_idle_steps) | (length >= config.max_steps))
             failed = envs.by_env(envs.latest["lost"])[:, 0] if "lost" in envs.latest else np.zeros_like(over)
             ended += envs.episodes(moved & over & ~failed)
-            cut += envs.episodes(moved & (stuck | failed))
+            cut += envs.episodes(moved & stuck)
+            lost += envs.episodes(moved & failed)
             playing &= ~(moved & (over | stuck))
-        return ended, cut
+        return ended, cut, lost
 
     def _inference_for(self, envs: Envs) -> InferencePolicy:
         """The policy is captured but not compiled, since compiling would take longer than it saves."""

@@ -102,7 +102,7 @@ class Matches(Evaluation):
 
         self._envs.reset(derive_seed(number, "trial"))
         act = _seated(watch, moves, np.ones(self._envs.lanes, bool))
-        list(itertools.islice(self._first_episodes(1, act, 0), _CHANCE_STEPS))
+        list(itertools.islice(self._first_episodes(np.arange(self._envs.count) == 0, act, 0), _CHANCE_STEPS))
         return seen
 
     def _filmed_act(self, envs: Envs, seed: int) -> Act:

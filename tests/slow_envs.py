@@ -1,6 +1,9 @@
 """Environments that take their time, or fail. Their processes import this module, so it imports no torch."""
 
+import fcntl
+import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -56,6 +59,39 @@ class Stamped(gym.Env):
             case "hang":
                 time.sleep(1000)
         return np.full(4, np.nan) if self.fault == "nan" else np.zeros(2)
+
+
+class Launching(Stamped):
+    """Starts a process of its own, as an external simulator does. That process holds a lock on a file in `folder`."""
+
+    def __init__(self, folder, how, **kwargs):
+        super().__init__(**kwargs)
+        self.folder = folder
+        with Path(folder, str(os.getpid())).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if how == "fork":
+                self.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])
+                self.child.start()
+            else:
+                self.child = subprocess.Popen(["sleep", "100"], stdin=lock, start_new_session=how == "session")
+
+    def close(self):
+        Path(self.folder, f"closed-{os.getpid()}").touch()
+        self.child.kill()
+        self.child.wait() if hasattr(self.child, "wait") else self.child.join()
+
+
+class Served(Stamped):
+    """Fails in all that it does while the file `down` exists."""
+
+    def __init__(self, down):
+        super().__init__()
+        self.down = Path(down)
+
+    def look(self, action):
+        if self.down.exists():
+            raise ConnectionRefusedError("the licence server is down")
+        return super().look(action)
 
 
 class Patience(gym.Env):

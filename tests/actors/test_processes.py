@@ -1,6 +1,8 @@
 """Copies of slow environments, each in a process of its own."""
 
 import contextlib
+import dataclasses
+import fcntl
 import importlib
 import os
 import signal
@@ -164,6 +166,54 @@ def test_a_copy_that_fails_costs_only_its_episode(fault, collect, tmp_path, capl
     assert len(set(rows["observation"][:, Stamped.PID])) == 5
 
 
+def held_locks(folder, expected):
+    """How many of `Launching`'s processes live, once those that are dying have had some time."""
+    deadline = time.monotonic() + 10
+    while True:
+        held = 0
+        for path in folder.glob("[0-9]*"):
+            with path.open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    held += 1
+        if held == expected or time.monotonic() > deadline:
+            return held
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("how", ["command", "fork"])
+def test_a_copy_that_crashes_is_noticed_at_once_and_takes_its_own_processes_with_it(how, collect, tmp_path, caplog):
+    kwargs = {"folder": str(tmp_path), "how": how, "fault": "crash", "once": str(tmp_path / "armed")}
+    collector = collect(
+        slow_plan(env="Launching", kwargs=kwargs, run__lockstep=True, faults__silence=9, **IN_PROCESSES)
+    )
+    (tmp_path / "armed").touch()
+    collector.collect()
+    assert "has died" in caplog.text and held_locks(tmp_path, 4) == 4
+
+
+def test_copies_wait_out_an_outage_of_their_server_but_not_for_ever(collect, tmp_path):
+    plan = slow_plan(env="Served", kwargs={"down": str(down := tmp_path / "down")}, actors__envs=2, **IN_PROCESSES)
+    plan.source.processes = dataclasses.replace(plan.source.processes, patience=2)
+    collector = collect(plan)
+    down.touch()
+    assert collector.collect(0.7) is None
+    down.unlink()
+    assert collector.collect() and collector.take_totals()["train/lost_share"][0] == 2
+    down.touch()
+    with pytest.raises(RunFailure, match=r"(?s)none has started in its place.*licence server"):
+        collector.collect()
+
+
+def test_rare_failures_do_not_add_up_in_episodes_that_never_end(collect, tmp_path, monkeypatch):
+    monkeypatch.setattr("stampede.envs.single.processes._LONG_EPISODE", 3)
+    kwargs = {"fault": "exception", "length": 10**9}
+    collector = collect(slow_plan(kwargs=kwargs, actors__envs=1, faults__restarts=1, **IN_PROCESSES))
+    collector.collect(), collector.collect()
+    assert collector.take_totals()["train/lost_share"][0] > 2
+
+
 def test_a_fault_in_every_episode_ends_the_run_with_its_traceback(collect):
     collector = collect(slow_plan(kwargs={"fault": "exception"}, faults__restarts=2, **IN_PROCESSES))
     with pytest.raises(
@@ -183,12 +233,13 @@ def test_a_call_that_a_copy_lacks_is_named(collect):
     assert "Did you mean set_pay" in failed.cause
 
 
-def test_copies_end_with_an_owner_that_is_killed_even_if_they_hang():
-    script = """
+def test_copies_and_their_own_processes_end_with_an_owner_that_is_killed_even_if_they_hang(tmp_path):
+    kwargs = {"folder": str(tmp_path), "how": "session", "fault": "hang", "once": str(tmp_path / "armed")}
+    script = f"""
 from tests.actors.test_processes import *
-collector = collector_for(slow_plan(**IN_PROCESSES))
-collector.call(EnvCall("set_fault", ["hang"], {}))
-collector.collect(0.5)
+collector = collector_for(slow_plan(env="Launching", kwargs={kwargs}, **IN_PROCESSES))
+open({kwargs["once"]!r}, "w").close()
+collector.collect(), collector.collect()
 print(flush=True)
 time.sleep(100)"""
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as owner:
@@ -197,9 +248,12 @@ time.sleep(100)"""
         owner.send_signal(signal.SIGKILL)
     deadline, alive = time.monotonic() + 30, copies
     while alive and time.monotonic() < deadline:
+        time.sleep(0.05)
         with contextlib.suppress(psutil.NoSuchProcess):
             alive = [each for each in alive if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
-    assert len(copies) == 5 and not alive
+    assert (
+        len(copies) == 9 and not alive and len(list(tmp_path.glob("closed-*"))) == 3 + 1
+    )  # the one that was inspected
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
@@ -252,12 +306,14 @@ def test_evaluation_takes_a_tenth_of_a_slow_simulator_s_steps_at_most(ms, is_bou
     assert evaluated >= 120 and (evaluated <= 0.1 * (evaluated + summary.env_steps)) == is_bounded
 
 
-def test_an_episode_whose_environment_fails_counts_in_an_evaluation_as_far_as_it_came(tmp_path):
-    plan = slow_plan(kwargs={"fault": "crash", "once": str(tmp_path / "armed")}, eval__episodes=4, **IN_PROCESSES)
+@pytest.mark.parametrize(("once", "returns", "cut"), [(True, [20, 20, 20], 0), (False, [3, 3, 3], 3)])
+def test_an_evaluation_plays_a_failed_episode_again_and_then_counts_it_as_far_as_it_came(once, returns, cut, tmp_path):
+    kwargs = {"fault": "exception", "once": str(tmp_path / "armed") if once else None}
+    plan = slow_plan(kwargs=kwargs, eval__episodes=3, **IN_PROCESSES)
     with contextlib.closing(plan.make_evaluation()()) as evaluation:
         (tmp_path / "armed").touch()
         score = evaluation.score(0)
-    assert (sorted(score.returns), score.cut_episodes) == ([3, 20, 20, 20], 1)
+    assert (score.returns, score.cut_episodes) == (returns, cut)
 
 
 @pytest.fixture

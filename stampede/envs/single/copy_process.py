@@ -4,6 +4,7 @@ import gc
 import pickle
 import random
 import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from stampede.arrays import Array
+from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
 from stampede.envs.single.copies import Copy, blank_step
 from stampede.envs.single.fork_server import Channel
@@ -56,28 +58,33 @@ class CopyProcess:
         self._copy: Copy | None = None
 
     def serve(self, channel: Channel) -> None:
-        while (request := channel.receive())[1] != "close":
-            calls, method, *args = request
-            try:
-                if self._copy is None:
-                    self._copy = self._make_copy(*args)
-                for call in calls:
-                    call.apply(self._copy.env)
-                answer = getattr(self, method)(self._copy, *args)
-            except (Misfit, BadInput) as error:
-                answer = error
-            except Exception:
-                answer = Failure(traceback.format_exc())
-                if method != "check":  # this copy is about to be replaced
-                    self._close()
-            sys.stdout.flush()  # what the environment has printed
-            channel.send(answer)
-        self._close()
+        try:
+            while (request := channel.receive())[1] != "close":
+                answer = self._answer(*request)
+                sys.stdout.flush()  # what the environment has printed
+                channel.send(answer)
+        finally:  # also if the owner has been killed, as an actor is that moves to another node
+            self._close()
+
+    def _answer(self, calls: Sequence[EnvCall], method: str, *args: Any) -> Any:
+        try:
+            if self._copy is None:
+                self._copy = self._make_copy(*args)
+            for call in calls:
+                call.apply(self._copy.env)
+            return getattr(self, method)(self._copy, *args)
+        except (Misfit, BadInput) as error:
+            return error
+        except Exception:
+            failure = Failure(traceback.format_exc())
+        if method != "check":  # this copy is about to be replaced
+            self._close()
+        return failure
 
     def check(self, copy: Copy) -> None:
         """Only has the calls made."""
 
-    def reset(self, copy: Copy, seed: int, episode: int) -> Played:
+    def reset(self, copy: Copy, seed: int, episode: int, *_: float) -> Played:
         self._seed_shared_generators(derive_seed(seed, "simulators at play", episode))
         copy.reset(seed, episode)
         return self._records.tobytes(), {}, False
@@ -87,7 +94,8 @@ class CopyProcess:
         copy.step(np.frombuffer(commands, tree.dtype).reshape(-1, *tree.shape))
         return self._records.tobytes(), copy.measures(), copy.over
 
-    def _make_copy(self, seed: int, episode: int) -> Copy:
+    def _make_copy(self, seed: int, episode: int, pause: float = 0) -> Copy:
+        time.sleep(pause)
         make = pickle.loads(self._make)
         # The fork server has frozen its objects, so these are the generators that the simulator's modules have made.
         kinds = np.random.Generator, np.random.RandomState, random.Random
@@ -103,9 +111,10 @@ class CopyProcess:
         seed_generators(self._generators, seed)
 
     def _close(self) -> None:
+        copy, self._copy = self._copy, None
         try:
-            if self._copy:
-                self._copy.env.close()
+            if copy:
+                copy.env.close()
         except Exception:
             traceback.print_exc()
         sys.stdout.flush()

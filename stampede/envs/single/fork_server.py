@@ -23,6 +23,7 @@ import psutil
 from stampede.signals import STOP_SIGNALS
 
 _FILES = 4096
+_SECONDS_TO_END = 3  # for forks whose owner has died
 
 
 class Channel:
@@ -85,6 +86,17 @@ class ForkServer:
         self._process.wait()
 
 
+def kill_fork(fork: psutil.Process) -> None:
+    """Also kills the processes that it has started. If it has crashed, they are found by its process group."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in fork.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    if fork.is_running() or not psutil.pid_exists(fork.pid):  # or else its id is another process's by now
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(fork.pid, signal.SIGKILL)
+
+
 def _fork_on_request(owner: Channel) -> None:
     # A scheduler signals every process of a run, and the owner needs its forks until it has stopped.
     for number in STOP_SIGNALS:
@@ -98,16 +110,19 @@ def _fork_on_request(owner: Channel) -> None:
     owner.send("ready")
     while descriptors := socket.recv_fds(owner.socket, 1, 1)[1]:
         with contextlib.closing(Channel(socket.socket(fileno=descriptors[0]))) as channel:
-            channel.socket.set_inheritable(False)  # or a simulator's own process would keep it open after a crash
             if pid := os.fork():
+                os.setpgid(pid, pid)
                 owner.send(pid)
                 continue
             try:
                 owner.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                # A process of the simulator's own would otherwise keep the channel open, and so hide a crash.
+                channel.socket.set_inheritable(False)
+                os.register_at_fork(after_in_child=channel.socket.close)
                 serve(channel)
             except (EOFError, ConnectionError):
-                pass
+                kill_fork(psutil.Process())
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -115,6 +130,11 @@ def _fork_on_request(owner: Channel) -> None:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):
+    try:
         _fork_on_request(Channel(socket.socket(fileno=int(sys.argv[1]))))
-    os.killpg(0, signal.SIGKILL)  # also the forks that hang, and the processes that they have started
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        for hanging in psutil.wait_procs(psutil.Process().children(), _SECONDS_TO_END)[1]:
+            kill_fork(hanging)
+    os.killpg(0, signal.SIGKILL)  # any process that a library has started

@@ -15,7 +15,7 @@ from stampede.envs.batch import EnvBatch, Totals
 from stampede.envs.calls import EnvCall
 from stampede.envs.single.copies import by_lane
 from stampede.envs.single.copy_process import CopyProcess, Failure, blank_records
-from stampede.envs.single.fork_server import Channel, ForkServer
+from stampede.envs.single.fork_server import Channel, ForkServer, kill_fork
 from stampede.envs.steps.info import Measures
 from stampede.envs.steps.observed import Misfit
 from stampede.errors import RunFailure
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _LONGEST_WAIT = 0.1  # seconds; a step then returns with no lane ready, so that its caller can attend to other things
 _SECONDS_TO_CLOSE = 30
+_LONGEST_PAUSE = 1 / 60  # of the patience, between two tries to make a copy again
+_LONG_EPISODE = 10_000  # steps, which outweigh a failure as a finished episode does
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class _Slot:
     process: psutil.Process | None = None
     calls: int = 0  # how many of the calls its process has been sent
     failures: int = 0
+    has_worked: bool = False
+    down_since: float | None = None  # when its resets began to fail
     resetting: bool = True  # whether its next step, or the one under way, begins an episode
     measures: Measures = field(default_factory=dict)
 
@@ -56,7 +60,7 @@ class CopyProcesses(EnvBatch):
         self._slots, self._calls = [_Slot() for _ in range(count)], list[EnvCall]()
         self._asked_at: dict[int, float] = {}  # for each copy that owes an answer, oldest first
         self._arrived, self._lost = np.zeros(count, bool), np.zeros(count, bool)  # since the last step was returned
-        self._finished = self._failures = 0
+        self._finished = self._failures = self._answers = 0
         self._reported, self._shown = (0, 0), set[str]()
         self._selector = selectors.DefaultSelector()
         try:
@@ -158,7 +162,9 @@ class CopyProcesses(EnvBatch):
             slot.channel.send((calls, *request))
 
     def _begin_anew(self, index: int) -> None:
-        self._ask(index, "reset", derive_seed(self._seed, f"successor of {index}", self._slots[index].failures), 0)
+        slot, longest = self._slots[index], _LONGEST_PAUSE * self._settings.patience
+        pause = min(time.monotonic() - slot.down_since, longest) if slot.down_since else 0
+        self._ask(index, "reset", derive_seed(self._seed, f"successor of {index}", slot.failures), 0, pause)
 
     def _receive_all(self) -> None:
         while self._asked_at:
@@ -188,16 +194,29 @@ class CopyProcesses(EnvBatch):
             raise answer.moved(index * self._spec.agents) if isinstance(answer, Misfit) else answer
         data, slot.measures, slot.resetting = answer
         self._bytes[index], self._arrived[index] = np.frombuffer(data, np.uint8), True
-        self._finished += slot.resetting
+        self._finished, self._answers = self._finished + slot.resetting, self._answers + 1
+        slot.has_worked, slot.down_since = True, None
         return None
 
     def _give_up(self, index: int, what: str, details: str = "") -> None:
-        """Ends a copy that has failed. If that was in a reset, no episode is lost, and its successor resets at once."""
-        slot, restarts = self._slots[index], self._settings.restarts
+        """Ends a copy that has failed. If that was in a reset, no episode is lost, and its successor resets next.
+
+        Where a copy has worked before, resets may go on failing for a while, as they do while a server restarts.
+        """
+        slot, restarts, patience = self._slots[index], self._settings.restarts, self._settings.patience
         self._end(slot)
-        del self._asked_at[index]
-        self._failures, slot.failures = self._failures + 1, slot.failures + 1
-        if not restarts or self._failures > max(len(self._slots) + restarts, self._finished):
+        asked_at, slot.failures = self._asked_at.pop(index), slot.failures + 1
+        if slot.resetting and slot.has_worked:
+            slot.down_since = slot.down_since or time.monotonic()
+        else:
+            self._failures += 1
+        if slot.down_since and asked_at > slot.down_since + patience:
+            raise RunFailure(
+                f"A copy of {self._name} {what}, and none has started in its place for faults.silence={patience:g} "
+                f"seconds.{details}"
+            )
+        borne = max(len(self._slots) + restarts, self._finished, self._answers // _LONG_EPISODE)
+        if not restarts or self._failures > borne:
             raise RunFailure(
                 f"A copy of {self._name} {what}. With {self._failures} failures and {self._finished} finished "
                 f"episodes, faults.restarts={restarts} are used up.{details}"
@@ -211,12 +230,8 @@ class CopyProcesses(EnvBatch):
             slot.resetting = self._arrived[index] = self._lost[index] = True
 
     def _end(self, slot: _Slot) -> None:
-        """Kills a copy's process, with those that it has started."""
         assert slot.channel and slot.process
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in (*slot.process.children(recursive=True), slot.process):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+        kill_fork(slot.process)
         self._selector.unregister(slot.channel.socket)
         slot.channel.close()
         slot.channel = slot.process = None
