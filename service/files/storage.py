@@ -166,17 +166,20 @@ class Storage:
 
     @_operation
     def remove(self, name: str) -> None:
-        """Removes a file, or a folder of files."""
-        path = self._path(name)
-        with contextlib.suppress(FileNotFoundError):  # in an object store, a folder goes with its last file
-            if not self._files.isdir(path):
-                self._files.rm_file(path)
-                return
-            for inner in self._files.ls(path, detail=False):
-                self._files.rm_file(inner)
-            self._files.invalidate_cache()
-            if self._exists(path):
-                self._files.rmdir(path)
+        """Removes a file, or a folder with all that is in it. A link is removed, and not followed."""
+        with contextlib.suppress(FileNotFoundError):
+            self._remove(self._files.info(self._path(name)))
+
+    def _remove(self, entry: dict[str, Any]) -> None:
+        path = entry["name"]
+        if entry["type"] != "directory" or entry.get("islink"):
+            self._files.rm_file(path)
+            return
+        for inner in self._files.ls(path, detail=True):
+            self._remove(inner)
+        self._files.invalidate_cache()
+        if self._exists(path):  # in an object store, a folder goes with its last file
+            self._files.rmdir(path)
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name)

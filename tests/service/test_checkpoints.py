@@ -60,6 +60,22 @@ def test_the_newest_are_kept_and_read(folder):
     assert stamps(checkpoints) == [5, 5, 5, None]
 
 
+def test_old_and_unfinished_checkpoints_of_shards_are_removed(folder):
+    checkpoints = Checkpoints(folder, keep=1)
+    folder.write("checkpoints/replay-000007/shard-000/rows-000001.safetensors", b"cut short by a kill")
+    for number in (1, 2):
+        checkpoints.write_replay(table(number), table(number))
+    assert folder.list("checkpoints") == ["replay-000002"]
+
+
+def test_pruning_follows_no_link(tmp_path):
+    checkpoints = written(RunFolder(tmp_path / "run"), 2)
+    RunFolder(tmp_path).write("other/file", b"")
+    (tmp_path / "run/checkpoints/replay-000001/link").symlink_to(tmp_path / "other")
+    checkpoints.write_replay(table(3))
+    assert (tmp_path / "other/file").exists() and not (tmp_path / "run/checkpoints/replay-000001").exists()
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-40] + b"!" + data[-39:], lambda _: b""])
 def test_a_damaged_one_falls_back_with_a_warning_and_does_not_push_out_the_good_one(folder, damage, caplog):
     checkpoints = written(folder, 2)

@@ -65,3 +65,12 @@ def test_a_connection_error_of_s3fs_is_explained(s3, monkeypatch):
     monkeypatch.setattr(type(s3), "_call_s3", refused)
     with pytest.raises(BadInput, match="Cannot reach s3://refusing/first: Could not connect"):
         storage.read("file")
+
+
+def test_a_folder_of_folders_is_removed(s3):
+    s3.mkdir("nested")
+    storage = Storage("s3://nested/run")
+    for name in ("kept", "replay/index", "replay/shard-000/rows", "replay/shard-001/rows"):
+        storage.write(name, b"1")
+    storage.remove("replay")
+    assert storage.list("") == ["kept"]
