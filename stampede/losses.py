@@ -1,4 +1,7 @@
-"""Returns and losses as pure functions. B is the batch, L a slice's length, T time, A the actions."""
+"""Returns and losses as pure functions.
+
+B is the batch, L a slice's length, T time, N the quantiles, C an action's choices, and A the values of a choice.
+"""
 
 from collections.abc import Mapping
 
@@ -73,20 +76,19 @@ def project_onto_atoms(values: Tensor, probabilities: Tensor, atoms: Tensor) -> 
     return shared.scatter_add_(1, below, probabilities - to_above).scatter_add_(1, below + 1, to_above)
 
 
-def soft_value(quantiles: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
-    """The value, entropy included, of the softmax over mean values. [B, N, A], [B, 1, A] -> [B, N]."""
-    log_probs = scaled_log_policy(quantiles.mean(1, keepdim=True), mask, temperature)
+def soft_value(quantiles: Tensor, temperature: float) -> Tensor:
+    """The value, entropy included, of the softmax over mean values. [B, N, C, A] -> [B, N, C]."""
+    log_probs = scaled_log_policy(quantiles.mean(1, keepdim=True), temperature)
     return ((log_probs / temperature).exp() * (quantiles - log_probs)).sum(-1)
 
 
-def munchausen_bonus(values: Tensor, action: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
+def munchausen_bonus(values: Tensor, action: Tensor, temperature: float) -> Tensor:
     """temperature * log pi(action), at least -1 (Vieillard et al. 2020). [..., A], [...] -> [...]."""
-    return pick(scaled_log_policy(values, mask, temperature), action).clamp(min=-1)
+    return pick(scaled_log_policy(values, temperature), action).clamp(min=-1)
 
 
-def scaled_log_policy(values: Tensor, mask: Tensor | None, temperature: float) -> Tensor:
-    """temperature * log softmax(values / temperature) over allowed actions; very low, but finite, for others."""
-    values = values if mask is None else torch.where(mask, values, -1e9)
+def scaled_log_policy(values: Tensor, temperature: float) -> Tensor:
+    """temperature * log softmax(values / temperature). Forbidden actions must have very low, but finite, values."""
     return temperature * (values / temperature).log_softmax(-1)
 
 

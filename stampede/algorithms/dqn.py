@@ -155,11 +155,8 @@ class DQN(nn.Module):
         start = config.burn_in if recurrent else 0
         reward, terminated, mask = (batch[key][:, start:] for key in ("reward", "terminated", "mask"))
         returns, discount, steps = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
-        action, mask = (
-            _choices(batch)[:, start : start + steps.shape[1]],
-            mask[:, : steps.shape[1]],
-        )  # [B, K, C], [B, K]
-
+        count = steps.shape[1]
+        action, mask = _choices(batch)[:, start : start + count], mask[:, :count]  # [B, K, C], [B, K]
         values, value_after = self._unroll(batch, steps) if recurrent else self._values_and_bootstrap(batch)
         if config.munchausen:
             returns = returns + config.munchausen * self._munchausen_bonus(batch, action)
@@ -194,9 +191,7 @@ class DQN(nn.Module):
         with torch.no_grad():
             evaluator = self._values(self.target.network, batch, end=1)
             if config.munchausen is not None:
-                value_after = losses.soft_value(self.policy.by_choice(evaluator, last), None, config.temperature).mean(
-                    -1
-                )
+                value_after = losses.soft_value(self.policy.by_choice(evaluator, last), config.temperature).mean(-1)
             else:
                 selector = online(last, None, self.bf16)[0] if config.double else evaluator.mean(1, keepdim=True)
                 value_after = self._double_q(selector.expand_as(evaluator), evaluator, last)
@@ -215,7 +210,7 @@ class DQN(nn.Module):
     def _munchausen_bonus(self, batch: Tensors, action: Tensor) -> Tensor:
         first = policy_inputs(batch, slice(0, 1))
         values = self.policy.by_choice(self.target.network(first, None, self.bf16)[0], first)
-        return losses.munchausen_bonus(values, action, None, self.config.temperature).mean(-1)
+        return losses.munchausen_bonus(values, action, self.config.temperature).mean(-1)
 
     def _unroll(self, batch: Tensors, steps: Tensor) -> tuple[Tensor, Tensor]:
         """Action values at the K steps after burn-in, [B, K, A], and the values `steps` later, [B, K]."""

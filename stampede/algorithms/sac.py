@@ -1,6 +1,6 @@
 """Soft actor-critic with a tuned entropy weight (Haarnoja et al. 2018), for Box actions.
 
-With `model.blocks`, `atoms` and held noise, it is FlashSAC (2026).
+With `model.blocks`, `atoms` and held noise, it is FlashSAC (2026). `SharedEncoderSAC` is the variant for pictures.
 """
 
 import dataclasses
@@ -27,7 +27,8 @@ from stampede.networks.shifts import RandomShifts
 from stampede.optim import Adam, step_together
 from stampede.policies import squashed
 from stampede.policies.base import Policy
-from stampede.policies.squashed import Noise, SquashedPolicy
+from stampede.policies.noise import Noise
+from stampede.policies.squashed import SquashedPolicy
 from stampede.replay.sampler import Slices
 from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors
@@ -94,7 +95,7 @@ class Config(AlgorithmConfig):
 
     def build(self, policy: Policy, tools: Tools) -> "SAC":
         assert isinstance(policy, SquashedPolicy)
-        return SAC(self, policy, tools)
+        return (SharedEncoderSAC if self.share_encoder else SAC)(self, policy, tools)
 
     def skip_early_exploration(self, given: Collection[str]) -> None:
         if "algorithm.random_steps" not in given:
@@ -109,6 +110,7 @@ class Config(AlgorithmConfig):
         return (
             {"model.distribution": "it is PPO's"}
             | unused_if(model.blocks > 0, "model.blocks is set", *of_dense_layers)
+            | unused_if(self.noise_steps == 1, "algorithm.noise_steps is 1", "algorithm.hold_noise")
             | unused_if(not self.normalize_rewards, "algorithm.normalize_rewards is false", "algorithm.atoms")
         )
 
@@ -121,19 +123,10 @@ class SAC(nn.Module):
 
     def __init__(self, config: Config, policy: SquashedPolicy, tools: Tools) -> None:
         super().__init__()
-        self.config, self.policy, self.bf16 = config, policy, tools.bf16
+        self.config, self.policy, self.bf16, self._speedups = config, policy, tools.bf16, tools.speedups
         spec, model, device, self.size = policy.spec, policy.model, policy.clock.progress.device, policy.size
         self.values = CategoricalValues(config.used_atoms) if config.used_atoms else ScalarValues()
-        wider = dataclasses.replace(model, hidden=[config.critic_width * each for each in model.hidden])
-        self.critics = (
-            ResidualCritics(spec, wider, self.size, self.values.size)
-            if model.blocks
-            else TwinCritics(spec, wider, self.size, config.layer_norm, self.values.size)
-        )
-        if config.share_encoder:
-            self.critics.torso.encoder = policy.torso.encoder
-        width = self.critics.torso.width
-        self.prediction = SelfPrediction(width, config.n_step * self.size) if config.prediction else None
+        self.critics = self.make_critics()
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha)))
         self.rewards = (
             ReturnScaler(config.gamma)
@@ -144,27 +137,27 @@ class SAC(nn.Module):
         self.q_policy = nn.Buffer(torch.zeros(()), persistent=False)  # the latest mean, for the metrics of all updates
         self.to(device)
 
-        self.optimizer = Adam(self.critics.parameters(), tools.optimizer, policy.clock, tools.speedups)
         of_critics = set(self.critics.parameters())
         of_policy = [parameter for parameter in policy.parameters() if parameter not in of_critics]
+        self.optimizer = Adam(self.critics.parameters(), tools.optimizer, policy.clock, tools.speedups)
         self.policy_optimizer = Adam(of_policy, tools.optimizer, policy.clock, tools.speedups)
         self.alpha_optimizer = Adam([self.log_alpha], tools.optimizer, policy.clock, tools.speedups)
         self.target = Target(self.critics, self.optimizer, 1, config.target_tau, tools.speedups)
-        always, delayed = [self.optimizer], [self.policy_optimizer, self.alpha_optimizer]
-        if self.prediction:
-            self.prediction_optimizer = Adam(
-                self.prediction.parameters(), tools.optimizer, policy.clock, tools.speedups
-            )
-            always.append(self.prediction_optimizer)
-        self._step = step_together(always + delayed, tools.speedups, self.target.move)
-        self._step_critics = step_together(always, tools.speedups, self.target.move)
+        self._step_in_every_update(self.optimizer)
 
         compiled = tools.speedups.compile
         self._shift = RandomShifts(spec, model, config.shift, tools.speedups)
-        self._encode, self._act, self._total = compiled(self.encode), compiled(self.act), compiled(self.total)
+        self._act, self._total = compiled(self.act), compiled(self.total)
         passes = [compiled(each) for each in (self.policy_values, self.critic_outputs, self.critic_target)]
         self._passes = side_by_side(passes, device, tools.speedups)
         self._critic_passes = side_by_side(passes[1:], device, tools.speedups)
+
+    def make_critics(self) -> TwinCritics | ResidualCritics:
+        config, spec, model = self.config, self.policy.spec, self.policy.model
+        wider = dataclasses.replace(model, hidden=[config.critic_width * each for each in model.hidden])
+        if model.blocks:
+            return ResidualCritics(spec, wider, self.size, self.values.size)
+        return TwinCritics(spec, wider, self.size, config.layer_norm, self.values.size)
 
     def update(self, batch: Tensors) -> Update:
         acted, scale = self._acted(batch)
@@ -180,30 +173,24 @@ class SAC(nn.Module):
         finite, grad_norm, lr = self._step_critics(loss)
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
 
-    def encode(self, batch: Tensors) -> Tensors:
-        """The batch with the shared encoder's `features` [B, 2, F] in place of observations.
-
-        Those at s' need a gradient too. Batch norm joins them with those at s, which would otherwise drift without end.
-        """
-        features = self.critics.features(self.policy.observations(batch), self.bf16)
-        return {key: value for key, value in batch.items() if not is_observation(key)} | {"features": features}
-
     def act(self, batch: Tensors, noise: Tensor) -> tuple[Tensors, Tensors]:
         """The scaled batch with what the critics need of the policy, and the rewards' scale as metrics.
 
         `noise` [B, 2, d] gives the actions at s and at s'. `pairs` holds the stored action at s and the new one at s'.
         """
         batch, scale = self.rewards.normalize(batch)
-        if self.config.share_encoder:
-            mean, log_std = self.policy.after_encoder(batch["features"].detach(), self.bf16)
-        else:
-            mean, log_std = self.policy(batch, self.bf16)
-            batch = self.policy.observations(batch)
-            batch["features"] = self.critics.features(policy_inputs(batch, self._with_other_pair(0)), self.bf16)
+        batch, mean, log_std = self.observe(batch)
         action, log_prob = squashed.draw(mean, log_std, noise)
         action = self.policy.stretched(action)
         pairs = torch.cat([batch["action"][:, :1], action[:, 1:].detach()], 1)
         return batch | {"pairs": pairs, "own": action[:, 0], "log_prob": log_prob}, scale
+
+    def observe(self, batch: Tensors) -> tuple[Tensors, Tensor, Tensor]:
+        """The standardised batch with the critics' `features`, and the policy's mean and log deviation at s and s'."""
+        mean, log_std = self.policy(batch, self.bf16)
+        batch = self.policy.observations(batch)
+        features = self.critics.features(policy_inputs(batch, self._with_other_pair(0)), self.bf16)
+        return batch | {"features": features}, mean, log_std
 
     def policy_values(self, acted: Tensors) -> Tensor:
         """The lesser critic's value of the policy's action at s, [B]."""
@@ -219,15 +206,14 @@ class SAC(nn.Module):
     def critic_target(self, acted: Tensors) -> Tensor:
         """n rewards, and then the value at s' with its entropy bonus, [B, size]."""
         config, critics, time = self.config, cast(TwinCritics, self.target.network), self._with_other_pair(1)
-        if config.share_encoder:
-            features = acted["features"][:, time]
-        else:
-            features = critics.features(policy_inputs(acted, time), self.bf16)
-        outputs = critics.outputs(features, acted["pairs"][:, time], bf16=self.bf16)[:, :, -1]
+        outputs = critics.outputs(self.target_features(acted, time), acted["pairs"][:, time], bf16=self.bf16)[:, :, -1]
         reward, terminated, mask = (acted[key] for key in ("reward", "terminated", "mask"))
         returns, discount, _ = losses.n_step_returns(reward, terminated, mask, config.gamma, config.n_step)
         bonus = -self.log_alpha.exp() * acted["log_prob"][:, 1]
         return self.values.target(outputs, returns[:, 0] + discount[:, 0] * bonus, discount[:, 0])
+
+    def target_features(self, acted: Tensors, time: slice) -> Tensor:
+        return cast(TwinCritics, self.target.network).features(policy_inputs(acted, time), self.bf16)
 
     def total(self, acted: Tensors, *passes: Tensor) -> tuple[Tensor, Tensor, Tensors]:
         return losses.weighted_total(*self.losses(acted, *passes), acted["weight"])
@@ -245,16 +231,63 @@ class SAC(nn.Module):
             "policy": -alpha * entropy - informed * q_policy,
             "alpha": informed * losses.alpha_loss(self.log_alpha, entropy, target_entropy),
         }
-        if self.prediction:
-            terms["prediction"] = config.prediction * self.prediction(acted["features"], acted["action"], acted["mask"])
         diagnostics = {"q": self.values.mean(outputs), "q_policy": q_policy, "entropy": entropy, "alpha": alpha}
         return terms, diagnostics | {"td_error": error.abs().mean(0)}
 
     def _acted(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         noise = torch.randn(len(batch["weight"]), 2, self.size, device=self.log_alpha.device)
-        batch = self._shift(batch)
-        return self._act(self._encode(batch) if self.config.share_encoder else batch, noise)
+        return self._act(self._prepared(batch), noise)
+
+    def _prepared(self, batch: Tensors) -> Tensors:
+        return self._shift(batch)
+
+    def _step_in_every_update(self, *optimizers: Adam) -> None:
+        """The policy's and alpha's optimizers step only in `update`, and these in `update_critics` too."""
+        delayed = self.policy_optimizer, self.alpha_optimizer
+        self._step = step_together(optimizers + delayed, self._speedups, self.target.move)
+        self._step_critics = step_together(optimizers, self._speedups, self.target.move)
 
     def _with_other_pair(self, time: int) -> slice:
         """Critics with batch norm get s and s' in one batch, so that both are scaled alike (Bhatt et al. 2024)."""
         return slice(0, 2) if self.policy.model.blocks else slice(time, time + 1)
+
+
+class SharedEncoderSAC(SAC):
+    """One encoder serves the policy, the critics and their targets. The critics and any `prediction` train it."""
+
+    def __init__(self, config: Config, policy: SquashedPolicy, tools: Tools) -> None:
+        super().__init__(config, policy, tools)
+        self._encode = tools.speedups.compile(self.encode)
+        if config.prediction:
+            self.prediction = SelfPrediction(self.critics.torso.width, config.n_step * self.size)
+            parameters = self.prediction.to(self.log_alpha.device).parameters()
+            self.prediction_optimizer = Adam(parameters, tools.optimizer, policy.clock, tools.speedups)
+            self._step_in_every_update(self.optimizer, self.prediction_optimizer)
+
+    def make_critics(self) -> TwinCritics | ResidualCritics:
+        critics = super().make_critics()
+        critics.torso.encoder = self.policy.torso.encoder
+        return critics
+
+    def encode(self, batch: Tensors) -> Tensors:
+        """The batch with the encoder's `features` [B, 2, F] in place of observations.
+
+        Those at s' need a gradient too. Batch norm joins them with those at s, which would otherwise drift without end.
+        """
+        features = self.critics.features(self.policy.observations(batch), self.bf16)
+        return {key: value for key, value in batch.items() if not is_observation(key)} | {"features": features}
+
+    def observe(self, batch: Tensors) -> tuple[Tensors, Tensor, Tensor]:
+        return batch, *self.policy.after_encoder(batch["features"].detach(), self.bf16)
+
+    def target_features(self, acted: Tensors, time: slice) -> Tensor:
+        return acted["features"][:, time]
+
+    def losses(self, acted: Tensors, q_policy: Tensor, outputs: Tensor, target: Tensor) -> tuple[Tensors, Tensors]:
+        terms, diagnostics = super().losses(acted, q_policy, outputs, target)
+        if weight := self.config.prediction:
+            terms["prediction"] = weight * self.prediction(acted["features"], acted["action"], acted["mask"])
+        return terms, diagnostics
+
+    def _prepared(self, batch: Tensors) -> Tensors:
+        return self._encode(super()._prepared(batch))

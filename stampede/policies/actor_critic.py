@@ -15,6 +15,7 @@ from stampede.networks.per_agent import Head, OwnOutputs
 from stampede.networks.sets import ActionHead
 from stampede.networks.torso import Torso, torso_for
 from stampede.policies.base import Decision, ModelPolicy
+from stampede.policies.noise import correlated_noise
 from stampede.tensors import Tensors
 
 # Exploration noise becomes white after this share of the budget, or after this many steps if that is sooner.
@@ -123,7 +124,7 @@ class ActorCritic(ModelPolicy):
     def _early_noise(self, obs: Tensors, rank: Tensor) -> Tensor:
         """Correlated noise finds distant rewards, but biases the policy gradient. So it soon becomes white."""
         spent = torch.maximum(self.clock.progress / _CORRELATED_SHARE, self.clock.env_steps / _MOST_CORRELATED_STEPS)
-        return self.correlated_noise(obs, rank, self.noise_steps ** (1 - spent).clamp(min=0))
+        return correlated_noise(self.exploration(obs), obs["step"], rank, self.noise_steps ** (1 - spent).clamp(min=0))
 
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:
         agent, outputs = obs.get(AGENT), self.actor.outputs(features, obs)

@@ -91,26 +91,6 @@ class Policy(nn.Module, ABC):
         carried = obs.get(EXPLORATION, self.clock.progress.new_zeros(1, self.exploration_size))
         return torch.where(obs["step"][:, None] == 0, 0, carried)
 
-    def correlated_noise(self, obs: Tensors, rank: Tensor, steps: float | Tensor) -> Tensor:
-        """Standard normal, [B, exploration_size], and autoregressive. Its correlation lasts from 1 step in the run's
-        first environment to `steps` in its last, which together is close to pink noise (Eberhard et al. 2023).
-        """
-        kept = ((1 - steps**-rank) * (obs["step"] > 0))[:, None]
-        fresh = torch.randn(len(kept), self.exploration_size, device=kept.device)
-        return kept * self.exploration(obs) + (1 - kept.square()).sqrt() * fresh
-
-    def held_noise(self, obs: Tensors, longest: int) -> Tensor:
-        """Standard normal noise that is held for k steps, up to `longest`, with a probability that falls as 1 / k².
-
-        The result is [B, exploration_size]. Its last column is no noise, but counts the steps that are left.
-        """
-        carried = self.exploration(obs)
-        odds = (torch.arange(1, longest + 1, device=carried.device) ** -2.0).cumsum(0)
-        steps = 1 + (odds < odds[-1] * torch.rand_like(carried[:, -1:])).sum(-1, keepdim=True)
-        fresh = torch.cat([torch.randn_like(carried[:, :-1]), steps], -1)
-        held = torch.where(carried[:, -1:] > 0, carried, fresh)
-        return torch.cat([held[:, :-1], held[:, -1:] - 1], -1)
-
     @torch.no_grad()
     def shake_weights(self) -> None:
         """Adds noise as large as trained weights, for an audit. A layer near zero would hide the layers before it."""

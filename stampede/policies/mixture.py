@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from stampede.arrays import Arrays
 from stampede.envs.spec import Spec
+from stampede.losses import pick
 from stampede.networks.config import ModelConfig
 from stampede.networks.distributions import gaussian_log_prob
 from stampede.policies.base import Decision
@@ -47,14 +48,14 @@ class Mixture(NamedTuple):
         gaps = (candidates[..., None] - self.centres[..., None, :]) / bandwidth[..., None, None]
         density = (shares[..., None, :] * (-gaps.square() / 2).exp()).sum(-1)
         scores = torch.cat([_MEAN_PREFERENCE * density[..., :1], density[..., 1:] * (shares > _LEAST_SHARE)], -1)
-        return _pick(candidates, scores.argmax(-1))
+        return pick(candidates, scores.argmax(-1))
 
     def sample(self) -> Tensor:
         return self.drawn_by(torch.rand_like(self.mean), torch.randn_like(self.mean))
 
     def drawn_by(self, uniform: Tensor, normal: Tensor) -> Tensor:
         index = (self.logits.softmax(-1).cumsum(-1)[..., :-1] < uniform[..., None]).sum(-1)
-        return _pick(self.centres, index) + self.width * normal
+        return pick(self.centres, index) + self.width * normal
 
     def log_prob(self, value: Tensor) -> Tensor:
         distances = (value[..., None] - self.centres) / self.width[..., None]
@@ -66,7 +67,7 @@ class Mixture(NamedTuple):
         squared, width = (self.centres - value[..., None]).square(), self.width.detach()
         least, nearest = squared.min(-1)
         distance = least.detach().sqrt()
-        of_logits = -_pick(self.logits.log_softmax(-1), nearest)
+        of_logits = -pick(self.logits.log_softmax(-1), nearest)
         of_width = self.width.log() * (width - distance) / (width + distance)
         return (least + _PULL_ON_ALL * squared.sum(-1)) / 2 + width * (of_logits + of_width - of_width.detach())
 
@@ -166,8 +167,3 @@ def _mixture(mean: Tensor, spread: Tensor, outputs: Tensor) -> Mixture:
     least, most = _LOG_WIDTH_RANGE
     log_width = least + (most - least) * width[..., 0].sigmoid()
     return Mixture(mean, spread, mean[..., None] + spread[..., None] * offsets, logits, log_width.exp())
-
-
-def _pick(values: Tensor, index: Tensor) -> Tensor:
-    """[..., K], [...] -> [...]."""
-    return values.gather(-1, index[..., None])[..., 0]

@@ -1,7 +1,5 @@
 """The continuous policy of soft actor-critic methods: tanh of a Gaussian whose spread depends on the observation."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
@@ -12,24 +10,11 @@ from stampede.networks.distributions import gaussian_log_prob, log_tanh_slope
 from stampede.networks.precision import in_bf16
 from stampede.networks.torso import Torso
 from stampede.policies.base import Decision, ModelPolicy
+from stampede.policies.noise import Noise
 from stampede.tensors import Tensors
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 _EDGE = 1e-6  # a logged action on its bound is scored this far inside it
-
-
-@dataclass(frozen=True)
-class Noise:
-    """Exploration noise, which is correlated in time, or else `held`, for up to `steps` steps.
-
-    Only the last `share` of the environments have correlated noise. Until the run has taken `random_steps`, that noise
-    alone decides their actions, so they still explore widely when the policy has narrowed.
-    """
-
-    steps: int = 1
-    held: bool = False
-    share: float = 1.0
-    random_steps: int = 0
 
 
 class SquashedPolicy(ModelPolicy):
@@ -52,7 +37,7 @@ class SquashedPolicy(ModelPolicy):
         self.size, self.torso = self.action_tree.amounts, Torso(spec, model)
         self.head = nn.Linear(self.torso.width, 2 * self.size)
         self.noise, self.draw_size = noise or Noise(), self.size
-        self.exploration_size = (self.size + self.noise.held) * (self.noise.steps > 1)
+        self.exploration_size = self.noise.carried_size(self.size)
         margin = zero_margin * (torch.tensor(self.action_tree.low) == 0).float()
         self.margin = nn.Buffer(margin, persistent=False) if margin.any() else None
         self.log_radius -= float((1 - margin).log().sum())
@@ -69,19 +54,13 @@ class SquashedPolicy(ModelPolicy):
 
     def sample(self, obs: Tensors, memory: Tensor | None, rank: Tensor) -> Decision:
         mean, log_std = self(obs)
-        rank = (1 - (1 - rank) / self.noise.share).clamp(min=0)  # among the last share
-        if not self.exploration_size:
-            noise = torch.randn_like(mean)
-        elif self.noise.held:
-            noise = self.held_noise(obs, self.noise.steps)
-        else:
-            noise = self.correlated_noise(obs, rank, self.noise.steps)
-        action, _ = draw(mean, log_std, noise[:, : self.size])
+        carried = self.noise.moved_on(self.exploration(obs), obs["step"], rank) if self.exploration_size else None
+        noise = torch.randn_like(mean) if carried is None else carried[:, : self.size]
+        action, _ = draw(mean, log_std, noise)
         if self.noise.random_steps:
-            is_random = (rank > 0) & (self.clock.env_steps < self.noise.random_steps)
-            action = torch.where(is_random[:, None], noise[:, : self.size].tanh(), action)
+            action = torch.where(self.noise.acts_alone(rank, self.clock.env_steps)[:, None], noise.tanh(), action)
         spread = {"action_spread": (action - mean.tanh()).abs().mean(-1)}
-        return Decision({"action": self.stretched(action)}, spread, None, noise if self.exploration_size else None)
+        return Decision({"action": self.stretched(action)}, spread, None, carried)
 
     def mode(self, obs: Tensors, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self.stretched(self(obs)[0].tanh()), None
@@ -90,10 +69,6 @@ class SquashedPolicy(ModelPolicy):
         """The encoded action for tanh's result."""
         return squashed if self.margin is None else ((squashed - self.margin) / (1 - self.margin)).clamp(min=-1)
 
-    def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.head(features).chunk(2, -1)
-        return mean, log_std.clamp(*_LOG_STD_RANGE)
-
     def draw(self, obs: Tensors, memory: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         mean, log_std = self(obs)
         action, log_prob = draw(mean, log_std, noise)
@@ -101,6 +76,10 @@ class SquashedPolicy(ModelPolicy):
 
     def cloning_loss(self, obs: Tensors, action: Tensor, bf16: bool = False) -> Tensor:
         return (self.stretched(self(obs, bf16)[0].tanh()) - action).square().sum(-1)
+
+    def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.head(features).chunk(2, -1)
+        return mean, log_std.clamp(*_LOG_STD_RANGE)
 
 
 def draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import nn
 import stampede
 from stampede.networks.precision import in_bf16
 from stampede.networks.residual import ResidualLayers
-from stampede.policies.base import EXPLORATION
+from stampede.policies.noise import Noise, held_noise
 from tests.algorithms.test_cql import B, D, batch_of
 from tests.algorithms.test_sac import losses_of, sac_for
 from tests.harness import LocalRun, plan_for, train_briefly
@@ -87,15 +87,22 @@ def test_the_losses_match_a_plain_loop_over_samples_and_atoms():
 
 
 def test_noise_is_standard_normal_and_held_for_k_steps_with_odds_of_one_over_k_squared():
-    policy, obs = sac_for("flash-sac").policy, {"step": torch.ones(20_000)}
-    obs[EXPLORATION] = first = policy.held_noise(obs | {EXPLORATION: torch.zeros(20_000, D + 1)}, 16)
+    noise = first = held_noise(torch.zeros(20_000, D + 1), 16)
     held = torch.ones(20_000)
     for _ in range(17):
-        obs[EXPLORATION] = policy.held_noise(obs, 16)
-        held += (obs[EXPLORATION][:, :D] == first[:, :D]).all(1)
+        noise = held_noise(noise, 16)
+        held += (noise[:, :D] == first[:, :D]).all(1)
     odds = np.arange(1, 17) ** -2.0
     np.testing.assert_allclose(held.long().bincount()[1:] / 20_000, odds / odds.sum(), atol=0.01)
-    assert obs[EXPLORATION][:, :D].std().item() == pytest.approx(1, abs=0.02)
+    assert noise[:, :D].std().item() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_only_the_noise_s_share_of_the_environments_has_lasting_noise(held):
+    noise, rank, step = Noise(16, held, share=0.25), torch.linspace(0, 1, 20_000), torch.ones(20_000)
+    first = noise.moved_on(torch.zeros(20_000, noise.carried_size(1)), 0 * step, rank)
+    products = first[:, 0] * noise.moved_on(first, step, rank)[:, 0]
+    assert products[:15_000].mean().abs() < 0.03 and products[15_000:].mean() > 0.3
 
 
 @pytest.mark.parametrize("mirror", [True, False])
