@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from stampede import losses
+from stampede.algorithms import advantages
 from stampede.algorithms.base import AlgorithmConfig, Tools, Update
 from stampede.capture.streams import side_by_side
 from stampede.envs.spec import MASK, Spec
-from stampede.errors import BadInput, RunFailure
+from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.moments import Moments
 from stampede.networks.rewards import RewardScaler
@@ -27,12 +28,7 @@ from stampede.replay.rollout import RolloutBuffer, Rollouts
 from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors, masked_mean
 
-_LARGEST_IMPORTANCE = 2.0
 _LARGEST_REWARD = 4.0  # no ordinary reward is scaled to more, since a critic is slow to reach large values
-# Rounding between devices changes a log-prob by far less than this, and one iteration's learning by more.
-_LOG_PROB_TOLERANCE = 0.02
-_TOLERATED_SHARE = 0.01  # of the steps, whose log-probs may differ by more
-_LARGE_ITERATION = 2**15  # rows; preparing so many takes long enough to be worth compiling
 # The adaptive learning rate of Rudin et al. 2022, whose iterations have 20 updates:
 _RATE_STEP, _RATE_STEPS = 1.5, 20
 _RATES = 1e-5, 1e-2
@@ -108,7 +104,7 @@ class Config(AlgorithmConfig):
 
 
 class PPO(nn.Module):
-    columns = ("advantage", "value_target", "old_value", "old_log_prob", "importance")
+    columns = advantages.COLUMNS
 
     def __init__(self, config: Config, policy: ActorCritic, tools: Tools) -> None:
         super().__init__()
@@ -134,11 +130,11 @@ class PPO(nn.Module):
 
     @torch.no_grad()
     def prepare(self, rollout: RolloutBuffer) -> tuple[Tensors, Tensors]:
-        fast = self._fast(rollout)
-        assessed, reward, of_rewards = fast(self._assess)(rollout), rollout.rows["reward"], Tensors()
-        if self.config.normalize_rewards:
+        config, fast = self.config, self._compiler_for(rollout)
+        assessed, reward, of_rewards = fast(advantages.assess)(self.policy, rollout), rollout.rows["reward"], Tensors()
+        if config.normalize_rewards:
             reward, of_rewards = fast(self.scaled_rewards)(rollout.rows)
-        columns, notes = fast(self._columns)(rollout, assessed, reward)
+        columns, notes = fast(advantages.columns_and_notes)(rollout, assessed, reward, config.gamma, config.gae_lambda)
         self.diverged.zero_()
         self.unrewarded.copy_(~columns["value_target"].any())
         return columns, notes | of_rewards
@@ -167,19 +163,38 @@ class PPO(nn.Module):
 
     def conclude(self, rollout: RolloutBuffer) -> None:
         """Statistics move only now, so that the whole iteration saw observations as the actors did."""
-        self._fast(rollout)(self.policy.observations.add)(rollout.frames_played(), ~rollout.rows["final"])
+        self._compiler_for(rollout)(self.policy.observations.add)(rollout.frames_played(), ~rollout.rows["final"])
 
     def review(self, notes: dict[str, float]) -> dict[str, float]:
-        if not notes.pop("checked"):
-            return {name: value for name, value in notes.items() if not name.startswith("log_prob")}
-        if (share := notes["log_prob_mismatches"]) > _TOLERATED_SHARE:
-            raise RunFailure(
-                f"With the same weights, learner and actors disagree on the log-prob of {share:.0%} of the steps, "
-                f"by {notes['log_prob_error']:.3f} on average, so PPO would train wrong. An encoder "
-                "must give the same features for the same observation: no noise, nothing taken from the rest "
-                "of the batch, and no state outside its parameters and buffers."
-            )
-        return notes
+        return advantages.review(notes)
+
+    def add_reward_statistics(self, device: torch.device) -> None:
+        self.rewards, self.returns = RewardScaler(self.policy.spec.agents).to(device), Moments(()).to(device)
+        self.rows_seen = nn.Buffer(torch.zeros((), dtype=torch.int64, device=device))  # gives each row an id
+
+    def scaled_rewards(self, rows: Tensors) -> tuple[Tensor, Tensors]:
+        """Adds the iteration to the statistics. Returns its rewards over the spread of returns, and metrics."""
+        reward, real, scaler = rows["reward"], ~rows["final"], self.rewards
+        ids = self.rows_seen.add_(reward.numel()) + torch.arange(reward.numel(), device=reward.device)
+        columns = reward, real, ids, rows["step"][:-1] + 1, rows["terminated"]
+        ordinary = scaler.add(*(column.flatten() for column in columns)).view_as(reward)
+        self.returns.restart_if(scaler.was_glitch)
+        self.running_return.masked_fill_(scaler.was_glitch, 0)
+        self.returns.add(self.discounted_returns(rows | {"reward": ordinary}).flatten(), real.flatten())
+        spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
+        scaler.scale.copy_(spread.maximum(scaler.largest / _LARGEST_REWARD))
+        return scaler.scaled(reward, scaler.scale), {"reward_offset": scaler.offset[0].clone()}
+
+    def discounted_returns(self, rows: Tensors) -> Tensor:
+        """At each row, the discounted sum of its episode's rewards so far, [T, lanes]. It moves `running_return` on."""
+        real = ~rows["final"]
+        # The sum passes over final rows, which are no steps. Where they only lie between stretches of play, it goes on.
+        taken_over = torch.where(real, self.config.gamma * (rows["step"][:-1] > 0), 1)
+        passed_on, reward = ~rows["terminated"], torch.where(real, rows["reward"], 0)
+        carried = torch.cat([reward[:1] + self.running_return * taken_over[0], reward[1:]])
+        returns = losses.discounted_sums(carried.flip(0), (taken_over * passed_on.roll(1, 0)).flip(0)).flip(0)
+        self.running_return.copy_(passed_on[-1] * returns[-1])
+        return returns
 
     def _actor_loss(self, batch: Tensors, outputs: Tensor) -> tuple[Tensor, Tensors]:
         config, policy, real = self.config, self.policy, ~batch["final"]
@@ -215,106 +230,10 @@ class PPO(nn.Module):
         both = side_by_side([actor, critic], device, self._speedups)
         return lambda batch: _summed(*both(batch))
 
-    def _fast(self, rollout: RolloutBuffer) -> Callable[[Any], Any]:
-        return self._speedups.compile if _is_large(rollout) else lambda function: function
-
-    def _assess(self, rollout: RolloutBuffer) -> Tensors:
-        """`value` [T + 1, lanes], `log_prob` and any `final_value`. It takes a chunk at a time, to bound memory."""
-        by_chunk = [self._assess_chunk(rollout, place) for place in range(rollout.lanes // rollout.width)]
-        assessed = {key: torch.cat([each[key] for each in by_chunk], 1) for key in by_chunk[0]}
-        if rollout.final_observations:
-            final = rollout.final_steps()
-            assessed["final_value"] = self.policy.value(final, final.get("memory")).view(rollout.length, -1)
-        return assessed
-
-    def _assess_chunk(self, rollout: RolloutBuffer, place: int) -> Tensors:
-        """Without lag, the stored log-probs hold. A large iteration then redoes only its first step's, as a check."""
-        steps, width = rollout.single_steps(place), rollout.width
-        if _is_large(rollout) and not rollout.max_lag:
-            log_prob, _ = self._log_prob_and_value({key: value[:width] for key, value in steps.items()})
-            value = self.policy.value(steps, steps.get("memory"))
-        else:
-            log_prob, value = self._log_prob_and_value(steps)
-        return {"log_prob": log_prob.view(-1, width)[: rollout.length], "value": value.view(-1, width)}
-
-    def _log_prob_and_value(self, steps: Tensors) -> tuple[Tensor, Tensor]:
-        outputs, value, _ = self.policy(steps, steps.get("memory"))
-        return self.policy.distribution.log_prob(outputs, steps.get(MASK), steps["action"]), value
-
-    def add_reward_statistics(self, device: torch.device) -> None:
-        self.rewards, self.returns = RewardScaler(self.policy.spec.agents).to(device), Moments(()).to(device)
-        self.rows_seen = nn.Buffer(torch.zeros((), dtype=torch.int64, device=device))  # gives each row an id
-
-    def scaled_rewards(self, rows: Tensors) -> tuple[Tensor, Tensors]:
-        """Adds the iteration to the statistics. Returns its rewards over the spread of returns, and metrics."""
-        reward, real, scaler = rows["reward"], ~rows["final"], self.rewards
-        ids = self.rows_seen.add_(reward.numel()) + torch.arange(reward.numel(), device=reward.device)
-        columns = reward, real, ids, rows["step"][:-1] + 1, rows["terminated"]
-        ordinary = scaler.add(*(column.flatten() for column in columns)).view_as(reward)
-        self.returns.restart_if(scaler.was_glitch)
-        self.running_return.masked_fill_(scaler.was_glitch, 0)
-        self.returns.add(self.discounted_returns(rows | {"reward": ordinary}).flatten(), real.flatten())
-        spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
-        scaler.scale.copy_(spread.maximum(scaler.largest / _LARGEST_REWARD))
-        return scaler.scaled(reward, scaler.scale), {"reward_offset": scaler.offset[0].clone()}
-
-    def discounted_returns(self, rows: Tensors) -> Tensor:
-        """At each row, the discounted sum of its episode's rewards so far, [T, lanes]. It moves `running_return` on."""
-        real = ~rows["final"]
-        # The sum passes over final rows, which are no steps. Where they only lie between stretches of play, it goes on.
-        taken_over = torch.where(real, self.config.gamma * (rows["step"][:-1] > 0), 1)
-        passed_on, reward = ~rows["terminated"], torch.where(real, rows["reward"], 0)
-        carried = torch.cat([reward[:1] + self.running_return * taken_over[0], reward[1:]])
-        returns = losses.discounted_sums(carried.flip(0), (taken_over * passed_on.roll(1, 0)).flip(0)).flip(0)
-        self.running_return.copy_(passed_on[-1] * returns[-1])
-        return returns
-
-    def _columns(self, rollout: RolloutBuffer, assessed: Tensors, reward: Tensor) -> tuple[Tensors, Tensors]:
-        config, rows, value = self.config, rollout.rows, assessed["value"]
-        real, terminated = ~rows["final"], rows["terminated"]
-        difference = assessed["log_prob"] - rows["log_prob"][: len(assessed["log_prob"])]
-        checked = (real & rollout.fresh)[: len(difference)]
-        # Where the versions match, the actor's log-prob is the old policy's by definition.
-        log_importance = torch.where(rollout.fresh[: len(difference)], 0, difference)
-        log_importance = nn.functional.pad(log_importance, (0, 0, 0, rollout.length - len(difference)))
-        importance = log_importance.exp().clamp(max=_LARGEST_IMPORTANCE)
-        if "final_value" in assessed:  # the next row is another episode's, so the bootstrap joins the reward
-            reward = reward + config.gamma * torch.where(rows["truncated"] & ~terminated, assessed["final_value"], 0)
-            terminated = terminated | rows["truncated"]
-        advantage, target = losses.advantages(
-            reward, value, terminated, _ended(rows), importance.clamp(max=1), config.gamma, config.gae_lambda
-        )
-        columns = {
-            "advantage": _centred(advantage, real) / (_variance(advantage, real).sqrt() + 1e-8),
-            "value_target": target,
-            "old_value": value[:-1],
-            "old_log_prob": rows["log_prob"] + log_importance,
-            "importance": importance,
-        }
-        return columns, {
-            "explained_variance": 1 - _variance(advantage, real) / (_variance(target, real) + 1e-8),
-            "checked": checked.any().float(),
-            "log_prob_error": masked_mean(difference.abs(), checked),
-            "log_prob_mismatches": masked_mean((difference.abs() > _LOG_PROB_TOLERANCE).float(), checked),
-        }
+    def _compiler_for(self, rollout: RolloutBuffer) -> Callable[[Any], Any]:
+        return self._speedups.compile if advantages.is_large(rollout) else lambda function: function
 
 
 def _summed(actor: tuple[Tensor, Tensors], critic: tuple[Tensor, Tensors]) -> tuple[Tensor, Tensors]:
     loss = actor[0] + critic[0]
     return loss, {"loss": loss.detach()} | actor[1] | critic[1]
-
-
-def _is_large(rollout: RolloutBuffer) -> bool:
-    return rollout.length * rollout.lanes >= _LARGE_ITERATION
-
-
-def _ended(rows: Tensors) -> Tensor:
-    return rows["terminated"] | rows["truncated"] | rows["final"]
-
-
-def _centred(x: Tensor, mask: Tensor) -> Tensor:
-    return x - masked_mean(x, mask)
-
-
-def _variance(x: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean(_centred(x, mask).square(), mask)
