@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from stampede.arrays import Array, Batch, is_tensor, select
 from stampede.capture.audit import Audit
-from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Captured, Speedups, preserved
 from stampede.envs.spaces.dummy import random_observations
 from stampede.multipliers import GREEDY
@@ -74,8 +73,8 @@ class InferencePolicy(StatefulPolicy):
         speedups = speedups_for(policy, speedups).compiled_if(can_be_compiled(policy, training=False))
         self.to(device)
         self._has_state = bool(policy.memory_size or policy.exploration_size)
-        self._groups = list(self.groups)
-        self._everyone = np.ones(rank.shape[1], bool)
+        everyone = {"acting": torch.ones(rank.shape[1], dtype=torch.bool, device=device)} if self._has_state else {}
+        self._of_group = [{"group": group} | everyone for group in self.groups]  # inputs that need no upload
         self._rng = np.random.default_rng(0)
         self._step = Captured("policy", speedups.compile(self.step), self._dummy_inputs(), self, speedups)
         inputs = self._step.inputs
@@ -91,13 +90,13 @@ class InferencePolicy(StatefulPolicy):
 
     def act(self, obs: Batch, group: int = 0, acting: Array | None = None) -> Callable[[], Batch]:
         """Sets a GPU to work; see `stampede.actors.collector.Act`. Tensors give tensors, and numpy gives numpy."""
-        which = {"acting": self._everyone if acting is None else acting} if self._has_state else {}
+        some = {"acting": acting} if self._has_state and acting is not None else {}
         if is_tensor(obs["step"]):
-            decided = self._step(obs | to_device(which, self.rank.device) | {"group": self._groups[group]})
+            decided = self._step(obs | self._of_group[group] | to_device(some, self.rank.device))
             return lambda: decided
         if self.rank.is_cuda:
-            return start_to_host(self._step(to_device(obs | which, self.rank.device) | {"group": self._groups[group]}))
-        given = obs | which | {"group": group}
+            return start_to_host(self._step(self._of_group[group] | to_device(obs | some, self.rank.device)))
+        given = obs | {"group": group, "acting": True} | some
         for key, buffer in self._host_inputs.items():
             buffer[...] = given[key]
         with torch.no_grad():
@@ -105,7 +104,7 @@ class InferencePolicy(StatefulPolicy):
         return lambda: arrays
 
     def audit(self, step: Captured | None = None) -> None:
-        if self._step.speedups.recorder is record_cpu_graph and user_encoders(self.policy):
+        if self._step.speedups.has_cpu_graph and user_encoders(self.policy):
             return  # such an encoder may count or draw in Python, so two calls need not agree
         changes = {"new weights": self._load_other_weights, "new schedule values": self._load_later_clock}
         Audit(step or self._step, self._dummy_inputs, changes).run()

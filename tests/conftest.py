@@ -7,7 +7,6 @@ import torch
 from hypothesis import settings
 
 from stampede.capture.audit import Audit
-from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Speedups, record_cuda_graph
 from tests.tape import record_tape
 
@@ -37,7 +36,7 @@ def audits_only_where_learning_is_tested(request, monkeypatch):
         request.path.parts[-2:]
     ):
         run = Audit.run
-        monkeypatch.setattr(Audit, "run", lambda it: it.captured.speedups.recorder is record_cpu_graph or run(it))
+        monkeypatch.setattr(Audit, "run", lambda it: it.captured.speedups.has_cpu_graph or run(it))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

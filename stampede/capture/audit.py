@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Backup, Captured, preserved
 from stampede.errors import RunFailure
 from stampede.tensors import Tensors
@@ -52,7 +51,7 @@ class Audit:
         if not (speedups.compiled or speedups.recorder):
             return
         with preserved(self.captured.state):
-            if speedups.recorder is not record_cpu_graph:  # which holds no user's code, and should start at once
+            if not speedups.has_cpu_graph:  # these three faults come only from a user's code
                 with preserved(self.captured.state):
                     self._check_buffers_stay()
                     self._check_draws_are_fresh()
@@ -103,7 +102,7 @@ class Audit:
         speedups, plain = self.captured.speedups, self.captured.function
         if speedups.compiled and (found := self.differences_beyond_rounding(self.eager, plain)):
             raise self._failure(f"{when}, compiled and eager calls differ: {found}", "compile")
-        if speedups.recorder is record_cpu_graph:
+        if speedups.has_cpu_graph:
             found = self.differences_beyond_rounding(plain, self.captured)
         else:
             found = self._disagreement(plain, self.captured, _CAPTURE_TOLERANCE, {}) if speedups.recorder else None

@@ -68,6 +68,11 @@ class Speedups:
         speedups = cls(section, not defers, recorder, compile_threads, deferred=DeferredCompiler() if defers else None)
         return speedups.compiled_if(compile is not False and can_compile_for(device))
 
+    @property
+    def has_cpu_graph(self) -> bool:
+        """Such a graph holds no code of the user's, and its kernels round otherwise than eager calls do."""
+        return self.recorder is record_cpu_graph
+
     def compiled_if(self, possible: bool) -> "Speedups":
         return self if possible else dataclasses.replace(self, compiled=False, deferred=None)
 
@@ -75,7 +80,7 @@ class Speedups:
         return dataclasses.replace(self, compiled=True, deferred=None) if self.deferred else self
 
     def without_cpu_graph(self) -> "Speedups":
-        return dataclasses.replace(self, recorder=None) if self.recorder is record_cpu_graph else self
+        return dataclasses.replace(self, recorder=None) if self.has_cpu_graph else self
 
     def compile(self, function: F, combined: bool = False) -> F:
         """With `combined`, small kernels that do not depend on each other are launched as one."""

@@ -4,14 +4,17 @@ import itertools
 import operator
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
 from stampede.capture import cpu_kernels
 from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.capture.graph import Speedups, preserved
+from stampede.estimation import fqe
+from stampede.estimation.logs import Logs
 from tests.harness import LocalRun, assert_same_state, collector_for, plan_for, state_of
+from tests.learner.test_colocated import worker_for
+from tests.service.test_estimate import SPEC, sample_of, walks
 
 OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"]
 
@@ -151,6 +154,28 @@ def test_a_run_is_captured_by_default_and_learns_what_it_would_eagerly(preset, s
         run.learner.run_block(range(1))
 
 
+def test_a_learner_that_plays_inserts_what_it_would_eagerly():
+    settings = {"env__vector_factory": "tests.batches:Tensors", "replay__capacity": 200}  # so that the rings wrap
+    states = []
+    for speedups in (Speedups("learner"), None):
+        buffer = worker_for(plan_for(**settings), speedups, chunks=5).buffer
+        table = buffer.played.table
+        states.append(state_of(buffer) | {"head": table.head} | {key: rows[:-1] for key, rows in table.columns.items()})
+    assert buffer._insert.speedups.has_cpu_graph
+    assert_same_state(*states, rtol=1e-4, atol=1e-5)
+
+
+def test_the_fit_of_an_estimate_learns_what_it_would_eagerly(tmp_path, monkeypatch):
+    logs, states = Logs(sample_of(tmp_path, walks()), SPEC, 0.9), []
+    for recorder in (None, record_cpu_graph):
+        monkeypatch.setattr(fqe, "record_cpu_graph", recorder)
+        torch.manual_seed(0)
+        fitted = fqe.FittedQ(logs)
+        assert len(list(fitted.fit(torch.ones_like(logs.rows["action"]), 20))) == 20
+        states.append(state_of(fitted))
+    assert_same_state(*states, rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("encoder", ["BranchingEncoder", "CountingEncoder", "RebindingEncoder", "RecurrentEncoder"])
 def test_a_user_s_code_need_not_keep_to_the_rules_of_a_graph(encoder):
     assert LocalRun(plan_for(model__encoder=f"tests.envs:{encoder}")).run(2).learner.updates > 0
@@ -168,15 +193,18 @@ class Doubling(torch.nn.Module):
         return observation.mul_(self.factor)
 
 
-def test_a_policy_s_graph_calls_the_user_s_encoder_at_every_step(monkeypatch):
-    plan = plan_for("ppo-cartpole", model__encoder=f"{__name__}:Doubling")
+@pytest.mark.parametrize(
+    ("preset", "settings"), [("ppo-cartpole", {}), ("r2d2-memory", {}), ("sac", {"env__id": "Pendulum-v1"})]
+)
+def test_a_policy_s_graph_calls_the_user_s_encoder_at_every_step_and_plays_as_eager_code(preset, settings, monkeypatch):
+    plan = plan_for(preset, model__encoder=f"{__name__}:Doubling", **settings)
     eager, captured = (collector_for(plan, speedups) for speedups in (Speedups("actors"), None))
     monkeypatch.setattr(captured.inference.policy, "sample", None)  # which a replay does not call
     chunks = []
     for collector in (eager, captured):
         torch.manual_seed(0)
         collector.load(plan.learner.initial)
-        chunks.append([collector.collect().rows["log_prob"]])
+        chunks.append([collector.collect().rows])
         with mock.patch.object(Doubling, "factor", 1000.0):
-            chunks[-1].append(collector.collect().rows["log_prob"])
-    np.testing.assert_allclose(*chunks, atol=1e-4)
+            chunks[-1].append(collector.collect().rows)
+    torch.testing.assert_close(*chunks, rtol=1e-3, atol=1e-3)
