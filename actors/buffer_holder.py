@@ -22,6 +22,10 @@ class BufferHolder:
         self.buffer.restore(piece)
         return self.buffer.played.table.size()
 
+    def drop_unfinished_restore(self) -> None:
+        if self.buffer:
+            self.buffer.drop_unfinished_restore()
+
     def begin_snapshot(self) -> None:
         self._snapshot = self.buffer.snapshot() if self.buffer else iter(())
 

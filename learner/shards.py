@@ -29,12 +29,12 @@ class ShardClient:
         self._feedback: list[Future] = []
 
     def count_rows(self, interval: WorkInterval) -> int:
-        return sum(_answer(future, interval, Contents()).rows for future in self._ask_for_contents())
+        return sum(_answer(future, interval, Contents()).rows for _, future in self._ask_for_contents())
 
     def begin(self, message: Message, interval: WorkInterval) -> None:
         """Sets the shards to draw. For a message without updates they still agree on the highest priority."""
         self.pending = message
-        self._contents: list[Future | None] | None = None
+        self._contents: list[tuple[Handle, Future]] | None = None
         self._draws: list[tuple[Array, Future]] | None = None
         with contextlib.suppress(NotReady):
             self._ask_for_slices(interval)
@@ -60,15 +60,15 @@ class ShardClient:
     def update_priorities(self, feedback: Arrays) -> None:
         self._feedback += [shard.call(Shard.update_priorities, feedback) for shard in self.shards if shard]
 
-    def _ask_for_contents(self) -> list[Future | None]:
-        return [shard.call(Shard.contents) if shard else None for shard in self.shards]
+    def _ask_for_contents(self) -> list[tuple[Handle, Future]]:
+        """Each answer stays with the process that gave it, since its successor may hold nothing to draw."""
+        return [(shard, shard.call(Shard.contents)) for shard in self.shards if shard]
 
     def _ask_for_slices(self, interval: WorkInterval) -> list[tuple[Array, Future]]:
         for future in self._feedback:
             _answer(future, interval, None)
         self._feedback, self._contents = [], self._contents or self._ask_for_contents()
-        answers = [_answer(future, interval, None) for future in self._contents]
-        alive = [(shard, contents) for shard, contents in zip(self.shards, answers, strict=True) if shard and contents]
+        alive = [(shard, contents) for shard, future in self._contents if (contents := _answer(future, interval, None))]
         held = [contents for _, contents in alive]
         wanted = self.pending.updates if isinstance(self.pending, NewSteps) and any(c.mass for c in held) else 0
         rng = np.random.default_rng(derive_seed(self._seed, "shards", self._updates))
@@ -80,8 +80,8 @@ class ShardClient:
         return self._draws
 
 
-def _answer(future: Future | None, interval: WorkInterval, if_lost: Any) -> Any:
+def _answer(future: Future, interval: WorkInterval, if_lost: Any) -> Any:
     try:
-        return interval.wait(future) if future else if_lost
+        return interval.wait(future)
     except Died:
         return if_lost

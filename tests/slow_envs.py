@@ -81,6 +81,18 @@ class Launching(Stamped):
         self.child.wait() if hasattr(self.child, "wait") else self.child.join()
 
 
+class Computing(Stamped):
+    """Waits for a process of its own, which keeps a CPU busy."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.child = subprocess.Popen(["sh", "-c", "while :; do :; done"])
+
+    def close(self):
+        self.child.kill()
+        self.child.wait()
+
+
 class Served(Stamped):
     """Fails in all that it does while the file `down` exists."""
 

@@ -91,8 +91,8 @@ class Scheduler:
 
     def cpus(self) -> tuple[float, float]:
         """How many CPUs the roles can keep busy, and how many there are."""
-        busy = sum(role.load for roles in self._on.values() for role in roles)
-        return busy, sum(node.cpus for node in self.nodes.values() if not node.draining)
+        nodes = [node for node in self.nodes.values() if not node.draining]
+        return sum(min(1, self._crowding(node)) * node.cpus for node in nodes), sum(node.cpus for node in nodes)
 
     def _gains_by_moving(self, role: Placement) -> bool:
         if role.node is None:

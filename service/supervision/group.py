@@ -66,12 +66,12 @@ class WorkerGroup:
         if plan.colocated:
             self.learner = self._learner(ColocatedWorker, self._prepare.colocated, inspector)
         else:
-            memory, shards = plan.learner.experience.bytes, len(plan.learner.experience.shards)
+            memory, shards = plan.learner.experience.bytes, plan.learner.experience.shards
             prepare = functools.partial(self._prepare.replay, self.actors)
             self.replay = self._server("replay actor", ReplayActor, 0 if shards else memory, prepare)
-            for index in range(shards):
-                prepare = functools.partial(self._prepare.shard, index)
-                self.shards.append(self._server(f"replay shard {index}", Shard, memory // shards, prepare))
+            for index, lanes in enumerate(shards):
+                prepare, own = functools.partial(self._prepare.shard, index), memory * len(lanes) // shards[-1].stop
+                self.shards.append(self._server(f"replay shard {index}", Shard, own, prepare))
             self.learner = self._learner(LearnerWorker, self._prepare.learner)
             for index in range(self._config.actors.count or 0):
                 prepare = functools.partial(self._prepare.actor, index)

@@ -66,6 +66,7 @@ class Preparations:
             if piece is None:
                 name = role.name if self._shards else "replay buffer"
                 log.info(f"The {name} is back from its checkpoint with {held:,} rows.")
+        yield role.process.call(BufferHolder.drop_unfinished_restore)
 
     def colocated(self, role: WorkerHandle) -> Preparation:
         yield from self.learner(role)

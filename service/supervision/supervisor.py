@@ -278,7 +278,7 @@ class Supervisor:
         if self._group.actors and available - busy > max(busy, _FEW_CPUS):
             log.info(
                 f"The run can use only about {math.ceil(busy)} of the {available:.0f} free CPUs. If the actors limit "
-                "it, raise actors.total_envs, and actors.count if you have set that.",
+                "it, stop it and resume it with a higher actors.total_envs or actors.count.",
                 extra={"topic": "idle CPUs"},
             )
 

@@ -24,6 +24,7 @@ from stampede.seeds import own_random_state
 from stampede.service.dashboard.display import Display
 from stampede.service.files.folder import RunFolder
 from stampede.service.trained.opening import StoredPolicy
+from stampede.service.training.actor_plan import has_processes
 from stampede.threads import torch_threads
 
 _EPISODES_A_WRITE = 16
@@ -53,7 +54,9 @@ def record(
     spec, observations = policy.spec, _without_empty_parts(policy.spec.padded)
     source.config = dataclasses.replace(source.config, terminal_on_life_loss=False)
     description = f"{source.name}, recorded by Stampede with epsilon {list(epsilon)} and noise {noise}."
-    envs = Envs(source, spec, config.eval.envs, 0, "recording")
+    # Copies that had a process each in training may not bear sharing one, and would only step in turn.
+    count = 1 if has_processes(config, source, on_ray=True) else config.eval.envs
+    envs = Envs(source, spec, count, 0, "recording")
 
     with (
         own_random_state(),

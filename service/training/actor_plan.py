@@ -92,7 +92,7 @@ def _with_processes(config: Config, source: EnvSource, in_step: bool) -> EnvSour
 
 def cpus_wanted(config: Config, source: Source) -> float:
     """By each actor. Copies that mostly wait, as for another machine, need hardly any."""
-    return max(1, round(config.actors.envs * source.step_time.busy)) if config.actors.processes else 1
+    return max(1, round(config.actors.envs * source.step_time.cpus)) if config.actors.processes else 1
 
 
 def _count(config: Config, source: Source, resources: Resources, threaded: bool) -> int:
@@ -104,9 +104,11 @@ def _count(config: Config, source: Source, resources: Resources, threaded: bool)
     if config.run.backend == "local" and not lockstep:
         return actors.count or 1
     if actors.processes and actors.total_envs and not lockstep:
-        seconds, busy = max(source.step_time.seconds, 1e-4), source.step_time.busy
-        copies_each = min(_MOST_COPIES, _MOST_STEPS_PER_SECOND * seconds, _MOST_CPUS / max(busy, 1e-3))
-        enough = math.ceil(actors.total_envs / copies_each)
+        seconds, busy = max(source.step_time.seconds, 1e-4), max(source.step_time.cpus, 1e-3)
+        # An actor's copies are all on its node.
+        cpus_each = min(_MOST_CPUS, max(1, resources.cpus / len(resources.nodes))) if resources.nodes else _MOST_CPUS
+        copies_each = min(_MOST_COPIES, _MOST_STEPS_PER_SECOND * seconds, cpus_each / busy)
+        enough = math.ceil(actors.total_envs / max(1, copies_each))
         # An actor is what moves to a node that joins, so on a cluster there may be more of them than CPUs.
         cpus = resources.cpus * (3 if resources.nodes else 1)
         resources = dataclasses.replace(resources, cpus=min(cpus, enough + 2))

@@ -11,7 +11,7 @@ from stampede.machine import usable_memory
 
 _PROCESSES_PER_CPU = 4  # a run does not start with more
 _MEMORY_OF_PROCESSES = 2e9
-_MOST_THREADS = 4
+_MOST_THREADS, _MOST_SHARDS = 4, 256
 _UNEVEN = 0.05  # the share by which the environments may miss their number
 
 
@@ -79,10 +79,10 @@ def lacks_cpus(processes: int, resources: Resources) -> bool:
     return processes > resources.cpus * _PROCESSES_PER_CPU
 
 
-def missing_for_a_start(actors: int, needs_gpu: bool, resources: Resources) -> list[Share]:
-    """What to ask an autoscaler for, if the run could not start otherwise."""
-    cpus = math.ceil(actors + 1 - resources.cpus) if lacks_cpus(actors + 1, resources) else 0
-    return [Share(cpus=1)] * cpus + [Share(gpus=1)] * (needs_gpu and not resources.gpus)
+def missing_for_a_start(processes: int, gpus: int, resources: Resources) -> list[Share]:
+    """What to ask an autoscaler for: CPUs if the `processes` could not start otherwise, and up to so many `gpus`."""
+    cpus = math.ceil(processes - resources.cpus) if lacks_cpus(processes, resources) else 0
+    return [Share(cpus=1)] * cpus + [Share(gpus=1)] * (gpus - resources.gpus)
 
 
 def gpu_shares(actors: int, learner: bool, resources: Resources) -> tuple[float, float]:
@@ -106,16 +106,18 @@ def room_in(memory: float) -> float:
     return memory - min(memory / 2, _MEMORY_OF_PROCESSES + memory / 10)
 
 
-def shard_count(needed: int, resources: Resources) -> int:
-    """The fewest equal shards in which `needed` bytes fit on the nodes, with at most one shard on a node."""
-    rooms = sorted(map(room_in, resources.nodes or [resources.memory]), reverse=True)
-    for count, room in enumerate(rooms, 1):
-        if needed / count <= room:
+def shard_count(needed: int, lanes: int, resources: Resources, least: int = 1) -> int:
+    """The fewest shards, from `least` on, in which `needed` bytes fit on the nodes. A shard holds whole `lanes`."""
+    rooms = [room_in(memory) for memory in resources.nodes or [resources.memory]]
+    for count in range(least, min(lanes, _MOST_SHARDS) + 1):
+        largest = needed * math.ceil(lanes / count) / lanes
+        if needed <= max(rooms) or sum(room // largest for room in rooms) >= count:
             return count
-    most = max(count * room for count, room in enumerate(rooms, 1))
+    remedy = "use more environments" if needed < sum(rooms) and lanes < _MOST_SHARDS else "add nodes"
     raise BadInput(
-        f"The run's steps would need {needed / 1e9:,.1f} GB of memory, but the nodes have room for "
-        f"{most / 1e9:,.1f} GB beside their processes. Lower replay.capacity, or add nodes."
+        f"The run's steps would need {needed / 1e9:,.1f} GB of memory, in at most {min(lanes, _MOST_SHARDS)} shards, "
+        f"and the nodes have room for {sum(rooms) / 1e9:,.1f} GB beside their processes. Lower replay.capacity, or "
+        f"{remedy}."
     )
 
 

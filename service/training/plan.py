@@ -148,7 +148,7 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
     if config.constraints and (config.actors.count or 0) * config.actors.envs < 2:
         raise BadInput("constraints need two environments or more: one plays without exploring. Raise actors.envs.")
     if config.eval.share is None:
-        config.eval.share = _SHARE_OF_SLOW_STEPS if source and source.step_time.is_slow else 1
+        config.eval.share = _SHARE_OF_SLOW_STEPS if source and (source.step_time.is_slow or source.processes) else 1
     actors = 0 if config.learner_plays else config.actors.count or 0
     shares = _shares(config, source, actors, resources) if on_ray else (Share(),) * 3
     experience = _experience(config, task, source)

@@ -22,8 +22,12 @@ def fit_replay(experience: Experience, config: Config, resources: Resources) -> 
             experience.shard(wanted or _needed(experience, config, resources))
     if not experience.shards:
         placement.check_memory("The run's steps", experience.bytes, resources, experience.advice["memory"])
-    elif (needed := placement.shard_count(experience.bytes, resources)) > len(experience.shards):
-        raise BadInput(f"The replay buffer does not fit the nodes in fewer than {needed} shards. Raise replay.shards.")
+    elif (needed := _fitting(experience, resources, count := len(experience.shards))) > count:
+        raise BadInput(f"The replay buffer does not fit the nodes in {count} shards. Set replay.shards={needed}.")
+
+
+def _fitting(experience: Experience, resources: Resources, least: int = 1) -> int:
+    return placement.shard_count(experience.bytes, experience.sizes.lanes, resources, least)
 
 
 def _obstacle(config: Config) -> str | None:
@@ -35,10 +39,12 @@ def _obstacle(config: Config) -> str | None:
 
 def _needed(experience: OffPolicy, config: Config, resources: Resources) -> int:
     """Enough for the nodes' memory and, if batches are served to a GPU, for its rate."""
-    for_memory = placement.shard_count(experience.bytes, resources) if resources.nodes else 1
+    for_memory = _fitting(experience, resources) if resources.nodes else 1
     served = for_memory > 1 or config.replay.mirror is False
     # In lockstep both backends must draw alike, and on the local one the shards would only take turns.
     if not served or config.learner.device != "cuda" or config.run.lockstep or config.run.backend == "local":
         return for_memory
     for_rate = math.ceil(experience.buffer.batch_bytes / _BATCH_BYTES_PER_SHARD)
-    return max(for_memory, min(for_rate, _MOST_SHARDS_FOR_RATE, experience.sizes.lanes))
+    return _fitting(
+        experience, resources, max(for_memory, min(for_rate, _MOST_SHARDS_FOR_RATE, experience.sizes.lanes))
+    )

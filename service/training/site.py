@@ -39,8 +39,9 @@ def _backend(config: Config, stack: contextlib.ExitStack) -> Backend:
     from stampede.service.launchers.on_ray import RayBackend  # a local run never imports Ray
 
     backend = RayBackend(stack, {"PYTHONHASHSEED": hash_seed() or "0"} if config.run.lockstep else None)
-    needs_gpu = "cuda" in (config.learner.device, config.actors.device, config.eval.device)
-    missing = functools.partial(placement.missing_for_a_start, _fewest_actors(config), needs_gpu)
+    ranks = config.learner.count  # which never move to a GPU that comes later
+    gpus = ranks if config.learner.device == "cuda" else int("cuda" in (config.actors.device, config.eval.device))
+    missing = functools.partial(placement.missing_for_a_start, _fewest_actors(config) + ranks, gpus)
     backend.wait_for_nodes(missing, config.run.patience)
     return backend
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import gymnasium as gym
+import psutil
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from stampede.envs.batch import EnvBatch
@@ -28,7 +29,7 @@ from stampede.envs.steps.info import LIVES
 from stampede.envs.suites import atari, control_suite
 from stampede.envs.suites.atari import Env, NativeEnvs
 from stampede.envs.suites.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
-from stampede.envs.trials.modules import Modules, modules_of
+from stampede.envs.trials.modules import Modules, modules_of, settings_of
 from stampede.envs.trials.random_play import take_one_step
 from stampede.envs.trials.timing import StepTime, time_steps
 from stampede.envs.wrapping.adjustments import Adjustments, adjustments_for, by_place, check_no_normalizer_is_left
@@ -180,6 +181,7 @@ class EnvSource(Source):
 
     def probe(self) -> Spec:
         """Makes one environment, to see its spaces, whether it masks actions, and what its wrappers do."""
+        children = psutil.Process().children()
         try:
             raw: Any = self.make_native(1) or self._make_raw()
         except gym.error.DependencyNotInstalled as error:
@@ -188,14 +190,16 @@ class EnvSource(Source):
             self.shows_generators = not isinstance(env, VectorEnv)
             self.code = names_of(env, self._single, self._wrappers)
             self.modules = modules_of(module for module, _ in self.code)
+            unplayed = settings_of(self.modules.own)
             spec, info = self._spec_of(env)
             self.why_lanes_wait = "a turn-based game" if spec.turns else ""
             if self.shows_generators and not self.config.legacy:
-                spec = self._adjust(raw, env, spec)
+                spec = self._adjust(raw, env, spec, children)
+            self.modules = self.modules.with_state(unplayed)
             self.notices += [*self.adjustments.describe(), *(() if spec.team else self._notices(env, info))]
         return spec
 
-    def _adjust(self, raw: Env, env: Env, spec: Spec) -> Spec:
+    def _adjust(self, raw: Env, env: Env, spec: Spec, children: list[psutil.Process]) -> Spec:
         """Decides what is changed in each copy, times a few steps, and returns the spaces after the changes."""
         if masks := has_masks_method(env, spec):
             spec = self._spec_of(with_masks(env))[0]
@@ -211,7 +215,7 @@ class EnvSource(Source):
         check_no_normalizer_is_left(env := self.adjustments.apply(env))
         spec = self._spec_of(env)[0] if self.adjustments.removed else spec
         config = dataclasses.replace(self.config, check_seeding=False)  # which would cost a second reset
-        self.step_time = time_steps(Copies(kind_of_copy(spec), [env], spec, config), spec)
+        self.step_time = time_steps(Copies(kind_of_copy(spec), [env], spec, config), spec, children)
         return spec
 
     def _spec_of(self, env: Any) -> tuple[Spec, Mapping[str, Any]]:

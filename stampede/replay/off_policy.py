@@ -45,7 +45,6 @@ class ReplayStore(Store):
         return self.limiter.room if self._unsent_bytes < _MOST_UNSENT else 0
 
     def attach(self, status: LearnerStatus) -> None:
-        self.buffer.drop_unfinished_restore()
         self._insert_waiting()
         online_updates = int(max(0, status.updates - self._offline_updates))
         self.limiter.attach(status.env_steps, online_updates, self.buffer.played.table.size(), self._plan.sizes.rows)

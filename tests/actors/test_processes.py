@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -20,6 +21,7 @@ import stampede
 from stampede.actors.chunking import Packing, with_cuts
 from stampede.envs.calls import EnvCall
 from stampede.envs.spec import Spec, Team
+from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from stampede.replay.chunks import Sizes
 from stampede.replay.rollout import RolloutBuffer
@@ -322,6 +324,7 @@ def simulator(tmp_path, monkeypatch):
     (tmp_path / "own_simulator.py").write_text("""
 import os, time, pathlib, gymnasium as gym, numpy as np
 LEVEL, IMPORTED_BY, RNG = 0, np.int64(os.getpid()), np.random.default_rng(7)
+WORLD = {"steps": 0}
 
 class Sim(gym.Env):
     observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (3,)), gym.spaces.Discrete(2)
@@ -329,6 +332,7 @@ class Sim(gym.Env):
         return np.float32([RNG.random(), IMPORTED_BY == os.getpid(), LEVEL]), {}
     def step(self, action):
         time.sleep(0.002)
+        WORLD["steps"] += 1
         return self.reset()[0], 0, False, False, {}
     def close(self):
         time.sleep(0.2)
@@ -352,6 +356,15 @@ def test_a_setting_that_the_script_has_changed_keeps_local_copies_in_its_process
     plan = plan_for(env__factory="own_simulator:Sim", run__backend="local")
     assert (collector_for(plan).collect().rows["observation"][:, 2] == 1).all()
     assert "own_simulator.LEVEL would have another value" in caplog.text
+
+
+@pytest.mark.thorough
+def test_a_recording_does_not_put_several_slow_copies_into_one_process(simulator, tmp_path):
+    pytest.importorskip("minari")
+    train_briefly(tmp_path / "run", env=None, env__factory="own_simulator:Sim", run__steps=100, eval__max_steps=5)
+    with mock.patch("stampede.service.trained.record.Envs", wraps=Envs) as envs:
+        stampede.record(tmp_path / "run", 5, tmp_path / "data")
+    assert envs.call_args.args[2] == 1
 
 
 def test_a_start_that_fails_leaves_no_process():

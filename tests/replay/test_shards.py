@@ -1,11 +1,13 @@
 """A replay buffer in shards behaves as one buffer does."""
 
 import collections
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from stampede.actors.rpc import NotReady
 from stampede.actors.worker import WorkInterval
 from stampede.errors import BadInput
 from stampede.learner.shards import ShardClient
@@ -107,6 +109,24 @@ def test_a_buffer_comes_back_whole_in_any_number_of_shards(before, after, tmp_pa
     assert slices_of(buffers_of(resumed)) == slices_of(buffers_of(run)) != {}
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_checkpoint_that_is_damaged_midway_leaves_no_slice_without_its_rows(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "PIECE_BYTES", 1000)
+    checkpoints = saved(run := sharded(shards).run(2), tmp_path)
+    min(tmp_path.rglob("rows-000002.safetensors")).write_bytes(b"")
+    damaged, *others = buffers_of(sharded(shards, checkpoints.read_replay))
+    assert not damaged.played.has_slices() and slices_of(others) == slices_of(buffers_of(run)[1:])
+
+
+def test_an_empty_successor_is_not_drawn_from_by_the_mass_of_the_shard_before_it():
+    run, client = sharded(2).run(2), ShardClient(16, seed=0, updates=0)
+    client.shards = run.group.shards_of_learner()
+    client.begin(NewSteps(0, 4), mock.Mock(wait=mock.Mock(side_effect=NotReady)))
+    run.replace(run.group.shards[0])
+    client.shards = run.group.shards_of_learner()
+    assert all(part["priority"].all() for part in client.finish(WorkInterval(None, 1)).parts)
+
+
 def test_shards_come_back_with_other_actors(tmp_path):
     run = sharded(3, replay__capacity=2000).run(6)
     resumed = sharded(2, saved(run, tmp_path).read_replay, replay__capacity=2000, actors__count=1)
@@ -148,8 +168,8 @@ def shards_on(nodes, device="cpu", **settings):
 
 def test_a_buffer_is_sharded_when_one_node_or_one_process_is_too_small(monkeypatch):
     size = plan_for().learner.experience.bytes
-    assert [shards_on([memory] * 4) for memory in (3 * size, 0.8 * size)] == [0, 3]
-    with pytest.raises(BadInput, match="fewer than 3 shards"):
+    assert [shards_on([memory] * 4) for memory in (3 * size, 1.1 * size, 0.8 * size)] == [0, 2, 4]
+    with pytest.raises(BadInput, match=r"in 2 shards\. Set replay\.shards=4"):
         shards_on([0.8 * size] * 4, replay__shards=2)
     monkeypatch.setattr("stampede.service.training.shards._BATCH_BYTES_PER_SHARD", 1)
     assert [shards_on([1e12], "cuda", replay__mirror=mirror) for mirror in (None, False)] == [0, 4]

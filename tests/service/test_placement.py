@@ -1,3 +1,6 @@
+import contextlib
+from unittest import mock
+
 import pytest
 import yaml
 
@@ -14,6 +17,7 @@ from stampede.service.training.placement import (
     trial_gpus,
 )
 from stampede.service.training.plan import plan_run
+from stampede.service.training.site import Site
 from stampede.service.training.task import inspect_task
 from tests.end_to_end.commands import ROOT
 
@@ -42,17 +46,39 @@ def test_atari_on_a_gpu_has_half_as_many_actors_with_threads(settings, actors, t
 
 def test_up_to_four_processes_share_a_cpu_and_an_autoscaler_is_asked_for_a_cpu_each():
     small = Resources(2, 0, 0)
-    assert check_cpus(7, small) is None and missing_for_a_start(7, False, small) == []
+    assert check_cpus(7, small) is None and missing_for_a_start(8, 0, small) == []
     with pytest.raises(BadInput, match="enough for 7 actors"):
         check_cpus(8, small)
-    assert missing_for_a_start(8, True, small) == [Share(cpus=1)] * 7 + [Share(gpus=1)]
+    assert missing_for_a_start(9, 1, small) == [Share(cpus=1)] * 7 + [Share(gpus=1)]
+
+
+def test_an_autoscaler_is_asked_for_a_gpu_for_each_rank_before_the_start():
+    config = load_config("dqn-cartpole", ["learner.count=4", "learner.device=cuda"])
+    with mock.patch("stampede.service.launchers.on_ray.RayBackend") as backend, contextlib.ExitStack() as stack:
+        backend.return_value.is_cluster = False
+        Site(config, stack)
+    missing, _ = backend.return_value.wait_for_nodes.call_args.args
+    assert missing(Resources(8, 1, 0)) == [Share(gpus=1)] * 3
+
+
+@pytest.mark.parametrize(("env", "actors"), [("Stamped", 2), ("Computing", 48)])
+def test_copies_that_compute_even_in_a_process_of_their_own_fill_a_cluster_of_small_nodes(env, actors):
+    config = load_config("ppo", [f"env.factory=tests.slow_envs:{env}", "env.kwargs.ms=[30]", "actors.total_envs=96"])
+    task = inspect_task(config)
+    assert task.source.step_time.busy < 0.1 and (task.source.step_time.cpus > 0.1) == (env == "Computing")
+    if env == "Computing":  # on a busy machine it gets less than a whole CPU
+        task.source.step_time = task.source.step_time._replace(busy=0, busy_children=1)
+    plan = plan_run(config, task, Resources(100, 0, 1e10, (1e10,) * 50))
+    assert plan.config.actors.count == actors and plan.actor_share.cpus <= 2
 
 
 def test_shards_are_as_few_as_leave_each_node_its_margin():
     cluster = Resources(64, 0, 17.2e9, (17.2e9, 8e9, 17.2e9))
-    assert [shard_count(size, cluster) for size in (13e9, 17e9)] == [1, 2]
-    with pytest.raises(BadInput, match=r"room for 27\.0 GB"):
-        shard_count(30e9, cluster)
+    assert [shard_count(size, 60, cluster) for size in (13e9, 17e9, 30e9)] == [1, 2, 12]
+    assert shard_count(21e9, 3, Resources(64, 0, 17.2e9, (17.2e9,) * 3)) == 3  # one of two shards would hold 14 GB
+    assert shard_count(26e9, 60, cluster, least=3) == 4  # a node has no room for two of three
+    with pytest.raises(BadInput, match=r"room for 32\.2 GB"):
+        shard_count(33e9, 60, cluster)
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 3])

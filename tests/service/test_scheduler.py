@@ -47,6 +47,12 @@ def test_roles_that_have_their_cpus_stay_where_they_are():
     assert (settled(scheduler, roles), scheduler.cpus()) == (({"old": 4}, 0), (4, 68))
 
 
+def test_a_role_keeps_no_more_cpus_busy_than_its_node_has():
+    scheduler = Scheduler([node(name, 2) for name in "abcd"])
+    scheduler.place(Share(cpus=7))
+    assert scheduler.cpus() == (2, 8)
+
+
 def test_all_roles_leave_a_draining_node_and_wait_if_there_is_no_other():
     scheduler = Scheduler([node("old", 4)])
     roles = [scheduler.place(Share(memory=1e9), is_server=True), scheduler.place(CPU)]

@@ -20,6 +20,11 @@ class Modules(NamedTuple):
 
     own: list[str]
     libraries: list[str]  # that those have imported
+    state: Sequence[str] = ()  # the values in its own that it changes as it plays, which copies must not share
+
+    def with_state(self, unplayed: dict[str, str]) -> "Modules":
+        """`unplayed` is what `settings_of` gave before a copy was played."""
+        return self._replace(state=[key for key, value in settings_of(self.own).items() if unplayed.get(key) != value])
 
 
 def modules_of(named: Iterable[str]) -> Modules:
@@ -41,18 +46,18 @@ def modules_of(named: Iterable[str]) -> Modules:
 
 def why_a_new_process_differs(make: Any, modules: Modules) -> str | None:
     """A script may have changed its simulator's settings after importing it, which no other process would see."""
-    names = [name for name in modules.own if name != "__main__"]  # whose values are sent along with its code
-    (theirs,) = in_children([functools.partial(_settings_of, names, make)])
+    (theirs,) = in_children([functools.partial(settings_of, modules.own, make)])
     if theirs is None:
         return "it cannot be loaded in another process"
-    changed = (key for key, value in _settings_of(names).items() if theirs.get(key) != value)
+    ours = settings_of(modules.own)
+    changed = (key for key in ours if theirs.get(key) != ours[key] and key not in modules.state)
     return next((f"{key} would have another value in another process" for key in changed), None)
 
 
-def _settings_of(modules: Sequence[str], make: Any = None) -> dict[str, str]:
+def settings_of(modules: Sequence[str], make: Any = None) -> dict[str, str]:
     """The plain values in the modules and their classes. `make` is only there to be loaded."""
     settings: dict[str, str] = {}
-    for name in modules:
+    for name in (name for name in modules if name != "__main__"):  # whose values are sent along with its code
         module = importlib.import_module(name)
         classes = [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == name]
         for owner_name, owner in [(name, module), *((each.__name__, each) for each in classes)]:
