@@ -24,7 +24,7 @@ class MetricsAggregator:
         self._info_keys: set[str] = set()
         self._dropped_info = False
         self._gauges: Row = {}
-        self._waits = Waits()
+        self._waits, self._mid_chunk = Waits(), False
         self.begin(counters)
 
     def begin(self, counters: Counters) -> None:
@@ -34,6 +34,7 @@ class MetricsAggregator:
     def add(self, role: str, report: Report) -> None:
         self._add("memory", {f"{role}_mb": report.effort.memory / 1e6})
         self._waits.add(role, report.effort)
+        self._mid_chunk |= report.mid_chunk
         if role == "replay":
             self.add_levels(report.metrics)
         else:
@@ -48,16 +49,19 @@ class MetricsAggregator:
     def take(self, counters: Counters) -> Row:
         """The means of all that was added since the last call."""
         seconds, before = time.monotonic() - self._began, self._counters
-        row = {  # the counters go back when a learner returns to its checkpoint
-            "steps_per_second": max(0, counters.env_steps - before.env_steps) / seconds,
-            "updates_per_second": max(0, counters.updates - before.updates) / seconds,
-            "learner/skipped_updates": counters.skipped,
-            "memory/driver_mb": own_memory() / 1e6,
-        }
+        row: Row = {}
+        # The steps of slow environments arrive in bursts, so their rate is measured from one burst to the next.
+        if counters.env_steps != before.env_steps or not self._mid_chunk:
+            row = {  # the counters go back when a learner returns to its checkpoint
+                "steps_per_second": max(0, counters.env_steps - before.env_steps) / seconds,
+                "updates_per_second": max(0, counters.updates - before.updates) / seconds,
+            }
+            self.begin(counters)
+        row |= {"learner/skipped_updates": counters.skipped, "memory/driver_mb": own_memory() / 1e6}
         row |= {f"waiting/{role}": share for role, share in self._waits.take().items()}
         row |= {key: total.mean for key, total in self._totals.items()}
         self._totals.clear()
-        self.begin(counters)
+        self._mid_chunk = False
         return row | self._gauges
 
     def _add(self, section: str, metrics: Mapping[str, float]) -> None:

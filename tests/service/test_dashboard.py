@@ -1,4 +1,5 @@
 import gc
+from types import SimpleNamespace
 
 import imageio_ffmpeg
 import numpy as np
@@ -10,6 +11,7 @@ from stampede.errors import BadInput
 from stampede.learner.saved import Counters
 from stampede.learner.worker import Progress
 from stampede.service.api import evaluate
+from stampede.service.dashboard.aggregator import MetricsAggregator
 from stampede.service.dashboard.bottleneck import name_bottleneck
 from stampede.service.dashboard.curve import Curve, panels_for, smoothed
 from stampede.service.dashboard.display import Display
@@ -147,3 +149,13 @@ def test_the_objective_and_each_limit_have_a_panel_and_a_place_on_the_line(capsy
     assert drawn == {"return": {3}, "info/done": {0.9}, "cost/fuel $": {7, 20.004, 20}, "cost/late": {0.25, 0.5}}
     Display().show(row, 0, "info/done", limits)
     assert capsys.readouterr().out.endswith("eval done 0.900  eval fuel $ 20.0040 > 20  train late 0.250 <= 0.5\n")
+
+
+def test_the_rate_of_slow_environments_is_measured_from_one_arrival_of_their_steps_to_the_next(monkeypatch):
+    now = [0]
+    monkeypatch.setattr("stampede.service.dashboard.aggregator.time", SimpleNamespace(monotonic=lambda: now[0]))
+    aggregator, rates = MetricsAggregator(Counters()), []
+    for now[0], steps, mid_chunk in [(2, 0, True), (4, 0, True), (6, 60, True), (8, 60, False)]:
+        aggregator.add("actors", Report(Effort(2, 0, 0), {}, mid_chunk=mid_chunk))
+        rates.append(aggregator.take(Counters(steps)).get("steps_per_second"))
+    assert rates == [None, None, 10, 0]
