@@ -247,6 +247,7 @@ time.sleep(100)"""
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as owner:
         owner.stdout.readline()
         copies = psutil.Process(owner.pid).children(recursive=True)
+        psutil.Process(owner.pid).children()[0].kill()  # as Ray does
         owner.send_signal(signal.SIGKILL)
     deadline, alive = time.monotonic() + 30, copies
     while alive and time.monotonic() < deadline:
@@ -254,7 +255,7 @@ time.sleep(100)"""
         with contextlib.suppress(psutil.NoSuchProcess):
             alive = [each for each in alive if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert (
-        len(copies) == 9 and not alive and len(list(tmp_path.glob("closed-*"))) == 3 + 1
+        len(copies) == 10 and not alive and len(list(tmp_path.glob("closed-*"))) == 3 + 1
     )  # the one that was inspected
 
 
@@ -267,7 +268,7 @@ def test_copies_outlive_the_signal_with_which_a_scheduler_stops_every_process_of
         process.send_signal(signal.Signals[name])
     collector.collect()
     assert "train/lost_share" not in collector.take_totals()
-    assert len(processes) == 5 and all(process.is_running() for process in processes)
+    assert len(processes) == 6 and all(process.is_running() for process in processes)
 
 
 def test_an_evaluation_waits_for_its_slow_episodes_and_repeats():

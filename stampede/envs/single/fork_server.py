@@ -101,6 +101,10 @@ def _fork_on_request(owner: Channel) -> None:
     # A scheduler signals every process of a run, and the owner needs its forks until it has stopped.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+    if server := os.fork():  # Ray kills the children of a worker that it ends, but the server must end the forks
+        owner.close()
+        os.waitpid(server, 0)
+        os._exit(0)
     serve, libraries = owner.receive()
     for name in libraries:
         with contextlib.suppress(ImportError):  # a module may have a name under which it cannot be imported
