@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from stampede.actors.chunk_collector import ChunkCollector
+from stampede.actors.host_collector import HostCollector
 from stampede.actors.parameter_server import Published
 from stampede.actors.replay_actor import Permit, ReplayActor, Request
 from stampede.actors.report import Report
@@ -46,7 +46,7 @@ class Pace:
 class Actor(Worker):
     """Plays on while its chunks travel, as long as it has credit. All that it has played goes with its next call."""
 
-    def start(self, make_collector: Callable[[], ChunkCollector], incarnation: int, pace: Pace) -> None:
+    def start(self, make_collector: Callable[[], HostCollector], incarnation: int, pace: Pace) -> None:
         self.collector, self._incarnation, self._pace = make_collector(), incarnation, pace
         self._resources.callback(self.collector.close)
         self._shortest_interval = pace.seconds_between_reports

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stampede.actors.buffer_holder import BufferHolder
-from stampede.actors.chunk_collector import ChunkCollector
+from stampede.actors.device_collector import DeviceCollector
 from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
 from stampede.capture.graph import Speedups
@@ -34,7 +34,7 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
             self.buffer.speedups = Speedups.on(self.buffer.device, "learner", False, plan.config.capture)
         return "its own replay buffer" if self.buffer else description
 
-    def start_acting(self, make_collector: Callable[[Policy], ChunkCollector]) -> None:
+    def start_acting(self, make_collector: Callable[[Policy], DeviceCollector]) -> None:
         """Comes after the buffer has been filled from a dataset or a checkpoint."""
         learner = self.learner
         self.store.attach(status := learner.status)

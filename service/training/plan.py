@@ -5,13 +5,16 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from stampede.actors.chunk_collector import ChunkCollector, CollectorPlan
+from stampede.actors.chunk_collector import CollectorPlan
 from stampede.actors.config import EvalConfig
+from stampede.actors.device_collector import DeviceCollector
 from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import Evaluation, evaluates_on_gpu
+from stampede.actors.host_collector import HostCollector
 from stampede.actors.matches import Matches
 from stampede.actors.score import OF_MATCHES
 from stampede.arrays import Arrays
@@ -93,8 +96,8 @@ class Plan:
         source, eval_source = (isolated_copies(self.config, each) for each in (self.source, self.eval_source))
         return dataclasses.replace(self, source=source, eval_source=eval_source)
 
-    def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[..., ChunkCollector]:
-        """The result takes the policy to play with, or else makes one.
+    def make_collector(self, index: int, start: int = 0, incarnation: int = 0) -> Callable[..., Any]:
+        """For a learner that plays, the result takes the policy to play with. For an actor, it makes its own.
 
         Each `start` of the run and each `incarnation` of the role plays other episodes.
         """
@@ -104,7 +107,9 @@ class Plan:
         plan = CollectorPlan(
             config.actors, self.source, self.declared, experience, self.colocated and config.learner.uses_tf32
         )
-        return functools.partial(_collector, plan, index, seed, self.learner.make_policy)
+        if self.colocated:
+            return functools.partial(DeviceCollector, plan, index, seed)
+        return functools.partial(_host_collector, plan, index, seed, self.learner.make_policy)
 
     def make_evaluation(self) -> Callable[[], Evaluation | Estimation]:
         config = self.config
@@ -265,10 +270,8 @@ def _experience(config: Config, task: Task, source: Source | None) -> Experience
     return kind_of(wanted)(wanted, sizes, options)
 
 
-def _collector(
-    plan: CollectorPlan, index: int, seed: int, make_policy: Callable[[], Policy], policy: Policy | None = None
-) -> ChunkCollector:
-    return ChunkCollector(plan, index, seed, policy or make_policy())
+def _host_collector(plan: CollectorPlan, index: int, seed: int, make_policy: Callable[[], Policy]) -> HostCollector:
+    return HostCollector(plan, index, seed, make_policy())
 
 
 def _evaluation(

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from stampede.actors import actor
-from stampede.actors.chunk_collector import ChunkCollector
 from stampede.actors.evaluation import Evaluation
 from stampede.actors.evaluator import Evaluator
+from stampede.actors.host_collector import HostCollector
 from stampede.actors.rpc import Died
 from stampede.errors import RunFailure
 from stampede.learner.learner import Learner
@@ -272,7 +272,7 @@ def test_a_pause_for_compiling_is_neither_a_hang_nor_training_time(run, monkeypa
             )
 
     monkeypatch.setattr(LearnerWorker, "_compile", pause)
-    monkeypatch.setattr(ChunkCollector, "compile", lambda collector: compiled.append(collector.index))
+    monkeypatch.setattr(HostCollector, "compile", lambda collector: compiled.append(collector.index))
     run.meddle = silence
     assert run.run(run__steps=500, faults__silence=9, faults__restarts=0)[0] == "finished"
     assert compiled == [0] and run.monitor.seconds_trained < -900
