@@ -16,7 +16,7 @@ from stampede.actors.report import Report
 from stampede.actors.rpc import Handle
 from stampede.capture.graph import Speedups
 from stampede.envs.calls import EnvCall, FailedCall
-from stampede.learner.learner import LearnerPlan
+from stampede.learner.plan import LearnerPlan
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker, Progress
 from stampede.policies.base import Policy

@@ -6,22 +6,21 @@ import operator
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stampede.algorithms.base import AlgorithmConfig, DelayedPolicyAlgorithm, Tools, Update
+from stampede.algorithms.base import DelayedPolicyAlgorithm, Tools, Update
 from stampede.capture.audit import Audit
 from stampede.capture.graph import Captured, Replay, Speedups, preserved
 from stampede.capture.streams import side_by_side
 from stampede.errors import BadInput, RunFailure
 from stampede.learner import statistics
 from stampede.learner.accumulator import MetricAccumulator
-from stampede.learner.budget import Budget
-from stampede.learner.experience import Experience, OnPolicy
+from stampede.learner.experience import OnPolicy
+from stampede.learner.plan import LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_state, state_of
 from stampede.learner.threads import ThreadTuner
 from stampede.multipliers import UPDATES_IN_PERIOD, Multipliers
@@ -29,62 +28,12 @@ from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.precision import has_bf16, in_tf32
 from stampede.networks.residual import ResidualLayers
 from stampede.networks.user_encoder import can_be_compiled, speedups_for
-from stampede.optim import OptimizerConfig, check_still_trained
-from stampede.policies.base import Policy
+from stampede.optim import check_still_trained
 from stampede.policies.weights import Weights
 from stampede.replay.messages import EndOfRound, Idle, Iteration, Message, SnapshotPiece
 from stampede.replay.store import LearnerStatus
 from stampede.seeds import derive_seed
-from stampede.settings import DEVICES, setting
 from stampede.tensors import Tensors
-
-
-@dataclass
-class LearnerConfig:
-    """The process that learns."""
-
-    device: str = setting("auto", "Where updates run; `auto` takes a GPU if there is one.", choices=DEVICES)
-    batch_size: int = setting(
-        128, "Transitions in each update; off-policy with memory, sequences.", low=1, high=1 << 20
-    )
-    count: int = setting(
-        1, "Processes (ranks) over which each batch is split. Each should have a GPU of its own.", low=1, high=64
-    )
-    compile: bool | None = setting(
-        None, "Compile the update on a GPU at the start; `null` does later, if the run is long enough to gain."
-    )
-    capture: bool = setting(True, "Replay the update as a recorded graph.")
-    autotune: bool = setting(False, "Compiling also times matrix kernels and takes the fastest, in about a minute.")
-    bf16: bool = setting(False, "Run the encoder and the dense layers in bfloat16 on a GPU.")
-    tf32: bool = setting(False, "Multiply an update's float32 matrices on a GPU's tensor cores, to three digits.")
-    publish_every: int | None = setting(
-        32, "Updates between new weights for the actors; `null` is 256 on a GPU, else 32. PPO: each iteration.", low=1
-    )
-    max_skipped: int = setting(20, "This many non-finite updates in a row stop the run.", low=1)
-
-    @property
-    def uses_tf32(self) -> bool:
-        return self.tf32 and self.device == "cuda"
-
-    @property
-    def updates_per_version(self) -> int:
-        return self.publish_every or (256 if self.device == "cuda" else 32)
-
-
-@dataclass(frozen=True)
-class LearnerPlan:
-    config: LearnerConfig
-    optimizer: OptimizerConfig
-    algorithm: AlgorithmConfig
-    make_policy: Callable[[], Policy]
-    initial: Weights
-    experience: Experience
-    budget: Budget
-    seed: int
-    lockstep: bool
-    draws_statistics: bool  # whether the policy's normalisers learn from drawn batches
-    limits: dict[str, float] = dataclasses.field(default_factory=dict)
-    threads: int = 1  # the most that an update may use
 
 
 class Learner:
@@ -109,10 +58,9 @@ class Learner:
         self._accumulator = MetricAccumulator(device)
         assert isinstance(self.algorithm, nn.Module)
         self._speedups = speedups_for(nn.ModuleList([self.algorithm, self.policy]), speedups)
-        self.multipliers = (
-            Multipliers(plan.limits, isinstance(plan.experience, OnPolicy)).to(device) if plan.limits else None
-        )
-        if self.multipliers:  # they are saved with the algorithm, and a warm start takes them only for the same keys
+        self.multipliers: Multipliers | None = None
+        if plan.limits:  # they are saved with the algorithm, and a warm start takes them only for the same keys
+            self.multipliers = Multipliers(plan.limits, isinstance(plan.experience, OnPolicy)).to(device)
             self.algorithm.add_module(f"multipliers of {self.multipliers.keys}", self.multipliers)
             self.iterator.priced = self.multipliers.priced
         self.state = nn.ModuleDict(
@@ -288,6 +236,7 @@ class Learner:
         self._updates = [self._capture("update", self._step)]
         self._bypassed = [normalizer for normalizer in normalizers if not normalizer.was_used]
         if self._bypassed:
+            self._uncompiled = [each for each in self._uncompiled if each not in self._updates]
             self._updates = [self._capture("update", self._step)]
         if isinstance(self.algorithm, DelayedPolicyAlgorithm) and self.algorithm.policy_every > 1:
             of_critics = self._capture("update of the critics", functools.partial(self._step, critics_only=True))

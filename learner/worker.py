@@ -19,7 +19,8 @@ from stampede.arrays import Arrays
 from stampede.capture.compiler import surviving_failure
 from stampede.importing import collecting_rarely
 from stampede.learner.compile_schedule import CompileSchedule
-from stampede.learner.learner import Learner, LearnerPlan
+from stampede.learner.learner import Learner
+from stampede.learner.plan import LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_what_fits
 from stampede.learner.shards import ShardClient
 from stampede.policies.weights import Weights

@@ -13,7 +13,8 @@ from stampede.capture.audit import Audit
 from stampede.errors import BadInput
 from stampede.learner.experience import OffPolicy
 from stampede.learner.iterators.slices import should_mirror
-from stampede.learner.learner import Learner, LearnerPlan
+from stampede.learner.learner import Learner
+from stampede.learner.plan import LearnerPlan
 from stampede.learner.ranks import group
 from stampede.learner.ranks.splitting import parallelize, splitting
 from stampede.tensors import Tensors

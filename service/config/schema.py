@@ -12,7 +12,7 @@ from stampede.datasets.config import DatasetConfig
 from stampede.envs.source import EnvConfig
 from stampede.errors import BadInput, nearest
 from stampede.importing import import_module
-from stampede.learner.learner import LearnerConfig
+from stampede.learner.plan import LearnerConfig
 from stampede.networks.config import ModelConfig
 from stampede.optim import OptimizerConfig
 from stampede.replay.plan import ReplayConfig

@@ -26,7 +26,7 @@ from stampede.errors import BadInput
 from stampede.learner.budget import Budget
 from stampede.learner.colocated import LARGEST_SAVED_BUFFER
 from stampede.learner.experience import Experience, ExperienceOptions, kind_of
-from stampede.learner.learner import LearnerPlan
+from stampede.learner.plan import LearnerPlan
 from stampede.networks.fitting import is_large
 from stampede.policies.base import Policy
 from stampede.policies.weights import Weights
