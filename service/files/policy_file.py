@@ -61,5 +61,7 @@ class PolicyFile:
 
 def reward_statistics(state: Arrays) -> dict[str, float]:
     """What a learner's `state` says of how rewards were scaled, and so of the units of the policy's values."""
-    keys = {name: f"rewards.{name}" for name in ("scale", "offset", "earliest_end")}
-    return {name: state[key].item() for name, key in keys.items()} if state.keys() >= {*keys.values()} else {}
+    if not all(f"rewards.{name}" in state for name in ("scale", "offset", "earliest_end")):
+        return {}
+    keys = {name: f"rewards.{name}" for name in ("scale", "offset", "earliest_end", "prize")}
+    return {name: state[key].item() for name, key in keys.items() if key in state}

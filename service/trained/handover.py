@@ -70,7 +70,7 @@ class Handover(StoredPolicy):
                 f"itself applies all of env.wrappers{but}, say so with {option}."
             )
         policy = Converted(self.policy, conversion) if conversion.raw_spec else self.policy
-        return Decider(policy, explore, sample, AsReturn.of(self.config.algorithm, self.file.rewards))
+        return Decider(policy, explore, sample, AsReturn.of(self.config.algorithm, self.file))
 
 
 def load_policy(

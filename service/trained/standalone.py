@@ -54,7 +54,7 @@ class Standalone(nn.Module):
         decider = self.decider = own if isinstance(own, Decider) else Decider(own)
         spec, remembers, draws = decider.policy.spec, bool(decider.policy.memory_size), bool(decider.noise_size)
         if with_value and not decider.as_return:
-            raise BadInput("This policy has no values of its own, or its file is older and lacks their unit.")
+            raise BadInput("This policy has no values of its own, has learnt under limits, or has an older file.")
         if decider.sample and any(isinstance(module, Beta) for module in decider.modules()):
             raise BadInput("A file cannot draw from model.distribution=beta. Use explore.")
         self.spec, self.with_value = spec, with_value

@@ -8,6 +8,7 @@ from torch import Tensor
 from stampede import losses
 from stampede.actors.estimation import discount_of
 from stampede.algorithms.base import AlgorithmConfig
+from stampede.service.files.policy_file import PolicyFile
 
 
 @dataclass(frozen=True)
@@ -17,20 +18,21 @@ class AsReturn:
     scale: float = 1
     offset: float = 0  # of each reward. It is 0 if episodes terminate at different lengths.
     earliest_end: float = math.inf  # and otherwise this is the length at which they all do
+    prize: float = 0  # that a `GoalScaler` has taken off all values
 
     @classmethod
-    def of(cls, algorithm: AlgorithmConfig, rewards: dict[str, float]) -> "AsReturn | None":
-        """None if the policy's file does not say how its `rewards` were scaled."""
-        if not rewards and getattr(algorithm, "normalize_rewards", True):
+    def of(cls, algorithm: AlgorithmConfig, file: PolicyFile) -> "AsReturn | None":
+        """None if the file does not say how rewards were scaled, or if the price of costs was taken off them."""
+        if file.spec.costs or (not file.rewards and getattr(algorithm, "normalize_rewards", True)):
             return None
-        return cls(discount_of(algorithm), getattr(algorithm, "rescale_values", False), **rewards)
+        return cls(discount_of(algorithm), getattr(algorithm, "rescale_values", False), **file.rewards)
 
     @property
     def needs_step(self) -> bool:
         return bool(self.offset) and math.isfinite(self.earliest_end)
 
     def __call__(self, value: Tensor, step: Tensor) -> Tensor:
-        value = self.scale * (losses.unsquash(value) if self.squashed else value)
+        value = self.scale * (losses.unsquash(value) if self.squashed else value) + self.prize
         if not self.needs_step:
             return value + self.offset / (1 - self.gamma) if self.offset and self.gamma < 1 else value
         left = (self.earliest_end - step.float()).clamp(min=1)

@@ -15,6 +15,9 @@ from stampede.errors import RunFailure
 from stampede.networks.config import ModelConfig
 from stampede.networks.rewards import reward_scaler
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.policy_file import PolicyFile, reward_statistics
+from stampede.service.trained.values import AsReturn
+from stampede.tensors import to_host
 from tests.harness import LocalRun, assert_same_state, collector_for, plan_for, state_of, train_briefly
 
 HERE = "tests.learner.test_goals"
@@ -277,6 +280,20 @@ def test_a_goal_that_pays_is_learnt_like_one_that_stops_a_cost(ends):
             scaler.add_slices(batch := steps | {"reward": reward, "terminated": terminated})
         scaled.append(scaler.normalize(batch)[0]["reward"])
     torch.testing.assert_close(*scaled, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_goal_s_worth_is_added_again_to_the_values_that_a_player_gives(ends):
+    reached = (torch.arange(40) % 4 == 3)[:, None]
+    batch = {"mask": reached | True, "step": torch.arange(40)[:, None], "row": torch.arange(40)[:, None]}
+    batch |= {"reward": 100.0 * reached, "terminated": reached & ends}
+    scaler = reward_scaler(True, (plan := plan_with(algorithm__gamma=0.5)).spec, ModelConfig(), 0.5)
+    scaler.add_slices(batch)
+    scaled = scaler.normalize(batch)[0]["reward"][:4, 0]  # of three steps to the goal, and of the one that reaches it
+    value = scaled @ torch.tensor([1, 1 / 2, 1 / 4, 1 / 8 if ends else 1 / 4])  # a goal that ends nothing is held
+    rewards = reward_statistics(to_host(scaler.state_dict(prefix="rewards.")))
+    as_return = AsReturn.of(plan.config.algorithm, PolicyFile(plan.learner.initial, plan.spec, rewards=rewards))
+    assert as_return(value, torch.tensor(0)).item() == pytest.approx(12.5 if ends else 25)
 
 
 class Board(gym.Env):

@@ -141,6 +141,13 @@ def test_an_exported_value_counts_the_steps_that_are_left_of_an_episode_of_fixed
     assert value - unshifted == pytest.approx([14, 12, 8, 8], abs=1e-4)
 
 
+def test_values_that_include_the_price_of_costs_are_not_given_as_returns(tmp_path):
+    file = policy_file(tmp_path, constraints__wear=1)
+    assert stampede.load_policy(file, "latest").decide(seen()).value is None
+    with pytest.raises(BadInput, match="under limits"):
+        stampede.export(file, tmp_path / "policy.pt2", "latest", value=True)
+
+
 def test_a_level_of_the_rewards_counts_for_the_steps_that_are_left():
     value, step = torch.tensor([1.0, 1.0]), torch.tensor([0, 2])
     assert AsReturn(0.5, False, 2, 8, 3)(value, step).tolist() == [2 + 14, 2 + 8]
