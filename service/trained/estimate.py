@@ -15,7 +15,7 @@ from stampede.policies.converted import Converted
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
 from stampede.service.files.folder import RunFolder
-from stampede.service.trained.handover import conversion_for_log
+from stampede.service.files.wrappers_file import conversion_for_log
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.learnt import learnt_by, sample_of
 from stampede.threads import torch_threads

@@ -4,38 +4,16 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from stampede.datasets.decisions.files import is_decision_log, logged_spec
-from stampede.datasets.decisions.reader import has_units_of
-from stampede.envs.source import Source
 from stampede.envs.spaces.resizing import with_max_rows
-from stampede.envs.spaces.spec_json import spec_from_json
 from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
 from stampede.player import Answer, Player, TeamPlayer
 from stampede.policies.converted import Converted
 from stampede.policies.decider import Decider
-from stampede.service.files.folder import WRAPPERS, RunFolder
 from stampede.service.files.lone_policy import run_or_file
+from stampede.service.files.wrappers_file import read_conversion
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.trained.values import AsReturn
-
-
-def write_conversion(folder: RunFolder, source: Source | None) -> None:
-    """Stores what `env.wrappers` do, so that the policy can later be opened without making the environment."""
-    if source and source.config.wrappers and not source.config.legacy:
-        folder.write_json(WRAPPERS, dataclasses.asdict(source.conversion))
-
-
-def conversion_for_log(run: RunFolder, path: str | None) -> Conversion | None:
-    """What stands between the run's policy and the dataset at `path`, if anything does.
-
-    A decision log holds what clients sent and got, which is from before the served run's `env.wrappers`.
-    """
-    if not (path and is_decision_log(path) and run.exists(WRAPPERS)):
-        return None
-    conversion = Conversion(**run.read_json(WRAPPERS))
-    is_raw = conversion.raw_spec and has_units_of(spec_from_json(conversion.raw_spec), logged_spec(path))
-    return conversion if is_raw else None
 
 
 class Handover(StoredPolicy):
@@ -51,7 +29,7 @@ class Handover(StoredPolicy):
             self.file = dataclasses.replace(self.file, spec=with_max_rows(self.file.spec, max_rows))
         self.policy, env = self.build(), self.config.env
         converts = env.name and env.wrappers and not env.legacy
-        conversion = Conversion(**self.folder.read_json(WRAPPERS)) if converts else Conversion()
+        conversion = read_conversion(self.folder) if converts else Conversion()
         if wrapped and conversion.left_out and not conversion.outside:
             raise BadInput(
                 f"The policy learnt without {', '.join(conversion.left_out)}, so it would be wrong on the wrapped "

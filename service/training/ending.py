@@ -6,19 +6,13 @@ import logging
 from dataclasses import dataclass
 from types import TracebackType
 
-from stampede.envs.source import Source
 from stampede.errors import BadInput, RunFailure
 from stampede.redaction import holds_secrets, redacted
 from stampede.service.callbacks import Callbacks
-from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
-from stampede.service.files.folder import CONFIG, ON_END_OWED, SUMMARY, RunFolder, Summary
-from stampede.service.files.identity import Identity
-from stampede.service.files.stored import write_config
-from stampede.service.files.trust import vouch_for
-from stampede.service.trained.handover import write_conversion
+from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summary
 from stampede.service.training.rescue import Rescue
 from stampede.service.training.watchdog import Watchdog
 from stampede.signals import StopRequest
@@ -127,17 +121,3 @@ def _mark_failed(folder: RunFolder, summary: Summary, reason: str) -> Summary:
     with contextlib.suppress(Exception), Watchdog(_SECONDS_TO_WRITE, "Writing"):  # the reason matters more
         folder.write_summary(summary)
     return summary
-
-
-def write_run_files(folder: RunFolder, config: Config, identity: Identity, source: Source | None) -> None:
-    """Writes the files that describe a run. config.yaml comes last, because it marks the folder as a run's."""
-    try:
-        identity.write(folder)
-        folder.remove(SUMMARY)
-        folder.remove(ON_END_OWED)
-        write_conversion(folder, source)
-        write_config(folder, config)
-    except OSError as error:
-        raise BadInput(f"Cannot write to {folder.name}: {error}") from None
-    with contextlib.suppress(OSError):  # without a home folder to note it in, the run opens as anyone's does
-        vouch_for(named_code(config))

@@ -7,28 +7,31 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from stampede.actors.matches import is_zero_sum
-from stampede.envs.source import EnvSource
+from stampede.envs.source import EnvSource, Source
 from stampede.errors import BadInput
 from stampede.importing import import_extra
 from stampede.learner.saved import Counters
 from stampede.service.callbacks import Callback, Callbacks, callbacks_of
 from stampede.service.config.load import Request
+from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.dashboard.display import Display
 from stampede.service.dashboard.introduction import introduction
 from stampede.service.dashboard.monitor import Monitor
 from stampede.service.files.checkpoint_manager import CheckpointManager
-from stampede.service.files.folder import CONFIG, ON_END_OWED, RunFolder, Summary
+from stampede.service.files.folder import CONFIG, ON_END_OWED, SUMMARY, RunFolder, Summary
 from stampede.service.files.identity import Identity
 from stampede.service.files.lone_policy import files_to_carry
 from stampede.service.files.policy_file import PolicyFile
-from stampede.service.files.stored import stored_request
+from stampede.service.files.stored import stored_request, write_config
+from stampede.service.files.trust import vouch_for
+from stampede.service.files.wrappers_file import write_conversion
 from stampede.service.objective import Objective
 from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.training.checks import check_task
-from stampede.service.training.ending import Ending, end_again, write_run_files
+from stampede.service.training.ending import Ending, end_again
 from stampede.service.training.plan import Plan, plan_run
 from stampede.service.training.rescue import Rescue
 from stampede.service.training.resume import already_finished, as_stored
@@ -44,30 +47,20 @@ log = logging.getLogger(__name__)
 _OF_UPDATES = ("optimizer.", "learner.", "replay.")
 
 
-def run_request(request: Request, resume: str | None = None, callbacks: Sequence[Callback] = ()) -> Summary:
+def run_request(request: Request, resume: str | None, callbacks: Sequence[Callback]) -> Summary:
     """`resume` is None for a new run, or the checkpoint to go on from: `latest` or `best`."""
     if resume not in (None, "best", "latest"):
         raise BadInput(f"A run resumes from best or latest, not from {resume!r}.")
     request = request if resume else as_stored(request)
-    config = request.config()
-    return run_training(config, resume or False, request.given(config), callbacks, request.chosen(config))
-
-
-def run_training(
-    config: Config,
-    resume: bool | str = False,
-    given: Collection[str] = (),
-    callbacks: Sequence[Callback] = (),
-    chosen: Collection[str] = (),
-) -> Summary:
-    """`given` are the keys that the user set. `chosen` leaves out those that a saved config has from a preset."""
-    began, start_from = time.monotonic(), "best" if resume == "best" else "latest"
+    config, began, start_from = request.config(), time.monotonic(), resume or "latest"
+    given, chosen = request.given(config), request.chosen(config)
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
         if config.run.backend == "local":
             display.make_way_for_debuggers()
         with Watchdog(config.run.patience, "The start"):
-            objective, callbacks = Objective(config.eval, config.constraints), callbacks_of(config, callbacks)
+            Objective(config.eval)  # refuses a bad one before anything is started
+            callbacks = callbacks_of(config, callbacks)
             folder, identity = _open(config, bool(resume), stack)
             summary = already_finished(folder, config) if folder and identity and start_from == "latest" else None
             owes_on_end = folder and summary and folder.exists(ON_END_OWED)
@@ -85,11 +78,8 @@ def run_training(
         site = Site(config, stack)
         with Watchdog(config.run.patience, "The start"):
             task = _inspect(config, identity, warm_start, site, display)
-            if not (identity or "eval.objective" in given) and _needs_opponents(config, task, site):
-                config.eval.objective = "rating"
-                objective = Objective(config.eval, config.constraints)
-            if task.policy.spec.hindsight and not identity:
-                config.algorithm.suit_hindsight(config.model, given)
+            if identity is None:
+                _suit_task(config, given, task, site)
             plan = plan_run(config, task, site.resources)
             schedule = _open_to_clients(plan, site, stack) if config.env.external else EvaluationSchedule
             folder = folder or RunFolder.new(config.name)
@@ -99,11 +89,12 @@ def run_training(
                 folder.check_free()  # another run may have been quicker
                 identity = Identity.new(config, task)
             carried = files_to_carry(config, task.source.conversion if task.source else None)
+            objective = Objective(config.eval, config.constraints)
             checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, objective, start_from, carried)
             hooks = Callbacks(callbacks, plan.config, folder, bool(identity.starts), start_from, given)
             first = checkpoints.saved
             stop = stack.enter_context(stop_requests())
-            describe_run = functools.partial(write_run_files, config=config, identity=identity, source=task.source)
+            describe_run = functools.partial(_write_run_files, config=config, identity=identity, source=task.source)
             describe_run(folder)
             if not identity.starts and (task.dataset or warm_start):
                 task.learnt.write(folder)
@@ -122,6 +113,14 @@ def run_training(
             supervisor = Supervisor(plan.config, group, checkpoints, monitor, stop, hooks, schedule)
             ending.status, ending.reason = supervisor.run()
         return ending.summary
+
+
+def _suit_task(config: Config, given: Collection[str], task: Task, site: Site) -> None:
+    """Changes a new run's settings for games and for goals. The keys in `given` stay."""
+    if "eval.objective" not in given and _needs_opponents(config, task, site):
+        config.eval.objective = "rating"
+    if task.policy.spec.hindsight:
+        config.algorithm.suit_hindsight(config.model, given)
 
 
 def _needs_opponents(config: Config, task: Task, site: Site) -> bool:
@@ -178,3 +177,17 @@ def _inspect(
         identity.check_data(task)
     check_task(config, task, site.inspector, resumed=identity is not None)
     return task
+
+
+def _write_run_files(folder: RunFolder, config: Config, identity: Identity, source: Source | None) -> None:
+    """Writes the files that describe a run. config.yaml comes last, because it marks the folder as a run's."""
+    try:
+        identity.write(folder)
+        folder.remove(SUMMARY)
+        folder.remove(ON_END_OWED)
+        write_conversion(folder, source)
+        write_config(folder, config)
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder.name}: {error}") from None
+    with contextlib.suppress(OSError):  # without a home folder to note it in, the run opens as anyone's does
+        vouch_for(named_code(config))

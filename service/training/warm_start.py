@@ -27,8 +27,8 @@ from stampede.policies.weights import Weights
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.wrappers_file import conversion_for_log
 from stampede.service.legacy.versions import apply_versions
-from stampede.service.trained.handover import conversion_for_log
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, refit
 from stampede.service.training.imitation import copy_parts, imitate

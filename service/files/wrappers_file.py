@@ -1,0 +1,32 @@
+"""wrappers.json: how `env.wrappers` stand between a run's policy and the environment's own units."""
+
+import dataclasses
+
+from stampede.datasets.decisions.files import is_decision_log, logged_spec
+from stampede.datasets.decisions.reader import has_units_of
+from stampede.envs.source import Source
+from stampede.envs.spaces.spec_json import spec_from_json
+from stampede.envs.wrapping.conversion import Conversion
+from stampede.service.files.folder import WRAPPERS, RunFolder
+
+
+def write_conversion(folder: RunFolder, source: Source | None) -> None:
+    """Stores what `env.wrappers` do, so that the policy can later be opened without making the environment."""
+    if source and source.config.wrappers and not source.config.legacy:
+        folder.write_json(WRAPPERS, dataclasses.asdict(source.conversion))
+
+
+def read_conversion(folder: RunFolder) -> Conversion:
+    return Conversion(**folder.read_json(WRAPPERS))
+
+
+def conversion_for_log(run: RunFolder, path: str | None) -> Conversion | None:
+    """What stands between the run's policy and the dataset at `path`, if anything does.
+
+    A decision log holds what clients sent and got, which is from before the served run's `env.wrappers`.
+    """
+    if not (path and is_decision_log(path) and run.exists(WRAPPERS)):
+        return None
+    conversion = read_conversion(run)
+    is_raw = conversion.raw_spec and has_units_of(spec_from_json(conversion.raw_spec), logged_spec(path))
+    return conversion if is_raw else None
