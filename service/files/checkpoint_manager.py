@@ -6,7 +6,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from stampede.actors.config import EvalConfig
 from stampede.arrays import Arrays
@@ -137,7 +136,7 @@ class CheckpointManager:
         """
 
         def job() -> None:
-            self._policy_file(saved, result.return_mean, result, self.objective.criteria).write(self._folder, "best")
+            self._policy_file(saved, result).write(self._folder, "best")
             self._written_best = result
 
         if best := self.best:
@@ -180,9 +179,9 @@ class CheckpointManager:
         self.writer.close()
         self.writer.wait(patience)
 
-    def _policy_file(self, saved: Saved, *evaluation: Any) -> PolicyFile:
-        file = PolicyFile(saved.weights, self._spec, *evaluation)
-        return dataclasses.replace(file, run_files=self._run_files, rewards=reward_statistics(saved.state))
+    def _policy_file(self, saved: Saved, result: Result | None = None) -> PolicyFile:
+        criteria, rewards = self.objective.criteria if result else None, reward_statistics(saved.state)
+        return PolicyFile(saved.weights, self._spec, result, criteria, run_files=self._run_files, rewards=rewards)
 
     def _read_best(self) -> None:
         if not self._folder.exists(PolicyFile.name("best")):

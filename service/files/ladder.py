@@ -35,7 +35,7 @@ class Ladder:
         if self._is_ahead(result.objective):
             self._count += 1
             self.highest.append(Rung(weights, result.objective))
-            name, file = f"rung-{self._count}", PolicyFile(weights, self._spec, None, result, self._objective.criteria)
+            name, file = f"rung-{self._count}", PolicyFile(weights, self._spec, result, self._objective.criteria)
             self._writer.write(f"the ladder's {name}", lambda: file.write(self._folder, name))
 
     def _is_ahead(self, rating: float) -> bool:

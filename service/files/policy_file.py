@@ -20,7 +20,6 @@ class PolicyFile:
 
     weights: Weights
     spec: Spec
-    eval_return: float | None = None
     result: Result | None = None
     criteria: dict[str, Any] | None = None  # see `Objective`
     counts_updates: bool = True
@@ -40,7 +39,7 @@ class PolicyFile:
         if result is None and score is not None:
             result = Result(score, score, env_steps=weights.env_steps)
         spec, carried = spec_from_json(notes["spec"]), (notes.get("run_files", {}), notes.get("rewards", {}))
-        return cls(weights, spec, score, result, notes.get("criteria"), "updates" in notes, *carried)
+        return cls(weights, spec, result, notes.get("criteria"), "updates" in notes, *carried)
 
     def write(self, storage: Storage, which: str) -> None:
         storage.write(self.name(which), self.to_bytes())
@@ -50,7 +49,7 @@ class PolicyFile:
             "version": self.weights.version,
             "updates": self.weights.updates,
             "spec": spec_to_json(self.spec),
-            "eval_return": self.eval_return,
+            "eval_return": self.result and self.result.return_mean,
             "result": self.result and dataclasses.asdict(self.result),
             "criteria": redacted(self.criteria, ()),
             "run_files": self.run_files,

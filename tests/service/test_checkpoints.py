@@ -170,7 +170,7 @@ def test_a_best_policy_that_a_full_disk_refused_is_written_later_and_not_claimed
         manager.writer.wait(10)
         assert (manager.best_on_disk.objective, manager.unwritten) == (1, True)
     manager.finish(10)
-    assert PolicyFile.read(RunFolder(tmp_path), "best").eval_return == manager.best_on_disk.objective == 2
+    assert PolicyFile.read(RunFolder(tmp_path), "best").result.return_mean == manager.best_on_disk.objective == 2
 
 
 def test_a_folder_that_is_renamed_is_followed_and_one_that_is_deleted_is_not_made_again(tmp_path):
