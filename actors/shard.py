@@ -20,11 +20,8 @@ class Shard(Server, BufferHolder):
     buffer: ReplayBuffer
 
     def open(self, plan: BufferPlan, index: int) -> None:
-        self.buffer, self._index, self._shards = (
-            ReplayBuffer(plan.shard(index), torch.device("cpu")),
-            index,
-            plan.shards,
-        )
+        self.buffer = ReplayBuffer(plan.shard(index), torch.device("cpu"))
+        self._index, self._shards = index, plan.shards
         self._incarnations: Counter[int] = Counter()  # each actor's newest
 
     def report(self) -> Report:

@@ -22,7 +22,7 @@ from stampede.service.supervision.env_calls import EnvCalls
 log = logging.getLogger(__name__)
 
 MOST_NAMES, LONGEST_NAME = 256, 200  # of `Run.log`
-_RUN_S_OWN_NAMES = re.compile(
+_RESERVED_NAMES = re.compile(
     r"(_|(env_steps|updates|seconds|steps_per_second|updates_per_second)$"
     r"|(train|eval|estimate|dataset|actors|replay|learner|waiting|restarts|memory)/)"
 )
@@ -51,7 +51,7 @@ class Callback:
 class Run:
     """A running run, as its callbacks see it."""
 
-    def __init__(self, config: Config, folder: RunFolder, resumed: bool, calls: "EnvCalls", state: Any) -> None:
+    def __init__(self, config: Config, folder: RunFolder, resumed: bool, calls: EnvCalls, state: Any) -> None:
         self._folder, self._calls = folder, calls
         self.config: Config = copy.deepcopy(config)
         """A copy of its settings."""
@@ -185,7 +185,8 @@ class Callbacks:
         """
         file, folder = _FILES[which], folder or self._folder
         if self._has_file or self._callbacks or self.calls.made:
-            count, _, state = next(iter(self._still_unanswered()), (len(self.calls.made), 0, self._state()))
+            waiting = self._still_unanswered()
+            count, state = (waiting[0].first, waiting[0].state) if waiting else (len(self.calls.made), self._state())
             saved = {"callbacks": self._names, "state": json.loads(state), "calls": self.calls.to_save(count)}
             saved["answered"] = min(count, self.calls.answered)
             writer.write(file, lambda: folder.write(file, json.dumps(saved).encode()))
@@ -219,7 +220,7 @@ def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callbac
 def _checked_name(name: Any) -> str:
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST_NAME):
         raise BadInput(f"run.log: a name is text of up to {LONGEST_NAME} characters, unlike {name!r:.100}.")
-    if _RUN_S_OWN_NAMES.match(name):
+    if _RESERVED_NAMES.match(name):
         raise BadInput(f"run.log: names like {name} are the run's own. Use one such as mine/{name.split('/')[-1]}.")
     return name
 

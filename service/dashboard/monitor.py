@@ -69,7 +69,7 @@ class Monitor:
         self._wandb = WandbLogger(plan.config, run_id, folder)
         self._aggregator = MetricsAggregator(counters)
         self._diagnostics = Diagnostics(plan, folder.name, best_return)
-        self._constant_reward = ConstantRewardCheck(len(plan.spec.team.agents) if plan.spec.team else 1)
+        self._constant_reward = ConstantRewardCheck(plan.spec.agents)
 
         self.counters = self._first = counters
         self._began, self._earlier = began, dict(self._latest)

@@ -71,6 +71,11 @@ class Version:
         size = self.decider.policy.memory_size
         return {MEMORY: np.zeros(size, np.float32)} if size else {}
 
+    @property
+    def remembers(self) -> bool:
+        """Whether a decision depends on the episode's earlier observations."""
+        return bool(self.blank_memory) or self.spec.frames > 1
+
     def _try_out(self) -> None:
         """The first call is also the slowest, and no request should wait for it."""
         memory = {key: zeros[None] for key, zeros in self.blank_memory.items()}
@@ -121,7 +126,7 @@ class Served:
 
     @property
     def joins_late(self) -> bool:
-        return not self.current.blank_memory and self.current.spec.frames == 1
+        return not self.current.remembers
 
     def _use(self, version: Version) -> None:
         self.current = self._kept[version.name] = version
@@ -157,12 +162,8 @@ class Served:
             newest = {key: values[None] for key, values in observed.items()}
             stacked = stack_frames(version.spec, newest, np.array([episode.steps * bool(frames)]), frames)
             frames = {part.key: stacked[part.key] for part in self.spec.parts}
-        obs = (
-            observed
-            | {key: values[0] for key, values in frames.items()}
-            | memory
-            | {"step": np.array(episode.steps, np.int32)}
-        )
+        obs = observed | {key: values[0] for key, values in frames.items()} | memory
+        obs["step"] = np.array(episode.steps, np.int32)
         if self.spec.team and version.spec.team:
             obs[AGENT] = np.array(version.spec.team.agents.index(self.spec.team.agents[episode.agent]))
 
@@ -189,10 +190,7 @@ class Served:
         current = self.current
         if episode.state is None:
             if episode.steps and not self.joins_late:  # it began under a version that remembers nothing
-                simple = (
-                    each for each in reversed(self._kept.values()) if not each.blank_memory and each.spec.frames == 1
-                )
-                current = next(simple, current)
+                current = next((each for each in reversed(self._kept.values()) if not each.remembers), current)
             return Carried(current, {}, current.blank_memory)
         carried: Carried = episode.state
         moves = not (carried.memory or current.blank_memory) and current.spec.frames == carried.version.spec.frames

@@ -66,6 +66,6 @@ def cloning_policy(name: str, spec: Spec, model: ModelConfig, normalize: bool) -
     spec = spec.with_critic("own")
     if isinstance(spec.actions, spaces.Box):
         return model.part(MixturePolicy)(spec, model, normalize)
-    return (CategoricalPolicy if isinstance(spec.actions, spaces.Discrete) else AutoregressivePolicy)(
-        spec, model, normalize
-    )
+    if isinstance(spec.actions, spaces.Discrete):
+        return CategoricalPolicy(spec, model, normalize)
+    return AutoregressivePolicy(spec, model, normalize)

@@ -137,10 +137,9 @@ class CQL(nn.Module):
             (self.critics.parameters(), tools.optimizer),
             (policy.parameters(), for_policy),
             ([self.log_alpha], for_policy),
-            ([self.log_multiplier], tools.optimizer),
         ]
-        if config.gap_threshold is None:
-            groups.pop()
+        if config.gap_threshold is not None:
+            groups.append(([self.log_multiplier], tools.optimizer))
         optimizers = [Adam(parameters, settings, policy.clock, tools.speedups) for parameters, settings in groups]
         self.optimizer, self.other_optimizers = optimizers[0], nn.ModuleList(optimizers[1:])
         self.target = Target(self.critics, self.optimizer, config.target_every, config.target_tau, tools.speedups)

@@ -198,10 +198,7 @@ def _gap(expected: Tensor, actual: Tensor, least: float = 0) -> Tensor:
     """The share of unequal elements for integers; otherwise the relative norm of the difference."""
     if not expected.is_floating_point():
         return (expected != actual).float().mean()
-    expected, actual = (
-        expected.double().nan_to_num(1e30, 1e30, -1e30),
-        actual.double().nan_to_num(1e30, 1e30, -1e30),
-    )
+    expected, actual = (each.double().nan_to_num(1e30, 1e30, -1e30) for each in (expected, actual))
     # A scalar such as a mean advantage may be zero but for rounding.
     floor = max(least, 1e-2 if expected.ndim == 0 else 1e-6)
     return (expected - actual).norm() / (expected.norm() + floor)

@@ -166,9 +166,8 @@ def _without_constants(operations: list[_Operation]) -> list[_Operation]:
     changing = {memory for operation in operations for memory in operation.written}
     constants, others = set[_Memory](), []
     for operation in operations:
-        is_fixed = getattr(operation.overload, "overloadpacket", None) in _OF_SHAPE or constants.issuperset(
-            operation.read
-        )
+        reads_only_shapes = getattr(operation.overload, "overloadpacket", None) in _OF_SHAPE
+        is_fixed = reads_only_shapes or constants.issuperset(operation.read)
         if not is_fixed or operation.is_random or not operation.made or changing.intersection(operation.made):
             others.append(operation)
             continue

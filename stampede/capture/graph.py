@@ -181,9 +181,8 @@ def draws_random_numbers(function: Callable[[], object]) -> bool:
     """
 
     def generators() -> Tensor:
-        return torch.cat(
-            [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-        )
+        on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
 
     before = generators()
     function()

@@ -129,9 +129,8 @@ class ActorCritic(ModelPolicy):
     def _head(self, features: Tensor, obs: Tensors) -> Tensor:
         agent, outputs = obs.get(AGENT), self.actor.outputs(features, obs)
         if self.actor.scores and (allowed := self.spec.allowed(obs)) is not None:  # so that no caller need know of sets
-            outputs = outputs.masked_fill(
-                nn.functional.pad(~allowed, (0, outputs.shape[-1] - allowed.shape[-1])), IMPOSSIBLE
-            )
+            forbidden = nn.functional.pad(~allowed, (0, outputs.shape[-1] - allowed.shape[-1]))
+            outputs = outputs.masked_fill(forbidden, IMPOSSIBLE)
         return self.own_outputs(self.distribution.complete(outputs, agent), agent)
 
 

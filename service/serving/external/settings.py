@@ -30,7 +30,5 @@ def fit_to_clients(config: Config) -> None:
     """Fills in what the user has left open."""
     config.actors.count = 1  # which is quicker than the driver's server, through which all clients come
     config.eval.share = config.eval.share or _SHARE_FOR_EVALUATION
-    if isinstance(
-        config.algorithm, ppo.Config
-    ):  # clients wait for the learner, since lag would cost more of their steps
+    if isinstance(config.algorithm, ppo.Config):  # clients wait, since lag would cost more of their steps
         config.algorithm.max_lag = config.algorithm.max_lag or 0

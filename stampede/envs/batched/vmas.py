@@ -36,8 +36,8 @@ class VmasBatch(BatchedEnv):
                 for index in ended:
                     env.reset_at(index, return_observations=False)
             observed = Observed(_by_lane(self._observations()))
-        ends = (flags.repeat_interleave(agents) for flags in (terminated, truncated))
-        return BatchStep(observed, _by_lane(rewards), next(ends), next(ends), final)
+        terminated, truncated = (flags.repeat_interleave(agents) for flags in (terminated, truncated))
+        return BatchStep(observed, _by_lane(rewards), terminated, truncated, final)
 
     def _observations(self) -> list[Any]:
         return self.env.get_from_scenario(get_observations=True, get_rewards=False, get_infos=False, get_dones=False)[0]

@@ -54,10 +54,8 @@ def with_rows_of(spec: Spec, other: Spec, max_rows: int | None) -> Spec:
 
 def with_rows_like(spec: Spec, other: Spec) -> Spec:
     """As `with_rows_of`, where `other` is a policy's too. It also has rows for sequences that no action counts."""
-    spec, rows = (
-        with_rows_of(spec, other, None),
-        {each.arrays: each.rows for each in other.sets if other.is_sequence(each)},
-    )
+    spec = with_rows_of(spec, other, None)
+    rows = {each.arrays: each.rows for each in other.sets if other.is_sequence(each)}
     counts = [each.rows if each.choices else rows.get(each.arrays, each.rows) for each in spec.sets]
     return _resized(spec, spec.observations, spec.actions, counts)
 

@@ -47,8 +47,8 @@ def spec_from_json(text: str) -> Spec:
     costs = tuple(saved.get("costs", ()))
     stored = saved.get("sets", ())
     sets = tuple(RowSet(tuple(keys), flags, rows, tuple(picks), *more) for keys, flags, rows, picks, *more in stored)
-    optional = team, privileged, columns, costs, sets, saved.get("hindsight", 0)
-    return Spec(observations, actions, saved["masked"], saved["frames"], *optional)
+    masked, frames, hindsight = saved["masked"], saved["frames"], saved.get("hindsight", 0)
+    return Spec(observations, actions, masked, frames, team, privileged, columns, costs, sets, hindsight)
 
 
 def _describe(space: Space) -> dict[str, Any]:

@@ -191,9 +191,8 @@ def _effect(layer: Any, inner: dict[str, Any], outer: dict[str, Any], on_scaled_
         if _drifts("reward", plain, wild):
             effect = effect._replace(rewards="running")
         # Noise may look like a drift once, but hardly twice.
-        if _drifts("observation", plain, wild) and _drifts(
-            "observation", plain, trial.play(_wild(layer.env), _WILD_PAY)
-        ):
+        suspect = _drifts("observation", plain, wild)
+        if suspect and _drifts("observation", plain, trial.play(_wild(layer.env), _WILD_PAY)):
             effect = effect._replace(observations="running")
         elif not _leaves(step.observation for step in plain[0] + trial.play_once(_wild(layer.env))):
             clipped = _leaves(step.observation for step in trial.play(_small, 1, _small))
