@@ -83,6 +83,10 @@ class Evaluation:
                 yield None
         return videos[0]
 
+    def count_steps(self) -> int:
+        """The agents' steps on the host since the last call, also in matches and episodes that no score shows."""
+        return self._envs.start_review()()
+
     def close(self) -> None:
         self._envs.close()
 

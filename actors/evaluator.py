@@ -17,6 +17,7 @@ class Evaluated:
     weights: Weights
     score: Score | Estimate
     video: bytes | None  # MP4
+    steps: int = 0  # that it took, if they were counted
 
 
 class Evaluator(Worker):
@@ -44,4 +45,4 @@ class Evaluator(Worker):
         weights.copy_into(evaluation.policy)
         score = yield from evaluation.play(seed)
         video = (yield from evaluation.film(seed)) if filmed and isinstance(evaluation, Evaluation) else None
-        yield Evaluated(weights, score, video)
+        yield Evaluated(weights, score, video, evaluation.count_steps() if isinstance(evaluation, Evaluation) else 0)

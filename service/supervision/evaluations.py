@@ -106,7 +106,7 @@ class EvaluationSchedule:
             self._scored_updates = saved.counters.updates
             self.postpone(saved.counters.env_steps)
             if isinstance(score := evaluated.score, Score):
-                self._steps_of_latest = score.episodes * score.length_mean
+                self._steps_of_latest = max(evaluated.steps, score.episodes * score.length_mean)
                 self._steps_spent += self._steps_of_latest
             if evaluated.video:
                 self._film_at = time.monotonic() + (self._config.video_seconds or 0)

@@ -309,6 +309,13 @@ def test_evaluation_takes_a_tenth_of_a_slow_simulator_s_steps_at_most(ms, is_bou
     assert evaluated >= 120 and (evaluated <= 0.1 * (evaluated + summary.env_steps)) == is_bounded
 
 
+def test_the_share_of_evaluation_counts_each_agent_s_steps_as_training_does(tmp_path):
+    settings = {"eval__every_seconds": 0, "eval__share": 0.1, "eval__episodes": 8, "replay__samples_per_insert": 1}
+    summary = train_briefly(tmp_path, env="Relay", run__steps=3000, **settings)
+    evaluated = 8 * 10 * len(logged(tmp_path, "eval/return"))  # its three agents take 10 steps in an episode
+    assert evaluated >= 240 and evaluated <= 0.1 * (evaluated + summary.env_steps)
+
+
 @pytest.mark.parametrize(("once", "returns", "cut"), [(True, [20, 20, 20], 0), (False, [3, 3, 3], 3)])
 def test_an_evaluation_plays_a_failed_episode_again_and_then_counts_it_as_far_as_it_came(once, returns, cut, tmp_path):
     kwargs = {"fault": "exception", "once": str(tmp_path / "armed") if once else None}
