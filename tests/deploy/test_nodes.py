@@ -69,6 +69,22 @@ def test_a_run_outlives_a_short_partition_a_long_one_and_the_loss_of_its_learner
     assert (nodes.run.summary["status"], nodes.run.column("restarts/learner")[-1]) == ("stopped", 1)
 
 
+def test_shards_leave_a_draining_node_with_their_rows_and_come_back_from_a_lost_one(nodes):
+    workers = [nodes.add_worker() for _ in range(2)]
+    nodes.train(f"{DQN} replay.shards=2 checkpoint.every_seconds=1e6", workers=2)
+    nodes.wait_for_roles(ROLES + 2, on=[nodes.trainer, *workers])  # the replay actor holds no rows, and fits anywhere
+    rows, draining = nodes.wait_until(lambda: nodes.run.column("replay/rows")[-1]), nodes.node_of("replay shard 0")
+    lost, last = nodes.node_of("replay shard 1"), nodes.add_worker()
+
+    draining.terminate()
+    nodes.wait_for_roles(ROLES + 2, on=[nodes.trainer, lost, last])
+    assert nodes.run.column("replay/rows")[-1] >= rows
+    lost.kill()
+    nodes.wait_for_roles(ROLES + 2, on=[nodes.trainer, last])
+    nodes.trainer.stop()
+    assert all(f"replay shard {index} is back from its checkpoint" in nodes.trainer.output for index in (0, 1))
+
+
 def test_a_client_keeps_calling_the_driver_while_the_actor_moves_to_another_node(nodes):
     first, words = nodes.add_worker(), PPO.replace("env.factory", "env.external").replace("count=2", "count=1")
     nodes.drive(f"sh -c 'python -m caller & exec stampede train {words} run.dir=/srv/stampede/runs/run'")
