@@ -332,7 +332,8 @@ def simulator(tmp_path, monkeypatch):
     (tmp_path / "own_simulator.py").write_text("""
 import os, time, pathlib, gymnasium as gym, numpy as np
 LEVEL, IMPORTED_BY, RNG = 0, np.int64(os.getpid()), np.random.default_rng(7)
-WORLD = {"steps": 0}
+WORLD, RING = {"steps": 0}, []
+RING.append(RING)
 
 class Sim(gym.Env):
     observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (3,)), gym.spaces.Discrete(2)
@@ -384,14 +385,17 @@ def test_a_start_that_fails_leaves_no_process():
     assert held and psutil.Process().children(recursive=True) == before
 
 
-def test_a_call_does_not_wait_for_a_copy_that_hangs(collect, tmp_path):
+def test_neither_a_call_nor_a_reset_waits_for_a_copy_that_hangs(collect, tmp_path, monkeypatch):
+    monkeypatch.setattr("stampede.envs.single.processes._SECONDS_TO_FINISH", 1)
     collector = collect(
-        slow_plan(kwargs={"fault": "hang", "once": str(tmp_path / "armed")}, faults__silence=4, **IN_PROCESSES)
+        slow_plan(kwargs={"fault": "hang", "once": str(tmp_path / "armed")}, faults__silence=9, **IN_PROCESSES)
     )
     (tmp_path / "armed").touch()
     collector.collect()
     collector.call(EnvCall("set_pay", [2], {}))
-    assert collector.collect().rows["reward"][-8:].max() == 2 and "train/lost_share" not in collector.take_totals()
+    assert collector.collect().rows["reward"][-8:].max() == 2
+    collector.start_over()
+    assert set(collector.collect().lanes) == {0, 1, 2, 3} and "train/lost_share" not in collector.take_totals()
 
 
 @pytest.mark.parametrize("chunk", [8, pytest.param(32, marks=pytest.mark.thorough)])

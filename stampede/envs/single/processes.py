@@ -24,7 +24,7 @@ from stampede.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _LONGEST_WAIT = 0.1  # seconds; a step then returns with no lane ready, so that its caller can attend to other things
-_SECONDS_TO_CLOSE = 30
+_SECONDS_TO_FINISH = 30  # for a step that is under way, before a reset or at the end
 _LONGEST_PAUSE = 1 / 60  # of the patience, between two tries to make a copy again
 _LONG_EPISODE = 10_000  # steps, which outweigh a failure as a finished episode does
 
@@ -70,7 +70,10 @@ class CopyProcesses(EnvBatch):
 
     def reset(self, seed: int, first: int = 0) -> Arrays:
         self._seed = seed
-        self._receive_all()
+        self._receive_all(_SECONDS_TO_FINISH)
+        for index in list(self._asked_at):  # its episode is dropped anyway, so the others need not wait for it
+            self._end(self._slots[index])
+            del self._asked_at[index]
         for index, slot in enumerate(self._slots):
             slot.resetting, slot.failures = True, 0
             self._ask(index, "reset", seed, first + index)
@@ -120,7 +123,7 @@ class CopyProcesses(EnvBatch):
         slots = [slot for slot in self._slots if slot.channel]
         for slot in slots:
             self._send(slot, "close")
-        deadline = time.monotonic() + min(_SECONDS_TO_CLOSE, self._settings.patience)
+        deadline = time.monotonic() + min(_SECONDS_TO_FINISH, self._settings.patience)
         while self._selector.get_map() and time.monotonic() < deadline:
             for key, _ in self._selector.select(_LONGEST_WAIT):
                 if not key.fileobj.recv(1 << 20):  # type: ignore[union-attr]
@@ -166,8 +169,9 @@ class CopyProcesses(EnvBatch):
         pause = min(time.monotonic() - slot.down_since, longest) if slot.down_since else 0
         self._ask(index, "reset", derive_seed(self._seed, f"successor of {index}", slot.failures), 0, pause)
 
-    def _receive_all(self) -> None:
-        while self._asked_at:
+    def _receive_all(self, seconds: float = np.inf) -> None:
+        deadline = time.monotonic() + seconds
+        while self._asked_at and time.monotonic() < deadline:
             self._receive_until(time.monotonic() + _LONGEST_WAIT)
 
     def _receive_until(self, deadline: float) -> bool:

@@ -66,9 +66,9 @@ def settings_of(modules: Sequence[str], make: Any = None) -> dict[str, str]:
     return settings
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+def _is_plain(value: Any, depth: int = 20) -> bool:
+    if isinstance(value, dict | list | tuple) and depth:  # a list may hold itself
+        return all(_is_plain(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value))
     return value is None or isinstance(value, int | float | str)
 
 
