@@ -85,7 +85,8 @@ def ended_episodes(envs):
 
 def collector_for(plan, speedups=None, index=0):
     with with_speedups(speedups):
-        return plan.make_collector(index)()
+        make = plan.make_collector(index)
+        return make(Learner(plan.learner).policy) if plan.colocated else make()
 
 
 class LocalRun:
