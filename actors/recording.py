@@ -41,10 +41,12 @@ def record_episodes(
     """
     rng = np.random.default_rng(derive_seed(seed, "recording noise"))
     seed_globals(derive_seed(seed, "recording draws"))
+    inference = InferencePolicy.greedy(policy, envs.count)
     for played in itertools.count(step=envs.count):
+        inference.memory.zero_()
         envs.reset(derive_seed(seed, "recording", played))
         epsilon = np.take(epsilons, range(played, played + envs.count), mode="wrap")
-        act = functools.partial(_act_with_noise, InferencePolicy.greedy(policy, envs.count), epsilon, noise, rng)
+        act = functools.partial(_act_with_noise, inference, epsilon, noise, rng)
         recorder = _Recorder(envs)
         collector = Collector([envs], act, recorder)
         while recorder.playing.any() and len(recorder.steps) < max_steps:
