@@ -39,6 +39,13 @@ def audits_only_where_learning_is_tested(request, monkeypatch):
         monkeypatch.setattr(Audit, "run", lambda it: it.captured.speedups.has_cpu_graph or run(it))
 
 
+@pytest.fixture(autouse=True)
+def other_hash_seeds_only_where_seeding_is_tested(request, monkeypatch):
+    """A set in a test's file would have its environment played in three new processes, which each import torch."""
+    if request.path.name != "test_seeding.py":
+        monkeypatch.setattr("stampede.envs.trials.repeatable.depends_on_hash_seed", lambda *_: False)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)

@@ -166,7 +166,7 @@ def test_sac_learns_parts_that_are_all_boxes():
 
 
 def named(task):
-    return {"env__factory": f"{__name__}:{task}", "env__check_seeding": False}
+    return {"env__factory": f"{__name__}:{task}"}
 
 
 @pytest.fixture(scope="module")
