@@ -8,6 +8,7 @@ import inspect
 import re
 import secrets
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,6 +55,12 @@ def _call_knowing(given: dict[str, Callable[..., Any]], function: Callable[[], T
     return function()
 
 
+def is_installed(file: str | Path) -> bool:
+    """Whether a file is Python's or a package's, also of another environment that is on the path."""
+    path = Path(file)
+    return path.is_relative_to(sysconfig.get_path("stdlib")) or bool({"site-packages", "dist-packages"} & {*path.parts})
+
+
 def import_module(name: str, key: str) -> Any:
     """The module that setting `key` names. An error inside the module keeps its own traceback."""
     if not all(part.isidentifier() for part in name.split(".")):
@@ -70,6 +77,8 @@ def import_module(name: str, key: str) -> Any:
             raise
         if error.name == "mpe2":  # which a preset names
             raise BadInput(f"{key}: {name} needs the teams extra: pip install 'stampede-rl[teams]'") from None
+        if name.endswith(".py"):
+            raise BadInput(f"{key}: write {name.removesuffix('.py')}, the module's name, without .py.") from None
         raise BadInput(f"{key}: no module {name} is installed or in the current folder.") from None
 
 
@@ -85,11 +94,14 @@ def import_callable(path: str, key: str) -> Any:
             "run's config.yaml."
         )
     if not name:
-        raise BadInput(f"{key}: {path!r} must have the form module:name.")
+        as_id = " For a Gymnasium id, use env.id." * (key == "env.factory" and bool(re.search(r"-v\d+$", path)))
+        raise BadInput(f"{key}: {path!r} must have the form module:name.{as_id}")
     module = import_module(module_name, key)
     found = getattr(module, name, None)
-    if not callable(found):
+    if found is None:
         raise BadInput(f"{key}: {module_name} has no function or class {name}.{nearest(name, dir(module))}")
+    if not callable(found):
+        raise BadInput(f"{key}: {path} is an instance of {type(found).__name__}. Name a class or a function instead.")
     return found
 
 

@@ -18,6 +18,7 @@ from numpy.random import default_rng
 from stampede.envs.batched.classic import CartPole
 from stampede.envs.source import EnvConfig, EnvSource
 from stampede.envs.trials import hash_order
+from stampede.envs.trials.modules import modules_of
 from stampede.envs.trials.repeatable import check_hash_seed_of_older_run, check_seeding
 from stampede.envs.trials.set_order import may_use_sets, ordered_by_set_in_script
 from stampede.envs.vector import Envs
@@ -218,6 +219,16 @@ def test_a_relative_import_that_fails_is_passed_over(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert not may_use_sets([(importlib.import_module("shop.task").__name__, "ORDER")])
+
+
+def test_a_package_of_another_environment_on_the_path_is_not_taken_for_the_user_s_code(tmp_path, monkeypatch):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "borrowed.py").write_text("ORDER = list({'a', 'b'})")
+    (tmp_path / "borrower.py").write_text("import borrowed")
+    monkeypatch.syspath_prepend(packages)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not may_use_sets([(importlib.import_module("borrower").__name__, "borrowed")])
+    assert modules_of(["borrower"]).own == ["borrower"]
 
 
 def test_an_older_run_that_depends_on_the_hash_seed_is_not_played_under_a_random_one(tmp_path, monkeypatch):

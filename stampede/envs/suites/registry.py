@@ -16,8 +16,8 @@ from stampede.importing import import_module, signature_of
 
 def look_up(env_id: str) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
-    if module:
-        import_module(module, "env.id")
+    if module and hasattr(import_module(module, "env.id"), name) and not any(name in known for known in gym.registry):
+        raise BadInput(f"env.id: {name} is not a registered id. For a class or a function, use env.factory={env_id}.")
     if name not in gym.registry and importlib.util.find_spec("ale_py"):
         import_module("ale_py", "env.id")  # registers the Atari games
     if name in gym.registry:

@@ -2,16 +2,14 @@
 
 import functools
 import importlib
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from stampede.envs.trials.children import in_children
+from stampede.importing import is_installed
 
-INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _FRAMEWORKS = ("gymnasium", "pettingzoo", "stampede")
 
 
@@ -36,7 +34,7 @@ def modules_of(named: Iterable[str]) -> Modules:
         if (name := waiting.pop()) in found.own or name in found.libraries:
             continue
         package, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
-        if package in packages or (package not in _FRAMEWORKS and file and not file.startswith(INSTALLED)):
+        if package in packages or (package not in _FRAMEWORKS and file and not is_installed(file)):
             found.own.append(name)
             waiting += filter(sys.modules.__contains__, map(_module_of, vars(sys.modules[name]).values()))
         else:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from stampede.envs.trials.modules import INSTALLED
+from stampede.importing import is_installed
 
 _ORDER_FREE = ("sorted", "len", "min", "max", "any", "all")
 _Definition = ast.FunctionDef | ast.ClassDef
@@ -112,7 +112,7 @@ def _file_of(module: str) -> Path | None:
 def _read(module: str, trees: dict[str, ast.Module]) -> None:
     """Adds a module of the user's to `trees`, and those that it imports."""
     file = _file_of(module)
-    if file and module not in trees and not str(file).startswith(INSTALLED) and module.split(".")[0] != "stampede":
+    if file and module not in trees and not is_installed(file) and module.split(".")[0] != "stampede":
         trees[module] = ast.parse(file.read_bytes())
         for imported in imports_in(trees[module], sys.modules[module].__package__):
             _read(imported, trees)
