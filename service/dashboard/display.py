@@ -72,6 +72,8 @@ class Display:
 
     def count(self, what: str, done: int, total: int) -> None:
         line = f"{what}: {done:,} of {total:,}"
+        if self._printed_at == -math.inf:  # a count that is soon over needs no line in a log
+            self._printed_at = time.monotonic()
         self._update(line, done / max(1, total), line)
 
     def show(

@@ -159,3 +159,10 @@ def test_the_rate_of_slow_environments_is_measured_from_one_arrival_of_their_ste
         aggregator.add("actors", Report(Effort(2, 0, 0), {}, mid_chunk=mid_chunk))
         rates.append(aggregator.take(Counters(steps)).get("steps_per_second"))
     assert rates == [None, None, 10, 0]
+
+
+def test_a_count_that_is_soon_over_leaves_no_line_in_a_log(capsys, monkeypatch):
+    (display := Display()).count("reading steps", 200, 5000)
+    monkeypatch.setattr("stampede.service.dashboard.display._SECONDS_BETWEEN_LINES", -1)
+    display.count("reading steps", 400, 5000)
+    assert capsys.readouterr().out == "reading steps: 400 of 5,000\n"
