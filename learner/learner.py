@@ -129,6 +129,7 @@ class Learner:
                     add_batch.replay()
             self._run(self._updates[update % len(self._updates)].replay)
 
+    @torch.enable_grad()  # a simulator in this process may have turned gradients off
     def update(self, batch: Tensors, critics_only: bool = False) -> Update:
         """Calls the algorithm's update. Only that runs in TF32, since PPO checks the actors' log-probs in float32."""
         for normalizer in self._bypassed:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import gc
-import importlib
+import importlib.metadata
 import json
 import os
 import sys
@@ -13,18 +13,42 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import stampede
-from stampede.errors import BadInput, RunFailure
+from stampede.errors import BadInput, RunFailure, nearest
 from stampede.redaction import printable, redacted
 from stampede.service.config.presets import presets as preset_files
 from stampede.service.dashboard.readouts import describe_estimate, describe_score, describe_summary
 from stampede.service.launchers.embedded import starting_early
 from stampede.service.terminal import LOGGER
 
+
+def _without_options(context: typer.Context, words: list[str] | None) -> list[str] | None:
+    """An option that the command lacks arrives among the settings, because `--key=value` is one of those."""
+    for word in words or ():
+        if word.startswith("-") and "=" not in word:
+            options = [name for parameter in context.command.params for name in parameter.opts if name[0] == "-"]
+            hint = nearest(word, options) or " Write a setting as key=value, as in run.steps=1e6."
+            raise BadInput(f"stampede {context.info_name} has no option {word}.{hint}")
+    return words
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Typer would end in silence on these, which a simulator raises by `sys.exit()` or when its pipe breaks."""
+        try:
+            return super().invoke(ctx)
+        except (SystemExit, EOFError, BrokenPipeError) as error:
+            if traceback.extract_tb(error.__traceback__)[-1].filename == __file__:  # the output's reader has gone
+                raise
+            print(printable(traceback.format_exc()), end="", file=sys.stderr)
+            sys.exit(1)
+
+
 Run = Annotated[str, typer.Argument(help="A run's folder.")]
 Source = Annotated[str, typer.Argument(metavar="PRESET|FILE.yaml")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", callback=_without_options)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Seed = Annotated[int, typer.Option(min=0)]
 Which = Annotated[str, typer.Option(metavar="best|latest")]
@@ -36,11 +60,19 @@ _WITH_OVERRIDES = {"ignore_unknown_options": True}  # lets --key=value through
 
 app = typer.Typer(
     help="Reinforcement learning on Ray, with CUDA-graphed policies and updates.",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        _say(f"stampede {importlib.metadata.version('stampede-rl')}")
 
 
 @app.command(context_settings=_WITH_OVERRIDES)

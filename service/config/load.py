@@ -213,7 +213,7 @@ def _assign(typed: DictConfig, entry: Entry, known: dict[str, Key]) -> None:
     except (OmegaConfBaseException, ValueError, TypeError, ArithmeticError) as error:
         if key is None:
             raise BadInput(f"{entry.origin}{entry.key} cannot be set: {str(error).splitlines()[0]}") from None
-        kind = _KINDS.get(key.type) or ("a mapping" if isinstance(key.value, dict) else "a list")
+        kind = _KINDS.get(key.type) or ("a mapping" if isinstance(key.value, dict) else "a list in brackets")
         wanted = ", ".join(filter(None, [None if key.setting.choices else kind, key.setting.allowed]))
         written = entry.node.value if isinstance(entry.node, yaml.ScalarNode) else entry.value()
         raise BadInput(f"{entry.origin}{key.name} must be {wanted}, not {written!r:.200}.") from None
@@ -221,7 +221,8 @@ def _assign(typed: DictConfig, entry: Entry, known: dict[str, Key]) -> None:
 
 def _why_unknown(entry: Entry, known: dict[str, Key]) -> str:
     if inside := [name for name in known if name.startswith(f"{entry.key}.")]:
-        return f"{entry.origin}{entry.key} is a section. Set a key in it, such as {inside[0]}."
+        no_space = " Does a colon lack its space?" * (isinstance(entry.node.value, str) and ":" in entry.node.value)
+        return f"{entry.origin}{entry.key} is a section. Set a key in it, such as {inside[0]}.{no_space}"
     if outer := [name for name in known if entry.key.startswith(f"{name}.")]:
         return f"{entry.origin}{outer[0]} has no keys inside it. A list's entries begin with a dash."
     if entry.key == "base":

@@ -55,6 +55,8 @@ def evaluate(
         raise BadInput(f"A video is an MP4 file, so its name must end in .mp4, unlike {video}.")
     if trace is not None and Path(trace).suffix.lower() != ".csv":
         raise BadInput(f"A trace is a CSV file, so its name must end in .csv, unlike {trace}.")
+    # A simulator may change the working folder.
+    video, trace = (None if file is None else Path(file).expanduser().absolute() for file in (video, trace))
     stored = StoredPolicy(RunFolder.of_run(run), which)
     given, config = _set_conditions(stored, episodes, overrides or {}), stored.config
     against = RANDOM if against is None and config.eval.objective in OF_MATCHES else against

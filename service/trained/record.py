@@ -49,7 +49,7 @@ def record(
     stored = StoredPolicy(RunFolder.of_run(run), which)
     stored.check_limits_kept()
     _check(folder, stored.file.spec, steps, epsilon, noise)
-    config = stored.config
+    config, target = stored.config, folder.absolute()  # a simulator may change the working folder
     source, policy = stored.with_environment(config.eval.envs, seed=seed)
     spec, observations = policy.spec, _without_empty_parts(policy.spec.padded)
     source.config = dataclasses.replace(source.config, terminal_on_life_loss=False)
@@ -62,7 +62,7 @@ def record(
         own_random_state(),
         torch_threads(stored.threads_for(policy)),
         contextlib.closing(envs),
-        _staged(folder) as data,
+        _staged(target) as data,
         Display() as display,
     ):
         storage = minari.dataset.minari_storage.MinariStorage.new(

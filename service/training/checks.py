@@ -5,6 +5,7 @@ import itertools
 import time
 
 import numpy as np
+import torch
 
 from stampede.actors.video import Camera
 from stampede.arrays import to_numpy
@@ -32,6 +33,11 @@ _STEPS_FOR_COSTS, _SECONDS_FOR_COSTS = 5000, 60  # in which each limit's key mus
 
 
 def check_task(config: Config, task: Task, inspector: Inspector, resumed: bool) -> None:
+    if (default := torch.get_default_dtype()) != torch.float32:
+        raise BadInput(
+            f"Your code has called torch.set_default_dtype({default}), but the networks need float32 as the default. "
+            "Give your own tensors a dtype instead."
+        )
     if config.model.encoder:
         check_user_encoder(task.policy.spec, config.model.encoder, config.model.encoder_kwargs)
     if not task.source or config.env.external:

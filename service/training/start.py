@@ -5,6 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 
 from stampede.actors.matches import is_zero_sum
 from stampede.envs.source import EnvSource, Source
@@ -53,6 +54,7 @@ def run_request(request: Request, resume: str | None, callbacks: Sequence[Callba
         raise BadInput(f"A run resumes from best or latest, not from {resume!r}.")
     request = request if resume else as_stored(request)
     config, began, start_from = request.config(), time.monotonic(), resume or "latest"
+    began_in = Path.cwd()
     given, chosen = request.given(config), request.chosen(config)
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
@@ -82,7 +84,7 @@ def run_request(request: Request, resume: str | None, callbacks: Sequence[Callba
                 _suit_task(config, given, task, site)
             plan = plan_run(config, task, site.resources)
             schedule = _open_to_clients(plan, site, stack) if config.env.external else EvaluationSchedule
-            folder = folder or RunFolder.new(config.name)
+            folder = folder or RunFolder.new(config.name, began_in)
             earlier_config = folder.read(CONFIG) if identity else None
             if identity is None:
                 stack.enter_context(folder.locked())

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import ray
+import torch
 
 from stampede.service import cli
 from stampede.service.launchers import cluster
@@ -38,7 +39,12 @@ def stampede(capsys, monkeypatch, tmp_path):
         ("dqn-cartpole --actors.cuont=2", "Did you mean actors.count?"),
         ("dqn-cartpole env.id=Cartpole-v1", "Did you mean CartPole-v1?"),
         ("dqn-cartpole env.id=nowhere:Maze-v0", "no module nowhere"),
-        ("dqn-cartpole env.factory=maze.py:make", "no module maze.py"),
+        ("dqn-cartpole env.factory=maze.py:make", "write maze, the module's name, without .py"),
+        ("dqn-cartpole env.factory=CartPole-v1", "For a Gymnasium id, use env.id."),
+        ("dqn-cartpole env.factory=sys:stdout", "sys:stdout is an instance of"),
+        ("dqn-cartpole env.id=collections:Counter", "use env.factory=collections:Counter"),
+        ("dqn-cartpole env=id:CartPole-v1", "Does a colon lack its space?"),
+        ("dqn-cartpole --steps 100", "stampede train has no option --steps. Write a setting as key=value"),
         ("dqn-cartpole env.factory=tests.envs:Eccho", "Did you mean Echo?"),
         ("dqn-cartpole env.factory=builtins:dict", "not a gymnasium.Env"),
         ("dqn-cartpole env.id=CartPole-v1 env.factory=tests.envs:Echo", "exactly one of env.id, env.factory,"),
@@ -93,7 +99,63 @@ def test_a_traceback_shows_neither_a_secret_nor_an_escape_code(stampede, tmp_pat
 
 def test_eval_of_a_folder_that_is_no_run(stampede):
     code, _, error = stampede("eval", ".")
-    assert (code, "not a run's folder" in error) == (2, True)
+    assert (code, "not a run's folder: it has no config.yaml" in error) == (2, True)
+    assert "it does not exist" in stampede("eval", "misspelt")[2]
+
+
+def test_a_misspelt_option_is_not_taken_for_a_setting(stampede):
+    assert "has no option --episode. Did you mean --episodes?" in stampede("eval", ".", "--episode", "2")[2]
+
+
+def test_the_version_and_short_help(stampede):
+    assert re.fullmatch(r"stampede \d\S+\n", stampede("--version")[1])
+    assert "--episodes" in stampede("eval", "-h")[1]
+
+
+QUICK = ("run.backend=local", "wandb.mode=disabled", "run.steps=64", "actors.total_envs=2", "actors.chunk=32")
+QUICK += ("eval.episodes=1", "algorithm.epochs=1")
+
+
+@pytest.fixture
+def with_habit(tmp_path, monkeypatch):
+    """Gives the words that train on a simulator which runs a statement of the test's whenever it is made."""
+
+    def with_habit(statement):
+        lines = ["import gymnasium, os, sys, torch", f"def make():\n    {statement}"]
+        (tmp_path / "habit.py").write_text("\n".join([*lines, "    return gymnasium.make('CartPole-v1')"]))
+        return "train", "ppo", "env.factory=habit:make", *QUICK
+
+    yield with_habit
+    sys.modules.pop("habit", None)
+    torch.set_default_dtype(torch.float32)
+    torch.set_grad_enabled(True)
+
+
+@pytest.mark.parametrize("statement", ["sys.exit(0)", "raise EOFError", "raise BrokenPipeError(32, 'gone')"])
+def test_a_simulator_cannot_end_the_command_in_silence(stampede, with_habit, statement):
+    code, _, error = stampede(*with_habit(statement))
+    assert (code, statement in error) == (1, True)
+
+
+def test_a_step_without_an_info_is_named(stampede, with_habit):
+    step = "step = lambda self, action: (*self.env.step(action)[:4], None)"
+    made = f"{step}; return type('Terse', (gymnasium.Wrapper,), {{'step': step}})(gymnasium.make('CartPole-v1'))"
+    assert "with a dict as info" in stampede(*with_habit(made))[2]
+
+
+def test_a_simulator_that_changes_the_default_dtype_is_told_so(stampede, with_habit):
+    code, _, error = stampede(*with_habit("torch.set_default_dtype(torch.float64)"))
+    assert (code, "set_default_dtype(torch.float64)" in error) == (2, True)
+
+
+def test_a_simulator_may_turn_gradients_off_and_change_the_working_folder(stampede, with_habit, tmp_path, monkeypatch):
+    (own := tmp_path / "own").mkdir()
+    assert stampede(*with_habit(f"torch.set_grad_enabled(False); os.chdir({str(own)!r})"))[0] == 0
+    [run] = (tmp_path / "runs").iterdir()
+    for words in ("eval --episodes 1 --trace steps.csv", "record --steps 5 --output runs/data"):
+        monkeypatch.chdir(tmp_path)
+        assert stampede(*words.split(), str(run))[0] == 0
+    assert (tmp_path / "steps.csv").exists() and (tmp_path / "runs" / "data").exists() and not any(own.iterdir())
 
 
 def test_presets_are_listed_and_printed_in_full(stampede):

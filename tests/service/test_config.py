@@ -71,7 +71,7 @@ def test_overrides_beat_the_file_which_beats_its_base(load):
         ("actors.envs=null", "must be a whole number"),
         ("learner.bf16=maybe", "must be true or false"),
         ("wandb.mode=off", "must be one of auto, online, offline, disabled, not 'off'"),
-        ("model.hidden=[64,0]", "must be a list, at least 1"),
+        ("model.hidden=[64,0]", "must be a list in brackets, at least 1"),
         ("model.hidden=64,64", "must be a list"),
         ("model.hidden=[64", "broken YAML"),
         ("run.steps", "not key=value"),

@@ -77,8 +77,10 @@ class GymnasiumCopy(Copy):
 
     def _play(self, commands: Array) -> bool:
         rows, result = self.rows, self.env.step(self.spec.action_tree.nest(commands[0]))
-        if len(result) != 5:
-            raise Misfit(0, "step() must return (observation, reward, terminated, truncated, info)")
+        if len(result) != 5 or not isinstance(result[4], dict | Mapping):
+            raise Misfit(
+                0, "step() must return (observation, reward, terminated, truncated, info), with a dict as info"
+            )
         observation, reward, rows["terminated"][0], rows["truncated"][0], info = result
         rows["reward"][0] = reward = scalar(reward, 0)
         rows["score"][0] = scalar(info[SCORE], 0) if SCORE in info else reward
