@@ -1,6 +1,7 @@
 """Metrics summed on the device, so that the host reads them once a block instead of once an update."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -44,13 +45,16 @@ class MetricAccumulator(nn.Module):
         self.streak.copy_(torch.where(finite, 0, self.streak + 1))
         self.longest_streak.copy_(torch.maximum(self.longest_streak, self.streak))
 
-    def take(self, notes: Tensors) -> Block:
-        """Reads the sums since the last call, and the scalars `notes`, in one host read."""
+    def take(self, notes: Tensors) -> Callable[[], Block]:
+        """Starts one host read of the sums since the last call and of the scalars `notes`. The result waits for it."""
         parts: list[Tensor] = [self.counts, self.longest_streak, self.sums, self.skipped_sums]
         read = start_to_host({"all": torch.cat(parts + [note[None] for note in notes.values()])})
         for part in parts:
             part.zero_()
-        finite, skipped, longest_streak, *sums = read()["all"].tolist()
+        return lambda: self._block(read()["all"].tolist(), list(notes))
+
+    def _block(self, values: list[float], notes: list[str]) -> Block:
+        finite, skipped, longest_streak, *sums = values
         skipped_sums = zip(self.names, sums[MOST_METRICS:], strict=False)
         return Block(
             dict(zip(self.names, sums, strict=False)),

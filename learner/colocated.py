@@ -20,7 +20,7 @@ from stampede.learner.plan import LearnerPlan
 from stampede.learner.saved import Saved
 from stampede.learner.worker import LearnerWorker, Progress
 from stampede.policies.base import Policy
-from stampede.replay.messages import Idle
+from stampede.replay.messages import Idle, Message
 
 LARGEST_SAVED_BUFFER = 2 * 10**9  # bytes; the learner stands still while it copies its buffer for a checkpoint
 
@@ -82,6 +82,10 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
 
     def call_envs(self, calls: Sequence[EnvCall], start_over: bool = False) -> FailedCall | None:
         return self.collector.make_calls(calls, start_over)
+
+    def _learn(self, message: Message) -> None:
+        self.learner.learn(message)
+        self._measure_rates()
 
     def _compile_more(self) -> bool:
         if self.learner.can_compile:

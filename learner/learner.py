@@ -18,7 +18,7 @@ from stampede.capture.graph import Captured, Replay, Speedups, preserved
 from stampede.capture.streams import side_by_side
 from stampede.errors import BadInput, RunFailure
 from stampede.learner import statistics
-from stampede.learner.accumulator import MetricAccumulator
+from stampede.learner.accumulator import Block, MetricAccumulator
 from stampede.learner.experience import OnPolicy
 from stampede.learner.plan import LearnerPlan
 from stampede.learner.saved import Counters, Saved, load_state, state_of
@@ -97,6 +97,10 @@ class Learner:
 
     def learn(self, message: Message) -> None:
         """Runs the block of updates that `message` is good for, with one host read."""
+        self.start_block(message)()
+
+    def start_block(self, message: Message) -> Callable[[], None]:
+        """Queues the block's updates on the device. The result waits for them, and reads their metrics."""
         budget, idle = self._budget, isinstance(message, Idle)
         self._started = self._started or time.monotonic() - self.seconds
         self.seconds = time.monotonic() - self._started
@@ -117,10 +121,13 @@ class Learner:
                 self.multipliers.correct(updates / UPDATES_IN_PERIOD)
             self.run_block(range(self.updates, self.updates + updates))
             self.updates += updates
-            self._read_metrics()
 
         out_of_steps = budget.steps is not None and self.env_steps >= budget.steps and idle
         self.finished = out_of_steps or (budget.updates is not None and self.updates >= budget.updates)
+        if not updates:
+            return lambda: None
+        read = self._accumulator.take(self.iterator.conclude())
+        return lambda: self._note(read())
 
     def run_block(self, updates: range) -> None:
         for update in updates:
@@ -172,10 +179,11 @@ class Learner:
             return self.env_steps > self._published_steps
         return self.updates - self._published_updates >= self._config.updates_per_version
 
-    def publish(self, version: int | None = None) -> Weights:
+    def publish(self, version: int | None = None) -> Callable[[], Weights]:
+        """Makes the weights after the updates queued so far a new version. The result waits for them."""
         self.version, self._awaited = self.version + 1 if version is None else version, False
         self._published_updates, self._published_steps = self.updates, self.env_steps
-        return Weights.of(self.policy, self.version, self.updates)
+        return Weights.start_reading(self.policy, self.version, self.updates)
 
     def save(self) -> Saved:
         weights = Weights.of(self.policy, self.version, self.updates)
@@ -269,8 +277,7 @@ class Learner:
     def _move_clock(self) -> None:
         self.policy.clock.set(10**12, 0.7)
 
-    def _read_metrics(self) -> None:
-        block = self._accumulator.take(self.iterator.conclude())
+    def _note(self, block: Block) -> None:
         self._sums.update(block.sums)
         self._summed += block.finite
         self.skipped += block.skipped

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -48,13 +48,25 @@ class Progress:
         return "compile_seconds" in self.report.metrics
 
 
+@dataclass(frozen=True)
+class _QueuedBlock:
+    """A block of updates that the device may still be working on. Each function waits for it."""
+
+    read_metrics: Callable[[], None]
+    read_weights: Callable[[], Weights] | None  # if they are to be published
+
+
 class LearnerWorker(Worker):
+    """With a mirror on a GPU it `runs_ahead`: it queues the next block before it reads the last one's results."""
+
     _attaching: Future | None = None
     _message: Future | None = None
+    _queued: _QueuedBlock | None = None
 
     def start(self, plan: LearnerPlan, saved: Saved | None) -> str:
         """Returns a phrase that says where the batches come from."""
         self.learner, self._lockstep = _learner_for(plan), plan.lockstep
+        self.runs_ahead = plan.config.device == "cuda" and self.learner.iterator.mirrored and not plan.lockstep
         self._largest_copied = max(_LARGEST_INLINED, _LARGEST_COPIED // plan.experience.sizes.actors)
         if saved:
             self.learner.load(saved)
@@ -63,7 +75,7 @@ class LearnerWorker(Worker):
             self._shards = ShardClient(plan.config.batch_size, plan.seed, self.learner.updates)
         self._attached, self._sent = False, deque[Future]()  # the calls of `publish` that have not been fetched
         self._at_first_update: tuple[float, int, int] | None = None  # the time, the steps and the updates
-        self._rates = (0.0, 0.0)
+        self._rates, self._rated_updates = (0.0, 0.0), self.learner.updates
         self._compile_schedule = CompileSchedule(plan.budget) if self.learner.can_compile else None
         self._compiling, self._compile_seconds = False, 0.0
         return self.learner.iterator.description
@@ -80,10 +92,13 @@ class LearnerWorker(Worker):
             self._compile(interval)
             if not self._attached:
                 self._attaching = self._attaching or self._attach(server, interval)
-                self._send(server, learner.publish(interval.wait(self._attaching)))
+                self._send(server, learner.publish(interval.wait(self._attaching))())
                 self._attached = True
-            while interval and not learner.finished:
-                self._learn_a_block(server, interval)
+            try:
+                while interval and not learner.finished:
+                    self._learn_a_block(server, interval)
+            finally:
+                self._end_block(server)
         self._schedule_compiling(effort := interval.effort())
         return self._progress(effort)
 
@@ -129,6 +144,8 @@ class LearnerWorker(Worker):
         return server.call(ReplayActor.attach, dataclasses.replace(self.learner.status, sharded_rows=rows))
 
     def _learn_a_block(self, server: Handle, interval: WorkInterval) -> None:
+        if self._queued and not (self._message and is_settled(self._message)):
+            self._end_block(server)  # so that no weights are held back while the learner waits
         # An unfetched call would hide its error. The latest may travel on, unless the next message depends on it.
         while len(self._sent) > (0 if self._lockstep else 1):
             interval.wait(self._sent[0])
@@ -141,8 +158,19 @@ class LearnerWorker(Worker):
                 shards.begin(self._next_message(server, interval), interval)
         else:
             message = self._next_message(server, interval)
-        self._learn(message)
-        self._send(server, self.learner.publish() if self.learner.should_publish else None)
+        learner = self.learner
+        block = _QueuedBlock(learner.start_block(message), learner.publish() if learner.should_publish else None)
+        self._end_block(server)
+        self._queued = block
+        if not self.runs_ahead:
+            self._end_block(server)
+
+    def _end_block(self, server: Handle) -> None:
+        if block := self._queued:
+            self._queued = None
+            block.read_metrics()
+            self._measure_rates()
+            self._send(server, block.read_weights() if block.read_weights else None)
 
     def _next_message(self, server: Handle, interval: WorkInterval) -> Message:
         """The message after it travels while the learner works, unless it has to see this one's priorities."""
@@ -150,12 +178,6 @@ class LearnerWorker(Worker):
         message: Message = interval.wait(self._message)
         self._message = None if self._lockstep else server.call(ReplayActor.next_message)
         return message
-
-    def _learn(self, message: Message) -> None:
-        before = self.learner.updates
-        self.learner.learn(message)
-        if self.learner.updates > before:
-            self._measure_rates()
 
     def _send(self, server: Handle, weights: Weights | None, everything: bool = False) -> None:
         published = self._published(server, weights) if weights else None
@@ -178,6 +200,9 @@ class LearnerWorker(Worker):
 
     def _measure_rates(self) -> None:
         now, steps, updates = time.monotonic(), self.learner.env_steps, self.learner.updates
+        if updates == self._rated_updates:
+            return
+        self._rated_updates = updates
         if self._at_first_update is None:
             self._at_first_update = now, steps, updates
         else:

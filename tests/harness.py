@@ -133,7 +133,7 @@ class LocalRun:
 
     def learn(self):
         """Until the learner has nothing left to do. Its first message may be an old one."""
-        with mock.patch.object(self.learner, "learn", wraps=self.learner.learn) as learn:
+        with mock.patch.object(self.learner, "start_block", wraps=self.learner.start_block) as learn:
             while not (self.learner.finished or (learn.call_count > 1 and type(learn.call_args.args[0]) is Idle)):
                 (progress,) = self.take_turns([self.group.learner])
                 self.metrics |= progress.report.metrics

@@ -1,10 +1,11 @@
 """A policy's state on its way from the learner to an actor or a file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from stampede.arrays import Arrays
 from stampede.policies.base import Policy
-from stampede.tensors import to_device, to_host
+from stampede.tensors import start_to_host, to_device
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,13 @@ class Weights:
 
     @classmethod
     def of(cls, policy: Policy, version: int, updates: int = 0) -> "Weights":
-        return cls(version, to_host(policy.state_dict()), updates)
+        return cls.start_reading(policy, version, updates)()
+
+    @classmethod
+    def start_reading(cls, policy: Policy, version: int, updates: int) -> Callable[[], "Weights"]:
+        """Queues the copy behind the GPU's work so far. The result waits for it."""
+        read = start_to_host(policy.state_dict())
+        return lambda: cls(version, read(), updates)
 
     def copy_into(self, policy: Policy) -> None:
         """In place, because a captured graph reads the addresses that it was recorded with."""

@@ -2,17 +2,20 @@
 
 import dataclasses
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from stampede.actors.parameter_server import Published
+from stampede.actors.replay_actor import ReplayActor
 from stampede.capture.graph import Speedups
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.accumulator import MOST_METRICS, MetricAccumulator
 from stampede.learner.budget import Budget
 from stampede.learner.iterators import slices
 from stampede.replay.messages import Idle, NewSteps
+from stampede.service.launchers.local import LocalFuture, LocalServer
 from tests.harness import LocalRun, assert_same_state, plan_for, state_of
 
 PLAIN = Speedups("learner")
@@ -67,7 +70,7 @@ def test_captured_updates_equal_eager_ones_from_the_very_start(kind, device, cap
         for learner in (eager.learner, captured):
             torch.manual_seed(seed)
             learner.learn(message)
-        eager.server.publish(Published(eager.learner.version + 1, eager.learner.publish()), {})
+        eager.server.publish(Published(eager.learner.version + 1, eager.learner.publish()()), {})
     assert captured.updates >= 20
     assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
 
@@ -125,6 +128,37 @@ def test_a_block_of_updates_reads_the_device_once(kind, monkeypatch):
 def one_update(learner, env_steps=0):
     learner.learn(NewSteps(env_steps, updates=1))
     return learner.take_metrics()
+
+
+def test_a_learner_that_runs_ahead_publishes_the_same_weights_and_metrics(device, capturing):
+    def published(runs_ahead):
+        """The weights that the replay actor gets, the updates that were queued by then, and the metrics."""
+        run = LocalRun(plan_of("dqn", device, replay__samples_per_insert=64), capturing)
+        worker, sent = run.group.learner.process.role, []
+        assert worker.runs_ahead == (device.type == "cuda")
+        worker.runs_ahead = runs_ahead
+        run.server.parameters.publish = lambda each: sent.append((each.weights, run.learner.updates))
+        run.collect()
+        run.collect()
+        waiting = [LocalFuture(message) for message in iter(run.store.take, None)]
+        worker._message, call = waiting.pop(0), LocalServer.call
+
+        def answer(server, method, *args):
+            if method is ReplayActor.next_message:
+                return waiting.pop(0) if waiting else LocalFuture(settled=False)
+            return call(server, method, *args)
+
+        torch.manual_seed(0)
+        with mock.patch.object(LocalServer, "call", answer), mock.patch("stampede.actors.worker.INTERVAL_SECONDS", 60):
+            metrics = worker.work(run.group.replay.process).report.metrics
+        assert sent[-1][0].updates == run.learner.updates
+        return *zip(*sent, strict=True), metrics
+
+    (weights, queued, metrics), (expected, done, expected_metrics) = published(True), published(False)
+    assert [each.updates for each in weights] == list(done) and queued != done
+    for ours, theirs in zip(weights, expected, strict=True):
+        assert_same_state(ours.arrays, theirs.arrays, rtol=1e-3, atol=1e-4)
+    assert metrics["loss"] == pytest.approx(expected_metrics["loss"], rel=1e-3)
 
 
 def test_schedules_move_after_capture(device, capturing):
@@ -227,6 +261,6 @@ def test_every_metric_is_summed_and_too_many_are_refused():
     accumulator, finite = MetricAccumulator(torch.device("cpu")), torch.tensor(True)
     metrics = {f"metric {number}": torch.tensor(float(number)) for number in range(MOST_METRICS)}
     accumulator.add(metrics, finite)
-    assert list(accumulator.take({}).sums.values()) == list(range(MOST_METRICS))
+    assert list(accumulator.take({})().sums.values()) == list(range(MOST_METRICS))
     with pytest.raises(BadInput, match=f"at most {MOST_METRICS} metrics"):
         accumulator.add(metrics | {"one more": torch.tensor(1.0)}, finite)

@@ -240,7 +240,9 @@ def test_deaths_after_a_minute_of_work_do_not_add_up(run):
 
 
 def test_a_learner_that_fails_is_not_saved(run, monkeypatch):
-    run.once(lambda: run.monitor.counters.updates, lambda: monkeypatch.setattr(Learner, "learn", lambda *_: 1 / 0))
+    run.once(
+        lambda: run.monitor.counters.updates, lambda: monkeypatch.setattr(Learner, "start_block", lambda *_: 1 / 0)
+    )
     with pytest.raises(ZeroDivisionError):
         run.run()
     assert run.checkpoints.saved is None

@@ -211,28 +211,28 @@ def test_after_a_signal_weights_are_rescued_while_the_disk_still_stalls(train, t
         if storage.local != tmp_path / "run" and "policy-latest" in name:
             rescued.set()
 
-    def signalled(learner, message, learn=Learner.learn):
+    def signalled(learner, message, learn=Learner.start_block):
         if learner.updates and not sent:
             sent.append(signal.raise_signal(signal.SIGTERM))
         return learn(learner, message)
 
     sent = []
     monkeypatch.setattr(Storage, "write", stalled)
-    monkeypatch.setattr(Learner, "learn", signalled)
+    monkeypatch.setattr(Learner, "start_block", signalled)
     monkeypatch.setattr(rescue, "SECONDS_IN_A_HURRY", 0.3)
     assert train(**{"run.updates": None}).interrupted and set(in_time) == {True}
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_and_its_echo_stop_the_run_with_a_checkpoint(train, monkeypatch, name):
-    learn, sent = Learner.learn, []
+    learn, sent = Learner.start_block, []
 
     def signalled(learner, message):
         while learner.updates and len(sent) < 2:
             sent.append(signal.raise_signal(signal.Signals[name]))
         return learn(learner, message)
 
-    monkeypatch.setattr(Learner, "learn", signalled)
+    monkeypatch.setattr(Learner, "start_block", signalled)
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     summary = train(**{"run.updates": None})
     assert signal.signal(signal.SIGHUP, before) is signal.SIG_DFL
