@@ -21,7 +21,6 @@ _LONGEST_SILENCE = 2.0  # seconds; a chunk that takes longer is broken off for a
 _LONGEST_INSERT = 600  # seconds; the driver replaces a silent shard long before
 _SHORTEST_LOOK = 0.02  # seconds between looks for newer weights in the middle of a chunk
 _CALLS_PER_SECOND = 500  # that all actors together make of the replay actor, unless they have to wait for it
-_SHORTEST_PAUSE = 0.04  # seconds between the calls of an actor whose copies stand still during each
 _REPORTS_PER_SECOND = 200  # that all actors together send to the driver
 _LONGEST_INTERVAL = 1.5  # seconds; a run that stops waits for two intervals
 
@@ -100,8 +99,7 @@ class Actor(Worker):
     def _hand_in(self, server: Handle) -> None:
         """Sends what has been played and asks for more credit, unless a call is under way or has just been made."""
         has_news = self._played or self._may_get_next
-        pause = max(self._pace.seconds_between_calls, _SHORTEST_PAUSE * self.collector.waits_for_lanes)
-        is_due = has_news and time.monotonic() > self._called_at + pause
+        is_due = has_news and time.monotonic() > self._called_at + self._pace.seconds_between_calls
         if self._permit or (self._may_play and not is_due):
             return
         # Twice what was played since the last call lasts until the next one, and through its round trip.
