@@ -11,6 +11,7 @@ import torch
 
 import stampede
 from stampede.envs.batched.log import BatchLog
+from stampede.envs.batched.rsl_rl import PlaygroundBatch
 from stampede.envs.batched.torchrl import TorchRLBatch
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
@@ -302,6 +303,14 @@ def test_playground_has_bounded_actions_and_other_episodes_for_each_seed():
     evaluation = plan_of("sac", f"{__name__}:playground", eval__envs=2, eval__episodes=4).make_evaluation()()
     first, other, again = (evaluation.score(seed).returns for seed in (0, 1, 0))
     assert first == again and len({*first, *other}) == 8
+
+
+def test_only_a_step_that_playground_terminates_may_have_no_reward():
+    observation, nan = {"state": torch.zeros(3, 1)}, torch.nan
+    stepped = observation, torch.tensor([nan, nan, 2.0]), torch.tensor([1, 0, 1]), {"time_outs": torch.zeros(3)}
+    env = SimpleNamespace(num_envs=3, num_actions=1, get_observations=lambda: observation, step=lambda _: stepped)
+    reward = PlaygroundBatch(env, lambda: env).step(torch.zeros(3, 1)).reward
+    torch.testing.assert_close(reward, torch.tensor([0, nan, 2.0]), equal_nan=True)
 
 
 def test_several_one_hot_actions_of_torchrl_are_refused():

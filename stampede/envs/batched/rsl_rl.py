@@ -61,3 +61,8 @@ class PlaygroundBatch(RslRlBatch):
 
         self.env.key_reset = jax.random.split(jax.random.fold_in(self.env.key, seed % 2**32), self.env.num_envs)
         return Observed(self.env.reset())
+
+    def step(self, action: Tensor) -> BatchStep:
+        """Playground terminates an episode whose physics has diverged. That step's reward is NaN, and becomes 0."""
+        step = super().step(action)
+        return step._replace(reward=torch.where(step.terminated & step.reward.isnan(), 0, step.reward))
