@@ -2,13 +2,13 @@
 env:
   vector_factory: stampede.envs.batched.classic:Pendulum
 run:
-  steps: 50_000_000
+  steps: 8_000_000
 model:
   hidden: [128]
   blocks: 2
 algorithm:
   name: sac
-  gamma: 0.97
+  n_step: 3
   critic_width: 2
   atoms: 101
   target_tau: 0.01
@@ -26,12 +26,13 @@ actors:
 replay:
   capacity: 10_000_000
   warmup: 100_000
-  samples_per_insert: 4
+  samples_per_insert: 32 # a step of a whole batch can take as long as 25 updates
   alpha: 0
 learner:
   batch_size: 2048
   bf16: true
   tf32: true
 eval:
+  every_steps: 2_000_000 # an evaluation takes the GPU from the learner
   episodes: 64
   envs: 64
