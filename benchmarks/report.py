@@ -37,6 +37,7 @@ _TASK_NAMES = {
     "pong-not-sticky": "Pong without sticky actions",
     "doorkey": "MiniGrid DoorKey 5x5",
     "inventory-box": "Inventory with Box actions",
+    "playground-humanoid": "Playground's HumanoidWalk",
 }
 _THRESHOLDS = {  # Gymnasium's `reward_threshold`
     "Acrobot": -100,

@@ -30,7 +30,10 @@ TASKS = {
         "env.factory=examples.warehouse.warehouse:Warehouse",
         "env.wrappers=[{gymnasium.wrappers:TimeLimit: {max_episode_steps: 100}}]",
     ],
-    "playground-humanoid": ["env.vector_factory=benchmarks.speed.peers.envs:playground", "env.kwargs.task=HumanoidWalk"],
+    "playground-humanoid": [
+        "env.vector_factory=benchmarks.speed.peers.envs:playground",
+        "env.kwargs.task=HumanoidWalk",
+    ],
     "pong-not-sticky": ["env.id=ALE/Pong-v5", "env.kwargs.repeat_action_probability=0"],
 }
 """Any other task is a Gymnasium id."""
