@@ -17,6 +17,8 @@ torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+AUDITED = {"algorithms", "capture", "test_learner.py", "test_spaces.py", "test_sets.py"}  # folders and files
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -29,21 +31,16 @@ def seeded():
     random.seed(1)
 
 
-@pytest.fixture(autouse=True)
-def audits_only_where_learning_is_tested(request, monkeypatch):
-    """The other tests start the same few algorithms hundreds of times, and the audit of their CPU graphs is slow."""
-    if not {"algorithms", "capture", "test_learner.py", "test_spaces.py", "test_sets.py"} & set(
-        request.path.parts[-2:]
-    ):
-        run = Audit.run
-        monkeypatch.setattr(Audit, "run", lambda it: it.captured.speedups.has_cpu_graph or run(it))
-
-
-@pytest.fixture(autouse=True)
-def other_hash_seeds_only_where_seeding_is_tested(request, monkeypatch):
-    """A set in a test's file would have its environment played in three new processes, which each import torch."""
-    if request.path.name != "test_seeding.py":
-        monkeypatch.setattr("stampede.envs.trials.repeatable.depends_on_hash_seed", lambda *_: False)
+@pytest.fixture(autouse=True, scope="module")
+def slow_checks_only_where_they_are_tested(request):
+    """The other tests start the same few algorithms and environments hundreds of times."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not AUDITED & set(request.path.parts[-2:]):
+            run = Audit.run
+            patch.setattr(Audit, "run", lambda audit: audit.captured.speedups.has_cpu_graph or run(audit))
+        if request.path.name != "test_seeding.py":  # this check starts three processes for a file that has a set
+            patch.setattr("stampede.envs.trials.repeatable.depends_on_hash_seed", lambda *_: False)
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
