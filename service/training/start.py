@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 _OF_UPDATES = ("optimizer.", "learner.", "replay.")
 
 
-def run_request(request: Request, resume: str | None, callbacks: Sequence[Callback]) -> Summary:
+def run_request(request: Request, resume: str | None = None, callbacks: Sequence[Callback] = ()) -> Summary:
     """`resume` is None for a new run, or the checkpoint to go on from: `latest` or `best`."""
     if resume not in (None, "best", "latest"):
         raise BadInput(f"A run resumes from best or latest, not from {resume!r}.")
