@@ -1,5 +1,6 @@
 """Bad input exits 2 with one message, before Ray starts and before anything is written."""
 
+import os
 import re
 import shutil
 import sys
@@ -7,11 +8,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import ray
 import torch
 
 from stampede.service import cli
-from stampede.service.launchers import cluster
+from stampede.service.launchers import cluster, head
 from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.training.placement import Resources
 
@@ -26,7 +26,7 @@ def stampede(capsys, monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(ray, "init", mock.Mock(side_effect=AssertionError("Ray was started")))
+    monkeypatch.setattr(head, "__file__", os.devnull)  # Ray's head then ends at once
     monkeypatch.setattr(cluster, "machine", lambda: Resources(cpus=2, gpus=0, memory=8e9))
     return stampede
 
@@ -82,7 +82,7 @@ def test_a_folder_in_use_is_refused_and_left_alone(stampede, tmp_path):
 def test_the_folder_of_a_run_that_failed_to_start_can_be_used_again(stampede):
     for _ in range(2):
         code, _, error = stampede("train", "dqn-cartpole", "run.dir=again", "wandb.mode=disabled")
-        assert (code, "Ray could not start: Ray was started" in error) == (1, True)
+        assert (code, "Ray could not start: its process has died" in error) == (1, True)
 
 
 def test_a_missing_extra_is_named(stampede, monkeypatch):
