@@ -7,6 +7,7 @@ to the extent that a state forgets the earlier ones (Hu and Wager 2021).
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,11 +27,16 @@ class DoublyRobust:
     """How many decisions a step's weight spans. If that is less than the horizon, the value also rests on the fit."""
 
 
-def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int, int, bool]:
-    """A term for each episode, whose mean is what the fit misses, the weights' span, which is 0 if none will do, and
-    whether the corrected value holds however wrong the fit is.
+class Correction(NamedTuple):
+    terms: Tensor  # [episode]; their mean is what the fit misses
+    span: int
+    is_unbiased: bool  # the corrected value holds however wrong the fit is
 
-    `chosen` is the policy's action in each row, and `errors` [row] are those of its fitted values.
+
+def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> Correction | None:
+    """`chosen` is the policy's action in each row, and `errors` [row] are those of its fitted values.
+
+    There is none if too few of the logged actions are the policy's.
     """
     rows, horizon = logs.rows, int(logs.horizons.max())
     index = logs.acted[rows["step"][logs.acted] < horizon]
@@ -42,7 +48,7 @@ def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int
 
     impossible = (strays & (surprise == 0)).any()  # where the logged action was certain, no other could be taken
     if (impossible and not surprise.any()) or not _are_enough(weights(1)):
-        return 0, 0, False
+        return None
     span, last = 1, step.roll(-1) == 0
     if _are_enough(weights(horizon)[last]):
         span = horizon
@@ -52,7 +58,8 @@ def correction(logs: Logs, chosen: Tensor, errors: Tensor) -> tuple[Tensor | int
     # The steps in which both policies agree can make the weights look enough, but say nothing about the others.
     differs = logs.distance(rows["served_action"][index], chosen[index]) > 0
     explored = not impossible and (not differs.any() or _are_enough(weights(1)[differs]))
-    return torch.zeros_like(logs.returns).index_add(0, logs.episode[index], terms), span, explored and span == horizon
+    by_episode = torch.zeros_like(logs.returns).index_add(0, logs.episode[index], terms)
+    return Correction(by_episode, span, explored and span == horizon)
 
 
 def _latest(values: Tensor, step: Tensor, span: int) -> Tensor:

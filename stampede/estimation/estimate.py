@@ -115,49 +115,50 @@ def estimate_value(
     between_fits = means.var() if len(fits) > 1 else 0
     deviations = _DEVIATIONS * (1 + 3 / max(1, episodes - 1))  # about as Student's t grows for few episodes
     gain = first - judged.returns  # [episode]; the luck of an episode's first state cancels in it
-    of_value, of_gain = (
+    value_error, gain_error = (
         miss + deviations * float((moved.square().sum() + between_fits).sqrt())
         for moved in (influence, influence + (gain - gain.mean()) / episodes)
     )
     if episodes == 1:
-        of_value = of_gain = most - least
+        value_error = gain_error = most - least
 
     asked, uncovered = uncovered_states(logs, judged, chosen)
     loss, win = _at_stake(logs, judged, first, judged.episode[asked], uncovered)
     share, horizon, fitted_value = float(uncovered.double().mean()), int(judged.horizons.max()), value
 
     has_probabilities = "log_probability" in logs.rows and not logs.spec.action_tree.amounts and episodes > 1
-    terms, span, unbiased = correction(judged, chosen, values[median].errors()) if has_probabilities else (0, 0, False)
+    corrected = correction(judged, chosen, values[median].errors()) if has_probabilities else None
+    unbiased = corrected is not None and corrected.is_unbiased
     if unbiased:  # the figure then rests neither on the fit nor on similar states
-        of_value = of_gain = loss = win = 0
-    if span:
-        value = float((first + terms).mean().clamp(least, most))
-        of_value, of_gain = (
-            math.hypot(of_fit, deviations * float(each.std()) / episodes**0.5)
-            for of_fit, each in ((of_value, first + terms), (of_gain, gain + terms))
+        value_error = gain_error = loss = win = 0
+    if corrected:
+        value = float((first + corrected.terms).mean().clamp(least, most))
+        value_error, gain_error = (
+            math.hypot(fit_error, deviations * float(each.std()) / episodes**0.5)
+            for fit_error, each in ((value_error, first + corrected.terms), (gain_error, gain + corrected.terms))
         )
 
-    margin = max(of_value, of_gain, _ROUNDING * logs.reward_size * judged.discounted_steps)
+    margin = max(value_error, gain_error, _ROUNDING * logs.reward_size * judged.discounted_steps)
     verdict = "better" if value - loss - margin > data_value else "cannot tell"
     verdict = "worse" if value + win + margin < data_value else verdict
     if warnings := _against_a_verdict(episodes, 0 if unbiased else share):
         verdict = "cannot tell"
-    low, high = max(least, value - loss - of_value), min(most, value + win + of_value)
-    if has_probabilities and not span:
+    low, high = max(least, value - loss - value_error), min(most, value + win + value_error)
+    if has_probabilities and not corrected:
         warnings.append(
             "The value is not doubly robust, since the served policy could seldom take this policy's actions. "
             "Serve with --explore, and log more episodes."
         )
-    if 2 * of_value > 0.9 * (most - least) > 0:
+    if 2 * value_error > 0.9 * (most - least) > 0:
         warnings.append("The logs are too few or too narrow for the fit to settle, so the value is only a guess.")
-    elif not unbiased and miss > _LARGE_MISS * float(judged.returns.abs().mean()) and miss > of_value / 2:
+    elif not unbiased and miss > _LARGE_MISS * float(judged.returns.abs().mean()) and miss > value_error / 2:
         warnings.append(
             f"The same method misses the logged behaviour's own value by {miss:,.3g}, so the interval is wide. "
             "The observations may lack something that matters."
         )
     offset = logs.offset * judged.discounted_steps
     value, low, high, data_value = (x + offset for x in (value, low, high, data_value))
-    robust = DoublyRobust(fitted_value + offset, span) if span else None
+    robust = DoublyRobust(fitted_value + offset, corrected.span) if corrected else None
     return Estimate(
         value, low, high, data_value, verdict, share, episodes, horizon, logs.gamma, warnings, doubly_robust=robust
     )

@@ -58,8 +58,8 @@ def test_the_fit_still_counts_where_the_log_has_not_tried_the_policy_s_actions(t
     logs = Logs(sample_of(DatasetConfig(tmp_path), SPEC, Learnt(), 50_000), SPEC, 1)
     seen = logs.rows["observation"][:, 3]
     chosen = (seen > seen[logs.acted].quantile(0.93)).long()
-    _, span, unbiased = correction(logs, chosen, torch.zeros(len(chosen)))
-    assert (span, unbiased) == (parts != [(100, 0)], False)
+    corrected = correction(logs, chosen, torch.zeros(len(chosen)))
+    assert corrected is None if parts == [(100, 0)] else (corrected.span, corrected.is_unbiased) == (1, False)
     if parts == [(100, 1e-6)]:
         found = to_the_end(estimate_value(logs, chosen, [CrossFit(logs)], updates=10))
         below, above = found.policy_value - found.policy_value_low, found.policy_value_high - found.policy_value
