@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from stampede.actors.config import ActorsConfig, EvalConfig
 from stampede.algorithms.base import AlgorithmConfig
 from stampede.datasets.config import DatasetConfig
-from stampede.envs.source import EnvConfig
+from stampede.envs.config import EnvConfig
 from stampede.errors import BadInput, nearest
 from stampede.importing import import_module
 from stampede.learner.plan import LearnerConfig

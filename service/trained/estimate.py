@@ -7,7 +7,7 @@ from stampede.actors.estimation import Estimation, discount_of
 from stampede.actors.evaluation import to_the_end
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.decisions.files import count_events
-from stampede.datasets.episodes import SAMPLED_STEPS
+from stampede.datasets.episodes import MOST_JUDGED_STEPS
 from stampede.errors import BadInput
 from stampede.estimation.estimate import FITS, UPDATES, Estimate
 from stampede.estimation.logs import why_none_is_judged, why_not_estimable
@@ -52,7 +52,7 @@ def estimate(
         if why := why_not_estimable(spec):
             raise BadInput(why)
         learnt = learnt_by(folder.name, spec, logs)
-        rows = sample_of(logs, spec, learnt, SAMPLED_STEPS)
+        rows = sample_of(logs, spec, learnt, MOST_JUDGED_STEPS)
         if in_sample := bool(learnt.lost == logs.path or rows["learnt"].all()):
             rows["learnt"][:] = False
         if why := why_none_is_judged(rows):

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from stampede.actors.rpc import Lost
 from stampede.actors.worker import Worker
 from stampede.envs.batched.source import source_for
-from stampede.envs.source import EnvConfig, Source
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker

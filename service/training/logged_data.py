@@ -7,7 +7,7 @@ from stampede.arrays import Arrays
 from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.episodes import EpisodeSample, SplitSample, rows_where
 from stampede.datasets.reader import DatasetReader
-from stampede.envs.source import EnvConfig
+from stampede.envs.config import EnvConfig
 from stampede.envs.spec import Spec, with_keys
 from stampede.errors import BadInput, RunFailure
 from stampede.estimation.logs import why_none_is_judged, why_not_estimable

@@ -8,7 +8,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples spread evenly, and 
 _MOST_BYTES = 200_000_000
 _FIRST_EPISODES = 10
 _WANTED_EPISODES = 6  # at least so many are held out from logs with ten episodes or more
-SAMPLED_STEPS = 50_000  # the most that an estimate judges
+MOST_JUDGED_STEPS = 50_000  # by an estimate
 
 
 def acted(rows: Arrays) -> Array:
@@ -40,7 +40,7 @@ class Holdout:
     """
 
     def __init__(self, share: float, total_steps: int) -> None:
-        self._share, self._total = min(share, SAMPLED_STEPS / max(1, total_steps)), total_steps
+        self._share, self._total = min(share, MOST_JUDGED_STEPS / max(1, total_steps)), total_steps
         self._numbers, self._steps, self._holding = EpisodeNumbers(), 0, False
         self.episodes = 0  # how many it has picked
 

@@ -40,8 +40,6 @@ from stampede.envs.wrapping.masks import has_masks_method, with_masks
 from stampede.errors import BadInput
 from stampede.importing import check_arguments, import_callable
 
-__all__ = ["EnvConfig", "EnvSource", "Source"]
-
 
 class Source(ABC):
     """Where a run's environments come from. It travels to every process that plays."""

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from stampede.actors.video import Camera
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource
 
 
 class Twice(gym.Wrapper):

@@ -14,7 +14,8 @@ from gymnasium import spaces
 import stampede
 from stampede.envs.batched.classic import Pendulum
 from stampede.envs.calls import EnvCall
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource
 from stampede.envs.trials.repeatable import is_repeatable
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure

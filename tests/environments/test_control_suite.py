@@ -8,7 +8,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource
 from stampede.envs.suites import control_suite
 from stampede.errors import BadInput
 from tests.harness import train_briefly
@@ -88,7 +89,8 @@ def test_a_run_trains_and_scores_whole_episodes(suite, tmp_path):
 def test_pictures_move_and_take_two_steps_each_or_the_lack_of_opengl_is_named(suite, backend, printed):
     """In a new process, since MuJoCo chooses how to render when it is imported."""
     script = """
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource
 env = EnvSource(EnvConfig("cartpole-swingup", pixels=True, kwargs={"task_kwargs": {"time_limit": 0.1}})).make()
 first, steps = env.reset()[0], [env.step([1.0]) for _ in range(5)]
 print(first.shape, [step[3] for step in steps].index(True), (first != steps[-1][0]).any())

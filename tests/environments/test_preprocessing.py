@@ -6,7 +6,8 @@ import pytest
 from gymnasium import spaces
 
 import stampede
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
 from tests.envs import Masked

@@ -16,7 +16,8 @@ from gymnasium import spaces
 from numpy.random import default_rng
 
 from stampede.envs.batched.classic import CartPole
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource
 from stampede.envs.trials import hash_order
 from stampede.envs.trials.modules import modules_of
 from stampede.envs.trials.repeatable import check_hash_seed_of_older_run, check_seeding

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource
 from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
+from stampede.envs.config import EnvConfig
 from stampede.envs.single.team import probe_team
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.source import EnvSource
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, RunFailure
 from tests.games import Nim

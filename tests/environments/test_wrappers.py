@@ -14,7 +14,8 @@ from pettingzoo.utils import BaseParallelWrapper
 
 import stampede
 from stampede import load_policy
-from stampede.envs.source import EnvConfig, EnvSource
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource
 from stampede.envs.vector import Envs
 from stampede.envs.wrapping import effects
 from stampede.errors import BadInput

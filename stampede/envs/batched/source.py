@@ -15,7 +15,8 @@ from stampede.envs.batched.libraries import adapter_for, check_size, is_of, spec
 from stampede.envs.batched.tensor_env import TensorEnv
 from stampede.envs.batched.transforms import check_transforms, take_out_normalizers
 from stampede.envs.batched.vector_wrappers import VectorWrappers
-from stampede.envs.source import EnvConfig, EnvSource, Source
+from stampede.envs.config import EnvConfig
+from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import Spec
 from stampede.envs.wrapping.adjustments import check_no_normalizer_is_left
 from stampede.envs.wrapping.conversion import Conversion
