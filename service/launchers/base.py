@@ -1,7 +1,7 @@
 """What a backend offers: a place to run, and a launcher that starts roles there."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from stampede.actors.rpc import Future, Handle, Lost
@@ -51,5 +51,8 @@ class Backend(Protocol):
     resources: Resources  # that the run is planned for
     is_cluster: bool  # whether roles may be on other machines than the driver
     driver_address: str  # at which the roles reach the driver's machine
+
+    def wait_for_nodes(self, missing: Callable[[Resources], Sequence[Share]], patience: float) -> None:
+        """Waits until the cluster has what is `missing` from its `resources`, if it can grow."""
 
     def start(self) -> contextlib.AbstractContextManager[Launcher]: ...

@@ -38,6 +38,9 @@ class LocalBackend:
         self._patience = patience
         self.resources = Resources(usable_cpus(), usable_gpus(), usable_memory())
 
+    def wait_for_nodes(self, missing: Callable[[Resources], Sequence[Share]], patience: float) -> None:
+        pass
+
     @contextlib.contextmanager
     def start(self) -> Iterator["LocalLauncher"]:
         """Torch computes on one thread, as in a role's own process. The caller gets its settings back afterwards."""

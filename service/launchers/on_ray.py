@@ -49,8 +49,6 @@ class RayBackend:
         self.driver_address = ray.util.get_node_ip_address() if self.is_cluster else "127.0.0.1"
 
     def wait_for_nodes(self, missing: Callable[[Resources], Sequence[Share]], patience: float) -> None:
-        """Waits until the cluster has what is `missing` from its `resources`, if it can grow."""
-
         def look_again(survey: cluster.Survey) -> Sequence[Share]:
             self.resources = survey.resources()
             return missing(self.resources)

@@ -12,12 +12,13 @@ from stampede.errors import BadInput
 from stampede.replay.rollout import Rollouts
 from stampede.service.config.schema import Config
 from stampede.service.training import placement
-from stampede.service.training.placement import Resources
+from stampede.service.training.placement import Resources, Share
 
 log = logging.getLogger(__name__)
 
 # What one actor takes on, if its copies have processes of their own:
 _MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 15_000, 64, 7
+_ACTORS_PER_CPU = 3  # on a cluster, where an actor is what moves to a node that joins
 _SHORTEST_CHUNK = 8  # steps of each environment
 
 
@@ -95,6 +96,15 @@ def cpus_wanted(config: Config, source: Source) -> float:
     return max(1, round(config.actors.envs * source.step_time.cpus)) if config.actors.processes else 1
 
 
+def missing_for_copies(config: Config, source: Source, resources: Resources) -> list[Share]:
+    """What a cluster lacks to start all the actors that slow copies need. A run gets no more actors later."""
+    actors = config.actors
+    if actors.count or not actors.total_envs or config.run.lockstep or not has_processes(config, source, on_ray=True):
+        return []
+    needed = (_enough(actors.total_envs, source, resources) + 2) / _ACTORS_PER_CPU
+    return [Share(cpus=1)] * math.ceil(needed - resources.cpus)
+
+
 def _count(config: Config, source: Source, resources: Resources, threaded: bool) -> int:
     """The local backend has one actor. In lockstep it has as many as Ray would, so that both give the same weights.
 
@@ -104,15 +114,17 @@ def _count(config: Config, source: Source, resources: Resources, threaded: bool)
     if config.run.backend == "local" and not lockstep:
         return actors.count or 1
     if actors.processes and actors.total_envs and not lockstep:
-        seconds, busy = max(source.step_time.seconds, 1e-4), max(source.step_time.cpus, 1e-3)
-        # An actor's copies are all on its node.
-        cpus_each = min(_MOST_CPUS, max(1, resources.cpus / len(resources.nodes))) if resources.nodes else _MOST_CPUS
-        copies_each = min(_MOST_COPIES, _MOST_STEPS_PER_SECOND * seconds, cpus_each / busy)
-        enough = math.ceil(actors.total_envs / max(1, copies_each))
-        # An actor is what moves to a node that joins, so on a cluster there may be more of them than CPUs.
-        cpus = resources.cpus * (3 if resources.nodes else 1)
-        resources = dataclasses.replace(resources, cpus=min(cpus, enough + 2))
+        cpus = resources.cpus * (_ACTORS_PER_CPU if resources.nodes else 1)
+        resources = dataclasses.replace(resources, cpus=min(cpus, _enough(actors.total_envs, source, resources) + 2))
     return placement.actor_count(actors.count, resources, 2 if threaded else 1, actors.total_envs)
+
+
+def _enough(copies: int, source: Source, resources: Resources) -> int:
+    """The actors that so many copies in processes need. An actor's copies are all on its node."""
+    seconds, busy = max(source.step_time.seconds, 1e-4), max(source.step_time.cpus, 1e-3)
+    cpus_each = min(_MOST_CPUS, max(1, resources.cpus / len(resources.nodes))) if resources.nodes else _MOST_CPUS
+    copies_each = min(_MOST_COPIES, _MOST_STEPS_PER_SECOND * seconds, cpus_each / busy)
+    return math.ceil(copies / max(1, copies_each))
 
 
 def _keeps_in_step(config: Config) -> bool:

@@ -1,14 +1,17 @@
 """Where a run takes place: its backend, the launcher on that, and the process that inspects its environment."""
 
 import contextlib
+import dataclasses
 import functools
 
+from stampede.envs.source import Source
 from stampede.seeds import hash_seed
 from stampede.service.config.schema import Config
 from stampede.service.launchers import embedded
 from stampede.service.launchers.base import Backend, Launcher
 from stampede.service.launchers.local import LocalBackend
 from stampede.service.training import placement
+from stampede.service.training.actor_plan import missing_for_copies
 from stampede.service.training.inspector import Inspector, RemoteInspector
 
 
@@ -25,6 +28,13 @@ class Site:
             placement.check_cpus(_fewest_actors(config), self.resources)
             self.inspector = RemoteInspector(config, self.resources, self.launcher)
         stack.callback(self.inspector.close)
+
+    def wait_for_copies(self, config: Config, source: Source) -> None:
+        missing = functools.partial(missing_for_copies, config, source)
+        if self._backend.is_cluster and missing(self.resources):
+            self._backend.wait_for_nodes(missing, config.run.patience)
+            grown = self._backend.resources  # without a GPU that the inspector holds
+            self.resources = dataclasses.replace(grown, gpus=max(grown.gpus, self.resources.gpus))
 
     @functools.cached_property
     def launcher(self) -> Launcher:

@@ -82,6 +82,9 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
             task = _inspect(config, identity, warm_start, site, display)
             if identity is None:
                 _suit_task(config, given, task, site)
+        if task.source and "actors.total_envs" in chosen:  # a preset's few copies are not worth a wait for nodes
+            site.wait_for_copies(config, task.source)
+        with Watchdog(config.run.patience, "The start"):
             plan = plan_run(config, task, site.resources)
             schedule = _open_to_clients(plan, site, stack) if config.env.external else EvaluationSchedule
             folder = folder or RunFolder.new(config.name, began_in)

@@ -49,6 +49,12 @@ def test_a_run_asks_for_workers_and_waits_until_it_has_enough(commands, autoscal
     assert "(autoscaler" not in output and "(raylet)" not in output
 
 
+def test_many_slow_copies_ask_for_more_workers_and_then_start_with_what_there_is(commands, autoscaling):
+    copies = "env.factory=tests.slow_envs:Computing env.kwargs.ms=[30] actors.total_envs=16 replay.warmup=300"
+    output = commands.train(f"dqn {copies} run.updates=1 run.patience=30 eval.episodes=0 {QUIET}", **autoscaling)
+    assert output.count("Asking the cluster for") == 2 and "Actors (cpu): 4," in output
+
+
 def test_a_run_that_the_autoscaler_cannot_serve_is_refused_after_its_patience(commands, autoscaling):
     assert "enough for" in commands.train("dqn-cartpole actors.count=30 run.patience=5", status=2, **autoscaling)
 

@@ -6,6 +6,7 @@ import yaml
 
 from stampede.errors import BadInput
 from stampede.service.config.load import load_config
+from stampede.service.training.actor_plan import missing_for_copies
 from stampede.service.training.placement import (
     Resources,
     Share,
@@ -70,6 +71,15 @@ def test_copies_that_compute_even_in_a_process_of_their_own_fill_a_cluster_of_sm
         task.source.step_time = task.source.step_time._replace(busy=0, busy_children=1)
     plan = plan_run(config, task, Resources(100, 0, 1e10, (1e10,) * 50))
     assert plan.config.actors.count == actors and plan.actor_share.cpus <= 2
+
+
+def test_slow_copies_ask_an_autoscaler_for_just_the_cpus_on_which_all_their_actors_start():
+    config = load_config("ppo", ["env.factory=tests.slow_envs:Stamped", "env.kwargs.ms=[30]", "actors.total_envs=96"])
+    task = inspect_task(config)
+    task.source.step_time = task.source.step_time._replace(busy=1, busy_children=0)
+    first, fewer, enough = (Resources(2 * nodes, 0, 1e10, (1e10,) * nodes) for nodes in (1, 8, 9))
+    assert [len(missing_for_copies(config, task.source, each)) for each in (first, fewer, enough)] == [15, 1, 0]
+    assert plan_run(config, task, enough).config.actors.count == 48 > plan_run(config, task, fewer).config.actors.count
 
 
 def test_shards_are_as_few_as_leave_each_node_its_margin():
