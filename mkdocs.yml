@@ -13,6 +13,6 @@ nav:
   - Other kinds of task: [actions.md, sets.md, goals.md, limits.md, teams.md, games.md, atari.md]
   - Learning from logs: [tables.md, estimates.md, offline.md]
   - GPUs and clusters: [capture.md, gpu-environments.md, clusters.md, scaling.md, replay.md]
-  - Using a policy: [export.md, serving.md, loop.md, external.md]
+  - Using a policy: [export.md, serving.md, loop.md, external.md, sharing.md]
   - Reference: [configuration.md, api.md, algorithms.md, benchmarks.md, compatibility.md, CHANGELOG.md]
   - Development: [architecture.md, new-algorithm.md]

@@ -43,7 +43,8 @@ def follow(commands, monkeypatch, capsys):
             if language == "yaml" and "sh" in languages:
                 assert any(code in path.read_text() for path in commands.folder.glob("*.yaml"))
             elif language in languages and language == "sh":
-                output += "".join(run_line(line, settings) for line in code.splitlines() if "make " not in line)
+                lines = [line for line in code.splitlines() if not line.startswith(("make ", "pip ", "cd "))]
+                output += "".join(run_line(line, settings) for line in lines)
             elif language in languages:
                 exec(code, names)
         return output + capsys.readouterr().out, names
