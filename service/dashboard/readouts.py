@@ -55,6 +55,8 @@ def describe_summary(summary: "Summary") -> Iterator[str]:
         )
     if summary.dataset_return is not None and not latest:
         yield f"To see what the policy is worth by the logs: stampede estimate {shlex.quote(summary.run_dir)}"
+    if summary.interrupted and summary.updates:
+        yield f"To go on: stampede resume {shlex.quote(summary.run_dir)}"
     yield f"Folder: {summary.run_dir}"
 
 

@@ -1,5 +1,6 @@
 """The user's own measures, the objective, and evaluation under other conditions."""
 
+import dataclasses
 import json
 import re
 from unittest import mock
@@ -83,6 +84,8 @@ def test_the_objective_picks_the_best_policy_and_the_readouts_say_what_each_scor
     assert f"Latest policy (step {trained.env_steps:,}): info/cost {figure(costs[-1])} and return" in text
     assert re.search(rf"Best policy \(step {best.env_steps:,}\).* over 20 episodes", text)
     assert f"picked from {len(costs)} evaluations, so luck flatters" in text
+    stopped = dataclasses.replace(trained, status="stopped", reason="SIGINT")
+    assert "resume" not in text and f"To go on: stampede resume {trained.run_dir}" in describe_summary(stopped)
     assert next(describe_score(stampede.evaluate(trained.run_dir, 3))) == (
         f"The best policy (step {best.env_steps:,}), over 3 episodes:"
     )
