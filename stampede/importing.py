@@ -75,7 +75,7 @@ def import_module(name: str, key: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        if error.name == "mpe2":  # which a preset names
+        if error.name in ("mpe2", "pettingzoo"):  # which a preset and the manual name
             raise BadInput(f"{key}: {name} needs the teams extra: pip install 'stampede-rl[teams]'") from None
         if name.endswith(".py"):
             raise BadInput(f"{key}: write {name.removesuffix('.py')}, the module's name, without .py.") from None

@@ -91,6 +91,11 @@ def test_a_missing_extra_is_named(stampede, monkeypatch):
     assert (code, "stampede-rl[atari]" in error) == (2, True)
 
 
+def test_a_game_of_pettingzoo_names_its_extra(stampede, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pettingzoo", None)
+    assert "stampede-rl[teams]" in stampede("train", "ppo-self-play", "env.factory=pettingzoo:env")[2]
+
+
 def test_a_traceback_shows_neither_a_secret_nor_an_escape_code(stampede, tmp_path):
     (tmp_path / "refusing.py").write_text("def make(password): raise OSError(f'\\x1b[2J{password} is wrong')")
     code, _, error = stampede("train", "ppo", "env.factory=refusing:make", "env.kwargs.password=made-up-5")
