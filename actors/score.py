@@ -26,7 +26,7 @@ class Score:
     returns: list[float] = field(default_factory=list)
     """Each episode's return, in an order that only the seed decides."""
     info_values: dict[str, list[float]] = field(default_factory=dict)
-    """What each mean in `info` is of. An episode is left out if it lacks the key, or its value is not finite."""
+    """The episodes' values behind `info`. An episode is left out if it lacks the key, or its value is not finite."""
     env_kwargs: dict[str, Any] = field(default_factory=dict, compare=False)
     """The conditions under which it was played."""
     policy: str | None = field(default=None, compare=False)

@@ -30,7 +30,7 @@ _FILES = {"latest": "callbacks.json", "best": "checkpoints/callbacks-best.json"}
 
 
 class Callback:
-    """Override what you need. The roles work on for about a second while a method runs, and then wait for it."""
+    """Extend this class and override the methods that you need. Training waits for one that takes over a second."""
 
     def on_start(self, run: "Run") -> None:
         """Before the first step of each start of the run, a resume too."""

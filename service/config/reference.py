@@ -4,14 +4,15 @@ import inspect
 import itertools
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from stampede.service.config.schema import ALGORITHMS, Key, defaults, keys
 
 _HEAD = """\
 # Configuration reference
 
-Generated from the config dataclasses by `make docs`. These are the defaults beneath every preset;
-`stampede presets NAME` prints a preset's own values. [Running](running.md#settings) says how to set them.
+This page lists every setting, and [Running](running.md#settings) says how to set them. A preset changes many of these
+defaults, and `stampede presets NAME` prints its values. `make docs` writes the page from the code.
 """
 
 
@@ -21,9 +22,13 @@ def reference() -> str:
     for section, group in itertools.groupby(common, lambda key: key.section):
         members = list(group)
         sections.append(_table(members[0].name.rpartition(".")[0] or "top level", section, members))
-    for name in ALGORITHMS:
+    listed: dict[type, list[tuple[str, Any]]] = {}
+    for name in ALGORITHMS:  # one that extends another lists only what differs
         algorithm = defaults(name).algorithm
-        sections.append(_table(f"algorithm: {name}", type(algorithm), keys(algorithm, "algorithm.")))
+        inherited = listed.get(type(algorithm).__mro__[1], [])
+        members = [key for key in keys(algorithm, "algorithm.") if (key.name, key.value) not in inherited]
+        listed[type(algorithm)] = [(key.name, key.value) for key in members]
+        sections.append(_table(f"algorithm: {name}", type(algorithm), members))
     return "\n".join(sections)
 
 

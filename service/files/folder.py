@@ -35,6 +35,7 @@ class Summary:
     env_steps: int
     updates: int
     seconds: float
+    """The time of all starts of the run together."""
     startup_seconds: float | None
     steps_per_second: float
     """Both speeds count from the first update."""
@@ -44,10 +45,13 @@ class Summary:
     best_eval_return: float | None
     """The return of the `best` evaluation."""
     dataset_return: float | None
+    """The mean return of the episodes in the run's dataset."""
     restarts: int
     """How many processes were replaced."""
     bottleneck: str | None
+    """The sentence that says what limits the speed."""
     objective: str = "return"
+    """What picked the best policy, as in `eval.objective`."""
     evaluations: int = 0
     latest: Result | None = None
     """The last evaluation, with its steps and episodes."""

@@ -21,11 +21,10 @@ _DEVIATIONS = 2.5  # the interval's half-width; over 2, since the errors themsel
 
 @dataclass(frozen=True)
 class Estimate:
-    """Values are discounted sums of rewards over the episodes that the policy has not learnt from: from their first
-    states, and over their horizons.
-    """
+    """What a policy is worth, by the logged episodes that it has not learnt from. Values are discounted returns."""
 
     policy_value: float
+    """What the policy would have earned in those episodes."""
     policy_value_low: float
     """The interval's lower end, which assumes the worst logged outcome in the uncovered states."""
     policy_value_high: float
