@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import json
 import logging
 import math
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput
 from stampede.importing import named_with_arguments
+from stampede.service.config.named_code import names_in
 from stampede.service.config.schema import Config
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.folder import RunFolder, Summary
@@ -214,7 +216,19 @@ def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callbac
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise BadInput(f"A callback must be an instance of a class that extends stampede.Callback, not {callback}.")
+        _check_methods(type(callback))
     return callbacks
+
+
+def _check_methods(kind: type[Callback]) -> None:
+    """A method that is misspelt, or named as in another library, would silently never run."""
+    hooks = [name for name in vars(Callback) if name.startswith("on_")]
+    own = [each for base in kind.__mro__ if issubclass(base, Callback) for each in vars(base).values()]
+    methods = [each for each in own if inspect.isfunction(each)]
+    used = {name for method in methods for name in names_in(method.__code__)}
+    for name in {method.__name__ for method in methods} - {*hooks, *used}:
+        if name.startswith(("on_", "_on_")):
+            raise BadInput(f"{kind.__name__}.{name} would never be called. A callback has {', '.join(hooks)}.")
 
 
 def _checked_name(name: Any) -> str:

@@ -7,7 +7,7 @@ import functools
 import math
 import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -96,6 +96,8 @@ def load_config(source: str | Path, overrides: Overrides = ()) -> Config:
 
 
 def read_overrides(overrides: Overrides) -> list[Entry]:
+    if isinstance(overrides, str) or not isinstance(overrides, Iterable):
+        raise BadInput(f'Give settings as a dictionary, such as {{"env.factory": make_env}}, not {overrides!r:.200}.')
     return read_mapping(_with_names(overrides)) if isinstance(overrides, Mapping) else list(map(read_word, overrides))
 
 

@@ -141,7 +141,7 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
             with contextlib.suppress(BadInput, ImportError):
                 scopes.append(vars(import_module(instruction.argval, "")))
     for scope in scopes:
-        for name in scope.keys() & _names_in(function.__code__):
+        for name in scope.keys() & names_in(function.__code__):
             yield name, (value := scope[name])
             if isinstance(value, dict) and scope is function.__globals__:
                 yield from (("", entry) for entry in list(value.values()))
@@ -149,9 +149,9 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
                 scopes.append(vars(value))
 
 
-def _names_in(code: CodeType) -> set[str]:
+def names_in(code: CodeType) -> set[str]:
     """The global names and attributes that `code` uses, also in its inner functions and lambdas."""
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _package(found: Any) -> str:

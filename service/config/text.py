@@ -153,7 +153,10 @@ def read_mapping(values: Mapping[str, Any]) -> list[Entry]:
     try:
         root: Any = parse(write(values), "The settings")
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise BadInput(f"Settings must be numbers, text, paths, lists or dictionaries: {error}") from None
+        raise BadInput(
+            f"Settings must be numbers, text, paths, lists or dictionaries: {error}. A run makes its own copies of "
+            "the environment, so put other objects into a function that makes one, and give that as env.factory."
+        ) from None
     return [Entry(key, node) for key, node, _ in _flatten(root)]
 
 

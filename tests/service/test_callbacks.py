@@ -6,7 +6,8 @@ import pytest
 import stampede
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
-from stampede.service.callbacks import Run
+from stampede.service.callbacks import Run, callbacks_of
+from stampede.service.config.load import load_config
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.metrics_file import MetricsReader
@@ -241,3 +242,13 @@ def test_a_callback_s_own_numbers_are_logged_at_the_run_s_step_from_every_method
 def test_what_cannot_be_charted_is_refused(tmp_path, metrics, message):
     with pytest.raises(BadInput, match=message):
         Run(None, RunFolder(tmp_path), False, None, {}).log(metrics)
+
+
+@pytest.mark.parametrize("name", ["on_metric", "_on_step"])
+def test_a_method_that_would_never_be_called_is_refused(name):
+    scope = {"Callback": stampede.Callback}
+    exec(f"class Mine(Callback):\n    def {name}(self, run): pass", scope)
+    with pytest.raises(BadInput, match=f"Mine.{name} would never be called"):
+        stampede.train("ppo-cartpole", {}, [scope["Mine"]()])
+    exec(f"class Calling(Mine):\n    def on_start(self, run): self.{name}(run)", scope)
+    assert len(callbacks_of(load_config("ppo-cartpole"), [scope["Calling"]()])) == 1

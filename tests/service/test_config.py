@@ -221,3 +221,9 @@ def test_a_huge_number_is_refused(tmp_path, key, number):
 def test_so_is_one_from_python_or_with_a_tag(overrides):
     with pytest.raises(BadInput, match="digits"):
         load_config("dqn", overrides)
+
+
+@pytest.mark.parametrize("overrides", ["CartPole-v1", object(), {"env.factory": object()}])
+def test_an_environment_in_place_of_settings_or_of_a_factory_is_told_what_to_give(overrides):
+    with pytest.raises(BadInput, match=r"env\.factory"):
+        load_config("ppo", overrides)

@@ -130,3 +130,9 @@ def test_a_resume_takes_a_wrapper_that_is_given_again_only_with_the_same_argumen
     with pytest.raises(BadInput, match=r"env\.wrappers cannot change"):
         resume(tmp_path, wrapped(4))
     assert resume(tmp_path, wrapped(3)).status == "finished"
+
+
+def test_a_player_names_what_is_wrong_with_the_whole_result_of_reset():
+    player = load_policy(Path(__file__).parents[1] / "fixtures" / "format-2-ppo")
+    with pytest.raises(BadInput, match="is a tuple of things with unequal shapes"):
+        player.act(([0.0, 0.0], {}))

@@ -102,10 +102,15 @@ def store(room: Array, value: Any, key: str, lane: int) -> None:
 
 def shaped(value: Any, shape: tuple[int, ...], name: str, lane: int) -> Any:
     """Refuses a value of another shape, which an assignment would silently broadcast."""
-    if np.shape(value) != shape:
-        stacked = name == MASK and np.ndim(value) > len(shape)
+    try:
+        found = np.shape(value)
+    except ValueError:
+        kind = type(value).__name__
+        raise Misfit(lane, f"{name} is a {kind} of things with unequal shapes, not an array of shape {shape}") from None
+    if found != shape:
+        stacked = name == MASK and len(found) > len(shape)
         advice = ". If a wrapper stacks frames, use env.frame_stack in its place" if stacked else ""
-        raise Misfit(lane, f"{name} has shape {np.shape(value)} instead of {shape}{advice}")
+        raise Misfit(lane, f"{name} has shape {found} instead of {shape}{advice}")
     return value
 
 
