@@ -62,5 +62,6 @@ def reward_statistics(state: Arrays) -> dict[str, float]:
     """What a learner's `state` says of how rewards were scaled, and so of the units of the policy's values."""
     if not all(f"rewards.{name}" in state for name in ("scale", "offset", "earliest_end")):
         return {}
-    keys = {name: f"rewards.{name}" for name in ("scale", "offset", "earliest_end", "prize")}
+    keys = {name: f"rewards.{name}" for name in ("scale", "offset", "earliest_end", "prize", "end_offset")}
+    keys |= {"earliest_end": "rewards.longest"} if state.get("rewards.ends_at_limit") else {}
     return {name: state[key].item() for name, key in keys.items() if key in state}

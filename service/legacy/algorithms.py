@@ -29,7 +29,7 @@ class UncentredPPO(PPO):
     def add_reward_statistics(self, device: torch.device) -> None:
         pass
 
-    def scaled_rewards(self, rows: Tensors) -> tuple[Tensor, Tensors]:
+    def scaled_rewards(self, rows: Tensors) -> tuple[Tensors, Tensors]:
         policy: Any = self.policy
         reward, real = rows["reward"], ~rows["final"]
         policy.returns.add(self.discounted_returns(rows).flatten(), real.flatten())
@@ -38,7 +38,7 @@ class UncentredPPO(PPO):
             paid = real & (reward != 0)
             policy.reward_sizes.add(torch.where(paid, reward.abs().log(), 0).flatten(), paid.flatten())
             square = square.clamp(min=(policy.reward_sizes.mean.exp() / 4) ** 2)
-        return (reward * torch.where(square > 0, square, 1).rsqrt()).float(), {}
+        return {"reward": (reward * torch.where(square > 0, square, 1).rsqrt()).float()}, {}
 
 
 class MeanCloningPolicy(SquashedPolicy):

@@ -18,6 +18,7 @@ class AsReturn:
     scale: float = 1
     offset: float = 0  # of each reward. It is 0 if episodes terminate at different lengths.
     earliest_end: float = math.inf  # and otherwise this is the length at which they all do
+    end_offset: float = 0  # of the last step's reward
     prize: float = 0  # that a `GoalScaler` has taken off all values
 
     @classmethod
@@ -29,11 +30,12 @@ class AsReturn:
 
     @property
     def needs_step(self) -> bool:
-        return bool(self.offset) and math.isfinite(self.earliest_end)
+        return bool(self.offset or self.end_offset) and math.isfinite(self.earliest_end)
 
     def __call__(self, value: Tensor, step: Tensor) -> Tensor:
         value = self.scale * (losses.unsquash(value) if self.squashed else value) + self.prize
         if not self.needs_step:
             return value + self.offset / (1 - self.gamma) if self.offset and self.gamma < 1 else value
         left = (self.earliest_end - step.float()).clamp(min=1)
+        value = value + self.end_offset * self.gamma ** (left - 1)
         return value + self.offset * (left if self.gamma == 1 else (1 - self.gamma**left) / (1 - self.gamma))

@@ -53,11 +53,11 @@ def _log_prob_and_value(policy: ActorCritic, steps: Tensors) -> tuple[Tensor, Te
 
 
 def columns_and_notes(
-    rollout: RolloutBuffer, assessed: Tensors, reward: Tensor, gamma: float, gae_lambda: float
+    rollout: RolloutBuffer, assessed: Tensors, scaled: Tensors, gamma: float, gae_lambda: float
 ) -> tuple[Tensors, Tensors]:
-    """The `COLUMNS`, [T, lanes] each, and scalars for `review`. `reward` has been scaled."""
-    rows, value = rollout.rows, assessed["value"]
-    real, terminated = ~rows["final"], rows["terminated"]
+    """The `COLUMNS`, [T, lanes] each, and scalars for `review`. `scaled` replaces columns of the rollout."""
+    rows, value = rollout.rows | scaled, assessed["value"]
+    reward, real, terminated = rows["reward"], ~rows["final"], rows["terminated"]
     difference = assessed["log_prob"] - rows["log_prob"][: len(assessed["log_prob"])]
     checked = (real & rollout.fresh)[: len(difference)]
     # Where the versions match, the actor's log-prob is the old policy's by definition.

@@ -131,10 +131,10 @@ class PPO(nn.Module):
     @torch.no_grad()
     def prepare(self, rollout: RolloutBuffer) -> tuple[Tensors, Tensors]:
         config, fast = self.config, self._compiler_for(rollout)
-        assessed, reward, of_rewards = fast(advantages.assess)(self.policy, rollout), rollout.rows["reward"], Tensors()
+        assessed, scaled, of_rewards = fast(advantages.assess)(self.policy, rollout), Tensors(), Tensors()
         if config.normalize_rewards:
-            reward, of_rewards = fast(self.scaled_rewards)(rollout.rows)
-        columns, notes = fast(advantages.columns_and_notes)(rollout, assessed, reward, config.gamma, config.gae_lambda)
+            scaled, of_rewards = fast(self.scaled_rewards)(rollout.rows)
+        columns, notes = fast(advantages.columns_and_notes)(rollout, assessed, scaled, config.gamma, config.gae_lambda)
         self.diverged.zero_()
         self.unrewarded.copy_(~columns["value_target"].any())
         return columns, notes | of_rewards
@@ -172,18 +172,18 @@ class PPO(nn.Module):
         self.rewards, self.returns = RewardScaler(self.policy.spec.agents).to(device), Moments(()).to(device)
         self.rows_seen = nn.Buffer(torch.zeros((), dtype=torch.int64, device=device))  # gives each row an id
 
-    def scaled_rewards(self, rows: Tensors) -> tuple[Tensor, Tensors]:
-        """Adds the iteration to the statistics. Returns its rewards over the spread of returns, and metrics."""
-        reward, real, scaler = rows["reward"], ~rows["final"], self.rewards
+    def scaled_rewards(self, rows: Tensors) -> tuple[Tensors, Tensors]:
+        """Adds the iteration to the statistics. Returns the columns that scaling changes, and metrics."""
+        reward, real, length, scaler = rows["reward"], ~rows["final"], rows["step"][:-1] + 1, self.rewards
         ids = self.rows_seen.add_(reward.numel()) + torch.arange(reward.numel(), device=reward.device)
-        columns = reward, real, ids, rows["step"][:-1] + 1, rows["terminated"]
+        columns = reward, real, ids, length, rows["terminated"]
         ordinary = scaler.add(*(column.flatten() for column in columns)).view_as(reward)
         self.returns.restart_if(scaler.was_glitch)
         self.running_return.masked_fill_(scaler.was_glitch, 0)
         self.returns.add(self.discounted_returns(rows | {"reward": ordinary}).flatten(), real.flatten())
         spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
         scaler.scale.copy_(spread.maximum(scaler.largest / _LARGEST_REWARD))
-        return scaler.scaled(reward, scaler.scale), {"reward_offset": scaler.offset[0].clone()}
+        return scaler.scaled(reward, length, rows["terminated"]), {"reward_offset": scaler.offset[0].clone()}
 
     def discounted_returns(self, rows: Tensors) -> Tensor:
         """At each row, the discounted sum of its episode's rewards so far, [T, lanes]. It moves `running_return` on."""

@@ -12,6 +12,7 @@ LARGEST_RETURN = 4.0  # once a `ReturnScaler` has scaled it
 _LARGE_MEAN = 3  # standard deviations of the rewards, at which half of their mean is subtracted
 _RECURRING = 3  # steps that must have reached a reward before it counts in full
 _NO_STEP = torch.iinfo(torch.int64).min
+_KINDS = _GOES_ON, _TERMINATES, _AT_LIMIT = range(3)  # of steps; the last kind is as far in as any episode has come
 
 
 class RewardScaler(nn.Module):
@@ -24,40 +25,47 @@ class RewardScaler(nn.Module):
     The ordinary range ends at the third highest and the third lowest reward. Statistics are of rewards clamped to that
     range, so a glitch leaves no trace in them, and a rare reward counts in full once it has recurred. Terminating steps
     are ranked among themselves, so that the prize for a first success is not taken for a glitch.
+
+    If the step at the time limit pays as no other does, that limit is the task's own end, and the step terminates. A
+    bootstrap would count its payoff again and again. Where all episodes end at one length, a constant in that payoff
+    changes no policy, and is subtracted as the `end_offset`.
     """
 
     def __init__(self, agents: int = 1) -> None:
         super().__init__()
         self.agents = agents
         self.moments = Moments(())
-        # The most extreme rewards and their steps' ids, [kind, side, rank]. Kind 0 is of steps that go on, and kind 1
-        # of steps that terminate. Side 0 has the lowest rewards, negated, and side 1 the highest.
-        self.extremes = nn.Buffer(torch.full((2, 2, _RECURRING), -torch.inf))
-        self.extreme_ids = nn.Buffer(torch.full((2, 2, _RECURRING), _NO_STEP))
+        # The most extreme rewards and their steps' ids, [kind, side, rank]. Side 0 has the lowest rewards, negated,
+        # and side 1 the highest.
+        self.extremes = nn.Buffer(torch.full((len(_KINDS), 2, _RECURRING), -torch.inf))
+        self.extreme_ids = nn.Buffer(torch.full_like(self.extremes, _NO_STEP, dtype=torch.int64))
         self.width = nn.Buffer(torch.zeros(()))  # of the ordinary range
         # Whether that range has just shrunk, because what had set it proved to be a glitch. Statistics then begin anew.
         self.was_glitch = nn.Buffer(torch.zeros((), dtype=torch.bool), persistent=False)
         self.earliest_end = nn.Buffer(torch.full((1,), torch.inf))  # the length of the shortest terminated episode
         self.longest = nn.Buffer(torch.zeros(1))  # the length of the longest episode
+        self.ends_at_limit, self.end_offset = nn.Buffer(torch.zeros(1, dtype=torch.bool)), nn.Buffer(torch.zeros(1))
         self.offset, self.scale = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.ones(1))
         self.largest = nn.Buffer(torch.full((1,), torch.inf))  # distance of any ordinary reward from the offset
 
     def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         """The batch with its rewards scaled, and metrics."""
         metrics = {"reward_offset": self.offset[0].clone(), "reward_scale": self.scale[0].clone()}
-        return batch | {"reward": self.scaled(batch["reward"], self.scale)}, metrics
+        return batch | self.scaled(batch["reward"], _lengths(batch), batch["terminated"]), metrics
 
-    def scaled(self, reward: Tensor, scale: Tensor) -> Tensor:
-        """While all known rewards are equal the scale is 0, and any other reward then becomes -FAR or FAR."""
-        centred = reward - self.offset
-        return torch.where(
-            scale > 0, centred.clamp(-FAR * self.largest, FAR * self.largest) / scale, FAR * centred.sign()
-        )
+    def scaled(self, reward: Tensor, length: Tensor, terminated: Tensor) -> Tensors:
+        """The steps' `reward` and `terminated`, as they are learnt from.
+
+        While all known rewards are equal the scale is 0, and any other reward then becomes -FAR or FAR.
+        """
+        ends, reach = self._ends(length, terminated), FAR * self.largest
+        centred = reward - self.end_offset * ends - self.offset
+        scaled = torch.where(self.scale > 0, centred.clamp(-reach, reach) / self.scale, FAR * centred.sign())
+        return {"reward": scaled, "terminated": ends}
 
     def add_slices(self, batch: Tensors) -> None:
         """Adds the steps of a batch from replay."""
-        length = batch["step"][:, :1] + batch["mask"].cumsum(1)
-        columns = batch["reward"], batch["mask"], batch["row"], length, batch["terminated"]
+        columns = batch["reward"], batch["mask"], batch["row"], _lengths(batch), batch["terminated"]
         self.add(*(column.flatten() for column in columns))
 
     def add(self, reward: Tensor, counted: Tensor, ids: Tensor, length: Tensor, terminated: Tensor) -> Tensor:
@@ -67,16 +75,20 @@ class RewardScaler(nn.Module):
         episode is known to last for `length` steps, and ends there if `terminated`.
         """
         counted = counted & reward.isfinite()
-        self.longest.copy_(self.longest.maximum(torch.where(counted, length, 0).amax()))
+        longest = self.longest.maximum(torch.where(counted, length, 0).amax())
+        self.extremes[_AT_LIMIT].masked_fill_(longest > self.longest, -torch.inf)
+        self.longest.copy_(longest)
         self.earliest_end.copy_(self.earliest_end.minimum(torch.where(counted & terminated, length, torch.inf).amin()))
-        self._rank(reward, torch.stack([counted & ~terminated, counted & terminated]), ids // self.agents)
+        kinds = torch.stack([~terminated & (length < longest), terminated, ~terminated & (length == longest)])
+        self._rank(reward, counted & kinds, ids // self.agents)
+        self._judge_ends()
 
         low, high, nearest = self._ordinary_range()
         width = torch.where(high > low, high - low, nearest)
         self.was_glitch.copy_(FAR * width < self.width)
         self.width.copy_(width)
         self.moments.restart_if(self.was_glitch)
-        ordinary = reward.clamp(low, high)
+        ordinary = (reward - self.end_offset * self._ends(length, terminated)).clamp(low, high)
         self.moments.add(ordinary, counted)
 
         mean, variance = self.moments.mean, self.moments.variance
@@ -91,15 +103,30 @@ class RewardScaler(nn.Module):
     def ends_early(self) -> Tensor:
         return self.earliest_end < self.longest
 
+    def _ends(self, length: Tensor, terminated: Tensor) -> Tensor:
+        return terminated | (self.ends_at_limit & (length == self.longest))
+
+    def _judge_ends(self) -> None:
+        """The time limit ends the task if its rewards lie beyond those of other steps by more than their width.
+
+        The `end_offset` closes any gap between the rewards of all last steps and those of the others.
+        """
+        ranges = _ranges(self.extremes)
+        going, ending = ranges[_GOES_ON], ranges[_TERMINATES:].amax(0)
+        self.ends_at_limit.copy_((self.extremes[_AT_LIMIT, :, -1] > going + going.sum().clamp(min=0)).any())
+        all_end_alike = ~self.ends_early & (self.ends_at_limit | ranges[_AT_LIMIT, 0].isinf())
+        above, below = (-ending - going.flip(0)).nan_to_num(posinf=0).clamp(min=0)
+        self.end_offset.copy_(torch.where(all_end_alike, above - below, 0))
+
     def _origin(self, highest: Tensor) -> Tensor:
         """The offset for episodes that do not end early. `highest` is the end of the ordinary range."""
         mean, spread = self.moments.mean, self.moments.std
         return mean * (1 + (_LARGE_MEAN * spread / mean) ** 4).reciprocal().nan_to_num(0)
 
     def _rank(self, reward: Tensor, kinds: Tensor, ids: Tensor) -> None:
-        """Updates `extremes`, in which each step counts once. `kinds` [2, N] says which kind each step is of."""
+        """Updates `extremes`, in which each step counts once. `kinds` [kind, N] says which kind each step is of."""
         signed = torch.where(kinds[:, None], torch.stack([-reward, reward]), -torch.inf)  # [kind, side, N]
-        values, ids = torch.cat([self.extremes, signed], -1), torch.cat([self.extreme_ids, ids.expand(2, 2, -1)], -1)
+        values, ids = torch.cat([self.extremes, signed], -1), torch.cat([self.extreme_ids, ids.expand_as(signed)], -1)
         extremes, extreme_ids = [], []
         for _ in range(_RECURRING):
             value, place = values.max(-1, keepdim=True)
@@ -111,18 +138,19 @@ class RewardScaler(nn.Module):
 
     def _ordinary_range(self) -> tuple[Tensor, Tensor, Tensor]:
         """Its two ends, and the distance to the nearest other extreme, which is the unit if those ends are equal."""
-        # While fewer than three steps of a kind are known, the last of them ends that kind's range.
-        last_known = torch.where(self.extremes.isfinite(), self.extremes, torch.inf).amin(-1)  # [kind, side]
-        ends = last_known.nan_to_num(posinf=-torch.inf).amax(0).nan_to_num(0, 0, 0)  # [side]
+        shift = torch.stack([-self.end_offset, self.end_offset])
+        extremes = torch.cat([self.extremes[:_TERMINATES], self.extremes[_TERMINATES:] - shift])
+        ends = _ranges(extremes).amax(0).nan_to_num(0, 0, 0)  # [side]
         low, high = torch.minimum(-ends[0], ends[1]), torch.maximum(-ends[0], ends[1])
-        beyond = torch.stack([self.extremes[:, 0] + low, self.extremes[:, 1] - high]).abs()
+        beyond = torch.stack([extremes[:, 0] + low, extremes[:, 1] - high]).abs()
         return low, high, torch.where(beyond > 0, beyond, torch.inf).amin().nan_to_num(posinf=0)
 
 
 class ReturnScaler(RewardScaler):
     """Scales by the largest discounted return so far, for a critic whose values have a fixed range.
 
-    It needs slices with a `lookahead`.
+    It needs slices with a `lookahead`. Values go on past a truncation, and so those returns do too: at their mean
+    reward, if that is the mean of at least half of the episode.
     """
 
     def __init__(self, gamma: float) -> None:
@@ -132,7 +160,9 @@ class ReturnScaler(RewardScaler):
 
     def add_slices(self, batch: Tensors) -> None:
         super().add_slices(batch)
-        later = (batch["later_reward"] - self.offset).clamp(-self.largest, self.largest).nan_to_num(0)
+        later = (batch["later_reward"] - self.offset).clamp(-self.largest, self.largest)
+        goes_on = batch["later_truncated"] & ~self.ends_at_limit & (later.isfinite().sum(1) >= batch["step"][:, 0])
+        later = torch.where(later.isnan() & goes_on[:, None], later.nanmean(1, keepdim=True), later).nan_to_num(0)
         discounts = self.gamma ** torch.arange(later.shape[1], device=later.device)
         self.largest_return.masked_fill_(self.was_glitch, 0)
         self.largest_return.copy_(self.largest_return.maximum((later * discounts).sum(1).abs().amax()))
@@ -181,3 +211,13 @@ def reward_scaler(enabled: bool, spec: Spec, model: ModelConfig, gamma: float) -
     if not enabled:
         return Unscaled()
     return GoalScaler(gamma) if spec.hindsight else model.part(RewardScaler)(spec.agents)
+
+
+def _lengths(batch: Tensors) -> Tensor:
+    """How many steps each episode has had after each step of its slice. Padding has 0."""
+    return (batch["step"][:, :1] + batch["mask"].cumsum(1)) * batch["mask"]
+
+
+def _ranges(extremes: Tensor) -> Tensor:
+    """The ends of each kind's range, [kind, side]: the last of its known extremes, or minus infinity without any."""
+    return torch.where(extremes.isfinite(), extremes, torch.inf).amin(-1).nan_to_num(posinf=-torch.inf)

@@ -50,4 +50,5 @@ class HindsightSampler(SliceSampler):
         if lookahead := self.slices.lookahead:  # a goal that ends nothing is taken to be held from then on
             ended = by_step(ends, lookahead)
             new["later_reward"] = torch.where(ended.cumsum(1) == ended, by_step(rewards, lookahead), torch.nan)
+            new["later_truncated"] = torch.zeros_like(relabelled)
         return batch | {key: select(relabelled, values, batch[key]) for key, values in new.items()}

@@ -114,6 +114,7 @@ class SliceSampler(nn.Module):
         `mask` (real steps), `is_init` (the first of them), `row` (their ids) and all else: [B, length, ...].
         `truncated` is set on the last real step, unless that step is `terminated`.
         `later_reward`: [B, lookahead], NaN where the episode has ended or has not been played yet. So too `later_cost`.
+        `later_truncated`: [B], whether the last of those steps is truncated and not terminated.
         Padding repeats the nearest row, so the last observation is always the one to bootstrap from.
         """
         slots = self.tree.draw(count)
@@ -195,7 +196,9 @@ class SliceSampler(nn.Module):
         table, distance = self.table, self._range(0, self.slices.lookahead)
         ids, played = anchors[:, None] + table.lanes * distance, self._in_episode(anchors, step, distance + 1)
         costs = {f"later_{COST}": table.read(COST, ids)} if COST in table.columns else {}
-        return costs | {"later_reward": torch.where(played, table.read("reward", ids), torch.nan)}
+        last = anchors + table.lanes * (played.sum(1) - 1)
+        cut = {"later_truncated": table.read("truncated", last) & ~table.read("terminated", last)}
+        return costs | cut | {"later_reward": torch.where(played, table.read("reward", ids), torch.nan)}
 
     def _in_episode(self, anchors: Tensor, step: Tensor, distance: Tensor) -> Tensor:
         """Whether the row at each `distance` after each anchor is written and belongs to its episode."""

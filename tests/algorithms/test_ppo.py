@@ -91,7 +91,7 @@ def test_the_entropy_bonus_widens_the_policy():
 
 
 class Exam(gym.Env):
-    """Pays 0.8 or 1 for the last of its 200 actions, and nothing before."""
+    """Pays 0.8 or 1 for the last but one of its 200 actions, and nothing else."""
 
     observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
 
@@ -101,8 +101,7 @@ class Exam(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        last = self.steps == 200
-        return np.zeros(1, np.float32), last * (0.8 + 0.2 * action), last, False, {}
+        return np.zeros(1, np.float32), (self.steps == 199) * (0.8 + 0.2 * action), self.steps == 200, False, {}
 
 
 @pytest.mark.parametrize(("input_version", "largest"), [(3, 4), (2, 4.47), (1, 15.6)])

@@ -5,6 +5,7 @@ import contextlib
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import stampede
 from stampede.actors import worker
@@ -73,6 +74,50 @@ def test_so_is_one_with_an_offset_or_a_glitch(preset, kwargs):
     settings = {"algorithm__epochs": 2, "learner__batch_size": 64} if preset == "ppo" else {"algorithm__n_step": 1}
     run = run_on(preset, {"box": preset == "sac"} | kwargs, 12, **settings)
     assert score_of(run) - kwargs.get("base", 0) == pytest.approx(1, abs=0.005)
+
+
+class Season(Gauge):
+    """Three readings until a time limit. Each pays at once, or all are paid for `late` on top of the `base`."""
+
+    def __init__(self, late, **kwargs):
+        super().__init__(**kwargs)
+        self.late = late
+
+    def reset(self, *, seed=None, options=None):
+        self.earned = []
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.earned.append(float((action > 500 if self.box else action) == self.up))
+        over = len(self.earned) == 3
+        reward = over * (self.base + sum(self.earned)) if self.late else self.earned[-1]
+        return super().reset()[0], reward, False, over, {}
+
+
+def season(preset, device, capturing, **kwargs):
+    task = {"env__factory": f"{__name__}:Season", "env__kwargs": kwargs | {"box": preset == "sac"}, "actors__envs": 16}
+    return LocalRun(plan_for(preset, device=device, **task), capturing).run(2).learner
+
+
+@pytest.mark.parametrize("preset", ["dqn", "ppo", "sac"])
+def test_nothing_is_expected_after_a_time_limit_that_brings_the_payoff(preset, device, capturing):
+    learner = season(preset, device, capturing, late=True, base=1000)
+    scaler, iterator = learner.algorithm.rewards, learner.iterator
+    assert scaler.end_offset == 1000
+    if preset == "ppo":
+        rows = iterator.rollout.rows
+        payoff, target = (each[rows["truncated"]] for each in (rows["reward"], iterator.columns.value_target))
+        torch.testing.assert_close(target, (payoff - 1000 - scaler.offset) / scaler.scale, atol=1e-3, rtol=0)
+    else:
+        batch = iterator.buffer.draw(100)
+        assert torch.equal(scaler.normalize(batch)[0]["terminated"], (batch["reward"] > 0) & batch["mask"])
+        assert scaler.scale < 1.5
+
+
+def test_sac_s_atoms_reach_the_values_of_short_episodes_that_are_truncated(device, capturing):
+    algorithm = season("sac", device, capturing, late=False).algorithm
+    best_value = (1 - algorithm.rewards.offset) / (1 - 0.99) / algorithm.rewards.scale
+    assert 4 < best_value < algorithm.values.atoms[-1]
 
 
 @pytest.mark.parametrize("mirror", [True, False])

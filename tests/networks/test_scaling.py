@@ -102,7 +102,7 @@ def scaled(rewards, passes=1, early_end=False, agents=1):
     terminated = (length == 10) | ((ids == 3) & early_end)
     for drawn in ids.repeat(passes).split(100):
         scaler.add(rewards[drawn], drawn >= 0, drawn, length[drawn], terminated[drawn])
-    return scaler.normalize({"reward": rewards})[0]["reward"]
+    return scaler.scaled(rewards, length, terminated)["reward"]
 
 
 @given(st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([200, -1000]))
@@ -148,7 +148,7 @@ def test_the_prize_for_a_first_success_counts_in_full():
     scaler, ids, rewards = RewardScaler(), torch.arange(2000), -0.1 * torch.rand(2000)
     rewards[500] = 100
     scaler.add(rewards, ids >= 0, ids, ids % 999, ids == 500)
-    torch.testing.assert_close(scaler.normalize({"reward": rewards})[0]["reward"], rewards / 10)
+    torch.testing.assert_close(scaler.scaled(rewards, ids % 999, ids == 500)["reward"], rewards / 10)
 
 
 @pytest.mark.parametrize("prize", [1e-6, 1e6])
@@ -156,7 +156,7 @@ def test_a_first_reward_is_ten_whether_or_not_the_statistics_have_seen_it(prize)
     assert scaled(prize * torch.eye(300)[7])[7] == pytest.approx(10)
     scaler, ids = RewardScaler(), torch.arange(9)
     scaler.add(torch.zeros(9), ids >= 0, ids, ids, ids < 0)
-    assert scaler.normalize({"reward": torch.tensor([0, prize])})[0]["reward"].tolist() == [0, 10]
+    assert scaler.scaled(torch.tensor([0, prize]), ids[:2], ids[:2] < 0)["reward"].tolist() == [0, 10]
 
 
 @pytest.mark.parametrize("terminates", [True, False])
@@ -165,5 +165,37 @@ def test_a_glitch_that_was_the_first_of_its_kind_is_forgotten(terminates):
     for batch in range(4):
         reward = (rows < 5) * float(batch > 0) + (rows == 0) * (batch == 0) * -1e9
         columns = {"reward": reward, "later_reward": reward, "mask": rows >= 0, "row": rows + 100 * batch}
-        scaler.add_slices(columns | {"step": 0 * rows, "terminated": (rows == 0) & terminates})
+        columns["later_truncated"] = rows[:, 0] < 0
+        scaler.add_slices(columns | {"step": rows % 9, "terminated": (rows == 0) & terminates})
     assert [scaler.offset.item(), scaler.scale.item()] == pytest.approx([0, 1 / 4], abs=0.001)
+
+
+def learnt(rewards, terminated):
+    """The rewards and the ends that are learnt from, for whole episodes [episode, step]."""
+    scaler, ids = RewardScaler(), torch.arange(rewards.numel())
+    length = 1 + ids % rewards.shape[1]
+    scaler.add(rewards.flatten(), ids >= 0, ids, length, terminated.flatten())
+    return [each.view_as(rewards) for each in scaler.scaled(rewards.flatten(), length, terminated.flatten()).values()]
+
+
+LAST = (torch.arange(5) == 4).expand(40, 5)
+LUCK = (torch.arange(40.0) % 4)[:, None]
+
+
+@pytest.mark.parametrize("terminates", [True, False])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_last_step_s_payoff_ends_the_task_and_loses_its_constant(terminates, sign):
+    reward, ends = learnt(sign * LAST * (1000 + LUCK), LAST & terminates)
+    torch.testing.assert_close(reward, learnt(sign * LAST * LUCK, LAST)[0])
+    assert torch.equal(ends, LAST)
+
+
+def test_a_time_limit_that_pays_like_any_step_ends_nothing():
+    assert not learnt(LUCK + torch.arange(5.0), LAST & False)[1].any()  # rewards that grow as the episode goes on
+
+
+@pytest.mark.parametrize("others", ["end early", "are truncated"])
+def test_a_payoff_stays_whole_if_some_episodes_end_without_it(others):
+    paid = LAST & (LUCK > 0)
+    reward, _ = learnt(1000.0 * paid, paid | ((LUCK == 0) & LAST.roll(-1, 1) & (others == "end early")))
+    assert reward[paid].min() > reward[~paid].max() + 1

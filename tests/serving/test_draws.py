@@ -11,9 +11,12 @@ from gymnasium import spaces
 
 import stampede
 from stampede.errors import BadInput
+from stampede.networks.rewards import RewardScaler
 from stampede.service.config.load import load_config
 from stampede.service.files.lone_policy import files_to_carry
+from stampede.service.files.policy_file import reward_statistics
 from stampede.service.trained.values import AsReturn
+from stampede.tensors import to_host
 from tests import envs
 from tests.end_to_end.commands import ROOT
 from tests.harness import train_briefly
@@ -139,6 +142,14 @@ def test_an_exported_value_counts_the_steps_that_are_left_of_an_episode_of_fixed
     inputs = {"observation": np.tile(seen(), (4, 1)), "step": np.arange(4, dtype=np.int32)}
     (value,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["value"], inputs)
     assert value - unshifted == pytest.approx([14, 12, 8, 8], abs=1e-4)
+
+
+def test_a_value_has_the_constant_of_a_payoff_at_the_time_limit(tmp_path):
+    scaler, length = RewardScaler(), 1 + torch.arange(30) % 3
+    scaler.add(8.0 * (length == 3), length > 0, torch.arange(30), length, length < 0)
+    rewards = reward_statistics(to_host(scaler.state_dict(prefix="rewards.")))
+    player = stampede.load_policy(policy_file(tmp_path, algorithm__gamma=0.5, rewards=rewards))
+    assert [player.decide(seen()).value for _ in range(3)] == pytest.approx([2, 4, 8], abs=1e-4)
 
 
 def test_values_that_include_the_price_of_costs_are_not_given_as_returns(tmp_path):
