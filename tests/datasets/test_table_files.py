@@ -129,3 +129,20 @@ def test_a_folder_in_s3(s3, daily):  # noqa: F811
     assert rewards("s3://logs/daily/day-9.csv") == [9, 109]
     with pytest.raises(BadInput, match="there is no file s3://mistyped/daily"):
         rewards("s3://mistyped/daily")
+
+
+def test_links_are_followed_and_no_file_counts_twice(tmp_path):
+    write_table(tmp_path / "logs/1/day.csv", **day(1))
+    write_table(tmp_path / "archive/day.csv", **day(2))
+    for link, target in {"logs/2": "archive", "logs/latest": "logs/1", "logs/1/up": "logs", "data": "logs"}.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    for path in ("logs", "data", "logs/*/*.csv"):
+        assert rewards(tmp_path / path, time=None) == [1, 2, 101, 102]
+
+
+def test_a_packed_file_is_not_left_out_of_a_folder_in_silence(daily):
+    (daily / "day-9.csv.zip").touch()  # it has been unpacked
+    assert rewards(daily) == [9, 10, 109, 110]
+    (daily / "day-8.csv.bz2").touch()
+    with pytest.raises(BadInput, match=r"day-8\.csv\.bz2 would be left out"):
+        rewards(daily)

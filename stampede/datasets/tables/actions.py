@@ -88,6 +88,7 @@ class Actions:
         few = len(values) <= _MOST_CHOICES and (whole or counts.mean() >= _USES_OF_A_CHOICE)
         if not (self._are_choices or few or (whole and np.median(counts) >= 3 and _are_scattered(values))):
             return []
+        cells.refuse_rounded_codes()
         # Sums such as 0.1 + 0.2 leave noise in the last digits.
         value = f"if({cells.numbers} % 1 = 0, {cells.numbers}, printf('%.14g', {cells.numbers})::DOUBLE)"
         source = f"(SELECT text AS {cells.column} FROM {cells.spellings})"

@@ -91,6 +91,7 @@ class Cells:
 
     def names(self) -> list[str]:
         """The column's different names, sorted, and each in its most frequent spelling."""
+        self.refuse_rounded_codes()
         spellings = defaultdict(list)
         for text in self.texts():
             spellings[name_key(text)].append(text)
@@ -118,11 +119,18 @@ class Cells:
 
     def ranks(self, exact: bool) -> str:
         """A table of each `text` and the `value` that it shares with the other spellings of the same name."""
+        self.refuse_rounded_codes()
         key = "text" if exact else "if(regexp_full_match(text, '[A-Za-z0-9_:-]*'), lower(text), name_key(text))"
         name = f"ranks_{self.column}"
         ranked = f"SELECT text, dense_rank() OVER (ORDER BY {key})::INT AS value FROM {self.spellings}"
         self.table.query(f"CREATE OR REPLACE TABLE {name} AS {ranked}")
         return name
+
+    def refuse_rounded_codes(self) -> None:
+        """A spreadsheet keeps only six digits of a code that has twelve or more, so different codes become one."""
+        if self._strict:
+            problem = "is a code that a spreadsheet has rounded. Format the column as text, and save it again"
+            self.require(r"NOT regexp_full_match(text, '\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)')", problem)
 
     def _require_in_rows(self, condition: str, problem: str) -> None:
         if (row := self.table.value(f"SELECT min(id) FROM cells WHERE NOT ({condition})")) is not None:

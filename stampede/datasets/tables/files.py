@@ -1,9 +1,10 @@
 """The files that make up a table: one file, a folder or a pattern, on this disk or at a URI that fsspec can reach."""
 
+import os
 import posixpath
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import fsspec
@@ -13,7 +14,9 @@ from stampede.errors import BadInput
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _IN_A_FOLDER = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *_PARQUET)
-_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", ".zip", ".bz2", ".xz", ".zst")
+_PACKED = (".zip", ".bz2", ".xz", ".zst")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", *_PACKED)
+_PACKED_TABLES = tuple(kind + packed for kind in (".csv", ".tsv") for packed in _PACKED)
 
 
 class File(NamedTuple):
@@ -22,13 +25,23 @@ class File(NamedTuple):
     partitions: dict[str, str]  # the columns that its folders give, as in `shop=north/part-0.parquet`
 
 
+class _Disk(LocalFileSystem):  # type: ignore[misc]
+    """fsspec would pass over a link to a folder. This follows it, unless it leads back up."""
+
+    def info(self, path: Any, **kwargs: Any) -> dict[str, Any]:
+        entry = super().info(path, **kwargs)
+        link = Path(entry["name"])
+        leads_on = entry["islink"] and link.is_dir() and not link.parent.resolve().is_relative_to(link.resolve())
+        return entry | {"type": "directory"} if leads_on else entry
+
+
 def fetch_files(source: str, folder: Path) -> list[File]:
     """Links or downloads them into `folder`. They are in the order of their names, with `9` before `10`."""
     if source.lower().endswith(_OTHER_FORMATS):
         raise BadInput(f"dataset.path: {source} must be a .csv, .tsv, .csv.gz or .parquet file. Save it as one.")
     remote, files = "://" in source, []
     try:
-        system, path = fsspec.url_to_fs(source) if remote else (LocalFileSystem(), _absolute(source))
+        system, path = fsspec.url_to_fs(source) if remote else (_Disk(), _absolute(source))
         for number, each in enumerate(sorted(_find(system, path), key=_in_counting_order)):
             kind = ".parquet" if each.lower().endswith(_PARQUET) else ".csv" + ".gz" * each.lower().endswith(".gz")
             own = folder / f"{number}{kind}"
@@ -73,11 +86,21 @@ def _find(system: fsspec.AbstractFileSystem, path: str) -> list[str]:
         top, matches = path, [path]
     except FileNotFoundError:  # `exists` would also say no if the storage fails
         top, matches = posixpath.dirname(re.split(r"[*?[]", path)[0]), system.glob(path)
-    found = {
-        name for match in matches for name in system.find(match) if name == match or name.lower().endswith(_IN_A_FOLDER)
-    }
+    found = {name for match in matches for name in system.find(match)}
     # Spark and editors leave files and folders of their own beside the data.
-    return [name for name in found if not re.search(r"/[._](?![^/]*=)", name.removeprefix(top.rstrip("/")))]
+    found = {name for name in found if not re.search(r"/[._](?![^/]*=)", name.removeprefix(top.rstrip("/")))}
+    for name in sorted(found):
+        if name.lower().endswith(_PACKED_TABLES) and name.rpartition(".")[0] not in found:
+            raise ValueError(f"{name} would be left out. Unpack it, or pack it with gzip.")
+    tables = {name for name in found if name.lower().endswith(_IN_A_FOLDER)} | found.intersection(matches)
+    return _without_second_names(tables, top) if isinstance(system, _Disk) else list(tables)
+
+
+def _without_second_names(files: set[str], top: str) -> list[str]:
+    """A file that a link such as `latest` also leads to counts once, under its own name."""
+    real = {name: os.path.realpath(name) for name in sorted(files)}
+    own_last = sorted(real, key=lambda name: real[name].endswith(name.removeprefix(top)))
+    return list({real[name]: name for name in own_last}.values())
 
 
 def _in_counting_order(name: str) -> list[str | int]:

@@ -1,5 +1,6 @@
 """How DuckDB reads one file. Columns are named by their place and all else is bound, so no text of a user's is SQL."""
 
+import codecs
 import csv
 import itertools
 import re
@@ -50,6 +51,9 @@ class Csv:
     def __init__(self, database: duckdb.DuckDBPyConnection, file: File, names: Sequence[str]) -> None:
         """The header is the first line that has all `names`, or else the one that has the most."""
         self.file, wanted = file, set(map(plain, names))
+        with fsspec.open(file.path, "rb", "infer") as data:
+            is_utf16 = data.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell and Excel may save
+        self._encoding = "utf-16" if is_utf16 else "utf-8-sig"
         with self._open() as text:
             lines = list(itertools.islice(iter(lambda: text.readline(_LONGEST_LINE), ""), _HEADER_LINES))
         if not "".join(lines).strip():
@@ -70,7 +74,7 @@ class Csv:
         self._wanted = [place for place, name in enumerate(self.header) if plain(name) in wanted]
         # DuckDB would skip rows along with these lines if a quote spans them, or if they end in different ways.
         endings = {line[len(line.rstrip("\r\n")) :] for line in lines[: self._above + 1]}
-        if len(endings) > 1 or any(line.count('"') % 2 for line in lines[: self._above]):
+        if is_utf16 or len(endings) > 1 or any(line.count('"') % 2 for line in lines[: self._above]):
             self.tidy()
 
     def source(self, numbers: Collection[int], decimal: str) -> Query:
@@ -126,7 +130,7 @@ class Csv:
                 ) from None
 
     def _open(self) -> Any:
-        return fsspec.open(self.file.path, "rt", "infer", "utf-8-sig", "replace", newline="")
+        return fsspec.open(self.file.path, "rt", "infer", self._encoding, "replace", newline="")
 
 
 def places_of(names: Sequence[str], reader: Csv | Parquet) -> list[int | str]:
