@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stampede.envs.spaces.names import by_name, plain
 from stampede.errors import BadInput, RunFailure
 
 _MASK = "action_mask"
@@ -110,8 +111,9 @@ class Client:
 
     def _shown(self, observation: Any, info: Mapping[str, Any] | None) -> dict[str, Any]:
         """Leaves out what the policy does not read, which may be large or private."""
-        if isinstance(observation, Mapping) and (keys := self._schema_of("observation").get("x-keys")):
-            observation = {key: observation[key] for key in keys if key in observation}
+        if isinstance(named := by_name(observation), dict) and (keys := self._schema_of("observation").get("x-keys")):
+            wanted = set(map(plain, keys))
+            observation = {str(key): value for key, value in named.items() if plain(key) in wanted}
         return {"observation": observation, "info": {_MASK: info[_MASK]} if info and _MASK in info else None}
 
     def _in_episode(self, episode: str, verb: str, **body: Any) -> dict[str, Any]:
@@ -119,7 +121,7 @@ class Client:
 
     def _request(self, method: str, path: str, **body: Any) -> dict[str, Any]:
         given = {key: value for key, value in body.items() if value is not None}
-        data, deadline = json.dumps(given, default=_plain).encode() if body else None, math.inf
+        data, deadline = json.dumps(given, default=_for_json).encode() if body else None, math.inf
         while True:
             try:
                 status, answer = self._exchange(method, path, data)
@@ -156,12 +158,14 @@ class Client:
         return max(response.status, 400), {"error": error}
 
 
-def _plain(value: Any) -> Any:
-    """For JSON: a pandas row or any mapping as a dictionary, and an array or a tensor as lists."""
+def _for_json(value: Any) -> Any:
+    """Any mapping as a dictionary, an array or a tensor as lists, and a database's Decimal as a float."""
     if hasattr(value, "keys"):
         return dict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
+    if hasattr(value, "__float__"):
+        return float(value)
     raise BadInput(f"An observation holds numbers, arrays, lists and dictionaries, but no {type(value).__name__}.")
 
 

@@ -78,9 +78,11 @@ class Player:
         self.reset()
 
     def reset(self, rows: Any = None) -> None:
-        """Begins new episodes: in a batch, only in the `rows` that a mask or a list of indices names."""
+        """Begins new episodes: in a batch, only in the `rows` that a boolean mask or a list of indices names."""
         if rows is None:
             self._obs: Arrays = {}
+        elif (given := np.asarray(rows)).dtype != bool and len(np.unique(given)) < given.size:
+            raise BadInput("reset takes numbers for indices, but these repeat. Give flags as booleans, not as 0 and 1.")
         elif self._obs:
             self._obs["step"][rows] = -1
 

@@ -60,6 +60,7 @@ def schemas_of(spec: Spec) -> dict[str, Schema]:
     if columns := spec.columns:
         named = {name: {"enum": names} for name, names in columns.categories.items()}
         schemas["observation"] = _object({name: named.get(name, {"type": "number"}) for name in columns.observations})
+        schemas["observation"]["x-keys"] = [*columns.observations, *columns.action_mask]
         schemas["action"] = {"enum": columns.choices} if columns.choices else schemas["action"]
         for name, choices in columns.part_choices.items():
             schemas["action"]["properties"][name] = {"enum": choices}
@@ -69,7 +70,7 @@ def schemas_of(spec: Spec) -> dict[str, Schema]:
 
 
 def _schema(space: Space, limits: Mapping[int, int] = {}) -> Schema:
-    """`x-dtype` and `x-keys` let a client in Python rebuild an action with its own types.
+    """`x-dtype` and `x-keys` let a client in Python rebuild an action with its own types, and send only what is read.
 
     `limits` has the most rows of each Sequence, by its `id`.
     """

@@ -1,11 +1,15 @@
 """One small table, saved in all the ways that people save them."""
 
+import collections
+import contextlib
 import csv
 import datetime
 import io
 import random
+import sqlite3
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -106,6 +110,7 @@ SAVED = {
     "decimal commas": text_of(changed("profit", _comma, changed("in_stock", _comma)), delimiter=";"),
     "tabs": text_of(delimiter="\t"),
     "byte-order mark": "\ufeff" + text_of(),
+    "UTF-16": text_of(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
     "CRLF": text_of(lineterminator="\r\n"),
     "CR": text_of(lineterminator="\r"),
     "all quoted": text_of(quoting=csv.QUOTE_ALL),
@@ -186,7 +191,10 @@ REFUSED = {
     "'NORTH' and 'north' name one episode": text_of([*ROWS[:2], ["NORTH", *ROWS[1][1:]]]),
     "has no rows below its header": text_of([]),
     "logs.csv is empty": "",
-    "is not UTF-8 text": text_of().encode("utf-16"),
+    "is not UTF-8 text": text_of().encode("utf-16-le"),
+    "row 2, column shop: '1.23457E+15' is a code": text_of().replace("north", "1.23457E+15"),
+    "row 3, column weather: '4,00638E+12' is a code": with_cell(1, "weather", "4,00638E+12"),
+    "row 2, column decision: '4.00638E+12' is a code": text_of(changed("decision", ["4.00638E+12", *"1122"])),
     "Save it as UTF-8": text_of().replace("sun", "été").encode("latin-1"),
     "row 2, column profit: the value is missing": _typed_table().set_column(6, "profit", pa.array([1, None, 2, 3, 4])),
 }
@@ -248,6 +256,24 @@ def test_a_few_amounts_beyond_a_trained_policys_bounds_are_clipped_and_many_are_
     assert read(table([2.1, *np.linspace(1, 2, 99)]), trained)[1]["action"][:2] == [[1], [-1]]
     with pytest.raises(BadInput, match="is outside Box"):
         read(table(np.linspace(1, 3, 100)), trained)
+
+
+def test_rows_that_have_names_are_never_read_by_position(read):
+    columns = read(text_of())[0].columns
+    frame = pd.DataFrame({"open": [1, 0], "weather": ["sun", "rain"], "in_stock": [2, 3]})
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        frame.to_sql("logs", database, index=False)
+        database.row_factory = sqlite3.Row
+        fetched = database.execute("SELECT * FROM logs").fetchall()
+
+    class AsPolars(collections.UserDict):
+        columns, keys = list(frame), property()
+
+    tuples, records = list(frame.itertuples(index=False)), frame.to_records(index=False)
+    for rows in (frame, tuples, fetched, records, pa.table(frame), AsPolars(frame.to_dict("list"))):
+        assert columns.encode(rows).tolist() == [[2, 1, 1], [3, 0, 0]]
+    for row in (frame.iloc[0], tuples[0], fetched[0], records[0]):
+        assert columns.encode(row).tolist() == [2, 1, 1]
 
 
 def test_a_row_by_names_takes_categories_by_name_and_an_array_also_by_index(read):

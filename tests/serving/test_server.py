@@ -11,11 +11,13 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from unittest import mock
 
 import jsonschema
 import numpy as np
 import openapi_spec_validator
+import pandas as pd
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
@@ -178,6 +180,9 @@ def test_a_policy_from_a_table_takes_rows_by_name():
     with served(run) as client:
         assert client.get_action(client.start_episode(), row) == player.act(row)
         assert list(client.policy()["observation"]["properties"]) == columns.observations
+        own = {name.upper(): Decimal("1.5") if value == 1.5 else value for name, value in row.items()}
+        whole = pd.Series(own | {"date": pd.Timestamp("2024-01-01"), "notes": "private" * 100_000})
+        assert client.get_action(client.start_episode(), whole) == player.act(row)
         with pytest.raises(BadInput, match="has no column"):
             client.get_action(client.start_episode(), {"other": 1})
 

@@ -24,8 +24,8 @@ from stampede.datasets.tables.episodes import Episodes
 from stampede.datasets.tables.parts import has_parts, logged_dict, parts_in, with_masks
 from stampede.datasets.tables.table import Table
 from stampede.envs.spaces.actions import ActionTree
-from stampede.envs.spaces.columns import Columns
-from stampede.envs.spaces.names import allowed_actions, plain
+from stampede.envs.spaces.columns import Columns, allowed_actions
+from stampede.envs.spaces.names import plain
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput, nearest
 

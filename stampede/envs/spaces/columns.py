@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from stampede.arrays import Array
 from stampede.envs.spaces.actions import ActionTree
-from stampede.envs.spaces.names import FLAGS, allowed_actions, find_column, index_of
+from stampede.envs.spaces.names import FLAGS, by_name, find_column, index_of, name_key
 from stampede.errors import BadInput, nearest
 
 
@@ -79,10 +79,10 @@ class Columns:
 
     def encode(self, given: Any) -> Array:
         """The numbers of a row or a batch of rows, which is given by column name or in the columns' order."""
-        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        if _lists_named_rows(given := by_name(given)):
             return np.stack([self.encode(row) for row in given])
-        if named := hasattr(given, "keys"):  # as a pandas Series and a DataFrame have too
-            keys = list(given.keys())
+        if named := isinstance(given, dict):
+            keys = list(given)
             columns = [np.asarray(given[find_column(name, keys, "The row")], object) for name in self.observations]
         else:
             rows = np.atleast_1d(np.asarray(given, object))
@@ -98,9 +98,9 @@ class Columns:
 
     def mask(self, given: Any, actions: spaces.Space[Any]) -> Array:
         """[..., action] from the `action_mask` columns of a row or a batch of rows, given by column name."""
-        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        if _lists_named_rows(given := by_name(given)):
             return np.stack([self.mask(row, actions) for row in given])
-        if not hasattr(given, "keys"):
+        if not isinstance(given, dict):
             raise BadInput(
                 f"Give a row by names with {', '.join(self.action_mask)}, or the mask in info['action_mask']."
             )
@@ -109,7 +109,7 @@ class Columns:
             masks = [each.mask(given, space) if each.action_mask else np.ones(space.n, bool) for each, space in own]
             rows = max(mask.shape[:-1] for mask in masks)
             return np.concatenate([np.broadcast_to(mask, (*rows, mask.shape[-1])) for mask in masks], -1)
-        keys, names = list(given.keys()), self.action_names(actions)
+        keys, names = list(given), self.action_names(actions)
         cells = [given[find_column(name, keys, "The row")] for name in self.action_mask]
         if len(cells) > 1:
             flag = np.vectorize(_as_number, otypes=[bool])
@@ -138,6 +138,30 @@ class Columns:
             hint = nearest(str(value).strip(), names)
             raise BadInput(f"{name} is {value!r}, but the logs had only {', '.join(names):.300}.{hint}")
         return index
+
+
+def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
+    """The mask for a list of actions, or for a flag for each. As text, `buy|sell`, `[0, 50]` and `1 0 1` will do."""
+    find = index_of(tuple(names))
+    if isinstance(cell, str) or not np.iterable(cell):
+        text = str(cell).strip("[](){} ")
+        items = [text] if find(text) is not None else re.split(r"[|;,]" if re.search("[|;,]", text) else r"\s+", text)
+        if find(text) is None and len(text) == len(names) > 2 and set(text) <= set("01"):
+            items = list(text)
+    else:
+        items = list(map(str, cell))
+    items = [name_key(item.strip(" '\"")) for item in items]
+    flags = [(FLAGS | {"0": 0, "1": 1}).get(item) for item in items]
+    listed = [index for item in items if (index := find(item)) is not None]
+    if len(items) == len(names) and None not in flags and sorted(listed) != list(range(len(names))):
+        if len(names) == 2 and len(listed) == 2:
+            raise BadInput(f"{cell!r} may be two flags or a list of actions. Give each action a column of flags.")
+        return np.array(flags, bool)
+    return np.isin(np.arange(len(names)), listed)
+
+
+def _lists_named_rows(given: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and isinstance(by_name(given[0]), dict)
 
 
 def _as_number(name: str, value: Any) -> float:

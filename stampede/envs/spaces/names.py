@@ -1,14 +1,14 @@
-"""Matching the names of a table's columns, categories and actions, however people spell them."""
+"""Matching the names of a table's columns, categories and actions, however people spell them.
+
+The client imports this file, so it needs only the standard library.
+"""
 
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from stampede.arrays import Array
 from stampede.errors import BadInput, nearest
 
 FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
@@ -33,24 +33,15 @@ def index_of(names: tuple[Any, ...]) -> Callable[[Any], int | None]:
     return lambda value: exact.get(text := str(value).strip(), by_key.get(name_key(text)))
 
 
-def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
-    """The mask for a list of actions, or for a flag for each. As text, `buy|sell`, `[0, 50]` and `1 0 1` will do."""
-    find = index_of(tuple(names))
-    if isinstance(cell, str) or not np.iterable(cell):
-        text = str(cell).strip("[](){} ")
-        items = [text] if find(text) is not None else re.split(r"[|;,]" if re.search("[|;,]", text) else r"\s+", text)
-        if find(text) is None and len(text) == len(names) > 2 and set(text) <= set("01"):
-            items = list(text)
-    else:
-        items = list(map(str, cell))
-    items = [name_key(item.strip(" '\"")) for item in items]
-    flags = [(FLAGS | {"0": 0, "1": 1}).get(item) for item in items]
-    listed = [index for item in items if (index := find(item)) is not None]
-    if len(items) == len(names) and None not in flags and sorted(listed) != list(range(len(names))):
-        if len(names) == 2 and len(listed) == 2:
-            raise BadInput(f"{cell!r} may be two flags or a list of actions. Give each action a column of flags.")
-        return np.array(flags, bool)
-    return np.isin(np.arange(len(names)), listed)
+def by_name(row: Any) -> Any:
+    """A row or a table as a dictionary, if it has names for its columns in any library's way. Otherwise as it is."""
+    if hasattr(row, "_asdict"):  # named tuples, and the rows of SQLAlchemy
+        return row._asdict()
+    if hasattr(row, "keys"):  # pandas, and the rows of sqlite3
+        return dict(row)
+    fields = getattr(getattr(row, "dtype", None), "names", None)  # of numpy's records
+    names = fields or getattr(row, "column_names", None) or getattr(row, "columns", None)  # Arrow, and polars
+    return {name: row[name] for name in names} if names else row
 
 
 def plain(name: Any) -> str:
