@@ -1,5 +1,6 @@
 """What makes one policy better than another, and the record of a policy's evaluation."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,8 +45,8 @@ class Objective:
             meant = f"info/{self.name.split('/')[-1]}"
             raise BadInput(f"eval.objective must be return, rating, win_rate or info/KEY. Did you mean {meant}?")
         criteria = {"objective": self.name, "minimize": config.minimize, "env_kwargs": config.env_kwargs}
-        self.criteria: dict[str, Any] = json.loads(json.dumps(criteria | {"sample": config.sample}, default=str))
-        self.criteria |= {"constraints": self.limits} if limits else {}
+        criteria |= {"sample": config.sample} | ({"constraints": self.limits} if limits else {})
+        self.criteria = _with_hashed_kwargs(json.loads(json.dumps(criteria, default=str)))
         self._ever_seen = False
 
     def result_of(self, score: Score, weights: Weights) -> Result | None:
@@ -68,7 +69,7 @@ class Objective:
 
     def is_judged_alike(self, criteria: Mapping[str, Any] | None) -> bool:
         """Whether a stored policy with these `criteria` was judged as policies are now. The first files have none."""
-        return redacted(criteria or Objective(EvalConfig()).criteria, ()) == redacted(self.criteria, ())
+        return _with_hashed_kwargs(criteria or Objective(EvalConfig()).criteria) == self.criteria
 
     def rank(self, result: Result) -> tuple[float, float]:
         """Higher is better. Keeping the limits comes first, or else coming nearest to that."""
@@ -76,3 +77,11 @@ class Objective:
 
     def reaches(self, value: float, goal: float | None) -> bool:
         return goal is not None and self.sign * value >= self.sign * goal
+
+
+def _with_hashed_kwargs(criteria: Mapping[str, Any]) -> dict[str, Any]:
+    """A policy's file is handed on, so it has only a hash of `eval.env_kwargs`. Older files have their values."""
+    shown = redacted(dict(criteria), ())
+    if isinstance(kwargs := shown.get("env_kwargs"), dict) and kwargs:
+        shown["env_kwargs"] = hashlib.sha256(json.dumps(kwargs, sort_keys=True).encode()).hexdigest()
+    return shown

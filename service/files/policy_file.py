@@ -8,7 +8,6 @@ from stampede.arrays import Arrays
 from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import Spec
 from stampede.policies.weights import Weights
-from stampede.redaction import redacted
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import read_tensors, tensors_to_bytes
 from stampede.service.objective import Result
@@ -51,7 +50,7 @@ class PolicyFile:
             "spec": spec_to_json(self.spec),
             "eval_return": self.result and self.result.return_mean,
             "result": self.result and dataclasses.asdict(self.result),
-            "criteria": redacted(self.criteria, ()),
+            "criteria": self.criteria,
             "run_files": self.run_files,
             "rewards": self.rewards,
         }

@@ -73,7 +73,8 @@ def _write_lone(handover: Handover, output: str | Path) -> str:
         raise BadInput("The settings under model or algorithm hold a secret, which a policy's file must not carry.")
     updates = handover.file.weights.updates if handover.file.counts_updates else 1  # it has learnt, if it has opened
     weights = dataclasses.replace(handover.file.weights, updates=updates)
-    write_output(output, dataclasses.replace(handover.file, weights=weights, run_files=run_files).to_bytes())
+    file = dataclasses.replace(handover.file, weights=weights, run_files=run_files, criteria=None)
+    write_output(output, file.to_bytes())
     return str(handover.file.spec)
 
 
@@ -122,6 +123,10 @@ def _trace(model: Standalone, example: Arrays) -> torch.export.ExportedProgram:
     shapes = {identifier(name): {0: batch} for name in example}
     try:
         with consistent_tf32_flags():
-            return torch.export.export(model, observation, named, dynamic_shapes=shapes)
+            program = torch.export.export(model, observation, named, dynamic_shapes=shapes)
     except Exception as error:  # torch raises many kinds, for whatever a user's encoder does
         raise BadInput(f"torch.export cannot trace the policy with a free batch size: {error}") from None
+    for graph in (each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            node.meta.pop("stack_trace", None)  # the file would hand on this machine's paths, and lines of source
+    return program

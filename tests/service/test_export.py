@@ -1,6 +1,8 @@
+import io
 import json
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -147,3 +149,12 @@ def test_a_single_agent_may_observe_something_called_agent():
     box, config = spaces.Box(-1, 1, (2,)), load_config("ppo-pendulum")
     policy = config.algorithm.policy(Spec(spaces.Dict(agent=box, observation=box), box), config.model)
     assert export_policy(policy, ".pt2")[1].startswith("agent float32[batch, 2], observation")
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_a_file_names_no_path_of_the_machine_that_has_made_it(suffix):
+    data, _ = export_policy(plan_for().policy, suffix)
+    if suffix == ".pt2":
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            data = b"".join(map(archive.read, archive.namelist()))
+    assert b"torso.py" not in data and sys.prefix.encode() not in data
