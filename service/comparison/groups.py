@@ -107,4 +107,4 @@ def _value(settings: dict[str, Any], name: str) -> str:
     if name not in settings:
         return "" if name.startswith("algorithm.") else "unset"
     value = settings[name]
-    return value if isinstance(value, str) else json.dumps(value, default=str, separators=(",", ":"))
+    return value if value and isinstance(value, str) else json.dumps(value, default=str, separators=(",", ":"))

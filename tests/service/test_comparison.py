@@ -71,6 +71,11 @@ def test_a_password_neither_shows_nor_parts_the_seeds(tmp_path):
     assert "FAKEPW" not in table and "***" in table and "123, ..." in table
 
 
+def test_empty_text_is_a_value_that_parts_runs(tmp_path):
+    runs = [stored(tmp_path / f"run{word}", [(1, 1)], **{"env.kwargs": {"map": word}}) for word in ("", "hard")]
+    assert "env.kwargs.map" in stampede.compare(runs)
+
+
 def test_runs_that_are_no_equal_seeds_are_marked(tmp_path):
     runs = [stored(tmp_path / "whole", [(2000, 9)]), stored(tmp_path / "broken", [(10, 1)])]
     summary = dict.fromkeys(field.name for field in dataclasses.fields(stampede.Summary)) | {"status": "failed"}
