@@ -94,7 +94,7 @@ class Storage:
     """Files are named by their path inside the folder. No call is used that would take a name for a pattern."""
 
     def __init__(self, where: str | Path, outages: Outages | None = None) -> None:
-        self._name = str(where) if "://" in str(where) or str(where) in _mounts else str(_lasting(Path(where)))
+        self._name = str(where) if "://" in str(where) or str(where) in _mounts else str(lasting(where))
         digest = hashlib.sha256(self._name.rstrip("/").encode()).hexdigest()[:16]
         self.cache = Path.home() / ".cache" / "stampede" / digest
         self._server: Server | None
@@ -222,9 +222,15 @@ def write_output(file: str | Path, data: bytes) -> None:
         raise BadInput(f"Cannot write {file}: {error.strerror or error}.") from None
 
 
-def _lasting(path: Path) -> Path:
+def anchored(file: str | Path) -> str:
+    """A name for an output that stays right if a simulator changes the working folder."""
+    return str(file) if "://" in str(file) else str(lasting(file).absolute())
+
+
+def lasting(path: str | Path) -> Path:
     """In a Ray job, whose working folder is deleted when it ends, a relative path starts from the home folder."""
-    return Path.home() / path.expanduser() if "runtime_resources" in Path.cwd().parts else path.expanduser()
+    path = Path(path).expanduser()
+    return Path.home() / path if "runtime_resources" in Path.cwd().parts else path
 
 
 def _file_system(where: str) -> tuple[Any, str]:

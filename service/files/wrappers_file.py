@@ -14,6 +14,8 @@ def write_conversion(folder: RunFolder, source: Source | None) -> None:
     """Stores what `env.wrappers` do, so that the policy can later be opened without making the environment."""
     if source and source.config.wrappers and not source.config.legacy:
         folder.write_json(WRAPPERS, dataclasses.asdict(source.conversion))
+    else:
+        folder.remove(WRAPPERS)  # which a failed start with other settings may have left
 
 
 def read_conversion(folder: RunFolder) -> Conversion:

@@ -10,6 +10,7 @@ from stampede.arrays import Arrays
 from stampede.datasets.decisions.files import LogFile, Row, frame_type
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
+from stampede.service.files.storage import lasting
 
 
 class DecisionLog:
@@ -18,7 +19,7 @@ class DecisionLog:
     def __init__(self, folder: str | Path, spec: Spec) -> None:
         if "://" in str(folder):
             raise BadInput(f"A decision log needs a folder on a disk, unlike {folder}.")
-        self._file, self._frame = LogFile(Path(folder).expanduser(), spec), frame_type(spec)
+        self._file, self._frame = LogFile(lasting(folder), spec), frame_type(spec)
         self._thread, self._turn = ThreadPoolExecutor(1, "decision log"), asyncio.Lock()
         self._waiting: list[Row] = []
         self._next: asyncio.Task[None] | None = None

@@ -22,7 +22,7 @@ from stampede.service.config.load import NAMING_ENVIRONMENT, Overrides, read_ove
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.lone_policy import run_or_file
-from stampede.service.files.storage import write_output
+from stampede.service.files.storage import anchored, write_output
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.actor_plan import in_processes
 from stampede.threads import torch_threads
@@ -55,8 +55,7 @@ def evaluate(
         raise BadInput(f"A video is an MP4 file, so its name must end in .mp4, unlike {video}.")
     if trace is not None and Path(trace).suffix.lower() != ".csv":
         raise BadInput(f"A trace is a CSV file, so its name must end in .csv, unlike {trace}.")
-    # A simulator may change the working folder.
-    video, trace = (None if file is None else Path(file).expanduser().absolute() for file in (video, trace))
+    video, trace = (None if file is None else anchored(file) for file in (video, trace))
     stored = StoredPolicy(RunFolder.of_run(run), which)
     given, config = _set_conditions(stored, episodes, overrides or {}), stored.config
     against = RANDOM if against is None and config.eval.objective in OF_MATCHES else against

@@ -23,6 +23,7 @@ from stampede.redaction import redacted
 from stampede.seeds import own_random_state
 from stampede.service.dashboard.display import Display
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.storage import lasting
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.actor_plan import has_processes
 from stampede.threads import torch_threads
@@ -44,8 +45,11 @@ def record(
     Episodes take turns through the shares of random actions in `epsilon`. `noise` is the standard deviation
     added to Box actions, where their bounds are -1 and 1.
     """
-    minari, path = import_extra("minari", "data"), Path(output).expanduser()
-    folder = path if len(path.parts) > 1 and path.parent.is_dir() else minari_folder(str(output))
+    if "://" in str(output):
+        raise BadInput(f"A recording needs a folder on a disk, unlike {output}.")
+    minari, path = import_extra("minari", "data"), lasting(output)
+    in_folder = len(Path(output).parts) > 1 and path.parent.is_dir()
+    folder = path if in_folder else lasting(minari_folder(str(output)))
     stored = StoredPolicy(RunFolder.of_run(run), which)
     stored.check_limits_kept()
     _check(folder, stored.file.spec, steps, epsilon, noise)

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 from pathlib import Path
 
+import fsspec
 import gymnasium
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from stampede.actors.config import EvalConfig
 from stampede.actors.evaluation import Evaluation
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
-from stampede.service.api import evaluate, load_policy, resume
+from stampede.service.api import evaluate, export, load_policy, record, resume
 from stampede.service.files.folder import RunFolder
+from stampede.service.objective import Objective
+from stampede.service.serving.server import serving
 from tests.envs import Dial
 from tests.harness import saved_run, train_briefly
 
@@ -100,6 +103,8 @@ def test_a_player_acts_on_a_batch_as_on_each_of_its_rows_and_forgets_only_those_
         np.testing.assert_allclose(together.act(batch), expected, atol=1e-5)
     with pytest.raises(BadInput, match="remembers 3 episodes, not 2"):
         together.act(batch[:2])
+    with pytest.raises(BadInput, match="Give flags as booleans"):
+        together.reset(np.array([0, 0, 1]))
 
 
 def test_a_batch_has_a_mask_for_each_row(tmp_path):
@@ -136,3 +141,43 @@ def test_a_player_names_what_is_wrong_with_the_whole_result_of_reset():
     player = load_policy(Path(__file__).parents[1] / "fixtures" / "format-2-ppo")
     with pytest.raises(BadInput, match="is a tuple of things with unequal shapes"):
         player.act(([0.0, 0.0], {}))
+
+
+def test_an_output_at_a_uri_is_written_there_or_refused(tmp_path, monkeypatch):
+    saved_run(tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    evaluate("run", 1, trace="memory://traces/steps.csv")
+    assert fsspec.filesystem("memory").cat("/traces/steps.csv").startswith(b'"episode"')
+    with pytest.raises(BadInput, match="needs a folder on a disk"):
+        record("run", 5, "memory://recordings/one")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_no_output_of_a_ray_job_is_in_the_folder_that_ray_deletes(tmp_path, monkeypatch):
+    saved_run(tmp_path / "run")
+    (job := tmp_path / "runtime_resources").mkdir()
+    monkeypatch.chdir(job)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    evaluate("run", 1, trace="steps.csv")
+    record("run", 5, "recording")
+    with serving("run", port=0, log="log"):
+        pass
+    assert not list(job.iterdir())
+    assert all((tmp_path / name).exists() for name in ("steps.csv", "recording", "log"))
+
+
+def test_a_policy_s_file_has_no_argument_of_its_evaluations(tmp_path):
+    train_briefly(tmp_path, eval__env_kwargs={"level": 0.987654}, run__steps=100)
+    export(tmp_path, tmp_path / "policy.safetensors")
+    for name in ("policy", "checkpoints/policy-best"):
+        assert b"0.987654" not in (tmp_path / f"{name}.safetensors").read_bytes()
+    objective = Objective(EvalConfig(env_kwargs={"level": 2}))
+    assert objective.is_judged_alike(objective.criteria | {"env_kwargs": {"level": 2}})  # as older files have them
+    assert not objective.is_judged_alike(Objective(EvalConfig(env_kwargs={"level": 3})).criteria)
+
+
+def test_a_second_try_does_not_keep_the_wrappers_of_a_start_that_failed(tmp_path):
+    for name in ("config.yaml", "summary.json", "wrappers.json"):
+        (tmp_path / name).write_text("{}")
+    train_briefly(tmp_path, run__steps=100)
+    assert not (tmp_path / "wrappers.json").exists()
