@@ -14,7 +14,7 @@ algorithm:
   epsilon: {end: 0.05, steps: 30_000, longest_repeat: 100}
 optimizer:
   lr: 1e-3
-  lr_end: 1e-4
+  lr_end: 0
 actors:
   total_envs: 14
   total_chunk: 224
