@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stampede.networks.modes import evaluating
+from stampede.networks.residual import ResidualLayers
 from stampede.policies.base import ModelPolicy, Policy
 from stampede.replay.table import inputs_of_rows
 from stampede.seeds import own_random_state, seed_globals
@@ -50,6 +51,7 @@ def imitate(policy: ModelPolicy, teacher: Policy, rows: Tensors, copied: Collect
     ]
     optimizer = torch.optim.Adam(groups)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _UPDATES)
+    residual = [each for each in policy.modules() if isinstance(each, ResidualLayers)]
     with own_random_state():
         seed_globals(0)
         for _ in range(_UPDATES):
@@ -58,6 +60,8 @@ def imitate(policy: ModelPolicy, teacher: Policy, rows: Tensors, copied: Collect
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
+            for layers in residual:
+                layers.settle(torch.tensor(True))
             feed_watchdogs()
         obs = draw(_CHECKED)
     distance = (best_of(policy, obs) - best_of(teacher, obs)).reshape(_CHECKED, -1).abs().amax(1)

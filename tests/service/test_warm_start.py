@@ -254,6 +254,14 @@ def test_another_algorithm_starts_with_the_earlier_amounts_in_the_units_of_the_l
     assert np.abs(best_commands(policy, observations) - wanted).mean() < 0.15 * wanted.std()
 
 
+def test_imitation_keeps_the_statistics_of_batch_norm_up_to_date(tmp_path, monkeypatch):
+    monkeypatch.setattr("stampede.service.training.imitation._UPDATES", 50)
+    run = train_briefly(tmp_path / "first", "dqn", env__factory=Sensor, model__blocks=1, run__steps=100).run_dir
+    policy, _ = first_policy("iql", run, {"env.id": None, "dataset.path": log_of(run, Sensor(), tmp_path / "log", 5)})
+    earlier, layers = stampede.load_policy(run).policy.network.torso.layers[0], policy.torso.layers[0]
+    assert (layers.running - layers.latest).abs().mean() < (earlier.running - layers.latest).abs().mean() / 2
+
+
 @pytest.mark.parametrize(("first", "then"), [("sac", "cql-pendulum"), ("cql-pendulum", "sac")])
 def test_amounts_from_zero_stay_the_same_though_only_sac_has_a_margin(tmp_path, first, then):
     env = {"env__factory": "examples.warehouse.inventory:Inventory", "env__kwargs": {"continuous": True, "days": 9}}
