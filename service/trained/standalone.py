@@ -39,7 +39,9 @@ class _AsLogged(nn.Module):
 
     def __init__(self, choices: list[Any]) -> None:
         super().__init__()
-        self.choices = nn.Buffer(torch.tensor(choices)) if choices and not isinstance(choices[0], str) else None
+        blurred = any(isinstance(each, float) and float(str(np.float32(each))) != each for each in choices)
+        are_numbers, dtype = choices and not isinstance(choices[0], str), torch.float64 if blurred else None
+        self.choices = nn.Buffer(torch.tensor(choices, dtype=dtype)) if are_numbers else None
 
     def forward(self, action: Tensor) -> Tensor:
         return action if self.choices is None else self.choices[action]

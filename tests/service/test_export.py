@@ -9,13 +9,14 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from stampede.envs.spaces.columns import Columns
 from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.service.api import export
 from stampede.service.config.load import load_config
 from stampede.service.trained.export import export_policy
-from stampede.service.trained.standalone import Standalone
+from stampede.service.trained.standalone import Standalone, outputs_of
 from stampede.tensors import to_device
 from tests.harness import LocalRun, assert_same_state, plan_for, saved_run, state_of
 
@@ -158,3 +159,11 @@ def test_a_file_names_no_path_of_the_machine_that_has_made_it(suffix):
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             data = b"".join(map(archive.read, archive.namelist()))
     assert b"torso.py" not in data and sys.prefix.encode() not in data
+
+
+@pytest.mark.parametrize(("price", "dtype"), [(19.99, np.float32), (1234567.89, np.float64)])
+def test_a_file_gives_a_table_s_choice_with_all_its_digits(price, dtype):
+    columns, config = Columns(["x"], ["price"], choices=[price]), load_config("bc")
+    model = Standalone(config.algorithm.policy(Spec(columns.space, spaces.Discrete(1), columns=columns), config.model))
+    (action,) = outputs_of(model, model.example(1))
+    assert (action.dtype, str(action[0])) == (dtype, str(price))
