@@ -14,8 +14,8 @@ from stampede.estimation.logs import why_none_is_judged, why_not_estimable
 from stampede.policies.converted import Converted
 from stampede.seeds import own_random_state
 from stampede.service.config.load import Overrides, Request, read_overrides
-from stampede.service.files.folder import RunFolder
-from stampede.service.files.wrappers_file import conversion_for_log
+from stampede.service.files.folder import WRAPPERS, RunFolder
+from stampede.service.files.wrappers_file import conversion_for_log, read_conversion
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.learnt import learnt_by, sample_of
 from stampede.threads import torch_threads
@@ -66,8 +66,17 @@ def estimate(
     if learnt.lost and found.verdict == "better":
         why = f"{learnt.lost} has gone or changed, so these logs may hold rows that the policy learnt from there."
         found = dataclasses.replace(found, verdict="cannot tell", warnings=[*found.warnings, why])
+    if not conversion and logs.path != stored.config.dataset.path and _has_learnt_through_wrappers(folder):
+        why = "The policy has learnt through env.wrappers. The figures hold only if the logs are from after them too."
+        found = dataclasses.replace(found, warnings=[*found.warnings, why])
     weights = stored.file.weights
     return dataclasses.replace(found, policy=stored.which, env_steps=weights.env_steps, updates=weights.updates or None)
+
+
+def _has_learnt_through_wrappers(run: RunFolder) -> bool:
+    """Whether wrappers changed its observations or actions."""
+    conversion = read_conversion(run) if run.exists(WRAPPERS) else None
+    return bool(conversion and (conversion.outside or conversion.raw_spec))
 
 
 def _logs(stored: Request, overrides: Overrides) -> DatasetConfig:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ from stampede.service.training.actor_plan import has_processes
 from stampede.threads import torch_threads
 
 _EPISODES_A_WRITE = 16
+_SPARE_BYTES = 20_000_000  # for what the file needs beside the steps of one write
 
 
 def record(
@@ -85,8 +87,10 @@ def record(
                 "description": redacted(description),
             }
         )
-        waiting, left = [], steps
+        waiting, left = list[Any](), steps
         for episode in record_episodes(envs, policy, epsilon, noise, config.eval.max_steps, seed):
+            if not waiting:
+                _check_room(data, left * sum(values[0].nbytes for values in (*episode.obs.values(), *episode[1:])))
             stub = len(episode.reward) > left
             waiting.append(minari.data_collector.EpisodeBuffer(**_fields(spec, episode.cut(left))))
             left = max(0, left - len(episode.reward))
@@ -141,6 +145,12 @@ def _check(folder: Path, spec: Spec, steps: int, epsilon: Sequence[float], noise
         raise BadInput(f"Noise is for Box actions, not {spec.actions}. Use an epsilon.")
     if (noise or any(epsilon)) and not spec.action_tree.bounded.all():
         raise BadInput(f"Noise and random actions need finite bounds, not {spec.actions}.")
+
+
+def _check_room(folder: Path, needed: int) -> None:
+    """HDF5 would crash the process on a full disk, and leave the unfinished recording there."""
+    if (needed := needed + _SPARE_BYTES) > (free := shutil.disk_usage(folder).free):
+        raise BadInput(f"The recording still needs {needed / 1e6:,.0f} MB, but its disk has {free / 1e6:,.0f} MB free.")
 
 
 @contextlib.contextmanager
