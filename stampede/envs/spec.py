@@ -142,7 +142,8 @@ class Spec:
     def fits(self, trained: "Spec") -> bool:
         """Whether a policy for `trained` can act here. Observations may have other bounds, and agents another order."""
         critic = trained.team.critic if trained.team else "state" if trained.privileged else "own"
-        if self.columns and trained.columns and self.columns.observations != trained.columns.observations:
+        ours, theirs = self.columns, trained.columns
+        if ours and theirs and (ours.observations, ours.actions) != (theirs.observations, theirs.actions):
             return False
         return dataclasses.replace(self.with_critic(critic), sets=trained.sets)._outline() == trained._outline()
 

@@ -25,8 +25,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stampede
+from stampede.envs.spaces.columns import Columns
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput, RunFailure
+from stampede.policies.decider import Decider
+from stampede.service.config.load import load_config
 from stampede.service.files.storage import Storage
 from stampede.service.serving.episodes import Episodes
 from stampede.service.serving.messages import Act, End, ObservationReader, Reward, Start
@@ -544,3 +547,13 @@ def test_the_same_weights_behind_other_wrappers_are_another_version(tmp_path):
 
     with served(file(1)) as client:
         assert client.policy()["version"] == client.change_policy(file(1)) != client.change_policy(file(9))
+
+
+def test_a_version_whose_action_has_other_columns_is_refused():
+    def version(*actions):
+        columns, config = Columns(["stock"], list(actions)), load_config("bc")
+        spec = Spec(columns.space, spaces.Box(0, 1, (2,)), columns=columns)
+        return Version(str(actions), Decider(config.algorithm.policy(spec, config.model)), {"source": "a table"})
+
+    with pytest.raises(BadInput, match="The spaces differ"):
+        Served(version("heat", "air"), Metrics()).change_to(version("air", "heat"))
