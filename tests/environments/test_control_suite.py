@@ -25,6 +25,10 @@ def suite():
         pytest.skip("needs the dm-control extra")
 
 
+def test_forces_without_bounds_are_not_drawn_from_mujoco_s_huge_range(suite):
+    assert EnvSource(EnvConfig("lqr-lqr_2_1")).probe().action_tree.radius == 1
+
+
 def played(env, actions):
     env.reset(seed=3)
     steps = [env.step(np.array([action])) for action in actions]

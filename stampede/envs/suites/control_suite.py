@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from stampede.errors import BadInput, nearest
@@ -52,6 +53,8 @@ def make(task: str, pixels: bool, action_repeat: int | None = None, **kwargs: An
     before, env = dict(shared), gym.make(registered, **kwargs).unwrapped
     env.metadata = dict(shared)  # shimmy writes one task's frame rate into its class
     shared.update(before)
+    if task.startswith("lqr"):  # its forces have no bounds, which MuJoCo writes as 1e10
+        env.action_space = gym.spaces.Box(-np.inf, np.inf, env.action_space.shape, np.float64)
     env = gym.wrappers.RepeatAction(env, repeat) if repeat > 1 else env
     with _needing_opengl(pixels):
         return gym.wrappers.AddRenderObservation(env) if pixels else env
