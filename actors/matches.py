@@ -161,16 +161,23 @@ def rating_from(results: Sequence[tuple[float, Array]]) -> tuple[float, float]:
 
 
 def is_zero_sum(source: Source, spec: Spec) -> bool:
-    """Whether a few episodes of random play all pay some agents exactly what they cost the others."""
-    rng, decided = np.random.default_rng(0), 0
+    """Whether a few episodes of random play all pay some agents exactly what they cost the others.
+
+    In a turn-based game, they may also share any fixed sum, as 1 for a win and 0 for a loss. Elsewhere, that may be a
+    penalty that only random play always earns.
+    """
+    rng, decided = np.random.default_rng(0), list[list[float]]()
     with own_random_state(), contextlib.closing(Envs(source, spec, 1, 0, "a trial")) as envs:
         for _ in range(min(_MOST_TRIAL_STEPS, int(_TRIAL_SECONDS / max(source.step_time.seconds, 1e-9)))):
             envs.step(spec.action_tree.sample(spec.agents, rng, spec.allowed(envs.obs)))
             for episode in envs.episodes(envs.ended[:1]):
-                size = sum(map(abs, episode.scores))
-                if abs(episode.score) > 1e-6 * size:
+                if not (size := sum(map(abs, episode.scores))):
+                    continue
+                decided.append(episode.scores)
+                total = sum(decided[0]) if spec.turns else 0
+                if abs(episode.score - total) > 1e-6 * size:
                     return False
-                if (decided := decided + (size > 0)) == _DECIDED_TRIALS:
+                if len(decided) >= _DECIDED_TRIALS and (abs(total) <= 1e-6 * size or episode.scores != decided[0]):
                     return True
     return False
 

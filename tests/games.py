@@ -37,8 +37,8 @@ class Game(AECEnv):
 class Nim(Game):
     """Players take 1 or 2 of up to 8 stones, and who takes the last wins. The right move leaves a multiple of 3."""
 
-    def __init__(self, stones=(4, 5, 7, 8), order="first second"):
-        self.possible_agents, self.heaps = order.split(), stones
+    def __init__(self, stones=(4, 5, 7, 8), order="first second", pay=(1, -1)):
+        self.possible_agents, self.heaps, self.pay = order.split(), stones, pay
 
     def observation_space(self, agent):
         return spaces.Dict(observation=spaces.Discrete(9), action_mask=spaces.MultiBinary(2))
@@ -59,7 +59,8 @@ class Nim(Game):
         self.infos[agent] = {"pairs": action == 2}
         self.agent_selection = other = "second" if agent == "first" else "first"
         if not self.stones:
-            self.rewards, self.terminations = {agent: 1, other: -1}, dict.fromkeys(self.agents, True)
+            self.rewards = {agent: self.pay[0], other: self.pay[1]}
+            self.terminations = dict.fromkeys(self.agents, True)
 
 
 class Script(Game):

@@ -129,7 +129,7 @@ def _suit_task(config: Config, given: Collection[str], task: Task, site: Site) -
 
 
 def _needs_opponents(config: Config, task: Task, site: Site) -> bool:
-    """Whether the objective is the return of a zero-sum game, which is 0 for every policy."""
+    """Whether the objective is the return of a zero-sum game, which is the same for every policy."""
     by_return = config.eval.objective == "return" and not config.eval.minimize
     if not (by_return and task.policy.spec.agents > 1 and isinstance(task.source, EnvSource)):
         return False

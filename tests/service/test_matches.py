@@ -172,7 +172,13 @@ def test_the_rating_of_a_policy_that_breaks_a_limit_sets_no_bar_for_those_that_k
 
 @pytest.mark.parametrize(
     ("game", "given", "objective"),
-    [("Nim", {}, "rating"), ("Nim", {"eval__objective": "return"}, "return"), ("Script", {}, "return")],
+    [
+        ("Nim", {}, "rating"),
+        ("Nim", {"eval__objective": "return"}, "return"),
+        ("Script", {}, "return"),
+        ("Nim", {"env__kwargs": {"pay": [1, 0]}}, "rating"),
+        ("Nim", {"env__kwargs": {"pay": [1, 1]}}, "return"),
+    ],
 )
 def test_with_any_preset_a_zero_sum_game_is_rated(tmp_path, game, given, objective):
     summary = train_briefly(tmp_path, "dqn", None, env__factory=f"tests.games:{game}", run__steps=300, **given)
