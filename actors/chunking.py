@@ -110,8 +110,8 @@ class Packing:
 
 def with_cuts(whole: Arrays) -> Arrays:
     """A step that a final row follows counts as `truncated`, if it has ended no episode. That is so at the end of a
-    stretch of `Packing`, and where an environment has failed.
+    stretch of `Packing`, and where an environment has failed. The environment's own flags become `timed_out`.
     """
     final, truncated = whole["final"], whole["truncated"].copy()
     truncated[:-1] |= final[1:] & ~final[:-1] & ~whole["terminated"][:-1]
-    return whole | {"truncated": truncated}
+    return whole | {"truncated": truncated, "timed_out": whole["truncated"]}

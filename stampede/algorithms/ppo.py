@@ -133,7 +133,7 @@ class PPO(nn.Module):
         config, fast = self.config, self._compiler_for(rollout)
         assessed, scaled, of_rewards = fast(advantages.assess)(self.policy, rollout), Tensors(), Tensors()
         if config.normalize_rewards:
-            scaled, of_rewards = fast(self.scaled_rewards)(rollout.rows)
+            scaled, of_rewards = fast(self.scaled_rewards)(rollout.rows | {"timed_out": rollout.timed_out})
         columns, notes = fast(advantages.columns_and_notes)(rollout, assessed, scaled, config.gamma, config.gae_lambda)
         self.diverged.zero_()
         self.unrewarded.copy_(~columns["value_target"].any())
@@ -174,16 +174,16 @@ class PPO(nn.Module):
 
     def scaled_rewards(self, rows: Tensors) -> tuple[Tensors, Tensors]:
         """Adds the iteration to the statistics. Returns the columns that scaling changes, and metrics."""
-        reward, real, length, scaler = rows["reward"], ~rows["final"], rows["step"][:-1] + 1, self.rewards
+        reward, real, scaler = rows["reward"], ~rows["final"], self.rewards
         ids = self.rows_seen.add_(reward.numel()) + torch.arange(reward.numel(), device=reward.device)
-        columns = reward, real, ids, length, rows["terminated"]
-        ordinary = scaler.add(*(column.flatten() for column in columns)).view_as(reward)
+        ends = rows["step"][:-1] + 1, rows["terminated"], rows["timed_out"]
+        ordinary = scaler.add(*(column.flatten() for column in (reward, real, ids, *ends))).view_as(reward)
         self.returns.restart_if(scaler.was_glitch)
         self.running_return.masked_fill_(scaler.was_glitch, 0)
         self.returns.add(self.discounted_returns(rows | {"reward": ordinary}).flatten(), real.flatten())
         spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
         scaler.scale.copy_(spread.maximum(scaler.largest / _LARGEST_REWARD))
-        return scaler.scaled(reward, length, rows["terminated"]), {"reward_offset": scaler.offset[0].clone()}
+        return scaler.scaled(reward, *ends), {"reward_offset": scaler.offset[0].clone()}
 
     def discounted_returns(self, rows: Tensors) -> Tensor:
         """At each row, the discounted sum of its episode's rewards so far, [T, lanes]. It moves `running_return` on."""

@@ -12,7 +12,8 @@ LARGEST_RETURN = 4.0  # once a `ReturnScaler` has scaled it
 _LARGE_MEAN = 3  # standard deviations of the rewards, at which half of their mean is subtracted
 _RECURRING = 3  # steps that must have reached a reward before it counts in full
 _NO_STEP = torch.iinfo(torch.int64).min
-_KINDS = _GOES_ON, _TERMINATES, _AT_LIMIT = range(3)  # of steps; the last kind is as far in as any episode has come
+# A step at the limit is as far in as any episode has come. One that is cut is truncated before that.
+_KINDS = _GOES_ON, _TERMINATES, _AT_LIMIT, _CUT = range(4)
 
 
 class RewardScaler(nn.Module):
@@ -27,7 +28,8 @@ class RewardScaler(nn.Module):
     are ranked among themselves, so that the prize for a first success is not taken for a glitch.
 
     If the step at the time limit pays as no other does, that limit is the task's own end, and the step terminates. A
-    bootstrap would count its payoff again and again. Where all episodes end at one length, a constant in that payoff
+    bootstrap would count its payoff again and again. So do earlier truncations that bring a gain. Those that only cost
+    may be failures, which must not become a way out. Where all episodes end at one length, a constant in the payoff
     changes no policy, and is subtracted as the `end_offset`.
     """
 
@@ -44,42 +46,46 @@ class RewardScaler(nn.Module):
         self.was_glitch = nn.Buffer(torch.zeros((), dtype=torch.bool), persistent=False)
         self.earliest_end = nn.Buffer(torch.full((1,), torch.inf))  # the length of the shortest terminated episode
         self.longest = nn.Buffer(torch.zeros(1))  # the length of the longest episode
-        self.ends_at_limit, self.end_offset = nn.Buffer(torch.zeros(1, dtype=torch.bool)), nn.Buffer(torch.zeros(1))
+        self.ends_at_limit, self.ends_when_cut = (nn.Buffer(torch.zeros(1, dtype=torch.bool)) for _ in range(2))
+        self.end_offset = nn.Buffer(torch.zeros(1))
         self.offset, self.scale = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.ones(1))
         self.largest = nn.Buffer(torch.full((1,), torch.inf))  # distance of any ordinary reward from the offset
 
     def normalize(self, batch: Tensors) -> tuple[Tensors, Tensors]:
         """The batch with its rewards scaled, and metrics."""
         metrics = {"reward_offset": self.offset[0].clone(), "reward_scale": self.scale[0].clone()}
-        return batch | self.scaled(batch["reward"], _lengths(batch), batch["terminated"]), metrics
+        return batch | self.scaled(batch["reward"], _lengths(batch), batch["terminated"], _timed_out(batch)), metrics
 
-    def scaled(self, reward: Tensor, length: Tensor, terminated: Tensor) -> Tensors:
+    def scaled(self, reward: Tensor, length: Tensor, terminated: Tensor, timed_out: Tensor) -> Tensors:
         """The steps' `reward` and `terminated`, as they are learnt from.
 
         While all known rewards are equal the scale is 0, and any other reward then becomes -FAR or FAR.
         """
-        ends, reach = self._ends(length, terminated), FAR * self.largest
+        ends, reach = self._ends(length, terminated, timed_out), FAR * self.largest
         centred = reward - self.end_offset * ends - self.offset
         scaled = torch.where(self.scale > 0, centred.clamp(-reach, reach) / self.scale, FAR * centred.sign())
         return {"reward": scaled, "terminated": ends}
 
     def add_slices(self, batch: Tensors) -> None:
         """Adds the steps of a batch from replay."""
-        columns = batch["reward"], batch["mask"], batch["row"], _lengths(batch), batch["terminated"]
+        columns = batch["reward"], batch["mask"], batch["row"], _lengths(batch), batch["terminated"], _timed_out(batch)
         self.add(*(column.flatten() for column in columns))
 
-    def add(self, reward: Tensor, counted: Tensor, ids: Tensor, length: Tensor, terminated: Tensor) -> Tensor:
+    def add(
+        self, reward: Tensor, counted: Tensor, ids: Tensor, length: Tensor, terminated: Tensor, timed_out: Tensor
+    ) -> Tensor:
         """Adds the steps where `counted` is set, and returns their rewards as the statistics took them. All are [N].
 
         `ids` tell a step that is drawn again from a new one, and are consecutive for the agents of one step. An
-        episode is known to last for `length` steps, and ends there if `terminated`.
+        episode is known to last for `length` steps, and ends there if it has `terminated` or `timed_out`.
         """
         counted = counted & reward.isfinite()
         longest = self.longest.maximum(torch.where(counted, length, 0).amax())
         self.extremes[_AT_LIMIT].masked_fill_(longest > self.longest, -torch.inf)
         self.longest.copy_(longest)
         self.earliest_end.copy_(self.earliest_end.minimum(torch.where(counted & terminated, length, torch.inf).amin()))
-        kinds = torch.stack([~terminated & (length < longest), terminated, ~terminated & (length == longest)])
+        early = ~terminated & (length < longest)
+        kinds = torch.stack([early & ~timed_out, terminated, ~terminated & ~early, early & timed_out])
         self._rank(reward, counted & kinds, ids // self.agents)
         self._judge_ends()
 
@@ -88,7 +94,7 @@ class RewardScaler(nn.Module):
         self.was_glitch.copy_(FAR * width < self.width)
         self.width.copy_(width)
         self.moments.restart_if(self.was_glitch)
-        ordinary = (reward - self.end_offset * self._ends(length, terminated)).clamp(low, high)
+        ordinary = (reward - self.end_offset * self._ends(length, terminated, timed_out)).clamp(low, high)
         self.moments.add(ordinary, counted)
 
         mean, variance = self.moments.mean, self.moments.variance
@@ -101,19 +107,21 @@ class RewardScaler(nn.Module):
 
     @property
     def ends_early(self) -> Tensor:
-        return self.earliest_end < self.longest
+        return (self.earliest_end < self.longest) | self.ends_when_cut
 
-    def _ends(self, length: Tensor, terminated: Tensor) -> Tensor:
-        return terminated | (self.ends_at_limit & (length == self.longest))
+    def _ends(self, length: Tensor, terminated: Tensor, timed_out: Tensor) -> Tensor:
+        return terminated | (self.ends_at_limit & (length == self.longest)) | (self.ends_when_cut & timed_out)
 
     def _judge_ends(self) -> None:
-        """The time limit ends the task if its rewards lie beyond those of other steps by more than their width.
+        """A kind of truncation ends the task if its rewards lie beyond those of other steps by more than their width.
 
         The `end_offset` closes any gap between the rewards of all last steps and those of the others.
         """
         ranges = _ranges(self.extremes)
-        going, ending = ranges[_GOES_ON], ranges[_TERMINATES:].amax(0)
-        self.ends_at_limit.copy_((self.extremes[_AT_LIMIT, :, -1] > going + going.sum().clamp(min=0)).any())
+        going, ending = ranges[_GOES_ON], ranges[_TERMINATES:_CUT].amax(0)
+        beyond = self.extremes[..., -1] > going + going.sum().clamp(min=0)  # [kind, side]
+        self.ends_at_limit.copy_(beyond[_AT_LIMIT].any())
+        self.ends_when_cut.copy_(beyond[_CUT, 1])
         all_end_alike = ~self.ends_early & (self.ends_at_limit | ranges[_AT_LIMIT, 0].isinf())
         above, below = (-ending - going.flip(0)).nan_to_num(posinf=0).clamp(min=0)
         self.end_offset.copy_(torch.where(all_end_alike, above - below, 0))
@@ -138,8 +146,8 @@ class RewardScaler(nn.Module):
 
     def _ordinary_range(self) -> tuple[Tensor, Tensor, Tensor]:
         """Its two ends, and the distance to the nearest other extreme, which is the unit if those ends are equal."""
-        shift = torch.stack([-self.end_offset, self.end_offset])
-        extremes = torch.cat([self.extremes[:_TERMINATES], self.extremes[_TERMINATES:] - shift])
+        extremes = self.extremes.clone()
+        extremes[_TERMINATES:_CUT].sub_(torch.stack([-self.end_offset, self.end_offset]))
         ends = _ranges(extremes).amax(0).nan_to_num(0, 0, 0)  # [side]
         low, high = torch.minimum(-ends[0], ends[1]), torch.maximum(-ends[0], ends[1])
         beyond = torch.stack([extremes[:, 0] + low, extremes[:, 1] - high]).abs()
@@ -161,7 +169,8 @@ class ReturnScaler(RewardScaler):
     def add_slices(self, batch: Tensors) -> None:
         super().add_slices(batch)
         later = (batch["later_reward"] - self.offset).clamp(-self.largest, self.largest)
-        goes_on = batch["later_truncated"] & ~self.ends_at_limit & (later.isfinite().sum(1) >= batch["step"][:, 0])
+        goes_on = batch["later_truncated"] & ~(self.ends_at_limit | self.ends_when_cut)
+        goes_on &= later.isfinite().sum(1) >= batch["step"][:, 0]
         later = torch.where(later.isnan() & goes_on[:, None], later.nanmean(1, keepdim=True), later).nan_to_num(0)
         discounts = self.gamma ** torch.arange(later.shape[1], device=later.device)
         self.largest_return.masked_fill_(self.was_glitch, 0)
@@ -216,6 +225,11 @@ def reward_scaler(enabled: bool, spec: Spec, model: ModelConfig, gamma: float) -
 def _lengths(batch: Tensors) -> Tensor:
     """How many steps each episode has had after each step of its slice. Padding has 0."""
     return (batch["step"][:, :1] + batch["mask"].cumsum(1)) * batch["mask"]
+
+
+def _timed_out(batch: Tensors) -> Tensor:
+    """A batch without these flags has no other ends than terminations."""
+    return batch.get("timed_out", batch["terminated"]) & batch["mask"]
 
 
 def _ranges(extremes: Tensor) -> Tensor:

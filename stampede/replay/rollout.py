@@ -43,6 +43,8 @@ class RolloutBuffer:
         """Where a row ends its episode and the next row begins a new one: the frame that came in between."""
         self.fresh = torch.ones(self.length, self.lanes, dtype=torch.bool, device=device)
         """Whether a row was played with the very weights that the learner has now."""
+        self.timed_out = torch.zeros_like(self.fresh)
+        """Whether the environment has truncated a row's episode. A row is also `truncated` where its play is cut."""
 
     def write(self, place: int, rows: Batch, version: int) -> None:
         """Takes the iteration's chunk number `place`. Rows without a `version` were played with the learner's."""
@@ -52,6 +54,7 @@ class RolloutBuffer:
             if key in rows:
                 column[:, lanes] = rows[key][: len(column)]
         self.fresh[:, lanes] = rows["version"] == version if "version" in rows else True
+        self.timed_out[:, lanes] = rows["timed_out" if "timed_out" in rows else "truncated"][: self.length]
 
     def gather(self, time: Tensor, lane: Tensor) -> Tensors:
         """The rows at `time` and `lane`, [B, L] each, with stacked observations and the `memory` before each

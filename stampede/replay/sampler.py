@@ -112,7 +112,7 @@ class SliceSampler(nn.Module):
         `id`, `priority`: [B]. `memory`: [B, ...], the stored state at the first real step.
         Observations, `action_mask`, `step`: [B, length + 1, ...], or [B, 2, ...] if `ends_only`.
         `mask` (real steps), `is_init` (the first of them), `row` (their ids) and all else: [B, length, ...].
-        `truncated` is set on the last real step, unless that step is `terminated`.
+        `truncated` is set on the last real step, unless that step is `terminated`. `timed_out` is the row's own flag.
         `later_reward`: [B, lookahead], NaN where the episode has ended or has not been played yet. So too `later_cost`.
         `later_truncated`: [B], whether the last of those steps is truncated and not terminated.
         Padding repeats the nearest row, so the last observation is always the one to bootstrap from.
@@ -140,6 +140,7 @@ class SliceSampler(nn.Module):
         batch["mask"] = (offsets >= before) & (offsets < after)
         batch["is_init"] = offsets == before
         batch["terminated"] = batch["terminated"] & batch["mask"]
+        batch["timed_out"] = batch["truncated"]
         batch["truncated"] = (offsets == after - 1) & (batch["truncated"] | ~batch["terminated"])
         return batch | (self._later_rewards(anchors, step) if slices.lookahead else {})
 

@@ -77,19 +77,19 @@ def test_so_is_one_with_an_offset_or_a_glitch(preset, kwargs):
 
 
 class Season(Gauge):
-    """Three readings until a time limit. Each pays at once, or all are paid for `late` on top of the `base`."""
+    """A few readings until a time limit. Each pays at once, or all are paid for `late` on top of the `base`."""
 
-    def __init__(self, late, **kwargs):
+    def __init__(self, late, lengths=(3,), **kwargs):
         super().__init__(**kwargs)
-        self.late = late
+        self.late, self.lengths = late, lengths
 
     def reset(self, *, seed=None, options=None):
-        self.earned = []
+        self.earned, self.length = [], self.np_random.choice(self.lengths)
         return super().reset(seed=seed)
 
     def step(self, action):
         self.earned.append(float((action > 500 if self.box else action) == self.up))
-        over = len(self.earned) == 3
+        over = len(self.earned) == self.length
         reward = over * (self.base + sum(self.earned)) if self.late else self.earned[-1]
         return super().reset()[0], reward, False, over, {}
 
@@ -99,19 +99,20 @@ def season(preset, device, capturing, **kwargs):
     return LocalRun(plan_for(preset, device=device, **task), capturing).run(2).learner
 
 
+@pytest.mark.parametrize(("lengths", "constant"), [([3], 1000), ([2, 3, 4], 0)])
 @pytest.mark.parametrize("preset", ["dqn", "ppo", "sac"])
-def test_nothing_is_expected_after_a_time_limit_that_brings_the_payoff(preset, device, capturing):
-    learner = season(preset, device, capturing, late=True, base=1000)
+def test_nothing_is_expected_after_a_time_limit_that_brings_the_payoff(preset, lengths, constant, device, capturing):
+    learner = season(preset, device, capturing, late=True, lengths=lengths, base=1000)
     scaler, iterator = learner.algorithm.rewards, learner.iterator
-    assert scaler.end_offset == 1000
+    assert scaler.end_offset == constant
     if preset == "ppo":
         rows = iterator.rollout.rows
         payoff, target = (each[rows["truncated"]] for each in (rows["reward"], iterator.columns.value_target))
-        torch.testing.assert_close(target, (payoff - 1000 - scaler.offset) / scaler.scale, atol=1e-3, rtol=0)
+        torch.testing.assert_close(target, (payoff - constant - scaler.offset) / scaler.scale, atol=1e-3, rtol=0)
     else:
         batch = iterator.buffer.draw(100)
         assert torch.equal(scaler.normalize(batch)[0]["terminated"], (batch["reward"] > 0) & batch["mask"])
-        assert scaler.scale < 1.5
+        assert scaler.scale < 1.5 + 1000 - constant
 
 
 def test_sac_s_atoms_reach_the_values_of_short_episodes_that_are_truncated(device, capturing):

@@ -101,8 +101,8 @@ def scaled(rewards, passes=1, early_end=False, agents=1):
     length = 1 + ids % 10
     terminated = (length == 10) | ((ids == 3) & early_end)
     for drawn in ids.repeat(passes).split(100):
-        scaler.add(rewards[drawn], drawn >= 0, drawn, length[drawn], terminated[drawn])
-    return scaler.scaled(rewards, length, terminated)["reward"]
+        scaler.add(rewards[drawn], drawn >= 0, drawn, length[drawn], terminated[drawn], drawn < 0)
+    return scaler.scaled(rewards, length, terminated, ids < 0)["reward"]
 
 
 @given(st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([200, -1000]))
@@ -147,16 +147,16 @@ def test_a_large_reward_counts_in_full_once_it_has_recurred():
 def test_the_prize_for_a_first_success_counts_in_full():
     scaler, ids, rewards = RewardScaler(), torch.arange(2000), -0.1 * torch.rand(2000)
     rewards[500] = 100
-    scaler.add(rewards, ids >= 0, ids, ids % 999, ids == 500)
-    torch.testing.assert_close(scaler.scaled(rewards, ids % 999, ids == 500)["reward"], rewards / 10)
+    scaler.add(rewards, ids >= 0, ids, ids % 999, ids == 500, ids < 0)
+    torch.testing.assert_close(scaler.scaled(rewards, ids % 999, ids == 500, ids < 0)["reward"], rewards / 10)
 
 
 @pytest.mark.parametrize("prize", [1e-6, 1e6])
 def test_a_first_reward_is_ten_whether_or_not_the_statistics_have_seen_it(prize):
     assert scaled(prize * torch.eye(300)[7])[7] == pytest.approx(10)
     scaler, ids = RewardScaler(), torch.arange(9)
-    scaler.add(torch.zeros(9), ids >= 0, ids, ids, ids < 0)
-    assert scaler.scaled(torch.tensor([0, prize]), ids[:2], ids[:2] < 0)["reward"].tolist() == [0, 10]
+    scaler.add(torch.zeros(9), ids >= 0, ids, ids, ids < 0, ids < 0)
+    assert scaler.scaled(torch.tensor([0, prize]), ids[:2], ids[:2] < 0, ids[:2] < 0)["reward"].tolist() == [0, 10]
 
 
 @pytest.mark.parametrize("terminates", [True, False])
@@ -170,12 +170,12 @@ def test_a_glitch_that_was_the_first_of_its_kind_is_forgotten(terminates):
     assert [scaler.offset.item(), scaler.scale.item()] == pytest.approx([0, 1 / 4], abs=0.001)
 
 
-def learnt(rewards, terminated):
+def learnt(rewards, terminated, timed_out=None):
     """The rewards and the ends that are learnt from, for whole episodes [episode, step]."""
     scaler, ids = RewardScaler(), torch.arange(rewards.numel())
-    length = 1 + ids % rewards.shape[1]
-    scaler.add(rewards.flatten(), ids >= 0, ids, length, terminated.flatten())
-    return [each.view_as(rewards) for each in scaler.scaled(rewards.flatten(), length, terminated.flatten()).values()]
+    ends = 1 + ids % rewards.shape[1], terminated.flatten(), ids < 0 if timed_out is None else timed_out.flatten()
+    scaler.add(rewards.flatten(), ids >= 0, ids, *ends)
+    return [each.view_as(rewards) for each in scaler.scaled(rewards.flatten(), *ends).values()]
 
 
 LAST = (torch.arange(5) == 4).expand(40, 5)
@@ -192,6 +192,12 @@ def test_a_last_step_s_payoff_ends_the_task_and_loses_its_constant(terminates, s
 
 def test_a_time_limit_that_pays_like_any_step_ends_nothing():
     assert not learnt(LUCK + torch.arange(5.0), LAST & False)[1].any()  # rewards that grow as the episode goes on
+
+
+@pytest.mark.parametrize(("payoff", "ends"), [(10, True), (-10, False)])
+def test_an_early_truncation_ends_the_task_if_it_brings_a_gain(payoff, ends):
+    cut = (torch.arange(5) == LUCK) & (LUCK > 0)
+    assert torch.equal(learnt(payoff * cut - 1.0, LAST & False, cut)[1], cut & ends)
 
 
 @pytest.mark.parametrize("others", ["end early", "are truncated"])
