@@ -28,9 +28,9 @@ class RewardScaler(nn.Module):
     are ranked among themselves, so that the prize for a first success is not taken for a glitch.
 
     If the step at the time limit pays as no other does, that limit is the task's own end, and the step terminates. A
-    bootstrap would count its payoff again and again. So do earlier truncations that bring a gain. Those that only cost
-    may be failures, which must not become a way out. Where all episodes end at one length, a constant in the payoff
-    changes no policy, and is subtracted as the `end_offset`.
+    bootstrap would count its payoff again and again. An earlier truncation terminates only if such steps bring a gain.
+    Those that only cost may be failures, which must not become a way out. Where all episodes end at one length, a
+    constant in the payoff changes no policy, and is subtracted as the `end_offset`.
     """
 
     def __init__(self, agents: int = 1) -> None:

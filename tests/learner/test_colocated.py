@@ -423,3 +423,10 @@ def test_an_entry_of_a_batch_s_log_counts_once_each_time_it_is_written(habit):
             log["fell"] = log.get("fell", torch.zeros(())).fill_(fell) if habit == "same tensor" else fell
         statistics.add(log, dict.fromkeys(["terminated", "truncated"], torch.tensor([fell is not None])))
     assert statistics.take_totals()["env/fell"] == (2, 9 if habit == "every step" else 5)
+
+
+def test_the_rewards_of_an_iteration_that_is_large_enough_to_be_compiled_are_scaled(device, speedups):
+    sizes = {"actors__envs": 4096, "actors__chunk": 8, "learner__batch_size": 2**15, "algorithm__epochs": 1}
+    plan = plan_of("ppo", "stampede.envs.batched.classic:Pendulum", device=device, **sizes)
+    scaler = worker_for(plan, speedups, chunks=2).learner.algorithm.rewards
+    assert scaler.longest == 16 and scaler.moments.count == 2**16 and not scaler.ends_at_limit
