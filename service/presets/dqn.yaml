@@ -11,7 +11,7 @@ algorithm:
   cut_traces: 0.3
   huber: null
   target_every: 50
-  epsilon: {end: 0.05, steps: 30_000, longest_repeat: 100}
+  epsilon: {end: 0.1, steps: 30_000, longest_repeat: 100}
 optimizer:
   lr: 1e-3
   lr_end: 0
