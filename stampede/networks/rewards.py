@@ -167,13 +167,15 @@ class ReturnScaler(RewardScaler):
         self.largest_return = nn.Buffer(torch.zeros(1))
 
     def add_slices(self, batch: Tensors) -> None:
+        was_final = self.ends_at_limit | self.ends_when_cut
         super().add_slices(batch)
+        is_final = self.ends_at_limit | self.ends_when_cut  # whether a truncation ends the task
         later = (batch["later_reward"] - self.offset).clamp(-self.largest, self.largest)
-        goes_on = batch["later_truncated"] & ~(self.ends_at_limit | self.ends_when_cut)
+        goes_on = batch["later_truncated"] & ~is_final
         goes_on &= later.isfinite().sum(1) >= batch["step"][:, 0]
         later = torch.where(later.isnan() & goes_on[:, None], later.nanmean(1, keepdim=True), later).nan_to_num(0)
         discounts = self.gamma ** torch.arange(later.shape[1], device=later.device)
-        self.largest_return.masked_fill_(self.was_glitch, 0)
+        self.largest_return.masked_fill_(self.was_glitch | (is_final & ~was_final), 0)
         self.largest_return.copy_(self.largest_return.maximum((later * discounts).sum(1).abs().amax()))
         self.scale.copy_(self.largest_return.maximum(self.largest) / LARGEST_RETURN)
 

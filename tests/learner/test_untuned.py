@@ -13,6 +13,7 @@ from stampede.actors.config import EvalConfig
 from stampede.actors.evaluation import Evaluation
 from stampede.actors.report import Total
 from stampede.errors import RunFailure
+from stampede.networks.rewards import ReturnScaler
 from stampede.service.config.load import load_config, presets
 from stampede.service.dashboard.constant_reward import ConstantRewardCheck
 from stampede.service.training.actor_plan import fit_chunk
@@ -113,6 +114,22 @@ def test_nothing_is_expected_after_a_time_limit_that_brings_the_payoff(preset, l
         batch = iterator.buffer.draw(100)
         assert torch.equal(scaler.normalize(batch)[0]["terminated"], (batch["reward"] > 0) & batch["mask"])
         assert scaler.scale < 1.5 + 1000 - constant
+
+
+def test_returns_that_went_on_past_a_payoff_are_forgotten_once_it_is_known_to_end_the_task():
+    def add(rewards, steps, cut, first_row):
+        """Slices of one step each, whose lookahead is that step alone."""
+        reward, timed_out = torch.tensor(rewards)[:, None], torch.tensor(cut)[:, None]
+        flags = {"mask": reward > -1, "terminated": reward < -1, "timed_out": timed_out}
+        later = {"later_reward": torch.nn.functional.pad(reward, (0, 99), value=torch.nan)}
+        places = {"row": first_row + torch.arange(len(reward))[:, None], "step": torch.tensor(steps)[:, None]}
+        scaler.add_slices({"reward": reward, "later_truncated": timed_out[:, 0]} | flags | later | places)
+
+    scaler = ReturnScaler(0.99)
+    add([0.0, 0, 0, 0, 1000], [0, 1, 2, 5, 1], [False] * 4 + [True], first_row=0)
+    assert not scaler.ends_when_cut and scaler.scale > 10_000
+    add([1000.0, 1000], [1, 1], [True, True], first_row=5)
+    assert scaler.ends_when_cut and scaler.scale == 1000 / 4
 
 
 def test_sac_s_atoms_reach_the_values_of_short_episodes_that_are_truncated(device, capturing):
