@@ -179,7 +179,7 @@ class Learner:
             return self.env_steps > self._published_steps
         return self.updates - self._published_updates >= self._config.updates_per_version
 
-    def publish(self, version: int | None = None) -> Callable[[], Weights]:
+    def start_publishing(self, version: int | None = None) -> Callable[[], Weights]:
         """Makes the weights after the updates queued so far a new version. The result waits for them."""
         self.version, self._awaited = self.version + 1 if version is None else version, False
         self._published_updates, self._published_steps = self.updates, self.env_steps

@@ -92,7 +92,8 @@ class LearnerWorker(Worker):
             self._compile(interval)
             if not self._attached:
                 self._attaching = self._attaching or self._attach(server, interval)
-                self._send(server, learner.publish(interval.wait(self._attaching))())
+                read_weights = learner.start_publishing(interval.wait(self._attaching))
+                self._send(server, read_weights())
                 self._attached = True
             try:
                 while interval and not learner.finished:
@@ -159,9 +160,10 @@ class LearnerWorker(Worker):
         else:
             message = self._next_message(server, interval)
         learner = self.learner
-        block = _QueuedBlock(learner.start_block(message), learner.publish() if learner.should_publish else None)
+        read_metrics = learner.start_block(message)
+        read_weights = learner.start_publishing() if learner.should_publish else None
         self._end_block(server)
-        self._queued = block
+        self._queued = _QueuedBlock(read_metrics, read_weights)
         if not self.runs_ahead:
             self._end_block(server)
 

@@ -70,7 +70,7 @@ def test_captured_updates_equal_eager_ones_from_the_very_start(kind, device, cap
         for learner in (eager.learner, captured):
             torch.manual_seed(seed)
             learner.learn(message)
-        eager.server.publish(Published(eager.learner.version + 1, eager.learner.publish()()), {})
+        eager.server.publish(Published(eager.learner.version + 1, eager.learner.start_publishing()()), {})
     assert captured.updates >= 20
     assert_same_state(state_of(captured.state), state_of(eager.learner.state), rtol=1e-3, atol=1e-4)
 

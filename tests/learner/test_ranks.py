@@ -99,7 +99,7 @@ def assert_ranks_learn_as_one(pools, plan, speedups):
             for learner in (one, first):
                 torch.manual_seed(seed)
                 learner.learn(message)
-            run.server.publish(Published(one.version + 1, one.publish()), {})
+            run.server.publish(Published(one.version + 1, one.start_publishing()()), {})
         first.run_block(range(0))
         assert [call.result() for call in calls] == [None] * len(pools)
     assert one.algorithm.optimizer.steps >= 4 and first.skipped == one.skipped

@@ -18,7 +18,7 @@ def test_the_pool_s_opponent_takes_all_seats_but_one_in_its_share_of_the_games_a
     policy, collector = run.learner.policy, run.collectors[0]
     policy.actor.bias.data.copy_(torch.tensor([50.0, 0]))
     policy.opponent.actor.bias.data.copy_(torch.tensor([0, 50.0]))
-    collector.load(run.learner.publish()())
+    collector.load(run.learner.start_publishing()())
     by_opponent = collector.inference.act(collector.groups[0].obs)()["by_opponent"].reshape(8, 2)
     assert by_opponent.sum(0).tolist() == [2, 2] and by_opponent.sum(1).max() == 1
 
