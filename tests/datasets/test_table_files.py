@@ -140,6 +140,14 @@ def test_links_are_followed_and_no_file_counts_twice(tmp_path):
         assert rewards(tmp_path / path, time=None) == [1, 2, 101, 102]
 
 
+@pytest.mark.parametrize("log", ["_delta_log/000.json", "metadata/v1.metadata.json", ".hoodie/hoodie.properties"])
+def test_a_folder_that_keeps_old_versions_of_its_rows_is_refused(daily, log):
+    (daily / log).parent.mkdir()
+    (daily / log).touch()
+    with pytest.raises(BadInput, match="keeps files of its old versions"):
+        rewards(daily)
+
+
 def test_a_packed_file_is_not_left_out_of_a_folder_in_silence(daily):
     (daily / "day-9.csv.zip").touch()  # it has been unpacked
     assert rewards(daily) == [9, 10, 109, 110]

@@ -17,6 +17,7 @@ _IN_A_FOLDER = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *_PARQUET)
 _PACKED = (".zip", ".bz2", ".xz", ".zst")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", *_PACKED)
 _PACKED_TABLES = tuple(kind + packed for kind in (".csv", ".tsv") for packed in _PACKED)
+_LOG_OF_VERSIONS = re.compile(r"/_delta_log/|/metadata/[^/]*\.metadata\.json$|/\.hoodie/")
 
 
 class File(NamedTuple):
@@ -87,6 +88,8 @@ def _find(system: fsspec.AbstractFileSystem, path: str) -> list[str]:
     except FileNotFoundError:  # `exists` would also say no if the storage fails
         top, matches = posixpath.dirname(re.split(r"[*?[]", path)[0]), system.glob(path)
     found = {name for match in matches for name in system.find(match)}
+    if any(_LOG_OF_VERSIONS.search(name) for name in found):
+        raise ValueError("a Delta Lake, Iceberg or Hudi table keeps files of its old versions. Export it as Parquet.")
     # Spark and editors leave files and folders of their own beside the data.
     found = {name for name in found if not re.search(r"/[._](?![^/]*=)", name.removeprefix(top.rstrip("/")))}
     for name in sorted(found):
