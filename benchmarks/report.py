@@ -262,15 +262,9 @@ def laptop() -> Rows:
         own = (run for run in runs if run["contender"] == contender)
         return " / ".join("over " * (not run["reached"]) + number(run["seconds"]) for run in own)
 
-    yield "preset", "task", "seconds", "**Stampede**", "Stable-Baselines3", "SBX"
-    for (cpu_time, algorithm, task), runs in grouped(read("laptop"), "cpu_time", "algorithm", "task").items():
-        clock = "of one core" if cpu_time else "on 3 cores"
-        yield (
-            f"`{algorithm}`",
-            task.partition("-")[0],
-            clock,
-            *(seconds(runs, each) for each in ("local", "sb3", "sbx")),
-        )
+    yield "preset", "task", "**Stampede**", "Stable-Baselines3", "SBX"
+    for (algorithm, task), runs in grouped(read("laptop"), "algorithm", "task").items():
+        yield f"`{algorithm}`", task.partition("-")[0], *(seconds(runs, each) for each in ("local", "sb3", "sbx"))
 
 
 def start() -> Rows:
