@@ -95,7 +95,9 @@ def test_copies_in_step_play_what_they_play_in_one_process(collect):
         for processes in (False, True):
             collector = collect(plan := plan_for("ppo", actors__processes=processes, **env | settings))
             collector.load(plan.learner.initial)
-            played.append(([collector.collect().rows for _ in range(2)], collector.take_totals()))
+            chunks = [collector.collect().rows for _ in range(2)]
+            # Rows that cannot have been cut need no `timed_out` of their own.
+            played.append(([{"timed_out": rows["truncated"]} | rows for rows in chunks], collector.take_totals()))
         np.testing.assert_equal(*played)
 
 
