@@ -3,7 +3,7 @@
 from torch import nn
 
 from stampede.networks.normalizer import ObservationNormalizer
-from stampede.networks.rewards import RewardScaler
+from stampede.networks.rewards import Scaler
 
 _EVERY = {"observations": 64, "rewards": 32}  # updates; a rare reward must be noticed soon
 
@@ -17,5 +17,8 @@ def normalizers_of(policy: nn.Module) -> list[ObservationNormalizer]:
     return [module for module in policy.modules() if isinstance(module, ObservationNormalizer) and module.keys]
 
 
-def scalers_of(algorithm: nn.Module) -> list[RewardScaler]:
-    return [module for module in algorithm.modules() if isinstance(module, RewardScaler)]
+def scalers_of(module: nn.Module) -> list[Scaler]:
+    """A scaler looks after those inside it."""
+    if isinstance(module, Scaler):
+        return [module]
+    return list(dict.fromkeys(scaler for child in module.children() for scaler in scalers_of(child)))

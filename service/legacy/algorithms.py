@@ -9,6 +9,8 @@ from stampede.algorithms import dqn
 from stampede.algorithms.iql import IQL
 from stampede.algorithms.ppo import PPO
 from stampede.networks.config import ModelConfig
+from stampede.networks.rewards.returns import RunningReturns
+from stampede.networks.rewards.steps import Steps
 from stampede.policies.squashed import SquashedPolicy
 from stampede.tensors import Tensors
 
@@ -26,13 +28,14 @@ class UncentredPPO(PPO):
     If the policy also has the logarithms of `reward_sizes`, that spread is at least a quarter of their geometric mean.
     """
 
-    def add_reward_statistics(self, device: torch.device) -> None:
-        pass
+    def add_reward_statistics(self, lanes: int, device: torch.device) -> None:
+        self.running = RunningReturns(self.config.gamma, lanes).to(device)
 
-    def scaled_rewards(self, rows: Tensors) -> tuple[Tensors, Tensors]:
+    def scaled_rewards(self, rows: Tensors, timed_out: Tensor) -> tuple[Tensors, Tensors]:
         policy: Any = self.policy
         reward, real = rows["reward"], ~rows["final"]
-        policy.returns.add(self.discounted_returns(rows).flatten(), real.flatten())
+        returns = self.running(Steps.of_rollout(rows, timed_out, ids=torch.zeros_like(reward)))
+        policy.returns.add(returns.flatten(), real.flatten())
         square = policy.returns.variance + policy.returns.mean.square() / 100
         if hasattr(policy, "reward_sizes"):
             paid = real & (reward != 0)

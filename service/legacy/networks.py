@@ -59,7 +59,7 @@ class NormalizerV1(NormalizerV2):
 class RootMeanSquare(nn.Module):
     """Divides rewards by the root mean square of all that were drawn, or by a tenth of the largest if that is more."""
 
-    def __init__(self, agents: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
         # Not scalars: torch.compile can take a float64 scalar for a Python number, and drop changes to it.
         self.count = nn.Buffer(torch.zeros(1, dtype=torch.float64))

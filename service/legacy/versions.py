@@ -15,7 +15,7 @@ from stampede.networks.config import ModelConfig
 from stampede.networks.encoders import nature_padding
 from stampede.networks.inputs import guessed_input, plain_input
 from stampede.networks.normalizer import ObservationNormalizer
-from stampede.networks.rewards import RewardScaler
+from stampede.networks.rewards.team import for_agents
 from stampede.policies.mixture import MixturePolicy
 from stampede.service.config.schema import Config
 from stampede.service.legacy import algorithms, networks
@@ -28,7 +28,7 @@ class ModelV2(ModelConfig):
         guessed_input: networks.input_v2,
         nature_padding: lambda sides: (0, 0, 0, 0),
         ObservationNormalizer: networks.NormalizerV2,
-        RewardScaler: networks.RootMeanSquare,
+        for_agents: lambda make, agents: networks.RootMeanSquare(),
         MixturePolicy: algorithms.MeanCloningPolicy,
         PPO: algorithms.UncentredPPO,
         IQL: algorithms.PlainIQL,

@@ -55,7 +55,7 @@ class Standalone(nn.Module):
         own = copy.deepcopy(policy).requires_grad_(False)  # tracing must not touch a live model
         decider = self.decider = own if isinstance(own, Decider) else Decider(own)
         spec, remembers, draws = decider.policy.spec, bool(decider.policy.memory_size), bool(decider.noise_size)
-        if with_value and not decider.as_return:
+        if with_value and not decider.as_returns:
             raise BadInput("This policy has no values of its own, has learnt under limits, or has an older file.")
         if decider.sample and any(isinstance(module, Beta) for module in decider.modules()):
             raise BadInput("A file cannot draw from model.distribution=beta. Use explore.")
@@ -71,7 +71,7 @@ class Standalone(nn.Module):
             *[AGENT] * bool(spec.team),
             *[MEMORY] * remembers,
             *[NOISE] * draws,
-            *[STEP] * (with_value and isinstance(decider.as_return, AsReturn) and decider.as_return.needs_step),
+            *[STEP] * (with_value and any(cast(AsReturn, each).needs_step for each in decider.as_returns)),
         ]
         self.outputs = ["_".join(map(str, ("action", *part.path))) for part in self.actions]
         self.extras = ["next_memory"] * remembers + ["log_probability"] * draws + ["value"] * with_value

@@ -22,11 +22,18 @@ class AsReturn:
     prize: float = 0  # that a `GoalScaler` has taken off all values
 
     @classmethod
-    def of(cls, algorithm: AlgorithmConfig, file: PolicyFile) -> "AsReturn | None":
-        """None if the file does not say how rewards were scaled, or if the price of costs was taken off them."""
+    def of(cls, algorithm: AlgorithmConfig, file: PolicyFile) -> list["AsReturn"]:
+        """One for all agents, or one for each.
+
+        There is none if the file does not say how rewards were scaled, or if the price of costs was taken off them.
+        """
         if file.spec.costs or (not file.rewards and getattr(algorithm, "normalize_rewards", True)):
-            return None
-        return cls(discount_of(algorithm), getattr(algorithm, "rescale_values", False), **file.rewards)
+            return []
+        gamma, squashed = discount_of(algorithm), getattr(algorithm, "rescale_values", False)
+        if not isinstance(file.rewards.get("scale"), list):
+            return [cls(gamma, squashed, **file.rewards)]
+        by_agent = zip(*file.rewards.values(), strict=True)
+        return [cls(gamma, squashed, **dict(zip(file.rewards, own, strict=True))) for own in by_agent]
 
     @property
     def needs_step(self) -> bool:

@@ -4,10 +4,11 @@ import copy
 import dataclasses
 from collections.abc import Callable, Collection
 
+import numpy as np
 import torch
 from gymnasium import spaces
 
-from stampede.arrays import Arrays
+from stampede.arrays import Array, Arrays
 from stampede.datasets.decisions.files import is_decision_log
 from stampede.envs.spaces.resizing import with_rows_of
 from stampede.envs.spec import Spec
@@ -18,7 +19,6 @@ from stampede.learner.statistics import normalizers_of
 from stampede.networks.inputs import input_for
 from stampede.networks.moments import Moments
 from stampede.networks.normalizer import ObservationNormalizer
-from stampede.networks.rewards import RewardScaler
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import ModelPolicy, Policy
 from stampede.policies.converted import Converted
@@ -27,12 +27,13 @@ from stampede.policies.weights import Weights
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
+from stampede.service.files.policy_file import reward_statistics, scaler_in_use
 from stampede.service.files.wrappers_file import conversion_for_log
 from stampede.service.legacy.versions import apply_versions
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, refit
 from stampede.service.training.imitation import copy_parts, imitate
-from stampede.tensors import Tensors, to_host
+from stampede.tensors import Tensors
 
 # Besides all settings under `model`, these settings of an algorithm decide what its stored weights mean.
 _OF_POLICY = ("dueling", "quantiles", "shared_torso", "critic", "normalize_observations", "zero_margin")
@@ -161,11 +162,11 @@ class WarmStart:
         """
         measured, played = copy.deepcopy(normalizers_of(policy)), None
         self._load_weights(policy)
-        if callable(seen) and (measured or "rewards.scale" in self.state):
+        if callable(seen) and (measured or reward_statistics(self.state)):
             played = self._refit_by_playing(policy, measured, lambda each: seen(each, self._budget))
         elif not self._has_log:  # a served policy has got its observations in the units that it knows
             self._changed = refit(policy, measured, CERTAIN)
-        if "rewards.scale" in self.state:
+        if reward_statistics(self.state):
             self._check_rewards(played.rows if played else None)
 
     def _refit_by_playing(
@@ -184,16 +185,15 @@ class WarmStart:
 
     def _check_rewards(self, rows: Tensors | None) -> None:
         """Drops the earlier statistics of rewards if those have changed. The critics stay, as they are unitless."""
-        state, now = self.state, Moments(())
-        if rows:
-            reward, played = rows["reward"].flatten(), ~rows["final"].flatten()
-            now.add_winsorized(reward, played)
-        mean, variance = (torch.tensor(state[f"rewards.moments.{name}"]) for name in ("mean", "variance"))
-        if not rows or has_changed(mean, variance.sqrt(), now.mean, now.std, CERTAIN):
-            self.state = {name: value for name, value in state.items() if not name.startswith(("rewards.", "returns."))}
-        elif state["rewards.earliest_end"] >= state["rewards.longest"]:  # the episodes may have another fixed length
-            fresh = to_host(RewardScaler().state_dict())
-            self.state = state | {f"rewards.{name}": fresh[name] for name in ("earliest_end", "longest")}
+        state, scaler = self.state, scaler_in_use(self.state)
+        if not rows or _rewards_have_changed(rows, state[f"{scaler}moments.mean"], state[f"{scaler}moments.variance"]):
+            self.state = {name: value for name, value in state.items() if not name.startswith("rewards.")}
+            return
+        for ends in [name.removesuffix("earliest") for name in state if name.endswith(".ends.earliest")]:
+            earliest, longest = state[f"{ends}earliest"], state[f"{ends}longest"]
+            fixed = earliest >= longest  # the episodes may have another fixed length now
+            forgotten = {"earliest": np.where(fixed, np.inf, earliest), "longest": np.where(fixed, 0, longest)}
+            self.state = self.state | {ends + name: lengths for name, lengths in forgotten.items()}
 
     def _misfit_of(self, policy: Policy, may_lack: str = "clock.") -> BadInput | None:
         """The error, if the earlier weights do not give `policy` the same decisions. PPO's critic may be left over."""
@@ -232,6 +232,16 @@ class WarmStart:
 
     def _misfit(self, problem: str) -> BadInput:
         return BadInput(f"run.init_from: {self._name} does not fit this run: {problem}.")
+
+
+def _rewards_have_changed(rows: Tensors, means: Array, variances: Array) -> bool:
+    """The earlier statistics are of all lanes together, or of each agent."""
+    rewards, played = (values.reshape(-1, len(means)).T for values in (rows["reward"], ~rows["final"]))
+    for reward, counted, mean, variance in zip(rewards, played, *map(torch.tensor, (means, variances)), strict=True):
+        (now := Moments(())).add_winsorized(reward, counted)
+        if has_changed(mean, variance.sqrt(), now.mean, now.std, CERTAIN):
+            return True
+    return False
 
 
 def _misfits(names: Collection[str], own: Arrays, earlier: Arrays) -> list[str]:

@@ -19,8 +19,8 @@ from stampede.capture.streams import side_by_side
 from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
-from stampede.networks.moments import Moments
-from stampede.networks.rewards import RewardScaler
+from stampede.networks.rewards import rollout_scaler
+from stampede.networks.rewards.steps import Steps
 from stampede.optim import Adam
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import Policy
@@ -28,7 +28,6 @@ from stampede.replay.rollout import RolloutBuffer, Rollouts
 from stampede.settings import Unused, setting, unused_if
 from stampede.tensors import Tensors, masked_mean
 
-_LARGEST_REWARD = 4.0  # no ordinary reward is scaled to more, since a critic is slow to reach large values
 # The adaptive learning rate of Rudin et al. 2022, whose iterations have 20 updates:
 _RATE_STEP, _RATE_STEPS = 1.5, 20
 _RATES = 1e-5, 1e-2
@@ -112,10 +111,8 @@ class PPO(nn.Module):
         self.config, self.policy, self.bf16 = config, policy.eval(), tools.bf16
         self.optimizer = Adam(policy.parameters(), tools.optimizer, policy.clock, tools.speedups)
         device = policy.clock.progress.device
-        # Each lane's discounted return so far. It is not saved, since episodes begin anew when a run resumes.
-        self.running_return = nn.Buffer(torch.zeros(tools.lanes, device=device), persistent=False)
         if config.normalize_rewards:
-            self.add_reward_statistics(device)
+            self.add_reward_statistics(tools.lanes, device)
         self.diverged = nn.Buffer(torch.zeros((), dtype=torch.bool, device=device))
         # Until a reward is found no step is taken. The entropy bonus alone would widen the policy without bound.
         self.unrewarded = nn.Buffer(torch.zeros_like(self.diverged), persistent=False)
@@ -133,7 +130,9 @@ class PPO(nn.Module):
         config, fast = self.config, self._compiler_for(rollout)
         assessed, scaled, of_rewards = fast(advantages.assess)(self.policy, rollout), Tensors(), Tensors()
         if config.normalize_rewards:
-            scaled, of_rewards = fast(self.scaled_rewards)(rollout.rows | {"timed_out": rollout.timed_out})
+            # Each agent of a team may have only several hundred rewards, and Triton 3.6 fails to rank so few.
+            scale = self.scaled_rewards if self.policy.spec.team else fast(self.scaled_rewards)
+            scaled, of_rewards = scale(rollout.rows, rollout.timed_out)
         columns, notes = fast(advantages.columns_and_notes)(rollout, assessed, scaled, config.gamma, config.gae_lambda)
         self.diverged.zero_()
         self.unrewarded.copy_(~columns["value_target"].any())
@@ -168,33 +167,16 @@ class PPO(nn.Module):
     def review(self, notes: dict[str, float]) -> dict[str, float]:
         return advantages.review(notes)
 
-    def add_reward_statistics(self, device: torch.device) -> None:
-        self.rewards, self.returns = RewardScaler(self.policy.spec.agents).to(device), Moments(()).to(device)
+    def add_reward_statistics(self, lanes: int, device: torch.device) -> None:
+        self.rewards = rollout_scaler(self.policy.spec, self.config.gamma, lanes).to(device)
         self.rows_seen = nn.Buffer(torch.zeros((), dtype=torch.int64, device=device))  # gives each row an id
 
-    def scaled_rewards(self, rows: Tensors) -> tuple[Tensors, Tensors]:
+    def scaled_rewards(self, rows: Tensors, timed_out: Tensor) -> tuple[Tensors, Tensors]:
         """Adds the iteration to the statistics. Returns the columns that scaling changes, and metrics."""
-        reward, real, scaler = rows["reward"], ~rows["final"], self.rewards
-        ids = self.rows_seen.add_(reward.numel()) + torch.arange(reward.numel(), device=reward.device)
-        ends = rows["step"][:-1] + 1, rows["terminated"], rows["timed_out"]
-        ordinary = scaler.add(*(column.flatten() for column in (reward, real, ids, *ends))).view_as(reward)
-        self.returns.restart_if(scaler.was_glitch)
-        self.running_return.masked_fill_(scaler.was_glitch, 0)
-        self.returns.add(self.discounted_returns(rows | {"reward": ordinary}).flatten(), real.flatten())
-        spread = (self.returns.variance + self.returns.mean.square() / 100).sqrt().float()
-        scaler.scale.copy_(spread.maximum(scaler.largest / _LARGEST_REWARD))
-        return scaler.scaled(reward, *ends), {"reward_offset": scaler.offset[0].clone()}
-
-    def discounted_returns(self, rows: Tensors) -> Tensor:
-        """At each row, the discounted sum of its episode's rewards so far, [T, lanes]. It moves `running_return` on."""
-        real = ~rows["final"]
-        # The sum passes over final rows, which are no steps. Where they only lie between stretches of play, it goes on.
-        taken_over = torch.where(real, self.config.gamma * (rows["step"][:-1] > 0), 1)
-        passed_on, reward = ~rows["terminated"], torch.where(real, rows["reward"], 0)
-        carried = torch.cat([reward[:1] + self.running_return * taken_over[0], reward[1:]])
-        returns = losses.discounted_sums(carried.flip(0), (taken_over * passed_on.roll(1, 0)).flip(0)).flip(0)
-        self.running_return.copy_(passed_on[-1] * returns[-1])
-        return returns
+        ids = self.rows_seen + torch.arange(timed_out.numel(), device=timed_out.device).view_as(timed_out)
+        self.rows_seen.add_(ids.numel())
+        self.rewards.add(steps := Steps.of_rollout(rows, timed_out, ids))
+        return self.rewards.scaled(steps), {"reward_offset": self.rewards.metrics()["reward_offset"]}
 
     def _actor_loss(self, batch: Tensors, outputs: Tensor) -> tuple[Tensor, Tensors]:
         config, policy, real = self.config, self.policy, ~batch["final"]

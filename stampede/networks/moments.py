@@ -12,12 +12,13 @@ _RANKED = 2048  # about this many samples of a batch give its median
 class Moments(nn.Module):
     """The mean and variance of all samples so far (Chan et al. 1979). Before the first, they are 0 and 1.
 
-    A feature that has never changed has a variance of exactly 0.
+    A feature that has never changed has a variance of exactly 0. With `counts_each`, each feature has samples of its
+    own, and what says which are counted has the samples' shape.
     """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], counts_each: bool = False) -> None:
         super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.count = nn.Buffer(torch.zeros(shape if counts_each else (), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
         # If all of a feature's deviations from its median have had one size so far, this is that size, and otherwise
@@ -27,14 +28,14 @@ class Moments(nn.Module):
     def add(self, samples: Tensor, counted: Tensor) -> None:
         """Adds those of `samples` [N, *shape] where `counted` [N] is set."""
         # The first batch is measured from one of its own samples, so that a large offset costs no digits.
-        first = samples.index_select(0, counted.byte().argmax()[None])[0]
-        self.mean.copy_(torch.where((self.count == 0) & counted.any(), first, self.mean))
+        first = samples.gather(0, self._per_sample(counted).byte().argmax(0).expand_as(samples[:1]))[0]
+        self.mean.copy_(torch.where((self.count == 0) & counted.any(0), first, self.mean))
         offset = torch.where(self._per_sample(counted), samples - self.mean, 0)
-        self.count.add_(counted.sum())
+        self.count.add_(counted.sum(0))
         total = self.count.clamp(min=1)
         shift, spread = offset.sum(0) / total, offset.square().sum(0) / total
         self.mean.add_(shift)
-        self.variance.mul_(1 - counted.sum() / total).add_(spread - shift.square()).clamp_(min=0)
+        self.variance.mul_(1 - counted.sum(0) / total).add_(spread - shift.square()).clamp_(min=0)
 
     def add_winsorized(self, samples: Tensor, counted: Tensor) -> None:
         """First clamps each feature to `FAR` standard deviations, or to `FAR` times its median distance in this batch
@@ -71,4 +72,4 @@ class Moments(nn.Module):
         return (self.variance > 0) & (self.count > 0)
 
     def _per_sample(self, counted: Tensor) -> Tensor:
-        return counted.view(-1, *[1] * self.mean.ndim)
+        return counted.view(*counted.shape, *[1] * (self.mean.ndim - self.count.ndim))

@@ -1,7 +1,7 @@
 """A trained policy at work: the best action or a drawn one, with its probability and the value of the observation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from stampede.arrays import Arrays
 from stampede.envs.spaces.actions import ActionTree
+from stampede.envs.spec import AGENT
 from stampede.errors import BadInput
 from stampede.networks.actions import ActionDecoder
 from stampede.networks.distributions import Categorical
+from stampede.networks.per_agent import own
 from stampede.policies.base import Policy
 from stampede.policies.one_agent import OneAgent
 from stampede.tensors import Tensors, to_device
@@ -23,7 +25,8 @@ class Decider(nn.Module):
     """Plays the best action, but a uniform one in the share `explore` of its decisions. With `sample` it draws from the
     policy's own distribution instead. All chance comes from the noise that it is given, so that it can be exported.
 
-    `as_return` turns the policy's own values, and the steps that they are of, into the units of the rewards.
+    `as_returns` turn the policy's own values, and the steps that they are of, into the units of the rewards. There is
+    one for all agents, or one for each.
     """
 
     def __init__(
@@ -31,7 +34,7 @@ class Decider(nn.Module):
         policy: Policy,
         explore: float = 0.0,
         sample: bool = False,
-        as_return: Callable[[Tensor, Tensor], Tensor] | None = None,
+        as_returns: Sequence[Callable[[Tensor, Tensor], Tensor]] = (),
     ) -> None:
         super().__init__()
         if not 0 <= explore <= 1:
@@ -40,15 +43,15 @@ class Decider(nn.Module):
             raise BadInput("explore and sample are two ways to draw actions. Choose one.")
         if sample and not policy.draw_size:
             raise BadInput("This policy has no distribution of its own to sample from. Use explore.")
-        self.policy, self.sample, self.as_return = policy.eval(), sample, as_return if policy.has_value else None
+        self.policy, self.sample, self.as_returns = policy.eval(), sample, as_returns if policy.has_value else ()
         self.random = RandomActions(policy.spec.action_tree, explore) if explore else None
         self.noise_size = self.random.noise_size if self.random else policy.draw_size * sample
 
     def of_agent(self, name: str) -> "Decider":
         """The same for one agent of a team with unequal spaces, in that agent's own spaces."""
-        return Decider(
-            OneAgent(self.policy, name), self.random.share if self.random else 0, self.sample, self.as_return
-        )
+        agent = OneAgent(self.policy, name)
+        as_returns = [self.as_returns[agent.index]] if len(self.as_returns) > 1 else self.as_returns
+        return Decider(agent, self.random.share if self.random else 0, self.sample, as_returns)
 
     def forward(self, obs: Tensors, memory: Tensor | None, noise: Tensor, with_value: bool = False) -> Tensors:
         """`noise` [B, noise_size] is standard normal. Gives the `command` and its `log_probability`, the `best`
@@ -64,8 +67,10 @@ class Decider(nn.Module):
         if self.random:
             command, log_prob = self.random(command, policy.spec.allowed(obs), noise)
         decided = {"command": command, "best": best, "log_probability": log_prob}
-        if with_value and self.as_return:
-            decided["value"] = self.as_return(policy.state_value(obs, memory), obs["step"])
+        if with_value and self.as_returns:
+            value = policy.state_value(obs, memory)
+            values = torch.stack([as_return(value, obs["step"]) for as_return in self.as_returns], -1)
+            decided["value"] = (own(values[..., None], obs[AGENT]) if len(self.as_returns) > 1 else values)[..., 0]
         return decided if next_memory is None else decided | {MEMORY: next_memory}
 
     @torch.inference_mode()

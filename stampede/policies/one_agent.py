@@ -24,7 +24,7 @@ class OneAgent(Policy):
             raise BadInput("Only a team with unequal spaces has a policy for each agent. Leave the agent out.")
         if name not in (names := [member.name for member in members]):
             raise BadInput(f"The policy plays {', '.join(names)}, but not {name}.{nearest(name, names)}")
-        self._index, self._member = names.index(name), members[names.index(name)]
+        self.index, self._member = names.index(name), members[names.index(name)]
         super().__init__(self._member.spec)
         self.policy, self.clock, self.memory_size = policy, policy.clock, policy.memory_size
         self.has_value, self.stand_ins = policy.has_value, nn.Module()
@@ -63,7 +63,7 @@ class OneAgent(Policy):
         if self.spec.masked:
             around = member.flags.start, flags - member.flags.stop
             team[MASK] = nn.functional.pad(obs[MASK].float(), around, value=1) > 0
-        return team | {"step": step, AGENT: torch.full_like(step, self._index, dtype=torch.int64)}
+        return team | {"step": step, AGENT: torch.full_like(step, self.index, dtype=torch.int64)}
 
 
 def _log_scale(choices: tuple[int, ...], radii: Array) -> float:

@@ -414,5 +414,5 @@ def test_ppo_scales_rewards_alike_whether_or_not_copies_keep_in_step(chunk):
         with contextlib.closing(run.collectors[0]):
             while run.learner.env_steps < 1600:
                 run.run(1)
-        spreads.append(run.learner.algorithm.returns.variance.sqrt().item())
+        spreads.append(run.learner.algorithm.rewards.returns.variance.sqrt().item())
     assert spreads[1] == pytest.approx(spreads[0], rel=0.25)

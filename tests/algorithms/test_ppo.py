@@ -156,7 +156,7 @@ def test_normalisation_covers_all_actors_steps_and_reaches_every_actor():
         policy = collector.inference.policy
         np.testing.assert_allclose(policy.observations.moments[0].mean, played.mean(0), rtol=1e-5)
         np.testing.assert_allclose(policy.observations.moments[0].variance, played.var(0), rtol=1e-4)
-    np.testing.assert_allclose(run.learner.algorithm.returns.variance, returns.var(), rtol=1e-4)
+    np.testing.assert_allclose(run.learner.algorithm.rewards.returns.variance, returns.var(), rtol=1e-4)
 
 
 @pytest.mark.parametrize(

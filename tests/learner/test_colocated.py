@@ -429,4 +429,4 @@ def test_the_rewards_of_an_iteration_that_is_large_enough_to_be_compiled_are_sca
     sizes = {"actors__envs": 4096, "actors__chunk": 8, "learner__batch_size": 2**15, "algorithm__epochs": 1}
     plan = plan_of("ppo", "stampede.envs.batched.classic:Pendulum", device=device, **sizes)
     scaler = worker_for(plan, speedups, chunks=2).learner.algorithm.rewards
-    assert scaler.longest == 16 and scaler.moments.count == 2**16 and not scaler.ends_at_limit
+    assert scaler.ends.longest == 16 and scaler.moments.count == 2**16 and not scaler.ends.at_limit

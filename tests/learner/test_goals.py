@@ -292,7 +292,7 @@ def test_a_goal_s_worth_is_added_again_to_the_values_that_a_player_gives(ends):
     scaled = scaler.normalize(batch)[0]["reward"][:4, 0]  # of three steps to the goal, and of the one that reaches it
     value = scaled @ torch.tensor([1, 1 / 2, 1 / 4, 1 / 8 if ends else 1 / 4])  # a goal that ends nothing is held
     rewards = reward_statistics(to_host(scaler.state_dict(prefix="rewards.")))
-    as_return = AsReturn.of(plan.config.algorithm, PolicyFile(plan.learner.initial, plan.spec, rewards=rewards))
+    (as_return,) = AsReturn.of(plan.config.algorithm, PolicyFile(plan.learner.initial, plan.spec, rewards=rewards))
     assert as_return(value, torch.tensor(0)).item() == pytest.approx(12.5 if ends else 25)
 
 

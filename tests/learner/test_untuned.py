@@ -105,7 +105,7 @@ def season(preset, device, capturing, **kwargs):
 def test_nothing_is_expected_after_a_time_limit_that_brings_the_payoff(preset, lengths, constant, device, capturing):
     learner = season(preset, device, capturing, late=True, lengths=lengths, base=1000)
     scaler, iterator = learner.algorithm.rewards, learner.iterator
-    assert scaler.end_offset == constant
+    assert scaler.ends.offset == constant
     if preset == "ppo":
         rows = iterator.rollout.rows
         payoff, target = (each[rows["truncated"]] for each in (rows["reward"], iterator.columns.value_target))
@@ -127,9 +127,9 @@ def test_returns_that_went_on_past_a_payoff_are_forgotten_once_it_is_known_to_en
 
     scaler = ReturnScaler(0.99)
     add([0.0, 0, 0, 0, 1000], [0, 1, 2, 5, 1], [False] * 4 + [True], first_row=0)
-    assert not scaler.ends_when_cut and scaler.scale > 10_000
+    assert not scaler.ends.when_cut and scaler.scale > 10_000
     add([1000.0, 1000], [1, 1], [True, True], first_row=5)
-    assert scaler.ends_when_cut and scaler.scale == 1000 / 4
+    assert scaler.ends.when_cut and scaler.scale == 1000 / 4
 
 
 def test_sac_s_atoms_reach_the_values_of_short_episodes_that_are_truncated(device, capturing):

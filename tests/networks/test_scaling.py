@@ -11,6 +11,8 @@ from stampede.envs.spec import Spec
 from stampede.networks.moments import Moments
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.networks.rewards import ReturnScaler, RewardScaler
+from stampede.networks.rewards.steps import Steps
+from stampede.networks.rewards.team import for_agents
 
 
 def normalizer_of(batches):
@@ -97,12 +99,13 @@ def test_rare_large_values_keep_their_differences():
 
 def scaled(rewards, passes=1, early_end=False, agents=1):
     """The rewards as the learner gets them, after it has drawn each `passes` times from episodes of ten steps."""
-    scaler, ids = RewardScaler(agents), torch.arange(len(rewards))
+    scaler, ids = for_agents(RewardScaler, agents), torch.arange(len(rewards))
     length = 1 + ids % 10
     terminated = (length == 10) | ((ids == 3) & early_end)
+    steps = Steps(rewards, ids >= 0, ids, length, terminated, ids < 0, ids % agents)
     for drawn in ids.repeat(passes).split(100):
-        scaler.add(rewards[drawn], drawn >= 0, drawn, length[drawn], terminated[drawn], drawn < 0)
-    return scaler.scaled(rewards, length, terminated, ids < 0)["reward"]
+        scaler.add(Steps(*(values[drawn] for values in steps)))
+    return scaler.scaled(steps)["reward"]
 
 
 @given(st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([200, -1000]))
@@ -147,16 +150,16 @@ def test_a_large_reward_counts_in_full_once_it_has_recurred():
 def test_the_prize_for_a_first_success_counts_in_full():
     scaler, ids, rewards = RewardScaler(), torch.arange(2000), -0.1 * torch.rand(2000)
     rewards[500] = 100
-    scaler.add(rewards, ids >= 0, ids, ids % 999, ids == 500, ids < 0)
-    torch.testing.assert_close(scaler.scaled(rewards, ids % 999, ids == 500, ids < 0)["reward"], rewards / 10)
+    scaler.add(steps := Steps(rewards, ids >= 0, ids, ids % 999, ids == 500, ids < 0))
+    torch.testing.assert_close(scaler.scaled(steps)["reward"], rewards / 10)
 
 
 @pytest.mark.parametrize("prize", [1e-6, 1e6])
 def test_a_first_reward_is_ten_whether_or_not_the_statistics_have_seen_it(prize):
     assert scaled(prize * torch.eye(300)[7])[7] == pytest.approx(10)
     scaler, ids = RewardScaler(), torch.arange(9)
-    scaler.add(torch.zeros(9), ids >= 0, ids, ids, ids < 0, ids < 0)
-    assert scaler.scaled(torch.tensor([0, prize]), ids[:2], ids[:2] < 0, ids[:2] < 0)["reward"].tolist() == [0, 10]
+    scaler.add(steps := Steps(torch.zeros(9), ids >= 0, ids, ids, ids < 0, ids < 0))
+    assert scaler.scaled(steps._replace(reward=prize * (ids == 1)))["reward"][:2].tolist() == [0, 10]
 
 
 @pytest.mark.parametrize("terminates", [True, False])
@@ -174,8 +177,8 @@ def learnt(rewards, terminated, timed_out=None):
     """The rewards and the ends that are learnt from, for whole episodes [episode, step]."""
     scaler, ids = RewardScaler(), torch.arange(rewards.numel())
     ends = 1 + ids % rewards.shape[1], terminated.flatten(), ids < 0 if timed_out is None else timed_out.flatten()
-    scaler.add(rewards.flatten(), ids >= 0, ids, *ends)
-    return [each.view_as(rewards) for each in scaler.scaled(rewards.flatten(), *ends).values()]
+    scaler.add(steps := Steps(rewards.flatten(), ids >= 0, ids, *ends))
+    return [each.view_as(rewards) for each in scaler.scaled(steps).values()]
 
 
 LAST = (torch.arange(5) == 4).expand(40, 5)

@@ -12,6 +12,7 @@ from gymnasium import spaces
 import stampede
 from stampede.errors import BadInput
 from stampede.networks.rewards import RewardScaler
+from stampede.networks.rewards.steps import Steps
 from stampede.service.config.load import load_config
 from stampede.service.files.lone_policy import files_to_carry
 from stampede.service.files.policy_file import reward_statistics
@@ -146,7 +147,7 @@ def test_an_exported_value_counts_the_steps_that_are_left_of_an_episode_of_fixed
 
 def test_a_value_has_the_constant_of_a_payoff_at_the_time_limit(tmp_path):
     scaler, length = RewardScaler(), 1 + torch.arange(30) % 3
-    scaler.add(8.0 * (length == 3), length > 0, torch.arange(30), length, length < 0, length == 3)
+    scaler.add(Steps(8.0 * (length == 3), length > 0, torch.arange(30), length, length < 0, length == 3))
     rewards = reward_statistics(to_host(scaler.state_dict(prefix="rewards.")))
     player = stampede.load_policy(policy_file(tmp_path, algorithm__gamma=0.5, rewards=rewards))
     assert [player.decide(seen()).value for _ in range(3)] == pytest.approx([2, 4, 8], abs=1e-4)
