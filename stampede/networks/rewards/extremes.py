@@ -22,16 +22,17 @@ class Extremes(nn.Module):
         """`reward` and `ids` are [N, column], and `kinds` [kind, N, column] says which kind each step is of."""
         signed = torch.where(kinds[:, None], torch.stack([-reward, reward]), -torch.inf).mT  # [kind, side, column, N]
         values, ids = torch.cat([self.values, signed], -1), torch.cat([self.ids, ids.T.expand_as(signed)], -1)
-        kept_values, kept_ids = [], []
-        for _ in range(RECURRING):
-            value, place = values.max(-1, keepdim=True)
-            kept_values.append(value)
-            kept_ids.append(ids.gather(-1, place))
-            values = torch.where(ids == kept_ids[-1], -torch.inf, values)
+        kept_values: list[Tensor] = []
+        kept_ids: list[Tensor] = []
+        for rank in range(RECURRING):
+            values = torch.where(ids == kept_ids[-1], -torch.inf, values) if rank else values
+            # On a GPU, these two are much quicker than an argmax, which the compiler cannot split.
+            kept_values.append(values.amax(-1, keepdim=True))
+            kept_ids.append(torch.where(values == kept_values[-1], ids, _NO_STEP).amax(-1, keepdim=True))
         self.values.copy_(torch.cat(kept_values, -1))
         self.ids.copy_(torch.cat(kept_ids, -1))
 
 
 def ranges_of(extremes: Tensor) -> Tensor:
     """The ends of each range, [kind, side, column]: the last of its known extremes, or minus infinity without any."""
-    return torch.where(extremes.isfinite(), extremes, torch.inf).amin(-1).nan_to_num(posinf=-torch.inf)
+    return torch.where(extremes > -torch.inf, extremes, torch.inf).amin(-1).nan_to_num(posinf=-torch.inf)
