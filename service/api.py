@@ -22,6 +22,7 @@ from stampede.service.trained.handover import load_policy
 from stampede.service.trained.record import record
 from stampede.service.training.resume import resumed_request
 from stampede.service.training.start import run_request
+from stampede.working_folder import as_command
 
 
 def train(source: str | Path, overrides: Overrides | None = None, callbacks: Sequence[Callback] = ()) -> Summary:
@@ -32,6 +33,7 @@ def train(source: str | Path, overrides: Overrides | None = None, callbacks: Seq
     return run_request(Request.read(source, overrides or {}), None, callbacks)
 
 
+@as_command()
 def resume(
     run: str | Path,
     overrides: Overrides | None = None,

@@ -22,6 +22,7 @@ from stampede.service.config.presets import presets as preset_files
 from stampede.service.dashboard.readouts import describe_estimate, describe_score, describe_summary
 from stampede.service.launchers.embedded import starting_early
 from stampede.service.terminal import LOGGER
+from stampede.working_folder import as_command
 
 
 def _without_options(context: typer.Context, words: list[str] | None) -> list[str] | None:
@@ -122,12 +123,13 @@ def estimate(
     gamma: Annotated[float | None, typer.Option(min=0, max=1, help="The discount; by default the run's.")] = None,
     seed: Seed = 0,
     policy: Which = "best",
+    wrapped: Annotated[bool | None, typer.Option(help="Whether the logs are from after env.wrappers.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Estimate a policy's value from logged data, without an environment. Settings under dataset name other logs."""
     with contextlib.redirect_stdout(sys.stderr):
         _say("Fitting the policy's values may take up to a minute.")
-        result = stampede.estimate(run, gamma, seed, policy, overrides)
+        result = stampede.estimate(run, gamma, seed, policy, overrides, wrapped)
     _report(result, describe_estimate(result), as_json)
 
 
@@ -316,7 +318,8 @@ def main() -> None:
     _start_over_with_a_hash_seed()
     LOGGER.propagate = False  # a handler that an environment's code gives the root logger must not take the output
     try:
-        app(prog_name="stampede")
+        with as_command():
+            app(prog_name="stampede")
     except (BadInput, RunFailure) as error:
         print(f"stampede: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stampede.errors import BadInput, nearest
+from stampede.working_folder import located, starting_folder
 
 T = TypeVar("T")
 
@@ -67,9 +68,9 @@ def import_module(name: str, key: str) -> Any:
         raise BadInput(f"{key}: {name!r} is not a module name. For the file envs/maze.py, write envs.maze.")
     top = name.partition(".")[0]
     # The current folder may be someone's run, whose files a library's optional imports must not find.
-    needless = Path("config.yaml").exists() and (top in sys.modules or importlib.util.find_spec(top))
-    if str(Path.cwd()) not in sys.path and not needless:
-        sys.path.append(str(Path.cwd()))  # last, so that the user's files shadow nothing
+    needless = located("config.yaml").exists() and (top in sys.modules or importlib.util.find_spec(top))
+    if str(starting_folder()) not in sys.path and not needless:
+        sys.path.append(str(starting_folder()))  # last, so that the user's files shadow nothing
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -33,6 +33,7 @@ from stampede.service.config.text import (
     write,
 )
 from stampede.service.legacy.versions import apply_versions
+from stampede.working_folder import located
 
 Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` words, or values by dotted key."""
@@ -164,7 +165,7 @@ def _with_names(value: Any, key: str = "") -> Any:
 def _layers(source: str) -> tuple[str, list[Entry], list[Entry]]:
     """The run's default name, the preset's entries and the file's entries."""
     path = Path(source).expanduser()
-    if source.lower() in presets() or not (path.suffix.lower() in (".yaml", ".yml") or path.is_file()):
+    if source.lower() in presets() or not (path.suffix.lower() in (".yaml", ".yml") or located(path).is_file()):
         return source.lower(), _read_preset(source), []
     entries = {entry.key: entry for entry in read_file(path)}
     base = entries.pop("base", None)

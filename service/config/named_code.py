@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from stampede.errors import BadInput
 from stampede.importing import import_callable, import_module
 from stampede.service.config.schema import ALGORITHMS, Config
+from stampede.working_folder import starting_folder
 
 # The classes that a setting may name extend one of these.
 _ENVIRONMENTS = ("gymnasium", "pettingzoo", "torchrl.envs", "rsl_rl.env", "stampede.envs")
@@ -84,7 +85,7 @@ def find_module(name: str) -> ModuleSpec | None:
         return None
     if top in sys.modules:
         return sys.modules[top].__spec__ or ModuleSpec(top, None)
-    return importlib.util.find_spec(top) or PathFinder.find_spec(top, [str(Path.cwd())])
+    return importlib.util.find_spec(top) or PathFinder.find_spec(top, [str(starting_folder())])
 
 
 def _objection_to_import(module: str, run: Path) -> str | None:
@@ -92,7 +93,9 @@ def _objection_to_import(module: str, run: Path) -> str | None:
     if parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]:
         return "is a program or a part of Python itself"
     # `gymnasium.make` also imports from a folder whose name is no identifier, such as their-run.
-    for root in [".", *sys.path] if all(part and not {"/", "\0"} & set(part) for part in parts) else ():
+    for root in (
+        [".", str(starting_folder()), *sys.path] if all(part and not {"/", "\0"} & set(part) for part in parts) else ()
+    ):
         for depth, part in enumerate(parts):
             spec = PathFinder.find_spec(part, [str(Path(root, *parts[:depth]).absolute())])
             if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(run.resolve()):

@@ -14,6 +14,7 @@ import yaml
 
 from stampede.errors import BadInput
 from stampede.redaction import remember_secrets
+from stampede.working_folder import located
 
 LARGEST_FILE = 1_000_000
 DEEPEST_NESTING = 20
@@ -123,7 +124,7 @@ def write(values: Mapping[str, Any]) -> str:
 
 def read_file(path: Path) -> list[Entry]:
     try:
-        with path.open("rb") as file:
+        with located(path).open("rb") as file:
             return read_yaml(file.read(LARGEST_FILE + 1), str(path))
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None

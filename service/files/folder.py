@@ -66,12 +66,11 @@ class Summary:
 
 class RunFolder(Storage):
     @classmethod
-    def new(cls, name: str, began_in: Path | None = None) -> "RunFolder":
-        """Creates an empty folder under runs/, in the working folder from before a simulator may have changed it."""
-        runs = began_in / "runs" if began_in and began_in != Path.cwd() else Path("runs")
+    def new(cls, name: str) -> "RunFolder":
+        """Creates an empty folder under runs/."""
         stem = re.sub(r"[^\w-]+", "-", name)[:100] + time.strftime("-%Y%m%d-%H%M%S")
         for attempt in itertools.count(1):
-            folder = cls(runs / (stem if attempt == 1 else f"{stem}-{attempt}"))
+            folder = cls(Path("runs", stem if attempt == 1 else f"{stem}-{attempt}"))
             with _explained(), contextlib.suppress(FileExistsError):
                 folder.local.mkdir(parents=True)
                 break

@@ -17,6 +17,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from stampede.errors import BadInput
+from stampede.working_folder import located, starting_folder
 
 log = logging.getLogger(__name__)
 
@@ -117,8 +118,9 @@ class Storage:
 
     @property
     def name(self) -> str:
-        """The path or URI as the user gave it, or the new path if the folder has been moved."""
+        """The path or URI as the user gave it, or the whole path if the folder or the process has moved."""
         moved = self._first_place and self._first_place != self.local and self.local.exists()
+        moved = moved or (not self.remote and os.path.realpath(self._name) != os.path.realpath(located(self._name)))
         return str(self.local) if moved else self._name
 
     @property
@@ -222,21 +224,16 @@ def write_output(file: str | Path, data: bytes) -> None:
         raise BadInput(f"Cannot write {file}: {error.strerror or error}.") from None
 
 
-def anchored(file: str | Path) -> str:
-    """A name for an output that stays right if a simulator changes the working folder."""
-    return str(file) if "://" in str(file) else str(lasting(file).absolute())
-
-
 def lasting(path: str | Path) -> Path:
     """In a Ray job, whose working folder is deleted when it ends, a relative path starts from the home folder."""
     path = Path(path).expanduser()
-    return Path.home() / path if "runtime_resources" in Path.cwd().parts else path
+    return Path.home() / path if "runtime_resources" in starting_folder().parts else path
 
 
 def _file_system(where: str) -> tuple[Any, str]:
     """fsspec's file system for a path or a URI, and the folder's path in it."""
     try:
-        return fsspec.url_to_fs(where) if "://" in where else (LocalFileSystem(), os.path.realpath(where))
+        return fsspec.url_to_fs(where) if "://" in where else (LocalFileSystem(), os.path.realpath(located(where)))
     except Exception as error:  # some file systems connect at once, and each has its own errors
         raise BadInput(f"Cannot reach {where}: {error}") from None
 

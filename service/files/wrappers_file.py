@@ -1,12 +1,15 @@
 """wrappers.json: how `env.wrappers` stand between a run's policy and the environment's own units."""
 
 import dataclasses
+import json
+from typing import Any
 
 from stampede.datasets.decisions.files import is_decision_log, logged_spec
 from stampede.datasets.decisions.reader import has_units_of
 from stampede.envs.source import Source
 from stampede.envs.spaces.spec_json import spec_from_json
 from stampede.envs.wrapping.conversion import Conversion
+from stampede.redaction import redacted
 from stampede.service.files.folder import WRAPPERS, RunFolder
 
 
@@ -20,6 +23,11 @@ def write_conversion(folder: RunFolder, source: Source | None) -> None:
 
 def read_conversion(folder: RunFolder) -> Conversion:
     return Conversion(**folder.read_json(WRAPPERS))
+
+
+def recorded_form(wrappers: list[Any]) -> str:
+    """`env.wrappers` as a recording notes them."""
+    return json.dumps(redacted(wrappers), default=str, sort_keys=True)
 
 
 def conversion_for_log(run: RunFolder, path: str | None) -> Conversion | None:

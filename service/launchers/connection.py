@@ -20,6 +20,7 @@ from stampede.envs.trials.set_order import imports_in
 from stampede.errors import BadInput
 from stampede.service.launchers import ray_internals
 from stampede.service.launchers.embedded import EmbeddedCluster, failure_to_start
+from stampede.working_folder import starting_folder
 
 _SECONDS_TO_CONNECT = 10
 _PLAIN = {"RAY_COLOR_PREFIX": "0"}  # Ray colours the lines that it passes on, even in a log
@@ -35,8 +36,9 @@ def to_embedded(cluster: EmbeddedCluster) -> Iterator[None]:
         stack.enter_context(ray_internals.off_the_network())
         ray_internals.reload_authentication()
         stack.callback(ray.shutdown)
+        # Ray puts the working folder on its workers' path.
         # In the main thread, Ray would exit on a SIGTERM that comes while it connects.
-        with _keeping_sigterm(), ThreadPoolExecutor() as thread:
+        with _keeping_sigterm(), contextlib.chdir(starting_folder()), ThreadPoolExecutor() as thread:
             if error := thread.submit(ray.init, address, logging_level=logging.ERROR).exception():
                 raise failure_to_start(str(error))
         yield
@@ -49,7 +51,7 @@ def to_address(where: str) -> Iterator[None]:
     try:
         if gcs := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", where):  # if nobody is there, Ray tries for many minutes
             socket.create_connection((gcs[1], int(gcs[2])), _SECONDS_TO_CONNECT).close()
-        with _keeping_sigterm():
+        with _keeping_sigterm(), contextlib.chdir(starting_folder()):
             ray.init(where, runtime_env={"py_modules": modules} if modules else None, logging_level=logging.ERROR)
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise BadInput(f"Cannot join the Ray cluster at RAY_ADDRESS={where}: {error}") from None
@@ -102,7 +104,7 @@ def _local_modules() -> list[str]:
 
 def _in_current_folder(name: str) -> Path | None:
     """The file or folder of a top-level module, if the current folder is where Python finds it."""
-    for path in (Path.cwd() / name, Path.cwd() / f"{name}.py"):
+    for path in (starting_folder() / name, starting_folder() / f"{name}.py"):
         with contextlib.suppress(ImportError, ValueError):
             if path.exists() and (spec := importlib.util.find_spec(name)):
                 places = [spec.origin, *(spec.submodule_search_locations or ())]

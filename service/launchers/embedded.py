@@ -14,6 +14,7 @@ from stampede.machine import usable_cpus
 from stampede.service.launchers import head
 from stampede.service.training.placement import Resources
 from stampede.signals import STOP_SIGNALS
+from stampede.working_folder import starting_folder
 
 _LONGEST_TEMP_PATH = 35  # bytes. Ray adds up to 68 for its sockets, whose paths may have 103.
 _VARIABLES = {
@@ -54,7 +55,14 @@ class EmbeddedCluster:
         unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a child inherits the mask
         try:
             self._head = subprocess.Popen(
-                command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment, text=True, start_new_session=True
+                command,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=DEVNULL,
+                env=environment,
+                cwd=starting_folder(),
+                text=True,
+                start_new_session=True,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)

@@ -18,6 +18,7 @@ from stampede.actors.rpc import Deferred
 from stampede.importing import collecting_rarely
 from stampede.log_relay import attach_logs, hold_logs
 from stampede.signals import STOP_SIGNALS
+from stampede.working_folder import pin_starting_folder
 
 _LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can report, or be stopped
 
@@ -30,6 +31,7 @@ class _Host:
 class WorkerHost(_Host):
     def __init__(self, role: bytes, variables: dict[str, str], visible_gpus: str | None) -> None:
         hold_logs()
+        pin_starting_folder()
         os.environ.update(variables)
         if visible_gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
@@ -52,6 +54,7 @@ class ServerHost(_Host):
 
     def __init__(self, role: bytes) -> None:
         hold_logs()
+        pin_starting_folder()
         self._waiting: dict[asyncio.Future[Any], Deferred[Any]] = {}
         self._attempt_is_due = False
         self._server = _imported(role)(self._notify, busy_seconds=time.thread_time)

@@ -39,6 +39,7 @@ from stampede.service.training import watchdog
 from stampede.service.training.placement import Share, trial_gpus
 from stampede.service.training.start import run_request
 from stampede.signals import StopRequest, stop_requests
+from stampede.working_folder import starting_folder
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         variables |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray shows all GPUs to a process that reserves none
         files = stack.enter_context(serving(sweep.folder, cluster.own_node()))
-        driver = _Driver(Path.cwd(), variables, files, stack.enter_context(_marked(sweep.folder)))
+        driver = _Driver(starting_folder(), variables, files, stack.enter_context(_marked(sweep.folder)))
         trainable = tune.with_parameters(_Trainable, runs=runs, driver=driver)
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.
         place = stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-", ignore_cleanup_errors=True))

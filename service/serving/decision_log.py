@@ -11,6 +11,7 @@ from stampede.datasets.decisions.files import LogFile, Row, frame_type
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.service.files.storage import lasting
+from stampede.working_folder import located
 
 
 class DecisionLog:
@@ -19,7 +20,7 @@ class DecisionLog:
     def __init__(self, folder: str | Path, spec: Spec) -> None:
         if "://" in str(folder):
             raise BadInput(f"A decision log needs a folder on a disk, unlike {folder}.")
-        self._file, self._frame = LogFile(lasting(folder), spec), frame_type(spec)
+        self._file, self._frame = LogFile(located(lasting(folder)), spec), frame_type(spec)
         self._thread, self._turn = ThreadPoolExecutor(1, "decision log"), asyncio.Lock()
         self._waiting: list[Row] = []
         self._next: asyncio.Task[None] | None = None

@@ -23,6 +23,7 @@ from stampede.service.serving.served import Served, Version
 from stampede.service.terminal import without_repeats
 from stampede.signals import stop_requests
 from stampede.threads import torch_threads
+from stampede.working_folder import located
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def _beside(source: str | Path, other: str) -> str:
     """A request may name only what lies in the folder that holds the server's own run or file."""
 
     def normal(path: str) -> str:
-        return path.rstrip("/") if "://" in path else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+        return path.rstrip("/") if "://" in path else os.path.normpath(located(path))
 
     folder = posixpath.dirname(re.sub(r"/checkpoints/[^/]+$", "", normal(str(source)))).rstrip("/")
     if not (other := normal(other)).startswith(f"{folder}/") or re.search(r"::|/\.\.(/|$)", other):

@@ -22,10 +22,11 @@ from stampede.service.config.load import NAMING_ENVIRONMENT, Overrides, read_ove
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.lone_policy import run_or_file
-from stampede.service.files.storage import anchored, write_output
+from stampede.service.files.storage import write_output
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.actor_plan import in_processes
 from stampede.threads import torch_threads
+from stampede.working_folder import as_command
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ _OF_TRAINING = ("eval.objective", "eval.minimize", "eval.every_", "eval.video_se
 _BATCH = 50  # environments
 
 
+@as_command()
 def evaluate(
     run: str | Path,
     episodes: int = 100,
@@ -55,7 +57,6 @@ def evaluate(
         raise BadInput(f"A video is an MP4 file, so its name must end in .mp4, unlike {video}.")
     if trace is not None and Path(trace).suffix.lower() != ".csv":
         raise BadInput(f"A trace is a CSV file, so its name must end in .csv, unlike {trace}.")
-    video, trace = (None if file is None else anchored(file) for file in (video, trace))
     stored = StoredPolicy(RunFolder.of_run(run), which)
     given, config = _set_conditions(stored, episodes, overrides or {}), stored.config
     against = RANDOM if against is None and config.eval.objective in OF_MATCHES else against

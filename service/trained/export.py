@@ -23,10 +23,12 @@ from stampede.service.files.lone_policy import SUFFIX, LonePolicy, files_to_carr
 from stampede.service.files.storage import write_output
 from stampede.service.trained.handover import Handover
 from stampede.service.trained.standalone import Standalone, as_arguments, identifier, outputs_of
+from stampede.working_folder import as_command
 
 Run = Callable[[Arrays], Sequence[Array]]
 
 
+@as_command()
 def export(
     run: str | Path,
     output: str | Path,

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from stampede.actors.recording import Recorded, record_episodes
-from stampede.datasets.minari import STUB, minari_folder
+from stampede.datasets.minari import RECORDED_THROUGH, STUB, minari_folder
 from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import MASK, Spec
 from stampede.envs.vector import Envs
@@ -25,14 +25,17 @@ from stampede.seeds import own_random_state
 from stampede.service.dashboard.display import Display
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.storage import lasting
+from stampede.service.files.wrappers_file import recorded_form
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.actor_plan import has_processes
 from stampede.threads import torch_threads
+from stampede.working_folder import as_command, located
 
 _EPISODES_A_WRITE = 16
 _SPARE_BYTES = 20_000_000  # for what the file needs beside the steps of one write
 
 
+@as_command()
 def record(
     run: str | Path,
     steps: int,
@@ -50,12 +53,12 @@ def record(
     if "://" in str(output):
         raise BadInput(f"A recording needs a folder on a disk, unlike {output}.")
     minari, path = import_extra("minari", "data"), lasting(output)
-    in_folder = len(Path(output).parts) > 1 and path.parent.is_dir()
+    in_folder = len(Path(output).parts) > 1 and located(path).parent.is_dir()
     folder = path if in_folder else lasting(minari_folder(str(output)))
     stored = StoredPolicy(RunFolder.of_run(run), which)
     stored.check_limits_kept()
-    _check(folder, stored.file.spec, steps, epsilon, noise)
-    config, target = stored.config, folder.absolute()  # a simulator may change the working folder
+    _check(located(folder), stored.file.spec, steps, epsilon, noise)
+    config = stored.config
     source, policy = stored.with_environment(config.eval.envs, seed=seed)
     spec, observations = policy.spec, _without_empty_parts(policy.spec.padded)
     source.config = dataclasses.replace(source.config, terminal_on_life_loss=False)
@@ -68,7 +71,7 @@ def record(
         own_random_state(),
         torch_threads(stored.threads_for(policy)),
         contextlib.closing(envs),
-        _staged(target) as data,
+        _staged(located(folder)) as data,
         Display() as display,
     ):
         storage = minari.dataset.minari_storage.MinariStorage.new(
@@ -85,6 +88,7 @@ def record(
                 "minari_version": minari.__version__,
                 "algorithm_name": config.algorithm.name,
                 "description": redacted(description),
+                RECORDED_THROUGH: recorded_form(config.env.wrappers),
             }
         )
         waiting, left = list[Any](), steps

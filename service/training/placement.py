@@ -4,10 +4,10 @@ import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from stampede.errors import BadInput
 from stampede.machine import usable_memory
+from stampede.working_folder import located
 
 _PROCESSES_PER_CPU = 4  # a run does not start with more
 _MEMORY_OF_PROCESSES = 2e9
@@ -135,7 +135,7 @@ def check_room_for_data(needed: int, directory: str | None) -> None:
         here = Resources(0, 0, usable_memory())
         check_memory("The dataset", needed, here, "Set replay.directory to keep it on disk")
         return
-    folder = Path(directory).expanduser()
+    folder = located(directory)
     if folder.is_dir() and needed > (free := shutil.disk_usage(folder).free):
         raise BadInput(f"The dataset needs {needed / 1e9:,.1f} GB in {directory}, which has {free / 1e9:,.1f} GB free.")
 

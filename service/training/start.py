@@ -5,7 +5,6 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 
 from stampede.actors.matches import is_zero_sum
 from stampede.envs.source import EnvSource, Source
@@ -42,19 +41,20 @@ from stampede.service.training.unused import warn_of_unused_settings
 from stampede.service.training.warm_start import WarmStart
 from stampede.service.training.watchdog import Watchdog, feed_watchdogs
 from stampede.signals import stop_requests
+from stampede.working_folder import as_command
 
 log = logging.getLogger(__name__)
 
 _OF_UPDATES = ("optimizer.", "learner.", "replay.")
 
 
+@as_command()
 def run_request(request: Request, resume: str | None = None, callbacks: Sequence[Callback] = ()) -> Summary:
     """`resume` is None for a new run, or the checkpoint to go on from: `latest` or `best`."""
     if resume not in (None, "best", "latest"):
         raise BadInput(f"A run resumes from best or latest, not from {resume!r}.")
     request = request if resume else as_stored(request)
     config, began, start_from = request.config(), time.monotonic(), resume or "latest"
-    began_in = Path.cwd()
     given, chosen = request.given(config), request.chosen(config)
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
@@ -87,7 +87,7 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
         with Watchdog(config.run.patience, "The start"):
             plan = plan_run(config, task, site.resources)
             schedule = _open_to_clients(plan, site, stack) if config.env.external else EvaluationSchedule
-            folder = folder or RunFolder.new(config.name, began_in)
+            folder = folder or RunFolder.new(config.name)
             earlier_config = folder.read(CONFIG) if identity else None
             if identity is None:
                 stack.enter_context(folder.locked())

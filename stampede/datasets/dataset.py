@@ -4,7 +4,6 @@ import contextlib
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
+from stampede.working_folder import located
 
 _TABLES = (".csv", ".tsv", ".txt", ".parquet", ".gz")
 _ARRAYS = (".npz", ".hdf5", ".h5")
@@ -27,7 +27,7 @@ _ARRAYS = (".npz", ".hdf5", ".h5")
 def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator[DatasetReader]:
     """For a policy that is already `trained`, the data's names and actions keep the meaning that they have for it."""
     name = str(config.path)
-    path, has_columns = minari_folder(name), config.columns != ColumnsConfig()
+    path, has_columns = located(minari_folder(name)), config.columns != ColumnsConfig()
     suffix = path.suffix.lower()
     if has_columns and (suffix in _ARRAYS or minari_data(path)):
         raise BadInput(f"dataset.columns is for a .csv or .parquet table, not for {name}.")
@@ -45,7 +45,7 @@ def open_dataset(config: DatasetConfig, trained: Spec | None = None) -> Iterator
         elif "://" in name:
             raise BadInput(f"dataset.path: only a table is read from a URI. Set dataset.columns, or download {name}.")
         elif not path.exists():
-            fetch = "" if path == Path(name).expanduser() else f" `minari download {name}` fetches a published one."
+            fetch = "" if path == located(name) else f" `minari download {name}` fetches a published one."
             raise BadInput(f"dataset.path: there is no file, folder or local Minari dataset {name}.{fetch}")
         elif suffix in _ARRAYS:
             yield D4RLReader(path, config, files, trained)

@@ -18,17 +18,19 @@ from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import MASK, OBSERVATION, Spec
 from stampede.errors import BadInput
 from stampede.importing import import_extra
+from stampede.working_folder import located
 
 STUB = "cut_by_step_limit"
 """Metadata of a recording's last episode, if it was truncated to fit. Its return is not counted."""
 
+RECORDED_THROUGH = "stampede_wrappers"  # in the metadata of a recording
 _ID = re.compile(r"(?:[\w-]+/)*[\w-]+-v\d+")
 
 
 def minari_folder(name: str) -> Path:
     """Where the dataset `name` is or would go: under Minari's root if it is an id and not an existing path."""
     path = Path(name).expanduser()
-    if _ID.fullmatch(name) and not path.exists():
+    if _ID.fullmatch(name) and not located(path).exists():
         return import_extra("minari.storage", "data").get_dataset_path(name)
     return path
 
@@ -59,7 +61,7 @@ class MinariReader(DatasetReader):
                     f"{folder} does not state its spaces, and Minari would run the code in its env_spec to find them. "
                     "Save the dataset again with its observation_space and action_space."
                 )
-            self._dataset = minari.MinariDataset(data)
+            self._dataset, self.wrappers = minari.MinariDataset(data), metadata.get(RECORDED_THROUGH)
             self.total_steps = int(self._dataset.total_steps)
             last = [int(index) for index in self._dataset.episode_indices[-1:]]
             self._stubs = {each["id"] for each in self._dataset.storage.get_episode_metadata(last) if each.get(STUB)}

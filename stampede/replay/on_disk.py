@@ -13,6 +13,7 @@ import torch
 from stampede.errors import BadInput
 from stampede.replay.chunks import Layout
 from stampede.tensors import Tensors, torch_type
+from stampede.working_folder import located
 
 _BYTES_AT_ONCE = 1 << 24
 
@@ -23,8 +24,8 @@ def mapped_columns(layout: Layout, rows: int, directory: str) -> Tensors:
 
     columns = {}
     try:
-        Path(directory).expanduser().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="stampede-", dir=Path(directory).expanduser()) as folder:
+        located(directory).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="stampede-", dir=located(directory)) as folder:
             stored = TensorDict(batch_size=[rows]).memmap_(folder)
             for number, (key, (shape, dtype)) in enumerate(layout.items()):  # a key need not be a valid file name
                 mapped = stored.make_memmap(str(number), torch.Size([rows, *shape]), dtype=torch_type(dtype))

@@ -16,7 +16,7 @@ from stampede.actors.config import EvalConfig
 from stampede.actors.evaluation import Evaluation
 from stampede.errors import BadInput
 from stampede.seeds import derive_seed
-from stampede.service.api import estimate, evaluate, export, load_policy, record, resume
+from stampede.service.api import evaluate, export, load_policy, record, resume
 from stampede.service.files.folder import RunFolder
 from stampede.service.objective import Objective
 from stampede.service.serving.server import serving
@@ -190,10 +190,3 @@ def test_a_recording_that_would_fill_the_disk_is_refused_and_leaves_nothing(tmp_
     with pytest.raises(BadInput, match="but its disk has"):
         record(tmp_path / "run", 1000, tmp_path / "recording")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
-
-
-def test_an_estimate_says_that_it_takes_other_logs_for_wrapped_ones(tmp_path):
-    wrappers = [{"gymnasium.wrappers:RescaleObservation": {"min_obs": 0.0, "max_obs": 1.0}}]
-    train_briefly(tmp_path / "run", env="Sampled", env__wrappers=wrappers, run__steps=100)
-    logs = {"dataset.path": record(tmp_path / "run", 40, tmp_path / "logs")}
-    assert "learnt through env.wrappers" in estimate(tmp_path / "run", overrides=logs).warnings[-1]

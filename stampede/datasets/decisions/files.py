@@ -14,6 +14,7 @@ import numpy as np
 from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import MASK, Spec
 from stampede.errors import BadInput
+from stampede.working_folder import located
 
 _FORMAT = 1
 _FILES = "decisions-*.sqlite"
@@ -135,7 +136,7 @@ def _counted(folder: str | Path, counts: Sequence[str]) -> dict[Path, int]:
 
 
 def _files(folder: str | Path) -> list[Path]:
-    return sorted(Path(folder).expanduser().glob(_FILES))
+    return sorted(located(folder).glob(_FILES))
 
 
 def _same_spaces(one: Spec, other: Spec) -> bool:

@@ -11,6 +11,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from stampede.errors import BadInput
+from stampede.working_folder import located
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _IN_A_FOLDER = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *_PARQUET)
@@ -76,7 +77,7 @@ def names_give_order(files: list[File]) -> bool:
 
 
 def _absolute(source: str) -> str:
-    return posixpath.abspath(Path(source).expanduser())
+    return posixpath.normpath(located(source))
 
 
 def _find(system: fsspec.AbstractFileSystem, path: str) -> list[str]:

@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 
 from stampede.signals import STOP_SIGNALS
+from stampede.working_folder import starting_folder
 
 _FILES = 4096
 _SECONDS_TO_END = 3  # for forks whose owner has died
@@ -67,6 +68,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                cwd=starting_folder(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

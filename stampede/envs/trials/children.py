@@ -13,6 +13,8 @@ from typing import TypeVar
 
 from gymnasium.vector.utils import CloudpickleWrapper
 
+from stampede.working_folder import starting_folder
+
 T = TypeVar("T")
 _PATIENCE = 60  # seconds
 
@@ -30,7 +32,9 @@ def _in_child(job: Callable[[], T], variables: Mapping[str, str]) -> T | None:
         sent, result = pickle.dumps(CloudpickleWrapper(job)), Path(folder, "result")
         command = [sys.executable, "-P", "-m", __name__, str(result)]
         with contextlib.suppress(subprocess.TimeoutExpired):  # a simulator may hang only when its process ends
-            subprocess.run(command, input=sent, env=environment, capture_output=True, timeout=_PATIENCE)
+            subprocess.run(
+                command, input=sent, env=environment, cwd=starting_folder(), capture_output=True, timeout=_PATIENCE
+            )
         return pickle.loads(result.read_bytes())  # which the child has just written
     return None
 
