@@ -5,42 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from stampede.capture.cpu_kernels import quicker_call
+from stampede.capture.cpu_numpy import numpy_call
 
-# Numpy starts these in a fifth of torch's time, and gives the same bits. On large arrays, torch is quicker.
-_ARITHMETIC = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "remainder": np.remainder,
-    "floor_divide": np.floor_divide,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "neg": np.negative,
-    "abs": np.absolute,
-    "reciprocal": np.reciprocal,
-    "bitwise_and": np.bitwise_and,
-    "bitwise_or": np.bitwise_or,
-    "bitwise_not": np.invert,
-}
-_COMPARISONS = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
-_MOST_FOR_NUMPY = 2048  # elements
 _OF_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format"}  # options that a given tensor settles
-_TYPES = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64}
 
 
 def bind(
@@ -49,7 +22,7 @@ def bind(
     name = overload.overloadpacket.__name__
     if name in ("clone", "_to_copy"):
         name, args, kwargs, overload = "copy_", (results[0], args[0]), {}, torch.ops.aten.copy_.default
-    if not kwargs and len(results) == 1 and (call := _in_numpy(name.removesuffix("_"), args, results[0])):
+    if not kwargs and len(results) == 1 and (call := numpy_call(name.removesuffix("_"), args, results[0])):
         return call
     if not kwargs and (call := quicker_call(name, args, results)):
         return call
@@ -81,26 +54,6 @@ def bind_python(
         result.copy_(new)
 
     return call
-
-
-def _in_numpy(name: str, args: Sequence[Any], result: Tensor) -> Callable[[], object] | None:
-    tensors = [each for each in (*args, result) if isinstance(each, Tensor)]
-    if not all(each.dtype in _TYPES and each.numel() <= _MOST_FOR_NUMPY for each in tensors):
-        return None
-    if name == "copy":
-        return partial(np.copyto, result.numpy(), args[1].numpy(), "unsafe")
-    if name == "rsub":
-        name, args = "sub", [args[1], args[0], *args[2:]]
-    function = _ARITHMETIC.get(name) or _COMPARISONS.get(name)
-    if function is None or len(args) != function.nin:
-        return None
-    # The type in which torch computes. Numpy's own rules would make float64 of float32 and int64.
-    kind = torch.empty(0, dtype=torch.result_type(*args) if name in _COMPARISONS else result.dtype).numpy().dtype
-    arrays = [each.numpy() if isinstance(each, Tensor) else np.array(each).astype(kind) for each in args]
-    if all(array.dtype == kind for array in arrays):
-        return partial(function, *arrays, out=result.numpy())
-    signature = (*[kind] * len(arrays), None)
-    return partial(function, *arrays, out=result.numpy(), signature=signature, casting="unsafe")
 
 
 @functools.cache

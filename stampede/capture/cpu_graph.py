@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stampede.capture.cpu_calls import bind, bind_python
 from stampede.tensors import Tensors
@@ -85,7 +84,7 @@ class _Operation(NamedTuple):
         return not isinstance(self.overload, OpOverload) or torch.Tag.nondeterministic_seeded in self.overload.tags
 
     def bound(self) -> Callable[[], object]:
-        (args, kwargs), results = tree_map_only(_View, _View.tensor, (self.arguments, self.results))
+        (args, kwargs), results = _mapped((self.arguments, self.results), _View, _View.tensor)
         if isinstance(self.overload, OpOverload):
             return bind(self.overload, args, kwargs, results)
         return bind_python(self.overload, kwargs, results[0])
@@ -113,11 +112,13 @@ class _Recording(TorchDispatchMode):
             overload = aten.clone.default
         if overload.is_view or overload is aten._unsafe_view.default or torch.Tag.inplace_view in overload.tags:
             return overload(*args, **kwargs)
-        arguments = tree_map_only(Tensor, self._view, (args, kwargs))
+        arguments = _mapped((args, kwargs), Tensor, self._view)
         result = overload(*args, **kwargs)
-        results = [self._view(each, is_result=True) if each is not None else None for each in tree_leaves(result)]
-        named = dict(zip((each.name for each in overload._schema.arguments), arguments[0], strict=False)) | arguments[1]
-        written = [named[each.name] for each in overload._schema.arguments if each.is_write]
+        returned = result if isinstance(result, tuple | list) else [result]
+        results = [self._view(each, is_result=True) if each is not None else None for each in returned]
+        declared = overload._schema.arguments if overload._schema.is_mutable else []
+        named = dict(zip((each.name for each in declared), arguments[0], strict=False)) | arguments[1]
+        written = [named[each.name] for each in declared if each.is_write]
         self.operations.append(_Operation(overload, arguments, results, _memories(arguments), _memories(written)))
         return result
 
@@ -146,8 +147,19 @@ def _needs_values_on_host(overload: OpOverload, args: Any) -> bool:
     return torch.Tag.data_dependent_output in overload.tags or torch.Tag.dynamic_output_shape in overload.tags
 
 
+def _mapped(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Replaces each leaf of that `kind`. With torch's own trees, recording would take twice as long."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: _mapped(each, kind, function) for key, each in tree.items()}
+    return [_mapped(each, kind, function) for each in tree] if isinstance(tree, tuple | list) else tree
+
+
 def _memories(views: Any) -> list[_Memory]:
-    return [view.memory for view in tree_leaves(views) if isinstance(view, _View)]
+    found: list[_Memory] = []
+    _mapped(views, _View, lambda view: found.append(view.memory))
+    return found
 
 
 def _without_unused(operations: list[_Operation]) -> list[_Operation]:

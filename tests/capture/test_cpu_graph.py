@@ -41,6 +41,26 @@ def test_numpy_computes_in_the_types_that_torch_would(name):
     assert_same_state(replay(), results())
 
 
+@pytest.mark.parametrize("kind", [torch.int64, torch.float32, torch.float64])
+def test_numpy_selects_joins_and_clamps_as_torch_does(kind):
+    x, rows = torch.zeros(4, 3, 2, dtype=kind), torch.zeros(5, dtype=torch.int64)
+
+    def results():
+        each = [x.clamp(-1, 0.5), x.clamp(max=1), x.clamp(x[0], x[1]), (x * 1).clamp_(-1, 2), x.relu()]
+        each += [x.where(x > 0, 0.1), x.where(x[0] > 0, x[1].float()), x.isnan(), x.isinf(), x.logical_and(x[0])]
+        each += [torch.cat([x, x[:, :1]], -2), torch.cat([x, x > 0]), torch.stack([x.mT, -x.mT], -1)]
+        each += [x.index_select(1, rows), x.mT.index_select(2, rows), x[rows], x[:, rows], x[rows, :, rows % 2]]
+        return dict(enumerate(each))
+
+    replay = record_cpu_graph(results)
+    torch.manual_seed(0)
+    x.copy_(3 * torch.randn(x.shape))
+    rows.random_(3)
+    if kind.is_floating_point:
+        x[0, 0], x[2, 1] = torch.nan, -torch.inf
+    assert_same_state(replay(), results())
+
+
 def test_a_tensor_that_begins_as_a_constant_begins_so_at_every_replay():
     given = torch.ones(3)
 
