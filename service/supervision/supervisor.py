@@ -130,6 +130,10 @@ class Supervisor:
         self._evacuation.go_on()
         if replay and not replay.ready:
             return
+        # Roles that take turns would only delay the score, which may end the run.
+        if config.run.backend == "local" and self._evaluations.is_scoring_new_weights(monitor.counters.updates):
+            self._progress_at = max(self._progress_at, self._evaluations.heard_at)
+            return
         if replay and not replay.calls and self._is_due("report"):
             self._postpone("report", min(1, config.run.log_seconds))
             group.ask_replay_for_reports(monitor.add_replay)

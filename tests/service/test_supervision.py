@@ -315,6 +315,11 @@ def test_evaluations_can_follow_the_steps(run):
     assert run.column("eval/policy_updates")[-1] == run.monitor.counters.updates
 
 
+def test_roles_that_take_turns_learn_no_further_while_the_policy_that_reaches_the_target_is_scored(run):
+    run.run("ppo-cartpole", run__backend="local", run__target_return=1, eval__every_steps=400)
+    assert run.column("eval/policy_updates") == [run.monitor.counters.updates]
+
+
 def test_the_last_weights_are_not_evaluated_twice(run):
     run.run("ppo-cartpole", run__steps=200, run__target_return=None, eval__every_steps=1)
     assert run.column("eval/policy_updates").count(run.monitor.counters.updates) == 1
