@@ -81,7 +81,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
     """Train, on the Ray cluster in RAY_ADDRESS, on an embedded one, or with run.backend=local in this process."""
     on_ray = not any(word.endswith("run.backend=local") for word in overrides or ())
     with starting_early() if on_ray and "torch" not in sys.modules else contextlib.nullcontext():
-        _import_torch()
+        _preload()
         _say(*describe_summary(stampede.train(source, overrides)))
 
 
@@ -92,7 +92,7 @@ def resume(
     checkpoint: Annotated[str, typer.Option("--from", metavar="latest|best")] = "latest",
 ) -> None:
     """Go on with a run from its newest checkpoint, or from that of its best policy."""
-    _import_torch()
+    _preload()
     _say(*describe_summary(stampede.resume(run, overrides, checkpoint)))
 
 
@@ -111,6 +111,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a run's policy on fresh episodes. Settings under env and eval change the conditions."""
+    _preload()
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints is not the result
         score = stampede.evaluate(run, episodes, seed, policy, video, overrides, against, trace)
     _report(score, describe_score(score), as_json)
@@ -127,6 +128,7 @@ def estimate(
     as_json: AsJson = False,
 ) -> None:
     """Estimate a policy's value from logged data, without an environment. Settings under dataset name other logs."""
+    _preload()
     with contextlib.redirect_stdout(sys.stderr):
         _say("Fitting the policy's values may take up to a minute.")
         result = stampede.estimate(run, gamma, seed, policy, overrides, wrapped)
@@ -153,6 +155,7 @@ def sweep(
     ] = None,
 ) -> None:
     """Train with many settings and seeds on Ray Tune, and rank them."""
+    _preload()
     from stampede.service.comparison.search import Search
     from stampede.service.comparison.sweep import Sweep
     from stampede.service.config.load import Request
@@ -172,6 +175,7 @@ def compare(
     axis: Annotated[str | None, typer.Option(metavar="env_steps|updates|seconds")] = None,
 ) -> None:
     """Draw runs' curves in one picture, and list the settings in which they differ."""
+    _preload()
     _say(stampede.compare(runs, output, metric, axis))
 
 
@@ -188,6 +192,7 @@ def export(
     max_rows: Annotated[int | None, typer.Option(help="Give each set that is observed so many rows.")] = None,
 ) -> None:
     """Write a run's policy as a file that runs without Stampede, or as one that `serve` takes."""
+    _preload()
     from stampede.service.files.lone_policy import run_or_file
     from stampede.service.trained.opening import StoredPolicy
 
@@ -212,7 +217,7 @@ def serve(
     replicas: Annotated[int, typer.Option(min=0, help="Run the network in so many replicas on Ray Serve.")] = 0,
 ) -> None:
     """Answer HTTP requests with a policy's actions."""
-    _import_torch()
+    _preload()
     from stampede.service.serving.server import serving, until_stopped
 
     until_stopped(
@@ -249,6 +254,7 @@ def record(
     """Write a run's play as a Minari dataset."""
     if not steps.is_integer():
         raise BadInput(f"--steps must be a whole number, not {steps}.")
+    _preload()
     folder = stampede.record(run, int(steps), output, epsilon or [0.0], noise, seed, policy)
     _say(f"Recorded {steps:,.0f} steps in {folder}")
 
@@ -256,6 +262,7 @@ def record(
 @app.command()
 def trust(run: Run) -> None:
     """Let the code that a run's config.yaml names be run whenever you open it."""
+    _preload()
     _say(f"Trusted, with the arguments that {run} gives: {', '.join(stampede.trust(run)) or 'no code'}.")
 
 
@@ -263,6 +270,7 @@ def trust(run: Run) -> None:
 def presets(name: Annotated[str | None, typer.Argument()] = None) -> None:
     """List the presets, or print one in full."""
     if name:
+        _preload("stampede.service.config.load")
         from stampede.service.config.load import load_config
         from stampede.service.config.text import write
 
@@ -293,11 +301,11 @@ def _report(result: Any, lines: Iterable[str], as_json: bool) -> None:
     print(json.dumps(dataclasses.asdict(result)) if as_json else printable("\n".join(lines)))
 
 
-def _import_torch() -> None:
-    """Hides torch's many objects from the garbage collector, which makes the start and the exit quicker."""
+def _preload(module: str = "stampede.service.api") -> None:
+    """Hides the many objects of imports from the garbage collector, which makes the start and the exit quicker."""
     if "torch" not in sys.modules:
         gc.disable()
-        importlib.import_module("torch")
+        importlib.import_module(module)
         gc.freeze()
         gc.enable()
 
