@@ -97,13 +97,13 @@ def bare_network() -> Callable[[np.ndarray], np.ndarray]:
 
 
 def acting(kind: str, count: int) -> Timed:
-    player = stampede.load_policy(run_of(kind))
-    space = player.policy.spec.observations
+    player, spec = stampede.load_policy(run_of(kind)), stampede.load_policy(run_of(kind)).policy.spec
+    space = spec.observations
     observation = (space if count == 1 else batch_space(space, count)).sample()
     if kind == "Dict":
         observation["action_mask"].fill(1)
     if kind == "team":
-        observation = dict.fromkeys(player.policy.spec.team.agents, observation)
+        observation = dict.fromkeys(spec.team.agents, observation)
     return functools.partial(player.act, observation)
 
 

@@ -11,6 +11,7 @@ from stampede.envs.steps.checks import Checks
 from stampede.envs.steps.observed import Misfit, batch_size, blank, flatten_batch, stack_frames, write_observation
 from stampede.errors import BadInput
 from stampede.policies.base import Policy
+from stampede.policies.captured_decider import CapturedDecider
 from stampede.policies.decider import MEMORY, Decider
 
 
@@ -72,10 +73,15 @@ class Player:
     """
 
     def __init__(self, policy: Policy | Decider, agent: int = 0, seed: int | np.random.Generator | None = None) -> None:
-        self._decider = policy if isinstance(policy, Decider) else Decider(policy)
-        self.policy, self._agent, self._rng = self._decider.policy, agent, np.random.default_rng(seed)
-        self._translator = Translator(self.policy.spec)
+        decider = policy if isinstance(policy, Decider) else Decider(policy)
+        self._decider, self._translator = CapturedDecider(decider, decider is policy), Translator(decider.policy.spec)
+        self._agent, self._rng, self._memory_size = agent, np.random.default_rng(seed), decider.policy.memory_size
         self.reset()
+
+    @property
+    def policy(self) -> Policy:
+        """The network. Once you have asked for it, the player calls it at every step, which is slower."""
+        return self._decider.hand_out_policy()
 
     def reset(self, rows: Any = None) -> None:
         """Begins new episodes: in a batch, only in the `rows` that a boolean mask or a list of indices names."""
@@ -100,7 +106,7 @@ class Player:
 
     def _answer(self, observation: Any, info: Mapping[str, Any] | None, with_value: bool) -> Answer:
         observed, is_batch = self._translator.read(observation, info)
-        spec, memory_size, count = self._translator.spec, self.policy.memory_size, len(next(iter(observed.values())))
+        spec, memory_size, count = self._translator.spec, self._memory_size, len(next(iter(observed.values())))
         if self._obs and len(self._obs["step"]) != count:
             if memory_size or spec.frames > 1:
                 raise BadInput(f"The policy remembers {len(self._obs['step'])} episodes, not {count}. Call reset().")
@@ -120,11 +126,19 @@ class TeamPlayer:
 
     def __init__(self, policy: Policy | Decider, agents: Sequence[str], seed: int | None = None) -> None:
         decider, rng = policy if isinstance(policy, Decider) else Decider(policy), np.random.default_rng(seed)
-        self.policy, team = decider.policy, decider.policy.spec.team
+        self._policy, team = decider.policy, decider.policy.spec.team
         self._players = {
             agent: Player(decider.of_agent(agent) if team and team.own else decider, index, rng)
             for index, agent in enumerate(agents)
         }
+        if decider is not policy:
+            self._hand_out_policy()
+
+    @property
+    def policy(self) -> Policy:
+        """As `Player.policy`."""
+        self._hand_out_policy()
+        return self._policy
 
     def reset(self) -> None:
         for player in self._players.values():
@@ -142,9 +156,13 @@ class TeamPlayer:
         players, infos = self._present(observations), infos or {}
         return {agent: player.decide(observations[agent], infos.get(agent)) for agent, player in players.items()}
 
+    def _hand_out_policy(self) -> None:
+        for player in self._players.values():
+            player._decider.hand_out_policy()
+
     def _present(self, observations: Mapping[Any, Any]) -> dict[Any, Player]:
         if strangers := [agent for agent in observations if str(agent) not in self._players]:
             raise BadInput(f"The policy plays {', '.join(self._players)}, but not {strangers[0]}.")
-        for absent in () if self.policy.spec.turns else self._players.keys() - set(map(str, observations)):
+        for absent in () if self._policy.spec.turns else self._players.keys() - set(map(str, observations)):
             self._players[absent].reset()
         return {agent: self._players[str(agent)] for agent in observations}

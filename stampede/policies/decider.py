@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stampede.arrays import Arrays
+from stampede.arrays import Array, Arrays
 from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import AGENT
 from stampede.errors import BadInput
@@ -73,12 +73,17 @@ class Decider(nn.Module):
             decided["value"] = (own(values[..., None], obs[AGENT]) if len(self.as_returns) > 1 else values)[..., 0]
         return decided if next_memory is None else decided | {MEMORY: next_memory}
 
-    @torch.inference_mode()
     def decide(self, obs: Arrays, rng: np.random.Generator, with_value: bool = False) -> Arrays:
         """The same for numpy's arrays on the CPU. `obs` also has any `memory`."""
+        return self.decide_with(obs, self.noise(len(obs["step"]), rng), with_value)
+
+    def noise(self, rows: int, rng: np.random.Generator) -> Array:
+        return rng.standard_normal((rows, self.noise_size), np.float32)
+
+    @torch.inference_mode()
+    def decide_with(self, obs: Arrays, noise: Array, with_value: bool) -> Arrays:
         tensors = to_device(obs, "cpu")
-        noise = torch.from_numpy(rng.standard_normal((len(obs["step"]), self.noise_size), np.float32))
-        decided = self.forward(tensors, tensors.pop(MEMORY, None), noise, with_value)
+        decided = self.forward(tensors, tensors.pop(MEMORY, None), torch.from_numpy(noise), with_value)
         return {key: values.numpy() for key, values in decided.items()}
 
 
