@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
+import gc
+import importlib
 import io
 import logging
 import math
@@ -9,6 +12,7 @@ import os
 import queue
 import secrets
 import socket
+import sys
 import tempfile
 import threading
 import traceback
@@ -33,6 +37,7 @@ from stampede.service.files.storage import Storage, mounted
 from stampede.service.launchers import cluster, connection
 from stampede.service.launchers.embedded import EmbeddedCluster, address_to_join
 from stampede.service.launchers.file_relay import RelayedFiles, serving
+from stampede.service.launchers.forked import Forked
 from stampede.service.objective import Objective
 from stampede.service.terminal import LOGGER
 from stampede.service.training import watchdog
@@ -59,13 +64,17 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
     """Returns the signal that stopped it, if one did. If `gpus` is None, the runs share whatever GPUs there are."""
     with contextlib.ExitStack() as stack:
         stop, address = stack.enter_context(stop_requests()), address_to_join()
-        logs = any(run.request.config().wandb.mode != "disabled" for run in runs)
+        configs = [run.request.config() for run in runs]
+        logs = any(each.wandb.mode != "disabled" for each in configs)
         variables = wandb_variables() if logs else {}
+        # A fork cannot use Ray, through which a run on a shared cluster or with a remote folder may have to work.
+        on_its_own = not (address or ray.is_initialized() or sweep.folder.remote)
+        forks = on_its_own and sys.platform == "linux" and all(each.run.backend == "local" for each in configs)
         if address and not ray.is_initialized():
             stack.enter_context(connection.to_address(address))
         elif not ray.is_initialized():
             stack.enter_context(connection.to_embedded(EmbeddedCluster(cluster.machine())))
-        _wait_for_a_node(Share(cpus, gpus or float(sweep.needs_gpu)), runs[0].request.config().run.patience, stop)
+        _wait_for_a_node(Share(cpus, gpus or float(sweep.needs_gpu)), configs[0].run.patience, stop)
         if stop.signal:
             return stop.signal
         nodes = cluster.sizes()
@@ -76,7 +85,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         variables |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray shows all GPUs to a process that reserves none
         files = stack.enter_context(serving(sweep.folder, cluster.own_node()))
-        driver = _Driver(starting_folder(), variables, files, stack.enter_context(_marked(sweep.folder)))
+        driver = _Driver(starting_folder(), variables, files, stack.enter_context(_marked(sweep.folder)), forks)
         trainable = tune.with_parameters(_Trainable, runs=runs, driver=driver)
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.
         place = stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-", ignore_cleanup_errors=True))
@@ -84,7 +93,9 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         results: Any = tune.Tuner(
             tune.with_resources(trainable, {"cpu": cpus, "gpu": gpus}),
             param_space={"run": tune.grid_search(list(range(len(runs))))},
-            tune_config=tune.TuneConfig(scheduler=_EarlyStopping(sweep, runs) if sweep.stops_early else None),
+            tune_config=tune.TuneConfig(
+                scheduler=_EarlyStopping(sweep, runs) if sweep.stops_early else None, reuse_actors=forks
+            ),
             run_config=tune.RunConfig(
                 secrets.token_hex(4),
                 place,
@@ -118,6 +129,7 @@ class _Driver:
     variables: dict[str, str]  # such as wandb's settings, which the user's shell decides and not the cluster
     files: RelayedFiles
     mark: Path | None  # see `_marked`
+    forks: bool
 
 
 @contextlib.contextmanager
@@ -193,13 +205,43 @@ class _Reporter(Callback):
 
 
 class _Trainable(tune.Trainable):
-    """Trains in a thread. Tune waits for the `cleanup` of a class but not for a function, so a stopped run can save."""
+    """Tune waits for the `cleanup` of a class but not for a function, so a stopped run can save.
+
+    If the driver `forks`, one of these serves run after run, and each run has a fresh fork of its process.
+    """
 
     def setup(self, config: dict[str, Any], runs: Sequence[SweptRun] = (), driver: _Driver | None = None) -> None:
         assert driver
         os.environ.update(driver.variables)
-        self._run, self._driver = runs[config["run"]], driver
-        self._reporter = _Reporter(judged=self._run.seed == 0)
+        self._runs, self._driver, self._ending = runs, driver, contextlib.ExitStack()
+        if driver.forks:
+            importlib.import_module("matplotlib.figure")  # which every run would import for its curve
+            gc.freeze()
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        make = functools.partial(_Training, self._runs[new_config["run"]], self._driver)
+        self._training: Any = self._ending.enter_context(Forked(make)) if self._driver.forks else make()
+        self._ending.callback(self._training.stop)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        if self.iteration == 0:  # lets Tune stop this run at once, if its trial was given up while it waited
+            return {}
+        return self._training.next_result()
+
+    def cleanup(self) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):  # its fork may have died
+            self._ending.close()
+
+
+class _Training:
+    """Trains in a thread, from the first request for a result on."""
+
+    def __init__(self, run: SweptRun, driver: _Driver) -> None:
+        self._run, self._driver = run, driver
+        self._reporter = _Reporter(judged=run.seed == 0)
         warnings = QueueHandler(self._reporter.results)
         warnings.setLevel(logging.WARNING)
         LOGGER.addHandler(warnings)
@@ -207,10 +249,8 @@ class _Trainable(tune.Trainable):
         with contextlib.suppress(OSError):  # relative paths are the driver's, on every node that has its folder
             os.chdir(driver.working_folder)
 
-    def step(self) -> dict[str, Any]:
-        if self.iteration == 0:  # lets Tune stop this run at once, if its trial was given up while it waited
-            return {}
-        if self.iteration == 1:
+    def next_result(self) -> dict[str, Any]:
+        if self._thread.ident is None:
             self._thread.start()
         try:
             result = self._reporter.results.get(timeout=_SECONDS_BETWEEN_STEPS)
@@ -221,7 +261,7 @@ class _Trainable(tune.Trainable):
             return {"warning": result.msg, "topic": getattr(result, "topic", result.msg)}
         return result
 
-    def cleanup(self) -> None:
+    def stop(self) -> None:
         self._reporter.stopping = True
         while self._thread.is_alive() and self._thread not in watchdog.stuck:
             self._thread.join(_SECONDS_BETWEEN_STEPS)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from stampede.machine import usable_cpus
 from stampede.service.config.load import load_config
 from stampede.service.files.folder import RunFolder
 from tests.end_to_end.commands import QUIET, STAMPEDE, needs_ray_start
@@ -46,14 +47,36 @@ class Kill(stampede.Callback):
 
 
 @pytest.mark.thorough
-@needs_ray_start
-def test_a_sweep_s_killed_run_resumes_from_its_checkpoint(commands, ray_head):
+@pytest.mark.parametrize("joins", [pytest.param(True, marks=needs_ray_start), False])
+def test_a_sweep_s_killed_run_resumes_from_its_checkpoint(commands, joins, request):
+    ray_head = request.getfixturevalue("ray_head") if joins else {}
     (commands.folder / "killing.py").write_text(KILLED_ONCE)
     words = f"sweep {SMALL} run.steps=2000 run.log_seconds=0.01 checkpoint.every_seconds=0.05 callbacks=[killing:Kill]"
     output = commands.run([*STAMPEDE, *words.split(), "optimizer.lr=0.1", "--dir", "sweep"], **ray_head)
     assert [row[3] for row in ranking(output)] == ["finished"]
     assert (output.count("resumes in a new one"), output.count("Warning: training is likely to diverge")) == (1, 1)
     assert re.search(r"Resuming at [1-9]", (commands.folder / "sweep/trial-000-seed-0/output.txt").read_text())
+
+
+NOTING = """
+import os, pathlib, stampede
+
+class Note(stampede.Callback):
+    def on_start(self, run):
+        pathlib.Path(f"{os.getpid()}.parent").write_text(str(os.getppid()))
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are runs forked")
+def test_on_its_own_cluster_each_run_is_a_fresh_fork_and_a_poor_one_is_stopped(commands):
+    (commands.folder / "noting.py").write_text(NOTING)
+    words = f"sweep {SMALL} run.steps=6000 run.log_seconds=0.1 callbacks=[noting:Note] --grid env.kwargs.level=2,3,0,4"
+    output = commands.run([*STAMPEDE, *words.split(), "--dir", "sweep", "--cpus", str(usable_cpus())])
+    assert [row[3] for row in ranking(output)] == ["finished"] * 3 + ["stopped early"]
+    assert 1800 <= RunFolder(commands.folder / "sweep" / "trial-002-seed-0").read_summary().env_steps < 6000
+    parents = [path.read_text() for path in commands.folder.glob("*.parent")]
+    assert (len(parents), len(set(parents))) == (4, 1)
 
 
 @pytest.mark.thorough
