@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from stampede.envs.spec import Spec
 from stampede.networks.config import ACTIVATIONS, ModelConfig
+from stampede.networks.gpu_layers import linear
 from stampede.networks.precision import in_bf16
 from stampede.networks.residual import ResidualLayers
 from stampede.networks.torso import Torso
@@ -58,7 +59,7 @@ class TwinCritics(nn.Module):
                 for layer in hidden:
                     x = functional.linear(x, held(layer.weight), held(layer.bias))
                     x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
-            return functional.linear(x.float(), held(last.weight), held(last.bias))
+            return linear(x.float(), held(last.weight), held(last.bias))
 
         inputs = torch.cat([held(features), actions], -1)
         return torch.stack([value(self.twins[twin], inputs) for twin in twins])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from stampede.envs.spec import Part, categories
 from stampede.envs.steps.goals import DESIRED
 from stampede.networks.config import ModelConfig
+from stampede.networks.gpu_layers import FoldedConv2d, PooledConv2d
 from stampede.networks.inputs import Input, input_for, is_picture
 from stampede.tensors import Tensors
 
@@ -104,20 +105,6 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-class FoldedConv2d(nn.Conv2d):
-    """A first convolution that runs ten times faster on a GPU, whose bfloat16 kernels need many channels."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.folded(x) if x.is_cuda else super().forward(x)
-
-    def folded(self, x: Tensor) -> Tensor:
-        """The same unpadded convolution, with each stride's square of pixels moved into the channels."""
-        side = self.stride[0]
-        whole = x[..., : x.shape[-2] // side * side, : x.shape[-1] // side * side]
-        folded = nn.functional.pixel_unshuffle(whole, side).contiguous(memory_format=torch.channels_last)
-        return nn.functional.conv2d(folded, nn.functional.pixel_unshuffle(self.weight, side), self.bias)
-
-
 def nature_padding(sides: tuple[int, ...]) -> tuple[int, int, int, int]:
     """Pads each side to 4 + 8k pixels. The Nature CNN's strides would skip the last rows and columns of others."""
     return 0, (4 - sides[1]) % 8, 0, (4 - sides[0]) % 8
@@ -148,9 +135,8 @@ def _impala_resnet(channels: int, sides: tuple[int, ...], multiplier: int) -> nn
     """Espeholt et al. 2018, with the last pooling of Clark et al. 2024, which keeps the next layer small."""
     layers = nn.Sequential()
     for width in (16 * multiplier, 32 * multiplier, 32 * multiplier):
-        layers.extend(
-            [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(3, 2, 1), Residual(width), Residual(width)]
-        )
+        # Stored weights are named by their layer's number, in which the pooling has a place of its own.
+        layers.extend([PooledConv2d(channels, width), nn.Identity(), Residual(width), Residual(width)])
         channels = width
     height, width = (math.ceil(side / 8 / _POOLED_SIDE) for side in sides)
     return layers.extend([nn.ReLU(), nn.MaxPool2d((height, width), ceil_mode=True)])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stampede.envs.spaces.unequal import members_of
 from stampede.envs.spec import Spec
+from stampede.networks.gpu_layers import linear
 
 
 class Head(nn.Linear):
@@ -19,7 +20,7 @@ class Head(nn.Linear):
         self.copies = copies
 
     def forward(self, features: Tensor, agent: Tensor | None = None) -> Tensor:
-        outputs = super().forward(features)
+        outputs = linear(features, self.weight, self.bias)
         return outputs if self.copies == 1 else own(outputs.unflatten(-1, (self.copies, -1)), agent)
 
 

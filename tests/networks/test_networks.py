@@ -7,7 +7,8 @@ from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
-from stampede.networks.encoders import Encoder, FoldedConv2d
+from stampede.networks.encoders import Encoder
+from stampede.networks.gpu_layers import FoldedConv2d, PooledConv2d
 from stampede.networks.memory import Memory
 from stampede.networks.torso import Torso
 from stampede.policies.q import QNetwork
@@ -92,6 +93,17 @@ def test_memory_matches_torch_and_forgets_at_episode_starts(kind, reference):
     outputs, _ = memory(inputs, torch.randn(2, memory.state_size), first)
     torch.testing.assert_close(outputs[0], reference(inputs[0])[0])
     torch.testing.assert_close(outputs[1, 4:], reference(inputs[1, 4:])[0])
+
+
+@pytest.mark.parametrize("shape", [(4, 12, 12), (3, 2, 6)])
+@pytest.mark.parametrize("levels", [2, 1000], ids=["with ties", "without ties"])
+def test_folded_pooling_gives_the_plain_one_s_outputs_and_gradients(shape, levels, device):
+    layer = PooledConv2d(shape[0], 5).to(device, torch.float64)
+    layer.weight.data = torch.randint_like(layer.weight, levels) - levels // 2  # whole numbers, whose sums are exact
+    pictures = torch.randint(levels, (2, *shape), dtype=torch.float64, device=device, requires_grad=True)
+    outputs, inputs = (layer.folded(pictures), layer(pictures)), [pictures, *layer.parameters()]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in outputs))
 
 
 @pytest.mark.parametrize("shape", [(4, 84, 84), (3, 37, 50)])
