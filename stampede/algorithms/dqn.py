@@ -159,7 +159,7 @@ class DQN(nn.Module):
         action, mask = _choices(batch)[:, start : start + count], mask[:, :count]  # [B, K, C], [B, K]
         values, value_after = self._unroll(batch, steps) if recurrent else self._values_and_bootstrap(batch)
         if config.munchausen:
-            returns = returns + config.munchausen * self._munchausen_bonus(batch, action)
+            returns = returns + config.munchausen * self._munchausen_bonus(batch, values, action)
         if config.rescale_values:
             target = losses.squash(returns + discount * losses.unsquash(value_after))
         else:
@@ -207,9 +207,9 @@ class DQN(nn.Module):
         return network.quantiles(obs, batch["fractions"][:, end : end + 1], self.bf16)[:, 0]
 
     @torch.no_grad()
-    def _munchausen_bonus(self, batch: Tensors, action: Tensor) -> Tensor:
-        first = policy_inputs(batch, slice(0, 1))
-        values = self.policy.by_choice(self.target.network(first, None, self.bf16)[0], first)
+    def _munchausen_bonus(self, batch: Tensors, values: Tensor, action: Tensor) -> Tensor:
+        """From the online network's `values` [B, N, A], which saves a pass through the target (Clark et al. 2024)."""
+        values = self.policy.by_choice(values.mean(1, keepdim=True), policy_inputs(batch, slice(0, 1)))
         return losses.munchausen_bonus(values, action, self.config.temperature).mean(-1)
 
     def _unroll(self, batch: Tensors, steps: Tensor) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,8 @@ def plain_loss(dqn, batch, sample):
         else:
             log_pi = log_policy(mean_values(slow, 1, later), 1)
             after = sum(math.exp(log) * (z[a] - TEMPERATURE * log) for a, log in log_pi.items())
-            reward += config.munchausen * max(-1, TEMPERATURE * log_policy(mean_values(slow, 0, midpoints), 0)[action])
+            log_pi_now = log_policy(mean_values(dqn.policy.network, 0, own), 0)
+            reward += config.munchausen * max(-1, TEMPERATURE * log_pi_now[action])
         targets.append(reward + (0 if batch["terminated"][sample, 0] else GAMMA * after))
 
     total = 0
