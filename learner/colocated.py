@@ -42,6 +42,7 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         self.collector = make_collector(learner.policy)
         self._resources.callback(self.collector.close)
         self._clock = _DeviceClock(learner.policy.clock.progress.device)
+        self._unread: list[Callable[[], None]] = []  # each reads the metrics of a block of updates
 
     def work(self, server: Handle | None = None, shards: Sequence[Handle | None] = ()) -> Progress:
         acting = 0.0
@@ -50,6 +51,7 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
             self._compile(interval)
             while interval and not self.learner.finished:
                 acting += self.play_and_learn()
+            self._read_metrics(len(self._unread))
         effort, collector = interval.effort(), self.collector
         self._schedule_compiling(effort)
         acting = min(acting, effort.seconds)
@@ -58,10 +60,13 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         return dataclasses.replace(progress, acting=report, replay=self.store.metrics())
 
     def play_and_learn(self) -> float:
-        """Returns the seconds that playing took. The host waits for the device only once, after the last update."""
-        learner, store, collector = self.learner, self.store, self.collector
+        """Returns the seconds that playing took. The host waits for the chunk, and leaves its updates in the device's
+        queue. So the device is still busy with those while the host queues the next chunk.
+        """
+        learner, store, collector, earlier = self.learner, self.store, self.collector, len(self._unread)
         if not store.admits(0, learner.version, spent=False):  # updates on the dataset come first
             self._learn(store.take() or Idle(store.env_steps))
+            self._read_metrics(len(self._unread))
             return 0
         collector.version = learner.version  # it plays with the learner's own policy
         self._clock.start()
@@ -77,6 +82,7 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         finally:  # a fault of the environments is the cause of whatever then went wrong in the updates
             store.add_steps(collector.count_steps())
         learner.version += 1
+        self._read_metrics(earlier)
         self._learn(Idle(store.env_steps))
         return self._clock.seconds()
 
@@ -84,7 +90,11 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
         return self.collector.make_calls(calls, start_over)
 
     def _learn(self, message: Message) -> None:
-        self.learner.learn(message)
+        self._unread.append(self.learner.start_block(message))
+
+    def _read_metrics(self, blocks: int) -> None:
+        for _ in range(blocks):
+            self._unread.pop(0)()
         self._measure_rates()
 
     def _compile_more(self) -> bool:
