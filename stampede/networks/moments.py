@@ -28,8 +28,10 @@ class Moments(nn.Module):
     def add(self, samples: Tensor, counted: Tensor) -> None:
         """Adds those of `samples` [N, *shape] where `counted` [N] is set."""
         # The first batch is measured from one of its own samples, so that a large offset costs no digits.
-        first = samples.gather(0, self._per_sample(counted).byte().argmax(0).expand_as(samples[:1]))[0]
-        self.mean.copy_(torch.where((self.count == 0) & counted.any(0), first, self.mean))
+        places = torch.arange(len(samples), device=samples.device).view(-1, *[1] * self.mean.ndim)
+        place = torch.where(self._per_sample(counted), places, 0).amax(0)  # a compiled argmax is far slower
+        sample = samples.gather(0, place.expand_as(samples[:1]))[0]
+        self.mean.copy_(torch.where((self.count == 0) & counted.any(0), sample, self.mean))
         offset = torch.where(self._per_sample(counted), samples - self.mean, 0)
         self.count.add_(counted.sum(0))
         total = self.count.clamp(min=1)
