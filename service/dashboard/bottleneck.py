@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from stampede.actors.report import Effort
 from stampede.service.training.plan import Plan
 
-_MUCH = 0.3
+_MUCH, _LITTLE = 0.3, 0.1
 
 
 class Waits:
@@ -48,11 +48,9 @@ def name_bottleneck(plan: Plan, waiting: Mapping[str, float]) -> str:
             "set run.backend=ray" if local else "set run.lockstep=false" if config.run.lockstep else advice["waiting"]
         )
         return f"Actors and learner wait for each other: {actors:.0%} and {learner:.0%} of the time, so {remedy}."
-    if actors > learner:
-        return (
-            f"The learner limits this run: actors wait {actors:.0%} of the time, so raise learner.batch_size "
-            f"or {advice['learning']}."
-        )
+    if actors > learner or learner < _LITTLE:  # faster actors could then gain only that little
+        cause = f"actors wait {actors:.0%} of the time" if actors > learner else f"it is {1 - learner:.0%} busy"
+        return f"The learner limits this run: {cause}, so raise learner.batch_size or {advice['learning']}."
     if config.env.external:
         return f"The clients limit this run: the learner waits {learner:.0%} of the time, so start more of them."
     if config.actors.processes:

@@ -71,6 +71,7 @@ def test_roles_that_wait_for_each_other_are_named_once_though_their_shares_chang
     [
         ("dqn-cartpole", 0.8, 0.05, 0.9, "replay.samples_per_insert"),
         ("ppo-cartpole", 0.8, 0.2, 0.9, "algorithm.epochs"),
+        ("dqn-cartpole", 0.02, 0.04, 0.9, "it is 96% busy"),
         ("dqn-cartpole", 0.05, 0.7, 0.9, "actors.count"),
         ("dqn-cartpole", 0.6, 0.6, 0.1, "replay.mirror=true"),
         ("ppo-cartpole", 0.5, 0.5, 0.9, "algorithm.max_lag=1"),
