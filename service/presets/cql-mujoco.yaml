@@ -24,5 +24,6 @@ replay:
   samples_per_insert: 256
 learner:
   batch_size: 256
+  bf16: true
   tf32: true
   publish_every: 512
