@@ -1,5 +1,7 @@
 """The collector of a learner that plays for itself. Its environments and chunks are tensors on its device."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -31,10 +33,10 @@ class DeviceCollector(ChunkCollector):
         if self._step.holds_environment:  # its graph has frozen the environment's Python values
             self._prepare_to_play()
 
-    def compile(self) -> None:
+    def compile(self, autotune: bool = False) -> None:
         """It must come between two chunks."""
         if self._speedups.deferred:
-            compiled = self._speedups.undeferred()
+            compiled = dataclasses.replace(self._speedups.undeferred(), autotune=autotune)
             self._step, self._speedups = self._captured_step(compiled), compiled
 
     def _take_policy(self, policy: Policy, rank: Tensor, greedy: Tensor | None) -> None:

@@ -99,9 +99,9 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
 
     def _compile_more(self) -> bool:
         if self.learner.can_compile:
-            self.learner.compile_more()
+            super()._compile_more()
             return True
-        self.collector.compile()
+        self.collector.compile(bool(self._autotune))
         return False
 
 

@@ -44,7 +44,7 @@ class Learner:
         # Ranks must all record their graphs at the same moment, and only a long run asks for autotuning.
         at_start = config.compile is None and (config.count > 1 or config.autotune)
         speedups = Speedups.on(device, "learner", at_start or config.compile, config.capture)
-        speedups = dataclasses.replace(speedups, autotune=config.autotune)
+        speedups = dataclasses.replace(speedups, autotune=bool(config.autotune))
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not plan.lockstep, plan.lockstep
         torch.manual_seed(derive_seed(plan.seed, "learner"))
 
@@ -150,11 +150,16 @@ class Learner:
     def can_compile(self) -> bool:
         return bool(self._uncompiled)
 
-    def compile_more(self) -> None:
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it has been compiled from the start."""
+        return self._speedups.compiled
+
+    def compile_more(self, autotune: bool = False) -> None:
         """Compiles one more function, or replaces a graph whose functions are all compiled. Nothing is learnt."""
         captured, compiler = self._uncompiled[-1], self._speedups.deferred
         assert compiler
-        if not compiler.compile_one(captured.rehearse):
+        if not compiler.compile_one(captured.rehearse, autotune):
             captured.replay = self._capture(captured.name, captured.function, self._speedups.undeferred()).replay
             self._uncompiled.pop()
 

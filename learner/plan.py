@@ -28,7 +28,9 @@ class LearnerConfig:
         None, "Compile the update on a GPU at the start; `null` does later, if the run is long enough to gain."
     )
     capture: bool = setting(True, "Replay the update as a recorded graph.")
-    autotune: bool = setting(False, "Compiling also times matrix kernels and takes the fastest, in about a minute.")
+    autotune: bool | None = setting(
+        None, "Compiling also times matrix kernels and takes the fastest; `null` does in a run of many minutes."
+    )
     bf16: bool = setting(False, "Run the encoder and the dense layers in bfloat16 on a GPU.")
     tf32: bool = setting(False, "Multiply an update's float32 matrices on a GPU's tensor cores, to three digits.")
     publish_every: int | None = setting(

@@ -77,7 +77,8 @@ class LearnerWorker(Worker):
         self._at_first_update: tuple[float, int, int] | None = None  # the time, the steps and the updates
         self._rates, self._rated_updates = (0.0, 0.0), self.learner.updates
         self._compile_schedule = CompileSchedule(plan.budget) if self.learner.can_compile else None
-        self._compiling, self._compile_seconds = False, 0.0
+        # The policies that play are compiled in the learner's pause. If it has been compiled already, that is now.
+        self._compiling, self._compile_seconds, self._autotune = self.learner.is_compiled, 0.0, plan.config.autotune
         return self.learner.iterator.description
 
     def warm_start(self, state: Arrays) -> bool:
@@ -122,8 +123,9 @@ class LearnerWorker(Worker):
     def _schedule_compiling(self, effort: Effort) -> None:
         schedule = self._compile_schedule
         if schedule and self._at_first_update and schedule.is_due(effort, self.learner.counters):
-            log.info("The run is long enough to gain from compiling. That takes up to two minutes, the first time.")
+            log.info("The run is long enough to gain from compiling. That takes a few minutes at most, the first time.")
             self._compile_schedule, self._compiling = None, True
+            self._autotune = schedule.autotuning_pays if self._autotune is None else self._autotune
 
     def _compile(self, interval: WorkInterval) -> None:
         """It goes in small steps, so that a request for a checkpoint or for the run's end need not wait for all."""
@@ -137,7 +139,8 @@ class LearnerWorker(Worker):
 
     def _compile_more(self) -> bool:
         """Returns whether anything is left."""
-        self.learner.compile_more()
+        if self.learner.can_compile:
+            self.learner.compile_more(bool(self._autotune))
         return self.learner.can_compile
 
     def _attach(self, server: Handle, interval: WorkInterval) -> Future:

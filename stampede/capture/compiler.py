@@ -22,10 +22,16 @@ _OPTIONS: dict[str, Any] = {
     "reorder_for_peak_memory": False,
     "online_softmax": False,  # it helps only with thousands of classes, and prints a warning otherwise
 }
+AUTOTUNING: dict[str, Any] = {
+    "max_autotune_gemm": True,
+    "autotune_num_choices_displayed": 0,  # or it prints a table for each matrix product
+    "max_autotune_report_choices_stats": False,
+}
 
 
 def compiled(function: Function, options: dict[str, Any]) -> Function:
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the setting `tf32` decides that
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch._inductor")
     return torch.compile(function, dynamic=False, options=_OPTIONS | options)
 
 
@@ -50,6 +56,7 @@ class DeferredCompiler:
     def __init__(self) -> None:
         self._compiled: dict[Function, Function] = {}
         self._may_compile = False
+        self._later_options: dict[str, Any] = {}
 
     def defer(self, function: Function, options: dict[str, Any]) -> Function:
         @functools.wraps(function)
@@ -57,14 +64,14 @@ class DeferredCompiler:
             if torch.compiler.is_compiling():  # it is a part of another compiled function
                 return function(*args, **kwargs)
             if self._may_compile and function not in self._compiled:
-                self._may_compile, self._compiled[function] = False, compiled(function, options)
+                self._may_compile, self._compiled[function] = False, compiled(function, options | self._later_options)
             return self._compiled.get(function, function)(*args, **kwargs)
 
         return function if isinstance(function, torch.nn.Module) else call  # a module's owner needs its parameters
 
-    def compile_one(self, caller: Callable[[], object]) -> bool:
+    def compile_one(self, caller: Callable[[], object], autotune: bool = False) -> bool:
         """Compiles the first function that `caller` calls and that is not compiled yet. False if there is none."""
-        self._may_compile = True
+        self._may_compile, self._later_options = True, AUTOTUNING if autotune else {}
         caller()
         found, self._may_compile = not self._may_compile, False
         return found

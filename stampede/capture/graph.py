@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from stampede.capture.compiler import DeferredCompiler, compiled, is_out_of_memory
+from stampede.capture.compiler import AUTOTUNING, DeferredCompiler, compiled, is_out_of_memory
 from stampede.capture.cpu_graph import record_cpu_graph
 from stampede.errors import BadInput
 from stampede.machine import can_compile_for
@@ -85,7 +85,7 @@ class Speedups:
     def compile(self, function: F, combined: bool = False) -> F:
         """With `combined`, small kernels that do not depend on each other are launched as one."""
         options: dict[str, Any] = {"compile_threads": self.compile_threads} if self.compile_threads else {}
-        options |= {"max_autotune_gemm": True} if self.autotune else {}
+        options |= AUTOTUNING if self.autotune else {}
         options |= {"combo_kernels": True} if combined else {}
         if self.deferred:
             return cast(F, self.deferred.defer(function, options))

@@ -10,9 +10,10 @@ from stampede.capture import compiler
 from stampede.capture.compiler import DeferredCompiler
 from stampede.capture.graph import Speedups
 from stampede.learner.budget import Budget
+from stampede.learner.colocated import ColocatedWorker
 from stampede.learner.compile_schedule import CompileSchedule
 from stampede.learner.saved import Counters
-from tests.harness import LocalRun, assert_same_state, collector_for, state_of
+from tests.harness import LocalRun, assert_same_state, collector_for, state_of, with_speedups
 from tests.learner import test_colocated
 from tests.learner.test_learner import plan_of
 from tests.tape import record_tape
@@ -51,6 +52,33 @@ def test_only_a_busy_learner_with_much_left_to_do_compiles(budget, waited, due_a
     schedule, effort = CompileSchedule(budget), Effort(1, waited, 0)
     due = (second for second in range(30) if schedule.is_due(effort, Counters(1000 * second, 100 * second, 0, second)))
     assert next(due, None) == due_after
+
+
+@pytest.mark.parametrize(
+    ("autotune", "updates", "autotunes"), [(None, 10**4, False), (None, 10**6, True), (False, 10**6, False)]
+)
+def test_only_a_long_run_autotunes_its_update_and_its_step(autotune, updates, autotunes, monkeypatch):
+    tuned = set()
+    speedups = deferring(monkeypatch, lambda function, options: tuned.add("max_autotune_gemm" in options) or function)
+    plan = test_colocated.plan_of("ppo-cartpole", "Tensors", learner__autotune=autotune)
+    worker = test_colocated.worker_for(plan, speedups, chunks=1)
+    worker._compile_schedule = CompileSchedule(Budget(updates=updates))
+    while not worker._compiling:
+        worker.learner.updates, worker.learner.seconds = worker.learner.updates + 100, worker.learner.seconds + 1
+        worker._schedule_compiling(Effort(1, 0, 0))
+    while worker._compile_more():
+        pass
+    assert tuned == {autotunes} and worker.collector._speedups.autotune == autotunes
+
+
+def test_a_learner_that_is_compiled_from_the_start_has_its_step_compiled_too(monkeypatch):
+    later, plan, worker = deferring(monkeypatch), test_colocated.plan_of("ppo-cartpole", "Tensors"), ColocatedWorker()
+    with with_speedups(later.undeferred()):
+        worker.start(plan.learner, None)
+    with with_speedups(later):
+        worker.start_acting(plan.make_collector(0))
+    assert worker.work().is_compiling and worker.collector._speedups.compiled
+    assert not worker.work().is_compiling
 
 
 def test_functions_are_compiled_one_at_a_time_in_the_order_of_their_calls(monkeypatch):
@@ -94,10 +122,12 @@ def test_a_run_goes_on_uncompiled_if_the_compiler_fails(cause, monkeypatch, capl
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["dqn-general", "iqn", "sac", "ppo-general", "ppo-normal", "r2d2-lstm"])
-def test_an_update_that_is_compiled_later_passes_its_audit_on_real_steps(kind, caplog):
+@pytest.mark.parametrize("autotune", [False, True], ids=["plain", "autotuned"])
+def test_an_update_that_is_compiled_later_passes_its_audit_on_real_steps(kind, autotune, caplog):
     torch.compiler.reset()
     run = LocalRun(plan_of(kind, "cuda", learner__compile=None, actors__compile=None)).run(3)
     learner, before = run.learner, state_of(run.learner.state)
+    run.group.learner.process.role._autotune = autotune
     assert learner.can_compile and compile_now(run) > 0
     assert not learner.can_compile and "uncompiled graphs" not in caplog.text
     assert_same_state(state_of(learner.state), before)
