@@ -96,8 +96,8 @@ def name_of(result: dict) -> str:
         section = getattr(today, name)
         used = dataclasses.asdict(type(section)()) | result["settings"][name]  # a newer key had its default
         for key, value in dataclasses.asdict(section).items():
-            value = 0 if (key, value) == ("max_lag", None) else value  # which it is for these quick environments
-            if used[key] != value and key not in irrelevant:
+            derived = (key, value, used[key]) == ("max_lag", None, 0)  # as it is for these quick environments
+            if used[key] != value and key not in irrelevant and not derived:
                 changes.append(f"{name}.{key}={json.dumps(used[key])}")
     return " ".join([result["preset"], *changes])
 
