@@ -45,6 +45,7 @@ class CollectorPlan:
     declared: Spec  # by the environment, whose bounds may not be the policy's
     experience: Slices | Rollouts
     tf32: bool = False
+    autotune: bool = False
 
     @property
     def whole(self) -> bool:
@@ -117,10 +118,6 @@ class ChunkCollector(ABC):
         replaced = [envs.call(call) for envs in self.groups]
         if any(replaced):
             self._reset()
-
-    @abstractmethod
-    def compile(self) -> None:
-        """Does the compiling that was put off at the start."""
 
     def take_totals(self) -> dict[str, Total]:
         totals: dict[str, Total] = {}

@@ -30,7 +30,7 @@ class ActorsConfig:
     device: str = setting("auto", "Where the policy runs; `auto` takes a GPU for a large network.", choices=DEVICES)
     compile: bool | None = setting(
         None,
-        "Compile the policy on a GPU at the start; `null` does later, when the learner does.",
+        "Compile the policy on a GPU at the start; `null` does when the learner does.",
     )
     capture: bool = setting(True, "Replay the policy as a recorded graph.")
     overlap: bool | None = setting(

@@ -33,15 +33,16 @@ class DeviceCollector(ChunkCollector):
         if self._step.holds_environment:  # its graph has frozen the environment's Python values
             self._prepare_to_play()
 
-    def compile(self, autotune: bool = False) -> None:
-        """It must come between two chunks."""
+    def compile(self, autotune: bool) -> None:
+        """Does the compiling that was put off at the start. It must come between two chunks."""
         if self._speedups.deferred:
             compiled = dataclasses.replace(self._speedups.undeferred(), autotune=autotune)
             self._step, self._speedups = self._captured_step(compiled), compiled
 
     def _take_policy(self, policy: Policy, rank: Tensor, greedy: Tensor | None) -> None:
         config, device = self.plan.config, torch.device(self.plan.config.device)
-        self._speedups = Speedups.on(device, "actors", config.compile, config.capture).without_cpu_graph()
+        speedups = Speedups.on(device, "actors", config.compile, config.capture).without_cpu_graph()
+        self._speedups = dataclasses.replace(speedups, autotune=self.plan.autotune)
         self.inference = StatefulPolicy(policy, rank.to(device), greedy=greedy)
 
     def _prepare_to_play(self) -> None:

@@ -25,6 +25,7 @@ class HostCollector(ChunkCollector):
     _may_compile: bool
 
     def compile(self) -> None:
+        """Does the compiling that was put off at the start."""
         if self._may_compile:
             self._may_compile = False  # it is tried only once
             self.inference.compile()

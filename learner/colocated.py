@@ -99,9 +99,9 @@ class ColocatedWorker(LearnerWorker, BufferHolder):
 
     def _compile_more(self) -> bool:
         if self.learner.can_compile:
-            super()._compile_more()
+            self.learner.compile_more()
             return True
-        self.collector.compile(bool(self._autotune))
+        self.collector.compile(self.learner.compiler.autotune)
         return False
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from stampede.algorithms.base import DelayedPolicyAlgorithm, Tools, Update
 from stampede.capture.audit import Audit
+from stampede.capture.compiler import DeferredCompiler
 from stampede.capture.graph import Captured, Replay, Speedups, preserved
 from stampede.capture.streams import side_by_side
 from stampede.errors import BadInput, RunFailure
@@ -41,9 +42,7 @@ class Learner:
         config = self._config = plan.config
         self._budget, self._seed = plan.budget, plan.seed
         device = torch.device(config.device)
-        # Ranks must all record their graphs at the same moment, and only a long run asks for autotuning.
-        at_start = config.compile is None and (config.count > 1 or config.autotune)
-        speedups = Speedups.on(device, "learner", at_start or config.compile, config.capture)
+        speedups = Speedups.on(device, "learner", config.compiles_at_start or config.compile, config.capture)
         speedups = dataclasses.replace(speedups, autotune=bool(config.autotune))
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = not plan.lockstep, plan.lockstep
         torch.manual_seed(derive_seed(plan.seed, "learner"))
@@ -151,15 +150,14 @@ class Learner:
         return bool(self._uncompiled)
 
     @property
-    def is_compiled(self) -> bool:
-        """Whether it has been compiled from the start."""
-        return self._speedups.compiled
+    def compiler(self) -> DeferredCompiler:
+        assert self._speedups.deferred
+        return self._speedups.deferred
 
-    def compile_more(self, autotune: bool = False) -> None:
+    def compile_more(self) -> None:
         """Compiles one more function, or replaces a graph whose functions are all compiled. Nothing is learnt."""
-        captured, compiler = self._uncompiled[-1], self._speedups.deferred
-        assert compiler
-        if not compiler.compile_one(captured.rehearse, autotune):
+        captured = self._uncompiled[-1]
+        if not self.compiler.compile_one(captured.rehearse):
             captured.replay = self._capture(captured.name, captured.function, self._speedups.undeferred()).replay
             self._uncompiled.pop()
 

@@ -29,7 +29,7 @@ class LearnerConfig:
     )
     capture: bool = setting(True, "Replay the update as a recorded graph.")
     autotune: bool | None = setting(
-        None, "Compiling also times matrix kernels and takes the fastest; `null` does in a run of many minutes."
+        None, "Compiling also times matrix kernels and takes the fastest; `null` does if a long run compiles later."
     )
     bf16: bool = setting(False, "Run the encoder and the dense layers in bfloat16 on a GPU.")
     tf32: bool = setting(False, "Multiply an update's float32 matrices on a GPU's tensor cores, to three digits.")
@@ -37,6 +37,11 @@ class LearnerConfig:
         32, "Updates between new weights for the actors; `null` is 256 on a GPU, else 32. PPO: each iteration.", low=1
     )
     max_skipped: int = setting(20, "This many non-finite updates in a row stop the run.", low=1)
+
+    @property
+    def compiles_at_start(self) -> bool:
+        """Ranks must all record their graphs at the same moment, and without a graph there is no pause to make."""
+        return bool(self.count > 1 or self.autotune or not self.capture) if self.compile is None else self.compile
 
     @property
     def uses_tf32(self) -> bool:

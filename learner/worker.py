@@ -77,8 +77,7 @@ class LearnerWorker(Worker):
         self._at_first_update: tuple[float, int, int] | None = None  # the time, the steps and the updates
         self._rates, self._rated_updates = (0.0, 0.0), self.learner.updates
         self._compile_schedule = CompileSchedule(plan.budget) if self.learner.can_compile else None
-        # The policies that play are compiled in the learner's pause. If it has been compiled already, that is now.
-        self._compiling, self._compile_seconds, self._autotune = self.learner.is_compiled, 0.0, plan.config.autotune
+        self._compiling, self._compile_seconds, self._may_autotune = False, 0.0, plan.config.autotune is None
         return self.learner.iterator.description
 
     def warm_start(self, state: Arrays) -> bool:
@@ -125,22 +124,29 @@ class LearnerWorker(Worker):
         if schedule and self._at_first_update and schedule.is_due(effort, self.learner.counters):
             log.info("The run is long enough to gain from compiling. That takes a few minutes at most, the first time.")
             self._compile_schedule, self._compiling = None, True
-            self._autotune = schedule.autotuning_pays if self._autotune is None else self._autotune
+            self.learner.compiler.autotune = self._may_autotune and schedule.autotuning_pays
 
     def _compile(self, interval: WorkInterval) -> None:
         """It goes in small steps, so that a request for a checkpoint or for the run's end need not wait for all."""
         began, self._compile_seconds = time.monotonic(), 0
         while interval and self._compiling:
-            self._compiling = False
-            with surviving_failure(), collecting_rarely():
-                self._compiling = self._compile_more()
+            with collecting_rarely():
+                self._compiling = self._try_to_compile_more()
             self._compile_seconds = time.monotonic() - began
         self.learner.leave_out(self._compile_seconds)
 
-    def _compile_more(self) -> bool:
+    def _try_to_compile_more(self) -> bool:
         """Returns whether anything is left."""
-        if self.learner.can_compile:
-            self.learner.compile_more(bool(self._autotune))
+        if self.learner.compiler.autotune:
+            with surviving_failure("compiles without autotuning"):
+                return self._compile_more()
+            self.learner.compiler.stop_autotuning()
+        with surviving_failure():
+            return self._compile_more()
+        return False
+
+    def _compile_more(self) -> bool:
+        self.learner.compile_more()
         return self.learner.can_compile
 
     def _attach(self, server: Handle, interval: WorkInterval) -> Future:

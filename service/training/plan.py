@@ -104,10 +104,12 @@ class Plan:
         assert self.source
         config, experience = self.config, self.config.algorithm.experience(self.config.model)
         seed = derive_seed(config.seed, f"start {start}", incarnation) if start or incarnation else config.seed
-        plan = CollectorPlan(
-            config.actors, self.source, self.declared, experience, self.colocated and config.learner.uses_tf32
-        )
+        actors, learner = config.actors, config.learner
+        if actors.compile is None and learner.compiles_at_start:
+            actors = dataclasses.replace(actors, compile=True)
+        plan = CollectorPlan(actors, self.source, self.declared, experience)
         if self.colocated:
+            plan = dataclasses.replace(plan, tf32=learner.uses_tf32, autotune=bool(learner.autotune))
             return functools.partial(DeviceCollector, plan, index, seed)
         return functools.partial(_host_collector, plan, index, seed, self.learner.make_policy)
 

@@ -1,7 +1,7 @@
 """Double, dueling, n-step DQN on prioritized replay.
 
 With `model.memory` it is R2D2 (Kapturowski et al. 2019), with `quantiles` IQN (Dabney et al. 2018), and with
-`munchausen` its targets are those of Vieillard et al. 2020.
+`munchausen` its targets are those of Vieillard et al. 2020, with the bonus from the online network.
 """
 
 from collections.abc import Collection

@@ -40,14 +40,14 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def surviving_failure() -> Iterator[None]:
+def surviving_failure(then: str = "goes on with its uncompiled graphs, which are slower") -> Iterator[None]:
     """For compiling in the course of a run, which has sound graphs already."""
     try:
         yield
     except (BadInput, RunFailure, RuntimeError) as error:
         if not (isinstance(error, BadInput | RunFailure) or is_out_of_memory(error)):
             raise
-        log.warning(f"The run goes on with its uncompiled graphs, which are slower. {error}")
+        log.warning(f"The run {then}. {error}")
 
 
 class DeferredCompiler:
@@ -56,7 +56,7 @@ class DeferredCompiler:
     def __init__(self) -> None:
         self._compiled: dict[Function, Function] = {}
         self._may_compile = False
-        self._later_options: dict[str, Any] = {}
+        self.autotune = False
 
     def defer(self, function: Function, options: dict[str, Any]) -> Function:
         @functools.wraps(function)
@@ -64,14 +64,20 @@ class DeferredCompiler:
             if torch.compiler.is_compiling():  # it is a part of another compiled function
                 return function(*args, **kwargs)
             if self._may_compile and function not in self._compiled:
-                self._may_compile, self._compiled[function] = False, compiled(function, options | self._later_options)
+                self._may_compile = False
+                self._compiled[function] = compiled(function, options | AUTOTUNING if self.autotune else options)
             return self._compiled.get(function, function)(*args, **kwargs)
 
         return function if isinstance(function, torch.nn.Module) else call  # a module's owner needs its parameters
 
-    def compile_one(self, caller: Callable[[], object], autotune: bool = False) -> bool:
+    def compile_one(self, caller: Callable[[], object]) -> bool:
         """Compiles the first function that `caller` calls and that is not compiled yet. False if there is none."""
-        self._may_compile, self._later_options = True, AUTOTUNING if autotune else {}
+        self._may_compile = True
         caller()
         found, self._may_compile = not self._may_compile, False
         return found
+
+    def stop_autotuning(self) -> None:
+        """Functions that have been compiled are compiled anew."""
+        self.autotune = False
+        self._compiled.clear()

@@ -395,6 +395,14 @@ def test_a_run_is_logged_evaluated_resumed_and_exported(tmp_path, capsys):
     assert stampede.load_policy(run).act({"policy": np.zeros(4)}).shape == (1,)
 
 
+@pytest.mark.parametrize("last", [True, False], ids=["in the last iteration", "in an earlier one"])
+def test_updates_that_are_not_finite_stop_a_learner_that_plays(last):
+    worker = worker_for(plan_of("ppo-cartpole", "Tensors", learner__max_skipped=1, run__updates=1 if last else None))
+    worker.learner.policy.critic.bias.data.fill_(torch.nan)
+    with pytest.raises(RunFailure, match="updates in a row were skipped"):
+        worker.work() if last else [worker.play_and_learn() for _ in range(2)]
+
+
 def test_a_call_changes_a_python_value_in_a_captured_environment_and_its_episodes_go_on(device, capturing):
     worker = worker_for(plan_of("ppo-cartpole", "Tensors", device=device), capturing if device.type == "cpu" else None)
     for pay, start_over in ((5.0, True), (9.0, False)):

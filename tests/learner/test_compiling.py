@@ -10,10 +10,9 @@ from stampede.capture import compiler
 from stampede.capture.compiler import DeferredCompiler
 from stampede.capture.graph import Speedups
 from stampede.learner.budget import Budget
-from stampede.learner.colocated import ColocatedWorker
 from stampede.learner.compile_schedule import CompileSchedule
 from stampede.learner.saved import Counters
-from tests.harness import LocalRun, assert_same_state, collector_for, state_of, with_speedups
+from tests.harness import LocalRun, assert_same_state, collector_for, state_of
 from tests.learner import test_colocated
 from tests.learner.test_learner import plan_of
 from tests.tape import record_tape
@@ -71,14 +70,29 @@ def test_only_a_long_run_autotunes_its_update_and_its_step(autotune, updates, au
     assert tuned == {autotunes} and worker.collector._speedups.autotune == autotunes
 
 
-def test_a_learner_that_is_compiled_from_the_start_has_its_step_compiled_too(monkeypatch):
-    later, plan, worker = deferring(monkeypatch), test_colocated.plan_of("ppo-cartpole", "Tensors"), ColocatedWorker()
-    with with_speedups(later.undeferred()):
-        worker.start(plan.learner, None)
-    with with_speedups(later):
-        worker.start_acting(plan.make_collector(0))
-    assert worker.work().is_compiling and worker.collector._speedups.compiled
-    assert not worker.work().is_compiling
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, None),
+        ({"learner__compile": True}, True),
+        ({"learner__autotune": True}, True),
+        ({"learner__compile": True, "actors__compile": False}, False),
+    ],
+)
+def test_a_policy_is_compiled_at_the_start_if_the_learner_is(settings, expected):
+    settings = {"learner__compile": None, "actors__compile": None} | settings
+    plan = test_colocated.plan_of("ppo-cartpole", "Tensors", **settings).make_collector(0).args[0]
+    assert (plan.config.compile, plan.autotune) == (expected, "learner__autotune" in settings)
+
+
+def test_a_run_whose_autotuning_fails_is_compiled_without(monkeypatch, caplog):
+    def compiled(function, options):
+        return mock.Mock(side_effect=RuntimeError("no kernel")) if "max_autotune_gemm" in options else function
+
+    run = LocalRun(plan_of("ppo-categorical", "cpu"), deferring(monkeypatch, compiled)).run(2)
+    run.learner.compiler.autotune = True
+    compile_now(run)
+    assert "without autotuning" in caplog.text and "uncompiled" not in caplog.text and not run.learner.can_compile
 
 
 def test_functions_are_compiled_one_at_a_time_in_the_order_of_their_calls(monkeypatch):
@@ -127,9 +141,9 @@ def test_an_update_that_is_compiled_later_passes_its_audit_on_real_steps(kind, a
     torch.compiler.reset()
     run = LocalRun(plan_of(kind, "cuda", learner__compile=None, actors__compile=None)).run(3)
     learner, before = run.learner, state_of(run.learner.state)
-    run.group.learner.process.role._autotune = autotune
+    learner.compiler.autotune = autotune
     assert learner.can_compile and compile_now(run) > 0
-    assert not learner.can_compile and "uncompiled graphs" not in caplog.text
+    assert not learner.can_compile and "The run" not in caplog.text
     assert_same_state(state_of(learner.state), before)
     updates = learner.updates
     assert run.run(2).learner.updates > updates and not learner.skipped
