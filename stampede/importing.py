@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stampede.errors import BadInput, nearest
-from stampede.working_folder import located, starting_folder
+from stampede.working_folder import importing, located, starting_folder
 
 T = TypeVar("T")
 
@@ -72,7 +72,8 @@ def import_module(name: str, key: str) -> Any:
     if str(starting_folder()) not in sys.path and not needless:
         sys.path.append(str(starting_folder()))  # last, so that the user's files shadow nothing
     try:
-        return importlib.import_module(name)
+        with importing(name):
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _began_in: Path | None = None
-_moved_to: dict[Path, Path] = {}  # where the last command that began in a folder was taken
+_moved_to: dict[str, Path] = {}  # where the import of a module has taken the process
 
 
 def starting_folder() -> Path:
@@ -26,22 +27,28 @@ def pin_starting_folder() -> None:
 
 @contextlib.contextmanager
 def as_command() -> Iterator[None]:
-    """Pins the starting folder for the time of the block, and then returns there.
-
-    A simulator that moves only when it is imported still needs its folder in a later command, which so goes back there.
-    """
+    """Pins the starting folder for the time of the block, and then returns there."""
     global _began_in
     if _began_in:
         yield
         return
     _began_in = began_in = Path.cwd()
-    with contextlib.suppress(KeyError, OSError):
-        os.chdir(_moved_to.pop(began_in))
     try:
         yield
     finally:
         _began_in = None
-        with contextlib.suppress(OSError):  # the simulator's folder may be gone
-            _moved_to[began_in] = Path.cwd()
         with contextlib.suppress(OSError):
             os.chdir(began_in)
+
+
+@contextlib.contextmanager
+def importing(module: str) -> Iterator[None]:
+    """A module is imported only once. If that changed the working folder, a later command that names it moves too."""
+    before, is_new = Path.cwd(), module not in sys.modules
+    yield
+    if is_new:
+        _moved_to.pop(module, None)
+        if Path.cwd() != before:
+            _moved_to[module] = Path.cwd()
+    elif module in _moved_to and before == _began_in:
+        os.chdir(_moved_to[module])

@@ -27,7 +27,11 @@ def input_v2(part: Part) -> Input:
     return input_of_kind(part, "grid" if min(sides) >= 16 and (narrow or sides[0] == sides[1]) else "vector")
 
 
-class ActionTreeV1(ActionTree):
+class ActionTreeV2(ActionTree):
+    linear_reach = math.inf
+
+
+class ActionTreeV1(ActionTreeV2):
     @staticmethod
     def has_both_bounds(box: spaces.Box) -> Array:
         """The last value of an integer type counts as a bound."""

@@ -27,6 +27,7 @@ class ModelV2(ModelConfig):
     replacements: ClassVar[dict[Any, Any]] = {
         guessed_input: networks.input_v2,
         nature_padding: lambda sides: (0, 0, 0, 0),
+        ActionTree: networks.ActionTreeV2,
         ObservationNormalizer: networks.NormalizerV2,
         for_agents: lambda make, agents: networks.RootMeanSquare(),
         MixturePolicy: algorithms.MeanCloningPolicy,

@@ -14,6 +14,8 @@ from stampede.networks.config import ModelConfig
 from stampede.networks.sets import Rows
 from stampede.tensors import Tensors
 
+_LARGEST_EXPONENT = 30.0
+
 
 class ActionDecoder(nn.Module):
     """Turns a batch of encoded actions into commands, as `stampede.envs.spaces.actions` describes them."""
@@ -26,6 +28,8 @@ class ActionDecoder(nn.Module):
         self.starts, self.integer = _constant(tree.starts, torch.int64), _constant(tree.integer, torch.bool)
         self.low, self.high = _constant(tree.low, dtype), _constant(tree.high, dtype)
         self.centre, self.radius = _constant(tree.centre, dtype), _constant(tree.radius, dtype)
+        reach = np.where(tree.bounded, np.inf, tree.linear_reach)
+        self.linear_reach = _constant(reach, dtype) if np.isfinite(reach).any() else None
 
     def forward(self, encoded: Tensor) -> Tensor:
         if not self.amounts:
@@ -37,7 +41,17 @@ class ActionDecoder(nn.Module):
             commands = torch.cat([choices.double() + self.starts, self._amounts(amounts)], -1)
         return commands.reshape(-1, *self.shape)
 
+    def log_growth(self, encoded: Tensor) -> Tensor | float:
+        """The logarithm of the decoding's slope beyond what the radii give, summed over each action's amounts."""
+        return 0 if self.linear_reach is None else self._exponent(encoded[..., self.choices :]).sum(-1).float()
+
+    def _exponent(self, encoded: Tensor) -> Tensor:
+        return (encoded.abs() - cast(Tensor, self.linear_reach)).clamp(0.0, _LARGEST_EXPONENT)
+
     def _amounts(self, encoded: Tensor) -> Tensor:
+        if self.linear_reach is not None:
+            exponent = self._exponent(encoded)
+            encoded = encoded + encoded.sign() * (exponent.exp() - 1 - exponent)
         amounts = (self.centre + self.radius * encoded).clamp(self.low, self.high)
         return torch.where(self.integer, amounts.round(), amounts) if self.rounds else amounts
 

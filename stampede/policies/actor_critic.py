@@ -104,7 +104,8 @@ class ActorCritic(ModelPolicy):
         outputs, memory = self.actor_outputs(obs, memory)
         action = self.distribution.sample(outputs, obs.get(MASK), noise)
         widening = math.log(2) * self.action_tree.amounts * (self.model.distribution == "beta")  # from [0, 1]
-        return action, self.distribution.log_prob(outputs, obs.get(MASK), action) - widening - self.log_radius, memory
+        log_slope = widening + self.log_radius + self.action_decoder.log_growth(action)
+        return action, self.distribution.log_prob(outputs, obs.get(MASK), action) - log_slope, memory
 
     def state_value(self, obs: Tensors, memory: Tensor | None) -> Tensor:
         return self.value(obs, memory)

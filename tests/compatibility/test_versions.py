@@ -46,6 +46,11 @@ def test_the_first_release_took_an_integer_type_s_last_value_for_a_bound(version
     assert policy.command(torch.zeros(1, 1)).item() == middle
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_amount_without_a_bound_was_decoded_linearly(version):
+    assert policy_of(version, NUMBER).command(torch.tensor([[9.0]])).item() == 9
+
+
 @pytest.mark.parametrize(
     ("preset", "settings", "message"),
     [

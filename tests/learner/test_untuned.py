@@ -77,6 +77,25 @@ def test_so_is_one_with_an_offset_or_a_glitch(preset, kwargs):
     assert score_of(run) - kwargs.get("base", 0) == pytest.approx(1, abs=0.005)
 
 
+class Bulk(gym.Env):
+    """Each unit that is ordered earns 1, up to a demand of a thousand, and each further one costs 1."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Box(0, np.inf, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 1000 - abs(action[0] - 1000), True, False, {}
+
+
+def test_a_large_amount_without_an_upper_bound_is_found(device, speedups):
+    settings = {"actors__envs": 16, "learner__batch_size": 256, "algorithm__epochs": 4, "optimizer__lr": 0.06}
+    settings |= {"algorithm__initial_std": 2, "algorithm__noise_steps": 1}
+    plan = plan_for("ppo", device=device, env__factory=f"{__name__}:Bulk", **settings)
+    assert score_of(LocalRun(plan, speedups).run(100)) > 100
+
+
 class Season(Gauge):
     """A few readings until a time limit. Each pays at once, or all are paid for `late` on top of the `base`."""
 

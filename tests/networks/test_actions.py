@@ -82,6 +82,13 @@ def test_integer_amounts_stay_in_their_space_and_start_near_their_one_bound(dtyp
     assert commands[2:, 0].tolist() == [3, 5]
 
 
+def test_only_amounts_that_lack_a_bound_grow_exponentially_and_only_far_out():
+    decoder = ActionDecoder(ActionTree(spaces.Box(np.float32([-np.inf, -9]), np.float32([np.inf, 9]))))
+    commands = decoder(torch.tensor([[-2.5, 0.5], [-10, 0.5], [1e9, 4]]))
+    assert commands[:2].flatten().tolist() == pytest.approx([-2.5, 4.5, -2 - np.exp(7), 4.5])
+    assert commands[2, 0].isfinite() and commands[2, 1] == 9
+
+
 def test_the_whole_range_of_a_short_type_is_a_range():
     decoder = ActionDecoder(ActionTree(spaces.Box(0, 65535, (1,), np.uint16)))
     assert decoder(torch.tensor([[0.0], [1.0]])).flatten().tolist() == [32768, 65535]

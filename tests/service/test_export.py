@@ -5,6 +5,7 @@ import sys
 import zipfile
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -51,7 +52,8 @@ RUNS = {
 FRESH = """
 import json, sys
 from pathlib import Path
-import numpy as np, onnxruntime, torch
+import numpy as np
+import onnxruntime, onnxruntime, torch
 
 results = {}
 for folder in Path().iterdir():
@@ -118,6 +120,15 @@ def test_any_key_of_a_dict_can_be_an_input(suffix):
     spec = Spec(spaces.Dict(dict.fromkeys(["goal", "in", "joint angles", "observation", "self", "2d"], box)), box)
     config = load_config("ppo-pendulum")
     assert "joint angles float32[batch, 2]" in export_policy(config.algorithm.policy(spec, config.model), suffix)[1]
+
+
+@pytest.mark.thorough
+def test_an_amount_without_a_bound_is_exported_with_its_growth():
+    config = load_config("ppo")
+    policy = config.algorithm.policy(Spec(spaces.Box(0, 1, (1,)), spaces.Box(0, np.inf, (1,))), config.model)
+    policy.actor.bias.data.fill_(10)
+    session = onnxruntime.InferenceSession(export_policy(policy, ".onnx")[0])
+    assert session.run(None, {"observation": np.zeros((1, 1), np.float32)})[0] == pytest.approx(2 + np.exp(7), rel=0.1)
 
 
 def test_the_metadata_gives_each_input_s_place_and_the_actions_bounds():

@@ -73,3 +73,12 @@ def test_other_processes_and_later_modules_begin_where_the_command_did(project, 
     summary = train_briefly("run", env__wrappers=["shorter:wrap"], replay__directory="buffer", **WANDERER | settings)
     sys.modules.pop("shorter")
     assert summary.eval_return == 3 and Path("buffer").is_dir()
+
+
+def test_another_simulator_is_not_taken_to_the_folder_of_an_earlier_one(project):
+    train_briefly("first", **WANDERER)
+    Path("which.txt").write_text("Acrobot-v1")
+    Path("settled.py").write_text(SIMULATOR.format(on_import="", when_made=""))
+    second = train_briefly("second", **WANDERER | {"env__factory": "settled:make", "eval__max_steps": 5})
+    sys.modules.pop("settled")
+    assert second.eval_return == -5

@@ -68,5 +68,5 @@ def test_a_hook_on_a_team_s_policy_is_called_at_every_step(tmp_path):
 
 def test_a_graph_that_has_frozen_a_value_is_dropped(tmp_path):
     player, factors = stampede.load_policy(policy_file(tmp_path)), iter(range(1, 100))
-    player._decider._decider.as_return = lambda value, _: torch.ones_like(value) * next(factors)
+    player._decider._decider.as_returns = [lambda value, _: torch.ones_like(value) * next(factors)]
     assert np.diff([answer.value for answer in answers(player, 2 * FIRST)]).min() > 0

@@ -31,6 +31,7 @@ RESCALED = [{"gymnasium.wrappers:RescaleAction": {"min_action": -1, "max_action"
 def more_spaces(monkeypatch):
     mixed = spaces.Dict(gear=spaces.Discrete(3), pedal=spaces.Box(2, 12, (1,)))
     more = {"line": spaces.Box(2, 12, (1,)), "counts": spaces.Box(-1, 2, (2,), np.int32), "mixed": mixed}
+    more["open"] = spaces.Box(-np.inf, np.inf, (1,))
     for name, space in more.items():
         monkeypatch.setitem(envs.SPACES, name, space)
 
@@ -134,6 +135,13 @@ def test_a_runs_policy_file_is_enough_and_gives_values_in_the_units_of_the_rewar
     shutil.rmtree(tmp_path / "run")
     answer = stampede.load_policy(file).decide(envs.Dial().reset()[0])
     assert answer.action == 1 and answer.value == pytest.approx(1875, rel=0.2)
+
+
+def test_the_density_of_an_amount_without_bounds_holds_far_from_zero_too(tmp_path):
+    file = policy_file(tmp_path, "ppo", "Sampled", {"actions": "open"}, algorithm__initial_std=4)
+    answer = draws(stampede.load_policy(file, seed=0, sample=True), seen())
+    is_far = (answer.action[:, 0] > 5) & (answer.action[:, 0] < 50)
+    assert np.mean(is_far / answer.probability) == pytest.approx(45, rel=0.1)
 
 
 def test_an_exported_value_counts_the_steps_that_are_left_of_an_episode_of_fixed_length(tmp_path):

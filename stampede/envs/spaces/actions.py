@@ -14,7 +14,7 @@ A mask has one flag for each value of each choice, [..., sum(choices)].
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -30,7 +30,12 @@ class ActionTree:
     """`choices` and `starts` give each choice's number of values and its first value. The other arrays have an entry
     for each amount: its bounds, whether it has both, whether it is an integer, and the `centre` and `radius` that
     decode it as centre + radius * encoded.
+
+    An amount that lacks a bound grows exponentially once it is encoded beyond `linear_reach`. A policy moves by about
+    its noise in each iteration, and would otherwise never come near an amount of a thousand.
     """
+
+    linear_reach: ClassVar[float] = 3.0
 
     def __init__(self, space: Space) -> None:
         self.space, self.is_nested = space, isinstance(space, spaces.Dict | spaces.Tuple)
