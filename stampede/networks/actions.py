@@ -28,7 +28,7 @@ class ActionDecoder(nn.Module):
         self.starts, self.integer = _constant(tree.starts, torch.int64), _constant(tree.integer, torch.bool)
         self.low, self.high = _constant(tree.low, dtype), _constant(tree.high, dtype)
         self.centre, self.radius = _constant(tree.centre, dtype), _constant(tree.radius, dtype)
-        reach = np.where(tree.bounded, np.inf, tree.linear_reach)
+        reach = np.where(tree.one_sided, tree.linear_reach, np.inf)
         self.linear_reach = _constant(reach, dtype) if np.isfinite(reach).any() else None
 
     def forward(self, encoded: Tensor) -> Tensor:

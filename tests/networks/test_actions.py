@@ -82,10 +82,10 @@ def test_integer_amounts_stay_in_their_space_and_start_near_their_one_bound(dtyp
     assert commands[2:, 0].tolist() == [3, 5]
 
 
-def test_only_amounts_that_lack_a_bound_grow_exponentially_and_only_far_out():
-    decoder = ActionDecoder(ActionTree(spaces.Box(np.float32([-np.inf, -9]), np.float32([np.inf, 9]))))
-    commands = decoder(torch.tensor([[-2.5, 0.5], [-10, 0.5], [1e9, 4]]))
-    assert commands[:2].flatten().tolist() == pytest.approx([-2.5, 4.5, -2 - np.exp(7), 4.5])
+def test_only_amounts_with_one_bound_grow_exponentially_and_only_far_out():
+    decoder = ActionDecoder(ActionTree(spaces.Box(np.float32([-np.inf, -9, -np.inf]), np.float32([0, 9, np.inf]))))
+    commands = decoder(torch.tensor([[-2.5, 0.5, 1], [-10, 0.5, 10], [-1e9, 4, 0]]))
+    assert commands[:2].flatten().tolist() == pytest.approx([-2.5, 4.5, 1, -2 - np.exp(7), 4.5, 10])
     assert commands[2, 0].isfinite() and commands[2, 1] == 9
 
 

@@ -31,7 +31,7 @@ RESCALED = [{"gymnasium.wrappers:RescaleAction": {"min_action": -1, "max_action"
 def more_spaces(monkeypatch):
     mixed = spaces.Dict(gear=spaces.Discrete(3), pedal=spaces.Box(2, 12, (1,)))
     more = {"line": spaces.Box(2, 12, (1,)), "counts": spaces.Box(-1, 2, (2,), np.int32), "mixed": mixed}
-    more["open"] = spaces.Box(-np.inf, np.inf, (1,))
+    more["open"] = spaces.Box(0, np.inf, (1,))
     for name, space in more.items():
         monkeypatch.setitem(envs.SPACES, name, space)
 
@@ -137,7 +137,7 @@ def test_a_runs_policy_file_is_enough_and_gives_values_in_the_units_of_the_rewar
     assert answer.action == 1 and answer.value == pytest.approx(1875, rel=0.2)
 
 
-def test_the_density_of_an_amount_without_bounds_holds_far_from_zero_too(tmp_path):
+def test_the_density_of_an_amount_without_an_upper_bound_holds_far_from_zero_too(tmp_path):
     file = policy_file(tmp_path, "ppo", "Sampled", {"actions": "open"}, algorithm__initial_std=4)
     answer = draws(stampede.load_policy(file, seed=0, sample=True), seen())
     is_far = (answer.action[:, 0] > 5) & (answer.action[:, 0] < 50)

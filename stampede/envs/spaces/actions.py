@@ -31,8 +31,9 @@ class ActionTree:
     for each amount: its bounds, whether it has both, whether it is an integer, and the `centre` and `radius` that
     decode it as centre + radius * encoded.
 
-    An amount that lacks a bound grows exponentially once it is encoded beyond `linear_reach`. A policy moves by about
-    its noise in each iteration, and would otherwise never come near an amount of a thousand.
+    An amount that is `one_sided`, such as a quantity to order, grows exponentially once it is encoded beyond
+    `linear_reach`. A policy moves by about its noise in each iteration, and would otherwise never come near a thousand.
+    One without any bound stays linear, since robots' simulators declare their joints so, and scale them themselves.
     """
 
     linear_reach: ClassVar[float] = 3.0
@@ -50,6 +51,7 @@ class ActionTree:
         self.choices = tuple(int(size) for part in discrete for size in categories(part.space)[1])
         self.amounts = sum(box.low.size for box in boxes)
         self.bounded = _joined(map(self.has_both_bounds, boxes), bool)
+        self.one_sided = _joined((np.logical_xor(*_has_bounds(box)) for box in boxes), bool)
         self.integer = _joined((np.full(box.shape, box.low.dtype.kind != "f") for box in boxes), bool)
         largest = np.where(self.integer, _LARGEST_INTEGER, np.inf)
         self.low = _joined((box.low for box in boxes), np.float64).clip(min=-largest)
@@ -79,12 +81,7 @@ class ActionTree:
 
     @staticmethod
     def has_both_bounds(box: spaces.Box) -> Array:
-        """Some environments write the largest float for "no bound", and Gymnasium writes the last value of an integer
-        type. The last value of a short type, such as 255, may be meant.
-        """
-        dtype = box.low.dtype
-        infinite = np.iinfo(dtype.name).max if dtype.kind != "f" and dtype.itemsize > 2 else 1e30
-        return (box.low.astype(float) > -infinite) & (box.high.astype(float) < infinite)
+        return np.logical_and(*_has_bounds(box))
 
     @property
     def width(self) -> int:
@@ -182,6 +179,15 @@ class ActionTree:
     def _commands(self, choices: Array, amounts: Array) -> Array:
         amounts = np.where(self.integer, amounts.round(), amounts).clip(self.low, self.high)
         return np.concatenate([choices, amounts], 1).reshape(-1, *self.shape).astype(self.dtype)
+
+
+def _has_bounds(box: spaces.Box) -> tuple[Array, Array]:
+    """Below and above. Some environments write the largest float for "no bound", and Gymnasium writes the last value
+    of an integer type. The last value of a short type, such as 255, may be meant.
+    """
+    dtype = box.low.dtype
+    infinite = np.iinfo(dtype.name).max if dtype.kind != "f" and dtype.itemsize > 2 else 1e30
+    return box.low.astype(float) > -infinite, box.high.astype(float) < infinite
 
 
 def _joined(arrays: Iterable[Array], dtype: type) -> Array:
