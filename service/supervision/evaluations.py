@@ -47,9 +47,12 @@ class EvaluationSchedule:
         return bool(self._group.evaluator and self._group.evaluator.ready)
 
     def is_scoring_new_weights(self, updates: int) -> bool:
-        """Whether an evaluation is under way, and the learner has moved on since the last one."""
-        under_way = self._has_evaluator and (self.pending is not None or self._asked == self._group.learner.incarnation)
-        return under_way and updates != self._scored_updates
+        """Whether the evaluator is at work, and the learner has moved on since its last score.
+
+        Evaluations that clients play do not count, since those clients also wait for the actor.
+        """
+        under_way = self.pending is not None or self._asked == self._group.learner.incarnation
+        return self._group.evaluator is not None and under_way and updates != self._scored_updates
 
     def postpone(self, env_steps: float) -> None:
         self._due_at = time.monotonic() + self._config.every_seconds
