@@ -299,9 +299,9 @@ def scale() -> Rows:
 
 
 def interfaces() -> Rows:
-    yield "what", "input", "seconds", "without Stampede"
+    yield "what", "input", "CPU seconds", "without Stampede"
     for run in read("interfaces"):
-        times = (" / ".join(f"{each:.2g}" for each in run.get(key, ())) for key in ("seconds", "bare_seconds"))
+        times = (" / ".join(f"{each:.2g}" for each in run.get(key, ())) for key in ("cpu_seconds", "bare_cpu_seconds"))
         yield f"`{run['name']}`", run["unit"] and f"{' / '.join(map(number, run['sizes']))} {run['unit']}", *times
 
 
