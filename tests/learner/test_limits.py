@@ -277,7 +277,8 @@ def test_nothing_is_handed_over_until_a_policy_keeps_its_limits(tmp_path, caplog
     with pytest.raises(BadInput, match="may change its limits, but not their keys"):
         stampede.resume(run, {"constraints.effort": 1})
     earlier = logged(run, "learner/multiplier/toll")
-    assert not stampede.resume(run, {"constraints.toll": 15, "run.steps": 700}).best.excess
+    looser = {"constraints.toll": 15, "run.steps": 700, "run.target_return": None}  # or the best policy ends it at once
+    assert not stampede.resume(run, looser).best.excess
     assert logged(run, "learner/multiplier/toll")[len(earlier)] == earlier[-1] > 0
     stampede.export(run, file)
     stampede.load_policy(file).act(np.zeros(1))
