@@ -15,7 +15,7 @@ from statistics import correlation, fmean, median
 from matplotlib.figure import Figure
 
 from benchmarks.scale.loads import LOADS
-from benchmarks.speed.contenders import CEILINGS, VARIANTS
+from benchmarks.speed.contenders import VARIANTS
 from benchmarks.speed.workloads import WORKLOADS
 from stampede.service.config.load import load_config
 from stampede.service.config.schema import Config
@@ -52,7 +52,6 @@ _THRESHOLDS = {  # Gymnasium's `reward_threshold`
 }
 _CONTENDERS = {
     "stampede": "**Stampede**",
-    "cold": "**Stampede** with an empty compile cache",
     "jax_scan": "JAX",
     "rllib": "RLlib",
     "rsl_rl": "rsl_rl",
@@ -238,23 +237,18 @@ def on_disk() -> Rows:
         yield number(run["file_mb"]), kept, number(run["cap"]) if run["cap"] else "", number(run["updates_per_second"])
 
 
-def contender_of(result: dict) -> str:
-    name, *settings = result["contender"].split()
-    settings = [*VARIANTS.get(name, "").split(), *settings]
-    title = _CONTENDERS["stampede" if name in VARIANTS and name != "cold" else name]
-    return title + f" with `{' '.join(settings)}`" * bool(settings)
-
-
 def speed() -> Rows:
-    yield "workload", "contender", "steps a second", "seconds to the first update", "seconds to the score", "machine"
-    measured = [run for run in read("speed") if "failed" not in run]
-    for (name, _), runs in grouped(measured, "workload", "machine").items():
+    yield "workload", "beside", "its steps a second", "Stampede's", "ratio", "machine", "commit"
+    rows = []
+    for (name, _, commit), runs in grouped(read("speed"), "workload", "machine", "commit").items():
         unit = WORKLOADS[name].unit
-        workload, rate = f"`{name}`{', in updates' * (unit == 'updates')}", f"{unit}_per_second"
-        for run in sorted(runs, key=lambda run: (run["contender"] in CEILINGS, -run[rate])):
-            times = (run.get(f"seconds_to_{key}") for key in ("first_update", "score_in_training"))
-            figures = (number(each) if each else "" for each in (float(f"{run[rate]:.3g}"), *times))
-            yield workload, contender_of(run), *figures, machine_of(runs)
+        rates = {run["contender"]: run[f"{unit}_per_second"] for run in runs}
+        ours = next((rates.pop(each) for each in VARIANTS if each in rates), None)
+        for contender, rate in rates.items():
+            compared = (_rounded(ours), number(float(f"{ours / rate:.2g}"))) if ours else ("", "")
+            workload = f"`{name}`{', in updates' * (unit == 'updates')}"
+            rows.append((workload, _CONTENDERS[contender], _rounded(rate), *compared, machine_of(runs), commit))
+    yield from sorted(rows)
 
 
 def laptop() -> Rows:
@@ -268,11 +262,10 @@ def laptop() -> Rows:
 
 
 def start() -> Rows:
-    yield "preset", "backend", "compiled at the start", "first update", "end at the target", "machine"
+    yield "preset", "backend", "seconds to the first update", "machine"
     for (_, command), runs in grouped(read("start"), "machine", "command").items():
-        backend, compiled = "local" if "=local" in command else "Ray", "yes" if "compile=true" in command else ""
-        times = (listed(runs, key) if key in runs[0] else "" for key in ("first_update", "seconds"))
-        yield f"`{command.split()[0]}`", backend, compiled, *times, machine_of(runs)
+        backend = "local" if "=local" in command else "Ray"
+        yield f"`{command.split()[0]}`", backend, listed(runs, "first_update"), machine_of(runs)
 
 
 def limits() -> Rows:
@@ -478,6 +471,10 @@ def main() -> None:
 @functools.cache
 def _config_of(preset: str) -> Config:
     return load_config(preset)
+
+
+def _rounded(value: float) -> str:
+    return number(float(f"{value:.3g}"))
 
 
 def _count(flags: list[bool]) -> str:
