@@ -245,7 +245,7 @@ def speed() -> Rows:
         rates = {run["contender"]: run[f"{unit}_per_second"] for run in runs}
         ours = next((rates.pop(each) for each in VARIANTS if each in rates), None)
         for contender, rate in rates.items():
-            compared = (_rounded(ours), number(float(f"{ours / rate:.2g}"))) if ours else ("", "")
+            compared = (_rounded(ours), _rounded(ours / rate)) if ours else ("", "")
             workload = f"`{name}`{', in updates' * (unit == 'updates')}"
             rows.append((workload, _CONTENDERS[contender], _rounded(rate), *compared, machine_of(runs), commit))
     yield from sorted(rows)
