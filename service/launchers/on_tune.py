@@ -69,7 +69,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         variables = wandb_variables() if logs else {}
         # A fork cannot use Ray, through which a run on a shared cluster or with a remote folder may have to work.
         on_its_own = not (address or ray.is_initialized() or sweep.folder.remote)
-        forks = on_its_own and sys.platform == "linux" and all(each.run.backend == "local" for each in configs)
+        may_fork = on_its_own and sys.platform == "linux" and all(each.run.backend == "local" for each in configs)
         if address and not ray.is_initialized():
             stack.enter_context(connection.to_address(address))
         elif not ray.is_initialized():
@@ -79,6 +79,7 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
             return stop.signal
         nodes = cluster.sizes()
         gpus = trial_gpus(len(runs), cpus, nodes) if gpus is None else gpus
+        forks = may_fork and not gpus  # a fork cannot start CUDA if its parent has
         if not any(node.cpus >= cpus and node.gpus >= gpus for node in nodes):
             raise BadInput(f"No node has the {cpus:g} CPUs and {gpus:g} GPUs that each run is to get.")
         stack.enter_context(connection.variables(_QUIET_TUNE))

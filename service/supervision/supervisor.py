@@ -130,8 +130,9 @@ class Supervisor:
         self._evacuation.go_on()
         if replay and not replay.ready:
             return
-        # Roles that take turns would only delay the score, which may end the run.
-        if config.run.backend == "local" and self._evaluations.is_scoring_new_weights(monitor.counters.updates):
+        # Roles that take turns would only delay the score, which may end the run. Copies in processes step at once.
+        take_turns = config.run.backend == "local" and not config.actors.processes
+        if take_turns and self._evaluations.is_scoring_new_weights(monitor.counters.updates):
             self._progress_at = max(self._progress_at, self._evaluations.heard_at)
             return
         if replay and not replay.calls and self._is_due("report"):
