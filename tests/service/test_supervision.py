@@ -320,6 +320,11 @@ def test_roles_that_take_turns_learn_no_further_while_the_policy_that_reaches_th
     assert run.column("eval/policy_updates") == [run.monitor.counters.updates]
 
 
+def test_copies_in_processes_play_on_during_that_evaluation(run):
+    run.run("ppo-cartpole", run__backend="local", run__target_return=1, eval__every_steps=400, actors__processes=True)
+    assert run.column("eval/policy_updates")[0] < run.monitor.counters.updates
+
+
 def test_the_last_weights_are_not_evaluated_twice(run):
     run.run("ppo-cartpole", run__steps=200, run__target_return=None, eval__every_steps=1)
     assert run.column("eval/policy_updates").count(run.monitor.counters.updates) == 1
