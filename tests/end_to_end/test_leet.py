@@ -7,10 +7,11 @@ import sys
 import time
 from collections import defaultdict
 
+import psutil
 import pytest
 
 import stampede
-from tests.end_to_end.commands import LOCAL, Commands
+from tests.end_to_end.commands import LOCAL, Commands, marked_processes
 from tests.harness import train_briefly
 from tests.logs import clean_log, saved
 
@@ -79,5 +80,6 @@ def test_a_running_run_can_be_watched_and_a_kill_costs_its_charts_only_the_last_
     lost = [number for number, row in enumerate(commands.rows) if row["seconds"] > last - 10 and stop == signal.SIGKILL]
     commands.resume(f"run.steps={commands.column('env_steps')[-1] + 20_000}")
     before, after = assert_charts_have_each_row_once(commands, "env_steps", "eval/policy_steps", lost)
+    psutil.wait_procs(marked_processes(commands.mark), 30)  # wandb's monitor takes a while to notice a kill
     if stop == signal.SIGTERM:
         assert all(before[key][-1][0] < after[key][0][0] for key in ("learner/loss", "eval/return"))

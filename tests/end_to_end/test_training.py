@@ -86,6 +86,8 @@ def test_served_batches_on_a_cluster_that_was_already_running(commands, ray_head
     large = "model.hidden=[600,600] run.log_seconds=0.2"  # so that weights travel by reference
     brief = "run.steps=null run.updates=70 actors.envs=16 replay.slack=512"  # actors must come back for more
     namesakes = add_namesakes(commands.folder)
+    # The head has this repository on its path, whose own package `actors` would hide a mere folder.
+    (commands.folder / "actors" / "__init__.py").touch()
     output = commands.train(f"warehouse.yaml replay.mirror=false {brief} {large} {namesakes} {QUIET}", **ray_head)
     assert commands.column("actors/weight_version")[-1] > 0
     assert "batches that the replay actor serves" in output
