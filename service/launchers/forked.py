@@ -1,14 +1,14 @@
 """An object that lives in a fork of this process. The fork needs no imports, and nothing that it does outlasts it."""
 
+import functools
 import os
 import socket
-import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
 import psutil
 
-from stampede.envs.single.fork_server import Channel, kill_fork
+from stampede.envs.single.fork_server import Channel, kill_fork, serve_and_exit
 
 
 class Forked:
@@ -17,8 +17,7 @@ class Forked:
     def __init__(self, make: Callable[[], Any]) -> None:
         ours, theirs = map(Channel, socket.socketpair())
         if not (pid := os.fork()):
-            ours.close()
-            _serve(make, theirs)
+            serve_and_exit(functools.partial(_serve, make), theirs, inherited=ours)
         os.setpgid(pid, pid)  # by which `kill_fork` finds it, with the processes that it has started
         theirs.close()
         self._channel, self._process = ours, psutil.Process(pid)
@@ -42,15 +41,6 @@ class Forked:
 
 
 def _serve(make: Callable[[], Any], channel: Channel) -> None:
-    try:
-        # A process of the simulator's own would otherwise keep the channel open, and so hide a crash.
-        os.register_at_fork(after_in_child=channel.socket.close)
-        served = make()
-        while True:
-            channel.send(getattr(served, channel.receive())())
-    except (EOFError, ConnectionError):
-        kill_fork(psutil.Process())
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
+    served = make()
+    while True:
+        channel.send(getattr(served, channel.receive())())

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -99,6 +99,22 @@ def kill_fork(fork: psutil.Process) -> None:
             os.killpg(fork.pid, signal.SIGKILL)
 
 
+def serve_and_exit(serve: Serve, channel: Channel, inherited: Channel) -> NoReturn:
+    """All that a fork does. It first closes its copy of the `inherited` channel, which is its parent's."""
+    try:
+        inherited.close()
+        # A process of the simulator's own would otherwise keep the channel open, and so hide a crash.
+        channel.socket.set_inheritable(False)
+        os.register_at_fork(after_in_child=channel.socket.close)
+        serve(channel)
+    except (EOFError, ConnectionError):
+        kill_fork(psutil.Process())
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
 def _fork_on_request(owner: Channel) -> None:
     # A scheduler signals every process of a run, and the owner needs its forks until it has stopped.
     for number in STOP_SIGNALS:
@@ -120,19 +136,8 @@ def _fork_on_request(owner: Channel) -> None:
                 os.setpgid(pid, pid)
                 owner.send(pid)
                 continue
-            try:
-                owner.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                # A process of the simulator's own would otherwise keep the channel open, and so hide a crash.
-                channel.socket.set_inheritable(False)
-                os.register_at_fork(after_in_child=channel.socket.close)
-                serve(channel)
-            except (EOFError, ConnectionError):
-                kill_fork(psutil.Process())
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(0)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            serve_and_exit(serve, channel, inherited=owner)
 
 
 if __name__ == "__main__":
