@@ -93,9 +93,8 @@ def _objection_to_import(module: str, run: Path) -> str | None:
     if parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]:
         return "is a program or a part of Python itself"
     # `gymnasium.make` also imports from a folder whose name is no identifier, such as their-run.
-    for root in (
-        [".", str(starting_folder()), *sys.path] if all(part and not {"/", "\0"} & set(part) for part in parts) else ()
-    ):
+    names_files = all(part and not {"/", "\0"} & set(part) for part in parts)
+    for root in [".", str(starting_folder()), *sys.path] if names_files else ():
         for depth, part in enumerate(parts):
             spec = PathFinder.find_spec(part, [str(Path(root, *parts[:depth]).absolute())])
             if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(run.resolve()):
