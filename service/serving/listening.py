@@ -42,7 +42,7 @@ class _Http(HttpToolsProtocol):
         self._head_bytes = None
         super().on_headers_complete()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         super().data_received(data)
         if self._head_bytes is not None:
             self._head_bytes += len(data)
