@@ -6,6 +6,8 @@ model:
   widen: true
 algorithm:
   name: sac
+  n_step: 4
+  cut_traces: 1.0
   atoms: 51
   target_tau: 0.01
   policy_every: 2

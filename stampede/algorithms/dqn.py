@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from stampede import losses
 from stampede.algorithms.base import Algorithm, AlgorithmConfig, Tools, Update
 from stampede.algorithms.target import Target
-from stampede.envs.spec import Spec, is_policy_input, policy_inputs
+from stampede.algorithms.traces import LATER, cut_before
+from stampede.envs.spec import Spec, policy_inputs
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.rewards import reward_scaler
@@ -130,16 +130,10 @@ class DQN(nn.Module):
 
     @torch.no_grad()
     def cut_traces(self, batch: Tensors, tolerance: float) -> Tensors:
-        """Ends each slice before a later action that is clearly not the best, whose cost would otherwise be charged
-        to the first (Watkins 1989). Only the first and the last observation of each slice are kept.
-        """
-        later = policy_inputs(batch, slice(1, -1))
+        """Ends each slice before a later action that is clearly not the best."""
+        later = policy_inputs(batch, LATER)
         values = self.policy.by_choice(self.target.network(later, None, self.bf16)[0], later)
-        poor = (values.amax(-1) - losses.pick(values, _choices(batch)[:, 1:])).mean(-1) > tolerance
-        kept = functional.pad(poor, (1, 0)).cumsum(1) == 0
-        slices, ends = torch.arange(len(kept), device=kept.device), functional.pad(kept.sum(1, keepdim=True), (1, 0))
-        observed = {key: value[slices[:, None], ends] for key, value in batch.items() if is_policy_input(key)}
-        return batch | observed | {"mask": batch["mask"] & kept}
+        return cut_before(batch, (values.amax(-1) - losses.pick(values, _choices(batch)[:, 1:])).mean(-1) > tolerance)
 
     def draw_fractions(self, weight: Tensor) -> Tensors:
         """The fractions of the quantiles that are learnt, and of those that are their targets, [B, 2, N]."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from stampede import losses
 from stampede.algorithms.base import AlgorithmConfig, Tools, Update, check_single_agent_without_memory
 from stampede.algorithms.target import Target
+from stampede.algorithms.traces import LATER, cut_before
 from stampede.algorithms.values import CategoricalValues, ScalarValues
 from stampede.capture.streams import side_by_side
 from stampede.envs.spec import Spec, is_observation, policy_inputs
@@ -42,6 +43,9 @@ class Config(AlgorithmConfig):
 
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
+    cut_traces: float | None = setting(
+        None, "End that sum before an action this far from the policy's own, with bounds of ±1; `null` never.", low=0
+    )
     target_tau: float = setting(0.005, "How far the target critics move with each update.", above=0, high=1)
     policy_every: int = setting(1, "Updates of the critics for each update of the policy.", low=1, high=100)
     initial_alpha: float = setting(0.1, "The entropy's weight at the start.", above=0)
@@ -91,7 +95,7 @@ class Config(AlgorithmConfig):
 
     def experience(self, model: ModelConfig) -> Slices:
         horizon = min(_LONGEST_HORIZON, round(3 / max(1 - self.gamma, 1e-9)))  # these steps hold 95% of a return
-        return Slices.n_step(self.n_step, lookahead=horizon if self.used_atoms else 0)
+        return Slices.n_step(self.n_step, self.cut_traces is None, lookahead=horizon if self.used_atoms else 0)
 
     def build(self, policy: Policy, tools: Tools) -> "SAC":
         assert isinstance(policy, SquashedPolicy)
@@ -110,6 +114,7 @@ class Config(AlgorithmConfig):
         return (
             {"model.distribution": "it is PPO's"}
             | unused_if(model.blocks > 0, "model.blocks is set", *of_dense_layers)
+            | unused_if(self.n_step == 1, "algorithm.n_step is 1", "algorithm.cut_traces")
             | unused_if(self.noise_steps == 1, "algorithm.noise_steps is 1", "algorithm.hold_noise")
             | unused_if(not self.normalize_rewards, "algorithm.normalize_rewards is false", "algorithm.atoms")
         )
@@ -147,7 +152,7 @@ class SAC(nn.Module):
 
         compiled = tools.speedups.compile
         self._shift = RandomShifts(spec, model, config.shift, tools.speedups)
-        self._act, self._total = compiled(self.act), compiled(self.total)
+        self._cut_traces, self._act, self._total = compiled(self.cut_traces), compiled(self.act), compiled(self.total)
         passes = [compiled(each) for each in (self.policy_values, self.critic_outputs, self.critic_target)]
         self._passes = side_by_side(passes, device, tools.speedups)
         self._critic_passes = side_by_side(passes[1:], device, tools.speedups)
@@ -172,6 +177,15 @@ class SAC(nn.Module):
         loss, errors, metrics = self._total(acted, self.q_policy, *self._critic_passes(acted))
         finite, grad_norm, lr = self._step_critics(loss)
         return Update(metrics | scale | {"grad_norm": grad_norm, "lr": lr}, finite, errors)
+
+    @torch.no_grad()
+    def cut_traces(self, batch: Tensors, tolerance: float) -> Tensors:
+        """Ends each slice before a later action that is far from the policy's own.
+
+        The distance grows with the number of dimensions, and so does the harm that an older policy's actions do.
+        """
+        own, _ = self.policy.mode(policy_inputs(batch, LATER), None)
+        return cut_before(batch, (batch["action"][:, 1:] - own).square().sum(-1) > tolerance**2)
 
     def act(self, batch: Tensors, noise: Tensor) -> tuple[Tensors, Tensors]:
         """The scaled batch with what the critics need of the policy, and the rewards' scale as metrics.
@@ -235,6 +249,8 @@ class SAC(nn.Module):
         return terms, diagnostics | {"td_error": error.abs().mean(0)}
 
     def _acted(self, batch: Tensors) -> tuple[Tensors, Tensors]:
+        if self.config.cut_traces is not None and self.config.n_step > 1:
+            batch = self._cut_traces(batch, self.config.cut_traces)
         noise = torch.randn(len(batch["weight"]), 2, self.size, device=self.log_alpha.device)
         return self._act(self._prepared(batch), noise)
 

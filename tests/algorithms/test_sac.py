@@ -110,6 +110,28 @@ def test_the_entropy_s_target_falls_for_each_dimension_as_the_budget_is_spent():
     torch.testing.assert_close(losses_of(falling, batch, noise)["alpha"], losses_of(fixed, batch, noise)["alpha"])
 
 
+def test_a_return_ends_before_an_action_that_is_far_from_the_policy_s_own():
+    """Three-step slices. A later action is off by the same amount in each dimension, for a distance of 0.9 or 1.1."""
+    sac = sac_for(n_step=3, cut_traces=1, gamma=0.5, atoms=None, normalize_rewards=False)
+    off = torch.tensor([[1.1, 0.9, 0.9], [0, 1.1, 0], [0, 0, 1.1], [0, 1.1, 1.1], [0, 0, 1.1]])[..., None] / D**0.5
+    batch = batch_of() | {"observation": torch.randn(B, 4, 3), "step": torch.ones(B, 4), "reward": torch.ones(B, 3)}
+    batch["action"] = sac.policy.mode(policy_inputs(batch, slice(0, 3)), None)[0].detach() + off
+    batch["mask"] = torch.arange(3) < torch.tensor([3, 3, 3, 3, 1])[:, None]
+    batch["terminated"] = torch.arange(3) == torch.tensor([3, 3, 3, 1, 3])[:, None]
+    steps = torch.tensor([3, 1, 2, 1, 3])  # the last slice's observations are all its final one, from the second on
+    batch["observation"][4, 2:] = batch["observation"][4, 1]
+
+    acted = sac._acted(batch)[0]
+    with torch.no_grad():
+        for critic in sac.target.network.twins:
+            critic[-1].weight.zero_()
+            critic[-1].bias.fill_(8)
+        sac.log_alpha.fill_(-100)
+    assert sac.critic_target(acted).flatten().tolist() == pytest.approx([1.75 + 1, 1 + 4, 1.5 + 2, 1 + 4, 1 + 4])
+    bootstrapped = sac.policy.observations(batch)["observation"][torch.arange(B), steps]
+    torch.testing.assert_close(acted["observation"][:, 1], bootstrapped)
+
+
 def test_rewards_that_are_left_as_they_are_may_exceed_the_atoms():
     sac, batch = sac_for(normalize_rewards=False), batch_of()
     acted = sac.act(batch | {"reward": torch.full_like(batch["reward"], 1000)}, torch.randn(B, 2, D))[0]
