@@ -12,11 +12,12 @@ from stampede.arrays import Arrays
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.saved import Saved
+from stampede.networks.rewards.saved import reward_statistics
 from stampede.service.config.schema import CheckpointConfig
 from stampede.service.files.async_writer import AsyncWriter
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.ladder import Ladder
-from stampede.service.files.policy_file import PolicyFile, reward_statistics
+from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.storage import Storage
 from stampede.service.files.tensor_file import Damaged
 from stampede.service.objective import Objective, Result

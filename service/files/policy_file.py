@@ -4,9 +4,6 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from stampede.arrays import Arrays
 from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import Spec
 from stampede.policies.weights import Weights
@@ -57,24 +54,3 @@ class PolicyFile:
             "rewards": self.rewards,
         }
         return tensors_to_bytes(self.weights.arrays, notes)
-
-
-def reward_statistics(state: Arrays) -> dict[str, Any]:
-    """What a learner's `state` says of how rewards were scaled, and so of the units of the policy's values.
-
-    Each entry is a number, or a list of them if each agent was scaled on its own.
-    """
-    scaler = scaler_in_use(state)
-    if f"{scaler}ends.earliest" not in state:
-        return {}
-    keys = {"scale": "scale", "offset": "offset", "prize": "prize", "end_offset": "ends.offset"}
-    found = {name: state[scaler + key] for name, key in keys.items() if scaler + key in state}
-    found["earliest_end"] = np.where(*(state[f"{scaler}ends.{key}"] for key in ("at_limit", "longest", "earliest")))
-    return {name: values.squeeze().tolist() for name, values in found.items()}
-
-
-def scaler_in_use(state: Arrays) -> str:
-    """The prefix of its names in a learner's `state`."""
-    if "rewards.apart" not in state:
-        return "rewards."
-    return "rewards.own." if state["rewards.apart"] else "rewards.team."

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 from collections.abc import Callable, Collection
 
-import numpy as np
 import torch
 from gymnasium import spaces
 
@@ -19,6 +18,7 @@ from stampede.learner.statistics import normalizers_of
 from stampede.networks.inputs import input_for
 from stampede.networks.moments import Moments
 from stampede.networks.normalizer import ObservationNormalizer
+from stampede.networks.rewards.saved import reward_moments, reward_statistics, without_fixed_length, without_scaler
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import ModelPolicy, Policy
 from stampede.policies.converted import Converted
@@ -27,7 +27,6 @@ from stampede.policies.weights import Weights
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
-from stampede.service.files.policy_file import reward_statistics, scaler_in_use
 from stampede.service.files.wrappers_file import conversion_for_log
 from stampede.service.legacy.versions import apply_versions
 from stampede.service.trained.opening import StoredPolicy
@@ -185,15 +184,10 @@ class WarmStart:
 
     def _check_rewards(self, rows: Tensors | None) -> None:
         """Drops the earlier statistics of rewards if those have changed. The critics stay, as they are unitless."""
-        state, scaler = self.state, scaler_in_use(self.state)
-        if not rows or _rewards_have_changed(rows, state[f"{scaler}moments.mean"], state[f"{scaler}moments.variance"]):
-            self.state = {name: value for name, value in state.items() if not name.startswith("rewards.")}
-            return
-        for ends in [name.removesuffix("earliest") for name in state if name.endswith(".ends.earliest")]:
-            earliest, longest = state[f"{ends}earliest"], state[f"{ends}longest"]
-            fixed = earliest >= longest  # the episodes may have another fixed length now
-            forgotten = {"earliest": np.where(fixed, np.inf, earliest), "longest": np.where(fixed, 0, longest)}
-            self.state = self.state | {ends + name: lengths for name, lengths in forgotten.items()}
+        if not rows or _rewards_have_changed(rows, *reward_moments(self.state)):
+            self.state = without_scaler(self.state)
+        else:
+            self.state = without_fixed_length(self.state)  # the episodes may have another one now
 
     def _misfit_of(self, policy: Policy, may_lack: str = "clock.") -> BadInput | None:
         """The error, if the earlier weights do not give `policy` the same decisions. PPO's critic may be left over."""
@@ -235,7 +229,6 @@ class WarmStart:
 
 
 def _rewards_have_changed(rows: Tensors, means: Array, variances: Array) -> bool:
-    """The earlier statistics are of all lanes together, or of each agent."""
     rewards, played = (values.reshape(-1, len(means)).T for values in (rows["reward"], ~rows["final"]))
     for reward, counted, mean, variance in zip(rewards, played, *map(torch.tensor, (means, variances)), strict=True):
         (now := Moments(())).add_winsorized(reward, counted)

@@ -14,8 +14,9 @@ from stampede.envs.steps.goals import END, HINDSIGHT, REWARDS, SIGN, Hindsight, 
 from stampede.errors import RunFailure
 from stampede.networks.config import ModelConfig
 from stampede.networks.rewards import reward_scaler
+from stampede.networks.rewards.saved import reward_statistics
 from stampede.service.files.folder import RunFolder
-from stampede.service.files.policy_file import PolicyFile, reward_statistics
+from stampede.service.files.policy_file import PolicyFile
 from stampede.service.trained.values import AsReturn
 from stampede.tensors import to_host
 from tests.harness import LocalRun, assert_same_state, collector_for, plan_for, state_of, train_briefly

@@ -12,10 +12,10 @@ from gymnasium import spaces
 import stampede
 from stampede.errors import BadInput
 from stampede.networks.rewards import RewardScaler
+from stampede.networks.rewards.saved import reward_statistics
 from stampede.networks.rewards.steps import Steps
 from stampede.service.config.load import load_config
 from stampede.service.files.lone_policy import files_to_carry
-from stampede.service.files.policy_file import reward_statistics
 from stampede.service.trained.values import AsReturn
 from stampede.tensors import to_host
 from tests import envs
