@@ -96,8 +96,10 @@ def test_the_critics_and_the_prediction_train_the_encoder_that_the_policy_acts_w
     torch.testing.assert_close(sac.policy.after_encoder(encoded["features"]), sac.policy(batch))
 
 
-def test_it_passes_its_audits(device, speedups):
-    learner = LocalRun(plan_for("sac-pixels", device=device, **TASK), speedups).run(2).learner
+@pytest.mark.parametrize("cut_traces", [None, 0.5])
+def test_it_passes_its_audits(cut_traces, device, speedups):
+    plan = plan_for("sac-pixels", device=device, algorithm__cut_traces=cut_traces, **TASK)
+    learner = LocalRun(plan, speedups).run(2).learner
     assert learner.algorithm.prediction_optimizer.steps == learner.updates > 0
 
 
