@@ -44,7 +44,7 @@ class Config(AlgorithmConfig):
     gamma: float = setting(0.99, "Discount.", low=0, high=1)
     n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
     cut_traces: float | None = setting(
-        None, "End that sum before an action this far from the policy's; it falls to 0 with the budget.", low=0
+        None, "End that sum before an action this far from the policy's own, with bounds of ±1; `null` never.", low=0
     )
     target_tau: float = setting(0.005, "How far the target critics move with each update.", above=0, high=1)
     policy_every: int = setting(1, "Updates of the critics for each update of the policy.", low=1, high=100)
@@ -183,11 +183,9 @@ class SAC(nn.Module):
         """Ends each slice before a later action that is far from the policy's own.
 
         The distance grows with the number of dimensions, and so does the harm that an older policy's actions do.
-        The `tolerance` falls to 0 as the budget is spent, because even near actions blur a precise policy's values.
         """
         own, _ = self.policy.mode(policy_inputs(batch, LATER), None)
-        distance = (batch["action"][:, 1:] - own).square().sum(-1).sqrt()
-        return cut_before(batch, distance > self.policy.clock.anneal(tolerance, 0))
+        return cut_before(batch, (batch["action"][:, 1:] - own).square().sum(-1) > tolerance**2)
 
     def act(self, batch: Tensors, noise: Tensor) -> tuple[Tensors, Tensors]:
         """The scaled batch with what the critics need of the policy, and the rewards' scale as metrics.

@@ -111,9 +111,8 @@ def test_the_entropy_s_target_falls_for_each_dimension_as_the_budget_is_spent():
 
 
 def test_a_return_ends_before_an_action_that_is_far_from_the_policy_s_own():
-    """A quarter of the budget is left, and so of the tolerance. An action is off by as much in each dimension."""
-    sac = sac_for(n_step=3, cut_traces=4, gamma=0.5, atoms=None, normalize_rewards=False)
-    sac.policy.clock.set(0, 0.75)
+    """Three-step slices. A later action is off by the same amount in each dimension, for a distance of 0.9 or 1.1."""
+    sac = sac_for(n_step=3, cut_traces=1, gamma=0.5, atoms=None, normalize_rewards=False)
     off = torch.tensor([[1.1, 0.9, 0.9], [0, 1.1, 0], [0, 0, 1.1], [0, 1.1, 1.1], [0, 0, 1.1]])[..., None] / D**0.5
     batch = batch_of() | {"observation": torch.randn(B, 4, 3), "step": torch.ones(B, 4), "reward": torch.ones(B, 3)}
     batch["action"] = sac.policy.mode(policy_inputs(batch, slice(0, 3)), None)[0].detach() + off
