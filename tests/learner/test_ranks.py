@@ -177,7 +177,7 @@ def test_a_rank_passes_only_its_own_rows_through_the_networks(pools):
             layer.register_forward_hook(lambda _, inputs, __: rows.add(len(inputs[0].flatten(0, -2))))
         first.run_block(range(1))
         first.run_block(range(0))
-    assert rows == {12, 24}  # the policy sees each slice's two observations
+    assert rows == {12, 24, 36}  # the policy sees each slice's two ends, and the three observations between them
 
 
 def test_outside_an_update_rank_0_steps_without_the_others(pools):
