@@ -89,6 +89,7 @@ class Config(AlgorithmConfig):
         return (
             self.epsilon.unused_settings()
             | unused_if(model.memory == "none", "model.memory is none", *of_memory)
+            | unused_if(self.n_step == 1, "algorithm.n_step is 1", "algorithm.cut_traces")
             | unused_if(model.memory != "none", "model.memory is set", "algorithm.cut_traces")
             | unused_if(self.munchausen is None, "algorithm.munchausen is null", "algorithm.temperature")
             | unused_if(self.munchausen is not None, "Munchausen targets choose no action", "algorithm.double")

@@ -202,6 +202,7 @@ def test_resume_refuses_by_name_and_changes_nothing(stampede, tmp_path, words, m
         ("cql-cartpole algorithm.dueling=true algorithm.draws=3", ["algorithm.draws"]),
         ("dqn-cartpole algorithm.epsilon.base=0.1 learner.bf16=true", ["algorithm.epsilon.base", "learner.bf16"]),
         ("dqn-cartpole dataset.share=1 model.memory_size=4", ["dataset.share", "model.memory_size"]),
+        ("dqn-cartpole algorithm.n_step=1 algorithm.cut_traces=1", ["algorithm.cut_traces"]),
         ("r2d2-memory algorithm.epsilon.base=0.1 algorithm.burn_in=1 model.memory_size=4", []),
         ("mine.yaml", ["replay.capacity"]),
         ("ppo-atari env.atari_preprocessing=false actors.envs=1 actors.chunk=2", ["env.atari_preprocessing"]),
