@@ -332,9 +332,9 @@ def test_an_evaluation_plays_a_failed_episode_again_and_then_counts_it_as_far_as
 def simulator(tmp_path, monkeypatch):
     """A slow simulator in a file of the user's, with state in its module."""
     (tmp_path / "own_simulator.py").write_text("""
-import os, time, pathlib, gymnasium as gym, numpy as np
+import collections, os, time, pathlib, gymnasium as gym, numpy as np
 LEVEL, IMPORTED_BY, RNG = 0, np.int64(os.getpid()), np.random.default_rng(7)
-WORLD, RING = {"steps": 0}, []
+WORLD, RING, CACHE = {"steps": 0}, [], collections.defaultdict(lambda: 0)  # which prints an address
 RING.append(RING)
 
 class Sim(gym.Env):

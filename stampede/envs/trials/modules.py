@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from types import ModuleType
@@ -60,7 +61,7 @@ def settings_of(modules: Sequence[str], make: Any = None) -> dict[str, str]:
         classes = [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == name]
         for owner_name, owner in [(name, module), *((each.__name__, each) for each in classes)]:
             public = {key: value for key, value in vars(owner).items() if not key.startswith("__")}
-            settings |= {f"{owner_name}.{key}": repr(value) for key, value in public.items() if _is_plain(value)}
+            settings |= {f"{owner_name}.{key}": _shown(value) for key, value in public.items() if _is_plain(value)}
     return settings
 
 
@@ -68,6 +69,11 @@ def _is_plain(value: Any, depth: int = 20) -> bool:
     if isinstance(value, dict | list | tuple) and depth:  # a list may hold itself
         return all(_is_plain(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value))
     return value is None or isinstance(value, int | float | str)
+
+
+def _shown(value: Any) -> str:
+    """Without the addresses that some containers print, such as a defaultdict, since those differ between processes."""
+    return re.sub(" at 0x[0-9a-fA-F]+>", ">", repr(value))
 
 
 def _module_of(value: Any) -> str:
