@@ -128,7 +128,7 @@ class CapturedStep:
     ) -> Captured:
         captured, policy = Captured(name, function, make_inputs(), self._state(), self._speedups), self._policy.policy
         later = {"new weights": policy.shake_weights, "new schedule values": lambda: policy.clock.set(10**12, 0.9)}
-        Audit(captured, make_inputs, later | changes).run()
+        Audit(captured, make_inputs, later | changes, low_precision=self._tf32).run()
         return captured
 
     def _state(self) -> nn.Module:

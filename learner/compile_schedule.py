@@ -2,7 +2,7 @@
 
 Compiling takes about ten seconds if torch has the kernels in its cache, and otherwise a minute or two. An uncompiled
 graph is two to five times slower. A short run is still over sooner without, and so is one that waits for its actors.
-Autotuning takes up to a minute more, and makes an update up to a quarter shorter.
+Autotuning takes up to several minutes more, and makes a compiled update up to a quarter shorter.
 """
 
 from stampede.actors.report import Effort
@@ -11,7 +11,7 @@ from stampede.learner.saved import Counters
 
 _TRIAL = 4.0  # seconds of the learner's work, in which an easy task reaches its target
 _LEAST_SHARE = 0.25  # of the time, for which the learner must be busy
-_LEAST_LEFT, _LEAST_LEFT_TO_AUTOTUNE = 30.0, 1000.0  # seconds of its work, uncompiled
+_LEAST_LEFT, _LEAST_LEFT_TO_AUTOTUNE = 30.0, 5000.0  # seconds of its work, uncompiled
 
 
 class CompileSchedule:

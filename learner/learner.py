@@ -262,7 +262,7 @@ class Learner:
                 captured.replay()
             self._shake_weights()  # or a function that takes no step would change nothing when it is audited
             changes = {"new weights": self._shake_weights, "new schedule values": self._move_clock}
-            self._audit(Audit(captured, changes=changes, bf16=self._tools.bf16))
+            self._audit(Audit(captured, changes=changes, low_precision=self._tools.bf16 or self._config.uses_tf32))
         if captured.speedups.deferred:
             self._uncompiled.append(captured)
         return captured

@@ -19,10 +19,11 @@ from stampede.errors import RunFailure
 from stampede.tensors import Tensors
 
 # Allowed relative differences. A CUDA graph launches the very same kernels, and only the order of atomic sums
-# varies. The compiler and a graph on a CPU have other kernels and so round elsewhere, which shows most in bf16.
+# varies. The compiler and a graph on a CPU have other kernels and so round elsewhere. That shows most in bf16, and in
+# TF32, which Triton's kernels round toward zero and cuBLAS's to the nearest number.
 _CAPTURE_TOLERANCE = 0.01
 _COMPILE_TOLERANCE = 0.05
-_COMPILE_TOLERANCE_BF16 = 0.3
+_COMPILE_TOLERANCE_LOW_PRECISION = 0.3
 _ATTEMPTS = 3  # rounding may tip one argmax; a fault shows on every input
 _DRAWS = 24  # in so many calls a fair coin shows both sides, in all but one of 8 million audits
 
@@ -38,7 +39,7 @@ class Audit:
     make_inputs: Callable[[], Tensors] = dict
     changes: Mapping[str, Callable[[], None]] = field(default_factory=dict)
     """What will happen to the state between calls, by name, each done the way that training does it."""
-    bf16: bool = False
+    low_precision: bool = False  # it multiplies matrices in bf16 or TF32
     verdict: Callable[[str | None], str | None] = lambda found: found
     """Has the last word on each comparison. Ranks that audit together use it to make the same number of calls."""
 
@@ -63,7 +64,7 @@ class Audit:
 
     def differences_beyond_rounding(self, reference: Call, candidate: Call) -> str | None:
         """Names what differs between two calls that do the same sums in other kernels."""
-        tolerance = _COMPILE_TOLERANCE_BF16 if self.bf16 else _COMPILE_TOLERANCE
+        tolerance = _COMPILE_TOLERANCE_LOW_PRECISION if self.low_precision else _COMPILE_TOLERANCE
         return self._disagreement(reference, candidate, tolerance, self._least_changes())
 
     def eager(self, inputs: Tensors) -> Tensors:

@@ -32,7 +32,13 @@ AUTOTUNING: dict[str, Any] = {
 def compiled(function: Function, options: dict[str, Any]) -> Function:
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the setting `tf32` decides that
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch._inductor")
+    logging.getLogger("torch._inductor.select_algorithm").addFilter(_matters)
     return torch.compile(function, dynamic=False, options=_OPTIONS | options)
+
+
+def _matters(record: logging.LogRecord) -> bool:
+    """Autotuning logs an error for each kernel that it tries and that does not fit the GPU."""
+    return "Ignoring this choice" not in record.getMessage()
 
 
 def is_out_of_memory(error: Exception) -> bool:

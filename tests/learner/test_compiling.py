@@ -1,5 +1,6 @@
 """Compiling in the course of a run: on a GPU for real, and on a CPU with the tape and a stand-in for the compiler."""
 
+import logging
 from unittest import mock
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 
 from stampede.actors.report import Effort
 from stampede.capture import compiler
+from stampede.capture.audit import Audit
 from stampede.capture.compiler import DeferredCompiler
 from stampede.capture.graph import Speedups
 from stampede.learner.budget import Budget
 from stampede.learner.compile_schedule import CompileSchedule
+from stampede.learner.plan import LearnerConfig
 from stampede.learner.saved import Counters
 from tests.harness import LocalRun, assert_same_state, collector_for, state_of
 from tests.learner import test_colocated
@@ -83,6 +86,31 @@ def test_a_policy_is_compiled_at_the_start_if_the_learner_is(settings, expected)
     settings = {"learner__compile": None, "actors__compile": None} | settings
     plan = test_colocated.plan_of("ppo-cartpole", "Tensors", **settings).make_collector(0).args[0]
     assert (plan.config.compile, plan.autotune) == (expected, "learner__autotune" in settings)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_the_audits_of_an_update_and_a_step_allow_for_the_rounding_of_tf32(tf32, monkeypatch):
+    """Autotuned kernels round TF32 otherwise, which has moved PPO's gradient by a tenth."""
+    accepted = {}
+    monkeypatch.setattr(LearnerConfig, "uses_tf32", tf32)
+
+    def run(audit):
+        exact, rounded = (lambda _, value=value: {"y": torch.full((2,), value)} for value in (1.0, 1.1))
+        accepted[audit.captured.name.split()[0]] = not audit.differences_beyond_rounding(exact, rounded)
+
+    monkeypatch.setattr(Audit, "run", run)
+    test_colocated.worker_for(test_colocated.plan_of("ppo-cartpole", "Tensors"))
+    assert accepted["update"] == accepted["step"] == tf32
+
+
+def test_kernels_that_autotuning_passes_over_are_not_reported_as_errors(caplog, monkeypatch):
+    monkeypatch.setattr(torch, "compile", mock.Mock())
+    compiler.compiled(min, compiler.AUTOTUNING)
+    log = logging.getLogger("torch._inductor.select_algorithm")
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    log.error("Runtime error during autotuning: \n%s. \nIgnoring this choice.", "out of resource")
+    log.error("Something else")
+    assert set(caplog.messages) == {"Something else"}
 
 
 def test_a_run_whose_autotuning_fails_is_compiled_without(monkeypatch, caplog):
