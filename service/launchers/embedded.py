@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from subprocess import DEVNULL, PIPE
 
 from stampede.errors import RunFailure
-from stampede.machine import usable_cpus, usable_memory
+from stampede.machine import usable_cpus
 from stampede.service.launchers import head
 from stampede.service.training.placement import Resources
 from stampede.signals import STOP_SIGNALS
@@ -29,8 +29,7 @@ _VARIABLES = {
     "RAY_enable_worker_prestart": "1",  # as soon as the raylet is up, and not only once a driver has found it
 }
 _FEWEST_ROLES = 4  # Ray starts no more processes in advance than it has CPUs, though it lets roles share those
-_FEWEST_AT_ONCE, _ENOUGH_AT_ONCE = 6, 20  # processes, of which most runs need no more
-_MEMORY_FOR_EACH = 2 * 10**9  # bytes of the machine's, since a process that no role takes must cost it little
+_FEWEST_AT_ONCE = 6  # processes that Ray may start at a time; so many are started before any role is asked for
 
 
 class EmbeddedCluster:
@@ -49,8 +48,7 @@ class EmbeddedCluster:
         if not resources:  # the first roles' processes then import torch while the driver inspects the environment
             environment.setdefault("OMP_NUM_THREADS", "1")  # as Ray would set it for a role, but too late
             environment["RAY_preload_python_modules"] = "torch,gymnasium"
-            environment.setdefault("RAY_worker_maximum_startup_concurrency", str(_processes_at_once(cpus)))
-            environment |= {"RAY_num_workers_soft_limit": "2", "RAY_idle_worker_killing_time_threshold_ms": "60000"}
+            environment["RAY_worker_maximum_startup_concurrency"] = str(max(_FEWEST_AT_ONCE, cpus // 4))
         if len(os.fsencode(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_PATH:
             environment["RAY_TMPDIR"] = "/tmp"
         command = [sys.executable, "-P", head.__file__, str(cpus), str(gpus)]
@@ -85,11 +83,6 @@ class EmbeddedCluster:
         if self._head.returncode is None:
             with self._head:
                 head.kill_session(self._head.pid)
-
-
-def _processes_at_once(cpus: int) -> int:
-    """How many Ray may start at a time. It starts so many before any role is asked for, and later ends idle ones."""
-    return max(_FEWEST_AT_ONCE, cpus // 4, min(cpus, _ENOUGH_AT_ONCE, usable_memory() // _MEMORY_FOR_EACH))
 
 
 _started_early: list[EmbeddedCluster] = []
