@@ -33,11 +33,12 @@ class Recorded(NamedTuple):
 
 
 def record_episodes(
-    envs: Envs, policy: Policy, epsilons: Sequence[float], noise: float, max_steps: int, seed: int
+    envs: Envs, policy: Policy, epsilons: Sequence[float], noise: float, max_steps: int, seed: int, wanted: int
 ) -> Iterator[Recorded]:
-    """Yields episodes without end. They take turns through `epsilons`, their share of uniformly random actions.
+    """Yields whole episodes up to the `wanted` steps. The one that goes beyond those, and any after it, may be cut.
 
-    They come in rounds of one from each environment, so that stopping early favours no length.
+    They take turns through `epsilons`, their share of uniformly random actions. They come in rounds of one from each
+    environment, so that stopping early favours no length.
     """
     rng = np.random.default_rng(derive_seed(seed, "recording noise"))
     seed_globals(derive_seed(seed, "recording draws"))
@@ -50,8 +51,11 @@ def record_episodes(
         recorder = _Recorder(envs)
         collector = Collector([envs], act, recorder)
         while recorder.playing.any() and len(recorder.steps) < max_steps:
+            envs.pause(~recorder.playing)
             collector.step()
+            recorder.playing &= recorder.lengths.cumsum() <= wanted
         envs.start_review()()
+        wanted -= recorder.lengths.sum()
         yield from recorder.episodes()
 
 
@@ -60,7 +64,7 @@ class _Recorder:
 
     def __init__(self, envs: Envs) -> None:
         self._envs, self.steps = envs, list[Arrays]()
-        self.playing, self._lengths = np.ones(envs.count, bool), np.zeros(envs.count, int)
+        self.playing, self.lengths = np.ones(envs.count, bool), np.zeros(envs.count, int)
         self._obs = [_on_host(newest_frames(envs.spec, envs.obs))]
 
     def begin_rows(self, group: int, rows: Batch, acting: Array | None) -> None:
@@ -75,13 +79,13 @@ class _Recorder:
         self._obs.append(obs)
         self.steps[-1] |= _on_host({key: outcome[key] for key in ("terminated", "truncated")})
         self.steps[-1]["reward"] = step["score"].astype(np.float32)
-        self._lengths += self.playing
+        self.lengths += self.playing
         self.playing &= ~ended
 
     def episodes(self) -> Iterator[Recorded]:
         obs = {key: np.stack([row[key] for row in self._obs], 1) for key in self._obs[0] if key != "step"}
         columns = [np.stack([step[key] for step in self.steps], 1) for key in Recorded._fields[1:]]
-        for env, length in enumerate(self._lengths):
+        for env, length in enumerate(self.lengths):
             own = {key: values[env] for key, values in obs.items()}
             yield Recorded(own, *(column[env] for column in columns)).cut(length)
 

@@ -92,7 +92,7 @@ def record(
             }
         )
         waiting, left = list[Any](), steps
-        for episode in record_episodes(envs, policy, epsilon, noise, config.eval.max_steps, seed):
+        for episode in record_episodes(envs, policy, epsilon, noise, config.eval.max_steps, seed, steps):
             if not waiting:
                 _check_room(data, left * sum(values[0].nbytes for values in (*episode.obs.values(), *episode[1:])))
             stub = len(episode.reward) > left

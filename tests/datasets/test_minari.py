@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from stampede.errors import BadInput
 from stampede.service.api import record
-from tests.envs import NESTED
+from tests.envs import NESTED, Constant
 from tests.harness import LocalRun, plan_for, saved_run
 
 minari = pytest.importorskip("minari")
@@ -133,6 +133,30 @@ def test_minari_opens_a_recording_of_exactly_the_steps_that_were_played(tmp_path
         assert set(episode.rewards) == {7}
     assert set(np.concatenate([episode.actions for episode in episodes])) == {-1, 0, 1}
     assert plan_with("echo/mine-v0").dataset.mean_return == 35  # without the stub
+
+
+class Uneven(Constant):
+    """An episode is long once in five."""
+
+    steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.length = 100 if self.np_random.random() < 0.2 else 2
+        return super().reset()
+
+    def step(self, action):
+        Uneven.steps += 1
+        return super().step(action)
+
+
+@pytest.mark.parametrize("steps", [20, 1000])
+def test_a_recording_plays_few_steps_that_it_does_not_keep_and_cuts_only_its_last_episode(tmp_path, steps):
+    saved_run(tmp_path / "run", env__factory=f"{__name__}:Uneven", eval__envs=20)
+    Uneven.steps = 0
+    lengths = [len(each) for each in minari.MinariDataset(record(tmp_path / "run", steps, tmp_path / "data") / "data")]
+    assert sum(lengths) == steps and set(lengths[:-1]) <= {2, 100}
+    assert Uneven.steps < 1.5 * steps + 100
 
 
 def test_episodes_take_turns_through_the_epsilons_and_noise_has_its_size(tmp_path):
