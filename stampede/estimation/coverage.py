@@ -30,9 +30,14 @@ def uncovered_states(logs: Logs, judged: Logs, chosen: Tensor) -> tuple[Tensor, 
         for states in places[asked].split(100)
     ]
     neighbours = steps[torch.cat(nearest)]
-    gap = logs.distance(actions[neighbours], chosen[asked, None]).amin(1)
-    among_logged = logs.distance(actions[neighbours], actions[asked, None])
-    usual = among_logged.masked_fill(neighbours == asked[:, None], 2).amin(1).quantile(0.9)
+
+    def distances(own: Tensor) -> Tensor:
+        """To each neighbour's action, for a few states at a time, since each has thousands of neighbours."""
+        pieces = zip(neighbours.split(10), own[asked, None].split(10), strict=True)
+        return torch.cat([logs.distance(actions[rows], piece) for rows, piece in pieces])
+
+    gap = distances(chosen).amin(1)
+    usual = distances(actions).masked_fill(neighbours == asked[:, None], 2).amin(1).quantile(0.9)
     near = max(_NEAR, float(usual))
     return asked, gap > (min(near, _OTHER_CHOICE) if choices else near)
 
