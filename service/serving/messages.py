@@ -130,6 +130,8 @@ def _flags(mask: Any) -> Any:
     """Refuses a mask with anything but flags, since numpy would take any text for an allowed action."""
     if isinstance(mask, dict):
         return {name: inner if inner is None else _flags(inner) for name, inner in mask.items()}
+    if isinstance(mask, list) and set(map(type, mask)) <= {int, bool} and set(mask) <= {0, 1}:
+        return np.array(mask, np.int8)  # which is far quicker than a flag at a time
     if isinstance(mask, list):
         return [inner if inner is None and not any(map(np.isscalar, mask)) else _flags(inner) for inner in mask]
     if mask not in (0, 1):

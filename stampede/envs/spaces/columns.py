@@ -82,8 +82,7 @@ class Columns:
         if _lists_named_rows(given := by_name(given)):
             return np.stack([self.encode(row) for row in given])
         if named := isinstance(given, dict):
-            keys = list(given)
-            columns = [np.asarray(given[find_column(name, keys, "The row")], object) for name in self.observations]
+            columns = [np.asarray(_cells(given, name), object) for name in self.observations]
         else:
             rows = np.atleast_1d(np.asarray(given, object))
             if rows.shape[-1] != len(self.observations):
@@ -91,10 +90,7 @@ class Columns:
             columns = [rows[..., place] for place in range(rows.shape[-1])]
         if len({column.shape for column in columns}) > 1:
             raise BadInput("The columns must be single values, or lists of one length.")
-        number = np.vectorize(self._number, otypes=[float])
-        return np.stack(
-            [number(name, column, named) for name, column in zip(self.observations, columns, strict=True)], -1
-        )
+        return np.stack([self._numbers(*each, named) for each in zip(self.observations, columns, strict=True)], -1)
 
     def mask(self, given: Any, actions: spaces.Space[Any]) -> Array:
         """[..., action] from the `action_mask` columns of a row or a batch of rows, given by column name."""
@@ -109,35 +105,38 @@ class Columns:
             masks = [each.mask(given, space) if each.action_mask else np.ones(space.n, bool) for each, space in own]
             rows = max(mask.shape[:-1] for mask in masks)
             return np.concatenate([np.broadcast_to(mask, (*rows, mask.shape[-1])) for mask in masks], -1)
-        keys, names = list(given), self.action_names(actions)
-        cells = [given[find_column(name, keys, "The row")] for name in self.action_mask]
+        names, cells = self.action_names(actions), [_cells(given, name) for name in self.action_mask]
         if len(cells) > 1:
-            flag = np.vectorize(_as_number, otypes=[bool])
             columns = zip(self.action_mask, cells, strict=True)
-            return np.stack([flag(name, np.asarray(column, object)) for name, column in columns], -1)
-        if np.ndim(given[find_column(self.observations[0], keys, "The row")]):
+            return np.stack([_as_numbers(name, np.asarray(column, object)) != 0 for name, column in columns], -1)
+        if np.ndim(_cells(given, self.observations[0])):
             return np.stack([allowed_actions(cell, names) for cell in cells[0]])
         return allowed_actions(cells[0], names)
 
     def _places(self, text: bool) -> list[int]:
         return [place for place, name in enumerate(self.observations) if (name in self.categories) == text]
 
-    def _number(self, name: str, value: Any, named: bool) -> float:
+    def _numbers(self, name: str, cells: Array, named: bool) -> Array:
         """In an array, a number stands for the category with that index, unless the categories are numbers."""
         if not (names := self.categories.get(name)):
-            return _as_number(name, value)
-        index = index_of(tuple(names))(value)
-        by_index = not (named or isinstance(value, str)) and value in range(len(names))
-        if by_index and not all(re.fullmatch(r"-?[\d.]+", each) for each in names):
-            if index not in (None, value):
-                raise BadInput(
-                    f"{name} is {value!r}, which is one category's name and another's index. Give it as text."
-                )
-            return value
-        if index is None:
-            hint = nearest(str(value).strip(), names)
-            raise BadInput(f"{name} is {value!r}, but the logs had only {', '.join(names):.300}.{hint}")
-        return index
+            return _as_numbers(name, cells)
+        find = index_of(tuple(names))
+        takes_indices = not (named or all(re.fullmatch(r"-?[\d.]+", each) for each in names))
+
+        def number(value: Any) -> float:
+            index = find(value)
+            if takes_indices and not isinstance(value, str) and value in range(len(names)):
+                if index not in (None, value):
+                    raise BadInput(
+                        f"{name} is {value!r}, which is one category's name and another's index. Give it as text."
+                    )
+                return value
+            if index is None:
+                hint = nearest(str(value).strip(), names)
+                raise BadInput(f"{name} is {value!r}, but the logs had only {', '.join(names):.300}.{hint}")
+            return index
+
+        return np.vectorize(number, otypes=[float])(cells)
 
 
 def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
@@ -162,6 +161,18 @@ def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
 
 def _lists_named_rows(given: Any) -> bool:
     return isinstance(given, list | tuple) and bool(given) and isinstance(by_name(given[0]), dict)
+
+
+def _cells(row: dict[Any, Any], name: str) -> Any:
+    return row[name if name in row else find_column(name, list(row), "The row")]
+
+
+def _as_numbers(name: str, cells: Array) -> Array:
+    """Only a column with flags in words, or with a mistake, is read cell by cell."""
+    with contextlib.suppress(TypeError, ValueError):
+        if np.isfinite(numbers := cells.astype(float)).all():
+            return numbers
+    return np.vectorize(_as_number, otypes=[float])(name, cells)
 
 
 def _as_number(name: str, value: Any) -> float:

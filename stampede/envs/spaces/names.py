@@ -15,6 +15,7 @@ FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 
 _TYPED = str.maketrans("\u2010\u2013\u2212\u2019", "---'")  # dashes and the apostrophe, as a keyboard has them
 
 
+@functools.lru_cache(4096)
 def name_key(name: str) -> str:
     """A key that is the same for names that differ only in letter case, Unicode form or spacing, or as 7.0 and 7 do."""
     text = unicodedata.normalize("NFKC", name).casefold().translate(_TYPED)
