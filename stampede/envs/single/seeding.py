@@ -29,10 +29,10 @@ class Seeder:
 
     def reset(self, seed: int, episode: int) -> Any:
         env, own = self._env, derive_seed(seed, "env", episode)
-        if self._seeds_all and own_generators(env):
-            if not self._begun:  # the first reset may draw what should be the same in all copies, such as a map
-                env.reset(seed=own)
-            seed_generators(own_generators(env), derive_seed(seed, "own generators", episode))
+        if self._seeds_all and not self._begun and own_generators(env):
+            env.reset(seed=own)  # the first reset may draw what should be the same in all copies, such as a map
+        if self._seeds_all and (generators := own_generators(env)):
+            seed_generators(generators, derive_seed(seed, "own generators", episode))
         self._begun = True
         if isinstance(env, gym.Env):
             _seed_spaces_and_np_random(env.unwrapped, derive_seed(seed, "generators", episode))
