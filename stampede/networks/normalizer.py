@@ -48,7 +48,12 @@ class ObservationNormalizer(nn.Module):
 
     def forward(self, obs: Tensors) -> Tensors:
         self.was_used = True
-        obs = obs | {key: self.standardise(obs[key], moments) for key, moments in self.by_key.items() if key in obs}
+        alike: dict[object, dict[str, Moments]] = {}
+        for (part, how), moments in zip(self.parts, self.by_key.values(), strict=True):
+            if (x := obs.get(part.key)) is not None:
+                joins = not (part.in_set or how.by_channel or x.is_cuda)  # on a GPU, the compiler fuses the parts
+                alike.setdefault((x.dtype, x.ndim - len(part.shape)) if joins else part.key, {})[part.key] = moments
+        obs = obs | {key: z for parts in alike.values() for key, z in _standardised_together(obs, parts).items()}
         if self._subtracts:
             achieved, desired = self._goals
             obs[desired] = obs[desired].float() - obs[achieved].float()
@@ -86,16 +91,29 @@ class ObservationNormalizer(nn.Module):
         for start in range(passes):
             self.add({key: column[start::passes] for key, column in rows.items()}, ~rows["final"][start::passes])
 
-    def standardise(self, x: Tensor, moments: Moments) -> Tensor:
-        """A feature that has never varied gives 0, since the network has not learnt what another value of it means.
 
-        Large values are compressed, which keeps them in their order without swamping the network.
-        """
-        dtype = torch.float32 if x.element_size() == 1 else torch.float64  # float32 is quicker, and enough for bytes
-        factor = torch.where(moments.variance > 0, moments.variance.rsqrt(), 0)
-        z = ((x - moments.mean.to(dtype)) * factor.to(dtype)).float()
-        linear = z.clamp(-_LINEAR, _LINEAR)
-        return linear + z.sign() * (z - linear).abs().clamp(max=_LARGEST).log1p()
+def _standardised_together(obs: Tensors, parts: dict[str, Moments]) -> Tensors:
+    """Several parts are joined first, since on a CPU each operation costs more than its few numbers do."""
+    if len(parts) == 1:
+        return {key: _standardised(obs[key], each.mean, each.variance) for key, each in parts.items()}
+    sizes = [each.mean.numel() for each in parts.values()]
+    flat = [obs[key][..., None].flatten(obs[key].ndim - each.mean.ndim) for key, each in parts.items()]
+    mean = torch.cat([each.mean.flatten() for each in parts.values()])
+    variance = torch.cat([each.variance.flatten() for each in parts.values()])
+    pieces = _standardised(torch.cat(flat, -1), mean, variance).split(sizes, -1)
+    return {key: piece.reshape(obs[key].shape) for key, piece in zip(parts, pieces, strict=True)}
+
+
+def _standardised(x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    """A feature that has never varied gives 0, since the network has not learnt what another value of it means.
+
+    Large values are compressed, which keeps them in their order without swamping the network.
+    """
+    dtype = torch.float32 if x.element_size() == 1 else torch.float64  # float32 is quicker, and enough for bytes
+    factor = torch.where(variance > 0, variance.rsqrt(), 0)
+    z = ((x - mean.to(dtype)) * factor.to(dtype)).float()
+    linear = z.clamp(-_LINEAR, _LINEAR)
+    return linear + z.sign() * (z - linear).abs().clamp(max=_LARGEST).log1p()
 
 
 def _some_cells(grids: Tensor, how: Input, moments: Moments) -> Tensor:

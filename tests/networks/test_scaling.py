@@ -27,6 +27,27 @@ def seen(normalizer, values):
     return normalizer({"observation": values})["observation"]
 
 
+def test_each_part_of_a_dict_is_standardised_as_it_would_be_alone():
+    shapes = {"scalar": (), "pair": (2,), "triple": (3,), "precise": (2,), "whole": (1,)}
+    types = dict.fromkeys(shapes, np.float32) | {"precise": np.float64, "whole": np.int64}
+    parts = {name: spaces.Box(0, 10**9, shape, types[name]) for name, shape in shapes.items()}
+    rng, counted = np.random.default_rng(0), torch.ones(50, dtype=torch.bool)
+    values = {
+        name: torch.from_numpy(rng.normal(100**place, 3 + place, (50, 2, *part.shape)).astype(part.dtype))
+        for place, (name, part) in enumerate(parts.items())
+    }
+
+    def standardised(names):
+        space = spaces.Dict({name: parts[name] for name in names})
+        normalizer = ObservationNormalizer(Spec(space, spaces.Discrete(2)), True)
+        normalizer.add({f"observation.{name}": values[name][:, 0] for name in names}, counted)
+        return normalizer({f"observation.{name}": values[name] for name in names})
+
+    for name in parts:
+        ((key, alone),) = standardised([name]).items()
+        assert torch.allclose(standardised(parts)[key], alone, atol=1e-6) and 0.5 < alone.std() < 2
+
+
 def test_moments_are_those_of_all_counted_samples():
     moments, samples, counted = Moments((2,)), 1000 + 3 * torch.randn(90, 2), torch.rand(90) < 0.7
     moments.add(samples[:5], torch.zeros(5, dtype=torch.bool))

@@ -17,7 +17,7 @@ _FIRST_STEPS, _LARGE_REWARD = 100, 1e4
 
 class Checks:
     def __init__(self, spec: Spec, to_device: Callable[[Array], Any] = np.asarray) -> None:
-        self._numbers = [part.key for part in spec.all_parts if part.dtype.kind == "f"] + ["reward", COST]
+        self._numbers = {part.key for part in spec.all_parts if part.dtype.kind == "f"} | {"reward", COST}
         self._categories = {
             part.key: (str(part.space), to_device(np.stack(categories(part.space))))
             for part in spec.all_parts
