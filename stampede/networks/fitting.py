@@ -54,8 +54,11 @@ def is_large(policy: nn.Module, model: ModelConfig) -> bool:
 
 
 def _width_for(spec: Spec) -> int:
-    """The power of two that gives each number that is observed or chosen about four units."""
-    numbers = spec.action_tree.width + spec.input_width
+    """The power of two that gives each number that is observed or chosen about four units.
+
+    Agents with unequal spaces have a network each, which sees only that agent's numbers.
+    """
+    numbers = max(each.action_tree.width + each.input_width for each in (spec.team and spec.team.own) or [spec])
     return min(_WIDEST, 2 ** round(math.log2(_WIDTH_FOR_EACH_NUMBER * numbers)))
 
 

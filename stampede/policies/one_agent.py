@@ -1,5 +1,6 @@
 """One agent of a team with unequal spaces, as a policy for that agent's own spaces."""
 
+import copy
 import math
 
 import torch
@@ -10,6 +11,7 @@ from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spaces.unequal import members_of
 from stampede.envs.spec import AGENT, MASK
 from stampede.errors import BadInput, nearest
+from stampede.networks.torso import Torsos
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import Decision, Policy
 from stampede.tensors import Tensors, to_device
@@ -26,7 +28,8 @@ class OneAgent(Policy):
             raise BadInput(f"The policy plays {', '.join(names)}, but not {name}.{nearest(name, names)}")
         self.index, self._member = names.index(name), members[names.index(name)]
         super().__init__(self._member.spec)
-        self.policy, self.clock, self.memory_size = policy, policy.clock, policy.memory_size
+        self.policy, self.clock = _with_own_torsos(policy, self.index), policy.clock
+        self.memory_size = policy.memory_size
         self.has_value, self.stand_ins = policy.has_value, nn.Module()
         self._keys = [part.key for part in policy.spec.parts]
         example = to_device(random_observations(policy.spec, 1), "cpu")
@@ -64,6 +67,15 @@ class OneAgent(Policy):
             around = member.flags.start, flags - member.flags.stop
             team[MASK] = nn.functional.pad(obs[MASK].float(), around, value=1) > 0
         return team | {"step": step, AGENT: torch.full_like(step, self.index, dtype=torch.int64)}
+
+
+def _with_own_torsos(policy: Policy, agent: int) -> Policy:
+    """The policy without the other agents' torsos. It shares all its modules with the original."""
+    own = copy.copy(policy)
+    own._modules = {
+        name: module.torsos[agent] if isinstance(module, Torsos) else module for name, module in policy._modules.items()
+    }
+    return own
 
 
 def _log_scale(choices: tuple[int, ...], radii: Array) -> float:

@@ -9,6 +9,9 @@ import stampede
 from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.errors import BadInput
+from stampede.networks.config import ModelConfig
+from stampede.networks.fitting import fitted
+from stampede.policies.one_agent import OneAgent
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.policy_file import PolicyFile
 from stampede.tensors import to_device
@@ -35,6 +38,20 @@ def test_an_agent_neither_sees_the_others_observations_nor_learns_from_their_act
     outputs = policy(obs, None)[0]
     assert torch.equal(outputs, policy(others, None)[0])
     assert (outputs != 0).all(0).sum() == (outputs != 0).any(0).sum() == 2  # the mean and spread of its one amount
+
+
+def test_a_network_is_as_wide_as_one_agent_s_spaces_need():
+    plan = plan_for("ppo-cartpole", env__factory="tests.games:Unequal")
+    assert fitted(ModelConfig(hidden=[4], widen=True), plan.spec).hidden == [16]  # the team's 13 numbers would give 64
+
+
+def test_one_agent_s_policy_runs_only_its_own_torso():
+    policy, ran = plan_for("ppo-cartpole", env__factory="tests.games:Unequal").learner.make_policy(), []
+    for index, torso in enumerate(policy.torso.torsos):
+        torso.register_forward_hook(lambda *_, index=index: ran.append(index))
+    driver = OneAgent(policy, "driver")
+    driver.mode(to_device(random_observations(driver.spec, 1), "cpu"), None)
+    assert ran == [1] and len(policy.torso.torsos) == 3
 
 
 @pytest.fixture(scope="module")
