@@ -1,6 +1,7 @@
 """A trained policy in a user's own loop."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from stampede.errors import BadInput
 from stampede.policies.base import Policy
 from stampede.policies.captured_decider import CapturedDecider
 from stampede.policies.decider import MEMORY, Decider
+
+Seen = tuple[Any, Mapping[str, Any] | None]
+"""An observation and its info."""
 
 
 class Answer(NamedTuple):
@@ -37,25 +41,30 @@ class Translator:
         self._checks = Checks(self.spec)
 
     def read(self, observation: Any, info: Mapping[str, Any] | None, final: bool = False) -> tuple[Arrays, bool]:
-        """The checked arrays, [count, ...], and whether they were a batch. A `final` observation needs no mask."""
+        """The checked arrays, [count, ...], and whether they were a batch. A single `final` one needs no mask."""
         spec, columns = self.spec, self.spec.columns
         if columns:
             rows = columns.encode(observation)
             if columns.action_mask and MASK not in (info or {}) and not final:
                 info = {MASK: columns.mask(observation, spec.actions)}
             observation = columns.nest(rows if spec.parts[0].shape else rows[..., 0])
-        count = self._batch_size(observation)
-        try:
-            if count is None:
-                write_observation(spec, observed := blank(spec, 1), 0, observation, info or {})
-            else:
-                observed = flatten_batch(spec, count, observation, info or {})
-            if final:
-                observed = self._checks.with_legal_action(observed, np.ones(count or 1, bool))
+        if (count := self._batch_size(observation)) is None:
+            return self.read_each({0: (observation, info)}, 1, final), False
+        with _as_bad_input():
+            self._checks.require(observed := flatten_batch(spec, count, observation, info or {}))
+        return observed, True
+
+    def read_each(self, seen: Mapping[int, Seen], count: int, final: bool = False) -> Arrays:
+        """The same from single observations, by row. The other rows are as absent agents show them."""
+        observed, needs_no_mask = blank(self.spec, count), np.ones(count, bool)
+        with _as_bad_input():
+            for row, (observation, info) in seen.items():
+                write_observation(self.spec, observed, row, observation, info or {})
+                needs_no_mask[row] = final
+            if final or len(seen) < count:
+                observed = self._checks.with_legal_action(observed, needs_no_mask)
             self._checks.require(observed)
-        except Misfit as misfit:
-            raise BadInput(f"The policy cannot act: {misfit.problem}.") from None
-        return observed, count is not None
+        return observed
 
     def action(self, commands: Array) -> Any:
         """The user's form of one command, or of a batch of them."""
@@ -72,7 +81,9 @@ class Player:
     It stacks frames and keeps memory itself, so call `reset` before each episode.
     """
 
-    def __init__(self, policy: Policy | Decider, agent: int = 0, seed: int | np.random.Generator | None = None) -> None:
+    def __init__(
+        self, policy: Policy | Decider, agent: int | list[int] = 0, seed: int | np.random.Generator | None = None
+    ) -> None:
         decider = policy if isinstance(policy, Decider) else Decider(policy)
         self._decider, self._translator = CapturedDecider(decider, decider is policy), Translator(decider.policy.spec)
         self._agent, self._rng, self._memory_size = agent, np.random.default_rng(seed), decider.policy.memory_size
@@ -106,6 +117,13 @@ class Player:
 
     def _answer(self, observation: Any, info: Mapping[str, Any] | None, with_value: bool) -> Answer:
         observed, is_batch = self._translator.read(observation, info)
+        return self._answer_at(self._decided(observed, with_value), slice(None) if is_batch else 0)
+
+    def _answer_at(self, decided: Arrays, rows: int | slice) -> Answer:
+        value = decided["value"][rows] if "value" in decided else None
+        return Answer(self._translator.action(decided["command"][rows]), decided["log_probability"][rows], value)
+
+    def _decided(self, observed: Arrays, with_value: bool) -> Arrays:
         spec, memory_size, count = self._translator.spec, self._memory_size, len(next(iter(observed.values())))
         if self._obs and len(self._obs["step"]) != count:
             if memory_size or spec.frames > 1:
@@ -117,8 +135,7 @@ class Player:
         self._obs = stack_frames(spec, observed | {AGENT: np.full(count, self._agent)}, step, self._obs)
         decided = self._decider.decide(self._obs | self._memory, self._rng, with_value)
         self._memory = {key: decided[key] for key in self._memory}
-        own = decided if is_batch else {key: values[0] for key, values in decided.items()}
-        return Answer(self._translator.action(own["command"]), own["log_probability"], own.get("value"))
+        return decided
 
 
 class TeamPlayer:
@@ -131,6 +148,9 @@ class TeamPlayer:
             agent: Player(decider.of_agent(agent) if team and team.own else decider, index, rng)
             for index, agent in enumerate(agents)
         }
+        # If the agents act at once and share their spaces, this player answers them all, with a row for each.
+        apart = self._policy.spec.turns or (team and team.own)
+        self._of_all = None if apart else Player(decider, list(range(len(agents))), rng)
         if decider is not policy:
             self._hand_out_policy()
 
@@ -141,28 +161,54 @@ class TeamPlayer:
         return self._policy
 
     def reset(self) -> None:
-        for player in self._players.values():
+        for player in self._every_player():
             player.reset()
 
     def act(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
         """An action for each agent in `observations`. One that is left out begins anew when it returns, unless the
         agents take turns: then give only the one whose turn it is.
         """
-        players, infos = self._present(observations), infos or {}
-        return {agent: player.act(observations[agent], infos.get(agent)) for agent, player in players.items()}
+        return {agent: each.action for agent, each in self._answers(observations, infos or {}, False).items()}
 
     def decide(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None) -> dict[Any, Answer]:
         """Like `act`, with an `Answer` for each agent."""
-        players, infos = self._present(observations), infos or {}
-        return {agent: player.decide(observations[agent], infos.get(agent)) for agent, player in players.items()}
+        return self._answers(observations, infos or {}, True)
 
-    def _hand_out_policy(self) -> None:
-        for player in self._players.values():
-            player._decider.hand_out_policy()
-
-    def _present(self, observations: Mapping[Any, Any]) -> dict[Any, Player]:
+    def _answers(
+        self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], with_value: bool
+    ) -> dict[Any, Answer]:
         if strangers := [agent for agent in observations if str(agent) not in self._players]:
             raise BadInput(f"The policy plays {', '.join(self._players)}, but not {strangers[0]}.")
-        for absent in () if self._policy.spec.turns else self._players.keys() - set(map(str, observations)):
-            self._players[absent].reset()
-        return {agent: self._players[str(agent)] for agent in observations}
+        seen = {agent: (observation, infos.get(agent)) for agent, observation in observations.items()}
+        spec = self._policy.spec
+        if self._of_all and seen and all(batch_size(spec, each) is None for each in observations.values()):
+            return self._in_one_batch(self._of_all, seen, with_value)
+        if not spec.turns:
+            for absent in self._players.keys() - set(map(str, observations)):
+                self._players[absent].reset()
+            if self._of_all:
+                self._of_all.reset()
+        return {agent: self._players[str(agent)]._answer(*own, with_value) for agent, own in seen.items()}
+
+    def _in_one_batch(self, player: Player, seen: dict[Any, Seen], with_value: bool) -> dict[Any, Answer]:
+        rows = {name: row for row, name in enumerate(self._players)}
+        by_row = {rows[str(agent)]: own for agent, own in seen.items()}
+        decided = player._decided(player._translator.read_each(by_row, len(rows)), with_value)
+        if absent := [row for row in rows.values() if row not in by_row]:
+            player.reset(absent)
+        return {agent: player._answer_at(decided, rows[str(agent)]) for agent in seen}
+
+    def _every_player(self) -> list[Player]:
+        return [*self._players.values(), *filter(None, [self._of_all])]
+
+    def _hand_out_policy(self) -> None:
+        for player in self._every_player():
+            player._decider.hand_out_policy()
+
+
+@contextlib.contextmanager
+def _as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except Misfit as misfit:
+        raise BadInput(f"The policy cannot act: {misfit.problem}.") from None

@@ -3,10 +3,12 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Collection
 
 from stampede.actors.config import ActorsConfig
 from stampede.envs.single.processes import ProcessSettings
 from stampede.envs.source import EnvSource, Source
+from stampede.envs.spec import Spec
 from stampede.envs.trials.modules import why_a_new_process_differs
 from stampede.errors import BadInput
 from stampede.replay.rollout import Rollouts
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 _MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 15_000, 64, 7
 _ACTORS_PER_CPU = 3  # on a cluster, where an actor is what moves to a node that joins
 _SHORTEST_CHUNK = 8  # steps of each environment
+_SMALL_TEAM = 4  # agents
 
 
 def plan_actors(config: Config, source: Source, resources: Resources) -> Source:
@@ -52,6 +55,18 @@ def fit_chunk(config: Config) -> None:
     actors.chunk = sequence * max(math.ceil(shortest / sequence), round(actors.total_chunk / envs / sequence))
     if (growth := _SHORTEST_CHUNK * envs / actors.total_chunk) > 1:
         replay.slack, replay.warmup = round(replay.slack * growth), max(replay.warmup, _SHORTEST_CHUNK * envs)
+
+
+def suit_team(actors: ActorsConfig, spec: Spec, given: Collection[str]) -> None:
+    """Each agent takes a step in every step of its environment, so a large team would make a preset learn too seldom.
+
+    Its chunks therefore hold no more of those steps than a small team's do. The keys in `given` stay.
+    """
+    if spec.turns or spec.agents <= _SMALL_TEAM or not actors.total_chunk or "actors.total_chunk" in given:
+        return
+    actors.total_chunk = math.ceil(actors.total_chunk * _SMALL_TEAM / spec.agents)
+    if actors.total_envs and {"actors.total_envs", "actors.count"}.isdisjoint(given):
+        actors.total_envs = min(actors.total_envs, max(2, actors.total_chunk // (2 * _SHORTEST_CHUNK)))
 
 
 def has_processes(config: Config, source: Source, on_ray: bool) -> bool:

@@ -30,6 +30,7 @@ from stampede.service.objective import Objective
 from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
+from stampede.service.training.actor_plan import suit_team
 from stampede.service.training.checks import check_task
 from stampede.service.training.ending import Ending, end_again
 from stampede.service.training.plan import Plan, plan_run
@@ -121,7 +122,8 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
 
 
 def _suit_task(config: Config, given: Collection[str], task: Task, site: Site) -> None:
-    """Changes a new run's settings for games and for goals. The keys in `given` stay."""
+    """Changes a new run's settings for teams, games and goals. The keys in `given` stay."""
+    suit_team(config.actors, task.policy.spec, given)
     if "eval.objective" not in given and _needs_opponents(config, task, site):
         config.eval.objective = "rating"
     if task.policy.spec.hindsight:

@@ -1,11 +1,15 @@
 """Teams on `Relay`, where agents that cannot be told apart earn at most 5 and all others 10."""
 
+import numpy as np
 import pytest
 import torch
 
+import stampede
 from stampede.envs.spaces.dummy import random_observations
 from stampede.errors import BadInput
+from stampede.player import Player, TeamPlayer
 from stampede.service.api import evaluate, load_policy, record
+from stampede.service.config.load import load_config
 from stampede.service.trained.export import export_policy
 from stampede.tensors import to_device
 from tests.envs import Relay
@@ -114,6 +118,55 @@ def test_a_saved_team_is_evaluated_filmed_and_played_by_hand(tmp_path):
         team.act({"referee": [0]})
     with pytest.raises(BadInput, match="team"):
         record(tmp_path, 10, tmp_path / "data")
+
+
+@pytest.mark.parametrize("settings", [{"model__memory": "gru"}, {"env__frame_stack": 3}], ids=["memory", "frames"])
+def test_a_team_is_answered_in_one_batch_as_each_agent_would_be_alone(settings):
+    policy = plan_for("ppo-cartpole", "Relay", {"continuous": True}, model__agents="indexed", **settings).policy
+    policy.shake_weights()
+    names, rng, rows = policy.spec.team.agents, np.random.default_rng(0), []
+    team, alone = TeamPlayer(policy, names), {name: Player(policy, index) for index, name in enumerate(names)}
+    team.policy.torso.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0]["step"])))
+    for _ in range(60):
+        observations = {name: rng.random(1, np.float32) for name in rng.permutation(names) if rng.random() < 0.7}
+        expected = {name: alone[name].act(each) for name, each in observations.items()}
+        for absent in alone.keys() - observations.keys():
+            alone[absent].reset()
+        rows.clear()
+        assert team.act(observations) == pytest.approx(expected, abs=1e-5) and rows == [3] * bool(observations)
+
+
+class Crowd(Relay):
+    def __init__(self, size):
+        self.possible_agents, self.continuous = [f"agent {index}" for index in range(size)], False
+
+    def reset(self, seed=None, options=None):
+        self.agents = self.possible_agents[:]
+        return dict.fromkeys(self.agents, np.zeros(1, np.float32)), {}
+
+    def step(self, actions):
+        ended, self.agents = dict.fromkeys(actions, True), []
+        return dict.fromkeys(actions, np.zeros(1, np.float32)), dict.fromkeys(actions, 1.0), ended, ended, {}
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "expected"),
+    [
+        (4, {}, (28, 2016)),
+        (100, {}, (5, 81)),
+        (100, {"actors.total_envs": 8}, (8, 81)),
+        (100, {"actors.total_chunk": 500}, (28, 500)),
+    ],
+)
+def test_a_large_team_gets_chunks_with_as_many_steps_as_a_small_one(size, given, expected, tmp_path):
+    class Stop(stampede.Callback):
+        def on_start(self, run):
+            run.stop()
+
+    settings = {"env.factory": Crowd, "env.kwargs.size": size, "run.dir": tmp_path, "eval.episodes": 0} | given
+    stampede.train("ppo", settings | {"run.backend": "local", "wandb.mode": "disabled"}, [Stop()])
+    actors = load_config(tmp_path / "config.yaml").actors
+    assert (actors.total_envs, actors.total_chunk) == expected
 
 
 def test_a_saved_team_plays_with_its_agents_in_another_order_and_no_state_but_not_with_other_agents(
