@@ -2,24 +2,22 @@
 
 import copy
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stampede.arrays import Array
-from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spaces.unequal import members_of
 from stampede.envs.spec import AGENT, MASK
 from stampede.errors import BadInput, nearest
 from stampede.networks.torso import Torsos
 from stampede.policies.actor_critic import ActorCritic
 from stampede.policies.base import Decision, Policy
-from stampede.tensors import Tensors, to_device
+from stampede.tensors import Tensors
 
 
 class OneAgent(Policy):
-    """The team's networks get stand-ins for the other agents' observations, which decide nothing for this agent."""
-
     def __init__(self, policy: Policy, name: str) -> None:
         members = members_of(policy.spec)
         if not members:
@@ -28,13 +26,8 @@ class OneAgent(Policy):
             raise BadInput(f"The policy plays {', '.join(names)}, but not {name}.{nearest(name, names)}")
         self.index, self._member = names.index(name), members[names.index(name)]
         super().__init__(self._member.spec)
-        self.policy, self.clock = _with_own_torsos(policy, self.index), policy.clock
-        self.memory_size = policy.memory_size
-        self.has_value, self.stand_ins = policy.has_value, nn.Module()
-        self._keys = [part.key for part in policy.spec.parts]
-        example = to_device(random_observations(policy.spec, 1), "cpu")
-        for place, key in enumerate(self._keys):
-            self.stand_ins.register_buffer(str(place), example[key])
+        self.policy: Policy = _with_own_torsos(policy, self.index)
+        self.clock, self.memory_size, self.has_value = policy.clock, policy.memory_size, policy.has_value
         if isinstance(policy, ActorCritic) and policy.distribution.takes_noise:
             own, tree = self.spec.action_tree, policy.action_tree
             self.draw_size = own.width
@@ -60,21 +53,21 @@ class OneAgent(Policy):
 
     def _of_team(self, obs: Tensors) -> Tensors:
         step, member, flags = obs["step"], self._member, sum(self.policy.spec.choices)
-        stand_ins = zip(self._keys, self.stand_ins.buffers(), strict=True)
-        team = {key: row.expand(step.shape[0], *row.shape[1:]) for key, row in stand_ins}
-        team |= {key: obs[own] for own, key in member.keys.items()}
+        team = {key: obs[own] for own, key in member.keys.items()}
         if self.spec.masked:
             around = member.flags.start, flags - member.flags.stop
             team[MASK] = nn.functional.pad(obs[MASK].float(), around, value=1) > 0
         return team | {"step": step, AGENT: torch.full_like(step, self.index, dtype=torch.int64)}
 
 
-def _with_own_torsos(policy: Policy, agent: int) -> Policy:
-    """The policy without the other agents' torsos. It shares all its modules with the original."""
-    own = copy.copy(policy)
-    own._modules = {
-        name: module.torsos[agent] if isinstance(module, Torsos) else module for name, module in policy._modules.items()
-    }
+def _with_own_torsos(module: Any, agent: int) -> Any:
+    """The module without the other agents' torsos. It shares all its weights with the original."""
+    if isinstance(module, Torsos):
+        return module.torsos[agent]
+    if module is None or not any(isinstance(inner, Torsos) for inner in module.modules()):
+        return module
+    own = copy.copy(module)
+    own._modules = {name: _with_own_torsos(inner, agent) for name, inner in module._modules.items()}
     return own
 
 

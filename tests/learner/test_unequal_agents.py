@@ -4,13 +4,16 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium import spaces
 
 import stampede
 from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
+from stampede.envs.spaces.unequal import members_of
 from stampede.errors import BadInput
 from stampede.networks.config import ModelConfig
 from stampede.networks.fitting import fitted
+from stampede.networks.torso import Torsos
 from stampede.policies.one_agent import OneAgent
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.policy_file import PolicyFile
@@ -45,13 +48,32 @@ def test_a_network_is_as_wide_as_one_agent_s_spaces_need():
     assert fitted(ModelConfig(hidden=[4], widen=True), plan.spec).hidden == [16]  # the team's 13 numbers would give 64
 
 
-def test_one_agent_s_policy_runs_only_its_own_torso():
-    policy, ran = plan_for("ppo-cartpole", env__factory="tests.games:Unequal").learner.make_policy(), []
-    for index, torso in enumerate(policy.torso.torsos):
-        torso.register_forward_hook(lambda *_, index=index: ran.append(index))
-    driver = OneAgent(policy, "driver")
-    driver.mode(to_device(random_observations(driver.spec, 1), "cpu"), None)
-    assert ran == [1] and len(policy.torso.torsos) == 3
+class UnequalSights(Unequal):
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def step(self, actions):
+        ended, self.agents = dict.fromkeys(actions, True), []
+        return self._deal(), dict.fromkeys(actions, 1.0), ended, ended, {}
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [("ppo", {"model__memory": "gru"}), ("ppo", {"algorithm__critic": "observations"}), ("dqn", {})],
+)
+def test_one_agent_s_policy_acts_as_the_team_s_with_only_its_own_torsos(preset, settings):
+    policy = plan_for(f"{preset}-cartpole", env__factory=f"{__name__}:UnequalSights", **settings).policy
+    policy.shake_weights()
+    seen, memory = to_device(random_observations(policy.spec, 30), "cpu"), torch.randn(30, policy.memory_size)
+    seen |= {"agent": torch.ones(30, dtype=torch.int64), "action_mask": torch.ones_like(seen["action_mask"])}
+    expected, ran = policy.command(policy.mode(seen, memory)[0]), set()
+    for torsos in (module for module in policy.modules() if isinstance(module, Torsos)):
+        for index, torso in enumerate(torsos.torsos):
+            torso.register_forward_hook(lambda *_, index=index: ran.add(index))
+    driver, member = OneAgent(policy, "driver"), members_of(policy.spec)[1]
+    own = {name: seen[key] for name, key in member.keys.items()} | {"step": seen["step"]}
+    own |= {"action_mask": torch.ones(30, 3, dtype=torch.bool)} if driver.spec.masked else {}
+    assert torch.equal(driver.command(driver.mode(own, memory)[0]), member.command(expected)) and ran == {1}
 
 
 @pytest.fixture(scope="module")
