@@ -18,7 +18,7 @@ BENCHMARKS = {
     "updates": ("updates", "updates a second without any actor, and their kernels"),
     "laptop": ("laptop", "seconds to a score on a CPU, beside Stable-Baselines3 and SBX"),
     "start": ("start", "seconds from the command to the first update, and to a short run's end"),
-    "interfaces": ("interfaces", "time and memory of every command and function, on small and large inputs"),
+    "interfaces": ("interfaces.measure", "time and memory of every command and function, on small and large inputs"),
     "faults": ("faults", "how runs recover from killed processes, and what they use over an hour"),
     "nodes": ("nodes", "a run on nodes that come and go, and with a delay between them"),
     "load": ("load", "time and memory of reading datasets"),

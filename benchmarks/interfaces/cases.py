@@ -1,42 +1,25 @@
-"""The time and memory of every command and of the Python API, on a small input and a large one.
+"""Each command and function that is timed, with its inputs."""
 
-    python -m benchmarks interfaces
-    python -m benchmarks interfaces "stampede export" Player
-
-Each measurement has a process of its own. A command is timed from its start, and a function once torch has been
-imported. Exits 1 if the CPU time or the memory grows by more than 1.5 times as much as the input.
-"""
-
-import contextlib
 import functools
-import io
-import itertools
-import multiprocessing
-import os
-import resource
 import shutil
 import subprocess
 import sys
-import tempfile
-import threading
-import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import psutil
+import pandas as pd
 import torch
 from gymnasium.vector.utils import batch_space
 
 import stampede
 from benchmarks.business.simulators import Servers
-from benchmarks.result_file import ResultFile, parser_for
+from benchmarks.interfaces import growing
 from stampede.service import api  # noqa: F401 (so that no function's time includes the imports)
 
 Timed = Callable[[], object]
-_SHORTEST = 0.3  # seconds; a quicker call is repeated
 _LOCAL = "run.backend=local wandb.mode=disabled eval.episodes=0 run.target_return=null"
 _SERVERS = "env.factory=benchmarks.business.simulators:Servers"
 _TRAININGS = {
@@ -45,29 +28,73 @@ _TRAININGS = {
     "memory": "r2d2-memory",
     "team": "mappo-spread",
 }
-_folder = Path()
+_GROWING = {
+    "wide Dict": ("Keys", "keys", (10, 100)),
+    "large team": ("Team", "agents", (10, 100)),
+    "unequal team": ("UnequalTeam", "agents", (3, 30)),
+}
+folder = Path()  # for all runs and files
 
 
 def new(suffix: str = "") -> Path:
-    return _folder / f"{uuid.uuid4().hex}{suffix}"
+    return folder / f"{uuid.uuid4().hex}{suffix}"
 
 
-def train(words: str, steps: int, folder: Path | None = None) -> Path:
-    preset, *settings = f"{words} {_LOCAL} run.steps={steps} run.dir={(folder := folder or new())}".split()
+def train(words: str, steps: int, run: Path | None = None) -> Path:
+    preset, *settings = f"{words} {_LOCAL} run.steps={steps} run.dir={(run := run or new())}".split()
     stampede.train(preset, settings)
-    return folder
+    return run
 
 
 def run_of(kind: str = "vector", width: int = 128) -> Path:
     """A short run, which is trained when it is first needed."""
-    folder = _folder / f"{kind}-{width}"
-    return folder if folder.exists() else train(f"{_TRAININGS[kind]} model.hidden=[{width}]", 3000, folder)
+    run = folder / f"{kind}-{width}"
+    return run if run.exists() else train(f"{_TRAININGS[kind]} model.hidden=[{width}]", 3000, run)
 
 
 def run_on_logs(steps: int) -> Path:
     logs = stampede.record(run_of(), steps, new(), [0.5])
     stampede.train("bc", f"dataset.path={logs} run.updates=100 run.dir={(run := new())} {_LOCAL}".split())
     return run
+
+
+def on_table(table: pd.DataFrame) -> Timed:
+    table.to_csv(path := new(".csv"), index=False)
+    columns = {"observations": list(table.columns[3:]), "episode": "episode", "action": "action", "reward": "reward"}
+    settings = [f"dataset.columns.{name}={value}" for name, value in columns.items()]
+    words = [f"dataset.path={path}", "run.updates=100", *settings, *_LOCAL.split()]
+    return lambda: stampede.train("bc", [*words, f"run.dir={new()}"])
+
+
+def acting_on_table(rows: int) -> Timed:
+    player = stampede.load_policy(on_table(growing.table(10_000))().run_dir)
+    return functools.partial(player.act, growing.table(rows))
+
+
+def training_on(kind: str, size: int) -> Timed:
+    return functools.partial(train, f"ppo env.factory={growing.__name__}:{kind} env.kwargs.size={size}", 8000)
+
+
+def acting_in(kind: str, size: int) -> Timed:
+    player, observation = stampede.load_policy(training_on(kind, size)()), getattr(growing, kind)(size).reset()[0]
+    for _ in range(200):  # until its graph is recorded
+        player.act(observation)
+    return functools.partial(player.act, observation)
+
+
+def asking(size: int) -> Timed:
+    """A whole episode, over HTTP."""
+    run, observation = training_on("Keys", size)(), growing.Keys(size).reset()[0]
+
+    def play() -> None:
+        with stampede.serving(run, port=0) as url:
+            episode = (client := stampede.Client(url)).start_episode()
+            for _ in range(1000):
+                client.get_action(episode, observation)
+                client.log_returns(episode, 1.0)
+            client.end_episode(episode, observation)
+
+    return play
 
 
 def command(words: str) -> Timed:
@@ -128,6 +155,11 @@ def training(words: str) -> Case:
     return Case(lambda steps: lambda: train(words.format(folder=new()), steps), "steps", (4000, 40_000))
 
 
+def each_growing(what: str, prepare: Callable[[str, int], Timed]) -> dict[str, Case]:
+    kinds = _GROWING.items()
+    return {f"{what}: {name}": Case(functools.partial(prepare, kind), *sizes) for name, (kind, *sizes) in kinds}
+
+
 def copies_of_run(count: int) -> list[Path]:
     return [shutil.copytree(run_of(), new()) for _ in range(count)]
 
@@ -175,6 +207,12 @@ CASES = {
     "stampede sweep": Case(sweeping, "runs", (2, 8), in_turn),
     **{f"train: {kind}": training(words) for kind, words in _TRAININGS.items()},
     "train: replay on disk": training(_TRAININGS["vector"] + " replay.directory={folder}"),
+    "train: sac": Case(lambda steps: lambda: train("sac env.id=Pendulum-v1", steps), "steps", (2000, 20_000)),
+    "train: table": Case(lambda rows: on_table(growing.table(rows)), "rows", (20_000, 200_000)),
+    **each_growing("train", training_on),
+    "evaluate: trace": Case(
+        lambda count: functools.partial(stampede.evaluate, run_of(), count, trace=new(".csv")), "episodes", (100, 1000)
+    ),
     "evaluate": Case(
         lambda count: functools.partial(stampede.evaluate, run_of(), count),
         "episodes",
@@ -200,73 +238,7 @@ CASES = {
         f"Player.act: {kind}": Case(functools.partial(acting, kind), "observations", (1, 10_000))
         for kind in ("Dict", "memory", "team")
     },
+    "Player.act: table": Case(acting_on_table, "rows", (1000, 10_000)),
+    **each_growing("Player.act", acting_in),
+    "serving, Client: 1,000 steps": Case(asking, "keys", (10, 100)),
 }
-
-
-def measure(prepare: Callable[[int], Timed], size: int) -> dict[str, float]:
-    """One fork prepares, and a second one is timed, so that the memory of preparing does not count."""
-
-    def timed(call: Timed) -> dict[str, float]:
-        is_command = getattr(call, "func", None) is subprocess.run
-        before, began = _usage(is_command), time.monotonic()
-        sampled: dict[int, float] = {}
-        if is_command:
-            threading.Thread(target=_sample_descendants, args=[sampled], daemon=True).start()
-        for calls in itertools.count(1):  # noqa: B007
-            call()
-            if (seconds := time.monotonic() - began) > _SHORTEST:
-                break
-        cpu, memory = _usage(is_command) - before
-        cpu = max(cpu, sum(sampled.copy().values()))
-        return {"seconds": seconds / calls, "cpu_seconds": cpu / calls, "memory_mb": memory}
-
-    return _in_fork(lambda: _in_fork(functools.partial(timed, prepare(size))))
-
-
-def _sample_descendants(cpu_seconds: dict[int, float]) -> None:
-    """Nobody waits for most of Ray's processes, so their time does not count as that of children."""
-    while True:
-        time.sleep(0.1)
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
-
-
-def _usage(of_command: bool) -> np.ndarray:
-    """The CPU time and the peak memory in MB: of the children, or of this process with their time."""
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN if of_command else resource.RUSAGE_SELF).ru_maxrss
-    return np.array([sum(os.times()[2 * of_command : 4]), peak / 1000])
-
-
-def _in_fork(function: Callable[[], dict[str, float]]) -> dict[str, float]:
-    def answer() -> None:
-        with contextlib.redirect_stdout(io.StringIO()):
-            theirs.send(function())
-
-    ours, theirs = multiprocessing.Pipe()
-    (process := multiprocessing.get_context("fork").Process(target=answer)).start()
-    theirs.close()
-    result = ours.recv()
-    process.join()
-    return result
-
-
-def main() -> int:
-    global _folder
-    parser = parser_for("interfaces", __doc__)
-    parser.add_argument("names", nargs="*", default=[""], help="the beginnings of the cases' names")
-    results, scales = ResultFile(options := parser.parse_args()), True
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
-        _folder = Path(folder)
-        for name, case in ((name, case) for name, case in CASES.items() if name.startswith(tuple(options.names))):
-            measured = [measure(case.prepare, size) for size in case.sizes]
-            result = {key: [float(f"{each[key]:.3g}") for each in measured] for key in measured[0]}
-            if case.bare:
-                bare = [measure(case.bare, size) for size in case.sizes]
-                result["bare_cpu_seconds"] = [float(f"{each['cpu_seconds']:.3g}") for each in bare]
-            results.add({"name": name, "unit": case.unit, "sizes": case.sizes} | result)
-            allowed = 1.5 * case.sizes[-1] / case.sizes[0]
-            scales &= result["cpu_seconds"][-1] <= allowed * result["cpu_seconds"][0]
-            scales &= result["memory_mb"][-1] <= allowed * max(10, result["memory_mb"][0])
-    return int(not scales)
