@@ -14,6 +14,7 @@ from stampede.tensors import Tensors
 
 _LINEAR = 5.0  # standard deviations, beyond which a standardised value grows only by its logarithm
 _LARGEST = 1e6  # standard deviations, at which it stops growing
+_BYTE_VALUES = 256
 _CELLS = 16  # how many of a grid's cells count toward its channels' statistics
 _PRIME = 1_000_003  # the stride between those cells, which reaches all of them evenly
 _PASSES = 16  # batches into which a dataset's first piece is split
@@ -95,13 +96,27 @@ class ObservationNormalizer(nn.Module):
 def _standardised_together(obs: Tensors, parts: dict[str, Moments]) -> Tensors:
     """Several parts are joined first, since on a CPU each operation costs more than its few numbers do."""
     if len(parts) == 1:
-        return {key: _standardised(obs[key], each.mean, each.variance) for key, each in parts.items()}
+        ((key, each),) = parts.items()
+        standardise = _looked_up if _gains_from_table(obs[key], each) else _standardised
+        return {key: standardise(obs[key], each.mean, each.variance)}
     sizes = [each.mean.numel() for each in parts.values()]
     flat = [obs[key][..., None].flatten(obs[key].ndim - each.mean.ndim) for key, each in parts.items()]
     mean = torch.cat([each.mean.flatten() for each in parts.values()])
     variance = torch.cat([each.variance.flatten() for each in parts.values()])
     pieces = _standardised(torch.cat(flat, -1), mean, variance).split(sizes, -1)
     return {key: piece.reshape(obs[key].shape) for key, piece in zip(parts, pieces, strict=True)}
+
+
+def _gains_from_table(x: Tensor, moments: Moments) -> bool:
+    """Whether it has so many bytes, as pictures do, that a CPU is quicker to standardise each value of a byte once."""
+    eager_on_cpu = not (x.is_cuda or torch.compiler.is_compiling())
+    return eager_on_cpu and x.dtype == torch.uint8 and x.numel() > 16 * _BYTE_VALUES * moments.mean.numel()
+
+
+def _looked_up(x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    table = _standardised(torch.arange(_BYTE_VALUES, dtype=torch.uint8), mean.view(-1, 1), variance.view(-1, 1))
+    starts = _BYTE_VALUES * torch.arange(mean.numel(), dtype=torch.int32).view(mean.shape or 1)
+    return table.flatten().index_select(0, (x + starts).flatten()).view(x.shape)
 
 
 def _standardised(x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:

@@ -48,6 +48,17 @@ def test_each_part_of_a_dict_is_standardised_as_it_would_be_alone():
         assert torch.allclose(standardised(parts)[key], alone, atol=1e-6) and 0.5 < alone.std() < 2
 
 
+@pytest.mark.parametrize("shape", [(40, 40, 3), (3, 40, 40), (40, 40), (2,), ()])
+def test_a_large_batch_of_bytes_is_standardised_as_each_of_its_observations_is(shape):
+    normalizer = ObservationNormalizer(Spec(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2)), True)
+    generator, count = torch.Generator().manual_seed(0), 20 if len(shape) > 1 else 5000
+    values = torch.randint(256, (count, *shape), dtype=torch.uint8, generator=generator)
+    (moments,) = normalizer.moments
+    moments.mean.uniform_(0, 255, generator=generator), moments.variance.uniform_(1, 900, generator=generator)
+    alone = torch.cat([seen(normalizer, each[None]) for each in values[:20]])
+    assert torch.allclose(seen(normalizer, values)[:20], alone, atol=1e-6)
+
+
 def test_moments_are_those_of_all_counted_samples():
     moments, samples, counted = Moments((2,)), 1000 + 3 * torch.randn(90, 2), torch.rand(90) < 0.7
     moments.add(samples[:5], torch.zeros(5, dtype=torch.bool))
