@@ -10,7 +10,6 @@ from stampede.arrays import Array
 from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spec import Part
 from stampede.networks.inputs import SMALLEST_PICTURE, Input, has_narrow_range, input_of_kind, range_of, sides_of
-from stampede.networks.moments import Moments
 from stampede.networks.normalizer import ObservationNormalizer
 from stampede.tensors import Tensors
 
@@ -43,10 +42,10 @@ class NormalizerV2(ObservationNormalizer):
 
     sample_type, epsilon = torch.float32, 1e-16
 
-    def standardise(self, x: Tensor, moments: Moments) -> Tensor:
-        varied = moments.variance > 1e-12 * (moments.mean.square() + 1e-4)
-        variance = torch.where(varied, moments.variance + self.epsilon, 1)
-        return self.bounded(((x.float() - moments.mean) * variance.rsqrt()).float())
+    def standardise(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        varied = variance > 1e-12 * (mean.square() + 1e-4)
+        variance = torch.where(varied, variance + self.epsilon, 1)
+        return self.bounded(((x.float() - mean) * variance.rsqrt()).float())
 
     def bounded(self, z: Tensor) -> Tensor:
         linear = z.clamp(-5, 5)

@@ -54,7 +54,7 @@ class ObservationNormalizer(nn.Module):
             if (x := obs.get(part.key)) is not None:
                 joins = not (part.in_set or how.by_channel or x.is_cuda)  # on a GPU, the compiler fuses the parts
                 alike.setdefault((x.dtype, x.ndim - len(part.shape)) if joins else part.key, {})[part.key] = moments
-        obs = obs | {key: z for parts in alike.values() for key, z in _standardised_together(obs, parts).items()}
+        obs = obs | {key: z for parts in alike.values() for key, z in self._together(obs, parts).items()}
         if self._subtracts:
             achieved, desired = self._goals
             obs[desired] = obs[desired].float() - obs[achieved].float()
@@ -92,43 +92,41 @@ class ObservationNormalizer(nn.Module):
         for start in range(passes):
             self.add({key: column[start::passes] for key, column in rows.items()}, ~rows["final"][start::passes])
 
+    def standardise(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """A feature that has never varied gives 0, since the network has not learnt what another value of it means.
 
-def _standardised_together(obs: Tensors, parts: dict[str, Moments]) -> Tensors:
-    """Several parts are joined first, since on a CPU each operation costs more than its few numbers do."""
-    if len(parts) == 1:
-        ((key, each),) = parts.items()
-        standardise = _looked_up if _gains_from_table(obs[key], each) else _standardised
-        return {key: standardise(obs[key], each.mean, each.variance)}
-    sizes = [each.mean.numel() for each in parts.values()]
-    flat = [obs[key][..., None].flatten(obs[key].ndim - each.mean.ndim) for key, each in parts.items()]
-    mean = torch.cat([each.mean.flatten() for each in parts.values()])
-    variance = torch.cat([each.variance.flatten() for each in parts.values()])
-    pieces = _standardised(torch.cat(flat, -1), mean, variance).split(sizes, -1)
-    return {key: piece.reshape(obs[key].shape) for key, piece in zip(parts, pieces, strict=True)}
+        Large values are compressed, which keeps them in their order without swamping the network.
+        """
+        dtype = torch.float32 if x.element_size() == 1 else torch.float64  # float32 is quicker, and enough for bytes
+        factor = torch.where(variance > 0, variance.rsqrt(), 0)
+        z = ((x - mean.to(dtype)) * factor.to(dtype)).float()
+        linear = z.clamp(-_LINEAR, _LINEAR)
+        return linear + z.sign() * (z - linear).abs().clamp(max=_LARGEST).log1p()
+
+    def _together(self, obs: Tensors, parts: dict[str, Moments]) -> Tensors:
+        """Several parts are joined first, since on a CPU each operation costs more than its few numbers do."""
+        if len(parts) == 1:
+            ((key, each),) = parts.items()
+            standardise = self._looked_up if _gains_from_table(obs[key], each) else self.standardise
+            return {key: standardise(obs[key], each.mean, each.variance)}
+        sizes = [each.mean.numel() for each in parts.values()]
+        flat = [obs[key][..., None].flatten(obs[key].ndim - each.mean.ndim) for key, each in parts.items()]
+        mean = torch.cat([each.mean.flatten() for each in parts.values()])
+        variance = torch.cat([each.variance.flatten() for each in parts.values()])
+        pieces = self.standardise(torch.cat(flat, -1), mean, variance).split(sizes, -1)
+        return {key: piece.reshape(obs[key].shape) for key, piece in zip(parts, pieces, strict=True)}
+
+    def _looked_up(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        values = torch.arange(_BYTE_VALUES, dtype=torch.uint8)
+        table = self.standardise(values, mean.view(-1, 1), variance.view(-1, 1))
+        starts = _BYTE_VALUES * torch.arange(mean.numel(), dtype=torch.int32).view(mean.shape or 1)
+        return table.flatten().index_select(0, (x + starts).flatten()).view(x.shape)
 
 
 def _gains_from_table(x: Tensor, moments: Moments) -> bool:
     """Whether it has so many bytes, as pictures do, that a CPU is quicker to standardise each value of a byte once."""
     eager_on_cpu = not (x.is_cuda or torch.compiler.is_compiling())
     return eager_on_cpu and x.dtype == torch.uint8 and x.numel() > 16 * _BYTE_VALUES * moments.mean.numel()
-
-
-def _looked_up(x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    table = _standardised(torch.arange(_BYTE_VALUES, dtype=torch.uint8), mean.view(-1, 1), variance.view(-1, 1))
-    starts = _BYTE_VALUES * torch.arange(mean.numel(), dtype=torch.int32).view(mean.shape or 1)
-    return table.flatten().index_select(0, (x + starts).flatten()).view(x.shape)
-
-
-def _standardised(x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    """A feature that has never varied gives 0, since the network has not learnt what another value of it means.
-
-    Large values are compressed, which keeps them in their order without swamping the network.
-    """
-    dtype = torch.float32 if x.element_size() == 1 else torch.float64  # float32 is quicker, and enough for bytes
-    factor = torch.where(variance > 0, variance.rsqrt(), 0)
-    z = ((x - mean.to(dtype)) * factor.to(dtype)).float()
-    linear = z.clamp(-_LINEAR, _LINEAR)
-    return linear + z.sign() * (z - linear).abs().clamp(max=_LARGEST).log1p()
 
 
 def _some_cells(grids: Tensor, how: Input, moments: Moments) -> Tensor:

@@ -63,7 +63,7 @@ def test_a_hook_on_a_team_s_policy_is_called_at_every_step(tmp_path):
     observations = Relay().reset(seed=0)[0]
     for _ in range(2 * FIRST):
         team.act(observations)
-    assert len(calls) == 2 * FIRST * len(observations)
+    assert len(calls) == 2 * FIRST
 
 
 def test_a_graph_that_has_frozen_a_value_is_dropped(tmp_path):
