@@ -76,16 +76,17 @@ class OffPolicy(Experience):
 
     def __init__(self, wanted: Slices, sizes: Sizes, options: ExperienceOptions) -> None:
         replay, self._seed, self.in_rounds = options.replay, options.seed, options.lockstep
+        for_an_update = math.ceil(sizes.batch_size / replay.samples_per_insert)  # steps
         if options.learner_plays:  # the learner's buffer is the only one, and it makes its updates after each chunk
-            slack = sizes.rows + math.ceil(sizes.batch_size / replay.samples_per_insert)
+            slack = sizes.rows + for_an_update
             replay, self.in_rounds = dataclasses.replace(replay, mirror=True, slack=slack), False
         if sizes.actors:
             self.buffer = BufferPlan(replay, wanted, sizes, options.logged, options.block)
             self.buffer.check()
-            if options.steps is not None and options.steps <= replay.warmup:
+            if options.steps is not None and options.steps < replay.warmup + for_an_update:
                 raise BadInput(
                     f"run.steps={options.steps} would end the run before its first update on played steps, which "
-                    f"waits for replay.warmup={replay.warmup} steps."
+                    f"waits for replay.warmup={replay.warmup} steps, and for {for_an_update} more."
                 )
         else:  # nothing is played, so the buffer needs no room for played steps
             unlimited = ReplayConfig(slack=sizes.batch_size, alpha=0, mirror=replay.mirror, directory=replay.directory)

@@ -22,6 +22,7 @@ from stampede.service import api  # noqa: F401 (so that no function's time inclu
 Timed = Callable[[], object]
 _LOCAL = "run.backend=local wandb.mode=disabled eval.episodes=0 run.target_return=null"
 _SERVERS = "env.factory=benchmarks.business.simulators:Servers"
+_GAME = "ppo-self-play env.factory=pettingzoo.classic.connect_four_v3:env"
 _TRAININGS = {
     "vector": f"dqn {_SERVERS}",
     "Dict": "dqn env.factory=examples.warehouse.warehouse:Warehouse",
@@ -160,6 +161,11 @@ def each_growing(what: str, prepare: Callable[[str, int], Timed]) -> dict[str, C
     return {f"{what}: {name}": Case(functools.partial(prepare, kind), *sizes) for name, (kind, *sizes) in kinds}
 
 
+def filming(frames: int) -> Timed:
+    run = train(f"ppo env.id=Pendulum-v1 env.kwargs.max_episode_steps={frames}", 3000)
+    return command(f"eval {run} --episodes 1 --video {new('.mp4')}")
+
+
 def copies_of_run(count: int) -> list[Path]:
     return [shutil.copytree(run_of(), new()) for _ in range(count)]
 
@@ -189,6 +195,13 @@ CASES = {
     "stampede eval": Case(
         lambda count: command(f"eval {run_of()} --episodes {count}"), "episodes", (100, 1000), imports_torch
     ),
+    "stampede eval --against": Case(
+        lambda count: command(f"eval {train(_GAME, 3000)} --episodes {count} --against {train(_GAME, 3000)}"),
+        "games",
+        (100, 1000),
+        imports_torch,
+    ),
+    "stampede eval --video": Case(filming, "frames", (100, 1000), imports_torch),
     "stampede export .safetensors": exporting(".safetensors"),
     "stampede export .pt2": exporting(".pt2"),
     "stampede export .onnx": exporting(".onnx"),

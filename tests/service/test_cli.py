@@ -61,6 +61,7 @@ def stampede(capsys, monkeypatch, tmp_path):
         ("dqn-cartpole replay.warmup=200000", "more than replay.capacity"),
         ("dqn-cartpole replay.slack=2", "would deadlock"),
         ("dqn-cartpole run.steps=500", "before its first update"),
+        ("dqn-cartpole run.steps=1020 replay.warmup=1000 replay.samples_per_insert=1", "before its first update"),
         ("ppo-cartpole model.memory=lstm algorithm.sequence=7", "must divide actors.chunk"),
         ("dqn-cartpole run.dir=/dev/null/run", "Cannot create the run's folder"),
     ],
