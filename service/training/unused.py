@@ -26,7 +26,7 @@ def warn_of_unused_settings(plan: Plan, given: Collection[str]) -> None:
 def _unused(plan: Plan) -> Unused:
     config, model = plan.config, plan.config.model
     on_gpu = ("learner.compile", "learner.autotune", "learner.bf16", "learner.tf32")
-    of_play = ("capacity", "warmup", "samples_per_insert", "slack", "alpha", "beta", "beta_end", "newest_of")
+    of_play = ("capacity", "warmup", "samples_per_insert", "slack", "alpha", "beta", "beta_end")
     of_evaluation = [
         f"eval.{key.name}" for key in fields(config.eval) if key.name != "every_seconds" or not plan.sample
     ]

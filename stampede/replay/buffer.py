@@ -28,7 +28,7 @@ class ReplayBuffer(nn.Module):
         super().__init__()
         self.plan, self.device = plan, device
         self.played = plan.sampler(plan.sizes.lanes, plan.depth, device)
-        self.dataset = plan.dataset_sampler(plan.logged.rows, device) if plan.logged else None
+        self.dataset = plan.sampler(1, plan.logged.rows + plan.reach, device) if plan.logged else None
         self.offline = nn.Buffer(torch.zeros(1, dtype=torch.bool, device=device))  # draw from the dataset alone
         self._restoring: SliceSampler | None = None
         self.speedups: Speedups | None = None

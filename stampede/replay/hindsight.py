@@ -19,13 +19,13 @@ class HindsightSampler(SliceSampler):
     Such a slice ends at that step, if not before. It keeps its anchor's id and priority.
     """
 
-    def __init__(self, table: Table, slices: Slices, alpha: float, share: float, newest_of: int = 1) -> None:
+    def __init__(self, table: Table, slices: Slices, alpha: float, share: float) -> None:
         assert slices.left == 0
-        super().__init__(table, slices, alpha, newest_of)
+        super().__init__(table, slices, alpha)
         self.share, self._longest = share, table.columns[REWARDS].shape[1]
 
     def draw(self, count: int) -> Tensors:
-        table, slots = self.table, self._draw_slots(count)
+        table, slots = self.table, self.tree.draw(count)
         anchors = table.resident(slots)
         step = table.read("step", anchors)
         later_steps = self._in_episode(anchors, step, self._range(1, self._longest + 1)).sum(-1)

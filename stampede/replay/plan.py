@@ -31,9 +31,6 @@ class ReplayConfig:
     alpha: float = setting(0.6, "Priority exponent; 0 draws uniformly.", low=0, high=1)
     beta: float = setting(0.4, "Exponent of the importance weights at the start.", low=0, high=1)
     beta_end: float = setting(1.0, "The same when the run's budget is spent.", low=0, high=1)
-    newest_of: int = setting(
-        1, "Each slice is the newest of this many draws, which favours recent play.", low=1, high=64
-    )
     hindsight: float = setting(
         0.8, "With goals: the share of drawn steps that get a goal which their episode achieved later.", low=0, high=1
     )
@@ -148,13 +145,7 @@ class BufferPlan:
         return RateLimiter(config.samples_per_insert, self.sizes.batch_size, config.warmup, config.slack)
 
     def sampler(self, lanes: int, depth: int, device: torch.device) -> SliceSampler:
-        config = self.config
-        table = Table(self.sizes.layout, lanes, depth, self.sizes.frames, device, config.directory)
+        table = Table(self.sizes.layout, lanes, depth, self.sizes.frames, device, self.config.directory)
         if REWARDS in table.columns:
-            return HindsightSampler(table, self.slices, config.alpha, config.hindsight, config.newest_of)
-        return SliceSampler(table, self.slices, config.alpha, config.newest_of)
-
-    def dataset_sampler(self, rows: int, device: torch.device) -> SliceSampler:
-        """A dataset's later rows are no more recent than its first."""
-        uniform = dataclasses.replace(self, config=dataclasses.replace(self.config, newest_of=1))
-        return uniform.sampler(1, rows + self.reach, device)
+            return HindsightSampler(table, self.slices, self.config.alpha, self.config.hindsight)
+        return SliceSampler(table, self.slices, self.config.alpha)

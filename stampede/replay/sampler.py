@@ -59,9 +59,9 @@ class SliceSampler(nn.Module):
     row belongs to its episode, which rules out final observations.
     """
 
-    def __init__(self, table: Table, slices: Slices, alpha: float, newest_of: int = 1) -> None:
+    def __init__(self, table: Table, slices: Slices, alpha: float) -> None:
         super().__init__()
-        self.table, self.slices, self.alpha, self.newest_of = table, slices, alpha, newest_of
+        self.table, self.slices, self.alpha = table, slices, alpha
         self.behind, self.ahead = slices.reach(table.frames)
         self.tree = SumTree(table.capacity + 1)  # dropped updates go to the spare slot at the end
         self.highest = nn.Buffer(torch.ones(1, dtype=torch.float64))  # with alpha applied, as in the tree
@@ -117,18 +117,10 @@ class SliceSampler(nn.Module):
         `later_truncated`: [B], whether the last of those steps is truncated and not terminated.
         Padding repeats the nearest row, so the last observation is always the one to bootstrap from.
         """
-        slots = self._draw_slots(count)
+        slots = self.tree.draw(count)
         anchors = self.table.resident(slots)
         step = self.table.read("step", anchors)
         return self._gather(slots, anchors, step, self._steps_from(anchors, step))
-
-    def _draw_slots(self, count: int) -> Tensor:
-        """Each is the newest of `newest_of` draws by priority. Ages are relative, so that no lane is favoured."""
-        slots = self.tree.draw(self.newest_of * count)
-        if self.newest_of == 1:
-            return slots
-        newest = self.table.relative_age(slots).view(count, -1).argmin(1, keepdim=True)
-        return slots.view(count, -1).gather(1, newest)[:, 0]
 
     def _gather(self, slots: Tensor, anchors: Tensor, step: Tensor, steps: Tensor) -> Tensors:
         """The slices that have so many real `steps` from their anchors on."""

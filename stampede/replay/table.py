@@ -82,11 +82,6 @@ class Table:
         oldest = self.head[slots % self.lanes] - self.capacity
         return oldest + (slots - oldest) % self.capacity
 
-    def relative_age(self, slots: Tensor) -> Tensor:
-        """The share of its lane's rows that are no older than the row in each slot."""
-        head = self.head[slots % self.lanes]
-        return ((head - self.resident(slots)) // self.lanes).double() / (head // self.lanes).clamp(1, self.depth)
-
     def read(self, key: str, ids: Tensor) -> Tensor:
         column = self.columns[key]
         return column.index_select(0, (ids % self.capacity).flatten()).view(*ids.shape, *column.shape[1:])

@@ -32,7 +32,6 @@ KINDS = {
     "iqn": ("dqn-cartpole", {"algorithm__quantiles": 4, "algorithm__munchausen": 0.9, "algorithm__target_every": 3}),
     "sac": ("sac", {"env": "Sampled", "kwargs": {"observations": "nested", "actions": "vector"}}),
     "flash-sac": ("flash-sac", {"env": "Sampled", "kwargs": {"actions": "vector"}, "learner__bf16": False}),
-    "dqn-recent": ("dqn-cartpole", {"replay__newest_of": 3}),
     "r2d2-lstm": ("r2d2-memory", {"algorithm__sequence": 3}),
     "r2d2-gru": ("r2d2-memory", {"algorithm__sequence": 3, "model__memory": "gru"}),
     "cql-discrete": ("cql-cartpole", {}),

@@ -47,12 +47,6 @@ def test_actors_wait_for_the_offline_updates_and_then_each_batch_has_its_share(p
     assert (run.learner.skipped, batch["weight"].min() < 1) == (0, True)
 
 
-def test_recent_play_is_favoured_but_the_end_of_a_dataset_is_not(path):
-    buffer = LocalRun(blended(path, "cpu", replay__newest_of=8, replay__mirror=True)).run(4).learner.iterator.buffer
-    of_play, of_dataset = (each.table.relative_age(each.draw(4000)["id"]) for each in (buffer.played, buffer.dataset))
-    assert of_play.mean() < 0.25 and of_dataset.mean() == pytest.approx(0.5, abs=0.06)
-
-
 def test_a_learner_that_plays_for_itself_goes_online_after_its_offline_updates(path, device, capturing):
     plan = blended(path, device, env__vector_factory="stampede.envs.batched.classic:Pendulum")
     worker = LocalRun(plan, capturing).group.learner.process.role

@@ -167,16 +167,6 @@ def test_slices_are_drawn_in_proportion_to_absolute_error_to_the_alpha(device):
     assert shares.tolist() == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.01)
 
 
-@pytest.mark.parametrize("newest_of", [1, 3])
-def test_the_newest_of_several_draws_favours_recent_rows_alike_in_a_full_lane_and_a_young_one(device, newest_of):
-    sampler = SliceSampler(Table(LAYOUT, 2, 400, 1, torch.device(device)), Slices(), 0, newest_of)
-    sampler.insert(*as_chunk([episode_rows(0, 0, 999, ""), episode_rows(1, 0, 199, "")], device))
-    lane, _, step = sampler.draw(40_000)["action"][:, 0].cpu().numpy().T
-    assert lane.mean() == pytest.approx(1 / 3, abs=0.015)
-    for place in (step[lane == 0] - 600) / 400, step[lane == 1] / 200:
-        assert [(place < x).mean() for x in (0.5, 0.9)] == pytest.approx([0.5**newest_of, 0.9**newest_of], abs=0.02)
-
-
 def test_the_last_error_of_a_slice_that_was_drawn_many_times_counts(device):
     sampler = sampler_with([4], Slices(1), device=device)
     sampler.update(torch.arange(2000, device=device) % 4, torch.arange(2000.0, device=device))
