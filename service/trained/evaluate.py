@@ -14,7 +14,7 @@ from stampede.envs.spaces.resizing import with_rows_like
 from stampede.envs.steps.costs import excess_over
 from stampede.envs.trials.repeatable import is_repeatable, why_not_repeatable
 from stampede.errors import BadInput
-from stampede.machine import usable_cpus, usable_gpus
+from stampede.machine import usable_gpus
 from stampede.policies.base import Policy
 from stampede.redaction import redacted
 from stampede.seeds import own_random_state
@@ -24,7 +24,7 @@ from stampede.service.files.folder import RunFolder
 from stampede.service.files.lone_policy import run_or_file
 from stampede.service.files.storage import write_output
 from stampede.service.trained.opening import StoredPolicy
-from stampede.service.training.actor_plan import in_processes, spread_over
+from stampede.service.training.actor_plan import in_processes
 from stampede.threads import torch_threads
 from stampede.working_folder import as_command
 
@@ -81,7 +81,7 @@ def evaluate(
         log.warning(f"the seed does not decide the episodes, because {why_not_repeatable(source)}")
     apart = in_processes(config, source, in_step=settings.sample)
     if trace is None:
-        source = apart if config.actors.processes is False else spread_over(usable_cpus(), config, apart, on_ray=False)
+        source = apart
     elif apart.processes:  # a copy's process hands over only the numbers in its info
         settings.envs = 1
     capture = config.actors.capture and settings.device == "cpu"

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 # What one actor takes on, if its copies have processes of their own:
 _MOST_STEPS_PER_SECOND, _MOST_COPIES, _MOST_CPUS = 15_000, 64, 7
 _ACTORS_PER_CPU = 3  # on a cluster, where an actor is what moves to a node that joins
-_CPUS_TO_SPREAD = 8  # with fewer, training leaves none for the copies of an evaluation
 _SHORTEST_CHUNK = 8  # steps of each environment
 _SMALL_TEAM = 4  # agents
 
@@ -93,16 +92,6 @@ def in_processes(config: Config, source: Source, in_step: bool, on_ray: bool = F
     if not (isinstance(source, EnvSource) and has_processes(config, source, on_ray)):
         return source
     return _with_processes(config, source, in_step)
-
-
-def spread_over(cpus: float, config: Config, source: Source, on_ray: bool) -> Source:
-    """`source` for an evaluation. That has only one process, so with enough `cpus` quicker copies get processes too."""
-    if not isinstance(source, EnvSource) or source.batched or source.processes or cpus < _CPUS_TO_SPREAD:
-        return source
-    gains = source.step_time.outweighs_a_process and not source.step_time.draws_globally
-    if not gains or (not on_ray and why_a_new_process_differs(source.make, source.modules)):
-        return source
-    return _with_processes(config, source, in_step=True)
 
 
 def isolated_copies(config: Config, source: Source | None) -> Source | None:

@@ -44,7 +44,6 @@ from stampede.service.training.actor_plan import (
     in_processes,
     isolated_copies,
     plan_actors,
-    spread_over,
 )
 from stampede.service.training.placement import Resources, Share
 from stampede.service.training.shards import fit_replay
@@ -67,7 +66,7 @@ class Plan:
     actor_share: Share
     learner_share: Share
     evaluator_share: Share
-    eval_source: Source | None = None
+    eval_source: Source | None = None  # if evaluation has other conditions
     warm_start: WarmStart | None = None
     sample: Arrays | None = None  # of the dataset's episodes, for estimates where there is no environment
     may_isolate: bool = False  # whether the user allows copies in processes
@@ -118,11 +117,12 @@ class Plan:
         config = self.config
         if self.sample:
             return functools.partial(_estimation, self.sample, discount_of(config.algorithm), self.learner.make_policy)
-        assert self.eval_source
+        assert self.source
         # On a GPU, the policy need only keep to the rules of a graph if the actors play it there too.
         capture = config.actors.capture and (config.actors.device == "cuda" or config.eval.device == "cpu")
+        source = self.eval_source or in_processes(config, self.source, in_step=config.eval.sample)
         return functools.partial(
-            _evaluation, config.eval, self.eval_source, self.learner.make_policy, capture, config.constraints
+            _evaluation, config.eval, source, self.learner.make_policy, capture, config.constraints
         )
 
 
@@ -152,9 +152,6 @@ def plan_run(config: Config, task: Task, resources: Resources) -> Plan:
         _colocate(config, task, resources)
     else:
         source = _place_actors(config, task, resources)
-    eval_source = eval_source or (source and in_processes(config, source, config.eval.sample))
-    if eval_source and may_isolate and not resources.nodes:
-        eval_source = spread_over(resources.cpus, config, eval_source, on_ray)
     if config.constraints and (config.actors.count or 0) * config.actors.envs < 2:
         raise BadInput("constraints need two environments or more: one plays without exploring. Raise actors.envs.")
     if config.eval.share is None:

@@ -2,10 +2,8 @@ import contextlib
 from unittest import mock
 
 import pytest
-import torch
 import yaml
 
-from stampede.envs.trials.timing import StepTime
 from stampede.errors import BadInput
 from stampede.service.config.load import load_config
 from stampede.service.training.actor_plan import missing_for_copies
@@ -82,39 +80,6 @@ def test_slow_copies_ask_an_autoscaler_for_just_the_cpus_on_which_all_their_acto
     first, fewer, enough = (Resources(2 * nodes, 0, 1e10, (1e10,) * nodes) for nodes in (1, 8, 9))
     assert [len(missing_for_copies(config, task.source, each)) for each in (first, fewer, enough)] == [15, 1, 0]
     assert plan_run(config, task, enough).config.actors.count == 48 > plan_run(config, task, fewer).config.actors.count
-
-
-def plan_with_steps_of(seconds, resources, *settings):
-    config = load_config("ppo", ["env.id=Pendulum-v1", "eval.episodes=3", *settings])
-    task = inspect_task(config)
-    task.source.step_time = StepTime(seconds)
-    return plan_run(config, task, resources)
-
-
-@pytest.mark.parametrize(
-    ("seconds", "resources", "setting", "spread"),
-    [
-        (2e-3, Resources(16, 0, 1e11), "actors.processes=null", True),
-        (2e-3, Resources(16, 0, 1e11), "actors.processes=false", False),
-        (2e-4, Resources(16, 0, 1e11), "actors.processes=null", False),
-        (2e-3, Resources(4, 0, 1e11), "actors.processes=null", False),
-        (2e-3, Resources(16, 0, 1e11, (1e11,) * 8), "actors.processes=null", False),
-    ],
-)
-def test_an_evaluation_spreads_its_copies_over_the_cpus_of_a_large_machine(seconds, resources, setting, spread):
-    plan = plan_with_steps_of(seconds, resources, setting)
-    assert not plan.source.processes and bool(plan.eval_source.processes) == spread
-
-
-@pytest.mark.parametrize("sample", ["false", "true"])
-def test_an_evaluation_scores_the_same_on_a_large_machine_as_on_a_small_one(sample):
-    returns = []
-    for cpus in (2, 16):
-        plan = plan_with_steps_of(2e-3, Resources(cpus, 0, 1e11), f"eval.sample={sample}")
-        torch.manual_seed(0)
-        with contextlib.closing(plan.make_evaluation()()) as evaluation:
-            returns.append(evaluation.score(5).returns)
-    assert returns[0] == returns[1] and len(set(returns[0])) == 3
 
 
 def test_shards_are_as_few_as_leave_each_node_its_margin():

@@ -15,7 +15,7 @@ from stampede.envs.trials.random_play import random_steps, seen_in
 from stampede.seeds import own_random_state
 
 # A step in another process costs about a tenth of a millisecond more.
-_SLOW, _QUICK = 5e-3, 5e-4  # seconds
+_SLOW, _LONG_WAIT = 5e-3, 5e-4  # seconds
 _FEWEST_STEPS, _QUICK_STEPS, _MOST_SECONDS = 3, 30, 0.3
 _EPISODE = 500  # steps over which a reset's time is spread
 
@@ -34,12 +34,8 @@ class StepTime(NamedTuple):
 
     @property
     def is_slow(self) -> bool:
-        """Whether copies gain from running side by side, even where more actors could step them."""
-        return self.seconds > _SLOW or (self.outweighs_a_process and self.busy < 0.5)
-
-    @property
-    def outweighs_a_process(self) -> bool:
-        return self.seconds > _QUICK
+        """Whether copies gain from running side by side."""
+        return self.seconds > _SLOW or (self.seconds > _LONG_WAIT and self.busy < 0.5)
 
 
 def time_steps(copy: EnvBatch, spec: Spec, others: Collection[psutil.Process]) -> StepTime:
@@ -56,7 +52,7 @@ def time_steps(copy: EnvBatch, spec: Spec, others: Collection[psutil.Process]) -
             times.append(time.perf_counter() - before)
             before += times[-1]
             seconds = (sum(times) - max(times)) / max(1, len(times) - 1) + resetting / _EPISODE
-            is_quick = len(times) >= _QUICK_STEPS and seconds < _QUICK
+            is_quick = len(times) >= _QUICK_STEPS and seconds < _LONG_WAIT
             if is_quick or (len(times) >= _FEWEST_STEPS and sum(times) > _MOST_SECONDS):
                 busy = min(1, (time.process_time() - computed) / (before - began))
                 children = (_cpu_seconds_of_children(others) - of_children) / max(before - began, _MOST_SECONDS)
