@@ -82,10 +82,9 @@ class Player:
     """
 
     def __init__(
-        self, policy: Policy | Decider, agent: int | list[int] = 0, seed: int | np.random.Generator | None = None
+        self, decider: Decider, agent: int | list[int] = 0, seed: int | np.random.Generator | None = None
     ) -> None:
-        decider = policy if isinstance(policy, Decider) else Decider(policy)
-        self._decider, self._translator = CapturedDecider(decider, decider is policy), Translator(decider.policy.spec)
+        self._decider, self._translator = CapturedDecider(decider), Translator(decider.policy.spec)
         self._agent, self._rng, self._memory_size = agent, np.random.default_rng(seed), decider.policy.memory_size
         self.reset()
 
@@ -141,9 +140,8 @@ class Player:
 class TeamPlayer:
     """Plays for a team, with PettingZoo's dictionaries by agent."""
 
-    def __init__(self, policy: Policy | Decider, agents: Sequence[str], seed: int | None = None) -> None:
-        decider, rng = policy if isinstance(policy, Decider) else Decider(policy), np.random.default_rng(seed)
-        self._policy, team = decider.policy, decider.policy.spec.team
+    def __init__(self, decider: Decider, agents: Sequence[str], seed: int | None = None) -> None:
+        self._policy, team, rng = decider.policy, decider.policy.spec.team, np.random.default_rng(seed)
         self._players = {
             agent: Player(decider.of_agent(agent) if team and team.own else decider, index, rng)
             for index, agent in enumerate(agents)
@@ -151,13 +149,12 @@ class TeamPlayer:
         # If the agents act at once and share their spaces, this player answers them all, with a row for each.
         apart = self._policy.spec.turns or (team and team.own)
         self._of_all = None if apart else Player(decider, list(range(len(agents))), rng)
-        if decider is not policy:
-            self._hand_out_policy()
 
     @property
     def policy(self) -> Policy:
         """As `Player.policy`."""
-        self._hand_out_policy()
+        for player in self._every_player():
+            player._decider.hand_out_policy()
         return self._policy
 
     def reset(self) -> None:
@@ -200,10 +197,6 @@ class TeamPlayer:
 
     def _every_player(self) -> list[Player]:
         return [*self._players.values(), *filter(None, [self._of_all])]
-
-    def _hand_out_policy(self) -> None:
-        for player in self._every_player():
-            player._decider.hand_out_policy()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,6 @@ from stampede.arrays import Array, Arrays
 from stampede.errors import BadInput, RunFailure
 from stampede.importing import import_extra
 from stampede.networks.precision import consistent_tf32_flags
-from stampede.policies.base import Policy
 from stampede.policies.decider import Decider
 from stampede.redaction import redacted
 from stampede.service.files.lone_policy import SUFFIX, LonePolicy, files_to_carry
@@ -70,10 +69,11 @@ def export(
 
 
 def _write_lone(handover: Handover, output: str | Path) -> str:
-    config = dataclasses.replace(handover.config, constraints={})  # it keeps them, or the user has asked for it anyway
+    config = dataclasses.replace(handover.config, constraints={})  # `Handover` has already checked the limits
     if not (run_files := files_to_carry(config, handover.conversion)):
         raise BadInput("The settings under model or algorithm hold a secret, which a policy's file must not carry.")
-    updates = handover.file.weights.updates if handover.file.counts_updates else 1  # it has learnt, if it has opened
+    # A file of format 1 has no count of updates, and 0 would mark the policy as untrained.
+    updates = handover.file.weights.updates if handover.file.counts_updates else 1
     weights = dataclasses.replace(handover.file.weights, updates=updates)
     file = dataclasses.replace(handover.file, weights=weights, run_files=run_files, criteria=None)
     write_output(output, file.to_bytes())
@@ -81,10 +81,10 @@ def _write_lone(handover: Handover, output: str | Path) -> str:
 
 
 def export_policy(
-    policy: Policy | Decider, suffix: str, origin: dict[str, Any] | None = None, with_value: bool = False
+    decider: Decider, suffix: str, origin: dict[str, Any] | None = None, with_value: bool = False
 ) -> tuple[bytes, str]:
     """The file's content, checked against the policy at other batch sizes than it was traced with."""
-    model = Standalone(policy, with_value)
+    model = Standalone(decider, with_value)
     example = model.example(3)
     notes = json.dumps(model.signature() | {"origin": origin or {}}, indent=1, default=str)
     data, run = (_as_onnx if suffix == ".onnx" else _as_pt2)(model, example, notes)

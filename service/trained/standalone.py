@@ -20,7 +20,6 @@ from stampede.envs.spaces.parts import parts_of
 from stampede.envs.spec import AGENT, MASK, OBSERVATION, Part, Spec
 from stampede.errors import BadInput
 from stampede.networks.distributions import Beta
-from stampede.policies.base import Policy
 from stampede.policies.decider import MEMORY, Decider
 from stampede.service.trained.signature import (
     NOISE,
@@ -50,10 +49,9 @@ class _AsLogged(nn.Module):
 class Standalone(nn.Module):
     """Gives each part of the action for raw observations, and then what else is among its `outputs`."""
 
-    def __init__(self, policy: Policy | Decider, with_value: bool = False) -> None:
+    def __init__(self, decider: Decider, with_value: bool = False) -> None:
         super().__init__()
-        own = copy.deepcopy(policy).requires_grad_(False)  # tracing must not touch a live model
-        decider = self.decider = own if isinstance(own, Decider) else Decider(own)
+        decider = self.decider = copy.deepcopy(decider).requires_grad_(False)  # tracing must not touch a live model
         spec, remembers, draws = decider.policy.spec, bool(decider.policy.memory_size), bool(decider.noise_size)
         if with_value and not decider.as_returns:
             raise BadInput("This policy has no values of its own, has learnt under limits, or has an older file.")

@@ -26,7 +26,7 @@ class CapturedDecider:
     Unlike the decider, it must not be shared between threads.
     """
 
-    def __init__(self, decider: Decider, may_record: bool) -> None:
+    def __init__(self, decider: Decider, may_record: bool = True) -> None:
         self._decider = decider
         has_graph = speedups_for(decider, Speedups("player", recorder=record_cpu_graph)).has_cpu_graph
         self._may_record = may_record and has_graph and not user_encoders(decider)

@@ -9,6 +9,7 @@ from torch import nn
 
 from stampede.errors import BadInput
 from stampede.player import Player
+from stampede.policies.decider import Decider
 from tests.algorithms.oracle_networks import Critic, copy_critics
 from tests.harness import (
     LocalRun,
@@ -134,7 +135,7 @@ def test_in_any_units_iql_takes_the_better_action_and_cloning_the_usual_one(tmp_
         settings = {"run__updates": 250, "optimizer__lr": 0.01, "learner__batch_size": 64}
         run = LocalRun(plan_on(tmp_path, preset, discrete, log, **settings))
         run.learn()
-        played[preset] = (Player(run.learner.policy).act(unit * np.array([[4.0], [6.0]])).ravel() > 0).tolist()
+        played[preset] = (Player(Decider(run.learner.policy)).act(unit * np.array([[4.0], [6.0]])).ravel() > 0).tolist()
     assert played == {"iql": [False, True], "bc": [False, False]}
 
 
@@ -147,7 +148,7 @@ def test_on_small_logs_in_which_no_state_recurs_iql_does_not_just_copy_each_acti
     run = LocalRun(plan_on(tmp_path, "iql", True, log, **settings))
     run.learn()
     new = rng.normal(size=(1000, 8))
-    assert (Player(run.learner.policy).act(new) == (new[:, 0] > 0)).mean() > 0.8
+    assert (Player(Decider(run.learner.policy)).act(new) == (new[:, 0] > 0)).mean() > 0.8
 
 
 @either_preset

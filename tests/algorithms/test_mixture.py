@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stampede.algorithms.bc import cloning_policy
 from stampede.envs.spec import Spec
 from stampede.networks.config import ModelConfig
+from stampede.policies.decider import Decider
 from stampede.policies.mixture import MixturePolicy, fitted_weights
 from stampede.policies.squashed import SquashedPolicy
 from stampede.policies.weights import Weights
@@ -69,7 +70,7 @@ def test_a_warm_start_keeps_the_mean_action_in_both_directions(policy):
 @pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=pytest.mark.thorough)])
 def test_the_export_gives_the_same_actions(policy, suffix):
     """`export_policy` compares the two."""
-    assert export_policy(policy, suffix)[1].endswith("-> action")
+    assert export_policy(Decider(policy), suffix)[1].endswith("-> action")
 
 
 def test_stored_runs_keep_their_policy():

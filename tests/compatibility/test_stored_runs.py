@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from stampede.envs.source import EnvSource
+from stampede.policies.decider import Decider
 from stampede.service.api import Player, evaluate, load_policy, resume
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
@@ -57,7 +58,7 @@ def test_its_learner_and_its_table_come_back_whole(folder):
         parts = [state[key] for moment in ("mean", "square") for key in state if key.endswith(f".{moment}/{name}")]
         assert [part.sum(dtype=float) for part in parts] == pytest.approx(sums, rel=1e-6, abs=1e-30), name
     if folder.exists("expected.json"):
-        expected, player = folder.read_json("expected.json"), Player(run.learner.policy)
+        expected, player = folder.read_json("expected.json"), Player(Decider(run.learner.policy))
         actions = [np.asarray(player.act(observation)).tolist() for observation in expected["observations"]]
         np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
 

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stampede.datasets.tables import table
 from stampede.errors import BadInput
 from stampede.player import Player
+from stampede.policies.decider import Decider
 from stampede.service.config.load import load_config
 from stampede.service.legacy.versions import DatasetV2
 from tests.datasets.reading import read_table
@@ -181,7 +182,7 @@ def test_a_mask_is_read_from_the_table_and_from_a_players_row(tmp_path, form):
     spec, rows, _ = read_table(tmp_path, {"a": ["buy", "sell", "wait"]} | masks, {"action_mask": list(masks)})
     assert rows["action_mask"].tolist() == [[1, 0, 1], [0, 1, 0], [0, 1, 1]]
     config = load_config("iql", {"dataset.path": "logs.csv"})
-    player = Player(config.algorithm.policy(spec, config.model))
+    player = Player(Decider(config.algorithm.policy(spec, config.model)))
     assert player.act({"x": 0} | {name: cells[1] for name, cells in masks.items()}) == "sell"
     assert player.act({"x": [0] * 3} | masks)[1] == "sell"
     assert player.act([0], {"action_mask": [1, 0, 0]}) == "buy"

@@ -16,6 +16,7 @@ from stampede.envs.batched.torchrl import TorchRLBatch
 from stampede.envs.calls import EnvCall
 from stampede.errors import BadInput, RunFailure
 from stampede.learner.colocated import ColocatedWorker
+from stampede.policies.decider import Decider
 from stampede.service.trained.standalone import Standalone
 from tests.batches import Tensors, torchrl_in_place
 from tests.harness import assert_same_state, learner_for, plan_for, state_of, with_speedups
@@ -196,7 +197,7 @@ def test_a_group_for_the_critic_reaches_it_and_nothing_else(preset):
         before["value_loss" if preset == "ppo" else "critic_loss"]
         != after["value_loss" if preset == "ppo" else "critic_loss"]
     )
-    assert Standalone(learner.policy).inputs == ["policy"]
+    assert Standalone(Decider(learner.policy)).inputs == ["policy"]
 
 
 def test_a_group_that_is_listed_for_the_policy_is_the_policys():

@@ -7,6 +7,7 @@ import torch
 from stampede.algorithms.self_play import Pool
 from stampede.errors import BadInput
 from stampede.player import TeamPlayer
+from stampede.policies.decider import Decider
 from tests.harness import LocalRun, assert_same_state, learner_for, plan_for, state_of
 from tests.learner.test_resume import through_files
 
@@ -74,7 +75,7 @@ def test_captured_self_play_moves_its_pool_and_opponent(device, speedups):
 def test_a_hand_of_cards_is_a_set_from_which_self_play_learns_to_pick():
     cards = {"env__factory": "tests.games:Cards", "model__sets": [{"rows": "observation", "action": "action"}]}
     run = LocalRun(plan_for("ppo-self-play", **NIM | cards)).run(10)
-    team = TeamPlayer(run.learner.policy, run.plan.spec.team.agents)
+    team = TeamPlayer(Decider(run.learner.policy), run.plan.spec.team.agents)
     hands = {"guest": np.float32([[0.1], [0.9], [0.4]]), "dealer": np.float32([[0.8], [0.2]])}
     assert team.act({agent: tuple(hand) for agent, hand in hands.items()}) == {"guest": 1, "dealer": 0}
 

@@ -8,6 +8,7 @@ import stampede
 from stampede.envs.spaces.dummy import random_observations
 from stampede.errors import BadInput
 from stampede.player import Player, TeamPlayer
+from stampede.policies.decider import Decider
 from stampede.service.api import evaluate, load_policy, record
 from stampede.service.config.load import load_config
 from stampede.service.trained.export import export_policy
@@ -93,7 +94,7 @@ def test_exporting_a_shared_policy_changes_nothing_and_a_later_checkpoint_loads_
     run = LocalRun(plan).run(2)
     policy, obs = run.learner.policy, to_device(random_observations(plan.spec, 8), "cpu")
     state, outputs = state_of(policy), policy(obs, None)
-    assert export_policy(policy, suffix)[1] == "observation float32[batch, 1], agent int64[batch] -> action"
+    assert export_policy(Decider(policy), suffix)[1] == "observation float32[batch, 1], agent int64[batch] -> action"
     assert_same_state((state_of(policy), policy(obs, None)), (state, outputs))
 
     learner, _ = through_files(run.run(1), tmp_path)
@@ -125,7 +126,10 @@ def test_a_team_is_answered_in_one_batch_as_each_agent_would_be_alone(settings):
     policy = plan_for("ppo-cartpole", "Relay", {"continuous": True}, model__agents="indexed", **settings).policy
     policy.shake_weights()
     names, rng, rows = policy.spec.team.agents, np.random.default_rng(0), []
-    team, alone = TeamPlayer(policy, names), {name: Player(policy, index) for index, name in enumerate(names)}
+    team, alone = (
+        TeamPlayer(Decider(policy), names),
+        {name: Player(Decider(policy), index) for index, name in enumerate(names)},
+    )
     team.policy.torso.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0]["step"])))
     for _ in range(60):
         observations = {name: rng.random(1, np.float32) for name in rng.permutation(names) if rng.random() < 0.7}

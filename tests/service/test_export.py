@@ -14,6 +14,7 @@ from stampede.envs.spaces.columns import Columns
 from stampede.envs.spaces.dummy import random_observations
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
+from stampede.policies.decider import Decider
 from stampede.service.api import export
 from stampede.service.config.load import load_config
 from stampede.service.trained.export import export_policy
@@ -90,7 +91,7 @@ def test_files_of_every_algorithm_give_the_policy_s_actions_in_a_fresh_process(t
         for suffix in (".onnx", ".pt2"):
             export(tmp_path / name, tmp_path / name / f"policy{suffix}")
 
-        model = Standalone(policy)
+        model = Standalone(Decider(policy))
         inputs = model.example(7)
         np.savez(tmp_path / name / "inputs.npz", **inputs)
         obs = random_observations(policy.spec, 7, np.random.default_rng(7)) | {"step": np.full(7, 3)}
@@ -110,7 +111,7 @@ def test_files_of_every_algorithm_give_the_policy_s_actions_in_a_fresh_process(t
 
 def test_inputs_are_named_and_typed_as_the_environment_has_them():
     policy = plan_for("ppo-cartpole", "Sampled", {"observations": "nested"}).learner.make_policy()
-    types = {name: str(array.dtype) for name, array in Standalone(policy).example(2).items()}
+    types = {name: str(array.dtype) for name, array in Standalone(Decider(policy)).example(2).items()}
     assert types == {"arm_0": "float64", "arm_1": "int8", "dials": "int64", "eye": "uint8", "z": "int64"}
 
 
@@ -119,7 +120,10 @@ def test_any_key_of_a_dict_can_be_an_input(suffix):
     box = spaces.Box(-1, 1, (2,))
     spec = Spec(spaces.Dict(dict.fromkeys(["goal", "in", "joint angles", "observation", "self", "2d"], box)), box)
     config = load_config("ppo-pendulum")
-    assert "joint angles float32[batch, 2]" in export_policy(config.algorithm.policy(spec, config.model), suffix)[1]
+    assert (
+        "joint angles float32[batch, 2]"
+        in export_policy(Decider(config.algorithm.policy(spec, config.model)), suffix)[1]
+    )
 
 
 @pytest.mark.thorough
@@ -127,14 +131,16 @@ def test_an_amount_without_a_bound_is_exported_with_its_growth():
     config = load_config("ppo")
     policy = config.algorithm.policy(Spec(spaces.Box(0, 1, (1,)), spaces.Box(0, np.inf, (1,))), config.model)
     policy.actor.bias.data.fill_(10)
-    session = onnxruntime.InferenceSession(export_policy(policy, ".onnx")[0])
+    session = onnxruntime.InferenceSession(export_policy(Decider(policy), ".onnx")[0])
     assert session.run(None, {"observation": np.zeros((1, 1), np.float32)})[0] == pytest.approx(2 + np.exp(7), rel=0.1)
 
 
 def test_the_metadata_gives_each_input_s_place_and_the_actions_bounds():
     actions, config = spaces.Box(np.float32([0, -np.inf]), 5, (2,)), load_config("ppo-pendulum")
     spec = Spec(spaces.Dict({"joint angles": spaces.Tuple([spaces.Discrete(3, start=1)])}), actions)
-    notes = json.loads(json.dumps(Standalone(config.algorithm.policy(spec, config.model)).signature(), allow_nan=False))
+    notes = json.loads(
+        json.dumps(Standalone(Decider(config.algorithm.policy(spec, config.model))).signature(), allow_nan=False)
+    )
     (given,), (action,) = notes["inputs"], notes["outputs"]
     assert [given[key] for key in ("argument", "path", "low", "high")] == ["joint_angles_0", ["joint angles", 0], 1, 3]
     assert [action[key] for key in ("shape", "low", "high")] == [["batch", 2], [0, None], 5]
@@ -143,7 +149,7 @@ def test_the_metadata_gives_each_input_s_place_and_the_actions_bounds():
 def test_exporting_leaves_the_live_model_as_it_was():
     run = LocalRun(plan_for("r2d2-memory", model__memory_size=8)).run(2)
     policy, before = run.learner.policy, state_of(run.learner.state)
-    export_policy(policy, ".pt2")
+    export_policy(Decider(policy).train(), ".pt2")
     assert_same_state(state_of(run.learner.state), before)
     assert policy.training and all(parameter.requires_grad for parameter in policy.parameters())
     assert run.run(1).learner.skipped == 0
@@ -160,12 +166,12 @@ def test_a_wrong_name_or_place_is_refused(tmp_path):
 def test_a_single_agent_may_observe_something_called_agent():
     box, config = spaces.Box(-1, 1, (2,)), load_config("ppo-pendulum")
     policy = config.algorithm.policy(Spec(spaces.Dict(agent=box, observation=box), box), config.model)
-    assert export_policy(policy, ".pt2")[1].startswith("agent float32[batch, 2], observation")
+    assert export_policy(Decider(policy), ".pt2")[1].startswith("agent float32[batch, 2], observation")
 
 
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_a_file_names_no_path_of_the_machine_that_has_made_it(suffix):
-    data, _ = export_policy(plan_for().policy, suffix)
+    data, _ = export_policy(Decider(plan_for().policy), suffix)
     if suffix == ".pt2":
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             data = b"".join(map(archive.read, archive.namelist()))
@@ -175,6 +181,8 @@ def test_a_file_names_no_path_of_the_machine_that_has_made_it(suffix):
 @pytest.mark.parametrize(("price", "dtype"), [(19.99, np.float32), (1234567.89, np.float64)])
 def test_a_file_gives_a_table_s_choice_with_all_its_digits(price, dtype):
     columns, config = Columns(["x"], ["price"], choices=[price]), load_config("bc")
-    model = Standalone(config.algorithm.policy(Spec(columns.space, spaces.Discrete(1), columns=columns), config.model))
+    model = Standalone(
+        Decider(config.algorithm.policy(Spec(columns.space, spaces.Discrete(1), columns=columns), config.model))
+    )
     (action,) = outputs_of(model, model.example(1))
     assert (action.dtype, str(action[0])) == (dtype, str(price))
