@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import psutil
 
-from stampede.envs.single.fork_server import Channel, kill_fork, serve_and_exit
+from stampede.forks import Channel, kill_fork, serve_and_exit
 
 
 class Forked:

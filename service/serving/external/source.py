@@ -10,12 +10,12 @@ from gymnasium import spaces
 from stampede.arrays import Array, Arrays
 from stampede.envs.batch import EnvBatch, Totals
 from stampede.envs.calls import EnvCall
-from stampede.envs.single.fork_server import Channel
 from stampede.envs.single.processes import ProcessSettings
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec, with_keys
 from stampede.envs.steps.observed import blank
 from stampede.errors import BadInput
+from stampede.forks import Channel
 from stampede.importing import check_arguments, import_callable, import_module, is_transient
 
 _SPACES = ("observation_space", "action_space")

@@ -16,12 +16,12 @@ from stampede.arrays import Array
 from stampede.envs.calls import EnvCall
 from stampede.envs.config import EnvConfig
 from stampede.envs.single.copies import Copy, blank_step
-from stampede.envs.single.fork_server import Channel
 from stampede.envs.single.generators import seed_generators
 from stampede.envs.spec import Spec
 from stampede.envs.steps.info import Measures
 from stampede.envs.steps.observed import Misfit
 from stampede.errors import BadInput
+from stampede.forks import Channel
 from stampede.seeds import derive_seed, seed_globals
 
 Played = tuple[bytes, Measures, bool]

@@ -8,49 +8,22 @@ import contextlib
 import gc
 import importlib
 import os
-import pickle
 import resource
 import signal
 import socket
 import subprocess
 import sys
-import traceback
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
 
 import psutil
 
+from stampede.forks import Channel, Serve, kill_fork, serve_and_exit
+from stampede.machine import usable_cpus
 from stampede.signals import STOP_SIGNALS
-from stampede.working_folder import starting_folder
+from stampede.working_folder import same_imports, starting_folder
 
 _FILES = 4096
 _SECONDS_TO_END = 3  # for forks whose owner has died
-
-
-class Channel:
-    """One end of a socket pair that carries objects. Unlike multiprocessing's, it needs one system call for each."""
-
-    def __init__(self, end: socket.socket) -> None:
-        end.setblocking(True)  # whatever default timeout a simulator has set
-        self.socket = end
-        self._reader = os.fdopen(end.fileno(), "rb", closefd=False)  # `makefile` would run Python for each read
-
-    def send(self, message: Any) -> None:
-        self.socket.sendall(pickle.dumps(message))
-
-    def receive(self) -> Any:
-        """Raises `EOFError` if the other end has gone."""
-        try:
-            return pickle.load(self._reader)
-        except (pickle.UnpicklingError, ConnectionError):
-            raise EOFError from None
-
-    def close(self) -> None:
-        self._reader.close()
-        self.socket.close()
-
-
-Serve = Callable[[Channel], None]
 
 
 class ForkServer:
@@ -59,7 +32,9 @@ class ForkServer:
     Making it and `fork` raise `EOFError` or `ConnectionError` if the server has died.
     """
 
-    def __init__(self, serve: Serve, libraries: Sequence[str]) -> None:
+    def __init__(self, serve: Serve, libraries: Sequence[str], forks: int) -> None:
+        """So many `forks` share the CPUs, so each one's libraries take only its share of threads."""
+        threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // forks))}
         allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError):  # each fork takes a file descriptor, and macOS allows 256 unless asked
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, _FILES), most))
@@ -67,7 +42,7 @@ class ForkServer:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=threads | os.environ | same_imports(),
                 cwd=starting_folder(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -86,33 +61,6 @@ class ForkServer:
     def close(self) -> None:
         self._channel.close()
         self._process.wait()
-
-
-def kill_fork(fork: psutil.Process) -> None:
-    """Also kills the processes that it has started. If it has crashed, they are found by its process group."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for process in fork.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-    if fork.is_running() or not psutil.pid_exists(fork.pid):  # or else its id is another process's by now
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(fork.pid, signal.SIGKILL)
-
-
-def serve_and_exit(serve: Serve, channel: Channel, inherited: Channel) -> NoReturn:
-    """All that a fork does. It first closes its copy of the `inherited` channel, which is its parent's."""
-    try:
-        inherited.close()
-        # A process of the simulator's own would otherwise keep the channel open, and so hide a crash.
-        channel.socket.set_inheritable(False)
-        os.register_at_fork(after_in_child=channel.socket.close)
-        serve(channel)
-    except (EOFError, ConnectionError):
-        kill_fork(psutil.Process())
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
 
 
 def _fork_on_request(owner: Channel) -> None:

@@ -15,10 +15,11 @@ from stampede.envs.batch import EnvBatch, Totals
 from stampede.envs.calls import EnvCall
 from stampede.envs.single.copies import by_lane
 from stampede.envs.single.copy_process import CopyProcess, Failure, blank_records
-from stampede.envs.single.fork_server import Channel, ForkServer, kill_fork
+from stampede.envs.single.fork_server import ForkServer
 from stampede.envs.steps.info import Measures
 from stampede.envs.steps.observed import Misfit
 from stampede.errors import RunFailure
+from stampede.forks import Channel, kill_fork
 from stampede.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class CopyProcesses(EnvBatch):
         self._reported, self._shown = (0, 0), set[str]()
         self._selector = selectors.DefaultSelector()
         try:
-            self._server = ForkServer(process.serve, process.libraries)
+            self._server = ForkServer(process.serve, process.libraries, count)
         except (EOFError, ConnectionError):
             raise RunFailure(f"{self._name} cannot be loaded in a new process. Set actors.processes=false.") from None
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from stampede.working_folder import starting_folder
+from stampede.working_folder import same_imports, starting_folder
 
 T = TypeVar("T")
 _PATIENCE = 60  # seconds
@@ -26,7 +26,7 @@ def in_children(jobs: Sequence[Callable[[], T]], variables: Sequence[Mapping[str
 
 
 def _in_child(job: Callable[[], T], variables: Mapping[str, str]) -> T | None:
-    environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    environment = {**os.environ, **variables, **same_imports()}
     # Each object that cannot be pickled raises an error of its own choice.
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Exception):
         sent, result = pickle.dumps(CloudpickleWrapper(job)), Path(folder, "result")
