@@ -56,10 +56,17 @@ def _call_knowing(given: dict[str, Callable[..., Any]], function: Callable[[], T
     return function()
 
 
+@functools.cache
 def is_installed(file: str | Path) -> bool:
     """Whether a file is Python's or a package's, also of another environment that is on the path."""
     path = Path(file)
     return path.is_relative_to(sysconfig.get_path("stdlib")) or bool({"site-packages", "dist-packages"} & {*path.parts})
+
+
+def is_users_module(name: str) -> bool:
+    """Whether an imported module is the user's script or one of their files."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or bool(file and name.partition(".")[0] != "stampede" and not is_installed(file))
 
 
 def import_module(name: str, key: str) -> Any:

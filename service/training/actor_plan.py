@@ -9,7 +9,6 @@ from stampede.actors.config import ActorsConfig
 from stampede.envs.single.processes import ProcessSettings
 from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import Spec
-from stampede.envs.trials.modules import why_a_new_process_differs
 from stampede.errors import BadInput
 from stampede.replay.rollout import Rollouts
 from stampede.service.config.schema import Config
@@ -45,7 +44,7 @@ def plan_actors(config: Config, source: Source, resources: Resources) -> Source:
 def fit_chunk(config: Config) -> None:
     """With `total_chunk`, more environments make each one's chunk shorter, so that the run learns sooner.
 
-    Once chunks are as short as they may be, the replay buffer's slack and warm-up grow with the environments instead.
+    Once chunks are as short as they may be, the replay buffer's warm-up and slack must hold one and two of each.
     """
     actors, replay, wanted = config.actors, config.replay, config.algorithm.experience(config.model)
     if not actors.total_chunk:
@@ -53,8 +52,8 @@ def fit_chunk(config: Config) -> None:
     sequence, envs = wanted.sequence if isinstance(wanted, Rollouts) else 1, actors.envs * (actors.count or 1)
     shortest = max(_SHORTEST_CHUNK, _room_for_packing(config) if isinstance(wanted, Rollouts) else 0)
     actors.chunk = sequence * max(math.ceil(shortest / sequence), round(actors.total_chunk / envs / sequence))
-    if (growth := _SHORTEST_CHUNK * envs / actors.total_chunk) > 1:
-        replay.slack, replay.warmup = round(replay.slack * growth), max(replay.warmup, _SHORTEST_CHUNK * envs)
+    if (steps := _SHORTEST_CHUNK * envs) > actors.total_chunk:
+        replay.warmup, replay.slack = max(replay.warmup, steps), max(replay.slack, 2 * steps)
 
 
 def suit_team(actors: ActorsConfig, spec: Spec, given: Collection[str]) -> None:
@@ -81,7 +80,7 @@ def has_processes(config: Config, source: Source, on_ray: bool) -> bool:
     if not (source.step_time.is_slow and repeats and not config.actors.overlap):
         return False
     # On Ray, the environment is loaded in other processes anyway.
-    if not on_ray and (why_not := why_a_new_process_differs(source.make, source.modules)):
+    if not on_ray and (why_not := source.why_a_new_process_differs()):
         log.warning(f"The slow copies of {source.name} step in turn, because {why_not}. See actors.processes.")
         return False
     return True

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -54,6 +55,7 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
     """`resume` is None for a new run, or the checkpoint to go on from: `latest` or `best`."""
     if resume not in (None, "best", "latest"):
         raise BadInput(f"A run resumes from best or latest, not from {resume!r}.")
+    imported = set(sys.modules)
     request = request if resume else as_stored(request)
     config, began, start_from = request.config(), time.monotonic(), resume or "latest"
     given, chosen = request.given(config), request.chosen(config)
@@ -78,7 +80,7 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
             check_names(config)
             if config.run.tensorboard:
                 import_extra("tensorboard", "tensorboard")
-        site = Site(config, stack)
+        site = Site(config, stack, imported)
         with Watchdog(config.run.patience, "The start"):
             task = _inspect(config, identity, warm_start, site, display)
             if identity is None:

@@ -29,7 +29,9 @@ from stampede.envs.steps.info import LIVES
 from stampede.envs.suites import atari, control_suite
 from stampede.envs.suites.atari import Env, NativeEnvs
 from stampede.envs.suites.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
-from stampede.envs.trials.modules import Modules, modules_of, settings_of
+from stampede.envs.trials.children import in_children
+from stampede.envs.trials.module_values import ChangedValues, Digests, changed_by_script, digests_of
+from stampede.envs.trials.modules import Modules, modules_of
 from stampede.envs.trials.random_play import take_one_step
 from stampede.envs.trials.timing import StepTime, time_steps
 from stampede.envs.wrapping.adjustments import Adjustments, adjustments_for, by_place, check_no_normalizer_is_left
@@ -47,6 +49,8 @@ class Source(ABC):
     batched = False  # whether one object plays many environments, whose episodes may then depend on how many
     takes_threads = False  # whether `with_threads` can give its emulators more threads
     processes: ProcessSettings | None = None  # if each copy has a process of its own
+    makers: Sequence[Callable[..., Any]] = ()  # the factory and the wrappers
+    changed_values = ChangedValues({})  # in the user's modules, by their script
 
     # `probe` finds these:
     code: Sequence[tuple[str, str]] = ()  # the module and the name of each class and function that it is made of
@@ -104,10 +108,11 @@ class EnvSource(Source):
         self._wrappers = [wrapper_for(entry) for entry in config.wrappers]
         self._native: functools.partial[NativeEnvs] | None = None
         self._single: Callable[..., Env]
+        self._unplayed: Digests = {}  # of the values in its modules, before `probe` has played
         if config.id is None:
             self._single = import_callable(self.name, "env.factory")
             check_arguments(self._single, self.name, **config.kwargs)
-            self._renders = takes_render_mode(self._single)
+            creator = self._single
         else:
             if task := control_suite.look_up(config.id, config.pixels):
                 self.notices += control_suite.describe(config.pixels, config.kwargs)
@@ -128,7 +133,8 @@ class EnvSource(Source):
                 own = {name: value for name, value in kwargs.items() if name not in of_make}
                 check_arguments(creator_of(registered.entry_point), self.name, **registered.kwargs | own)
             entry_point = registered.vector_entry_point if self._native else registered.entry_point
-            self._renders = takes_render_mode(creator_of(entry_point))
+            creator = creator_of(entry_point)
+        self._renders, self.makers = takes_render_mode(creator), [creator, *self._wrappers]
         self.batched = self._native is not None
         is_ale_s_vector_class = self._native is not None and self._native.func is atari.make_vector
         self.takes_threads = is_ale_s_vector_class and "num_threads" not in self.config.kwargs
@@ -153,6 +159,12 @@ class EnvSource(Source):
         """Makes one copy. It can be sent to a process that has not imported torch."""
         return functools.partial(make_wrapped, self._make_raw, self._wrappers, self.adjustments)
 
+    def why_a_new_process_differs(self) -> str | None:
+        if in_children([functools.partial(callable, self.make)]) != [True]:
+            return "it cannot be loaded in another process"
+        changed = changed_by_script(self.modules.own, self._unplayed, self.probe)
+        return next((f"{place} would have another value in another process" for place in changed), None)
+
     def small_batch_maker(self, spec: Spec) -> Callable[[], EnvBatch]:
         return functools.partial(batch_of_one, self.make, spec, self.config)
 
@@ -160,6 +172,7 @@ class EnvSource(Source):
         """The environment's own vector form, if it has one that hands over final observations as steps."""
         if self._native is None:
             return None
+        self.changed_values.set()
         envs = self._native(num_envs=count, **copy.deepcopy(self._native.keywords))
         if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
             return envs
@@ -188,12 +201,11 @@ class EnvSource(Source):
             self.shows_generators = not isinstance(env, VectorEnv)
             self.code = names_of(env, self._single, self._wrappers)
             self.modules = modules_of(module for module, _ in self.code)
-            unplayed = settings_of(self.modules.own)
+            self._unplayed = digests_of(self.modules.own)
             spec, info = self._spec_of(env)
             self.why_lanes_wait = "a turn-based game" if spec.turns else ""
             if self.shows_generators and not self.config.legacy:
                 spec = self._adjust(raw, env, spec, children)
-            self.modules = self.modules.with_state(unplayed)
             self.notices += [*self.adjustments.describe(), *(() if spec.team else self._notices(env, info))]
         return spec
 
@@ -236,7 +248,7 @@ class EnvSource(Source):
 
     @property
     def _make_raw(self) -> Callable[[], Env]:
-        return functools.partial(make_raw, self.name, self._single, self.config.kwargs)
+        return functools.partial(make_raw, self.name, self._single, self.config.kwargs, self.changed_values)
 
     def _with_native(self, **kwargs: Any) -> Self:
         source = copy.copy(self)

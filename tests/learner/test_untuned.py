@@ -200,13 +200,18 @@ def test_a_preset_s_chunks_divide_into_the_sequences_that_memory_needs(preset):
         ("ppo", 28, 72, 1024, 1000),
         ("ppo", 224, 9, 1024, 1000),
         ("dqn", 14, 16, 512, 2000),
-        ("dqn", 560, 8, 10_240, 4480),
+        ("dqn", 560, 8, 8960, 4480),
     ],
 )
 def test_chunk_slack_and_warm_up_follow_the_number_of_environments(preset, envs, chunk, slack, warmup):
     config = load_config(preset, {"env.id": "CartPole-v1", "actors.total_envs": envs})
     config = plan_run(config, inspect_task(config), Resources(16, 0, 1e11)).config
     assert (config.actors.chunk, config.replay.slack, config.replay.warmup) == (chunk, slack, warmup)
+
+
+def test_a_slack_that_is_large_enough_for_many_environments_stays_as_it_was_given():
+    config = load_config("sac", {"env.id": "Pendulum-v1", "actors.total_envs": 224, "replay.slack": 5000})
+    assert plan_run(config, inspect_task(config), Resources(16, 0, 1e11)).config.replay.slack == 5000
 
 
 class Uneven(Gauge):

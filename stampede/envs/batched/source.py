@@ -51,6 +51,7 @@ class VectorSource(Source):
             )
         check_arguments(self._factory, self.name, num_envs=1, device="cpu", **config.kwargs)
         self._wrappers = [wrapper_for(entry) for entry in config.wrappers]
+        self.makers = [self._factory, *self._wrappers]
         runs_anywhere = isinstance(self._factory, type) and issubclass(self._factory, TensorEnv)
         self.device = "cuda" if not runs_anywhere and usable_gpus() else "cpu"
         self.kept, self._lends = KeptBatch(None, count, self.device), False
@@ -130,6 +131,7 @@ class VectorSource(Source):
 
     def _make_raw(self, count: int) -> Any:
         _share_the_gpu()
+        self.changed_values.set()
         try:
             env = self._factory(num_envs=count, device=self.device, **copy.deepcopy(self.config.kwargs))
         except Exception as error:
