@@ -10,7 +10,7 @@ import numpy as np
 
 from stampede.actors.frame_rate import measuring_frame_rate
 from stampede.arrays import Array, to_numpy
-from stampede.envs.source import Source
+from stampede.envs.source import EnvSource, Source
 from stampede.envs.spec import Spec
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput
@@ -26,10 +26,13 @@ class Camera:
         """It films the first of `count` new environments, or of `envs`."""
         self._ffmpeg = import_extra("imageio_ffmpeg", "video")
         rendering = source.rendering()
-        self.envs = envs or Envs(rendering or source, spec.with_critic("own"), count, 0, "a video")
+        in_this_process = source.one_by_one() if isinstance(source, EnvSource) and source.processes else source
+        self.envs = envs or Envs(rendering or in_this_process, spec.with_critic("own"), count, 0, "a video")
         images = [part for part in spec.parts if part.dtype == np.uint8 and _is_image(part.shape)]
         self._part = None if rendering or not images else images[0]
         if not (self._part or (rendering and _is_image(np.shape(self.envs.batch.render())))):
+            if not envs:
+                self.envs.close()
             raise BadInput(f'A video needs {source.name} to take render_mode="rgb_array", or to observe an image.')
 
     def picture(self) -> Array:

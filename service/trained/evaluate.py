@@ -30,7 +30,7 @@ from stampede.working_folder import as_command
 
 log = logging.getLogger(__name__)
 
-_OF_EVALUATION = ("env.", "eval.", "model.encoder")
+_OF_EVALUATION = ("env.", "eval.", "model.encoder", "actors.processes")
 _OF_TRAINING = ("eval.objective", "eval.minimize", "eval.every_", "eval.video_seconds")
 _BATCH = 50  # environments
 

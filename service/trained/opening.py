@@ -52,6 +52,7 @@ class StoredPolicy:
         config, self._unchecked = self.config, still_named(self.config, changed, given)
         config.env, config.eval = changed.env.with_kwargs(changed.eval.env_kwargs), changed.eval
         config.model.encoder, config.model.encoder_kwargs = changed.model.encoder, changed.model.encoder_kwargs
+        config.actors.processes = changed.actors.processes
 
     def check_limits_kept(self) -> None:
         """Refuses to hand over the `best` policy of a run with limits, unless an evaluation has found them kept."""

@@ -362,11 +362,29 @@ def test_each_copy_imports_the_simulator_itself_draws_its_own_numbers_and_is_clo
     assert len(list(tmp_path.glob("closed-*"))) == 4 + 1  # and the one that was inspected
 
 
-def test_a_setting_that_the_script_has_changed_keeps_local_copies_in_its_process(simulator, caplog):
-    simulator.LEVEL = 1
+@pytest.mark.parametrize("level", [1, np.ones(())])
+def test_a_setting_that_the_script_has_changed_keeps_local_copies_in_its_process(simulator, caplog, level):
+    simulator.LEVEL = level
     plan = plan_for(env__factory="own_simulator:Sim", run__backend="local")
     assert (collector_for(plan).collect().rows["observation"][:, 2] == 1).all()
     assert "own_simulator.LEVEL would have another value" in caplog.text
+
+
+def test_an_evaluation_can_be_told_to_keep_slow_copies_in_its_process(simulator, tmp_path):
+    task = {"env__factory": "own_simulator:Sim", "eval__max_steps": 5, "actors__processes": True}
+    train_briefly(tmp_path / "run", env=None, run__steps=100, **task)
+    simulator.WORLD["steps"] = 0
+    with mock.patch("stampede.envs.source.CopyProcesses") as processes:
+        stampede.evaluate(tmp_path / "run", 2, overrides={"actors.processes": False})
+    assert not processes.called and simulator.WORLD["steps"] >= 10
+
+
+@pytest.mark.parametrize(("given", "threads"), [(None, 3), ("5", 5)])
+def test_copies_share_out_the_cpus_for_their_threads(collect, monkeypatch, given, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", given) if given else monkeypatch.delenv("OMP_NUM_THREADS", False)
+    monkeypatch.setattr("stampede.envs.single.fork_server.usable_cpus", lambda: 13)
+    pid = collect(slow_plan(**IN_PROCESSES)).groups[0].obs["observation"][0, Stamped.PID]
+    assert psutil.Process(int(pid)).environ()["OMP_NUM_THREADS"] == str(threads)
 
 
 @pytest.mark.thorough

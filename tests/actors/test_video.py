@@ -5,6 +5,7 @@ import pytest
 
 from stampede.actors.video import Camera
 from stampede.envs.config import EnvConfig
+from stampede.envs.single.processes import ProcessSettings
 from stampede.envs.source import EnvSource
 
 
@@ -20,9 +21,23 @@ class Slowed(Twice):
         self.metadata = env.metadata | {"render_fps": 5}
 
 
+class Pictured(gym.Env):
+    """Cannot render, so its observation is filmed."""
+
+    metadata = {"render_fps": 4}  # noqa: RUF012
+    observation_space, action_space = gym.spaces.Box(0, 255, (16, 16, 3), np.uint8), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 0, False, False, {}
+
+
 @pytest.mark.parametrize(
     ("env", "rate"),
     [
+        ({"factory": f"{__name__}:Pictured"}, 4),
         ({"id": "CartPole-v1"}, 50),
         ({"id": "CartPole-v1", "wrappers": [f"{__name__}:Twice"]}, 25),
         ({"id": "CartPole-v1", "wrappers": [f"{__name__}:Slowed"]}, 5),
@@ -34,7 +49,8 @@ class Slowed(Twice):
 )
 def test_a_video_plays_in_the_environment_s_own_time(env, rate, tmp_path):
     source, file = EnvSource(EnvConfig(**env)), tmp_path / "film.mp4"
-    camera = Camera(source, source.probe())
+    spec = source.probe()
+    camera = Camera(source.one_by_one(ProcessSettings()) if source.name.endswith("Pictured") else source, spec)
     with camera.recording(file.write_bytes) as shoot:
         camera.envs.reset(0)
         shoot()
