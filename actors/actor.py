@@ -79,14 +79,14 @@ class Actor(Worker):
     @property
     def _may_play(self) -> bool:
         """On-policy chunks cannot be merged, so each must have left before the next is begun."""
-        return self._credit > 0 and not (self._played and self.collector.plan.whole)
+        return self._credit > 0 and not (self._played and self.collector.plan.on_policy)
 
     @property
     def _may_get_next(self) -> bool:
         """Newer weights in the middle of an on-policy chunk may allow the next, which then needs no round trip."""
         collector, plays_ahead = self.collector, self._pace.own_process and not self._pace.lockstep
         is_last = self._credit == 1 and collector.mid_chunk
-        return plays_ahead and collector.plan.whole and is_last and collector.version > self._asked_with
+        return plays_ahead and collector.plan.on_policy and is_last and collector.version > self._asked_with
 
     def _forget_calls(self) -> None:
         self._permit: Future | None = None

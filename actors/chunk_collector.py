@@ -48,7 +48,7 @@ class CollectorPlan:
     autotune: bool = False
 
     @property
-    def whole(self) -> bool:
+    def on_policy(self) -> bool:
         return isinstance(self.experience, Rollouts)
 
 
@@ -91,7 +91,7 @@ class ChunkCollector(ABC):
         deadline, overlaps = time.monotonic() + seconds, len(self.groups) > 1
         if not self.mid_chunk:
             self._began, self.mid_chunk = (time.monotonic(), self._seconds_stepping(), self.version), True
-            stacks = self.plan.whole and self._spec.frames > 1
+            stacks = self.plan.on_policy and self._spec.frames > 1
             self._first = _joined([envs.obs for envs in self.groups]) if stacks else {}
         while not self._is_full():
             self._step(overlaps and self._writer.counts[0] + 1 < self.plan.config.chunk)

@@ -54,7 +54,7 @@ class DeviceCollector(ChunkCollector):
 
     def _laid_out(self, rows: Batch, lanes: Array, version: int) -> Chunk:
         self._review = self.groups[0].start_review()
-        if self.plan.whole:
+        if self.plan.on_policy:
             return Chunk(self.index, version, 0, whole_rows(self._spec, rows, self._first, self._following()))
         if self.groups[0].batch.same_step:
             rows, lanes = with_final_rows(rows, self._following()), lanes.repeat(2)

@@ -45,7 +45,7 @@ class HostCollector(ChunkCollector):
     def _act(self, obs: Batch, group: int, acting: Array | None) -> Callable[[], Batch]:
         """On-policy rows also say which weights have chosen them."""
         deciding, version = self.inference.act(obs, group, acting), np.full(len(obs["step"]), self.version)
-        return (lambda: deciding() | {"version": version}) if self.plan.whole else deciding
+        return (lambda: deciding() | {"version": version}) if self.plan.on_policy else deciding
 
     @functools.cached_property
     def _packing(self) -> Packing | None:
@@ -60,7 +60,7 @@ class HostCollector(ChunkCollector):
 
     def _laid_out(self, rows: Batch, lanes: Array, version: int) -> Chunk:
         steps = int((~rows["final"]).sum())
-        if not self.plan.whole:
+        if not self.plan.on_policy:
             return Chunk(self.index, version, steps, rows, lanes)
         if self._packing:
             rows = self._packing.pack(rows, lanes, self._first, self._following())

@@ -4,10 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from stampede.datasets.decisions.files import is_decision_log, logged_spec
-from stampede.datasets.decisions.reader import has_units_of
 from stampede.envs.source import Source
-from stampede.envs.spaces.spec_json import spec_from_json
 from stampede.envs.wrapping.conversion import Conversion
 from stampede.redaction import redacted
 from stampede.service.files.folder import WRAPPERS, RunFolder
@@ -28,15 +25,3 @@ def read_conversion(folder: RunFolder) -> Conversion:
 def recorded_form(wrappers: list[Any]) -> str:
     """`env.wrappers` as a recording notes them."""
     return json.dumps(redacted(wrappers), default=str, sort_keys=True)
-
-
-def conversion_for_log(run: RunFolder, path: str | None) -> Conversion | None:
-    """What stands between the run's policy and the dataset at `path`, if anything does.
-
-    A decision log holds what clients sent and got, which is from before the served run's `env.wrappers`.
-    """
-    if not (path and is_decision_log(path) and run.exists(WRAPPERS)):
-        return None
-    conversion = read_conversion(run)
-    is_raw = conversion.raw_spec and has_units_of(spec_from_json(conversion.raw_spec), logged_spec(path))
-    return conversion if is_raw else None

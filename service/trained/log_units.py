@@ -11,7 +11,7 @@ from stampede.envs.spaces.spec_json import spec_from_json
 from stampede.envs.spec import Spec
 from stampede.envs.wrapping.conversion import Conversion
 from stampede.errors import BadInput
-from stampede.service.files.folder import WRAPPERS
+from stampede.service.files.folder import WRAPPERS, RunFolder
 from stampede.service.files.wrappers_file import read_conversion, recorded_form
 from stampede.service.trained.opening import StoredPolicy
 from stampede.working_folder import located
@@ -38,6 +38,15 @@ def conversion_for_logs(stored: StoredPolicy, logs: DatasetConfig, wrapped: bool
             "which Stampede cannot apply to logs. Apply env.wrappers to them yourself, and add --wrapped."
         )
     return conversion
+
+
+def conversion_for_decision_log(run: RunFolder, path: str | None) -> Conversion | None:
+    """For a warm start on the dataset at `path`. A decision log needs one if clients sent and got raw units."""
+    if not (path and is_decision_log(path) and run.exists(WRAPPERS)):
+        return None
+    conversion = read_conversion(run)
+    is_raw = conversion.raw_spec and has_units_of(spec_from_json(conversion.raw_spec), logged_spec(path))
+    return conversion if is_raw else None
 
 
 def _are_wrapped(stored: StoredPolicy, logs: DatasetConfig, conversion: Conversion) -> bool:

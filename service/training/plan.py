@@ -51,7 +51,8 @@ from stampede.service.training.task import Task
 from stampede.service.training.warm_start import WarmStart
 
 _LARGEST_BLOCK = 512  # updates
-_MOST_THREADS, _PRODUCTS_FOR_THREADS = 8, 2**24  # the latter in the policy's pass over a batch
+_MOST_THREADS = 8
+_PRODUCTS_FOR_THREADS = 2**24  # multiplications in the policy's pass over a batch, above which the learner uses threads
 _SHARE_OF_SLOW_STEPS = 0.1  # that evaluation takes
 
 

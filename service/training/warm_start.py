@@ -27,8 +27,8 @@ from stampede.policies.weights import Weights
 from stampede.service.config.schema import Config, keys
 from stampede.service.files.checkpoints import Checkpoints
 from stampede.service.files.folder import RunFolder
-from stampede.service.files.wrappers_file import conversion_for_log
 from stampede.service.legacy.versions import apply_versions
+from stampede.service.trained.log_units import conversion_for_decision_log
 from stampede.service.trained.opening import StoredPolicy
 from stampede.service.training.changed_scales import CERTAIN, POSSIBLE, Played, has_changed, refit
 from stampede.service.training.imitation import copy_parts, imitate
@@ -96,7 +96,8 @@ class WarmStart:
         there, here = vars(self._config.algorithm), vars(config.algorithm)
         self._other_algorithm = there["name"] != here["name"]
         self._has_log = is_decision_log(config.dataset.path)
-        self._conversion = None if config.env.name else conversion_for_log(self._stored.folder, config.dataset.path)
+        logs = None if config.env.name else config.dataset.path
+        self._conversion = conversion_for_decision_log(self._stored.folder, logs)
         if any(there[name] != here[name] for name in _OF_CRITICS if name in there and name in here):
             self._keeps_critics, self.state = False, {}
 

@@ -49,7 +49,7 @@ class Policy(nn.Module, ABC):
     """
 
     critic_prefixes: ClassVar[tuple[str, ...]] = ()  # begin the names in `state_dict()` that decide no action
-    evaluation_rank: ClassVar[float] = 0  # the `rank` for evaluations that sample; 0 gives white noise
+    evaluation_rank: ClassVar[float] = 0  # the `rank` for evaluations that sample
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()

@@ -95,7 +95,7 @@ class RandomActions(nn.Module):
         self.share, self.widths = share, [1, sum(tree.choices), tree.amounts]
         self.noise_size, self.decoder = sum(self.widths), ActionDecoder(tree)
         self.choices = Categorical(tree.choices) if tree.choices else None
-        reach = tree.radius + tree.integer / 2  # so that rounding gives the bounds as often as the other integers
+        reach = tree.reach
         self.reach = nn.Buffer(torch.tensor(reach / np.where(tree.radius > 0, tree.radius, 1), dtype=torch.float32))
         self.log_volume = float(np.log(2 * reach[reach > 0]).sum())
         self.countable = not (tree.radius * ~tree.integer).any()  # or else a random command never equals the best

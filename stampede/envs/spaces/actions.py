@@ -129,12 +129,16 @@ class ActionTree:
         scaled = (2 * amounts - self.high - self.low) / np.where(self.high > self.low, self.high - self.low, 1)
         return np.concatenate([indices, scaled], 1, dtype=np.float32)
 
+    @property
+    def reach(self) -> Array:
+        """How far from the centre uniform amounts lie. Rounding then gives the bounds as often as other integers."""
+        return self.radius + self.integer / 2
+
     def sample(self, count: int, rng: np.random.Generator, mask: Array | None = None) -> Array:
         """`count` commands, drawn uniformly from those that `mask` allows."""
         odds = (1 + rng.random((count, sum(self.choices)))) * (1 if mask is None else mask)
         indices = [own.argmax(1) for own in np.split(odds, np.cumsum(self.choices), 1)[:-1]]
-        reach = self.radius + self.integer / 2  # so that rounding gives the bounds as often as the other integers
-        amounts = rng.uniform(self.centre - reach, self.centre + reach, (count, self.amounts))
+        amounts = rng.uniform(self.centre - self.reach, self.centre + self.reach, (count, self.amounts))
         return self._commands(np.reshape(indices, (-1, count)).T + self.starts, amounts)
 
     def add_noise(self, commands: Array, std: float, rng: np.random.Generator) -> Array:

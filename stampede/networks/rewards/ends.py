@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from stampede.networks.rewards.extremes import Extremes, ranges_of
 from stampede.networks.rewards.steps import Steps
 
-# A step at the limit is as far in as any episode has come. One that is cut is truncated before that.
+# `_AT_LIMIT` is a step that reaches the longest episode's length. `_CUT` is a truncation before that length.
 _KINDS = _GOES_ON, _TERMINATES, _AT_LIMIT, _CUT = range(4)
 _LAST = slice(_TERMINATES, _CUT)
 

@@ -65,7 +65,7 @@ class RunningReturns(nn.Module):
 
     def forward(self, steps: Steps) -> Tensor:
         """At each of the next steps, [time, lane], the discounted sum of its episode's rewards so far."""
-        # The sum passes over rows that are no steps. Where they only lie between stretches of play, it goes on.
+        # Rows that are no steps add nothing to the return, and do not discount it.
         taken_over = torch.where(steps.counted, self.gamma * (steps.length > 1), 1)
         passed_on, reward = ~steps.terminated, torch.where(steps.counted, steps.reward, 0)
         carried = torch.cat([reward[:1] + self.latest * taken_over[0], reward[1:]])

@@ -10,7 +10,7 @@ from stampede.tensors import Tensors
 
 
 class Steps(NamedTuple):
-    """All have one shape. An episode is known to last for `length` steps, and may end there."""
+    """All fields have one shape. Each step's episode is known to last for at least `length` steps."""
 
     reward: Tensor
     counted: Tensor  # whether it is a step, and not padding
