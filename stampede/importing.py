@@ -65,8 +65,22 @@ def is_installed(file: str | Path) -> bool:
 
 def is_users_module(name: str) -> bool:
     """Whether an imported module is the user's script or one of their files."""
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or bool(file and name.partition(".")[0] != "stampede" and not is_installed(file))
+    file = Path(getattr(sys.modules.get(name), "__file__", None) or "")  # torch.ops, for one, makes up a bare name
+    is_users = file.is_absolute() and not is_installed(file) and name.partition(".")[0] != "stampede"
+    return is_users or name == "__main__"
+
+
+def has_imported_users_files() -> bool:
+    """Whether this process has imported any but its script. The command has not when it starts."""
+    main = sys.modules["__main__"]
+    return any(module is not main and is_users_module(name) for name, module in sys.modules.copy().items())
+
+
+def command_running(module: str) -> list[str]:
+    """Runs `module` in a new Python with this one's path. PYTHONPATH would also reach a simulator's own programs."""
+    path = list(map(str, sys.path))
+    code = f"import runpy, sys; sys.path[:] = {path!a}; runpy.run_module({module!a}, run_name='__main__')"
+    return [sys.executable, "-P", "-c", code]
 
 
 def import_module(name: str, key: str) -> Any:

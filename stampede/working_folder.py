@@ -10,11 +10,6 @@ _began_in: Path | None = None
 _moved_to: dict[str, Path] = {}  # where the import of a module has taken the process
 
 
-def same_imports() -> dict[str, str]:
-    """The environment variables under which a new Python process finds the modules that this one does."""
-    return {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-
-
 def starting_folder() -> Path:
     return _began_in or Path.cwd()
 

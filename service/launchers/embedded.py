@@ -14,7 +14,7 @@ from stampede.machine import usable_cpus
 from stampede.service.launchers import head
 from stampede.service.training.placement import Resources
 from stampede.signals import STOP_SIGNALS
-from stampede.working_folder import same_imports, starting_folder
+from stampede.working_folder import starting_folder
 
 _LONGEST_TEMP_PATH = 35  # bytes. Ray adds up to 68 for its sockets, whose paths may have 103.
 _VARIABLES = {
@@ -44,7 +44,7 @@ class EmbeddedCluster:
         token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
         self.authentication = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         self._inherited = dict(os.environ)
-        environment = os.environ | same_imports() | _VARIABLES | self.authentication
+        environment = os.environ | _VARIABLES | self.authentication
         if not resources:  # the first roles' processes then import torch while the driver inspects the environment
             environment.setdefault("OMP_NUM_THREADS", "1")  # as Ray would set it for a role, but too late
             environment["RAY_preload_python_modules"] = "torch,gymnasium"

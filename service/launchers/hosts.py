@@ -9,6 +9,7 @@ import gc
 import os
 import pickle
 import signal
+import sys
 import time
 from typing import Any
 
@@ -29,9 +30,10 @@ class _Host:
 
 
 class WorkerHost(_Host):
-    def __init__(self, role: bytes, variables: dict[str, str], visible_gpus: str | None) -> None:
+    def __init__(self, role: bytes, variables: dict[str, str], paths: list[str], visible_gpus: str | None) -> None:
         hold_logs()
         pin_starting_folder()
+        sys.path[:] = dict.fromkeys(paths + sys.path)
         os.environ.update(variables)
         if visible_gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus

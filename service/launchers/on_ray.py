@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, cast
@@ -113,7 +114,9 @@ class RayLauncher:
         placement = self._nodes.place(share)
         # Ray gives torch a thread for each reserved CPU, but those CPUs are for the copies of a simulator.
         threads = {"OMP_NUM_THREADS": "1"} if placement.reserved.cpus >= 2 else {}
-        return self._launch(role, WorkerHost, placement, threads | self._later_variables, self._visible_gpus(placement))
+        paths = list(map(str, sys.path)) if isinstance(self._nodes, OwnNode) else []  # to which a script may have added
+        variables = threads | self._later_variables
+        return self._launch(role, WorkerHost, placement, variables, paths, self._visible_gpus(placement))
 
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:
         references = [reference for future in futures if (reference := cast(RayFuture, future).reference)]

@@ -80,7 +80,7 @@ def has_processes(config: Config, source: Source, on_ray: bool) -> bool:
     if not (source.step_time.is_slow and repeats and not config.actors.overlap):
         return False
     # On Ray, the environment is loaded in other processes anyway.
-    if not on_ray and (why_not := source.why_a_new_process_differs()):
+    if not on_ray and (why_not := source.why_a_new_process_differs):
         log.warning(f"The slow copies of {source.name} step in turn, because {why_not}. See actors.processes.")
         return False
     return True

@@ -12,7 +12,6 @@ from stampede.envs.batched.source import source_for
 from stampede.envs.config import EnvConfig
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
-from stampede.envs.trials.module_values import ChangedValues
 from stampede.errors import RunFailure
 from stampede.learner.colocated import ColocatedWorker
 from stampede.machine import usable_gpus
@@ -39,12 +38,8 @@ class Inspector:
 
     is_remote = False
 
-    def __init__(
-        self, config: Config, resources: Resources | None = None, changed: ChangedValues | None = None
-    ) -> None:
-        """Each source that it probes takes the `changed` values along."""
+    def __init__(self, config: Config, resources: Resources | None = None) -> None:
         self._config, self._resources = config, resources or Resources(1, usable_gpus(), 0)
-        self._changed = changed or ChangedValues({})
         self._probed: list[Source] = []
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
@@ -57,7 +52,6 @@ class Inspector:
         count, device = self._size_and_device(for_evaluation) if env.vector_factory else (1, "cpu")
         seed = derive_seed(self._config.seed, "simulators")
         source: Source = ExternalSource(env) if env.external else source_for(env, count, seed)
-        source.changed_values = self._changed
         source, spec = self.run(_probe, source.on(device))
         self._probed.append(source)
         return source, spec
@@ -65,7 +59,7 @@ class Inspector:
     @contextlib.contextmanager
     def apart(self) -> Iterator["Inspector"]:
         """An inspector for another batch than the learner's. It has a process of its own, if this one has."""
-        with contextlib.closing(Inspector(self._config, self._resources, self._changed)) as other:
+        with contextlib.closing(Inspector(self._config, self._resources)) as other:
             yield other
 
     def hand_over(self) -> Process | None:
@@ -91,8 +85,8 @@ class RemoteInspector(Inspector):
 
     is_remote = True
 
-    def __init__(self, config: Config, resources: Resources, changed: ChangedValues, launcher: Launcher) -> None:
-        super().__init__(config, resources, changed)
+    def __init__(self, config: Config, resources: Resources, launcher: Launcher) -> None:
+        super().__init__(config, resources)
         self._launcher = launcher
         self._process: Process | None = None
 
@@ -114,8 +108,7 @@ class RemoteInspector(Inspector):
         if not self._config.env.vector_factory:
             yield self
             return
-        other = RemoteInspector(self._config, self._resources, self._changed, self._launcher)
-        with contextlib.closing(other):
+        with contextlib.closing(RemoteInspector(self._config, self._resources, self._launcher)) as other:
             yield other
 
     def hand_over(self) -> Process | None:

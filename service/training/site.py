@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection
 
 from stampede.envs.source import Source
 from stampede.seeds import hash_seed
@@ -14,24 +13,20 @@ from stampede.service.launchers.local import LocalBackend
 from stampede.service.training import placement
 from stampede.service.training.actor_plan import missing_for_copies
 from stampede.service.training.inspector import Inspector, RemoteInspector
-from stampede.service.training.script_values import values_to_send
 
 
 class Site:
     """Waits for nodes if the cluster has too few. Whatever it starts or joins ends with `stack`."""
 
-    def __init__(self, config: Config, stack: contextlib.ExitStack, imported: Collection[str] = ()) -> None:
-        """`imported` names the modules that a script has had the chance to change."""
+    def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
         self._stack, self._backend = stack, _backend(config, stack)
         self.resources, self.driver_address = self._backend.resources, self._backend.driver_address
         # The driver of a cluster may lack the simulator, and only the learner's process may make the learner's batch.
         elsewhere = self._backend.is_cluster or (config.env.vector_factory and config.run.backend == "ray")
-        makes_envs = config.env.name and not config.env.external
-        changed = values_to_send(config.env, imported if makes_envs and config.run.backend == "ray" else ())
-        self.inspector = Inspector(config, self.resources, changed)
-        if elsewhere and makes_envs:
+        self.inspector = Inspector(config, self.resources)
+        if elsewhere and config.env.name and not config.env.external:
             placement.check_cpus(_fewest_actors(config), self.resources)
-            self.inspector = RemoteInspector(config, self.resources, changed, self.launcher)
+            self.inspector = RemoteInspector(config, self.resources, self.launcher)
         stack.callback(self.inspector.close)
 
     def wait_for_copies(self, config: Config, source: Source) -> None:

@@ -29,8 +29,7 @@ from stampede.envs.steps.info import LIVES
 from stampede.envs.suites import atari, control_suite
 from stampede.envs.suites.atari import Env, NativeEnvs
 from stampede.envs.suites.registry import creator_of, look_up, missing_dependency, native_maker, takes_render_mode
-from stampede.envs.trials.children import in_children
-from stampede.envs.trials.module_values import ChangedValues, Digests, changed_by_script, digests_of
+from stampede.envs.trials.module_values import changed_values
 from stampede.envs.trials.modules import Modules, modules_of
 from stampede.envs.trials.random_play import take_one_step
 from stampede.envs.trials.timing import StepTime, time_steps
@@ -40,7 +39,7 @@ from stampede.envs.wrapping.effects import effects_of
 from stampede.envs.wrapping.layers import names_of, wrapped, wrapper_for
 from stampede.envs.wrapping.masks import has_masks_method, with_masks
 from stampede.errors import BadInput
-from stampede.importing import check_arguments, import_callable
+from stampede.importing import check_arguments, import_callable, is_users_module
 
 
 class Source(ABC):
@@ -50,7 +49,6 @@ class Source(ABC):
     takes_threads = False  # whether `with_threads` can give its emulators more threads
     processes: ProcessSettings | None = None  # if each copy has a process of its own
     makers: Sequence[Callable[..., Any]] = ()  # the factory and the wrappers
-    changed_values = ChangedValues({})  # in the user's modules, by their script
 
     # `probe` finds these:
     code: Sequence[tuple[str, str]] = ()  # the module and the name of each class and function that it is made of
@@ -108,7 +106,6 @@ class EnvSource(Source):
         self._wrappers = [wrapper_for(entry) for entry in config.wrappers]
         self._native: functools.partial[NativeEnvs] | None = None
         self._single: Callable[..., Env]
-        self._unplayed: Digests = {}  # of the values in its modules, before `probe` has played
         if config.id is None:
             self._single = import_callable(self.name, "env.factory")
             check_arguments(self._single, self.name, **config.kwargs)
@@ -159,11 +156,14 @@ class EnvSource(Source):
         """Makes one copy. It can be sent to a process that has not imported torch."""
         return functools.partial(make_wrapped, self._make_raw, self._wrappers, self.adjustments)
 
+    @functools.cached_property
     def why_a_new_process_differs(self) -> str | None:
-        if in_children([functools.partial(callable, self.make)]) != [True]:
+        used = {module for module, _ in self.code}  # the script's other files are none of the simulator's
+        modules = [name for name in self.modules.own if name in used or not is_users_module(name)]
+        changed = changed_values(self.make, self.probe, modules)
+        if changed is None:
             return "it cannot be loaded in another process"
-        changed = changed_by_script(self.modules.own, self._unplayed, self.probe)
-        return next((f"{place} would have another value in another process" for place in changed), None)
+        return f"{changed[0]} would have another value in another process" if changed else None
 
     def small_batch_maker(self, spec: Spec) -> Callable[[], EnvBatch]:
         return functools.partial(batch_of_one, self.make, spec, self.config)
@@ -172,7 +172,6 @@ class EnvSource(Source):
         """The environment's own vector form, if it has one that hands over final observations as steps."""
         if self._native is None:
             return None
-        self.changed_values.set()
         envs = self._native(num_envs=count, **copy.deepcopy(self._native.keywords))
         if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
             return envs
@@ -201,7 +200,6 @@ class EnvSource(Source):
             self.shows_generators = not isinstance(env, VectorEnv)
             self.code = names_of(env, self._single, self._wrappers)
             self.modules = modules_of(module for module, _ in self.code)
-            self._unplayed = digests_of(self.modules.own)
             spec, info = self._spec_of(env)
             self.why_lanes_wait = "a turn-based game" if spec.turns else ""
             if self.shows_generators and not self.config.legacy:
@@ -248,7 +246,7 @@ class EnvSource(Source):
 
     @property
     def _make_raw(self) -> Callable[[], Env]:
-        return functools.partial(make_raw, self.name, self._single, self.config.kwargs, self.changed_values)
+        return functools.partial(make_raw, self.name, self._single, self.config.kwargs)
 
     def _with_native(self, **kwargs: Any) -> Self:
         source = copy.copy(self)

@@ -359,7 +359,7 @@ def test_each_copy_imports_the_simulator_itself_draws_its_own_numbers_and_is_clo
     with contextlib.closing(collector_for(plan)) as collector:
         drawn, own_import, _ = collector.groups[0].obs["observation"].T
     assert plan.source.processes and len(set(drawn)) == 4 and own_import.all()
-    assert len(list(tmp_path.glob("closed-*"))) == 4 + 1  # and the one that was inspected
+    assert len(list(tmp_path.glob("closed-*"))) == 4 + 2  # and those that were tried out before
 
 
 @pytest.mark.parametrize("level", [1, np.ones(())])

@@ -131,7 +131,6 @@ class VectorSource(Source):
 
     def _make_raw(self, count: int) -> Any:
         _share_the_gpu()
-        self.changed_values.set()
         try:
             env = self._factory(num_envs=count, device=self.device, **copy.deepcopy(self.config.kwargs))
         except Exception as error:

@@ -18,9 +18,10 @@ from collections.abc import Sequence
 import psutil
 
 from stampede.forks import Channel, Serve, kill_fork, serve_and_exit
+from stampede.importing import command_running
 from stampede.machine import usable_cpus
 from stampede.signals import STOP_SIGNALS
-from stampede.working_folder import same_imports, starting_folder
+from stampede.working_folder import starting_folder
 
 _FILES = 4096
 _SECONDS_TO_END = 3  # for forks whose owner has died
@@ -41,8 +42,8 @@ class ForkServer:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                env=threads | os.environ | same_imports(),
+                [*command_running(__name__), str(theirs.fileno())],
+                env=threads | os.environ,
                 cwd=starting_folder(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

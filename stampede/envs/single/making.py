@@ -12,15 +12,13 @@ from stampede.envs.single.copies import Copies, Copy, GymnasiumCopy
 from stampede.envs.single.team import TeamCopy, is_team
 from stampede.envs.single.turns import TurnCopy
 from stampede.envs.spec import Spec
-from stampede.envs.trials.module_values import ChangedValues
 from stampede.envs.wrapping.adjustments import Adjustments
 from stampede.envs.wrapping.layers import wrapped
 from stampede.errors import BadInput
 
 
-def make_raw(name: str, make: Callable[..., Any], kwargs: Mapping[str, Any], changed: ChangedValues) -> Any:
+def make_raw(name: str, make: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     """A copy that shares neither its arguments nor its spaces, with their random generators, with any other."""
-    changed.set()
     env = make(**copy.deepcopy(kwargs))
     for attribute in ("observation_space", "action_space") if isinstance(env, gym.Env) else ():
         if isinstance(space := getattr(type(env.unwrapped), attribute, None), gym.Space):

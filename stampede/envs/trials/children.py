@@ -13,7 +13,8 @@ from typing import TypeVar
 
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from stampede.working_folder import same_imports, starting_folder
+from stampede.importing import command_running
+from stampede.working_folder import starting_folder
 
 T = TypeVar("T")
 _PATIENCE = 60  # seconds
@@ -26,11 +27,11 @@ def in_children(jobs: Sequence[Callable[[], T]], variables: Sequence[Mapping[str
 
 
 def _in_child(job: Callable[[], T], variables: Mapping[str, str]) -> T | None:
-    environment = {**os.environ, **variables, **same_imports()}
+    environment = {**os.environ, **variables}
     # Each object that cannot be pickled raises an error of its own choice.
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Exception):
         sent, result = pickle.dumps(CloudpickleWrapper(job)), Path(folder, "result")
-        command = [sys.executable, "-P", "-m", __name__, str(result)]
+        command = [*command_running(__name__), str(result)]
         with contextlib.suppress(subprocess.TimeoutExpired):  # a simulator may hang only when its process ends
             subprocess.run(
                 command, input=sent, env=environment, cwd=starting_folder(), capture_output=True, timeout=_PATIENCE

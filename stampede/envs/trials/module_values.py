@@ -1,18 +1,20 @@
-"""The values in a simulator's modules that a script has changed, and that a new process would therefore not see."""
+"""Finding the values that a script has changed in its simulator's files, which a new process would import anew."""
 
+import collections
 import contextlib
 import dataclasses
-import datetime
 import enum
 import functools
 import hashlib
 import importlib
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import date, timedelta
 from pathlib import PurePath
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,137 +22,116 @@ from stampede.arrays import is_tensor
 from stampede.envs.trials.children import in_children
 from stampede.importing import is_users_module
 
-_PLAIN = (type(None), numbers.Number, np.generic, str, bytes, range, PurePath, enum.Enum, datetime.date)
-_MOST_ITEMS, _MOST_CONTAINERS = 5000, 200  # that are compared in one value, so that large data stays quick
+_PLAIN = type(None), numbers.Number, np.generic, str, bytes, range, PurePath, enum.Enum, date, timedelta
+_MOST_ITEMS, _MOST_CONTAINERS = 1000, 200  # that are compared in one value, so that large data stays quick
+
+Digests = dict[tuple[str, str], bytes]
+"""By a value's dotted name and a key. A dict or an object has one for each entry, since only some may be settings."""
 
 
-class Place(NamedTuple):
-    """A name in a module, or in its class `owner`."""
+def changed_values(code: object, try_out: Callable[[], object], modules: Collection[str] = ()) -> list[str] | None:
+    """The names of values that are not as after an import. None if a new process cannot load `code`.
 
-    module: str
-    owner: str
-    name: str
-
-    def __str__(self) -> str:
-        return ".".join(filter(None, self))
-
-    @property
-    def holder(self) -> Any:
-        module = importlib.import_module(self.module)
-        return getattr(module, self.owner) if self.owner else module
-
-
-Digests = dict[tuple[Place, str], bytes]
-"""A digest of each value. A dict or an object has one for each entry, since only some of those may be settings."""
-
-
-class ChangedValues:
-    """Takes `values` along to any process that it is sent to."""
-
-    def __init__(self, values: dict[Place, Any], are_set: bool = True) -> None:
-        self.values, self._are_set = values, are_set
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ChangedValues, (self.values, False)
-
-    def set(self) -> None:
-        """Gives this process's modules the values, the first time that it is called here."""
-        for place, value in () if self._are_set else self.values.items():
-            if not _changed_in_place(getattr(place.holder, place.name, None), value):
-                setattr(place.holder, place.name, value)
-        self._are_set = True
-
-
-def changed_by_script(modules: Sequence[str], ours: Digests, try_out: Callable[[], object]) -> dict[Place, Any]:
-    """The values of this process whose digests, `ours`, are not those after an import.
-
-    It leaves out a value that differs with each import, such as a process id. It also leaves out one that changes
-    when the simulator is tried out, such as a flag that says that its engine has been started.
+    It compares the `modules`, and the user's files that `code` imports. It leaves out the values that change by
+    themselves, with each import or when the simulator is tried out, such as a process id or a count of steps.
     """
-    fresh, again = in_children([functools.partial(digests_of, modules)] * 2) if ours else (None, None)
-    if fresh is None or not (changed := _differing(fresh, ours) - _differing(fresh, again)):
-        return {}
-    (tried,) = in_children([functools.partial(_digests_after, try_out, modules)])
-    places = {place for place, _ in changed - _differing(fresh, tried)}
-    return {place: value for place, value in _values(modules) if place in places}
+    (imported,) = in_children([functools.partial(_after_import, code, modules)])
+    if imported is None:
+        return None
+    modules = [name for name in imported if name in sys.modules]
+    fresh, ours = {key: digest for name in modules for key, digest in imported[name].items()}, _digests(modules)
+    in_both = _names(fresh) & _names(ours)
+    if not (changed := {key for key in _differing(fresh, ours) if key[0] in in_both}):
+        return []
+    (tried,) = in_children([functools.partial(_after_trying, try_out, modules)])
+    tried = fresh if tried is None else tried
+    growing = _names(tried.keys() - fresh.keys())  # as a cache does
+    by_itself = _differing(fresh, tried) | {key for key in changed - fresh.keys() if key[0] in growing}
+    # A value that starts as None is filled when it is first needed, unless the script has filled it otherwise.
+    lazy = _names(key for key, digest in fresh.items() if key[1] == "" and digest == _digest(None, set()))
+    return sorted(_names(changed - by_itself) | (_names(changed & _differing(ours, tried)) & lazy))
 
 
-def digests_of(modules: Sequence[str]) -> Digests:
-    return {
-        (place, key): hashlib.sha256(repr(_described(entry, set())).encode()).digest()
-        for place, value in _values(modules)
-        for key, entry in (_entries(value) or {"": value}).items()
-    }
+def _after_import(code: object, modules: Collection[str]) -> dict[str, Digests]:
+    """`code` is only there to be loaded."""
+    for name in modules:
+        importlib.import_module(name)
+    return {name: _digests([name]) for name in {*modules, *filter(is_users_module, list(sys.modules))} - {"__main__"}}
 
 
-def _digests_after(try_out: Callable[[], object], modules: Sequence[str]) -> Digests:
+def _after_trying(try_out: Callable[[], object], modules: Collection[str]) -> Digests:
     with contextlib.suppress(Exception):  # the simulator may not work without the script's values
         try_out()
-    return digests_of(modules)
+    return _digests(modules)
 
 
-def _differing(one: Digests, other: Digests | None) -> set[tuple[Place, str]]:
-    return set() if other is None else {key for key, _ in one.items() ^ other.items()}
+def _names(keys: Iterable[tuple[str, str]]) -> set[str]:
+    return {name for name, _ in keys}
 
 
-def _changed_in_place(old: Any, new: Any) -> bool:
-    """Where that is possible, it also reaches whatever else holds `old`, such as an argument's default."""
-    match old if type(old) is type(new) and old is not new else None:
-        case list():
-            old[:] = new
-        case np.ndarray() if (old.shape, old.dtype, old.flags.writeable) == (new.shape, new.dtype, True):
-            old[...] = new
-        case dict() | set():
-            old.clear()
-            old.update(new)
-        case object(__dict__=entries) if _holds_data(old):
-            entries.update(vars(new))
-        case _:
-            return False
-    return True
+def _differing(one: Digests, other: Digests) -> set[tuple[str, str]]:
+    return {key for key, _ in one.items() ^ other.items()}
 
 
-def _values(modules: Sequence[str]) -> Iterator[tuple[Place, Any]]:
-    for name in (name for name in modules if name != "__main__"):  # whose values are sent along with its code
-        names = vars(importlib.import_module(name))
-        classes = {key: vars(own) for key, own in names.items() if isinstance(own, type) and own.__module__ == name}
-        for owner, held in {"": names, **classes}.items():
-            public = {key: value for key, value in held.items() if not key.startswith("__")}
-            yield from ((Place(name, owner, key), own) for key, own in public.items() if type(own) is not ModuleType)
+def _digests(modules: Collection[str]) -> Digests:
+    digests: Digests = {}
+    for name, value in (each for module in modules for each in _values(importlib.import_module(module), module)):
+        with contextlib.suppress(Exception):  # a value that cannot be read is not compared
+            entered: set[int] = set()
+            entries = _entries(value, entered) or {"": value}
+            digests |= {(name, key): _digest(entry, entered) for key, entry in entries.items()}
+    return digests
 
 
-def _entries(value: Any) -> dict[str, Any]:
-    """Those of a dict, or of an object that holds data. Any other value has none."""
-    entries = getattr(value, "__dict__", {}) if _holds_data(value) else value if isinstance(value, dict) else {}
-    return {repr(_described(key, set())): entry for key, entry in itertools.islice(entries.items(), _MOST_ITEMS)}
+def _values(holder: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Those of a module or a class, and of the classes that are defined in it."""
+    for key, value in list(vars(holder).items()):
+        if not key.startswith("__") and type(value) is not ModuleType:
+            yield f"{path}.{key}", value
+            if isinstance(value, type) and f"{value.__module__}.{value.__qualname__}" == f"{path}.{key}":
+                yield from _values(value, f"{path}.{key}")
 
 
-def _holds_data(value: Any) -> bool:
-    """Whether it is a namespace, a dataclass or an object of the user's, unlike a library's lock or connection."""
+def _entries(value: Any, entered: set[int]) -> dict[str, Any]:
+    """Those of a dict, or of an object that holds data. A library's other objects, such as locks, have none."""
     kind = type(value)
-    if isinstance(value, dict | type | enum.Enum):
-        return False
-    return kind.__name__.endswith("Namespace") or dataclasses.is_dataclass(kind) or is_users_module(kind.__module__)
+    if isinstance(value, dict):
+        entries = value
+    elif dataclasses.is_dataclass(kind):
+        entries = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    else:
+        holds_data = kind.__name__.endswith("Namespace") or is_users_module(kind.__module__)
+        entries = getattr(value, "__dict__", {}) if holds_data and not isinstance(value, type | enum.Enum) else {}
+    return {repr(_described(key, entered)): entry for key, entry in itertools.islice(entries.items(), _MOST_ITEMS)}
+
+
+def _digest(value: Any, entered: set[int]) -> bytes:
+    return hashlib.sha256(repr(_described(value, entered)).encode()).digest()
 
 
 def _described(value: Any, entered: set[int]) -> Any:
     """Plain data that is equal in any process for equal values. Each container is `entered` only once."""
     if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, type | FunctionType):
+    if isinstance(value, type):
         return value.__module__, value.__qualname__
+    if id(value) in entered or len(entered) >= _MOST_CONTAINERS:
+        return type(value).__name__
+    entered.add(id(value))
     if isinstance(value, np.ndarray) or is_tensor(value):
         return value.shape, _sample(value.reshape(-1)).tolist()
     if type(value).__module__.startswith("pandas") and hasattr(value, "iloc"):
         return value.shape, _sample(value).to_numpy().tolist()
-    if id(value) in entered or len(entered) == _MOST_CONTAINERS:
-        return None
-    entered.add(id(value))
     if isinstance(value, set | frozenset):
-        return sorted(repr(_described(each, set())) for each in value) if len(value) < _MOST_ITEMS else len(value)
-    if isinstance(value, list | tuple):
-        return len(value), [_described(each, entered) for each in _sample(value)]
-    return type(value).__name__, {key: _described(entry, entered) for key, entry in _entries(value).items()}
+        return sorted(repr(_described(each, entered)) for each in value) if len(value) < _MOST_ITEMS else len(value)
+    if isinstance(value, list | tuple | collections.deque):
+        return len(value), [_described(each, entered) for each in _sample(list(value))]
+    if isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__globals__.get("__name__"), value.__code__.co_qualname, [_described(c, entered) for c in cells]
+    if isinstance(value, functools.partial):
+        return [_described(each, entered) for each in (value.func, value.args, value.keywords)]
+    return type(value).__name__, {key: _described(entry, entered) for key, entry in _entries(value, entered).items()}
 
 
 def _sample(items: Any) -> Any:
