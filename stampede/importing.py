@@ -70,12 +70,6 @@ def is_users_module(name: str) -> bool:
     return is_users or name == "__main__"
 
 
-def has_imported_users_files() -> bool:
-    """Whether this process has imported any but its script. The command has not when it starts."""
-    main = sys.modules["__main__"]
-    return any(module is not main and is_users_module(name) for name, module in sys.modules.copy().items())
-
-
 def command_running(module: str) -> list[str]:
     """Runs `module` in a new Python with this one's path. PYTHONPATH would also reach a simulator's own programs."""
     path = list(map(str, sys.path))

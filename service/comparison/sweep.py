@@ -147,6 +147,9 @@ class Sweep:
             raise BadInput("A sweep takes --dir in place of run.dir, and needs an environment to evaluate in.")
         if not all(config.eval.episodes for config in configs):
             raise BadInput("A sweep ranks its trials by their evaluations, so eval.episodes cannot be 0.")
+        for config in configs if address_to_join() else ():  # a cluster is sent the modules that have been imported
+            with contextlib.suppress(Exception):  # that trial will fail with the same error
+                _check_names(config)
         for config in configs:
             try:
                 return _inspected(config)
@@ -240,13 +243,17 @@ class Sweep:
         return status != "finished", not scores, -self.objective.sign * statistics.fmean(scores or [0])
 
 
+def _check_names(config: Config) -> None:
+    with Watchdog(config.run.patience, "The start"):
+        callbacks_of(config)
+        check_names(config)
+
+
 def _inspected(config: Config) -> Task:
     """Inspects the environment on a node of the cluster that the sweep will join, or else in this process."""
     config = copy.deepcopy(config)
     config.run.backend, config.actors.count = "ray" if address_to_join() else "local", 1
-    with Watchdog(config.run.patience, "The start"):
-        callbacks_of(config)
-        check_names(config)
+    _check_names(config)
     with contextlib.ExitStack() as stack:
         site = Site(config, stack)
         with Watchdog(config.run.patience, "The start"):

@@ -22,7 +22,8 @@ from stampede.service.training.task import Task
 _FILE = "run.json"
 # The saved networks, steps and priorities mean something else under other values of these.
 _FIXED = ("seed", "env.", "model.", "algorithm.", "dataset.", "replay.alpha", "replay.hindsight", "run.init_from")
-_FREE = ("dataset.path", "env.host", "env.port")  # the data may move; its checksum is compared instead
+# The data may move, since its checksum is compared instead.
+_FREE = ("dataset.path", "env.host", "env.port", "env.check_values")
 
 
 @dataclass(frozen=True)

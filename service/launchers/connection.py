@@ -1,25 +1,21 @@
 """Connecting this process to a Ray cluster: the one in RAY_ADDRESS, or an embedded one."""
 
-import ast
 import contextlib
-import importlib.util
 import logging
 import os
 import re
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import ray
 
-from stampede.envs.trials.set_order import imports_in
 from stampede.errors import BadInput
 from stampede.service.launchers import ray_internals
 from stampede.service.launchers.embedded import EmbeddedCluster, failure_to_start
+from stampede.service.launchers.own_files import local_modules
 from stampede.working_folder import starting_folder
 
 _SECONDS_TO_CONNECT = 10
@@ -47,7 +43,8 @@ def to_embedded(cluster: EmbeddedCluster) -> Iterator[None]:
 @contextlib.contextmanager
 def to_address(where: str) -> Iterator[None]:
     """Joins the cluster at `where`, and sends it the user's modules from the current folder."""
-    modules = _local_modules()
+    is_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ  # whose working folder is on every node already
+    modules = [] if is_job else list(map(str, local_modules()))
     try:
         if gcs := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", where):  # if nobody is there, Ray tries for many minutes
             socket.create_connection((gcs[1], int(gcs[2])), _SECONDS_TO_CONNECT).close()
@@ -84,39 +81,3 @@ def _keeping_sigterm() -> Iterator[None]:
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
-
-
-def _local_modules() -> list[str]:
-    """The files and packages of the current folder that this process has imported, and those that they could import.
-
-    A factory may import its simulator only when it is called, which this process never does.
-    """
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
-        return []  # a job's working folder is on every node already
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    names = {name.partition(".")[0] for name in sys.modules} | (_imported_by(Path(script)) if script else set())
-    found: set[Path] = set()
-    while new := {path for name in names - {"stampede"} if (path := _in_current_folder(name))} - found:
-        found |= new
-        names = set().union(*map(_imported_by, new))
-    return sorted(map(str, found))
-
-
-def _in_current_folder(name: str) -> Path | None:
-    """The file or folder of a top-level module, if the current folder is where Python finds it."""
-    for path in (starting_folder() / name, starting_folder() / f"{name}.py"):
-        with contextlib.suppress(ImportError, ValueError):
-            if path.exists() and (spec := importlib.util.find_spec(name)):
-                places = [spec.origin, *(spec.submodule_search_locations or ())]
-                if any(place and Path(place).resolve() == path.resolve() for place in places):
-                    return path
-    return None
-
-
-def _imported_by(module: Path) -> set[str]:
-    """The top-level names in the import statements of a file or a package."""
-    names: set[str] = set()
-    for file in module.rglob("*.py") if module.is_dir() else [module]:
-        with contextlib.suppress(OSError, SyntaxError, ValueError):
-            names |= {name.partition(".")[0] for name in imports_in(ast.parse(file.read_bytes()), package=None)}
-    return names

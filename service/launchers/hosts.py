@@ -11,7 +11,7 @@ import pickle
 import signal
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -24,17 +24,28 @@ from stampede.working_folder import pin_starting_folder
 _LONGEST_DEFERRAL = 0.25  # seconds; then a caller hears "not yet" and can report, or be stopped
 
 
+class Inheritance(NamedTuple):
+    """What a role's process takes from the driver, since the user's script may have set it."""
+
+    variables: dict[str, str]
+    defaults: dict[str, str]  # environment variables that give way to a node's own
+    paths: list[str]
+
+    def apply(self) -> None:
+        sys.path[:] = dict.fromkeys(self.paths + sys.path)
+        os.environ.update(self.defaults | dict(os.environ) | self.variables)
+
+
 class _Host:
     def locate(self) -> dict[str, Any]:
         return {"node": ray.util.get_node_ip_address(), "pid": os.getpid()}
 
 
 class WorkerHost(_Host):
-    def __init__(self, role: bytes, variables: dict[str, str], paths: list[str], visible_gpus: str | None) -> None:
+    def __init__(self, role: bytes, inherited: Inheritance, visible_gpus: str | None) -> None:
         hold_logs()
         pin_starting_folder()
-        sys.path[:] = dict.fromkeys(paths + sys.path)
-        os.environ.update(variables)
+        inherited.apply()
         if visible_gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
         self._role = _imported(role)()

@@ -15,8 +15,9 @@ from stampede.actors.server import Server
 from stampede.actors.worker import Worker
 from stampede.service.launchers import cluster, connection, embedded
 from stampede.service.launchers.base import Process
-from stampede.service.launchers.hosts import ServerHost, WorkerHost
+from stampede.service.launchers.hosts import Inheritance, ServerHost, WorkerHost
 from stampede.service.launchers.nodes import OwnNode, SharedNodes
+from stampede.service.launchers.own_files import named_variables
 from stampede.service.launchers.ray_calls import RayFuture, RayHandle, Unplaced
 from stampede.service.launchers.scheduler import Placement
 from stampede.service.training.placement import Resources, Share
@@ -60,9 +61,11 @@ class RayBackend:
     @contextlib.contextmanager
     def start(self) -> Iterator["RayLauncher"]:
         newer = self._embedded.newer_variables() if self._embedded else {}
+        paths = [] if self._survey else list(map(str, sys.path))
+        inherited = Inheritance(newer, {} if self._embedded else named_variables(), paths)
         with connection.to_embedded(self._embedded) if self._embedded else contextlib.nullcontext():
             nodes = SharedNodes(self._survey) if self._survey else OwnNode(self.resources)
-            launcher = RayLauncher(nodes, self._variables, newer)
+            launcher = RayLauncher(nodes, self._variables, inherited)
             try:
                 yield launcher
             finally:
@@ -100,9 +103,9 @@ class RayProcess(RayHandle):
 
 
 class RayLauncher:
-    def __init__(self, nodes: OwnNode | SharedNodes, variables: dict[str, str] | None, later: dict[str, str]) -> None:
-        """Processes start with the environment `variables`, which is slow, and workers then set the `later` ones."""
-        self._nodes, self._later_variables = nodes, later
+    def __init__(self, nodes: OwnNode | SharedNodes, variables: dict[str, str] | None, inherited: Inheritance) -> None:
+        """Processes start with the environment `variables`, which is slow. Workers then apply what is `inherited`."""
+        self._nodes, self._inherited = nodes, inherited
         self._options = {"runtime_env": {"env_vars": variables}} if variables else {}
         self._placements: dict[RayProcess, Placement] = {}
 
@@ -114,9 +117,8 @@ class RayLauncher:
         placement = self._nodes.place(share)
         # Ray gives torch a thread for each reserved CPU, but those CPUs are for the copies of a simulator.
         threads = {"OMP_NUM_THREADS": "1"} if placement.reserved.cpus >= 2 else {}
-        paths = list(map(str, sys.path)) if isinstance(self._nodes, OwnNode) else []  # to which a script may have added
-        variables = threads | self._later_variables
-        return self._launch(role, WorkerHost, placement, variables, paths, self._visible_gpus(placement))
+        inherited = self._inherited._replace(variables=threads | self._inherited.variables)
+        return self._launch(role, WorkerHost, placement, inherited, self._visible_gpus(placement))
 
     def wait(self, futures: Sequence[Future]) -> Collection[Future]:
         references = [reference for future in futures if (reference := cast(RayFuture, future).reference)]

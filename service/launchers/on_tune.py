@@ -38,6 +38,8 @@ from stampede.service.launchers import cluster, connection
 from stampede.service.launchers.embedded import EmbeddedCluster, address_to_join
 from stampede.service.launchers.file_relay import RelayedFiles, serving
 from stampede.service.launchers.forked import Forked
+from stampede.service.launchers.hosts import Inheritance
+from stampede.service.launchers.own_files import named_variables
 from stampede.service.objective import Objective
 from stampede.service.terminal import LOGGER
 from stampede.service.training import watchdog
@@ -86,7 +88,8 @@ def run_on_tune(sweep: Sweep, runs: Sequence[SweptRun], cpus: float, gpus: float
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         variables |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray shows all GPUs to a process that reserves none
         files = stack.enter_context(serving(sweep.folder, cluster.own_node()))
-        driver = _Driver(starting_folder(), variables, files, stack.enter_context(_marked(sweep.folder)), forks)
+        inherited = Inheritance(variables, {} if on_its_own else named_variables(), [])
+        driver = _Driver(starting_folder(), inherited, files, stack.enter_context(_marked(sweep.folder)), forks)
         trainable = tune.with_parameters(_Trainable, runs=runs, driver=driver)
         # Tune's own state is never restored, since that would unpickle it. The runs' folders say what is left to do.
         place = stack.enter_context(tempfile.TemporaryDirectory(prefix="stampede-", ignore_cleanup_errors=True))
@@ -127,7 +130,7 @@ class _Driver:
     """What a trial needs of the sweep's own process."""
 
     working_folder: Path
-    variables: dict[str, str]  # such as wandb's settings, which the user's shell decides and not the cluster
+    inherited: Inheritance  # such as wandb's settings, which the user's shell decides and not the cluster
     files: RelayedFiles
     mark: Path | None  # see `_marked`
     forks: bool
@@ -213,7 +216,7 @@ class _Trainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any], runs: Sequence[SweptRun] = (), driver: _Driver | None = None) -> None:
         assert driver
-        os.environ.update(driver.variables)
+        driver.inherited.apply()
         self._runs, self._driver, self._ending = runs, driver, contextlib.ExitStack()
         if driver.forks:
             importlib.import_module("matplotlib.figure")  # which every run would import for its curve

@@ -2,21 +2,19 @@
 
 import contextlib
 import itertools
+import logging
 import time
-from types import FunctionType
+from collections.abc import Collection
 
-import gymnasium as gym
 import numpy as np
 import torch
 
 from stampede.actors.video import Camera
 from stampede.arrays import to_numpy
 from stampede.envs.batched.source import source_for
-from stampede.envs.config import EnvConfig
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.steps.costs import COST
-from stampede.envs.trials.module_values import changed_values
 from stampede.envs.trials.random_play import seen_in
 from stampede.envs.trials.repeatable import (
     check_hash_seed_of_older_run,
@@ -26,30 +24,37 @@ from stampede.envs.trials.repeatable import (
 )
 from stampede.envs.vector import Envs
 from stampede.errors import BadInput, nearest
-from stampede.importing import is_users_module
 from stampede.learner.statistics import normalizers_of
 from stampede.networks.user_encoder import check_user_encoder
 from stampede.policies.base import Policy
 from stampede.seeds import own_random_state
-from stampede.service.config.named_code import names_in
 from stampede.service.config.schema import Config
+from stampede.service.launchers.embedded import address_to_join
 from stampede.service.training.inspector import Inspector
 from stampede.service.training.task import Task
+
+log = logging.getLogger(__name__)
 
 _STEPS_FOR_COSTS, _SECONDS_FOR_COSTS = 5000, 60  # in which each limit's key must occur
 
 
-def check_script_values(env: EnvConfig) -> None:
-    """Ray's processes import the user's files anew, and would silently train on other values than the script has."""
+def needs_script_s_process(config: Config, imported: Collection[str]) -> bool:
+    """Whether Ray's processes, which import the simulator anew, would lack a value that the script has set in it.
+
+    The script can only have touched the modules that it had `imported` before the run.
+    """
+    env = config.env
+    if config.run.backend != "ray" or not env.name or env.external or not env.check_values:
+        return False
     source = source_for(env)
-    # A factory may import its simulator only when it is called, by itself or through `gymnasium.make`.
-    named = {name for each in source.makers if isinstance(each, FunctionType) for name in names_in(each.__code__)}
-    named |= {str(each.entry_point).partition(":")[0] for each in gym.registry.values() if "make" in named}
-    if changed := changed_values(source.makers, source.probe, list(filter(is_users_module, named))):
-        raise BadInput(
-            f"{changed[0]} is not as its file sets it, and Ray's processes would import that file anew. Pass the value "
-            "in env.kwargs, or set run.backend=local. If you have edited the file, reload it or restart Python."
-        )
+    if not (set(source.used_code().modules) & set(imported) and (changed := source.changed_values(source.makers))):
+        return False
+    cause = f"{changed[0]} is not as its file sets it, and Ray's processes would import that file anew."
+    remedy = "Pass the value in env.kwargs, or set env.check_values=false if it does not matter."
+    if address_to_join():
+        raise BadInput(f"{cause} {remedy}")
+    log.warning(f"{cause} So this run uses run.backend=local, and does not store the value. {remedy}")
+    return True
 
 
 def check_task(config: Config, task: Task, inspector: Inspector, resumed: bool) -> None:

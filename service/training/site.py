@@ -19,7 +19,8 @@ class Site:
     """Waits for nodes if the cluster has too few. Whatever it starts or joins ends with `stack`."""
 
     def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
-        self._stack, self._backend = stack, _backend(config, stack)
+        self._stack = stack.enter_context(contextlib.ExitStack())
+        self._backend = _backend(config, self._stack)
         self.resources, self.driver_address = self._backend.resources, self._backend.driver_address
         # The driver of a cluster may lack the simulator, and only the learner's process may make the learner's batch.
         elsewhere = self._backend.is_cluster or (config.env.vector_factory and config.run.backend == "ray")
@@ -27,7 +28,10 @@ class Site:
         if elsewhere and config.env.name and not config.env.external:
             placement.check_cpus(_fewest_actors(config), self.resources)
             self.inspector = RemoteInspector(config, self.resources, self.launcher)
-        stack.callback(self.inspector.close)
+        self._stack.callback(self.inspector.close)
+
+    def close(self) -> None:
+        self._stack.close()
 
     def wait_for_copies(self, config: Config, source: Source) -> None:
         missing = functools.partial(missing_for_copies, config, source)

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import logging
+import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 
 from stampede.actors.matches import is_zero_sum
 from stampede.envs.source import EnvSource, Source
 from stampede.errors import BadInput
-from stampede.importing import has_imported_users_files, import_extra
+from stampede.importing import import_extra
 from stampede.learner.saved import Counters
 from stampede.service.callbacks import Callback, Callbacks, callbacks_of
 from stampede.service.config.load import Request
@@ -31,7 +32,7 @@ from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.training.actor_plan import suit_team
-from stampede.service.training.checks import check_script_values, check_task
+from stampede.service.training.checks import check_task, needs_script_s_process
 from stampede.service.training.ending import Ending, end_again
 from stampede.service.training.plan import Plan, plan_run
 from stampede.service.training.rescue import Rescue
@@ -54,7 +55,7 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
     """`resume` is None for a new run, or the checkpoint to go on from: `latest` or `best`."""
     if resume not in (None, "best", "latest"):
         raise BadInput(f"A run resumes from best or latest, not from {resume!r}.")
-    has_own_files = has_imported_users_files()  # whose values a script may have changed
+    imported = set(sys.modules)
     request = request if resume else as_stored(request)
     config, began, start_from = request.config(), time.monotonic(), resume or "latest"
     given, chosen = request.given(config), request.chosen(config)
@@ -81,8 +82,10 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
                 import_extra("tensorboard", "tensorboard")
         site = Site(config, stack)
         with Watchdog(config.run.patience, "The start"):
-            if has_own_files and config.run.backend == "ray" and config.env.name and not config.env.external:
-                check_script_values(config.env)
+            if needs_script_s_process(config, imported):  # Ray has been starting meanwhile
+                site.close()
+                config.run.backend = "local"
+                site = Site(config, stack)
             task = _inspect(config, identity, warm_start, site, display)
             if identity is None:
                 _suit_task(config, given, task, site)

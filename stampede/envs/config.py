@@ -50,6 +50,9 @@ class EnvConfig:
     check_seeding: bool = setting(
         True, "Seed the environment's own generators, and refuse one that fixes its seed or follows the order of a set."
     )
+    check_values: bool = setting(
+        True, "Keep the environment in the script's process if the script has changed a value in the simulator's files."
+    )
     legacy: bool = setting(
         False, "Play the wrappers as they are, score their rewards, and ignore `action_masks()`, as older runs did."
     )

@@ -33,13 +33,14 @@ from stampede.envs.trials.module_values import changed_values
 from stampede.envs.trials.modules import Modules, modules_of
 from stampede.envs.trials.random_play import take_one_step
 from stampede.envs.trials.timing import StepTime, time_steps
+from stampede.envs.trials.used_code import UsedCode, code_used_by
 from stampede.envs.wrapping.adjustments import Adjustments, adjustments_for, by_place, check_no_normalizer_is_left
 from stampede.envs.wrapping.conversion import Conversion, conversion_for
 from stampede.envs.wrapping.effects import effects_of
 from stampede.envs.wrapping.layers import names_of, wrapped, wrapper_for
 from stampede.envs.wrapping.masks import has_masks_method, with_masks
 from stampede.errors import BadInput
-from stampede.importing import check_arguments, import_callable, is_users_module
+from stampede.importing import check_arguments, import_callable
 
 
 class Source(ABC):
@@ -73,6 +74,15 @@ class Source(ABC):
     def small_batch_maker(self, spec: Spec) -> Callable[[], EnvBatch]:
         """A function that makes as few environments as will do, and that a check can send to a new process."""
         return functools.partial(self.make_batch, spec, 2)
+
+    def used_code(self) -> UsedCode:
+        named = [getattr(each, "__module__", "") for each in self.makers] + [module for module, _ in self.code]
+        return code_used_by([self.makers, self.code, self.config.kwargs], named)
+
+    def changed_values(self, code: object) -> list[str] | None:
+        """Those that a script has changed in the simulator's files. None if a new process cannot load `code`."""
+        used = self.used_code() if self.config.check_values else UsedCode([], set())
+        return changed_values(code, used, self.probe)
 
     def for_a_trial(self, count: int) -> tuple["Source", int]:
         """A source and a number of environments with which a check can play, where it would like `count` of them."""
@@ -158,9 +168,7 @@ class EnvSource(Source):
 
     @functools.cached_property
     def why_a_new_process_differs(self) -> str | None:
-        used = {module for module, _ in self.code}  # the script's other files are none of the simulator's
-        modules = [name for name in self.modules.own if name in used or not is_users_module(name)]
-        changed = changed_values(self.make, self.probe, modules)
+        changed = self.changed_values(self.make)
         if changed is None:
             return "it cannot be loaded in another process"
         return f"{changed[0]} would have another value in another process" if changed else None

@@ -1,13 +1,16 @@
 """The process that plays an environment is the one that inspects it."""
 
 import importlib
+import os
+from unittest import mock
 
 import gymnasium as gym
 import pytest
 
 import stampede
 from stampede.errors import BadInput
-from stampede.service.launchers import connection
+from stampede.service.launchers.hosts import Inheritance
+from stampede.service.launchers.own_files import local_modules, named_variables
 from tests import simulators
 from tests.end_to_end.commands import QUIET, STAMPEDE, needs_ray_start
 from tests.harness import plan_for, train_briefly
@@ -76,15 +79,54 @@ def test_on_ray_the_learner_and_the_evaluator_make_one_batch_each_and_the_driver
 
 def test_a_cluster_is_sent_the_modules_that_a_factory_imports_only_when_it_is_called(tmp_path, monkeypatch):
     files = {"lazy_task.py": "def make():\n    import lazy_engine", "lazy_engine/core.py": "from lazy_maps import MAP"}
-    for name, text in (files | {"lazy_maps.py": "", "unrelated.py": ""}).items():
+    for name, text in (files | {"lazy_maps.py": "", "lazy_entry.py": "", "unrelated.py": ""}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("lazy_task")
-    assert connection._local_modules() == [
-        str(tmp_path / name) for name in ("lazy_engine", "lazy_maps.py", "lazy_task.py")
-    ]
+    monkeypatch.setitem(gym.registry, "Lazy-v0", gym.envs.registration.EnvSpec("Lazy-v0", "lazy_entry:Task"))
+    assert [path.name for path in local_modules()] == ["lazy_engine", "lazy_entry.py", "lazy_maps.py", "lazy_task.py"]
+
+
+def test_only_the_variables_that_the_user_s_files_name_travel_and_a_node_keeps_its_own(tmp_path, monkeypatch):
+    given = dict.fromkeys(["RENT", "SIM_HOME", "SIM_PASSWORD", "CUDA_VISIBLE_DEVICES"], "5")
+    (tmp_path / "reads_variables.py").write_text(f"NAMES = {list(given)}")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("reads_variables")
+    with mock.patch.dict(os.environ, given | {"UNNAMED".lower(): "5"}, clear=True):
+        inherited = Inheritance({}, named_variables(), [])
+    with mock.patch.dict(os.environ, {"SIM_HOME": "/opt"}, clear=True):
+        inherited.apply()
+        assert dict(os.environ) == {"RENT": "5", "SIM_HOME": "/opt"}
+
+
+SHOP = """
+import os, gymnasium as gym, numpy as np
+
+class Shop(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random(1, np.float32), {}
+
+    def step(self, action):
+        return self.reset()[0], PRICE * float(os.environ.get("RENT", 0)), True, False, {}
+"""
+
+
+@needs_ray_start
+@pytest.mark.thorough
+def test_a_cluster_gets_every_trial_s_module_and_the_variables_that_they_read(commands, ray_head):
+    for price, name in enumerate(("shop_a", "shop_b"), 1):
+        (commands.folder / f"{name}.py").write_text(f"PRICE = {price}{SHOP}")
+    words, joining = f"ppo run.steps=100 actors.total_chunk=64 actors.total_envs=2 {QUIET}", ray_head | {"RENT": "5"}
+    commands.train(f"{words} env.factory=shop_a:Shop", **joining)
+    assert commands.summary["eval_return"] == 5
+    grid = ["--grid", "env.factory=shop_a:Shop,shop_b:Shop"]
+    output = commands.run([*STAMPEDE, "sweep", *words.split(), *grid], **joining)
+    assert "Best: env.factory=shop_b:Shop" in output and "finished: return 10" in output
 
 
 @needs_ray_start

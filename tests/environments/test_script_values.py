@@ -3,25 +3,27 @@
 import functools
 import importlib
 import os
-import subprocess
 import sys
 import time
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from gymnasium.envs.classic_control import AcrobotEnv
 
 import stampede
 from stampede.envs.batched.source import source_for
 from stampede.envs.config import EnvConfig
 from stampede.envs.trials.children import in_children
-from stampede.envs.trials.module_values import changed_values
 from stampede.errors import BadInput
 from stampede.importing import name_of
-from stampede.service.training.checks import check_script_values
+from stampede.service.config.load import load_config
+from stampede.service.training.checks import needs_script_s_process
 
+BRIEFLY = {"run.steps": 100, "actors.total_chunk": 64, "actors.total_envs": 2, "wandb.mode": "disabled"}
 SIMULATOR = """
 import dataclasses, os, threading, gymnasium as gym, numpy as np
 from own_config import COST
@@ -41,8 +43,19 @@ STARTED, ENGINE, PID, LOCK, NAMES = False, None, os.getpid(), threading.Lock(), 
 def bonus():
     return 0
 
-class Shop(gym.Env):
+SCORES = []
+
+class Other(gym.Env):
+    made = 0
+
+class Base(gym.Env):
+    WAGE, metadata = 0, {}
+
+class Shop(Base):
     observation_space, action_space, RENT = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2), 0
+
+    def render(self):
+        return COST, TABLE, SETTINGS, DEMAND, HERE, PID, LOCK, NAMES, bonus()
 
     def __init__(self):
         global STARTED, ENGINE, LOADED
@@ -81,20 +94,65 @@ def shop(files):
 
 def changed_in_shop():
     source = source_for(EnvConfig(factory="own_shop:Shop"))
-    return [name.removeprefix("own_shop.") for name in changed_values(source.makers, source.probe)]
+    return [name.removeprefix("own_shop.") for name in source.changed_values(source.makers)]
+
+
+def refusal(**env):
+    config = load_config("ppo")
+    config.env = EnvConfig(**env)
+    with mock.patch.dict(os.environ, RAY_ADDRESS="auto"):
+        try:
+            return needs_script_s_process(config, set(sys.modules))
+        except BadInput as error:
+            return str(error)
 
 
 def test_every_kind_of_changed_value_is_found_and_none_of_the_simulator_s_own_state(shop):
-    shop.PRICE, shop.TABLE[1], shop.SETTINGS.tax, shop.WORLD["fee"], shop.Shop.RENT = 2, 2, 2, 2, 2
+    shop.PRICE, shop.TABLE[1], shop.SETTINGS.tax, shop.WORLD["fee"], shop.Shop.RENT, shop.Shop.WAGE = 2, 2, 2, 2, 2, 2
     shop.bonus, shop.DEMAND, shop.LOADED = lambda: 10, pd.DataFrame({"units": [1]}), np.zeros(3)
-    assert changed_in_shop() == ["DEMAND", "LOADED", "PRICE", "SETTINGS", "Shop.RENT", "TABLE", "WORLD", "bonus"]
+    assert changed_in_shop() == [
+        "DEMAND",
+        "LOADED",
+        "PRICE",
+        "SETTINGS",
+        "Shop.RENT",
+        "Shop.WAGE",
+        "TABLE",
+        "WORLD",
+        "bonus",
+    ]
 
 
-def test_a_value_that_the_simulator_takes_from_another_file_is_refused_before_the_run(files, tmp_path):
+def test_values_that_the_simulator_cannot_read_may_change(shop):
+    shop.SCORES.append(1)
+    shop.Other.made, shop.Shop.metadata["autoreset_mode"] = 3, "NextStep"
+    assert changed_in_shop() == []
+
+
+def test_a_simulator_that_looks_values_up_by_their_names_may_read_any(files, tmp_path):
+    (tmp_path / "own_shop.py").write_text(SIMULATOR.replace("return COST,", "return globals()['SCO' + 'RES'],"))
+    importlib.import_module("own_shop").SCORES.append(1)
+    assert changed_in_shop() == ["SCORES"]
+
+
+def test_a_run_with_a_changed_value_trains_on_that_value(shop, tmp_path, caplog):
+    shop.PRICE = 5
+    assert stampede.train("ppo", BRIEFLY | {"env.factory": shop.Shop, "run.dir": tmp_path / "run"}).eval_return == 5
+    assert "own_shop.PRICE is not as its file sets it" in caplog.text
+
+
+def test_on_a_cluster_a_value_from_another_file_is_refused_unless_the_check_is_off(files):
     importlib.import_module("own_config").COST = 5
-    with pytest.raises(BadInput, match=r"own_config\.COST is not as its file sets it"):
-        stampede.train("ppo", {"env.factory": "own_shop:Shop", "run.dir": tmp_path / "run"})
-    assert not (tmp_path / "run").exists()
+    assert refusal(factory="own_shop:Shop").startswith("own_config.COST is not as its file sets it")
+    assert not refusal(factory="own_shop:Shop", check_values=False)
+
+
+@pytest.mark.parametrize("body", [None, "gym.make('Acrobot-v1')", "AcrobotEnv()"])
+def test_a_change_to_an_installed_simulator_is_found(monkeypatch, body):
+    exec(f"def make(): return {body}", script := {"__name__": "__main__", "gym": gym, "AcrobotEnv": AcrobotEnv})
+    monkeypatch.setattr(AcrobotEnv, "LINK_MASS_1", 3)
+    env = {"factory": name_of(script["make"])} if body else {"id": "Acrobot-v1"}
+    assert "AcrobotEnv.LINK_MASS_1 is not" in refusal(**env)
 
 
 @pytest.mark.parametrize(
@@ -110,8 +168,7 @@ def test_what_a_factory_imports_is_compared_and_the_script_s_other_files_are_not
     script = {"__name__": "__main__"}
     exec(f"import own_results, gymnasium as gym\ndef make(): {body}", script)
     shop.PRICE = 5
-    with pytest.raises(BadInput, match=r"own_shop\.PRICE"):
-        check_script_values(EnvConfig(factory=name_of(script["make"])))
+    assert refusal(factory=name_of(script["make"])).startswith("own_shop.PRICE")
     assert (tmp_path / "own_results.py.log").read_text() == "x"
 
 
@@ -123,8 +180,8 @@ def test_large_deep_and_unreadable_data_is_compared_quickly(shop):
 
 
 def test_ray_s_processes_find_the_files_on_the_script_s_path(shop, tmp_path):
-    settings = {"env.factory": shop.Shop, "run.steps": 100, "actors.total_chunk": 64, "actors.total_envs": 2}
-    assert stampede.train("ppo", settings | {"run.dir": tmp_path / "run", "wandb.mode": "disabled"}).eval_return == 1
+    assert stampede.train("ppo", BRIEFLY | {"env.factory": shop.Shop, "run.dir": tmp_path / "run"}).eval_return == 1
+    assert "backend: ray" in (tmp_path / "run" / "config.yaml").read_text()
 
 
 def test_a_child_finds_this_process_s_files_but_does_not_pass_its_path_on_to_other_programs(shop, monkeypatch):
@@ -132,6 +189,6 @@ def test_a_child_finds_this_process_s_files_but_does_not_pass_its_path_on_to_oth
     assert in_children([shop.bonus, lambda: os.environ.get("PYTHONPATH", "")]) == [0, ""]
 
 
-def test_the_command_has_no_files_to_compare():
-    code = "import multiprocessing, torch, stampede.importing as own; print(own.has_imported_users_files())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+def test_a_simulator_that_the_script_has_not_imported_is_not_compared(shop):
+    shop.PRICE = 5
+    assert not needs_script_s_process(load_config("ppo", ["env.factory=own_shop:Shop"]), imported=())

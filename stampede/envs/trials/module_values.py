@@ -9,8 +9,7 @@ import hashlib
 import importlib
 import itertools
 import numbers
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import date, timedelta
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -20,6 +19,7 @@ import numpy as np
 
 from stampede.arrays import is_tensor
 from stampede.envs.trials.children import in_children
+from stampede.envs.trials.used_code import UsedCode
 from stampede.importing import is_users_module
 
 _PLAIN = type(None), numbers.Number, np.generic, str, bytes, range, PurePath, enum.Enum, date, timedelta
@@ -29,19 +29,19 @@ Digests = dict[tuple[str, str], bytes]
 """By a value's dotted name and a key. A dict or an object has one for each entry, since only some may be settings."""
 
 
-def changed_values(code: object, try_out: Callable[[], object], modules: Collection[str] = ()) -> list[str] | None:
-    """The names of values that are not as after an import. None if a new process cannot load `code`.
+def changed_values(code: object, used: UsedCode, try_out: Callable[[], object]) -> list[str] | None:
+    """The names of the `used` values that are not as after an import. None if a new process cannot load `code`.
 
-    It compares the `modules`, and the user's files that `code` imports. It leaves out the values that change by
-    themselves, with each import or when the simulator is tried out, such as a process id or a count of steps.
+    It leaves out the values that change by themselves, with each import or when the simulator is tried out, such as a
+    process id or a count of steps.
     """
-    (imported,) = in_children([functools.partial(_after_import, code, modules)])
-    if imported is None:
+    modules = used.modules
+    (fresh,) = in_children([functools.partial(_after_import, code, modules)])
+    if fresh is None:
         return None
-    modules = [name for name in imported if name in sys.modules]
-    fresh, ours = {key: digest for name in modules for key, digest in imported[name].items()}, _digests(modules)
-    in_both = _names(fresh) & _names(ours)
-    if not (changed := {key for key in _differing(fresh, ours) if key[0] in in_both}):
+    ours = _digests(modules)
+    read = set(filter(used.may_read, _names(fresh) & _names(ours)))
+    if not (changed := {key for key in _differing(fresh, ours) if key[0] in read}):
         return []
     (tried,) = in_children([functools.partial(_after_trying, try_out, modules)])
     tried = fresh if tried is None else tried
@@ -52,11 +52,9 @@ def changed_values(code: object, try_out: Callable[[], object], modules: Collect
     return sorted(_names(changed - by_itself) | (_names(changed & _differing(ours, tried)) & lazy))
 
 
-def _after_import(code: object, modules: Collection[str]) -> dict[str, Digests]:
+def _after_import(code: object, modules: Collection[str]) -> Digests:
     """`code` is only there to be loaded."""
-    for name in modules:
-        importlib.import_module(name)
-    return {name: _digests([name]) for name in {*modules, *filter(is_users_module, list(sys.modules))} - {"__main__"}}
+    return _digests(modules)
 
 
 def _after_trying(try_out: Callable[[], object], modules: Collection[str]) -> Digests:
@@ -74,8 +72,8 @@ def _differing(one: Digests, other: Digests) -> set[tuple[str, str]]:
 
 
 def _digests(modules: Collection[str]) -> Digests:
-    digests: Digests = {}
-    for name, value in (each for module in modules for each in _values(importlib.import_module(module), module)):
+    digests, loaded = Digests(), list(map(importlib.import_module, modules))
+    for name, value in (each for module in loaded for each in _values(vars(module), module.__name__)):
         with contextlib.suppress(Exception):  # a value that cannot be read is not compared
             entered: set[int] = set()
             entries = _entries(value, entered) or {"": value}
@@ -83,13 +81,14 @@ def _digests(modules: Collection[str]) -> Digests:
     return digests
 
 
-def _values(holder: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Those of a module or a class, and of the classes that are defined in it."""
-    for key, value in list(vars(holder).items()):
-        if not key.startswith("__") and type(value) is not ModuleType:
+def _values(scope: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any]]:
+    """Those of a module or a class, and of the classes that are defined in it, with what these inherit."""
+    for key, value in list(scope.items()):
+        # Gymnasium's vector classes write into an environment's `metadata`.
+        if not key.startswith("__") and key != "metadata" and type(value) is not ModuleType:
             yield f"{path}.{key}", value
             if isinstance(value, type) and f"{value.__module__}.{value.__qualname__}" == f"{path}.{key}":
-                yield from _values(value, f"{path}.{key}")
+                yield from _values(collections.ChainMap(*map(dict, map(vars, value.__mro__))), f"{path}.{key}")
 
 
 def _entries(value: Any, entered: set[int]) -> dict[str, Any]:

@@ -20,8 +20,7 @@ class Modules(NamedTuple):
 def modules_of(named: Iterable[str]) -> Modules:
     """The simulator's own are the packages of the `named` modules, and the user's files that they import."""
     waiting = [name for name in named if name in sys.modules]
-    packages = {name.partition(".")[0] for name in waiting} - {*_FRAMEWORKS, *sys.stdlib_module_names}
-    found = Modules([], [])
+    packages, found = packages_of(waiting), Modules([], [])
     while waiting:
         if (name := waiting.pop()) in found.own or name in found.libraries:
             continue
@@ -32,6 +31,11 @@ def modules_of(named: Iterable[str]) -> Modules:
         else:
             found.libraries.append(name)
     return found
+
+
+def packages_of(modules: Iterable[str]) -> set[str]:
+    """Those that may be a simulator's own."""
+    return {name.partition(".")[0] for name in modules} - {*_FRAMEWORKS, *sys.stdlib_module_names}
 
 
 def _module_of(value: Any) -> str:

@@ -5,26 +5,20 @@ installed packages is not read.
 """
 
 import ast
-import contextlib
-import importlib.util
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from stampede.importing import is_installed
+from stampede.envs.trials.used_code import may_run, mentioned_in, name_in, reached, source_file, trees_of
 
 _ORDER_FREE = ("sorted", "len", "min", "max", "any", "all")
-_Definition = ast.FunctionDef | ast.ClassDef
 
 
 def may_use_sets(names: Sequence[tuple[str, str]]) -> bool:
     """Whether the order of a set can show in code that the environment reaches, or that runs on import."""
-    if any(module == "__main__" for module, _ in names) and not _file_of("__main__"):
+    if any(module == "__main__" for module, _ in names) and not source_file("__main__"):
         return True  # a notebook's code cannot be read
-    trees = _trees(names)
-    on_import = [each for tree in trees.values() for each in tree.body if not isinstance(each, _Definition)]
-    mentioned = {name for _, name in names} | _mentioned(on_import)
-    return any(map(_has_ordered_set, on_import + _reached(trees.values(), mentioned)))
+    trees = trees_of(module for module, _ in names)
+    return any(map(_has_ordered_set, may_run(list(trees.values()), {name for _, name in names})))
 
 
 def ordered_by_set_in_script(names: Sequence[tuple[str, str]]) -> str | None:
@@ -32,15 +26,15 @@ def ordered_by_set_in_script(names: Sequence[tuple[str, str]]) -> str | None:
 
     Playing in other processes would not show it, because they are sent the constant's value and do not run the script.
     """
-    if not (script := _trees(names).get("__main__")):
+    if not (script := trees_of(module for module, _ in names).get("__main__")):
         return None
-    used = _reached([script], {name for _, name in names})
+    used = reached([script], {name for _, name in names})
     main, classes = sys.modules["__main__"], [each for each in used if isinstance(each, ast.ClassDef)]
     sets = {name for name, value in vars(main).items() if isinstance(value, set | frozenset)}
     sorted_later = {
-        _name_of(node.value) for node in ast.walk(script) if isinstance(node, ast.Attribute) and node.attr == "sort"
+        name_in(node.value) for node in ast.walk(script) if isinstance(node, ast.Attribute) and node.attr == "sort"
     }
-    mentioned, listed = _mentioned(used), set[str]()
+    mentioned, listed = mentioned_in(used), set[str]()
     for owner, body in [(main, script.body), *((getattr(main, each.name, None), each.body) for each in classes)]:
         for name, expression in _assignments(body):
             if name not in sorted_later and _lists_a_set(expression, sets, listed):
@@ -61,7 +55,7 @@ def _lists_a_set(node: ast.AST, sets: set[str], listed: set[str]) -> bool:
     """Whether an expression puts the elements of a set in a row. `listed` names the earlier constants that do."""
     looped: Sequence[ast.AST] = ()
     match node:
-        case ast.Call(func=function) if _name_of(function) in _ORDER_FREE:
+        case ast.Call(func=function) if name_in(function) in _ORDER_FREE:
             return False
         case ast.Call(func=ast.Name(id="list" | "tuple" | "enumerate" | "zip")):
             looped = node.args
@@ -70,7 +64,7 @@ def _lists_a_set(node: ast.AST, sets: set[str], listed: set[str]) -> bool:
         case ast.Starred(value=value):
             looped = [value]
     left_operands = [each.left for each in looped if isinstance(each, ast.BinOp)]  # as in `GOODS - SOLD`
-    if any(_is_set(each) or _name_of(each) in sets | listed for each in (*looped, *left_operands)):
+    if any(_is_set(each) or name_in(each) in sets | listed for each in (*looped, *left_operands)):
         return True
     return any(_lists_a_set(child, sets, listed) for child in ast.iter_child_nodes(node))
 
@@ -80,62 +74,6 @@ def _holds_strings(value: object) -> bool:
     return isinstance(elements, list | tuple) and sum(isinstance(each, str) for each in elements) > 1
 
 
-def _reached(trees: Iterable[ast.Module], mentioned: set[str]) -> list[ast.stmt]:
-    """The functions and classes that are `mentioned`, those that they mention, and so on."""
-    unread: list[_Definition] = []
-    for tree in trees:
-        unread += [each for each in tree.body if isinstance(each, ast.FunctionDef)]
-        unread += [each for each in ast.walk(tree) if isinstance(each, ast.ClassDef)]
-    reached: list[ast.stmt] = []
-    while new := [each for each in unread if each.name in mentioned]:
-        reached, mentioned = reached + new, mentioned | _mentioned(new)
-        unread = [each for each in unread if each not in new]
-    return reached
-
-
-def _mentioned(code: Iterable[ast.AST]) -> set[str]:
-    return {_name_of(node) for each in code for node in ast.walk(each)}
-
-
-def _trees(names: Sequence[tuple[str, str]]) -> dict[str, ast.Module]:
-    trees: dict[str, ast.Module] = {}
-    for module, _ in names:
-        _read(module, trees)
-    return trees
-
-
-def _file_of(module: str) -> Path | None:
-    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-    return file if file.suffix == ".py" and file.is_file() else None
-
-
-def _read(module: str, trees: dict[str, ast.Module]) -> None:
-    """Adds a module of the user's to `trees`, and those that it imports."""
-    file = _file_of(module)
-    if file and module not in trees and not is_installed(file) and module.split(".")[0] != "stampede":
-        trees[module] = ast.parse(file.read_bytes())
-        for imported in imports_in(trees[module], sys.modules[module].__package__):
-            _read(imported, trees)
-
-
-def imports_in(tree: ast.Module, package: str | None) -> Iterator[str]:
-    """The modules that a module of `package` may import, also inside its functions."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with contextlib.suppress(ImportError):  # the module tries a relative import, and falls back on another
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
-
-
-def _name_of(node: ast.AST) -> str:
-    match node:
-        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.alias(name=name, asname=str()):
-            return name
-    return ""
-
-
 def _has_ordered_set(code: ast.AST) -> bool:
     uses = (node for node in ast.walk(code) if not _ignores_order(node))
     return any(_is_set(operand) for node in uses for operand in ast.iter_child_nodes(node))
@@ -143,7 +81,7 @@ def _has_ordered_set(code: ast.AST) -> bool:
 
 def _ignores_order(node: ast.AST) -> bool:
     """Comparing, counting and sorting do not show a set's order. With a `key` they do, since the order breaks ties."""
-    is_order_free_call = isinstance(node, ast.Call) and _name_of(node.func) in _ORDER_FREE and not node.keywords
+    is_order_free_call = isinstance(node, ast.Call) and name_in(node.func) in _ORDER_FREE and not node.keywords
     return is_order_free_call or isinstance(node, ast.Compare)
 
 
@@ -154,5 +92,5 @@ def _is_set(node: ast.AST) -> bool:
         case ast.Call(args=[ast.Name(id="set"), *_]):  # as in defaultdict(set)
             return True
         case ast.BinOp(left=left, right=right):  # as in `one.keys() & other.keys()`
-            return any(isinstance(side, ast.Call) and _name_of(side.func) == "keys" for side in (left, right))
+            return any(isinstance(side, ast.Call) and name_in(side.func) == "keys" for side in (left, right))
     return False
