@@ -28,6 +28,7 @@ class Episode:
     state: Any = None  # the `Responder`'s own
     asked: int | None = None  # a hash of the latest request for an action
     answer: dict[str, Any] = field(default_factory=dict)  # to that
+    paid: bool = False  # whether that decision has had a reward, so that its answer cannot have been lost
     reward_ids: list[str] = field(default_factory=list)
     ended: bool = False
     earlier_steps: int = 0  # the most that an ended episode of the same name has had
@@ -95,9 +96,11 @@ class Episodes:
         episode = self._find(name, message.step, message.step == 0 or self.responder.joins_late)
         async with episode.lock:
             step = episode.steps
-            if asked == episode.asked and (message.step is not None or message.id):
+            if asked == episode.asked and (message.id or (message.step is not None and not episode.paid)):
                 return episode.answer
-            self._check_order(episode, message.step)
+            if episode.ended:
+                raise Refusal(409, f"The episode {name} has ended. Start a new one.")
+            _check_order(episode, message.step)
             if episode.asked is not None and agent != episode.agent:
                 raise BadInput(f"The episode {name} is another agent's. Each agent has an episode of its own.")
             episode.agent = agent
@@ -105,7 +108,7 @@ class Episodes:
             reply = await self.responder.decide(episode, observed, message.value)
             if self._log is not None:
                 await self._write("decision", episode, step, observed, **reply.as_logged())
-            episode.steps, episode.asked, episode.state = step + 1, asked, reply.state
+            episode.steps, episode.asked, episode.paid, episode.state = step + 1, asked, False, reply.state
             episode.answer = {
                 "action": _to_json(self.reader.action(reply.command)),
                 "probability": None if reply.log_probability is None else float(np.exp(reply.log_probability)),
@@ -127,9 +130,9 @@ class Episodes:
             raise BadInput("Give the final observation, or say that the episode has terminated.")
         observed = None if message.observation is None else self.reader.observed(message)
         async with (episode := self._find(name, message.step, True)).lock:
+            _check_order(episode, message.step)
+            await self._pay_along(episode, message.reward)
             if not episode.ended:
-                self._check_order(episode, message.step)
-                await self._pay_along(episode, message.reward)
                 if episode.steps:
                     await self._write("end", episode, episode.steps, observed, terminated=message.terminated)
                 self.responder.end(episode, observed, message.terminated)
@@ -163,12 +166,6 @@ class Episodes:
             self.forgotten += 1
         return episode
 
-    def _check_order(self, episode: Episode, step: int | None) -> None:
-        if episode.ended:
-            raise Refusal(409, f"The episode {episode.name} has ended. Start a new one.")
-        if step not in (None, episode.steps):
-            raise Refusal(409, f"The episode {episode.name} is at step {episode.steps}, not {step}.")
-
     async def _pay_along(self, episode: Episode, reward: float | None) -> None:
         """Pays a reward that has come with another request. Its id keeps a repeat of that from paying again."""
         if reward is not None:
@@ -181,6 +178,7 @@ class Episodes:
         if message.id not in episode.reward_ids:
             await self._write("reward", episode, step, reward=message.reward, reward_id=message.id)
             self.responder.pay(None if episode.ended else episode, message.reward)
+            episode.paid |= step == episode.steps - 1
             if message.id:
                 episode.reward_ids = [*episode.reward_ids[1 - _KEPT_REWARD_IDS :], message.id]
         return step
@@ -200,6 +198,11 @@ class Episodes:
         if agent not in team.agents:
             raise BadInput(f"agent must be one of {', '.join(team.agents)}.{nearest((agent or '')[:99], team.agents)}")
         return team.agents.index(agent)
+
+
+def _check_order(episode: Episode, step: int | None) -> None:
+    if step not in (None, episode.steps):
+        raise Refusal(409, f"The episode {episode.name} is at step {episode.steps}, not {step}.")
 
 
 def _to_json(action: Any) -> Any:

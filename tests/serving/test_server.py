@@ -487,6 +487,21 @@ def test_a_name_is_used_again_and_a_request_is_repeated_at_another_server(masked
     assert along.reward_id == repeated.reward_id and (late.step, late.reward) == (1, 5)
 
 
+def test_a_decision_that_has_been_paid_is_not_taken_for_a_new_one_and_a_second_end_pays(masked):
+    episodes = episodes_of(masked, log := ListLog())
+
+    async def play():
+        await episodes.act("a", Act(**asking()))
+        await episodes.reward("a", Reward(reward=1))
+        with pytest.raises(BadInput, match="at step 1, not 0"):
+            await episodes.act("a", Act(**asking()))
+        for reward in (None, 2, 2):
+            await episodes.end("a", End(terminated=True, reward=reward))
+
+    asyncio.run(play())
+    assert [event.reward for event in log if event.kind == "reward"] == [1, 2]
+
+
 def test_requests_share_a_batch_and_one_that_breaks_the_network_fails_alone(masked):
     episodes, sizes = episodes_of(masked), []
 
