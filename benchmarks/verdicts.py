@@ -21,9 +21,10 @@ class Table:
     length: int = 1
     features: int = 8
     box: bool = False
+    flags: bool = False  # whether the first state's features are 0 or 1, so that equal rows occur by chance
     signal: float = 0  # how much the state adds to the reward, in deviations of the noise
     bias: float = 0  # how strongly the logged actions follow the state; at infinity they are the best ones
-    noise: str = "normal"  # or `skewed` or `rare`
+    noise: str = "normal"  # or `skewed`, `rare` or `coin`
     hazard: float = 0  # about the chance that a step terminates
     effect: float = 0  # what the best action adds to the reward
     delayed: bool = False  # whether it adds that to the next reward, by way of the state
@@ -40,6 +41,7 @@ TABLES = {
     "biased": Table(20_000, signal=3, bias=2),
     "skewed": Table(4000, noise="skewed"),
     "rare": Table(5000, features=4, noise="rare", bias=1),
+    "flags": Table(2000, flags=True, noise="coin"),
     "long": Table(500, 60, signal=2, bias=1),
     "few": Table(24, 100, features=3, box=True, signal=1),
     "churn": Table(600, 20, features=4, signal=1, bias=1, hazard=0.08),
@@ -68,6 +70,7 @@ def best_actions(table: Table, x: np.ndarray) -> np.ndarray:
 def play(table: Table, act: Callable, rng: np.random.Generator) -> np.ndarray:
     """Rows of episode, step, features, action, reward and terminal. The last feature holds a delayed effect."""
     ids, x, rows = np.arange(table.episodes), rng.normal(size=(table.episodes, table.features)).round(3), []
+    x = (x > 0).astype(float) if table.flags else x
     for step in range(table.length):
         action, count = act(x), len(x)
         earned = table.effect * (1 - np.abs(action - best_actions(table, x)).clip(max=1))
@@ -75,6 +78,7 @@ def play(table: Table, act: Callable, rng: np.random.Generator) -> np.ndarray:
             "normal": rng.normal(size=count),
             "skewed": rng.lognormal(0, 1.5, count),
             "rare": rng.random(count) < 0.03,
+            "coin": rng.random(count) < 0.5,
         }
         state = table.signal * (np.sin(2 * x[:, 1]) + x[:, 1] * x[:, 2] / 2)
         reward = 100 + 30 * (state + noise[table.noise] + (x[:, -1] if table.delayed else earned))

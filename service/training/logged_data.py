@@ -85,7 +85,7 @@ def read_dataset(
     total, on_disk = reader.total_steps, config.replay.directory
     check_room_for_data(total * row_bytes(layout_of(policy)), on_disk)
     dataset = Dataset(config.env.clip_reward)
-    holdout, recorder, why_not = holdout_of(config, spec, total), Recorder(total), why_not_estimable(spec)
+    holdout, recorder, why_not = holdout_of(config, spec, total), Recorder(dataset, total), why_not_estimable(spec)
     sample = SplitSample(total - holdout.expected_steps, holdout.expected_steps, SAMPLED_STEPS)
     for piece in dataset.read(reader, spec, lambda done: report("reading steps", done, total)):
         held_out = holdout.of(piece)

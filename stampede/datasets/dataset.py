@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from stampede.arrays import Arrays
+from stampede.arrays import Array, Arrays
 from stampede.datasets.config import ColumnsConfig, DatasetConfig
 from stampede.datasets.d4rl import D4RLReader
 from stampede.datasets.decisions.files import is_decision_log
 from stampede.datasets.decisions.reader import DecisionLogReader
+from stampede.datasets.episodes import StepNumbers
 from stampede.datasets.minari import MinariReader, minari_data, minari_folder
 from stampede.datasets.reader import PIECE_BYTES, DatasetReader, Steps
 from stampede.envs.spec import Spec
@@ -63,11 +64,12 @@ class Dataset:
         """With `for_estimates`, rows also have the columns that only an estimate uses."""
         self.pieces: deque[Arrays] = deque()  # where the caller of `read` keeps those that it needs
         self.description: list[str] = []  # how the data was understood, for the user
+        self.names: list[Array] = []  # those of all `Steps`
         self.rows = self.steps = self.episodes = 0
         self._checksums: dict[str, int] = {}
         self.largest_reward = 0.0  # by its absolute value, after any clipping
         self._clip_reward, self._for_estimates = clip_reward, for_estimates
-        self._step, self._running_return, self._total_return = 0, 0.0, 0.0
+        self._step_numbers, self._running_return, self._total_return = StepNumbers(), 0.0, 0.0
         self._unfinished_returns: list[float] = []
 
     @property
@@ -91,6 +93,7 @@ class Dataset:
                 yield self._piece_of(waiting)
                 waiting, waiting_bytes = [], 0
             self._count_returns(steps)
+            self.names += [] if steps.names is None else [steps.names]
             waiting.append(self._rows_of(_with_present_rows(steps, spec, read)))
             waiting_bytes += sum(array.nbytes for array in waiting[-1].values())
             report(read := read + len(steps.reward))
@@ -110,10 +113,7 @@ class Dataset:
 
     def _rows_of(self, steps: Steps) -> Arrays:
         """Each episode gets a row for its final observation. If that is unknown, its last step serves as one."""
-        index = np.arange(len(steps.reward))
-        starts = np.maximum.accumulate(np.where(np.r_[False, steps.ended[:-1]], index, -self._step))
-        step = index - starts
-        self._step = 0 if steps.ended[-1] else int(step[-1]) + 1
+        index, step = np.arange(len(steps.reward)), self._step_numbers.of(steps.ended)
         self.steps += int((~steps.blind).sum())
 
         source = index.repeat(1 + (steps.ended & ~steps.blind))

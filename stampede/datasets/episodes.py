@@ -32,6 +32,19 @@ class EpisodeNumbers:
         return before + first.cumsum() - 1
 
 
+class StepNumbers:
+    """Gives each step its number within its episode. `of` takes the steps of a dataset in their order."""
+
+    def __init__(self) -> None:
+        self._next = 0
+
+    def of(self, ended: Array) -> Array:
+        index = np.arange(len(ended))
+        step = index - np.maximum.accumulate(np.where(np.r_[False, ended[:-1]], index, -self._next))
+        self._next = 0 if ended[-1] else int(step[-1]) + 1
+        return step
+
+
 class Holdout:
     """Picks about `share` of a dataset's episodes to hold out. `of` takes all its pieces in their order.
 

@@ -1,10 +1,10 @@
 """Recognising the rows that a policy learnt from, in any logs that hold them or some of them.
 
 A row of continuous values is recognised by those values. In logs with few different rows, equal ones occur by chance,
-so a row is then recognised by a window of consecutive rows that is long enough to be unique.
+so a row is then recognised by its episode and time, or by a window of consecutive rows that is long enough to be
+unique.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ _LONGEST_WINDOW = 512
 _CACHED = 1 << 15  # numbers that fit in the processor's cache
 _MOST_COPIES = 4  # a window that occurs more often than this identifies nothing
 _ABOVE_CHANCE = 5  # an episode was learnt from if this many times more of its rows match than chance explains
+_SAME_NAMES = 0.9  # the share of rows of the same name that must be equal, or else the logs only reuse the names
+NO_NAMES = np.zeros(0, np.uint32)
 
 
 class Fingerprints(NamedTuple):
@@ -25,6 +27,7 @@ class Fingerprints(NamedTuple):
 
     codes: Array  # [2, row] uint32: a hash of the observation and the action, and one that includes the reward
     first: Array  # whether the row begins an episode
+    names: Array = NO_NAMES  # as in `Steps`
 
     @classmethod
     def of(cls, piece: Arrays) -> "Fingerprints":
@@ -38,16 +41,13 @@ class Fingerprints(NamedTuple):
         codes = _mixed(np.stack([decision, decision + words[:, -1] * factors[-1:]]))
         return cls(codes.astype(np.uint32).compress(real, 1), piece["step"][real, 0] == 0)
 
-    @classmethod
-    def joined(cls, parts: Sequence["Fingerprints"]) -> "Fingerprints":
-        return cls(*(np.concatenate(column, -1) for column in zip(*parts, strict=True)))
-
 
 class TrainingRows(NamedTuple):
     """A dataset that a policy was trained on."""
 
     codes: Array  # as in `Fingerprints`
     learnt: Array  # false for the rows that were held out
+    names: Array = NO_NAMES
 
     def episodes_in(self, logs: Fingerprints) -> Array:
         """For each episode of `logs`, whether it has rows that were learnt here."""
@@ -62,7 +62,15 @@ class TrainingRows(NamedTuple):
             found |= matches > _ABOVE_CHANCE * chance * lengths + (lengths > 2)
             if width == 1:  # the first hash tells the rows apart, so the one with rewards is not needed
                 break
+        if len(self.names) and len(logs.names) and not known.any():
+            found[episode[self._learnt_by_name(logs)]] = True
         return found
+
+    def _learnt_by_name(self, logs: Fingerprints) -> Array:
+        """Which rows have the name, the observation and the action of a learnt row."""
+        own, theirs = (each.names.astype(np.uint64) << np.uint64(32) | each.codes[0] for each in (self, logs))
+        same_names = np.isin(theirs, own).sum() >= _SAME_NAMES * np.isin(logs.names, self.names).sum()
+        return np.isin(theirs, own[self.learnt]) & same_names
 
     def _matches(self, own: Array, theirs: Array, width: int, asked: Array) -> Array:
         """Which of the `asked` rows begin or end a window that a learnt row begins or ends."""

@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from stampede.datasets.tables import table
+from stampede.envs.spaces.columns import allowed_actions
 from stampede.errors import BadInput
 from stampede.player import Player
 from stampede.policies.decider import Decider
@@ -22,7 +23,7 @@ def test_numbers_as_people_write_them(tmp_path):
         "dollars": ["$1,296.60", "($1,000.00)", "$ 1234567"],
         "swedish": ["1 296,60 kr", "-1 000 kr", "1234567"],
         "pesos": ["$1.296,60", "-$1.000", "$1234567"],
-        "percent": ["129660%", "-100000 %", "1.234567e6"],
+        "percent": ["129660%", "-100000 %", "1.234567e8%"],
     }
     _, rows, _ = read_table(tmp_path, written, {"observations": list(written)})
     np.testing.assert_allclose(rows["observation"].T, [[1296.6, -1000, 1234567]] * len(written))
@@ -61,6 +62,15 @@ def test_a_dash_in_an_account_is_zero_and_a_spreadsheets_error_is_no_category(tm
     assert read_table(tmp_path, {"x": [" $-   ", "$5.00"]})[1]["observation"].tolist() == [[0], [5]]
     with pytest.raises(BadInput, match="stands for a missing value"):
         read_table(tmp_path, {"x": ["#DIV/0!", "#DIV/0!", 5]})
+
+
+def test_a_number_without_a_percent_sign_is_refused_among_percentages(tmp_path):
+    with pytest.raises(BadInput, match="row 4, column x: '15' has no percent sign"):
+        read_table(tmp_path, {"x": ["12%", "0", "15"]})
+
+
+def test_flags_may_be_spelt_in_several_ways(tmp_path):
+    assert read_table(tmp_path, {"x": ["Yes", "No", "Y", "N"]})[1]["observation"].ravel().tolist() == [1, 0, 1, 0]
 
 
 def test_ids_match_with_a_decimal_comma_or_a_typeset_dash(tmp_path):
@@ -117,6 +127,8 @@ def test_times_are_put_in_order(tmp_path, times):
         ("1.9|1.10", "may be a number or a date"),
         ("2024.9|2024.13", "may be a number or a date"),
         ("202412|20251", "may be a number or a date"),
+        ("52.2024|1.2025", "may be a number or a date"),
+        ("202452|20251", "may be a number or a date"),
         ("310124|010224", "may be a number or a date"),
         ("2024-01-01 10:00+02:00|2024-01-01 09:00", "row 2, column t: '2024-01-01 09:00' has no time zone"),
         ("2024-01-01 10:00 CET|2024-01-01 09:30 GMT", "is not a number, nor a date"),
@@ -126,6 +138,21 @@ def test_times_are_put_in_order(tmp_path, times):
 def test_times_whose_order_is_in_doubt_are_refused(tmp_path, times, message):
     with pytest.raises(BadInput, match=message):
         order_of(tmp_path, times.split("|"))
+
+
+@pytest.mark.parametrize(
+    ("times", "is_even"),
+    [
+        ("Q3 2023|Q4 2023|Q1 2024|Q2 2024", True),
+        ("2023-W51|2023-W52|2024-W01|2024-W02", True),
+        ("20240130|20240131|20240201|20240202", True),
+        ("2024-01-01|2024-01-02|2024-01-05|2024-01-06", False),
+        ("1|2|5|6", False),
+    ],
+)
+def test_only_real_gaps_between_times_are_reported(tmp_path, caplog, times, is_even):
+    order_of(tmp_path, times.split("|"))
+    assert ("not evenly spaced" not in caplog.text) == is_even
 
 
 def test_a_stored_run_keeps_its_order_of_times_and_its_episodes(tmp_path):
@@ -186,6 +213,17 @@ def test_a_mask_is_read_from_the_table_and_from_a_players_row(tmp_path, form):
     assert player.act({"x": 0} | {name: cells[1] for name, cells in masks.items()}) == "sell"
     assert player.act({"x": [0] * 3} | masks)[1] == "sell"
     assert player.act([0], {"action_mask": [1, 0, 0]}) == "buy"
+
+
+@pytest.mark.parametrize("form", [str, lambda names: str(list(names))])
+@pytest.mark.parametrize("names", [["buy now", "sell", "wait"], [0, 50, 100]])
+def test_a_mask_is_read_as_numpy_prints_it(form, names):
+    assert allowed_actions(form(np.array(names[::2])), names).tolist() == [True, False, True]
+
+
+def test_a_misspelt_action_in_a_mask_is_reported(caplog):
+    assert allowed_actions("buy;wiat;express", ["buy", "sell", "wait"]).tolist() == [True, False, False]
+    assert "Did you mean wait?" in caplog.text and "express" not in caplog.text
 
 
 def test_a_logged_action_that_its_mask_forbids_is_refused(tmp_path):

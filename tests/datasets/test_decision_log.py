@@ -94,6 +94,14 @@ def test_an_id_that_is_used_again_is_another_episode(tmp_path):
     assert columns(tmp_path, "step", "reward") == ([0, 1, 2, 0, 1], [10, 11, 112, 20, 21], [])
 
 
+def test_a_step_keeps_its_name_when_the_log_grows_and_a_reused_id_has_another(tmp_path):
+    events = [*episode("a", 10), *episode("a", 10)]
+    write_log(tmp_path / "early", SPEC, events[:7])
+    write_log(tmp_path / "late", SPEC, events)
+    early, late = (np.concatenate(read(tmp_path / name)[2].names).tolist() for name in ("early", "late"))
+    assert early == late[:3] and len(set(late)) == 6
+
+
 def test_a_decision_that_was_asked_for_again_replaces_the_one_whose_answer_was_lost(tmp_path):
     events = list(episode("a", 10))
     write_log(tmp_path, SPEC, [*events, decision("a", 2, at(12), -1)._replace(time=events[-3].time + 0.5)])

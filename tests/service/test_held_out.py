@@ -146,3 +146,42 @@ def test_a_run_of_the_last_release_gets_figures_but_no_verdict_on_its_own_logs()
     found = stampede.estimate(FIXTURES / "format-2-iql", overrides={"dataset.path": FIXTURES / "readings.npz"})
     lines = "\n".join(describe_estimate(found))
     assert "(in-sample)" in lines and "Verdict: cannot tell" in lines and "dataset.holdout" in lines
+
+
+def write_rows(folder, rows):
+    (folder / "logs.csv").write_text("\n".join(rows))
+    return folder / "logs.csv"
+
+
+def train_on_table(path, folder, **settings):
+    columns = {"episode": "id", "observations": "x", "action": "action", "reward": "reward"}
+    settings |= {f"dataset__columns__{key}": name for key, name in columns.items()}
+    return train_on(path, folder, dataset__holdout=0, dataset__endings="terminated", **settings)
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_learnt_episodes_of_a_table_with_few_different_rows_are_found_by_their_names(tmp_path, length):
+    """A table is sorted by its episodes' names, so new episodes come to lie between the old ones."""
+
+    def write(episodes, seed):
+        cells = np.random.default_rng(seed).integers(2, size=(episodes * length, 3))
+        rows = [f"{row // length},{x},{action},{reward}" for row, (x, action, reward) in enumerate(cells)]
+        return write_rows(tmp_path, ["id,x,action,reward", *rows])
+
+    run = train_on_table(write(200, seed=0), tmp_path / "run")
+    write(1200, seed=0)
+    assert stampede.estimate(run).episodes == pytest.approx(1000, abs=5)
+    write(1200, seed=1)
+    assert stampede.estimate(run).episodes == pytest.approx(1200, abs=5)
+
+
+def test_learnt_rows_are_found_by_their_times_after_older_rows_were_dropped(tmp_path):
+    cells = np.random.default_rng(0).integers(2, size=(300, 4, 3))
+
+    def write(episodes, days):
+        rows = [",".join(map(str, [name, day, *cells[name, day]])) for name in range(episodes) for day in days]
+        return write_rows(tmp_path, ["id,day,x,action,reward", *rows])
+
+    run = train_on_table(write(100, [0, 1, 2]), tmp_path / "run", dataset__columns__time="day")
+    write(300, [1, 2, 3])
+    assert stampede.estimate(run).episodes == 200

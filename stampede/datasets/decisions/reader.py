@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,7 @@ class DecisionLogReader(DatasetReader):
         """Only the last of the `episodes` may be unfinished."""
         rows = [row for episode in episodes for row in episode.decisions.values()]
         last = np.cumsum([len(episode.decisions) for episode in episodes]) - 1
-        frames, actions, best_actions, log_probabilities, names, steps = self._events(rows)
+        frames, actions, best_actions, log_probabilities, names, steps, times = self._events(rows)
         observed = np.frombuffer(b"".join(frames), frame_type(self._spec))
         following = observed.copy()
         finals = self._events([episode.final or episode.decisions[0] for episode in episodes])[0]
@@ -100,12 +101,13 @@ class DecisionLogReader(DatasetReader):
             blind,
             abandoned=not episodes[-1].ended,
             for_estimates={"log_probability": np.array(log_probabilities, np.float32), "served_action": best},
+            names=np.array([zlib.crc32(f"{each}".encode()) for each in zip(names, times, strict=True)], np.uint32),
         )
 
     def _events(self, rows: list[int]) -> list[tuple[Any, ...]]:
         """Some columns of the events in these rows."""
         found = self._log.execute(
-            "SELECT observation, action, best_action, log_probability, episode, step "
+            "SELECT observation, action, best_action, log_probability, episode, step, time "
             "FROM json_each(?) AS wanted JOIN events ON events.rowid = wanted.value ORDER BY wanted.key",
             [json.dumps(rows)],
         )

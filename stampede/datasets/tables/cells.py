@@ -15,6 +15,7 @@ _PLACEHOLDERS = "'__hive_default_partition__', '#n/a', '#value!', '#div/0!', '#r
 _MISSING = "'null', '\\n', 'nan', 'n/a', '<na>', 'nat'"
 _MISSING_NUMBER = "('na', 'none', '-', '--', '?', '.')"
 _FLAG_PAIRS = ({"yes", "no"}, {"t", "f"}, {"y", "n"})  # beside true and false
+_MIXED_FLAGS = ({"yes", "no", "y", "n"}, {"true", "false", "t", "f"}, {"yes", "no", "true", "false"})
 _A_NUMBER = f"({number_forms.fits('.')} OR {number_forms.fits(',')})"
 _LIKE_A_NUMBER = r"regexp_full_match(bare(text), '[-+]?[.,]?\d[\d.,'' ]*([eE][-+]?\d+)?')"
 _NOT_FINITE = "is missing, infinite or too large"
@@ -65,8 +66,8 @@ class Cells:
             return codes and self._holds_codes()
         if self.all("try_cast(text AS DOUBLE) IS NOT NULL AND NOT contains(text, '_')"):
             return False
-        words = {word for (word,) in self.table.query(f"SELECT DISTINCT lower(text) FROM {self.spellings} LIMIT 3")}
-        if any(words <= pair for pair in _FLAG_PAIRS):
+        words = {word for (word,) in self.table.query(f"SELECT DISTINCT lower(text) FROM {self.spellings} LIMIT 5")}
+        if any(words <= flags for flags in (_MIXED_FLAGS if self._strict else _FLAG_PAIRS)):
             return False
         if self.any(_LIKE_A_NUMBER) and self.all(f"{_LIKE_A_NUMBER} OR lower(text) IN {_MISSING_NUMBER}"):
             return False
@@ -118,12 +119,15 @@ class Cells:
         return indices
 
     def ranks(self, exact: bool) -> str:
-        """A table of each `text` and the `value` that it shares with the other spellings of the same name."""
+        """A table of each `text`, with the `value` and the `hash` that all spellings of its name share."""
         self.refuse_rounded_codes()
         key = "text" if exact else "if(regexp_full_match(text, '[A-Za-z0-9_:-]*'), lower(text), name_key(text))"
         name = f"ranks_{self.column}"
-        ranked = f"SELECT text, dense_rank() OVER (ORDER BY {key})::INT AS value FROM {self.spellings}"
-        self.table.query(f"CREATE OR REPLACE TABLE {name} AS {ranked}")
+        self.table.query(
+            f"""CREATE OR REPLACE TABLE {name} AS
+            SELECT text, dense_rank() OVER (ORDER BY key)::INT AS value, ('0x' || md5(key)[:8])::BIGINT AS hash
+            FROM (SELECT text, {key} AS key FROM {self.spellings})"""
+        )
         return name
 
     def refuse_rounded_codes(self) -> None:
@@ -164,6 +168,9 @@ class Cells:
         if sign := self.table.value(f"SELECT mode(currency(text)) FROM {self.spellings}"):
             problem = f"is in another currency than the column's {sign}. Convert it"
             self.require("coalesce(currency(text) = ?, true)", problem, None, sign)
+        if self._strict and self.any("contains(text, '%')"):
+            problem = "has no percent sign, unlike other rows. Give all of them one, or none"
+            self.require("contains(text, '%') OR NOT regexp_matches(text, '[1-9]')", problem)
         marks = [mark for mark in ".," if self.any(number_forms.shows_mark(mark))]
         if len(marks) == 2:
             self.require(f"NOT {number_forms.shows_mark(',')}", f"has a decimal comma, unlike others. {_HOW_TO_WRITE}")

@@ -10,6 +10,7 @@ import numpy as np
 from stampede.arrays import Array, Arrays
 from stampede.datasets.config import DatasetConfig
 from stampede.datasets.endings import count_as_terminated
+from stampede.datasets.episodes import StepNumbers
 from stampede.datasets.tables.cells import Cells
 from stampede.datasets.tables.files import names_give_order
 from stampede.datasets.tables.table import Table
@@ -17,6 +18,8 @@ from stampede.datasets.tables.times import time_values
 from stampede.errors import BadInput
 
 log = logging.getLogger(__name__)
+
+_PRIME = 2**32 - 5
 
 
 class Episodes:
@@ -28,7 +31,10 @@ class Episodes:
         if names.time:
             ranks["position"] = names.time, time_values(cells(names.time), exact)
         terminal, timeout = (cells(name).flags() if name else "false" for name in (names.terminal, names.timeout))
-        columns = [f"{key}_of.value AS {key}" for key in ranks] + (["time"] if names.time else ["id AS position"])
+        columns = [f"{key}_of.value AS {key}" for key in ranks] + (
+            ["time", "place"] if names.time else ["id AS position"]
+        )
+        columns.append(" + ".join(f"{n} * {key}_of.hash" for n, key in enumerate(self._keys, 1)) + " AS hash")
         joins = (f"JOIN {own} {key}_of ON {table.column(name)} = {key}_of.text" for key, (name, own) in ranks.items())
         table.query(
             f"""CREATE VIEW decisions AS SELECT cells.*, {", ".join(columns)},
@@ -60,9 +66,10 @@ class Episodes:
         )
 
     def pieces(self, columns: dict[str, str], rows: int) -> Iterator[tuple[Arrays, Any]]:
-        """Each row's `id`, `reward`, `last` and `terminated`; and an Arrow batch that has the SQL `columns` by name."""
-        own = ["id", "reward", "terminal", "timeout", "terminated", *self._keys, "position"]
-        own += ["time"] * bool(self._names.time)
+        """Each row's `id`, `name`, `reward`, `last` and `terminated`; and an Arrow batch with the SQL `columns`."""
+        own = ["id", "reward", "terminal", "timeout", "terminated", *self._keys, "hash", "position"]
+        own += ["time", "place"] * bool(self._names.time)
+        steps = StepNumbers()
         selected = ", ".join([*own, *(f"{sql} AS {name}" for name, sql in columns.items())])
         query = f"SELECT {selected} FROM decisions ORDER BY {', '.join(self._keys)}, position"
         batches: Iterator[Any] = itertools.chain(self._table.stream(query, rows), [None])
@@ -74,12 +81,11 @@ class Episodes:
             goes_on[-1] &= after is not None
             self._check(piece, goes_on)
             if self._names.time and not number:
-                _warn_of_gaps(np.diff(piece["time"])[goes_on])
+                _warn_of_gaps(np.diff(piece["place"])[goes_on])
             terminated = ~goes_on if self._all_terminate else piece["terminated"][:-1]
-            yield (
-                {"id": piece["id"][:-1], "reward": piece["reward"][:-1], "last": ~goes_on, "terminated": terminated},
-                batch,
-            )
+            name = _hashed(piece["hash"][:-1], piece["time"][:-1] if self._names.time else steps.of(~goes_on))
+            known = {"name": name, "last": ~goes_on, "terminated": terminated}
+            yield known | {key: piece[key][:-1] for key in ("id", "reward")}, batch
 
     def _check(self, piece: Arrays, goes_on: Array) -> None:
         names, ids = self._names, piece["id"]
@@ -118,6 +124,11 @@ class Episodes:
                 f"{table.origin}: episodes go on from file to file, and the files' names do not show their order. "
                 "Set dataset.columns.time, or name the files as in 2024-12-31.csv."
             )
+
+
+def _hashed(episode: Array, time: Array) -> Array:
+    """The hashes are stored with runs, so they must never change."""
+    return ((episode + time.astype(np.float64).view(np.int64) % _PRIME) % _PRIME).astype(np.uint32)
 
 
 def _warn_of_gaps(gaps: Array) -> None:

@@ -142,7 +142,8 @@ class TableReader(DatasetReader):
                 observed[MASK] = np.concatenate([mask for _, mask in read], 1)
             last, terminated = rows["last"], rows["terminated"]
             # A table has no row for what followed an episode's last decision.
-            yield Steps(observed, observed, action, rows["reward"], terminated, last, last, last & ~terminated, False)
+            ends = terminated, last, last, last & ~terminated
+            yield Steps(observed, observed, action, rows["reward"], *ends, abandoned=False, names=rows["name"])
         self._description = [
             self._episodes.describe(),
             *(f"  {name} has {len(own):,} categories: {listed(own)}." for name, own in columns.categories.items()),

@@ -19,12 +19,11 @@ _NUMERIC_DATES = (
     (f"{_MONTH}{_DD}{_YEAR}", (3, 1, 2), "true"),
     (f"{_DD}{_MM}{_YY}", (3, 2, 1), _PADDED),
     (f"{_MM}{_DD}{_YY}", (3, 1, 2), _PADDED),
-    (f"{_MONTH}[.,]?{_YEAR}", (2, 1), "true"),
+    (f"{_WEEK}[.,]?{_YEAR}", (2, 1), "true"),
     (f"{_DAY}[.,]{_MONTH}", (2, 1), "true"),
     (f"{_DD}{_MM}", (2, 1), _PADDED),
     (f"{_MONTH}[.,]{_DAY}", (1, 2), _ENDS_IN_ZERO),
-    (f"{_YEAR}{_MONTH}", (1, 2), "true"),
-    (f"{_YEAR}[.,]{_WEEK}", (1, 2), "true"),
+    (_YEAR_AND_PERIOD, (1, 2), "true"),
     (r"(\d+)[.,]([1-9]\d?)", (1, 2), _ENDS_IN_ZERO),  # as in season 1.9 and 1.10
 )
 
@@ -51,10 +50,12 @@ _YEAR_FIRST = ["%Y %m %d", "%Y %b %d", "%Y %B %d", "%Y %m", "%Y %b"]
 _YEAR_LAST = ["%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%m %Y", "%b %Y", "%B %Y"]
 _SHORT_YEAR = ["%d %b %y", "%d %B %y", "%b %d %y"]
 _PERIOD = r"(\d{4}) ?[qwm] ?(\d\d?)"  # a quarter, a week or a month
+# As numbers, these leap at the end of a month or a year.
+_CALENDAR_CODE = rf"(?i){_YEAR}\W?[qwm]?\W?\d\d?(\d\d)?|(q\d\W|\d\d?[.,]?|\d{{3,4}}){_YEAR}"
 
 
 def time_values(cells: Cells, literal: bool) -> str:
-    """The name of a table with each `text`, its `time`, and that time's rank as `value`.
+    """The name of a table with each `text`, its `time`, that time's rank as `value`, and its `place` on an even scale.
 
     If times are `literal`, no number is a date, and 24-01 is a year and its month.
     """
@@ -74,7 +75,8 @@ def time_values(cells: Cells, literal: bool) -> str:
         ranks = f"dense_rank() OVER (ORDER BY {first}) = dense_rank() OVER (ORDER BY {other})"
         cells.require("same", f"{doubt}. {_HOW_TO_WRITE}", f"(SELECT text, {ranks} AS same FROM {source})")
     ranked = f"SELECT text, ({first})::DOUBLE AS time, dense_rank() OVER (ORDER BY {first})::INT AS value FROM {source}"
-    cells.table.query(f"CREATE TABLE times AS {ranked}")
+    place = "value" if cells.all(f"regexp_full_match(text, '{_CALENDAR_CODE}')") else "time"
+    cells.table.query(f"CREATE TABLE times AS SELECT *, {place} AS place FROM ({ranked})")
     return "times"
 
 

@@ -1,6 +1,8 @@
 """What a policy that learnt from a table keeps of it: the names of its columns, and of their categories."""
 
 import contextlib
+import functools
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +15,8 @@ from stampede.arrays import Array
 from stampede.envs.spaces.actions import ActionTree
 from stampede.envs.spaces.names import FLAGS, by_name, find_column, index_of, name_key
 from stampede.errors import BadInput, nearest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
     find = index_of(tuple(names))
     if isinstance(cell, str) or not np.iterable(cell):
         text = str(cell).strip("[](){} ")
-        items = [text] if find(text) is not None else re.split(r"[|;,]" if re.search("[|;,]", text) else r"\s+", text)
+        items = [text] if find(text) is not None else _items_in(text)
         if find(text) is None and len(text) == len(names) > 2 and set(text) <= set("01"):
             items = list(text)
     else:
@@ -156,7 +160,24 @@ def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
         if len(names) == 2 and len(listed) == 2:
             raise BadInput(f"{cell!r} may be two flags or a list of actions. Give each action a column of flags.")
         return np.array(flags, bool)
+    for item in (item for item in items if find(item) is None):
+        _warn_of_misspelling(item, tuple(names))
     return np.isin(np.arange(len(names)), listed)
+
+
+def _items_in(text: str) -> list[str]:
+    """A list that Python or numpy has printed may have spaces within its quotes, and its items' types around them."""
+    text = re.sub(r"\bnp\.\w+\(([^()]*)\)?", r"\1", text)
+    if re.search("[|;,]", text):
+        return re.split("[|;,]", text)
+    return re.findall(r"""'[^']*'|"[^"]*"|\S+""", text)
+
+
+@functools.lru_cache(1024)
+def _warn_of_misspelling(item: str, names: tuple[Any, ...]) -> None:
+    """A mask may list actions that were never logged, so an unknown name is no error."""
+    if similar := nearest(item, (name for name in names if isinstance(name, str))):
+        log.warning(f"An action mask lists {item!r:.60}, which the policy does not know, and never chooses.{similar}")
 
 
 def _lists_named_rows(given: Any) -> bool:
