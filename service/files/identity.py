@@ -1,12 +1,15 @@
 """run.json: what stays the same however often a run is resumed."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stampede.datasets.dataset import Dataset
 from stampede.envs.spaces.spec_json import spec_from_json, spec_to_json
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
@@ -17,7 +20,6 @@ from stampede.service.config.schema import Config, keys
 from stampede.service.files.folder import RunFolder
 from stampede.service.files.stored import present_value
 from stampede.service.files.tensor_file import FORMAT, check_format
-from stampede.service.training.task import Task
 
 _FILE = "run.json"
 # The saved networks, steps and priorities mean something else under other values of these.
@@ -33,11 +35,12 @@ class Identity:
     fixed: dict[str, Any]
     spec: str
     dataset_crc32: int | None
+    from_script: Sequence[str] = ()  # the names of the simulator's values that the run's script had changed
 
     @classmethod
-    def new(cls, config: Config, task: Task) -> "Identity":
+    def new(cls, config: Config, spec: Spec, dataset: Dataset | None, from_script: Sequence[str]) -> "Identity":
         name = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)  # a wandb sweep's agent sets the variable
-        return cls(name, 0, _fixed(config), spec_to_json(task.policy.spec), _checksum(task))
+        return cls(name, 0, _fixed(config), spec_to_json(spec), _checksum(dataset), from_script)
 
     @classmethod
     def next_start(cls, folder: RunFolder) -> "Identity":
@@ -62,9 +65,23 @@ class Identity:
             if fixed.get(key, value) != value and not (key in NAMING_CODE and _stands_for(fixed[key], value)):
                 raise refusal(key, fixed[key], value)
 
-    def check_data(self, task: Task) -> None:
-        if _checksum(task) != self.dataset_crc32:
+    def check_values(self, from_script: Sequence[str]) -> None:
+        for name in sorted({*self.from_script} - {*from_script}):
+            raise BadInput(
+                f"The run's script had changed {name}, which is now as its file sets it. Resume from a script that "
+                "changes it again, or set env.check_values=false if it does not matter."
+            )
+
+    def check_data(self, dataset: Dataset | None) -> None:
+        if _checksum(dataset) != self.dataset_crc32:
             raise BadInput("dataset.path does not hold the data that the run began with. Start a new run.")
+
+
+def names_from_script(folder: RunFolder) -> Sequence[str]:
+    """`Identity.from_script`, for a policy that opens even if run.json is lost or damaged."""
+    with contextlib.suppress(BadInput):
+        return Identity.next_start(folder).from_script if folder.exists(_FILE) else ()
+    return ()
 
 
 def refusal(key: str, before: Any, now: Any) -> BadInput:
@@ -80,8 +97,8 @@ def _stands_for(before: Any, now: Any) -> bool:
     return before == now or (isinstance(before, str) and isinstance(now, str) and is_transient(before))
 
 
-def _checksum(task: Task) -> int | None:
-    return task.dataset.checksum if task.dataset else None
+def _checksum(dataset: Dataset | None) -> int | None:
+    return dataset.checksum if dataset else None
 
 
 def _fixed(config: Config) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from stampede.redaction import holds_secrets
 from stampede.working_folder import starting_folder
 
 _OF_A_NODE = ("CUDA_", "RAY_")
+_MAY_BE_SECRET = re.compile(r"(?i)key|token|secret|pass|pw|cred|auth|cookie|(^|_)pat(_|$)")
 
 
 def local_modules() -> list[Path]:
@@ -39,7 +40,9 @@ def named_variables() -> dict[str, str]:
     imported = filter(None, map(source_file, filter(is_users_module, list(sys.modules))))
     texts = (file.read_text(errors="ignore") for file in _files_of({*imported, *local_modules()}))
     names = {name for text in texts for name in re.findall(r"""["'](\w+)["']""", text)} & os.environ.keys()
-    found = {name: os.environ[name] for name in names if not name.startswith(_OF_A_NODE)}
+    found = {
+        name: os.environ[name] for name in names if not (name.startswith(_OF_A_NODE) or _MAY_BE_SECRET.search(name))
+    }
     return {name: value for name, value in found.items() if not holds_secrets({name: value})}
 
 

@@ -28,7 +28,7 @@ class Episode:
     state: Any = None  # the `Responder`'s own
     asked: int | None = None  # a hash of the latest request for an action
     answer: dict[str, Any] = field(default_factory=dict)  # to that
-    paid: bool = False  # whether that decision has had a reward, so that its answer cannot have been lost
+    paid: bool = False  # whether any decision has had a reward
     reward_ids: list[str] = field(default_factory=list)
     ended: bool = False
     earlier_steps: int = 0  # the most that an ended episode of the same name has had
@@ -96,7 +96,8 @@ class Episodes:
         episode = self._find(name, message.step, message.step == 0 or self.responder.joins_late)
         async with episode.lock:
             step = episode.steps
-            if asked == episode.asked and (message.id or (message.step is not None and not episode.paid)):
+            name_is_reused = message.step == 0 and episode.paid and not message.id
+            if asked == episode.asked and (message.step is not None or message.id) and not name_is_reused:
                 return episode.answer
             if episode.ended:
                 raise Refusal(409, f"The episode {name} has ended. Start a new one.")
@@ -108,7 +109,7 @@ class Episodes:
             reply = await self.responder.decide(episode, observed, message.value)
             if self._log is not None:
                 await self._write("decision", episode, step, observed, **reply.as_logged())
-            episode.steps, episode.asked, episode.paid, episode.state = step + 1, asked, False, reply.state
+            episode.steps, episode.asked, episode.state = step + 1, asked, reply.state
             episode.answer = {
                 "action": _to_json(self.reader.action(reply.command)),
                 "probability": None if reply.log_probability is None else float(np.exp(reply.log_probability)),
@@ -169,7 +170,7 @@ class Episodes:
     async def _pay_along(self, episode: Episode, reward: float | None) -> None:
         """Pays a reward that has come with another request. Its id keeps a repeat of that from paying again."""
         if reward is not None:
-            await self._pay(episode, Reward(reward=reward, step=None, id=f"along:{episode.steps}"))
+            await self._pay(episode, Reward(reward=reward, step=None, id=f"along:{episode.steps}:{reward}"))
 
     async def _pay(self, episode: Episode, message: Reward) -> int:
         step = episode.steps - 1 if message.step is None else message.step
@@ -178,7 +179,7 @@ class Episodes:
         if message.id not in episode.reward_ids:
             await self._write("reward", episode, step, reward=message.reward, reward_id=message.id)
             self.responder.pay(None if episode.ended else episode, message.reward)
-            episode.paid |= step == episode.steps - 1
+            episode.paid = True
             if message.id:
                 episode.reward_ids = [*episode.reward_ids[1 - _KEPT_REWARD_IDS :], message.id]
         return step

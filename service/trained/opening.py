@@ -1,6 +1,7 @@
 """Opening the policy of a finished or running run, and the environment to play it in, without Ray."""
 
 import contextlib
+import logging
 from collections.abc import Collection
 
 import torch
@@ -19,10 +20,13 @@ from stampede.seeds import derive_seed
 from stampede.service.config.named_code import named_code
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
+from stampede.service.files.identity import names_from_script
 from stampede.service.files.lone_policy import LonePolicy
 from stampede.service.files.policy_file import PolicyFile
 from stampede.service.files.stored import stored_request
 from stampede.service.files.trust import check_code, still_named
+
+log = logging.getLogger(__name__)
 
 
 class StoredPolicy:
@@ -96,6 +100,8 @@ class StoredPolicy:
             raise BadInput("This run learnt from its clients. To play it, give env.id or env.factory, or serve it.")
         source = source_for(env, count, derive_seed(seed, "simulators"))
         source = source if device == "auto" else source.on(device if usable_gpus() else "cpu")
+        if names := names_from_script(self.folder):
+            log.warning(f"The run's script had changed {', '.join(names)}. The policy plays with the present values.")
         spec = source.probe()
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(source.close)

@@ -12,6 +12,7 @@ import torch
 from stampede.actors.video import Camera
 from stampede.arrays import to_numpy
 from stampede.envs.batched.source import source_for
+from stampede.envs.config import EnvConfig
 from stampede.envs.source import Source
 from stampede.envs.spec import Spec
 from stampede.envs.steps.costs import COST
@@ -38,23 +39,23 @@ log = logging.getLogger(__name__)
 _STEPS_FOR_COSTS, _SECONDS_FOR_COSTS = 5000, 60  # in which each limit's key must occur
 
 
-def needs_script_s_process(config: Config, imported: Collection[str]) -> bool:
-    """Whether Ray's processes, which import the simulator anew, would lack a value that the script has set in it.
-
-    The script can only have touched the modules that it had `imported` before the run.
-    """
-    env = config.env
-    if config.run.backend != "ray" or not env.name or env.external or not env.check_values:
-        return False
+def values_from_script(env: EnvConfig, imported: Collection[str]) -> list[str]:
+    """Those that the script has changed in the simulator's files, of which it had `imported` some before the run."""
+    if not env.name or env.external or not env.check_values:
+        return []
     source = source_for(env)
-    if not (set(source.used_code().modules) & set(imported) and (changed := source.changed_values(source.makers))):
-        return False
+    touched = set(source.used_code().modules) & set(imported)
+    return (touched and source.changed_values(source.makers)) or []
+
+
+def keep_off_ray(config: Config, changed: list[str]) -> None:
+    """Ray's processes import the simulator anew, so they would lack the `changed` values."""
     cause = f"{changed[0]} is not as its file sets it, and Ray's processes would import that file anew."
     remedy = "Pass the value in env.kwargs, or set env.check_values=false if it does not matter."
     if address_to_join():
         raise BadInput(f"{cause} {remedy}")
     log.warning(f"{cause} So this run uses run.backend=local, and does not store the value. {remedy}")
-    return True
+    config.run.backend = "local"
 
 
 def check_task(config: Config, task: Task, inspector: Inspector, resumed: bool) -> None:

@@ -1,7 +1,6 @@
 """Which logged rows a run's policy has learnt from, so that no estimate judges it on them."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from stampede.datasets.dataset import Dataset, open_dataset
 from stampede.datasets.episodes import EpisodeNumbers, Holdout, SplitSample, acted
 from stampede.envs.spec import Spec
 from stampede.errors import BadInput
-from stampede.estimation.fingerprints import NO_NAMES, Fingerprints, TrainingRows
+from stampede.estimation.fingerprints import Fingerprints, TrainingRows
 from stampede.estimation.logs import why_not_estimable
 from stampede.service.config.schema import Config
 from stampede.service.files.folder import CONFIG, RunFolder
@@ -47,15 +46,16 @@ class Learnt:
             return cls()
         arrays, notes = read_tensors(folder, _FILE)
         datasets = (
-            TrainingRows(arrays[f"codes/{n}"], arrays[f"learnt/{n}"], arrays.get(f"names/{n}", NO_NAMES))
+            TrainingRows(arrays[f"codes/{n}"], arrays[f"learnt/{n}"], arrays.get(f"labels/{n}"))
             for n in range(notes["datasets"])
         )
         return cls(tuple(datasets), notes["lost"])
 
     def write(self, folder: RunFolder) -> None:
         arrays = {f"{name}/{n}": each for n, rows in enumerate(self.datasets) for name, each in rows._asdict().items()}
+        present = {name: each for name, each in arrays.items() if each is not None}
         try:
-            write_tensors(folder, _FILE, arrays, {"datasets": len(self.datasets), "lost": self.lost})
+            write_tensors(folder, _FILE, present, {"datasets": len(self.datasets), "lost": self.lost})
         except OSError as error:
             raise BadInput(f"Cannot write to {folder.name}: {error}") from None
 
@@ -88,21 +88,20 @@ def _read_again(config: Config, checksum: int, spec: Spec, moved: DatasetConfig 
     for logs in filter(None, [config.dataset, moved]):
         with contextlib.suppress(BadInput), open_dataset(logs, spec) as reader:
             dataset = Dataset(config.env.clip_reward)
-            holdout, recorder = holdout_of(config, spec, reader.total_steps), Recorder(dataset, reader.total_steps)
+            holdout, recorder = holdout_of(config, spec, reader.total_steps), Recorder(reader.total_steps)
             for piece in dataset.read(reader, spec):
                 recorder.add(piece, holdout.of(piece))
                 report(dataset.steps, reader.total_steps)
             if dataset.checksum == checksum:
-                return recorder.learnt
+                return recorder.finish(dataset)[1]
     return Learnt(lost=config.dataset.path)
 
 
 class Recorder:
-    """Builds the `Learnt` of a dataset from all its pieces, with at most 14 bytes for each step."""
+    """Builds the `Learnt` of a dataset from all its pieces, with at most 18 bytes for each step."""
 
-    def __init__(self, dataset: Dataset, total_steps: int) -> None:
-        self._dataset, self._steps = dataset, 0
-        self._codes = np.zeros((2, total_steps), np.uint32)
+    def __init__(self, total_steps: int) -> None:
+        self._steps, self._codes = 0, np.zeros((2, total_steps), np.uint32)
         self._first, self._held_out = np.zeros((2, total_steps), bool)
 
     def add(self, piece: Arrays, held_out: Array | None = None) -> None:
@@ -114,27 +113,23 @@ class Recorder:
         if held_out is not None:
             self._held_out[rows] = held_out[acted(piece)[:, 0]]
 
-    @functools.cached_property
-    def fingerprints(self) -> Fingerprints:
-        """It takes the dataset's names, so it is for after the last piece."""
-        names, self._dataset.names = np.concatenate([NO_NAMES, *self._dataset.names]), []
-        return Fingerprints(self._codes, self._first, names)
-
-    @property
-    def learnt(self) -> Learnt:
-        return Learnt((TrainingRows(self._codes, ~self._held_out, self.fingerprints.names),))
+    def finish(self, dataset: Dataset) -> tuple[Fingerprints, Learnt]:
+        labels = dataset.take_labels()
+        learnt = Learnt((TrainingRows(self._codes, ~self._held_out, labels),))
+        return Fingerprints(self._codes, self._first, labels), learnt
 
 
 def sample_of(logs: DatasetConfig, spec: Spec, learnt: Learnt, most_steps: int) -> Arrays:
     """Episodes for an estimate, with the column `learnt`. Rewards are as logged, even if training clips them."""
     with open_dataset(logs, spec) as reader:
         named = spec if spec.columns else reader.named(spec)
-        recorder = Recorder(dataset := Dataset(clip_reward=False), reader.total_steps)
+        dataset, recorder = Dataset(clip_reward=False), Recorder(reader.total_steps)
         for piece in dataset.read(reader, named):
             recorder.add(piece)
-        episodes, first = learnt.episodes_in(recorder.fingerprints), recorder.fingerprints.first
-        steps = int(episodes[first.cumsum() - 1].sum())
-        sample, numbers = SplitSample(steps, len(first) - steps, most_steps), EpisodeNumbers()
+        prints, _ = recorder.finish(dataset)
+        episodes = learnt.episodes_in(prints)
+        steps = int(episodes[prints.first.cumsum() - 1].sum())
+        sample, numbers = SplitSample(steps, len(prints.first) - steps, most_steps), EpisodeNumbers()
         for piece in Dataset(clip_reward=False, for_estimates=True).read(reader, named):
             sample.add(piece, episodes.take(numbers.of(piece), mode="clip"))
     return sample.rows(episodes)

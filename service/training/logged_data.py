@@ -85,7 +85,7 @@ def read_dataset(
     total, on_disk = reader.total_steps, config.replay.directory
     check_room_for_data(total * row_bytes(layout_of(policy)), on_disk)
     dataset = Dataset(config.env.clip_reward)
-    holdout, recorder, why_not = holdout_of(config, spec, total), Recorder(dataset, total), why_not_estimable(spec)
+    holdout, recorder, why_not = holdout_of(config, spec, total), Recorder(total), why_not_estimable(spec)
     sample = SplitSample(total - holdout.expected_steps, holdout.expected_steps, SAMPLED_STEPS)
     for piece in dataset.read(reader, spec, lambda done: report("reading steps", done, total)):
         held_out = holdout.of(piece)
@@ -101,14 +101,15 @@ def read_dataset(
             dataset.pieces.extend([] if on_disk else [kept])
     if holdout.episodes:
         dataset.description.append(f"Episodes that are held out from training, for estimates: {holdout.episodes:,}.")
-    learnt = before if why_not else before + recorder.learnt
+    fingerprints, own = recorder.finish(dataset)
+    learnt = before if why_not else before + own
     if config.env.name:
         return dataset, learnt, None
     if holdout.episodes:
         if config.env.clip_reward:  # estimates need the rewards without clipping
             rows = sample_of(config.dataset, spec, learnt, SAMPLED_STEPS)
         else:
-            rows = sample.rows(learnt.episodes_in(recorder.fingerprints))
+            rows = sample.rows(learnt.episodes_in(fingerprints))
         if not (why_not := why_none_is_judged(rows)):
             return dataset, learnt, rows
     dataset.description.append(

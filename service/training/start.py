@@ -32,7 +32,7 @@ from stampede.service.supervision.evaluations import EvaluationSchedule
 from stampede.service.supervision.group import WorkerGroup
 from stampede.service.supervision.supervisor import Supervisor
 from stampede.service.training.actor_plan import suit_team
-from stampede.service.training.checks import check_task, needs_script_s_process
+from stampede.service.training.checks import check_task, keep_off_ray, values_from_script
 from stampede.service.training.ending import Ending, end_again
 from stampede.service.training.plan import Plan, plan_run
 from stampede.service.training.rescue import Rescue
@@ -82,9 +82,13 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
                 import_extra("tensorboard", "tensorboard")
         site = Site(config, stack)
         with Watchdog(config.run.patience, "The start"):
-            if needs_script_s_process(config, imported):  # Ray has been starting meanwhile
+            on_ray = config.run.backend == "ray"  # which is starting meanwhile
+            changed = values_from_script(config.env, imported) if on_ray or (identity and identity.from_script) else []
+            if identity and config.env.check_values:
+                identity.check_values(changed)
+            if on_ray and changed:
+                keep_off_ray(config, changed)
                 site.close()
-                config.run.backend = "local"
                 site = Site(config, stack)
             task = _inspect(config, identity, warm_start, site, display)
             if identity is None:
@@ -99,7 +103,7 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
             if identity is None:
                 stack.enter_context(folder.locked())
                 folder.check_free()  # another run may have been quicker
-                identity = Identity.new(config, task)
+                identity = Identity.new(config, task.policy.spec, task.dataset, changed)
             carried = files_to_carry(config, task.source.conversion if task.source else None)
             objective = Objective(config.eval, config.constraints)
             checkpoints = CheckpointManager(folder, config.checkpoint, plan.spec, objective, start_from, carried)
@@ -187,7 +191,7 @@ def _inspect(
 
     task = inspect_task(config, count, identity.trained_on if identity else None, warm_start, site.inspector)
     if identity:
-        identity.check_data(task)
+        identity.check_data(task.dataset)
     check_task(config, task, site.inspector, resumed=identity is not None)
     return task
 

@@ -64,7 +64,7 @@ class Dataset:
         """With `for_estimates`, rows also have the columns that only an estimate uses."""
         self.pieces: deque[Arrays] = deque()  # where the caller of `read` keeps those that it needs
         self.description: list[str] = []  # how the data was understood, for the user
-        self.names: list[Array] = []  # those of all `Steps`
+        self._labels: list[Array] = []
         self.rows = self.steps = self.episodes = 0
         self._checksums: dict[str, int] = {}
         self.largest_reward = 0.0  # by its absolute value, after any clipping
@@ -82,6 +82,11 @@ class Dataset:
         """It is the same however the rows are cut into pieces."""
         return sum(self._checksums.values()) % 2**32
 
+    def take_labels(self) -> Array | None:
+        """Those of all steps that have been read. The dataset forgets them, since it is kept while a run trains."""
+        labels, self._labels = self._labels, []
+        return np.concatenate(labels, 1) if labels else None
+
     def read(
         self, reader: DatasetReader, spec: Spec, report: Callable[[int], None] = lambda _: None
     ) -> Iterator[Arrays]:
@@ -93,7 +98,7 @@ class Dataset:
                 yield self._piece_of(waiting)
                 waiting, waiting_bytes = [], 0
             self._count_returns(steps)
-            self.names += [] if steps.names is None else [steps.names]
+            self._labels += [] if steps.labels is None else [steps.labels]
             waiting.append(self._rows_of(_with_present_rows(steps, spec, read)))
             waiting_bytes += sum(array.nbytes for array in waiting[-1].values())
             report(read := read + len(steps.reward))

@@ -24,7 +24,7 @@ class Steps(NamedTuple):
     blind: Array  # the episode ended here, and the data does not say which observation followed
     abandoned: bool  # the data leaves the episode of the last step unfinished
     for_estimates: Arrays | None = None  # a decision log's `log_probability`, and its policy's best `served_action`
-    names: Array | None = None  # uint32: a hash of each step's episode and time, if the data names those
+    labels: Array | None = None  # [kind, step] uint32: hashes of the episode's name with the step's number or time
 
 
 class DatasetReader(ABC):

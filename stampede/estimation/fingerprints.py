@@ -18,8 +18,7 @@ _LONGEST_WINDOW = 512
 _CACHED = 1 << 15  # numbers that fit in the processor's cache
 _MOST_COPIES = 4  # a window that occurs more often than this identifies nothing
 _ABOVE_CHANCE = 5  # an episode was learnt from if this many times more of its rows match than chance explains
-_SAME_NAMES = 0.9  # the share of rows of the same name that must be equal, or else the logs only reuse the names
-NO_NAMES = np.zeros(0, np.uint32)
+_SAME_LABELS = 0.9  # the share of rows with the same label that must be equal, or else the logs only reuse the names
 
 
 class Fingerprints(NamedTuple):
@@ -27,7 +26,7 @@ class Fingerprints(NamedTuple):
 
     codes: Array  # [2, row] uint32: a hash of the observation and the action, and one that includes the reward
     first: Array  # whether the row begins an episode
-    names: Array = NO_NAMES  # as in `Steps`
+    labels: Array | None = None  # as in `Steps`
 
     @classmethod
     def of(cls, piece: Arrays) -> "Fingerprints":
@@ -47,7 +46,7 @@ class TrainingRows(NamedTuple):
 
     codes: Array  # as in `Fingerprints`
     learnt: Array  # false for the rows that were held out
-    names: Array = NO_NAMES
+    labels: Array | None = None
 
     def episodes_in(self, logs: Fingerprints) -> Array:
         """For each episode of `logs`, whether it has rows that were learnt here."""
@@ -62,15 +61,16 @@ class TrainingRows(NamedTuple):
             found |= matches > _ABOVE_CHANCE * chance * lengths + (lengths > 2)
             if width == 1:  # the first hash tells the rows apart, so the one with rewards is not needed
                 break
-        if len(self.names) and len(logs.names) and not known.any():
-            found[episode[self._learnt_by_name(logs)]] = True
+        if self.labels is not None and logs.labels is not None and not known.any():
+            for own, theirs in zip(self.labels, logs.labels, strict=False):
+                found[episode[self._learnt_by_label(own, theirs, logs.codes[0])]] = True
         return found
 
-    def _learnt_by_name(self, logs: Fingerprints) -> Array:
-        """Which rows have the name, the observation and the action of a learnt row."""
-        own, theirs = (each.names.astype(np.uint64) << np.uint64(32) | each.codes[0] for each in (self, logs))
-        same_names = np.isin(theirs, own).sum() >= _SAME_NAMES * np.isin(logs.names, self.names).sum()
-        return np.isin(theirs, own[self.learnt]) & same_names
+    def _learnt_by_label(self, own_labels: Array, labels: Array, codes: Array) -> Array:
+        """Which rows have the label, the observation and the action of a learnt row."""
+        own, theirs = own_labels.astype(np.uint64) << 32 | self.codes[0], labels.astype(np.uint64) << 32 | codes
+        same_rows = np.isin(theirs, own).sum() >= _SAME_LABELS * np.isin(labels, own_labels).sum()
+        return np.isin(theirs, own[self.learnt]) & same_rows
 
     def _matches(self, own: Array, theirs: Array, width: int, asked: Array) -> Array:
         """Which of the `asked` rows begin or end a window that a learnt row begins or ends."""

@@ -69,8 +69,13 @@ def test_a_number_without_a_percent_sign_is_refused_among_percentages(tmp_path):
         read_table(tmp_path, {"x": ["12%", "0", "15"]})
 
 
-def test_flags_may_be_spelt_in_several_ways(tmp_path):
-    assert read_table(tmp_path, {"x": ["Yes", "No", "Y", "N"]})[1]["observation"].ravel().tolist() == [1, 0, 1, 0]
+@pytest.mark.parametrize("cells", ["Yes No Y N", "yes no 1 0", "true false y n"])
+def test_flags_may_be_spelt_in_several_ways(tmp_path, cells):
+    assert read_table(tmp_path, {"x": cells.split()})[1]["observation"].ravel().tolist() == [1, 0, 1, 0]
+
+
+def test_names_that_would_be_one_flag_stay_apart(tmp_path):
+    assert read_table(tmp_path, {"x": ["N", "NO"]})[0].columns.categories == {"x": ["N", "NO"]}
 
 
 def test_ids_match_with_a_decimal_comma_or_a_typeset_dash(tmp_path):
@@ -221,9 +226,17 @@ def test_a_mask_is_read_as_numpy_prints_it(form, names):
     assert allowed_actions(form(np.array(names[::2])), names).tolist() == [True, False, True]
 
 
-def test_a_misspelt_action_in_a_mask_is_reported(caplog):
+@pytest.mark.parametrize("flags", [np.array([1.0, 0, 1]), list(np.array([True, False, True]))])
+def test_flags_are_read_as_numpy_prints_them(flags):
+    assert allowed_actions(str(flags), ["buy", "sell", "wait"]).tolist() == [True, False, True]
+
+
+def test_a_misspelt_action_in_a_mask_is_reported_but_not_each_of_many_unknown_ones(caplog):
     assert allowed_actions("buy;wiat;express", ["buy", "sell", "wait"]).tolist() == [True, False, False]
     assert "Did you mean wait?" in caplog.text and "express" not in caplog.text
+    for number in range(100):
+        allowed_actions(f"sell;wait{number}", ["buy", "sell", "wait"])
+    assert len(caplog.records) < 10
 
 
 def test_a_logged_action_that_its_mask_forbids_is_refused(tmp_path):

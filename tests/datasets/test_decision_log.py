@@ -94,11 +94,11 @@ def test_an_id_that_is_used_again_is_another_episode(tmp_path):
     assert columns(tmp_path, "step", "reward") == ([0, 1, 2, 0, 1], [10, 11, 112, 20, 21], [])
 
 
-def test_a_step_keeps_its_name_when_the_log_grows_and_a_reused_id_has_another(tmp_path):
+def test_a_step_keeps_its_label_when_the_log_grows_and_a_reused_id_has_another(tmp_path):
     events = [*episode("a", 10), *episode("a", 10)]
     write_log(tmp_path / "early", SPEC, events[:7])
     write_log(tmp_path / "late", SPEC, events)
-    early, late = (np.concatenate(read(tmp_path / name)[2].names).tolist() for name in ("early", "late"))
+    early, late = (read(tmp_path / name)[2].take_labels()[0].tolist() for name in ("early", "late"))
     assert early == late[:3] and len(set(late)) == 6
 
 

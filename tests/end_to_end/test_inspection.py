@@ -90,7 +90,9 @@ def test_a_cluster_is_sent_the_modules_that_a_factory_imports_only_when_it_is_ca
 
 
 def test_only_the_variables_that_the_user_s_files_name_travel_and_a_node_keeps_its_own(tmp_path, monkeypatch):
-    given = dict.fromkeys(["RENT", "SIM_HOME", "SIM_PASSWORD", "CUDA_VISIBLE_DEVICES"], "5")
+    given = dict.fromkeys(
+        ["RENT", "SIM_HOME", "SIM_PASSWORD", "SIM_TOKEN_PROD", "GITHUB_PAT", "CUDA_VISIBLE_DEVICES"], "5"
+    )
     (tmp_path / "reads_variables.py").write_text(f"NAMES = {list(given)}")
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("reads_variables")

@@ -21,7 +21,7 @@ from stampede.envs.trials.children import in_children
 from stampede.errors import BadInput
 from stampede.importing import name_of
 from stampede.service.config.load import load_config
-from stampede.service.training.checks import needs_script_s_process
+from stampede.service.training.checks import keep_off_ray, values_from_script
 
 BRIEFLY = {"run.steps": 100, "actors.total_chunk": 64, "actors.total_envs": 2, "wandb.mode": "disabled"}
 SIMULATOR = """
@@ -102,7 +102,7 @@ def refusal(**env):
     config.env = EnvConfig(**env)
     with mock.patch.dict(os.environ, RAY_ADDRESS="auto"):
         try:
-            return needs_script_s_process(config, set(sys.modules))
+            return (changed := values_from_script(config.env, set(sys.modules))) and keep_off_ray(config, changed)
         except BadInput as error:
             return str(error)
 
@@ -123,6 +123,13 @@ def test_every_kind_of_changed_value_is_found_and_none_of_the_simulator_s_own_st
     ]
 
 
+def test_an_attribute_that_only_the_script_sets_is_found_if_the_simulator_names_it(files, tmp_path):
+    (tmp_path / "own_shop.py").write_text(SIMULATOR.replace("return COST,", "return getattr(self, 'fine', 0),"))
+    shop = importlib.import_module("own_shop")
+    shop.Shop.fine = shop.Shop.remark = 4
+    assert changed_in_shop() == ["Shop.fine"]
+
+
 def test_values_that_the_simulator_cannot_read_may_change(shop):
     shop.SCORES.append(1)
     shop.Other.made, shop.Shop.metadata["autoreset_mode"] = 3, "NextStep"
@@ -139,6 +146,12 @@ def test_a_run_with_a_changed_value_trains_on_that_value(shop, tmp_path, caplog)
     shop.PRICE = 5
     assert stampede.train("ppo", BRIEFLY | {"env.factory": shop.Shop, "run.dir": tmp_path / "run"}).eval_return == 5
     assert "own_shop.PRICE is not as its file sets it" in caplog.text
+    assert stampede.resume(tmp_path / "run", {"run.steps": 200}).eval_return == 5
+    shop.PRICE = 1
+    with pytest.raises(BadInput, match=r"script had changed own_shop\.PRICE"):
+        stampede.resume(tmp_path / "run", {"run.steps": 400})
+    assert stampede.evaluate(tmp_path / "run", episodes=1).return_mean == 1
+    assert "script had changed own_shop.PRICE" in caplog.text
 
 
 def test_on_a_cluster_a_value_from_another_file_is_refused_unless_the_check_is_off(files):
@@ -191,4 +204,4 @@ def test_a_child_finds_this_process_s_files_but_does_not_pass_its_path_on_to_oth
 
 def test_a_simulator_that_the_script_has_not_imported_is_not_compared(shop):
     shop.PRICE = 5
-    assert not needs_script_s_process(load_config("ppo", ["env.factory=own_shop:Shop"]), imported=())
+    assert not values_from_script(EnvConfig(factory="own_shop:Shop"), imported=())

@@ -175,13 +175,16 @@ def test_learnt_episodes_of_a_table_with_few_different_rows_are_found_by_their_n
     assert stampede.estimate(run).episodes == pytest.approx(1200, abs=5)
 
 
-def test_learnt_rows_are_found_by_their_times_after_older_rows_were_dropped(tmp_path):
-    cells = np.random.default_rng(0).integers(2, size=(300, 4, 3))
+@pytest.mark.parametrize("later", [[10, 11, 12], [9, 10, 11, 13]], ids=["older rows dropped", "dates read anew"])
+def test_learnt_rows_are_found_when_their_numbers_or_their_times_have_changed(tmp_path, later):
+    cells = np.random.default_rng(0).integers(2, size=(300, 14, 3))
 
     def write(episodes, days):
-        rows = [",".join(map(str, [name, day, *cells[name, day]])) for name in range(episodes) for day in days]
+        rows = [
+            ",".join(map(str, [name, f"3/{day}/2024", *cells[name, day]])) for name in range(episodes) for day in days
+        ]
         return write_rows(tmp_path, ["id,day,x,action,reward", *rows])
 
-    run = train_on_table(write(100, [0, 1, 2]), tmp_path / "run", dataset__columns__time="day")
-    write(300, [1, 2, 3])
+    run = train_on_table(write(100, [9, 10, 11]), tmp_path / "run", dataset__columns__time="day")
+    write(300, later)
     assert stampede.estimate(run).episodes == 200

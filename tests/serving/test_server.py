@@ -453,7 +453,8 @@ def test_each_event_is_logged_once_however_often_it_is_sent(masked):
         with pytest.raises(BadInput, match="No space left"):
             await episodes.act("a", Act(**asking(step=1, reward=2)))
         log.full = False
-        await episodes.act("a", Act(**asking(step=1, reward=2)))
+        for _ in range(2):
+            await episodes.act("a", Act(**asking(step=1, reward=2)))
         for _ in range(2):
             await episodes.end("a", End(observation=[9, 9], step=2))
             await episodes.reward("a", Reward(reward=3, id="invoice"))
@@ -495,11 +496,11 @@ def test_a_decision_that_has_been_paid_is_not_taken_for_a_new_one_and_a_second_e
         await episodes.reward("a", Reward(reward=1))
         with pytest.raises(BadInput, match="at step 1, not 0"):
             await episodes.act("a", Act(**asking()))
-        for reward in (None, 2, 2):
+        for reward in (0, 2, 2):
             await episodes.end("a", End(terminated=True, reward=reward))
 
     asyncio.run(play())
-    assert [event.reward for event in log if event.kind == "reward"] == [1, 2]
+    assert [event.reward for event in log if event.kind == "reward"] == [1, 0, 2]
 
 
 def test_requests_share_a_batch_and_one_that_breaks_the_network_fails_alone(masked):

@@ -101,7 +101,7 @@ class DecisionLogReader(DatasetReader):
             blind,
             abandoned=not episodes[-1].ended,
             for_estimates={"log_probability": np.array(log_probabilities, np.float32), "served_action": best},
-            names=np.array([zlib.crc32(f"{each}".encode()) for each in zip(names, times, strict=True)], np.uint32),
+            labels=np.array([[zlib.crc32(f"{each}".encode()) for each in zip(names, times, strict=True)]], np.uint32),
         )
 
     def _events(self, rows: list[int]) -> list[tuple[Any, ...]]:

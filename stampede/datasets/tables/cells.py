@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from stampede.datasets.tables import number_forms
 from stampede.datasets.tables.table import Table
-from stampede.envs.spaces.names import index_of, name_key
+from stampede.envs.spaces.names import FLAGS_AND_DIGITS, index_of, name_key
 from stampede.errors import BadInput
 
 MOST_CATEGORIES = 1000
@@ -15,7 +15,6 @@ _PLACEHOLDERS = "'__hive_default_partition__', '#n/a', '#value!', '#div/0!', '#r
 _MISSING = "'null', '\\n', 'nan', 'n/a', '<na>', 'nat'"
 _MISSING_NUMBER = "('na', 'none', '-', '--', '?', '.')"
 _FLAG_PAIRS = ({"yes", "no"}, {"t", "f"}, {"y", "n"})  # beside true and false
-_MIXED_FLAGS = ({"yes", "no", "y", "n"}, {"true", "false", "t", "f"}, {"yes", "no", "true", "false"})
 _A_NUMBER = f"({number_forms.fits('.')} OR {number_forms.fits(',')})"
 _LIKE_A_NUMBER = r"regexp_full_match(bare(text), '[-+]?[.,]?\d[\d.,'' ]*([eE][-+]?\d+)?')"
 _NOT_FINITE = "is missing, infinite or too large"
@@ -66,8 +65,7 @@ class Cells:
             return codes and self._holds_codes()
         if self.all("try_cast(text AS DOUBLE) IS NOT NULL AND NOT contains(text, '_')"):
             return False
-        words = {word for (word,) in self.table.query(f"SELECT DISTINCT lower(text) FROM {self.spellings} LIMIT 5")}
-        if any(words <= flags for flags in (_MIXED_FLAGS if self._strict else _FLAG_PAIRS)):
+        if self._holds_flags():
             return False
         if self.any(_LIKE_A_NUMBER) and self.all(f"{_LIKE_A_NUMBER} OR lower(text) IN {_MISSING_NUMBER}"):
             return False
@@ -139,6 +137,12 @@ class Cells:
     def _require_in_rows(self, condition: str, problem: str) -> None:
         if (row := self.table.value(f"SELECT min(id) FROM cells WHERE NOT ({condition})")) is not None:
             self.refuse(row, problem)
+
+    def _holds_flags(self) -> bool:
+        """Several spellings may be mixed, if one of them is a whole word and both values occur."""
+        words = {word for (word,) in self.table.query(f"SELECT DISTINCT lower(text) FROM {self.spellings} LIMIT 11")}
+        mixed = set(map(FLAGS_AND_DIGITS.get, words)) == {0, 1} and max(map(len, words)) > 1
+        return any(words <= pair for pair in _FLAG_PAIRS) or (self._strict and mixed)
 
     def _holds_codes(self) -> bool:
         """Whether a column of digits holds codes. Zeros in front mark 007 as one, but 07 only if 7 occurs too."""

@@ -32,9 +32,9 @@ class Episodes:
             ranks["position"] = names.time, time_values(cells(names.time), exact)
         terminal, timeout = (cells(name).flags() if name else "false" for name in (names.terminal, names.timeout))
         columns = [f"{key}_of.value AS {key}" for key in ranks] + (
-            ["time", "place"] if names.time else ["id AS position"]
+            ["time", "even_time"] if names.time else ["id AS position"]
         )
-        columns.append(" + ".join(f"{n} * {key}_of.hash" for n, key in enumerate(self._keys, 1)) + " AS hash")
+        columns.append(" + ".join(f"{n} * {key}_of.hash" for n, key in enumerate(self._keys, 1)) + " AS episode_hash")
         joins = (f"JOIN {own} {key}_of ON {table.column(name)} = {key}_of.text" for key, (name, own) in ranks.items())
         table.query(
             f"""CREATE VIEW decisions AS SELECT cells.*, {", ".join(columns)},
@@ -66,9 +66,9 @@ class Episodes:
         )
 
     def pieces(self, columns: dict[str, str], rows: int) -> Iterator[tuple[Arrays, Any]]:
-        """Each row's `id`, `name`, `reward`, `last` and `terminated`; and an Arrow batch with the SQL `columns`."""
-        own = ["id", "reward", "terminal", "timeout", "terminated", *self._keys, "hash", "position"]
-        own += ["time", "place"] * bool(self._names.time)
+        """Each row's `id`, `labels`, `reward`, `last` and `terminated`; and an Arrow batch of the SQL `columns`."""
+        own = ["id", "reward", "terminal", "timeout", "terminated", *self._keys, "episode_hash", "position"]
+        own += ["time", "even_time"] * bool(self._names.time)
         steps = StepNumbers()
         selected = ", ".join([*own, *(f"{sql} AS {name}" for name, sql in columns.items())])
         query = f"SELECT {selected} FROM decisions ORDER BY {', '.join(self._keys)}, position"
@@ -81,10 +81,11 @@ class Episodes:
             goes_on[-1] &= after is not None
             self._check(piece, goes_on)
             if self._names.time and not number:
-                _warn_of_gaps(np.diff(piece["place"])[goes_on])
+                _warn_of_gaps(np.diff(piece["even_time"])[goes_on])
             terminated = ~goes_on if self._all_terminate else piece["terminated"][:-1]
-            name = _hashed(piece["hash"][:-1], piece["time"][:-1] if self._names.time else steps.of(~goes_on))
-            known = {"name": name, "last": ~goes_on, "terminated": terminated}
+            # A step's number changes if older rows are dropped, and its time if newer rows show how to read dates.
+            when = np.array([steps.of(~goes_on), *([piece["time"][:-1]] if self._names.time else [])], np.float64)
+            known = {"labels": _hashed(piece["episode_hash"][:-1], when), "last": ~goes_on, "terminated": terminated}
             yield known | {key: piece[key][:-1] for key in ("id", "reward")}, batch
 
     def _check(self, piece: Arrays, goes_on: Array) -> None:
@@ -126,9 +127,9 @@ class Episodes:
             )
 
 
-def _hashed(episode: Array, time: Array) -> Array:
+def _hashed(episode: Array, when: Array) -> Array:
     """The hashes are stored with runs, so they must never change."""
-    return ((episode + time.astype(np.float64).view(np.int64) % _PRIME) % _PRIME).astype(np.uint32)
+    return ((episode + when.view(np.int64) % _PRIME) % _PRIME).astype(np.uint32)
 
 
 def _warn_of_gaps(gaps: Array) -> None:

@@ -143,7 +143,7 @@ class TableReader(DatasetReader):
             last, terminated = rows["last"], rows["terminated"]
             # A table has no row for what followed an episode's last decision.
             ends = terminated, last, last, last & ~terminated
-            yield Steps(observed, observed, action, rows["reward"], *ends, abandoned=False, names=rows["name"])
+            yield Steps(observed, observed, action, rows["reward"], *ends, abandoned=False, labels=rows["labels"])
         self._description = [
             self._episodes.describe(),
             *(f"  {name} has {len(own):,} categories: {listed(own)}." for name, own in columns.categories.items()),

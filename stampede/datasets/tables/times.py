@@ -50,12 +50,12 @@ _YEAR_FIRST = ["%Y %m %d", "%Y %b %d", "%Y %B %d", "%Y %m", "%Y %b"]
 _YEAR_LAST = ["%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%m %Y", "%b %Y", "%B %Y"]
 _SHORT_YEAR = ["%d %b %y", "%d %B %y", "%b %d %y"]
 _PERIOD = r"(\d{4}) ?[qwm] ?(\d\d?)"  # a quarter, a week or a month
-# As numbers, these leap at the end of a month or a year.
+# Codes such as 20240131, 2024-W05, Q1 2024 and 31012024 leap at the end of a month or a year.
 _CALENDAR_CODE = rf"(?i){_YEAR}\W?[qwm]?\W?\d\d?(\d\d)?|(q\d\W|\d\d?[.,]?|\d{{3,4}}){_YEAR}"
 
 
 def time_values(cells: Cells, literal: bool) -> str:
-    """The name of a table with each `text`, its `time`, that time's rank as `value`, and its `place` on an even scale.
+    """The name of a table with each `text`, its `time`, that time's rank as `value`, and an `even_time` for gaps.
 
     If times are `literal`, no number is a date, and 24-01 is a year and its month.
     """
@@ -75,8 +75,8 @@ def time_values(cells: Cells, literal: bool) -> str:
         ranks = f"dense_rank() OVER (ORDER BY {first}) = dense_rank() OVER (ORDER BY {other})"
         cells.require("same", f"{doubt}. {_HOW_TO_WRITE}", f"(SELECT text, {ranks} AS same FROM {source})")
     ranked = f"SELECT text, ({first})::DOUBLE AS time, dense_rank() OVER (ORDER BY {first})::INT AS value FROM {source}"
-    place = "value" if cells.all(f"regexp_full_match(text, '{_CALENDAR_CODE}')") else "time"
-    cells.table.query(f"CREATE TABLE times AS SELECT *, {place} AS place FROM ({ranked})")
+    even = "value" if cells.all(f"regexp_full_match(text, '{_CALENDAR_CODE}')") else "time"
+    cells.table.query(f"CREATE TABLE times AS SELECT *, {even} AS even_time FROM ({ranked})")
     return "times"
 
 

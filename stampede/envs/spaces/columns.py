@@ -13,10 +13,12 @@ from gymnasium import spaces
 
 from stampede.arrays import Array
 from stampede.envs.spaces.actions import ActionTree
-from stampede.envs.spaces.names import FLAGS, by_name, find_column, index_of, name_key
+from stampede.envs.spaces.names import FLAGS, FLAGS_AND_DIGITS, by_name, find_column, index_of, name_key
 from stampede.errors import BadInput, nearest
 
 log = logging.getLogger(__name__)
+
+_MOST_UNKNOWN = 5
 
 
 @dataclass(frozen=True)
@@ -154,30 +156,37 @@ def allowed_actions(cell: Any, names: Sequence[Any]) -> Array:
     else:
         items = list(map(str, cell))
     items = [name_key(item.strip(" '\"")) for item in items]
-    flags = [(FLAGS | {"0": 0, "1": 1}).get(item) for item in items]
+    flags = [FLAGS_AND_DIGITS.get(item.removesuffix(".")) for item in items]
     listed = [index for item in items if (index := find(item)) is not None]
     if len(items) == len(names) and None not in flags and sorted(listed) != list(range(len(names))):
         if len(names) == 2 and len(listed) == 2:
             raise BadInput(f"{cell!r} may be two flags or a list of actions. Give each action a column of flags.")
         return np.array(flags, bool)
-    for item in (item for item in items if find(item) is None):
-        _warn_of_misspelling(item, tuple(names))
+    if len(listed) < len(items):
+        _warn_of_misspellings({item for item in items if find(item) is None}, tuple(names))
     return np.isin(np.arange(len(names)), listed)
 
 
 def _items_in(text: str) -> list[str]:
     """A list that Python or numpy has printed may have spaces within its quotes, and its items' types around them."""
-    text = re.sub(r"\bnp\.\w+\(([^()]*)\)?", r"\1", text)
+    text = re.sub(r"\bnp\.(?:\w+\(([^()]*)\)?|(True|False)_)", r"\1\2", text)
     if re.search("[|;,]", text):
         return re.split("[|;,]", text)
     return re.findall(r"""'[^']*'|"[^"]*"|\S+""", text)
 
 
-@functools.lru_cache(1024)
-def _warn_of_misspelling(item: str, names: tuple[Any, ...]) -> None:
-    """A mask may list actions that were never logged, so an unknown name is no error."""
-    if similar := nearest(item, (name for name in names if isinstance(name, str))):
-        log.warning(f"An action mask lists {item!r:.60}, which the policy does not know, and never chooses.{similar}")
+def _warn_of_misspellings(unknown: set[str], names: tuple[Any, ...]) -> None:
+    """A mask may list any number of actions that were never logged, so it looks at only the first few of those."""
+    seen = _unknown_beside(names)
+    for item in sorted(unknown - seen)[: _MOST_UNKNOWN - len(seen)]:
+        seen.add(item)
+        if similar := nearest(item, (name for name in names if isinstance(name, str))):
+            log.warning(f"An action mask lists {item!r:.60}, which the policy does not know or choose.{similar}")
+
+
+@functools.lru_cache(64)
+def _unknown_beside(names: tuple[Any, ...]) -> set[str]:
+    return set()
 
 
 def _lists_named_rows(given: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from stampede.errors import BadInput, nearest
 
 FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
+FLAGS_AND_DIGITS = FLAGS | {"1": 1, "0": 0}
 _TYPED = str.maketrans("\u2010\u2013\u2212\u2019", "---'")  # dashes and the apostrophe, as a keyboard has them
 
 

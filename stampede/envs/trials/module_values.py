@@ -40,7 +40,8 @@ def changed_values(code: object, used: UsedCode, try_out: Callable[[], object]) 
     if fresh is None:
         return None
     ours = _digests(modules)
-    read = set(filter(used.may_read, _names(fresh) & _names(ours)))
+    added = {name for name in _names(ours) - _names(fresh) if name.rpartition(".")[2] in used.names}
+    read = set(filter(used.may_read, (_names(fresh) & _names(ours)) | added))
     if not (changed := {key for key in _differing(fresh, ours) if key[0] in read}):
         return []
     (tried,) = in_children([functools.partial(_after_trying, try_out, modules)])
