@@ -80,16 +80,8 @@ def run_request(request: Request, resume: str | None = None, callbacks: Sequence
             check_names(config)
             if config.run.tensorboard:
                 import_extra("tensorboard", "tensorboard")
-        site = Site(config, stack)
+        site, changed = _site_for(config, identity, imported, stack)
         with Watchdog(config.run.patience, "The start"):
-            on_ray = config.run.backend == "ray"  # which is starting meanwhile
-            changed = values_from_script(config.env, imported) if on_ray or (identity and identity.from_script) else []
-            if identity and config.env.check_values:
-                identity.check_values(changed)
-            if on_ray and changed:
-                keep_off_ray(config, changed)
-                site.close()
-                site = Site(config, stack)
             task = _inspect(config, identity, warm_start, site, display)
             if identity is None:
                 _suit_task(config, given, task, site)
@@ -146,6 +138,24 @@ def _needs_opponents(config: Config, task: Task, site: Site) -> bool:
     if not (by_return and task.policy.spec.agents > 1 and isinstance(task.source, EnvSource)):
         return False
     return site.inspector.run(is_zero_sum, task.source, task.policy.spec.with_critic("own"))
+
+
+def _site_for(
+    config: Config, identity: Identity | None, imported: set[str], stack: contextlib.ExitStack
+) -> tuple[Site, list[str]]:
+    """Also names the simulator's values that the script has changed. They are compared while Ray starts."""
+    site, on_ray = Site(config, stack), config.run.backend == "ray"
+    if not config.env.check_values or not (on_ray or (identity and identity.from_script)):
+        return site, []
+    with Watchdog(config.run.patience, "The start"):
+        changed = values_from_script(config.env, imported)
+        if identity:
+            identity.check_values(changed)
+        if on_ray and changed:
+            keep_off_ray(config, changed)
+            site.close()
+            site = Site(config, stack)
+    return site, changed
 
 
 def _open(config: Config, resume: bool, stack: contextlib.ExitStack) -> tuple[RunFolder | None, Identity | None]:
