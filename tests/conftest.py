@@ -40,6 +40,8 @@ def slow_checks_only_where_they_are_tested(request):
             patch.setattr(Audit, "run", lambda audit: audit.captured.speedups.has_cpu_graph or run(audit))
         if request.path.name != "test_seeding.py":  # this check starts three processes for a file that has a set
             patch.setattr("stampede.envs.trials.repeatable.depends_on_hash_seed", lambda *_: False)
+        if request.path.name != "test_script_values.py":  # and this one, if an earlier test has imported the simulator
+            patch.setattr("stampede.service.training.start.values_from_script", lambda *_: [])
         yield
 
 

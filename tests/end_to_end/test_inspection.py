@@ -69,6 +69,7 @@ def test_the_wrappers_that_are_played_keep_nothing_of_their_trials():
     assert plan_for("ppo", env__vector_factory=batch).source.kept.batch.env.seen == 0
 
 
+@pytest.mark.thorough
 def test_on_ray_the_learner_and_the_evaluator_make_one_batch_each_and_the_driver_none(commands, log):
     kwargs = f"env.kwargs.log={log} env.kwargs.refuses_driver=true eval.env_kwargs.pay=2"
     commands.train(f"{ONLY_ONE} {kwargs} run.updates=5 eval.episodes=2 eval.envs=2 eval.video_seconds=0 {QUIET}")

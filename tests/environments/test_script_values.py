@@ -192,6 +192,7 @@ def test_large_deep_and_unreadable_data_is_compared_quickly(shop):
     assert changed_in_shop() == ["DEMAND", "NAMES", "TABLE"] and time.process_time() - began < 2
 
 
+@pytest.mark.thorough
 def test_ray_s_processes_find_the_files_on_the_script_s_path(shop, tmp_path):
     assert stampede.train("ppo", BRIEFLY | {"env.factory": shop.Shop, "run.dir": tmp_path / "run"}).eval_return == 1
     assert "backend: ray" in (tmp_path / "run" / "config.yaml").read_text()

@@ -77,7 +77,7 @@ print(json.dumps(results))
 """
 
 
-USUAL = ["r2d2 masked in a dict", "ppo nested and stacked", "a team with separate weights", "sac"]
+USUAL = ["r2d2 masked in a dict", "ppo nested and stacked", "sac"]
 
 
 @pytest.mark.parametrize("names", [USUAL, pytest.param(sorted(RUNS.keys() - USUAL), marks=pytest.mark.thorough)])

@@ -130,7 +130,7 @@ def test_checkpoints_come_at_their_interval(run, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["learner", "replay", "evaluator", "actors"])
-@pytest.mark.parametrize("preset", ["dqn-cartpole", "ppo-cartpole"])
+@pytest.mark.parametrize("preset", ["dqn-cartpole", pytest.param("ppo-cartpole", marks=pytest.mark.thorough)])
 def test_a_dead_role_is_replaced_and_the_run_ends_at_its_limit(run, preset, kind):
     def kill():
         (run.group.actors[0] if kind == "actors" else getattr(run.group, kind)).process.kill()

@@ -226,7 +226,12 @@ def best_commands(policy, observations):
 
 @pytest.mark.parametrize(
     ("first", "then", "imitates"),
-    [("dqn", "iql", True), ("dqn", "ppo", True), ("ppo", "bc", False), ("ppo", "cql-cartpole", True)],
+    [
+        ("dqn", "iql", True),
+        ("dqn", "ppo", True),
+        ("ppo", "bc", False),
+        pytest.param("ppo", "cql-cartpole", True, marks=pytest.mark.thorough),
+    ],
 )
 def test_another_algorithm_starts_with_the_earlier_choices(on_sensor, tmp_path, first, then, imitates):
     if first == "ppo":
@@ -242,7 +247,12 @@ def test_another_algorithm_starts_with_the_earlier_choices(on_sensor, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("first", "then", "rescaled"), [("ppo", "iql", False), ("ppo", "cql-pendulum", False), ("sac", "bc", True)]
+    ("first", "then", "rescaled"),
+    [
+        ("ppo", "iql", False),
+        pytest.param("ppo", "cql-pendulum", False, marks=pytest.mark.thorough),
+        ("sac", "bc", True),
+    ],
 )
 def test_another_algorithm_starts_with_the_earlier_amounts_in_the_units_of_the_log(tmp_path, first, then, rescaled):
     wrappers = [{"gymnasium.wrappers:RescaleObservation": {"min_obs": 0.0, "max_obs": 100.0}}] * rescaled
