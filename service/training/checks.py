@@ -41,11 +41,12 @@ _STEPS_FOR_COSTS, _SECONDS_FOR_COSTS = 5000, 60  # in which each limit's key mus
 
 def values_from_script(env: EnvConfig, imported: Collection[str]) -> list[str]:
     """Those that the script has changed in the simulator's files, of which it had `imported` some before the run."""
-    if not env.name or env.external or not env.check_values:
+    if not env.name or env.external:
         return []
     source = source_for(env)
-    touched = set(source.used_code().modules) & set(imported)
-    return (touched and source.changed_values(source.makers)) or []
+    if set(source.used_code().modules).isdisjoint(imported):
+        return []
+    return source.changed_values(source.makers) or []
 
 
 def keep_off_ray(config: Config, changed: list[str]) -> None:

@@ -31,9 +31,8 @@ class Episodes:
         if names.time:
             ranks["position"] = names.time, time_values(cells(names.time), exact)
         terminal, timeout = (cells(name).flags() if name else "false" for name in (names.terminal, names.timeout))
-        columns = [f"{key}_of.value AS {key}" for key in ranks] + (
-            ["time", "even_time"] if names.time else ["id AS position"]
-        )
+        columns = [f"{key}_of.value AS {key}" for key in ranks]
+        columns += ["time", "even_time"] if names.time else ["id AS position"]
         columns.append(" + ".join(f"{n} * {key}_of.hash" for n, key in enumerate(self._keys, 1)) + " AS episode_hash")
         joins = (f"JOIN {own} {key}_of ON {table.column(name)} = {key}_of.text" for key, (name, own) in ranks.items())
         table.query(
